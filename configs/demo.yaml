@@ -1,0 +1,1 @@
+../rollout_service/config/demo.yaml

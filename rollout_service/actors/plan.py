@@ -1,0 +1,31 @@
+"""What every actor of a run is started with."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollout_service.config.schema import Config
+from rollout_service.engines.api import Keys
+from rollout_service.engines.model_files import ModelFiles
+from rollout_service.journal.identity import Identity
+from rollout_service.prompts.tokenizer import hide_torch
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    run_dir: Path
+    run_id: str
+    identity: Identity
+    model: ModelFiles
+    gpus: float  # for each engine
+    last_step: float
+    keep_rejected: bool
+    keys: Keys
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def enter_process(self) -> None:
+        os.environ.update(self.environment)
+        hide_torch()
+        logging.basicConfig(format="%(message)s")

@@ -1,0 +1,133 @@
+"""The worker actor: one engine, and the rewards for its samples.
+
+A session lasts from `connect` until the engine goes down or another assembler connects. Calls for any other
+session fail, so neither side can act on what the other has forgotten.
+"""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from rollout_service import wire
+from rollout_service.actors.calls import ActorLost, Tasks, result_of
+from rollout_service.actors.plan import Plan
+from rollout_service.core.fleet import EngineInfo
+from rollout_service.core.messages import Abort, Weights
+from rollout_service.engines.api import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.engine import Engine
+from rollout_service.engines.model_files import folder_of
+from rollout_service.engines.sampling import Sampler
+from rollout_service.engines.updates import Updates
+from rollout_service.episodes.runner import Order, Runner
+from rollout_service.errors import ConfigError, describe
+from rollout_service.prompts.tokenizer import load_tokenizer
+from rollout_service.records import Ids
+from rollout_service.rewards.scorer import Scorer
+
+POLL_SECONDS = 5
+BATCHING_SECONDS = 0.02  # between reports, since a Ray call costs more than a sample
+
+
+class _Session:
+    def __init__(self, name: str, queue: Any) -> None:
+        self.name, self.queue = name, queue
+        self.runner: Runner | None = None
+        self.fault: BaseException | None = None
+        self.tasks = Tasks(self.end)
+
+    def end(self, fault: BaseException) -> None:
+        self.fault = self.fault or fault
+        self.tasks.cancel()
+        if self.runner:
+            self.runner.stop()
+
+
+class Worker:
+    def __init__(self, plan: Plan, index: int) -> None:
+        plan.enter_process()
+        self._config = config = plan.config
+        self._engine = Engine(config, index, plan.gpus, plan.keys, plan.run_id, plan.run_dir / "logs")
+        self._sampler = Sampler(self._engine, plan.model.vocabulary, self._decode)
+        self._updates, self._scorer = Updates(self._engine), Scorer(config)
+        self._session = _Session("", None)
+        self._engine_free, self._tokenizer_free = asyncio.Lock(), threading.Lock()
+        self._reported_at = 0.0
+
+    async def connect(self, name: str, queue: Any) -> EngineInfo:
+        self._session.end(ActorLost("another assembler took over"))
+        self._session = session = _Session(name, queue)
+        async with self._engine_free:
+            try:
+                await self._scorer.start()
+                info = await self._engine.connect()
+            except ConfigError as error:
+                raise EngineUnusable(str(error)) from None
+            except EngineFault as fault:
+                raise await self._take_down(session, fault) from None
+        session.runner = Runner(self._config, self._engine, self._sampler, self._scorer, info.capacity, session.end)
+        session.tasks.start(self._engine.watch())
+        return info
+
+    async def send(self, name: str, messages: bytes) -> None:
+        session = self._session
+        if session.name == name and session.runner and not session.fault:
+            session.runner.handle(wire.decode(messages, list[Order | Abort]))
+
+    async def poll(self, name: str) -> bytes:
+        """The next events. The tokens of the samples that they tell of are in the queue by then."""
+        session, clock = self._current(name), asyncio.get_running_loop().time
+        assert session.runner
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0 if session.fault else POLL_SECONDS):
+                await session.runner.has_news.wait()
+        await asyncio.sleep(self._reported_at + BATCHING_SECONDS - clock())
+        if session.fault:
+            raise await self._take_down(session, session.fault)
+        events, payloads = session.runner.take_news()
+        if payloads:
+            await result_of(session.queue.store.remote(wire.encode(payloads)))
+        self._reported_at = clock()
+        return wire.encode(events)
+
+    async def operate(self, name: str, operation: str, *args: object) -> tuple[Weights | None, str | None]:
+        """Runs a method of `Updates`. Returns the weights that the engine holds then, and its refusal if any."""
+        method: Callable[..., Awaitable[None]] = getattr(self._updates, operation)
+        async with self._engine_free:
+            session = self._current(name)
+            try:
+                await self._engine.within(max(self._config.budget.stall_seconds, 60), operation, method(*args))
+            except Refusal as refusal:
+                return self._engine.holds, str(refusal)
+            except EngineFault as fault:
+                raise await self._take_down(session, fault) from None
+        return self._engine.holds, None
+
+    async def give_up(self, name: str, cause: str) -> None:
+        await self._take_down(self._current(name), EngineFault(cause))
+
+    async def stop(self) -> None:
+        self._session.end(ActorLost("the service is stopping"))
+        self._scorer.close()
+        self._engine.stop()
+        await asyncio.sleep(0.1)  # for the aborts to reach a server that stays
+
+    def _current(self, name: str) -> _Session:
+        if name != self._session.name:
+            raise ActorLost("the worker actor was restarted")
+        return self._session
+
+    async def _take_down(self, session: _Session, fault: BaseException) -> BaseException:
+        session.end(fault)
+        if isinstance(fault, ActorLost):
+            return fault
+        cause = await self._engine.explain(fault) if isinstance(fault, EngineFault) else describe(fault)
+        if session is self._session or not session.runner:
+            self._engine.stop()
+        return EngineUnusable(cause) if isinstance(fault, EngineUnusable) else EngineFault(cause)
+
+    def _decode(self, ids: Ids) -> str:
+        with self._tokenizer_free:
+            tokenizer = load_tokenizer(str(folder_of(self._config.model, with_weights=False)))
+            return str(tokenizer.decode(ids.tolist(), skip_special_tokens=True))

@@ -1,0 +1,103 @@
+"""The assembler's side of one worker. Each session ends in one `engine_down`, and is not heard from after it."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+
+from rollout_service import wire
+from rollout_service.actors.calls import ActorLost, Tasks, result_of
+from rollout_service.core.fleet import EngineInfo
+from rollout_service.core.ledger import PauseMode
+from rollout_service.core.messages import Abort, SampleEvent, Weights
+from rollout_service.core.run import Run
+from rollout_service.engines.api import EngineFault, EngineUnusable
+from rollout_service.episodes.runner import Order
+from rollout_service.errors import describe
+
+SILENCE_SECONDS = 60
+
+
+class WorkerLink:
+    def __init__(self, index: int, worker: Any, run: Run, changed: Callable[[], None]) -> None:
+        self.index, self._worker, self._run, self._changed = index, worker, run, changed
+        self.session = ""
+        self._tasks = Tasks(self._lost)
+        self._outbox: list[Order | Abort] = []
+        self._has_mail = asyncio.Event()
+
+    def connect(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
+        self.session = uuid.uuid4().hex
+        self._tasks.start(self._serve(queue, seconds, connected))
+
+    def send(self, message: Order | Abort) -> None:
+        if self.session:
+            self._outbox.append(message)
+            self._has_mail.set()
+
+    def start(self, operation: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
+        if self.session:  # or the engine has gone down since the core asked
+            self._tasks.start(operation(*args))
+
+    async def load(self, weights: Weights) -> None:
+        self.finish(*await self.operate("load", weights))
+
+    async def set_pause(self, mode: PauseMode | None) -> None:
+        holds, refusal = await self.operate("set_pause", mode)
+        if refusal:
+            self._worker.give_up.remote(self.session, refusal)
+            raise EngineUnusable(f"it cannot be paused or resumed: {refusal}")
+        self.finish(holds, None)
+
+    async def operate(self, operation: str, *args: object) -> tuple[Weights | None, str | None]:
+        holds, refusal = await result_of(self._worker.operate.remote(self.session, operation, *args))
+        return holds, refusal
+
+    def finish(self, holds: Weights | None, refusal: str | None) -> None:
+        if refusal:
+            self._run.engine_refused(self.index, refusal, holds, time.monotonic())
+        else:
+            self._run.fleet.done(self.index, holds, time.monotonic())
+        self._changed()
+
+    def give_up(self, cause: str) -> None:
+        self._worker.give_up.remote(self.session, cause)
+        self._lost(ActorLost(cause))
+
+    async def _serve(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
+        info = await self._answer(self._worker.connect.remote(self.session, queue), seconds + SILENCE_SECONDS)
+        connected(info)
+        self._run.fleet.connected(self.index, info, time.monotonic())
+        self._tasks.start(self._deliver())
+        while True:
+            self._changed()
+            events = await self._answer(self._worker.poll.remote(self.session), SILENCE_SECONDS)
+            self._run.report(self.index, wire.decode(events, list[SampleEvent]), time.monotonic())
+
+    async def _answer(self, reference: Any, seconds: float) -> Any:
+        try:
+            async with asyncio.timeout(seconds):
+                return await result_of(reference)
+        except TimeoutError:
+            ray.kill(self._worker, no_restart=False)
+            raise ActorLost(f"its worker actor was silent for {seconds:g} s, or has no node to run on") from None
+
+    async def _deliver(self) -> None:
+        while True:
+            await self._has_mail.wait()
+            self._has_mail.clear()
+            messages, self._outbox = self._outbox, []
+            await result_of(self._worker.send.remote(self.session, wire.encode(messages)))
+
+    def _lost(self, error: BaseException) -> None:
+        if not self.session:
+            return
+        self.session, self._outbox = "", []
+        self._tasks.cancel()
+        cause = str(error) if isinstance(error, EngineFault | ActorLost) else describe(error)
+        fatal, its_fault = isinstance(error, EngineUnusable), isinstance(error, EngineFault)
+        self._run.engine_down(self.index, cause, fatal, time.monotonic(), its_fault)
+        self._changed()

@@ -1,0 +1,70 @@
+"""Arguments and exit codes. Each command is imported when it runs, since they need very different libraries."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from rollout_service.cli.terminal import show_error
+from rollout_service.config.loading import load_config
+from rollout_service.errors import ConfigError, RolloutError
+from rollout_service.processes import ray_environment
+from rollout_service.prompts.tokenizer import hide_torch
+
+
+def main() -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown option {unknown[0]}. Settings are given as key=value, as in batch.groups=4")
+    logging.basicConfig(format="%(message)s")
+    try:
+        return _dispatch(arguments, [*arguments.overrides, *rest])
+    except RolloutError as error:
+        return show_error(error)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
+    config = load_config(arguments.config, overrides)
+    if arguments.command == "verify":
+        from rollout_service.cli.verify import verify
+
+        return verify(config, arguments.samples, arguments.weights, arguments.version, arguments.limit)
+    hide_torch()
+    if arguments.command == "check":
+        from rollout_service.cli.check import check
+
+        return check(config)
+    if arguments.rejected and not arguments.out:
+        raise ConfigError("--rejected adds rejected groups to an export, so it needs --out.")
+    ray_environment.confine()
+    from rollout_service.cli.run import run
+
+    return run(config, arguments.batches, arguments.out, arguments.rejected, arguments.quiet)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rollout-service", description="The rollout layer for RL post-training.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="serve batches to a trainer, or make some without one")
+    check = commands.add_parser("check", help="validate the config, prompts and rewards; starts no engine")
+    verify = commands.add_parser("verify", help="recompute delivered log-probs with transformers, and explain any gap")
+    for command in (run, check, verify):
+        command.add_argument("config", help="a YAML file, or `demo`")
+        command.add_argument("overrides", nargs="*", metavar="key=value", help="as in batch.groups=4")
+    run.add_argument("--batches", type=_positive, metavar="N", help="make N batches with no trainer, then stop")
+    run.add_argument("--out", type=Path, metavar="DIR", help="write the batches to DIR as Parquet, with no trainer")
+    run.add_argument("--rejected", action="store_true", help="write rejected groups too")
+    run.add_argument("--quiet", action="store_true", help="show no progress")
+    verify.add_argument("--samples", required=True, metavar="URL|DIR", help="a running service, or an export")
+    verify.add_argument("--weights", metavar="DIR", help="the checkpoint to compare with (default: the model)")
+    verify.add_argument("--version", type=int, help="its version (default: start_step, or with --weights the newest)")
+    verify.add_argument("--limit", type=_positive, default=64, metavar="N", help="how many samples (default: 64)")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 on, not {text!r}")
+    return int(text)

@@ -1,0 +1,117 @@
+"""`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForCausalLM
+
+from rollout_service.client.sync import connect
+from rollout_service.config.schema import Config, SamplingConfig
+from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.engines.model_files import folder_of
+from rollout_service.errors import ConfigError, describe
+
+EXACT, ROUNDING = 1e-3, 0.08  # mean absolute gaps: float32's noise lies below the first, bfloat16's below the second
+TEMPERATURES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0)
+_CHUNK = 256  # positions, so that long samples fit in memory
+_AS_CONFIGURED = "as configured"
+
+
+@dataclass
+class _Sample:
+    prompt_ids: NDArray[Any]
+    response_ids: NDArray[Any]
+    logprobs: NDArray[Any]
+    versions: NDArray[Any]
+
+
+def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
+    samples = _fetch(source, limit)
+    versions = sorted({int(each) for sample in samples for each in sample.versions})
+    version = version if version is not None else versions[-1] if weights else config.start_step
+    if version not in versions:
+        raise ConfigError(
+            f"The samples have tokens of versions {versions} only. Give one as --version, with --weights."
+        )
+    model = _load(weights or config.model)
+    gaps: dict[str, list[torch.Tensor]] = {}
+    for sample in samples:
+        for reading, gap in _gaps(model, sample, version, config.sampling):
+            gaps.setdefault(reading, []).append(gap)
+    joined = {reading: torch.cat(parts) for reading, parts in gaps.items()}
+    gap = joined[_AS_CONFIGURED]
+    print(f"{len(gap)} tokens of version {version}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
+    fine, verdict = _explain({reading: float(each.mean()) for reading, each in joined.items()})
+    print(verdict)
+    return 0 if fine else 1
+
+
+def _fetch(source: str, limit: int) -> list[_Sample]:
+    names = list(_Sample.__annotations__)
+    if "://" in source:
+        with connect(source, timeout=30) as client:  # fetching acknowledges nothing, so a trainer is not disturbed
+            samples = client.batch(client.status().next_step).samples[:limit]
+        return [_Sample(*(getattr(sample, name) for name in names)) for sample in samples]
+    if not (files := sorted(Path(source).glob("batch-*.parquet"))):
+        raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
+    rows = pq.read_table(files[0], columns=names).slice(0, limit).to_pylist()
+    return [_Sample(*(np.array(row[name]) for name in names)) for row in rows]
+
+
+def _load(weights: str) -> Any:
+    try:
+        model = AutoModelForCausalLM.from_pretrained(folder_of(weights, with_weights=True), dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot load {weights}: {describe(error)}") from None
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@torch.no_grad()
+def _gaps(model: Any, sample: _Sample, version: int, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
+    ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
+    chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
+    if not len(chosen):
+        return
+    all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]
+    for positions in chosen.split(_CHUNK):
+        logits, tokens = all_logits[positions], ids[len(sample.prompt_ids) + positions, None]
+        sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
+        for reading, logprobs in _readings(logits, sampling):
+            yield reading, (logprobs.gather(1, tokens)[:, 0] - sampled).abs().clamp(max=100).cpu()
+
+
+def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    temperature = sampling.temperature or 1.0
+    yield _AS_CONFIGURED, (configured := (logits / temperature).log_softmax(-1))
+    if sampling.truncates:
+        cause = "top-p or top-k. The engine reports log-probs renormalized after truncation"
+        yield cause, truncated(configured, sampling.top_p, sampling.top_k)
+    for other in TEMPERATURES:
+        if other != temperature:
+            cause = f"temperature. The log-probs fit {other:g}, where the config says {temperature:g}"
+            hint = " (is SGLANG_RETURN_ORIGINAL_LOGPROB set on the server?)" * (other == 1)
+            yield cause + hint, (logits / other).log_softmax(-1)
+
+
+def _explain(means: dict[str, float]) -> tuple[bool, str]:
+    gap, best = means[_AS_CONFIGURED], min(means, key=means.__getitem__)
+    if gap < EXACT:
+        return True, "The log-probs match."
+    if means[best] < min(gap / 2, ROUNDING):
+        return False, f"Likely cause: {best}. Read that way, the mean gap is {means[best]:.2g}."
+    if gap < ROUNDING:
+        return True, (
+            "Likely cause: dtype. A gap of this size is usual for an engine in bfloat16 or float16. "
+            "If the engine runs in float32, the weights differ slightly, as those of a neighbouring version do."
+        )
+    return (
+        False,
+        "Likely cause: wrong weights. No temperature or truncation explains it: check --weights and --version.",
+    )

@@ -1,0 +1,148 @@
+"""The client. Its methods may be called from several threads, so a trainer can prefetch."""
+
+import contextlib
+import math
+import operator
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec.structs import replace
+
+from rollout_service import protocol, wire
+from rollout_service.client.batch import Batch
+from rollout_service.client.link import Link
+from rollout_service.errors import BatchTimeout, InvalidRequest, PromptsExhausted, RolloutError
+from rollout_service.protocol import Page, PageQuery
+from rollout_service.records import Evaluation, Group, Status
+
+if TYPE_CHECKING:
+    from rollout_service.client.tensors import TensorSender
+
+WeightSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+def connect(url: str, timeout: float = 600, *, token: str | None = None, reconnect_seconds: float = 60) -> "Client":
+    """Waits up to `timeout` for the service to start. Later calls ride out `reconnect_seconds` of silence."""
+    link = Link(url, token or protocol.token_from_environment(), reconnect_seconds)
+    link.get("/v1/status", Status, time.monotonic() + timeout)
+    return Client(link)
+
+
+class Client:
+    """Get one from `connect` or `launch`."""
+
+    def __init__(self, link: Link, on_close: Callable[[], None] = lambda: None) -> None:
+        self._link, self._on_close = link, on_close
+        self._lineage: int | None = None  # taken at first use, so that ranks may connect before one rewinds
+        self._sender: TensorSender | None = None
+        self._saw_the_end = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def url(self) -> str:
+        return self._link.url
+
+    def batch(self, step: int, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Batch:
+        """The same batch every time, until it is acknowledged."""
+        query = PageQuery(_whole("step", step), 0, _whole("rank", rank), _whole("world_size", world_size), whole=True)
+        pages = list(self._pages(query, timeout))
+        assert pages[-1].stats
+        groups = [wire.open_group(group) for page in pages for group in page.groups]
+        return Batch(query.step, groups, pages[-1].stats, pages[-1].loss_tokens)
+
+    def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:
+        """The groups of a batch, each as soon as its place is certain."""
+        for page in self._pages(PageQuery(_whole("step", step)), timeout):
+            yield from map(wire.open_group, page.groups)
+
+    def update_weights(self, weights: WeightSource, version: int, *, address: str | None = None) -> None:
+        """Returns once an engine has the weights, and acknowledges the steps before `version`."""
+        self._set_weights(weights, _whole("version", version), False, address)
+
+    def rewind(self, step: int, weights: WeightSource, *, address: str | None = None) -> None:
+        """Goes back to the checkpoint that `step` starts from. Later batches are made anew, from the same prompts."""
+        self._set_weights(weights, _whole("step", step), True, address)
+
+    def ack(self, step: int) -> None:
+        """Acknowledges this step and all before it."""
+        self._link.call(protocol.Acknowledge(step=_whole("step", step), **self._stamp()))
+
+    def pause(self, release_memory: bool = False) -> None:
+        """Returns once no engine generates. Open samples keep their tokens."""
+        self._link.call(protocol.Pause(release_memory=bool(release_memory), **self._stamp()))
+
+    def resume(self) -> None:
+        self._link.call(protocol.Resume(**self._stamp()))
+
+    def evaluate(self, name: str | None = None) -> Evaluation:
+        """Runs a held-out set on the current version."""
+        result: Evaluation = self._link.call(protocol.Evaluate(name=name, **self._stamp()), Evaluation)
+        return result
+
+    def status(self) -> Status:
+        return self._link.get("/v1/status", Status)
+
+    def close(self) -> None:
+        if self._link.closed:
+            return
+        if self._saw_the_end:
+            with contextlib.suppress(RolloutError):
+                self._link.call(protocol.Leave(**self._stamp()), deadline=0)
+        self._link.closed, self._sender = True, None
+        self._on_close()
+
+    def _stamp(self) -> dict[str, Any]:
+        return {"id": uuid.uuid4().hex, "lineage": self._lineage}
+
+    def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:
+        began = unblocked_at = time.monotonic()
+        deadline, query = None if timeout is None else began + timeout, replace(query, lineage=self._lineage)
+        while True:
+            wait = 1.0 if deadline is None else min(max(deadline - time.monotonic(), 0), 1.0)
+            try:
+                page = self._link.page(replace(query, wait=round(wait, 3)), deadline)
+            except PromptsExhausted:
+                self._saw_the_end = True
+                raise
+            if self._lineage is None:
+                self._lineage = page.lineage
+            query, now = replace(query, start=query.start + len(page.groups), lineage=page.lineage), time.monotonic()
+            if page.patience is None:
+                unblocked_at = now
+            if not page.waiting_for:
+                yield page
+            elif now >= (unblocked_at + (page.patience or math.inf) if deadline is None else deadline):
+                raise BatchTimeout(f"After {now - began:.1f} s, batch {query.step} still waits for {page.waiting_for}.")
+            if page.stats:
+                return
+
+    def _set_weights(self, weights: WeightSource, version: int, rewind: bool, address: str | None) -> None:
+        call = protocol.SetWeights(version=version, rewind=rewind, **self._stamp())
+        if isinstance(weights, str | os.PathLike):
+            self._lineage = self._link.call(replace(call, path=os.path.abspath(os.path.expanduser(weights))), int)
+            return
+        if not isinstance(weights, Iterable):
+            raise InvalidRequest("Weights are a folder, or pairs of name and tensor such as model.named_parameters().")
+        from rollout_service.client.tensors import TensorSender
+
+        self._sender = self._sender or TensorSender(self._link)
+        pairs = weights.items() if isinstance(weights, Mapping) else weights
+        self._lineage = self._sender.send(call, pairs, address or self._link.local_address)
+
+
+def _whole(name: str, value: int) -> int:
+    """Takes NumPy's and torch's integers too."""
+    try:
+        if not isinstance(value, bool) and 0 <= operator.index(value) < 2**31:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InvalidRequest(f"{name} must be a whole number from 0 on, not {value!r}.")

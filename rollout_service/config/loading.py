@@ -1,0 +1,144 @@
+"""From a file and its overrides to a `Config`, or to one message that says what to change."""
+
+import difflib
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from rollout_service.config.parsing import parse
+from rollout_service.config.schema import Config
+from rollout_service.config.text import encoding_of
+from rollout_service.errors import ConfigError, shorten
+
+MAX_CONFIG_BYTES = 2**20
+_SHIPPED = Path(__file__).parent
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """`source` is a YAML or JSON file, the name of a shipped config such as `demo`, or the settings themselves."""
+    if isinstance(source, Mapping):
+        settings, folder = dict(source), Path.cwd()
+    else:
+        path = _locate(Path(source))
+        settings, folder = _read(path), path.parent
+    for override in overrides:
+        _override(settings, override)
+    try:
+        config = Config.model_validate({key: value for key, value in settings.items() if value is not None})
+    except ValidationError as error:
+        raise ConfigError(_explain(error.errors())) from None
+    return _with_absolute_paths(config, folder)
+
+
+def _locate(path: Path) -> Path:
+    shipped = _SHIPPED / f"{path.name}.yaml"
+    return shipped if str(path) == path.name and not path.is_file() and shipped.is_file() else path
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path}: a config may have at most 1 MiB. Is this a data file?")
+        text = data.decode(encoding_of(data))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path}: not Unicode text. Save it as UTF-8.") from None
+    settings = parse(text, str(path))
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path}: expected settings such as `model: ...`, at least model, prompts and rewards.")
+    return settings
+
+
+def _override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"{override!r} is not an override. Write key=value, as in batch.groups=4.")
+    value = parse(text, f"The override of {key}")
+    settings.update(_replaced(settings, key.replace("[", ".").replace("]", "").split("."), value, key))
+
+
+def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
+    if not path:
+        return value
+    head, rest = path[0], path[1:]
+    if isinstance(node, list):
+        if not head.isdecimal() or int(head) > len(node):
+            raise ConfigError(f"{key}: {head!r} is not a position in a list of {len(node)}. Count from 0.")
+        index = int(head)
+        return [*node[:index], _replaced((*node, None)[index], rest, value, key), *node[index + 1 :]]
+    if head == "0":
+        return _replaced([] if node is None else [node], path, value, key)
+    if isinstance(node, str):  # the short form of a list entry
+        node = {"path" if key.startswith(("prompts", "evaluations")) else "function": node}
+    if not isinstance(node, dict | None):
+        raise ConfigError(f"{key}: there is nothing called {head!r} inside a plain value.")
+    return {**(node or {}), head: _replaced((node or {}).get(head), rest, value, key)}
+
+
+def _explain(errors: list[ErrorDetails]) -> str:
+    # A misspelt key also makes the right one go missing; the typo is the one to report.
+    typos = [error for error in errors if error["type"] == "extra_forbidden"]
+    return "\n".join(_explain_one(error) for error in (typos or errors)[:10])
+
+
+def _explain_one(error: ErrorDetails) -> str:
+    path = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"{path}: unknown key. {_suggest(error['loc'])}"
+    if error["type"] == "missing":
+        return f"{path}: this setting is required."
+    if error["type"] == "value_error":  # our own words; the value is left out, since it may hold a key
+        return f"{path}: {error['ctx']['error']}.".removeprefix(": ")
+    if error["type"] == "model_type":
+        return f"{path}: expected a section with keys such as {', '.join(list(_keys_at(error['loc']))[:3])}."
+    return f"{path}: {error['msg']}, but it is {shorten(repr(error['input']), 80)}."
+
+
+def _suggest(location: tuple[int | str, ...]) -> str:
+    key, siblings = str(location[-1]).strip().lower(), list(_keys_at(location[:-1]))
+    elsewhere = {name: f"{section}.{name}" for section in Config.model_fields for name in _keys_at((section,))}
+    elsewhere |= {name: name for name in Config.model_fields}
+    if close := difflib.get_close_matches(key, siblings, 1, 0.8 if key in elsewhere else 0.6):
+        return f"Did you mean {'.'.join(map(str, (*location[:-1], close[0])))}?"
+    if close := difflib.get_close_matches(key, elsewhere, 1, 0.8):
+        return f"Did you mean {elsewhere[close[0]]}?"
+    return f"The keys here are {', '.join(siblings)}."
+
+
+def _keys_at(location: tuple[int | str, ...]) -> dict[str, Any]:
+    fields: dict[str, Any] = Config.model_fields
+    for name in (part for part in location if isinstance(part, str)):
+        kind = fields[name].annotation
+        kind = typing.get_args(kind)[0] if typing.get_origin(kind) is list else kind
+        fields = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
+    return fields
+
+
+def _with_absolute_paths(config: Config, folder: Path) -> Config:
+    """Inputs are looked for in the working directory, then beside the config."""
+
+    def find(path: str | Path) -> Path:
+        given = Path(os.path.expanduser(path))
+        return (folder / given if not os.path.exists(given) and os.path.exists(folder / given) else given).absolute()
+
+    def located(entry: Any) -> Any:
+        if getattr(entry, "path", None):
+            return entry.model_copy(update={"path": find(entry.path)})
+        file, _, name = getattr(entry, "function", "").rpartition(":")
+        return entry.model_copy(update={"function": f"{find(file)}:{name}"}) if file.endswith(".py") else entry
+
+    lists = ("prompts", "evaluations", "rewards", "filters")
+    update: dict[str, Any] = {key: [located(entry) for entry in getattr(config, key)] for key in lists}
+    if os.path.isdir(find(config.model)):
+        update["model"] = str(find(config.model))
+    if config.run_dir:
+        update["run_dir"] = config.run_dir.expanduser().absolute()
+    return config.model_copy(update=update)

@@ -1,0 +1,70 @@
+"""YAML that means what it says: no key silently replaces another, and `007`, `1:30` or `no` stay text."""
+
+import contextlib
+import json
+import re
+from typing import Any
+
+import yaml
+
+from rollout_service.errors import ConfigError
+
+MAX_VALUES = 100_000
+
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _kind, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def parse(text: str, where: str) -> Any:
+    try:
+        if "\t" in text:  # JSON may be indented with tabs, which YAML forbids
+            with contextlib.suppress(ValueError):
+                return json.loads(text)
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise ConfigError(f"{where}{line}: not valid YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{where}: not valid YAML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{where}: nested too deeply to be a config.") from None
+    if len(documents) > 1:
+        raise ConfigError(f"{where}: holds {len(documents)} YAML documents, where one is expected.")
+    _limit_size(documents, where)
+    return documents[0] if documents else None
+
+
+def _limit_size(value: object, where: str) -> None:
+    """Aliases can make a short file enormous, or endless."""
+    pending = [value]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        item = pending.pop()
+        pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        if len(pending) > MAX_VALUES:
+            break
+    raise ConfigError(f"{where}: holds more than {MAX_VALUES:,} values once its aliases are expanded.")

@@ -1,0 +1,244 @@
+"""Admits groups, settles them, and fills batches. It is the only writer of the ledger.
+
+Admission is paced so that the groups likely to be accepted just fill the batches that the staleness bound and
+the queue allow. No group is ever dropped for being slow: only surplus expires, and its prompt is issued again.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from rollout_service.config.schema import Config
+from rollout_service.core import diagnosis, seeds
+from rollout_service.core.advantages import advantages
+from rollout_service.core.budget import Budget
+from rollout_service.core.commands import Assemble, Command, Warn
+from rollout_service.core.deck import Deck, Rows
+from rollout_service.core.failures import Failures
+from rollout_service.core.forecast import Forecast
+from rollout_service.core.ledger import (
+    Accepted,
+    AnyEntry,
+    Discarded,
+    DropOutcome,
+    Dropped,
+    Ledger,
+    Placed,
+    Sealed,
+    Started,
+    Summary,
+)
+from rollout_service.core.lineup import Lineup
+from rollout_service.core.work import Candidate, Fate, Work
+from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, RolloutError
+
+RECENT_GROUPS = 512
+MAX_REASONS = 32  # reasons become metric labels
+CAUTION = 1.5  # standard deviations of surplus, when a shortfall would keep the trainer waiting
+
+
+class Admission:
+    def __init__(
+        self,
+        config: Config,
+        rows: Rows,
+        ledger: Ledger,
+        emit: Callable[[Command], None],
+        cancel: Callable[[Work], None],
+        last_step: float = math.inf,
+    ) -> None:
+        self._config, self._rows, self._emit, self._cancel = config, rows, emit, cancel
+        self.ledger, self.last_step = ledger, last_step
+        self.deck = Deck(config, rows, ledger)
+        self._forecast = Forecast(bool(config.filters))
+        self._failures = Failures(config.budget.max_failures_in_a_row)
+        self._reasons = set(ledger.counts.get("rejected", ()))
+        self.recent: deque[bool] = deque(maxlen=RECENT_GROUPS)
+        self.error: RolloutError | None = None
+        self.record(Started())
+        self._seed_base = seeds.derive("samples", config.seed, ledger.starts)
+        self._open: dict[int, Candidate] = {}
+        self.reset()
+
+    def record(self, entry: AnyEntry) -> None:
+        self.ledger.apply(entry)
+        self._emit(entry)
+
+    def reset(self) -> None:
+        """Take up the ledger as it stands, with a fresh budget: at a start, and after a rewind."""
+        self.cancel_open()
+        ledger, config = self.ledger, self._config
+        self._open, self._lineup = {}, Lineup()
+        fill = config.budget.on_exhausted == "fill"
+        self.budget = Budget(config.max_resubmissions, config.batch.groups, ledger.filling, len(ledger.placed), fill)
+        placed = {group_id for batch in ledger.batches.values() for group_id in batch.groups}
+        for group_id in sorted(ledger.queued.keys() - placed):
+            deadline = self._deadline(ledger.queued[group_id][1].least_version)
+            candidate = Candidate(group_id, deadline, fate=Fate.ACCEPTED)
+            self._lineup.add(candidate)
+            self._lineup.accept(candidate)
+            self.budget.admit(candidate)
+        self.advance()
+
+    def cancel_open(self) -> None:
+        for candidate in self._open.values():
+            if candidate.work:
+                self._cancel(candidate.work)
+
+    @property
+    def horizon(self) -> float:
+        """The last step that a group admitted now could be delivered in."""
+        return min(self._deadline(self.ledger.weights.version), self.last_queued_step)
+
+    @property
+    def finished(self) -> bool:
+        return self.ledger.filling > self.last_step or (self._drained and not self.ledger.placed)
+
+    @property
+    def busy(self) -> bool:
+        """Whether there is anything to do before the trainer's next move."""
+        return bool(self._open) or (self._wants_more() and self.deck.peek() is not None)
+
+    def admit(self) -> Work | None:
+        if not self._wants_more() or (entry := self.deck.peek()) is None:
+            return None
+        self.record(entry)
+        size, weights = self._config.batch.group_size, self.ledger.weights
+        sample_seeds = [seeds.sample_seed(self._seed_base, entry.group_id * size + index) for index in range(size)]
+        work = Work(entry.group_id, self.deck.row_of(entry.ticket), sample_seeds, weights.lineage, weights.version)
+        candidate = Candidate(work.group_id, self._deadline(weights.version), work, chance=self._forecast.chance(work))
+        self._open[work.group_id] = candidate
+        self._lineup.add(candidate)
+        self.budget.admit(candidate)
+        return work
+
+    def sample_scored(self, work: Work) -> None:
+        self._lineup.set_chance(self._open[work.group_id], self._forecast.chance(work))
+
+    def assembly(self, work: Work, rejected_for: str | None = None, kept: bool = True) -> Assemble:
+        results = work.in_order()
+        values = advantages([result.reward for result in results], self._config.advantage)
+        requests = [result.request for result in results]
+        return Assemble(work.group_id, self.ledger.open[work.group_id], requests, values, rejected_for, kept)
+
+    def judged(self, work: Work, reason: str | None) -> None:
+        candidate, results = self._open[work.group_id], work.in_order()
+        if reason is not None:
+            candidate.reason = reason = self._bounded(reason)
+            candidate.example = diagnosis.example_of(work.group_id, self._rows.name(work.row), results)
+        candidate.summary = Summary(
+            work.least_version,
+            reason,
+            math.fsum(result.reward for result in results) / len(results),
+            min(result.oldest_version for result in results),
+            [result.tokens for result in results],
+            self._rows.length(work.row) or 0,
+            sum(result.loss_tokens for result in results),
+        )
+        self._forecast.learn(work, reason is None)
+        self._failures.succeeded(work.row)
+        self.recent.append(reason is None)
+        self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
+
+    def failed(self, work: Work, reason: str, cause: str) -> None:
+        candidate, prompt = self._open[work.group_id], self._rows.name(work.row)
+        candidate.reason, candidate.summary = reason, Summary(work.least_version)
+        candidate.example = f"group {work.group_id}, prompt {prompt}: {cause}"
+        self._cancel(work)
+        if self._failures.failed(work.row, reason, candidate.example) and work.row not in self.deck.set_aside:
+            self.deck.set_aside[work.row] = cause
+            self._emit(Warn(f"Prompt {prompt} is set aside for the rest of this run: {cause}"))
+        elif self._failures.in_a_row <= 3:
+            self._emit(Warn(f"Failed: {candidate.example}"))
+        self._settle(candidate, Fate.FAILED)
+
+    def advance(self) -> None:
+        """Place every group whose place is certain, and see whether the run can go on."""
+        ledger = self.ledger
+        while ledger.filling <= min(self.last_queued_step, self.last_step):
+            candidate = self._lineup.next_in_line(self._room)
+            if candidate is None or not self.budget.covers(ledger.filling, candidate):
+                break
+            self.record(Placed(self._lineup.take_next().group_id))
+            if len(ledger.placed) == self._config.batch.groups:
+                self._seal()
+        if ledger.placed and self._drained:
+            self._seal()
+        self.error = self.error or self._dead_end()
+
+    @property
+    def last_queued_step(self) -> int:
+        return self.ledger.next_step + self._config.batch.queue_limit - 1
+
+    @property
+    def _drained(self) -> bool:
+        return not self._lineup and self.deck.peek() is None and not self.deck.barren
+
+    def _deadline(self, least_version: int) -> float:
+        bound = self._config.batch.max_staleness
+        return min(math.inf if bound is None else least_version + bound, self.last_step)
+
+    def _room(self, step: float) -> float:
+        return (step - self.ledger.filling + 1) * self._config.batch.groups - len(self.ledger.placed)
+
+    def _wants_more(self) -> bool:
+        horizon = self.horizon
+        if horizon < self.ledger.filling or self._failures.widespread or not self.budget.covers(int(horizon)):
+            return False
+        caution = CAUTION if horizon == self.ledger.next_step else 0.0
+        return self._lineup.likely_places(self._room, caution, horizon) < self._room(horizon) - 1e-6
+
+    def _bounded(self, reason: str) -> str:
+        if len(self._reasons) < MAX_REASONS:
+            self._reasons.add(reason)
+        return reason if reason in self._reasons else "other"
+
+    def _settle(self, candidate: Candidate, fate: Fate) -> None:
+        candidate.fate = fate
+        # Under the fill policy, a rejected group stays open until the budget says whether it is needed.
+        if fate is Fate.REJECTED and self._config.budget.on_exhausted == "fill":
+            self._lineup.set_chance(candidate, 0.0)
+        else:
+            self._close(candidate)
+        for accounted in self.budget.settle(candidate):
+            if accounted.work:
+                self._close(accounted)
+        self.advance()
+
+    def _close(self, candidate: Candidate) -> None:
+        work, summary = candidate.work, candidate.summary
+        assert work
+        assert summary
+        if candidate.fate is not Fate.FAILED:
+            self._emit(self.assembly(work, summary.rejected_for, candidate.fate is Fate.ACCEPTED))
+        if candidate.fate is Fate.ACCEPTED:
+            self.record(Accepted(work.group_id, summary))
+            self._lineup.accept(candidate)
+        else:
+            outcome: DropOutcome = "failed" if candidate.fate is Fate.FAILED else "rejected"
+            self.record(Dropped(work.group_id, outcome, candidate.reason, summary))
+            self._lineup.remove(candidate)
+        candidate.work = candidate.summary = None
+        del self._open[work.group_id]
+
+    def _seal(self) -> None:
+        bound, step = self._config.batch.max_staleness, self.ledger.filling
+        self.record(Sealed(0 if bound is None else step + 1 - bound, self._drained))
+        for candidate in self._lineup.expire(step + 1):
+            self.record(Discarded(candidate.group_id, "surplus"))
+            if candidate.work:
+                self._cancel(candidate.work)
+                del self._open[candidate.group_id]
+
+    def _dead_end(self) -> RolloutError | None:
+        if self.budget.exceeded and self.budget.step <= self.last_step:
+            return ResubmissionBudgetExceeded(diagnosis.budget_exceeded(self.budget, self._config.batch.groups))
+        if self._open or (self.deck.peek() is not None and not self._failures.widespread):
+            return None
+        failures, never_scored = self._failures, not self.recent and not self.ledger.total("accepted")
+        if failures.widespread or (failures.in_a_row and (self.deck.barren or never_scored)):
+            return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
+        if self.deck.barren:
+            cause = next(iter(self.deck.set_aside.values()), "too long for the engine's context")
+            return ConfigError(f"No prompt is left to issue: all were skipped or set aside. The first cause: {cause}")
+        return None

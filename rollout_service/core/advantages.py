@@ -1,0 +1,25 @@
+"""From a group's rewards to its advantages."""
+
+import math
+from collections.abc import Sequence
+
+TOLERANCE = 1e-6  # above float32 rounding, below any difference that a reward means
+
+
+def varies(values: Sequence[float], tolerance: float = TOLERANCE) -> bool:
+    low, high = float(min(values)), float(max(values))
+    return high - low > tolerance * max(1.0, abs(low), abs(high))
+
+
+def advantages(rewards: Sequence[float], kind: str) -> list[float]:
+    """A lone sample has no baseline, so it keeps its reward."""
+    size = len(rewards)
+    if kind == "none" or size == 1:
+        return list(rewards)
+    if not varies(rewards):
+        return [0.0] * size
+    mean = math.fsum(rewards) / size
+    centred = [reward - mean for reward in rewards]
+    deviation = math.hypot(*centred) / math.sqrt(size - 1)
+    scale = {"mean": 1.0, "leave_one_out": size / (size - 1), "normalized": 1 / (deviation + 1e-6)}[kind]
+    return [value * scale for value in centred]

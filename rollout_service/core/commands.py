@@ -1,0 +1,75 @@
+"""What the core asks of the actor around it."""
+
+from dataclasses import dataclass
+
+from rollout_service.core.ledger import AnyEntry, PauseMode
+from rollout_service.core.messages import Abort, Generate, Weights
+from rollout_service.errors import RolloutError
+
+
+@dataclass(slots=True)
+class Send:
+    engine: int
+    message: Generate | Abort
+
+
+@dataclass(slots=True)
+class Assemble:
+    """Join the samples that the queue holds for these requests into a group."""
+
+    group_id: int
+    ticket: int
+    requests: list[int]
+    advantages: list[float]
+    rejected_for: str | None = None
+    kept: bool = True  # for the trainer
+
+
+@dataclass(slots=True)
+class Judge:
+    """Run a filter chain that has users' code in it."""
+
+    group: Assemble
+
+
+@dataclass(slots=True)
+class Connect:
+    """Start the engine, or reach it."""
+
+    engine: int
+
+
+@dataclass(slots=True)
+class Load:
+    engine: int
+    weights: Weights
+
+
+@dataclass(slots=True)
+class Transfer:
+    """Have these engines receive the trainer's tensors."""
+
+    engines: list[int]
+    weights: Weights
+
+
+@dataclass(slots=True)
+class SetPause:
+    engine: int
+    mode: PauseMode | None
+
+
+@dataclass(slots=True)
+class Reply:
+    """End a trainer's call, once the entries before it are durable."""
+
+    call: str
+    result: object | RolloutError = None
+
+
+@dataclass(slots=True)
+class Warn:
+    text: str
+
+
+Command = AnyEntry | Send | Assemble | Judge | Connect | Load | Transfer | SetPause | Reply | Warn

@@ -1,0 +1,159 @@
+"""The trainer's calls. They take effect one at a time, in order, and each ends in a `Reply`."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rollout_service.core.admission import Admission
+from rollout_service.core.commands import Command, Reply
+from rollout_service.core.evaluation import Evaluations
+from rollout_service.core.fleet import Fleet
+from rollout_service.core.ledger import Acknowledged, Ledger, Paused, Rewound, Updated
+from rollout_service.core.messages import Weights
+from rollout_service.errors import ClientSuperseded, InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
+from rollout_service.protocol import Acknowledge, Evaluate, Pause, Resume, SetWeights
+
+QueuedCall = SetWeights | Pause | Resume | Evaluate
+
+
+def check_lineage(ledger: Ledger, lineage: int | None) -> None:
+    if lineage is not None and lineage != ledger.weights.lineage:
+        raise ClientSuperseded(
+            "Another client has rewound the run since this one last used it. If this trainer is meant to go on, "
+            "connect again and continue from status().next_step."
+        )
+
+
+def weights_needed(fleet: Fleet) -> WeightsNeeded:
+    version = fleet.current.version
+    cause = next((engine.cause for engine in fleet.engines if engine.info and engine.cause), None)
+    why = "they came as tensors" if fleet.current.origin == "tensors" else cause
+    return WeightsNeeded(
+        f"No engine has the weights of version {version}, or can load them ({why}). "
+        f"Send them again with update_weights(..., version={version})."
+    )
+
+
+@dataclass
+class _Pending:
+    call: QueuedCall
+    fingerprint: str
+    begun: bool = False
+
+
+class Control:
+    def __init__(
+        self, admission: Admission, fleet: Fleet, evaluations: Evaluations, emit: Callable[[Command], None]
+    ) -> None:
+        self._admission, self._fleet, self._evaluations, self._emit = admission, fleet, evaluations, emit
+        self._ledger = admission.ledger
+        self._pending: deque[_Pending] = deque()
+        self.failure: RolloutError | None = None
+
+    def acknowledge(self, call: Acknowledge) -> None:
+        check_lineage(self._ledger, call.lineage)
+        if call.step >= self._ledger.filling:
+            raise InvalidRequest(f"Step {call.step} cannot be acknowledged: its batch is not complete yet.")
+        if call.step >= self._ledger.next_step:
+            self._admission.record(Acknowledged(call.step + 1))
+            self._admission.advance()
+
+    def enqueue(self, call: QueuedCall, fingerprint: str) -> None:
+        self._pending.append(_Pending(call, fingerprint))
+
+    def advance(self, now: float) -> None:
+        while self._pending:
+            head = self._pending[0]
+            try:
+                if not self._step(head, now):
+                    return
+            except RolloutError as error:
+                self._end(error)
+
+    def update_ended(self, weights: Weights, refusal: str | None) -> None:
+        call, previous = self._pending[0].call, self._ledger.weights.version
+        assert isinstance(call, SetWeights)
+        if refusal:
+            self._end(WeightsRefused(f"Version {call.version} was not loaded, and {previous} stays current: {refusal}"))
+            return
+        if call.rewind:
+            self._admission.record(Rewound(weights, call.id))
+            self._admission.reset()
+        else:
+            self._admission.record(Updated(weights))
+            self._admission.advance()
+        if not self.failure:
+            self._evaluations.start_due(weights, previous)
+        self._end(weights.lineage)
+
+    def _end(self, result: object) -> None:
+        self._emit(Reply(self._pending.popleft().call.id, result))
+
+    def _step(self, head: _Pending, now: float) -> bool:
+        """Returns False while the call has to wait."""
+        call = head.call
+        if isinstance(call, SetWeights):
+            return not head.begun and self._begin_update(head, call, now)
+        check_lineage(self._ledger, call.lineage)
+        if isinstance(call, Evaluate):
+            self._begin_evaluation(call)
+            return True
+        if not head.begun:
+            if isinstance(call, Pause) and self._must_await_evaluation():
+                return False
+            head.begun = True
+            self._fleet.pause = None if isinstance(call, Resume) else "release" if call.release_memory else "hold"
+            self._admission.record(Paused(self._fleet.pause))
+            self._fleet.tick(now)
+        if not self._fleet.settled:
+            return False
+        self._end(None)
+        return True
+
+    def _begin_evaluation(self, call: Evaluate) -> None:
+        if self.failure:
+            raise self.failure
+        if self._fleet.pause:
+            raise InvalidRequest("Generation is paused, so nothing can be evaluated. Call resume() first.")
+        self._evaluations.request(call.name, self._ledger.weights, call.id)
+        self._pending.popleft()
+
+    def _must_await_evaluation(self) -> bool:
+        return self._evaluations.running and not self._fleet.pause
+
+    def _begin_update(self, head: _Pending, call: SetWeights, now: float) -> bool:
+        ledger = self._ledger
+        if call.rewind and call.id == ledger.last_rewind:
+            self._end(ledger.weights.lineage)
+            return True
+        check_lineage(ledger, call.lineage)
+        self._check_version(call)
+        weights = Weights(call.version, ledger.weights.lineage + call.rewind, "tensors", None, head.fingerprint)
+        weights = replace(weights, origin="folder", path=call.path) if call.path else weights
+        if weights == ledger.weights and not self._fleet.needs_weights:
+            self._end(weights.lineage)
+            return True
+        if self._must_await_evaluation() and not call.rewind:
+            return False
+        self._evaluations.abandon(InvalidRequest("The weights were replaced before the evaluation could run."))
+        head.begun = True
+        self._fleet.propose(weights, now)
+        return False
+
+    def _check_version(self, call: SetWeights) -> None:
+        ledger = self._ledger
+        if call.version > ledger.filling:
+            raise InvalidRequest(
+                f"Version {call.version} would have been trained on batch {call.version - 1}, but batch "
+                f"{ledger.filling} is the first that is not complete. A version counts the batches trained on; "
+                "to begin at a later one, set start_step."
+            )
+        if call.rewind and call.version < ledger.earliest_rewind:
+            raise InvalidRequest(f"The run can be rewound to step {ledger.earliest_rewind} at the earliest.")
+        if not call.rewind and call.version < ledger.weights.version:
+            raise InvalidRequest(
+                f"Version {call.version} is older than the current one, {ledger.weights.version}. "
+                f"To go back to an older checkpoint, call rewind({call.version}, weights)."
+            )

@@ -1,0 +1,59 @@
+"""Which prompt comes next: those of discarded groups first, then each row once in every epoch."""
+
+from typing import Protocol
+
+import numpy as np
+
+from rollout_service.config.schema import Config
+from rollout_service.core import seeds
+from rollout_service.core.ledger import Issued, Ledger
+
+
+class Rows(Protocol):
+    """What the core needs to know of a prompt set."""
+
+    def __len__(self) -> int: ...
+
+    def name(self, row: int) -> str: ...
+
+    def length(self, row: int) -> int | None:
+        """The prompt's number of tokens, or None for one that no engine may be given."""
+
+
+class Deck:
+    def __init__(self, config: Config, rows: Rows, ledger: Ledger) -> None:
+        self._config, self._rows, self._ledger = config, rows, ledger
+        self._end = len(rows) * config.epochs if config.epochs else None
+        self._cursor = ledger.cursor
+        self._epoch, self._order = -1, np.arange(0)
+        self.set_aside: dict[int, str] = {}  # the cause, by row
+        self.barren = False  # every row was skipped or set aside
+
+    def row_of(self, ticket: int) -> int:
+        return ticket % len(self._rows)
+
+    def peek(self) -> Issued | None:
+        """The entry that would issue the next prompt, or None if there is none."""
+        ledger = self._ledger
+        if ledger.reissue:
+            return Issued(ledger.issued, ledger.reissue[0], None)
+        self._cursor = max(self._cursor, ledger.cursor)
+        for _ in range(2 * len(self._rows)):  # from mid-epoch, it takes two to be sure of every row
+            if self.barren or (self._end is not None and self._cursor >= self._end):
+                return None
+            ticket = self._ticket_at(self._cursor)
+            row = self.row_of(ticket)
+            if row not in self.set_aside and self._rows.length(row) is not None:
+                return Issued(ledger.issued, ticket, self._cursor + 1)
+            self._cursor += 1
+        self.barren = True
+        return None
+
+    def _ticket_at(self, cursor: int) -> int:
+        if not self._config.shuffle:
+            return cursor
+        epoch, position = divmod(cursor, len(self._rows))
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = seeds.permutation(len(self._rows), seeds.derive("shuffle", self._config.seed, epoch))
+        return epoch * len(self._rows) + int(self._order[position])

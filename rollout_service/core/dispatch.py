@@ -1,0 +1,174 @@
+"""Which engine makes which sample, and what happens to a sample when its engine fails.
+
+A group stays on one engine, for its prefix cache. When an engine crashes, any of its samples may be the cause,
+so one that has seen two faults becomes a suspect. Suspects run one group at a time, and only faults during
+that trial count against them: a poisonous row is found without failing its neighbours.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rollout_service.core.commands import Command, Send
+from rollout_service.core.messages import Abort, Generate, Scored
+from rollout_service.core.work import Work
+
+FAULTS_BEFORE_TRIAL, FAULTS_BEFORE_FAILING = 2, 5
+
+
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    work: Work
+    index: int
+    faults: int = 0
+    engine: int = -1
+
+
+@dataclass(slots=True)
+class _Lane:
+    capacity: int = 0  # 0 while the engine takes no new work
+    generating: set[int] = field(default_factory=set)
+    scoring: set[int] = field(default_factory=set)
+
+    @property
+    def fullness(self) -> float:
+        # A short line waits at the worker, so that a free slot need not wait for the assembler.
+        return len(self.generating) / (self.capacity + max(self.capacity // 8, 1))
+
+
+class Dispatcher:
+    def __init__(self, engines: int, emit: Callable[[Command], None]) -> None:
+        self._emit = emit
+        self._lanes = [_Lane() for _ in range(engines)]
+        self._lightest: list[tuple[float, int]] = []  # a heap, with outdated entries left in
+        self._attempts: dict[int, _Attempt] = {}
+        self._waiting: deque[_Attempt] = deque()
+        self._suspects: dict[Work, list[_Attempt]] = {}  # the first is on trial
+        self._requests = 0
+
+    def generating(self, engine: int) -> int:
+        return len(self._lanes[engine].generating)
+
+    def scoring(self, engine: int) -> int:
+        return len(self._lanes[engine].scoring)
+
+    def set_capacity(self, engine: int, capacity: int) -> None:
+        self._lanes[engine].capacity = capacity
+        self._rank(engine)
+
+    def fill(self, next_work: Callable[[], Work | None]) -> None:
+        """Start samples while an engine has room, asking for another group only when none is waiting."""
+        self._try_suspect()
+        while (engine := self._pick()) is not None and self._lanes[engine].fullness < 1:
+            if self._waiting:
+                self._start_waiting(engine)
+            elif work := next_work():
+                self._waiting += (_Attempt(work, index) for index in range(len(work.seeds)))
+            else:
+                return
+
+    def generated(self, request: int) -> None:
+        if attempt := self._attempts.get(request):
+            lane = self._lanes[attempt.engine]
+            lane.generating.discard(request)
+            lane.scoring.add(request)
+            self._rank(attempt.engine)
+
+    def scored(self, result: Scored) -> Work | None:
+        if not (attempt := self._release(result.request)):
+            return None
+        attempt.work.results[attempt.index] = result
+        if attempt.work.complete:
+            self._suspects.pop(attempt.work, None)
+        return attempt.work
+
+    def work_of(self, request: int) -> Work | None:
+        return self._attempts[request].work if request in self._attempts else None
+
+    def retry(self, request: int, fault: bool = True) -> Work | None:
+        """Run the sample again. Returns its group if that has had too many faults."""
+        if not (attempt := self._release(request)):
+            return None
+        if attempt.faults < FAULTS_BEFORE_TRIAL or attempt.work is next(iter(self._suspects), None):
+            attempt.faults += fault
+        if attempt.faults < FAULTS_BEFORE_TRIAL:
+            self._waiting.appendleft(attempt)
+        else:
+            self._suspects.setdefault(attempt.work, []).append(attempt)
+        return attempt.work if attempt.faults >= FAULTS_BEFORE_FAILING else None
+
+    def evacuate(self, engine: int, fault: bool) -> list[Work]:
+        """Move every sample off an engine. Returns the groups that have had too many faults."""
+        lane = self._lanes[engine]
+        requests = sorted(lane.generating | lane.scoring, reverse=True)
+        for request in requests:
+            self._emit(Send(engine, Abort(request)))
+        failed = [self.retry(request, fault and request in lane.generating) for request in requests]
+        return [work for work in dict.fromkeys(failed) if work]
+
+    def cancel(self, work: Work) -> None:
+        work.cancelled = True
+        self._suspects.pop(work, None)
+        for request in list(work.requests):
+            self._emit(Send(self._attempts[request].engine, Abort(request)))
+            self._release(request)
+
+    def _try_suspect(self) -> None:
+        attempts = next(iter(self._suspects.values()), None)
+        if attempts and (engine := self._pick(avoid=attempts[0].engine)) is not None:
+            self._start(attempts, engine)
+            attempts.clear()
+
+    def _start_waiting(self, engine: int) -> None:
+        first = self._waiting.popleft()
+        if first.engine == engine and (other := self._pick(avoid=engine)) is not None:
+            engine = other
+        attempts, most = [first], max(self._lanes[engine].capacity // 4, 1)
+        while self._waiting and self._waiting[0].work is first.work and len(attempts) < most:
+            attempts.append(self._waiting.popleft())
+        if not first.work.cancelled:
+            self._start(attempts, engine)
+
+    def _start(self, attempts: list[_Attempt], engine: int) -> None:
+        work, seeds = attempts[0].work, {}
+        for attempt in attempts:
+            self._requests += 1
+            attempt.engine = engine
+            self._attempts[self._requests] = attempt
+            seeds[self._requests] = work.seeds[attempt.index]
+        work.requests.update(seeds)
+        self._lanes[engine].generating.update(seeds)
+        self._rank(engine)
+        self._emit(
+            Send(engine, Generate(work.group_id, work.row, work.evaluation, work.lineage, work.least_version, seeds))
+        )
+
+    def _release(self, request: int) -> _Attempt | None:
+        if attempt := self._attempts.pop(request, None):
+            attempt.work.requests.remove(request)
+            lane = self._lanes[attempt.engine]
+            lane.scoring.discard(request)
+            if request in lane.generating:
+                lane.generating.remove(request)
+                self._rank(attempt.engine)
+        return attempt
+
+    def _rank(self, engine: int) -> None:
+        if len(self._lightest) > 4 * len(self._lanes) + 64:
+            self._lightest = sorted((lane.fullness, index) for index, lane in enumerate(self._lanes) if lane.capacity)
+        elif self._lanes[engine].capacity:
+            heapq.heappush(self._lightest, (self._lanes[engine].fullness, engine))
+
+    def _pick(self, avoid: int = -1) -> int | None:
+        """The lightest engine. `avoid` is taken only if no other serves."""
+        if avoid >= 0:
+            others = [(lane.fullness, i) for i, lane in enumerate(self._lanes) if lane.capacity and i != avoid]
+            if others:
+                return min(others)[1]
+        while self._lightest:
+            fullness, engine = self._lightest[0]
+            if self._lanes[engine].capacity and self._lanes[engine].fullness == fullness:
+                return engine
+            heapq.heappop(self._lightest)
+        return None

@@ -1,0 +1,119 @@
+"""Held-out sets: unfiltered, on one version, and never in the trainer's queue."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from rollout_service.config.schema import Config, EvaluationConfig
+from rollout_service.core import seeds
+from rollout_service.core.advantages import TOLERANCE
+from rollout_service.core.commands import Command, Reply
+from rollout_service.core.deck import Rows
+from rollout_service.core.messages import Weights
+from rollout_service.core.work import Work
+from rollout_service.errors import InvalidRequest, RolloutError
+from rollout_service.records import Evaluation
+
+KEPT_RESULTS = 256
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The unbiased estimate of the chance that one of k samples passes."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+@dataclass(eq=False)
+class _Round:
+    config: EvaluationConfig
+    weights: Weights
+    calls: list[str] = field(default_factory=list)
+    next_row: int = 0
+    open: set[Work] = field(default_factory=set)
+    rewards: list[list[float]] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+
+    def result(self) -> Evaluation | RolloutError:
+        if not self.rewards:
+            cause = self.causes[0] if self.causes else "all were skipped"
+            return RolloutError(f"No prompt of the evaluation {self.config.label!r} could be scored: {cause}")
+        size = self.config.samples
+        passed = [sum(reward >= 1 - TOLERANCE for reward in group) for group in self.rewards]
+        ks = sorted({2**power for power in range(size.bit_length())} | {size})
+        return Evaluation(
+            name=self.config.label,
+            version=self.weights.version,
+            prompts=len(passed),
+            failed=len(self.causes),
+            mean_reward=math.fsum(map(sum, self.rewards)) / (size * len(passed)),
+            pass_at_k={k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(passed) for k in ks},
+        )
+
+
+class Evaluations:
+    def __init__(
+        self, config: Config, sets: Mapping[str, Rows], emit: Callable[[Command], None], cancel: Callable[[Work], None]
+    ) -> None:
+        self._configs = {entry.label: entry for entry in config.evaluations}
+        self._seed, self._sets, self._emit, self._cancel = config.seed, sets, emit, cancel
+        self._rounds: dict[str, _Round] = {}
+        self.results: deque[Evaluation] = deque(maxlen=KEPT_RESULTS)
+
+    @property
+    def running(self) -> bool:
+        return bool(self._rounds)
+
+    def request(self, name: str | None, weights: Weights, call: str) -> None:
+        name = next(iter(self._configs)) if name is None and len(self._configs) == 1 else name
+        if name not in self._configs:
+            known = f"Name one of {', '.join(self._configs)}." if self._configs else "The config has no `evaluations`."
+            raise InvalidRequest(f"There is no evaluation called {name!r}. {known}")
+        self._rounds.setdefault(name, _Round(self._configs[name], weights)).calls.append(call)
+
+    def start_due(self, weights: Weights, previous_version: int) -> None:
+        """Versions may skip, so a set is due whenever a multiple of its `every` has been reached or passed."""
+        for name, config in self._configs.items():
+            if config.every and weights.version // config.every > previous_version // config.every:
+                self._rounds.setdefault(name, _Round(config, weights))
+
+    def next_work(self) -> Work | None:
+        for name, current in list(self._rounds.items()):
+            rows, size, weights = self._sets[name], current.config.samples, current.weights
+            while (row := current.next_row) < len(rows):
+                current.next_row += 1
+                if rows.length(row) is not None:
+                    base = seeds.derive("evaluation", self._seed, name, weights.version, weights.lineage)
+                    sample_seeds = [seeds.sample_seed(base, row * size + index) for index in range(size)]
+                    current.open.add(work := Work(-1, row, sample_seeds, weights.lineage, weights.version, name))
+                    return work
+            self._finish_if_done(name)
+        return None
+
+    def settled(self, work: Work, cause: str | None = None) -> None:
+        assert work.evaluation
+        current = self._rounds[work.evaluation]
+        current.open.remove(work)
+        if cause:
+            self._cancel(work)
+            current.causes.append(cause)
+        else:
+            current.rewards.append([result.reward for result in work.in_order()])
+        self._finish_if_done(work.evaluation)
+
+    def abandon(self, error: RolloutError) -> None:
+        for current in self._rounds.values():
+            for work in current.open:
+                self._cancel(work)
+            for call in current.calls:
+                self._emit(Reply(call, error))
+        self._rounds.clear()
+
+    def _finish_if_done(self, name: str) -> None:
+        current = self._rounds[name]
+        if current.open or current.next_row < len(self._sets[name]):
+            return
+        result = self._rounds.pop(name).result()
+        if isinstance(result, Evaluation):
+            self.results.append(result)
+        for call in current.calls:
+            self._emit(Reply(call, result))

@@ -1,0 +1,215 @@
+"""Engine health and weight updates.
+
+An engine does one thing at a time, and serves only while it holds the current weights or is loading them.
+A failed load leaves its weights unknown. New weights become current as soon as one engine has them.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec import Struct
+
+from rollout_service.config.schema import EngineConfig
+from rollout_service.core.commands import Command, Connect, Load, SetPause, Transfer, Warn
+from rollout_service.core.ledger import PauseMode
+from rollout_service.core.messages import Weights
+
+FIRST_START_TRIES = 3
+CRASHES_BEFORE_REFUSAL = 3
+
+
+class EngineInfo(Struct):
+    """What a worker reports once its engine answers."""
+
+    capacity: int
+    holds: Weights | None
+    paused: PauseMode | None = None
+    context: int | None = None
+    ranks: int = 1
+    device: str = "cpu"
+
+
+class FleetListener(Protocol):
+    def capacity_changed(self, engine: int, capacity: int) -> None: ...
+    def update_ended(self, weights: Weights, refusal: str | None) -> None: ...
+
+
+@dataclass(slots=True)
+class Engine:
+    index: int
+    info: EngineInfo | None = None  # None while it is down
+    busy: Connect | Load | Transfer | SetPause | None = None
+    holds: Weights | None = None
+    paused: PauseMode | None = None
+    out_of_reach: Weights | None = None
+    was_up: bool = False
+    dead: bool = False
+    failures: int = 0  # since its last finished sample
+    retry_at: float = 0.0
+    cause: str | None = None
+    first_cause: str | None = None
+
+
+@dataclass(slots=True)
+class _Update:
+    weights: Weights
+    strikes: Counter[int] = field(default_factory=Counter)
+    refusal: str | None = None
+    sent: bool = False
+
+
+class Fleet:
+    def __init__(
+        self, config: EngineConfig, current: Weights, emit: Callable[[Command], None], listener: FleetListener
+    ) -> None:
+        self._config, self._emit, self._listener = config, emit, listener
+        self.engines = [Engine(index) for index in range(config.count)]
+        self.current = current
+        self.pause: PauseMode | None = None
+        self._update: _Update | None = None
+
+    @property
+    def updating(self) -> bool:
+        return self._update is not None
+
+    @property
+    def settled(self) -> bool:
+        """Whether every engine that is up has been paused, or resumed, as asked."""
+        return all(engine.paused == self.pause and not engine.busy for engine in self.engines if engine.info)
+
+    @property
+    def needs_weights(self) -> bool:
+        up = [engine for engine in self.engines if engine.info]
+        return bool(up) and not self._update and all(self.state_of(engine) == "needs_weights" for engine in up)
+
+    def state_of(self, engine: Engine) -> str:
+        if not engine.info:
+            starting = engine.busy and not (self._config.urls and engine.was_up)
+            return "dead" if engine.dead else "starting" if starting else "down"
+        if isinstance(engine.busy, Load | Transfer):
+            return "loading"
+        if self.pause or engine.paused:
+            return "paused"
+        return "serving" if engine.holds == self.current else "needs_weights"
+
+    def propose(self, weights: Weights, now: float) -> None:
+        self._update = _Update(weights)
+        for engine in self.engines:
+            engine.out_of_reach = None
+        self.tick(now)
+
+    def withdraw(self, cause: str, now: float) -> None:
+        """Give up on an update that no engine is working on."""
+        if self._update and not self._anyone_loads(self._update.weights):
+            self._end_update(self._update.refusal or cause)
+            self.tick(now)
+
+    def connected(self, index: int, info: EngineInfo, now: float) -> None:
+        engine = self.engines[index]
+        engine.info, engine.holds, engine.paused = info, info.holds, info.paused
+        engine.busy, engine.was_up, engine.cause = None, True, None
+        self.tick(now)
+
+    def worked(self, index: int) -> None:
+        self.engines[index].failures = 0
+
+    def done(self, index: int, holds: Weights | None, now: float) -> None:
+        """The engine has loaded weights, paused or resumed, and now holds these weights."""
+        engine = self.engines[index]
+        if isinstance(engine.busy, SetPause):
+            engine.paused = engine.busy.mode
+        engine.busy, engine.holds, engine.cause = None, holds, None
+        if self._update and holds == self._update.weights:
+            self.current = self._update.weights
+            self._end_update(None)
+        self.tick(now)
+
+    def refused(self, index: int, cause: str, holds: Weights | None, now: float) -> None:
+        """A load failed, though the engine lives."""
+        engine = self.engines[index]
+        assert isinstance(engine.busy, Load | Transfer)
+        if self._update and engine.busy.weights == self._update.weights:
+            self._strike(engine, CRASHES_BEFORE_REFUSAL, cause)
+        else:
+            engine.out_of_reach = engine.busy.weights
+            self._emit(Warn(f"Engine {index} cannot load version {engine.busy.weights.version}: {cause}"))
+        engine.busy, engine.holds, engine.cause = None, holds, cause
+        self.tick(now)
+
+    def down(self, index: int, cause: str, fatal: bool, now: float) -> None:
+        engine, attached = self.engines[index], bool(self._config.urls)
+        if self._update and getattr(engine.busy, "weights", None) == self._update.weights:
+            self._strike(engine, 1, cause)
+        if cause != engine.cause:
+            self._emit(Warn(f"Engine {index} is down: {cause}"))
+        engine.first_cause = engine.first_cause if engine.failures else cause
+        engine.info = engine.busy = engine.holds = engine.out_of_reach = None
+        engine.failures, engine.cause = engine.failures + 1, cause
+        restarts = self._config.max_restarts if engine.was_up else min(FIRST_START_TRIES - 1, self._config.max_restarts)
+        engine.dead = fatal or (not attached and engine.failures > restarts)
+        # Asking a server whether it is back costs nothing; starting one costs a lot.
+        first, longest = (0.1, 1.0) if attached else (0.25, 30.0)
+        engine.retry_at = now + min(first * 2 ** min(engine.failures - 1, 10), longest)
+        self.tick(now)
+
+    def tick(self, now: float) -> None:
+        self._advance_update()
+        for engine in self.engines:
+            if not engine.busy and not engine.dead and (command := self._next_command(engine, now)):
+                engine.busy = command
+                self._emit(command)
+            self._listener.capacity_changed(engine.index, self._capacity(engine))
+
+    def _capacity(self, engine: Engine) -> int:
+        if not engine.info or self.pause or engine.paused:
+            return 0
+        # Work may queue behind a load of the current weights, or the first engine to finish would get it all.
+        weights = engine.busy.weights if isinstance(engine.busy, Load | Transfer) else engine.holds
+        return engine.info.capacity if weights == self.current else 0
+
+    def _next_command(self, engine: Engine, now: float) -> Connect | Load | SetPause | None:
+        update = self._update
+        if not engine.info:
+            gpus_lent = self.pause == "release" and not update and not self._config.urls and engine.was_up
+            return Connect(engine.index) if now >= engine.retry_at and not gpus_lent else None
+        if engine.paused != self.pause:
+            return SetPause(engine.index, self.pause)
+        if update and update.weights.origin == "tensors":
+            return None
+        if update and update.strikes[engine.index] < CRASHES_BEFORE_REFUSAL:
+            return Load(engine.index, update.weights)
+        reachable = self.current.origin != "tensors" and engine.out_of_reach != self.current
+        behind = engine.holds != self.current and self.pause != "release"
+        return Load(engine.index, self.current) if behind and reachable else None
+
+    def _advance_update(self) -> None:
+        update, up = self._update, [engine for engine in self.engines if engine.info]
+        if not update or self._anyone_loads(update.weights):
+            return
+        if update.weights.origin == "tensors":
+            if update.sent:
+                self._end_update(update.refusal)
+            elif up and self.settled:
+                update.sent, transfer = True, Transfer([engine.index for engine in up], update.weights)
+                for engine in up:
+                    engine.busy = transfer
+                self._emit(transfer)
+        elif max(update.strikes.values(), default=0) >= CRASHES_BEFORE_REFUSAL and all(
+            update.strikes[engine.index] >= CRASHES_BEFORE_REFUSAL for engine in up
+        ):
+            self._end_update(update.refusal)
+
+    def _anyone_loads(self, weights: Weights) -> bool:
+        return any(getattr(engine.busy, "weights", None) == weights for engine in self.engines)
+
+    def _strike(self, engine: Engine, strikes: int, cause: str) -> None:
+        assert self._update
+        self._update.strikes[engine.index] += strikes
+        self._update.refusal = self._update.refusal or f"engine {engine.index}: {cause}"
+
+    def _end_update(self, refusal: str | None) -> None:
+        assert self._update
+        weights, self._update = self._update.weights, None
+        self._listener.update_ended(weights, refusal)

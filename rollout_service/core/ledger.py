@@ -1,0 +1,241 @@
+"""The durable state of a run, and the entries that change it.
+
+The assembler and the journal each hold a `Ledger` and apply the same entries, so a resume sees what the
+assembler saw. Invariant: issued = open + queued + delivered + rejected + failed + discarded.
+A ticket is one turn of one prompt: epoch * number of prompts + row.
+"""
+
+import heapq
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from rollout_service.core.messages import Weights
+from rollout_service.records import BatchStats
+
+REWINDABLE_GROUPS = 2**20
+DropOutcome = Literal["rejected", "failed"]
+PauseMode = Literal["hold", "release"]
+_ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
+
+
+class Summary(Struct, array_like=True):
+    """A settled group. One that failed has no samples."""
+
+    least_version: int
+    rejected_for: str | None = None
+    mean_reward: float = 0.0
+    oldest_version: int = 0
+    lengths: list[int] = []  # of each response
+    prompt_tokens: int = 0
+    loss_tokens: int = 0
+
+
+class Entry(Struct, tag=True, array_like=True):
+    pass
+
+
+class Started(Entry):
+    """A new assembler takes over: whatever was open is lost."""
+
+
+class Issued(Entry):
+    group_id: int
+    ticket: int
+    cursor: int | None  # None for a prompt that is issued again
+
+
+class Accepted(Entry):
+    group_id: int
+    summary: Summary
+
+
+class Dropped(Entry):
+    group_id: int
+    outcome: DropOutcome
+    reason: str
+    summary: Summary
+
+
+class Discarded(Entry):
+    group_id: int
+    reason: str
+
+
+class Placed(Entry):
+    group_id: int
+
+
+class Sealed(Entry):
+    """The batch is full. Dropped groups from before `least_version` were surplus, and no later batch reports them."""
+
+    least_version: int
+    last: bool
+
+
+class Acknowledged(Entry):
+    next_step: int
+
+
+class Updated(Entry):
+    weights: Weights
+
+
+class Rewound(Entry):
+    weights: Weights
+    call: str
+
+
+class Paused(Entry):
+    mode: PauseMode | None
+
+
+AnyEntry = (
+    Started | Issued | Accepted | Dropped | Discarded | Placed | Sealed | Acknowledged | Updated | Rewound | Paused
+)
+
+
+class BatchRecord(Struct):
+    groups: list[int] = []
+    dropped: list[int] = []
+    stats: BatchStats | None = None
+
+
+class Ledger(Struct):
+    weights: Weights
+    next_step: int
+    filling: int
+    starts: int = 0
+    issued: int = 0
+    cursor: int = 0
+    reissue: list[int] = []  # a heap of tickets
+    open: dict[int, int] = {}  # tickets, by group
+    queued: dict[int, tuple[int, Summary]] = {}
+    unreported: dict[int, Summary] = {}
+    batches: dict[int, BatchRecord] = {}
+    delivered: dict[int, bytes] = {}  # tickets of recent acknowledged steps, for rewinds
+    counts: dict[str, dict[str, int]] = {}  # by outcome and reason; these only grow
+    last_rewind: str | None = None
+    paused: PauseMode | None = None
+
+    @classmethod
+    def starting_at(cls, step: int) -> "Ledger":
+        return cls(Weights(step), next_step=step, filling=step)
+
+    def total(self, outcome: str) -> int:
+        return sum(self.counts.get(outcome, {}).values())
+
+    def balance(self) -> dict[str, int]:
+        taken_back = self.counts.get("discarded", {}).get(_ACKNOWLEDGED_THEN_REWOUND, 0)
+        closed = {outcome: self.total(outcome) for outcome in ("delivered", "rejected", "failed", "discarded")}
+        closed["delivered"] -= taken_back
+        return {"issued": self.issued, "open": len(self.open), "queued": len(self.queued), **closed}
+
+    @property
+    def placed(self) -> list[int]:
+        """The groups of the batch that is filling."""
+        return self.batches[self.filling].groups if self.filling in self.batches else []
+
+    @property
+    def earliest_rewind(self) -> int:
+        return next(iter(self.delivered), self.next_step)
+
+    def apply(self, entry: AnyEntry) -> None:
+        match entry:
+            case Issued(group_id, ticket, cursor):
+                self._issue(group_id, ticket, cursor)
+            case Accepted(group_id, summary):
+                self.queued[group_id] = (self.open.pop(group_id), summary)
+                self._count("accepted", "filler" if summary.rejected_for else "")
+            case Dropped(group_id, outcome, reason, summary):
+                del self.open[group_id]
+                self.unreported[group_id] = summary
+                self._count(outcome, reason)
+            case Discarded(group_id, reason):
+                self._discard(group_id, reason)
+            case Placed(group_id):
+                self.batches.setdefault(self.filling, BatchRecord()).groups.append(group_id)
+            case Sealed(least_version, last):
+                self._seal(least_version, last)
+            case Acknowledged(next_step):
+                self._acknowledge(next_step)
+            case Updated(weights):
+                self.weights = weights
+                self._acknowledge(weights.version)
+            case Rewound(weights, call):
+                self._rewind(weights)
+                self.last_rewind = call
+            case Paused(mode):
+                self.paused = mode
+            case Started():
+                self.starts += 1
+                for group_id in list(self.open):
+                    self._discard(group_id, "restart")
+
+    def _count(self, outcome: str, reason: str, groups: int = 1) -> None:
+        reasons = self.counts.setdefault(outcome, {})
+        reasons[reason] = reasons.get(reason, 0) + groups
+
+    def _issue(self, group_id: int, ticket: int, cursor: int | None) -> None:
+        if cursor is None:
+            heapq.heappop(self.reissue)
+        else:
+            self.cursor = cursor
+        self.open[group_id] = ticket
+        self.issued += 1
+
+    def _discard(self, group_id: int, reason: str) -> None:
+        ticket = self.open.pop(group_id) if group_id in self.open else self.queued.pop(group_id)[0]
+        heapq.heappush(self.reissue, ticket)
+        self._count("discarded", reason)
+
+    def _seal(self, least_version: int, last: bool) -> None:
+        batch = self.batches[self.filling]
+        newest = self.issued if last else max(batch.groups)
+        batch.dropped = sorted(group_id for group_id in self.unreported if group_id < newest)
+        dropped = [self.unreported.pop(group_id) for group_id in batch.dropped]
+        batch.stats = _stats(self.filling, [self.queued[group_id][1] for group_id in batch.groups], dropped)
+        self.unreported = {key: left for key, left in self.unreported.items() if left.least_version >= least_version}
+        self.filling += 1
+
+    def _acknowledge(self, next_step: int) -> None:
+        for step in range(self.next_step, next_step):
+            tickets = [self.queued.pop(group_id)[0] for group_id in self.batches.pop(step).groups]
+            self.delivered[step] = np.array(tickets, "<i8").tobytes()
+            self._count("delivered", "", len(tickets))
+            if len(self.delivered) * len(tickets) > REWINDABLE_GROUPS:
+                del self.delivered[self.earliest_rewind]
+        self.next_step = max(self.next_step, next_step)
+
+    def _rewind(self, weights: Weights) -> None:
+        self._acknowledge(weights.version)
+        for group_id in [*self.open, *self.queued]:
+            self._discard(group_id, "rewind")
+        for step in range(weights.version, self.next_step):
+            tickets = np.frombuffer(self.delivered.pop(step), "<i8").tolist()
+            self.reissue += tickets
+            self._count("discarded", _ACKNOWLEDGED_THEN_REWOUND, len(tickets))
+        heapq.heapify(self.reissue)
+        self.batches, self.unreported = {}, {}
+        self.weights, self.next_step, self.filling = weights, weights.version, weights.version
+
+
+def _stats(step: int, kept: list[Summary], dropped: list[Summary]) -> BatchStats:
+    rejected = [summary for summary in dropped if summary.rejected_for]
+    reasons = Counter(summary.rejected_for for summary in kept + rejected if summary.rejected_for)
+    return BatchStats(
+        reward_before_filter=float(np.mean([summary.mean_reward for summary in kept + rejected])),
+        reward_after_filter=float(np.mean([summary.mean_reward for summary in kept])),
+        acceptance_rate=1 - reasons.total() / len(kept + rejected),
+        rejected=dict(reasons),
+        failed=len(dropped) - len(rejected),
+        mean_response_tokens=_mean_length(kept),
+        mean_rejected_response_tokens=_mean_length(rejected) if rejected else None,
+        max_staleness=step - min(summary.oldest_version for summary in kept),
+    )
+
+
+def _mean_length(groups: list[Summary]) -> float:
+    return sum(sum(group.lengths) for group in groups) / sum(len(group.lengths) for group in groups)

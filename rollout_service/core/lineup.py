@@ -1,0 +1,100 @@
+"""The groups that have no batch yet, and which of them takes the next place.
+
+A group overtakes earlier, open ones only if all of them would still meet their deadlines were they accepted.
+So the groups that get delivered are those that first come, first served would deliver, whatever their length.
+"""
+
+import heapq
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from rollout_service.core.work import Candidate
+
+Room = Callable[[float], float]  # the number of free places up to and including a step
+_ID, _DEADLINE = attrgetter("group_id"), attrgetter("deadline")
+
+
+@dataclass(slots=True)
+class _Cohort:
+    """The groups that share a deadline, and how many of them are likely to be accepted."""
+
+    groups: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+
+class Lineup:
+    def __init__(self) -> None:
+        self.open: list[Candidate] = []  # by admission, and so by deadline
+        self._accepted: list[tuple[int, Candidate]] = []
+        self._cohorts: dict[float, _Cohort] = {}
+
+    def __len__(self) -> int:
+        return len(self.open) + len(self._accepted)
+
+    def add(self, candidate: Candidate) -> None:
+        self.open.append(candidate)
+        self._weigh(candidate, 1)
+
+    def set_chance(self, candidate: Candidate, chance: float) -> None:
+        self._weigh(candidate, -1)
+        candidate.chance = chance
+        self._weigh(candidate, 1)
+
+    def accept(self, candidate: Candidate) -> None:
+        self.remove(candidate)
+        candidate.chance = 1.0
+        heapq.heappush(self._accepted, (candidate.group_id, candidate))
+        self._weigh(candidate, 1)
+
+    def remove(self, candidate: Candidate) -> None:
+        del self.open[bisect_left(self.open, candidate.group_id, key=_ID)]
+        self._weigh(candidate, -1)
+
+    def next_in_line(self, room: Room) -> Candidate | None:
+        """The accepted group whose place is certain, if there is one."""
+        if not self._accepted:
+            return None
+        candidate = self._accepted[0][1]
+        earlier, due = bisect_left(self.open, candidate.group_id, key=_ID), 0
+        while due < earlier:
+            deadline = self.open[due].deadline
+            due = bisect_right(self.open, deadline, due, earlier, key=_DEADLINE)
+            if due >= room(deadline):
+                return None
+        return candidate
+
+    def take_next(self) -> Candidate:
+        candidate = heapq.heappop(self._accepted)[1]
+        self._weigh(candidate, -1)
+        return candidate
+
+    def expire(self, step: int) -> list[Candidate]:
+        """Remove the groups that cannot be delivered in `step` or later."""
+        expired = self.open[: bisect_left(self.open, step, key=_DEADLINE)]
+        for candidate in reversed(expired):
+            self.remove(candidate)
+        while self._accepted and self._accepted[0][1].deadline < step:
+            expired.append(self.take_next())
+        return expired
+
+    def likely_places(self, room: Room, caution: float, before: float) -> float:
+        """How many places go to these groups before one with the deadline `before`, less `caution` deviations."""
+        taken = variance = 0.0
+        for deadline, cohort in sorted(self._cohorts.items()):
+            taken += cohort.mean
+            variance += cohort.variance
+            if deadline < before:
+                taken = min(taken, room(deadline))  # the rest will expire
+        return taken - caution * math.sqrt(max(variance, 0))
+
+    def _weigh(self, candidate: Candidate, sign: int) -> None:
+        cohort = self._cohorts.setdefault(candidate.deadline, _Cohort())
+        cohort.groups += sign
+        cohort.mean += sign * candidate.chance
+        cohort.variance += sign * candidate.chance * (1 - candidate.chance)
+        if not cohort.groups:
+            del self._cohorts[candidate.deadline]

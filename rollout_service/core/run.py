@@ -1,0 +1,235 @@
+"""One run's state machines, joined: events go in with the time, and `drain` gives the commands that follow."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from rollout_service.config.schema import Config
+from rollout_service.core import filters
+from rollout_service.core.admission import Admission
+from rollout_service.core.commands import Command, Judge, Reply
+from rollout_service.core.control import Control, QueuedCall, weights_needed
+from rollout_service.core.deck import Rows
+from rollout_service.core.dispatch import Dispatcher
+from rollout_service.core.evaluation import Evaluations
+from rollout_service.core.fleet import Fleet
+from rollout_service.core.ledger import Ledger, Paused
+from rollout_service.core.messages import Faulted, Generated, Progressed, RowFailed, SampleEvent, Scored, Weights
+from rollout_service.core.snapshot import Activity, EngineState, Snapshot, describe_engines
+from rollout_service.core.work import Work
+from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
+from rollout_service.protocol import Acknowledge, Problem
+from rollout_service.records import Status
+
+
+class Run:
+    def __init__(
+        self,
+        config: Config,
+        rows: Rows,
+        held_out: Mapping[str, Rows],
+        ledger: Ledger,
+        now: float,
+        last_step: float = math.inf,
+        keep_pause: bool = False,
+    ) -> None:
+        self._config, self._rows, self.ledger = config, rows, ledger
+        self._commands: list[Command] = []
+        self._emit = emit = self._commands.append
+        self._dispatcher = Dispatcher(config.engine.count, emit)
+        self._admission = Admission(config, rows, ledger, emit, self._dispatcher.cancel, last_step)
+        self._evaluations = Evaluations(config, held_out, emit, self._dispatcher.cancel)
+        self.fleet = Fleet(config.engine, ledger.weights, emit, self)
+        self._control = Control(self._admission, self.fleet, self._evaluations, emit)
+        self._judging: dict[int, Work] = {}
+        self._began = self._ticked = self._progressed = self._update_moved = now
+        if ledger.paused and not keep_pause:
+            self._admission.record(Paused(None))
+        self.fleet.pause = ledger.paused
+        self._evaluations.start_due(ledger.weights, ledger.weights.version - 1)
+        self.fleet.tick(now)
+
+    @property
+    def failure(self) -> RolloutError | None:
+        return self._control.failure
+
+    def drain(self, now: float) -> list[Command]:
+        self._control.advance(now)
+        if self._admission.error:
+            self.fail(self._admission.error)
+        if not self.failure:
+            self._dispatcher.fill(lambda: self._evaluations.next_work() or self._admission.admit())
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    def fail(self, error: RolloutError) -> None:
+        """Generation stops. The trainer can still fetch full batches, acknowledge them and send weights."""
+        if not self.failure:
+            self._control.failure = error
+            self._admission.cancel_open()
+            self._evaluations.abandon(error)
+
+    def call(self, call: QueuedCall | Acknowledge, fingerprint: str = "") -> None:
+        if not isinstance(call, Acknowledge):
+            self._control.enqueue(call, fingerprint)
+            return
+        try:
+            self._control.acknowledge(call)
+            self._emit(Reply(call.id))
+        except RolloutError as error:
+            self._emit(Reply(call.id, error))
+
+    def report(self, engine: int, events: Iterable[SampleEvent], now: float) -> None:
+        for event in events:
+            match event:
+                case Generated(request):
+                    self._dispatcher.generated(request)
+                    self.fleet.worked(engine)
+                case Scored() if work := self._dispatcher.scored(event):
+                    self._scored(work)
+                case RowFailed(request, reason, cause) if work := self._dispatcher.work_of(request):
+                    self._failed(work, reason, cause)
+                case Faulted(request, cause) if work := self._dispatcher.retry(request):
+                    self._failed(work, "engine", f"its samples keep failing on the engines: {cause}")
+            if isinstance(event, Generated | Scored | RowFailed | Progressed):
+                self._progressed = now
+
+    def judged(self, group_id: int, reason: str | None, error: str | None, now: float) -> None:
+        work, self._progressed = self._judging.pop(group_id), now
+        if error and not work.cancelled:
+            self._failed(work, "filter", error)
+        elif not work.cancelled:
+            self._admission.judged(work, reason)
+
+    def engine_down(self, engine: int, cause: str, fatal: bool, now: float, its_fault: bool = True) -> None:
+        self.fleet.down(engine, cause, fatal, now)
+        for work in self._dispatcher.evacuate(engine, its_fault):
+            self._failed(work, "engine", f"engines keep going down while they run it: {cause}")
+
+    def engine_refused(self, engine: int, cause: str, holds: Weights | None, now: float) -> None:
+        self.fleet.refused(engine, cause, holds, now)
+        if holds != self.fleet.current:
+            self._dispatcher.evacuate(engine, fault=False)
+
+    def tick(self, now: float) -> None:
+        self.fleet.tick(now)
+        activity, limit = self._activity(), self._config.budget.stall_seconds
+        # Starts and loads have deadlines of their own. A server that others start has only ours.
+        starting = not self._config.engine.urls and any(engine.state == "starting" for engine in self._engines())
+        if activity == "loading_weights" or (activity == "starting" and starting):
+            self._progressed = min(self._progressed + now - self._ticked, now)
+        elif activity not in ("generating", "starting"):
+            self._progressed = now
+        self._ticked = now
+        if not self.fleet.updating or starting:
+            self._update_moved = now
+        if all(engine.dead for engine in self.fleet.engines):
+            self.fail(EngineFailed(f"No engine is left. The first cause: {self.fleet.engines[0].first_cause}"))
+            self.fleet.withdraw("no engine is left", now)
+        elif self._never_up and now - self._began > self._config.engine.start_seconds:
+            self.fail(EngineFailed(f"No engine was ready within engine.start_seconds. Awaited: {self._awaited()}."))
+        elif now - self._progressed > limit:
+            self.fail(
+                RolloutStalled(
+                    f"Nothing has moved for {limit:g} s while filling batch {self.ledger.filling}. Awaited: "
+                    f"{self._awaited()}. If that is only slow, raise budget.stall_seconds."
+                )
+            )
+        if now - self._update_moved > limit:
+            self.fleet.withdraw(f"no engine could take it within {limit:g} s. Awaited: {self._awaited()}", now)
+        if self._evaluations.running and self.fleet.needs_weights:
+            self._evaluations.abandon(weights_needed(self.fleet))
+
+    def capacity_changed(self, engine: int, capacity: int) -> None:
+        self._dispatcher.set_capacity(engine, capacity)
+
+    def update_ended(self, weights: Weights, refusal: str | None) -> None:
+        self._control.update_ended(weights, refusal)
+
+    def snapshot(self, skipped_prompts: int = 0) -> Snapshot:
+        ledger, admission, activity = self.ledger, self._admission, self._activity()
+        problem = self.failure or (weights_needed(self.fleet) if activity == "needs_weights" else None)
+        bound = self._config.batch.max_staleness
+        ready, evaluations = ledger.filling - ledger.next_step, list(self._evaluations.results)
+        return Snapshot(
+            status=Status(ledger.next_step, ledger.weights.version, ready, ledger.balance(), evaluations),
+            activity=activity,
+            was_up=not self._never_up,
+            lineage=ledger.weights.lineage,
+            filling=ledger.filling,
+            placed=len(ledger.placed),
+            last_weighed_step=math.inf if bound is None else ledger.weights.version + bound,
+            last_queued_step=admission.last_queued_step,
+            counts={outcome: dict(reasons) for outcome, reasons in ledger.counts.items()},
+            acceptance_rate=sum(admission.recent) / len(admission.recent) if admission.recent else None,
+            budget_remaining=admission.budget.remaining,
+            engines=self._engines(),
+            set_aside=[self._rows.name(row) for row in admission.deck.set_aside],
+            skipped_prompts=skipped_prompts,
+            problem=Problem.of(problem) if problem else None,
+        )
+
+    @property
+    def _never_up(self) -> bool:
+        return not any(engine.was_up for engine in self.fleet.engines)
+
+    def _engines(self) -> list[EngineState]:
+        fleet, dispatcher = self.fleet, self._dispatcher
+        return [
+            EngineState(fleet.state_of(engine), dispatcher.generating(index), dispatcher.scoring(index), engine.cause)
+            for index, engine in enumerate(fleet.engines)
+        ]
+
+    def _awaited(self) -> str:
+        return describe_engines(self._engines())
+
+    def _activity(self) -> Activity:
+        states = {self.fleet.state_of(engine) for engine in self.fleet.engines}
+        busy = self._admission.busy or self._evaluations.running
+        if self.failure:
+            return "failed"
+        if self._admission.finished and not busy:
+            return "finished"
+        if self._never_up or (busy and "starting" in states and not states & {"serving", "needs_weights", "paused"}):
+            return "starting"
+        if self.fleet.pause:
+            return "paused"
+        if "loading" in states and "serving" not in states:
+            return "loading_weights"
+        if self.fleet.needs_weights:
+            return "needs_weights"
+        return "generating" if busy else "waiting_for_trainer"
+
+    def _scored(self, work: Work) -> None:
+        if work.evaluation:
+            if work.complete:
+                self._evaluations.settled(work)
+        elif not work.complete:
+            self._admission.sample_scored(work)
+        elif all(entry.built_in for entry in self._config.filters):
+            self._apply_built_in_filters(work)
+        else:
+            self._judging[work.group_id] = work
+            self._emit(Judge(self._admission.assembly(work)))
+
+    def _apply_built_in_filters(self, work: Work) -> None:
+        pairs = zip(work.in_order(), self._admission.assembly(work).advantages, strict=True)
+        group = filters.GroupScores([filters.SampleScores(s.reward, s.scores, a, s.finish_reason) for s, a in pairs])
+        reason = None
+        for entry in self._config.filters:
+            try:
+                reason = filters.reason_of(filters.BUILT_IN[entry.function](group, **entry.args), entry, group)
+            except LookupError as error:
+                self._failed(work, "filter", f"the filter {entry.label}: {error}")
+                return
+            if reason:
+                break
+        self._admission.judged(work, reason)
+
+    def _failed(self, work: Work, reason: str, cause: str) -> None:
+        if work.cancelled:
+            return
+        if work.evaluation:
+            self._evaluations.settled(work, cause)
+        else:
+            self._admission.failed(work, reason, cause)

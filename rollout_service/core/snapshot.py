@@ -1,0 +1,53 @@
+"""The assembler's state at one moment: the one source of `/health`, `/metrics` and `status()`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rollout_service.protocol import Problem
+from rollout_service.records import Status
+
+Activity = Literal[
+    "starting", "generating", "loading_weights", "paused", "waiting_for_trainer", "needs_weights", "finished", "failed"
+]
+
+
+class EngineState(Struct):
+    state: str
+    generating: int
+    scoring: int
+    cause: str | None
+
+
+class Snapshot(Struct):
+    status: Status
+    activity: Activity
+    was_up: bool  # whether any engine has been ready
+    lineage: int
+    filling: int
+    placed: int
+    last_weighed_step: float  # the last batch that the current weights may fill
+    last_queued_step: int  # the last batch that the queue has room for
+    counts: dict[str, dict[str, int]]
+    acceptance_rate: float | None
+    budget_remaining: int
+    engines: list[EngineState]
+    set_aside: list[str]
+    skipped_prompts: int
+    problem: Problem | None  # why the run has failed, or needs weights
+
+    @property
+    def awaited(self) -> str:
+        return describe_engines(self.engines)
+
+
+def describe_engines(engines: list[EngineState]) -> str:
+    generating, scoring = sum(engine.generating for engine in engines), sum(engine.scoring for engine in engines)
+    parts = [f"{generating} samples from the engines"] if generating else []
+    parts += [f"rewards for {scoring} samples"] if scoring else []
+    parts += [
+        f"engine {index} ({engine.state}{f': {engine.cause}' if engine.cause else ''})"
+        for index, engine in enumerate(engines)
+        if engine.state != "serving"
+    ][:4]
+    return ", ".join(parts) or "the filters"

@@ -1,0 +1,1 @@
+"""Inference servers: starting them, speaking to them, and checking their weights."""

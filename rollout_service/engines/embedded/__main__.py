@@ -1,0 +1,19 @@
+"""Started by a worker, with the flags that it would give SGLang."""
+
+import argparse
+import asyncio
+import os
+
+from rollout_service.engines.embedded.model import TransformersModel
+from rollout_service.engines.embedded.server import Server, serve
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--model-path", required=True)
+parser.add_argument("--port", type=int, required=True)
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--dtype", default="auto")
+parser.add_argument("--max-running-requests", type=int, default=64)
+flags = parser.parse_args()
+model = TransformersModel(flags.model_path, flags.device, flags.dtype, flags.max_running_requests)
+server = Server(model, os.environ.get("SGLANG_ADMIN_API_KEY"))
+asyncio.run(serve(server, server.application(), flags.port))

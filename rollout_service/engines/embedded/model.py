@@ -1,0 +1,114 @@
+"""Batched decoding with transformers. Log-probs are after temperature, and before top-p and top-k."""
+
+import random
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollout_service.engines.embedded.server import Json, Sequence, Token
+from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.process_group import ProcessGroup
+from rollout_service.protocol import Rendezvous
+
+
+class TransformersModel:
+    def __init__(self, path: str, device: str, dtype: str, slots: int) -> None:
+        self._device = device
+        self._dtype = "float32" if dtype == "auto" and device == "cpu" else dtype
+        self._model = self._read(path).to(device).eval()
+        self._tokenizer = AutoTokenizer.from_pretrained(path)
+        ends = self._model.generation_config.eos_token_id
+        self.end_ids = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None}
+        self.vocabulary = self._model.get_input_embeddings().num_embeddings
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2**20)
+        memory = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
+        self.settings: Json = {"device": device, "max_running_requests": slots, "max_req_input_len": context, **memory}
+        self._group: ProcessGroup | None = None
+        self.forget_cache()
+
+    def forget_cache(self) -> None:
+        self._rows: dict[Sequence, int] = {}
+        self._cache: Any = None
+        self._mask = torch.empty(0)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    @torch.no_grad()
+    def step(self, sequences: list[Sequence]) -> list[Token]:
+        cached = all(sequence in self._rows for sequence in sequences)
+        logits = self._decode_step(sequences) if cached else self._prefill(sequences)
+        self._rows = {sequence: row for row, sequence in enumerate(sequences)}
+        return [_sample(row, sequence) for row, sequence in zip(logits.float(), sequences, strict=True)]
+
+    def load(self, path: str) -> None:
+        self._model.load_state_dict(self._read(path).state_dict())
+
+    def join(self, request: Json) -> None:
+        meeting = Rendezvous(
+            request["group_name"], request["master_address"], request["master_port"], request["backend"]
+        )
+        self._group = ProcessGroup.join(meeting, request["rank_offset"], request["world_size"])
+
+    def receive(self, request: Json) -> None:
+        assert self._group, "no process group was joined"
+        parameters, device = self._model.state_dict(), "cuda" if self._group.backend == "nccl" else "cpu"
+        specs = zip(request["shapes"], request["dtypes"], strict=True)
+        tensors = [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in specs]
+        self._group.broadcast(tensors)
+        for name, tensor in zip(request["names"], tensors, strict=True):
+            parameters[name].copy_(tensor)
+
+    def release_memory(self, released: bool) -> None:
+        self.forget_cache()
+        self._model.to("cpu" if released else self._device)
+        torch.cuda.empty_cache()
+
+    def _read(self, path: str) -> Any:
+        return AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype)
+
+    def _prefill(self, sequences: list[Sequence]) -> torch.Tensor:
+        """Siblings that have not begun share one pass over their prompt."""
+        self.forget_cache()
+        contexts = [(*sequence.prompt, *sequence.output) for sequence in sequences]
+        distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
+        width = max(map(len, distinct))
+        ids = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=self._device)
+        lengths = torch.tensor([len(context) for context in distinct], device=self._device)
+        self._mask = (torch.arange(width, device=self._device) >= width - lengths[:, None]).long()
+        logits = self._forward(ids, (self._mask.cumsum(1) - 1).clamp(min=0))
+        return logits[self._select([distinct[context] for context in contexts])]
+
+    def _decode_step(self, sequences: list[Sequence]) -> torch.Tensor:
+        if len(sequences) < len(self._rows):
+            self._select([self._rows[sequence] for sequence in sequences])
+        positions = self._mask.sum(1, keepdim=True)
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        ids = torch.tensor([[sequence.tokens[-1].id] for sequence in sequences], device=self._device)
+        return self._forward(ids, positions)
+
+    def _select(self, rows: list[int]) -> torch.Tensor:
+        index = torch.tensor(rows, device=self._device)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        return index
+
+    def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
+        output = self._model(**inputs, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._cache = output.past_key_values
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+
+def _sample(logits: torch.Tensor, sequence: Sequence) -> Token:
+    logprobs = torch.log_softmax(logits / (sequence.temperature or 1.0), -1)
+    if not sequence.temperature:
+        return Token(int(logprobs.argmax()), float(logprobs.max()), 0.0)
+    kept = truncated(logprobs, sequence.top_p, sequence.top_k)
+    # The draw depends on seed and position alone, so batching and interruptions do not change it.
+    draw = random.Random(sequence.sampling_seed << 32 | len(sequence.prompt) + len(sequence.tokens)).random()
+    cumulative = kept.exp().double().cumsum(0)
+    token = min(int(torch.searchsorted(cumulative, draw * cumulative[-1], right=True)), len(logits) - 1)
+    return Token(token, float(logprobs[token]), float(kept[token]))

@@ -1,0 +1,193 @@
+"""The HTTP side, and the loop that feeds a model one step at a time."""
+
+import asyncio
+import hmac
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from aiohttp import web
+
+Json = dict[str, Any]
+MAX_STEPS_IN_LINE = 32
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    renormalized: float
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: list[int]
+    max_new_tokens: int = 128
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    sampling_seed: int = field(default_factory=lambda: random.getrandbits(31))
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list, init=False)
+    spans: list[Json] = field(default_factory=list, init=False)
+    finish: asyncio.Future[str] = field(default_factory=asyncio.Future, init=False)
+
+    @property
+    def output(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+class Model(Protocol):
+    """Its methods block, and are called one at a time."""
+
+    settings: Json
+    vocabulary: int
+    end_ids: set[int]
+
+    def step(self, sequences: list[Sequence]) -> list[Token]: ...
+    def decode(self, ids: list[int]) -> str: ...
+    def forget_cache(self) -> None: ...
+    def load(self, path: str) -> None: ...
+    def join(self, request: Json) -> None: ...
+    def receive(self, request: Json) -> None: ...
+    def release_memory(self, released: bool) -> None: ...
+
+
+class Server:
+    def __init__(self, model: Model, admin_key: str | None) -> None:
+        self.model, self._admin_key, self.label = model, admin_key, "default"
+        self.sequences: dict[str, Sequence] = {}
+        self._running: list[Sequence] = []
+        self._paused, self._wake, self._model_free = False, asyncio.Event(), asyncio.Lock()
+
+    def application(self) -> web.Application:
+        model = self.model
+        controls: dict[str, Callable[[Json], Awaitable[None]]] = {
+            "abort_request": self._abort,
+            "pause_generation": self._pause,
+            "continue_generation": self._continue,
+            "update_weights_from_disk": lambda body: self._change(body, model.load, body["model_path"]),
+            "update_weights_from_distributed": lambda body: self._change(body, model.receive, body),
+            "update_weight_version": lambda body: self._change({"weight_version": body["new_version"]}, bool),
+            "init_weights_update_group": lambda body: self._change({}, model.join, body),
+            "release_memory_occupation": lambda _: self._change({}, model.release_memory, True),
+            "resume_memory_occupation": lambda _: self._change({}, model.release_memory, False),
+            "begin_weight_update": lambda _: asyncio.sleep(0),
+            "end_weight_update": lambda _: asyncio.sleep(0),
+        }
+        app = web.Application(client_max_size=2**26)
+        app.add_routes([web.post("/generate", self.generate), web.get("/{_:model_info|server_info}", self._info)])
+        app.add_routes(web.post(f"/{route}", self._control(action)) for route, action in controls.items())
+        return app
+
+    async def run(self) -> None:
+        steps_in_line = 0
+        while True:
+            await self._wake.wait()
+            async with self._model_free:
+                self._running = [sequence for sequence in self._running if not sequence.finish.done()]
+                joining = self._waiting()[: self.model.settings["max_running_requests"] - len(self._running)]
+                # Joining makes the model read the running sequences again, so it is done for several at once.
+                steps_in_line = steps_in_line + 1 if joining else 0
+                if 2 * len(joining) >= len(self._running) or steps_in_line > MAX_STEPS_IN_LINE:
+                    self._running, steps_in_line = self._running + joining, 0
+                if self._paused or not self._running:
+                    self._wake.clear()
+                    continue
+                tokens = await asyncio.to_thread(self.model.step, self._running)
+                for sequence, token in zip(self._running, tokens, strict=True):
+                    self._extend(sequence, token)
+
+    async def generate(self, request: web.Request) -> web.Response:
+        try:
+            body = await request.json()
+            sequence, rid = Sequence(body["input_ids"], **body.get("sampling_params", {})), body["rid"]
+            if not sequence.prompt or not all(0 <= token < self.model.vocabulary for token in sequence.prompt):
+                raise ValueError("the prompt is empty, or has an id outside the vocabulary")
+            if len(sequence.prompt) + sequence.max_new_tokens > self.model.settings["max_req_input_len"]:
+                raise ValueError("the prompt and max_new_tokens exceed the model's context")
+        except (ValueError, TypeError, KeyError) as error:
+            return web.json_response({"error": {"message": str(error)}}, status=400)
+        self.sequences[rid] = sequence
+        self._wake.set()
+        try:
+            return web.json_response(self._reply(sequence, await sequence.finish, body.get("return_sampling_mask")))
+        finally:
+            del self.sequences[rid]
+
+    def _waiting(self) -> list[Sequence]:
+        running = set(self._running)
+        return [each for each in self.sequences.values() if each not in running and not each.finish.done()]
+
+    def _extend(self, sequence: Sequence, token: Token) -> None:
+        if sequence.finish.done():
+            return
+        if not sequence.spans or sequence.spans[-1]["version"] != self.label:
+            sequence.spans.append({"version": self.label, "start": len(sequence.tokens)})
+        sequence.tokens.append(token)
+        sequence.spans[-1]["end"] = len(sequence.tokens)
+        tail = self.model.decode(sequence.output[-max(map(len, sequence.stop)) * 4 :]) if sequence.stop else ""
+        if token.id in (*self.model.end_ids, *sequence.stop_token_ids) or any(stop in tail for stop in sequence.stop):
+            sequence.finish.set_result("stop")
+        elif len(sequence.tokens) >= sequence.max_new_tokens:
+            sequence.finish.set_result("length")
+
+    def _reply(self, sequence: Sequence, finish: str, renormalized: bool) -> Json:
+        ids = sequence.output
+        text = self.model.decode(ids[:-1] if ids and ids[-1] in sequence.stop_token_ids else ids)
+        meta = {
+            "finish_reason": {"type": finish},
+            "output_token_logprobs": [[token.logprob, token.id, None] for token in sequence.tokens],
+            "weight_versions": sequence.spans,
+            "output_token_sampling_logprobs": [t.renormalized for t in sequence.tokens] if renormalized else None,
+        }
+        end = min((text.index(stop) for stop in sequence.stop if stop in text), default=None)
+        return {"text": text[:end], "output_ids": ids, "meta_info": meta}
+
+    async def _info(self, _: web.Request) -> web.Response:
+        return web.json_response({**self.model.settings, "weight_version": self.label})
+
+    def _control(self, action: Callable[[Json], Awaitable[None]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if self._admin_key and not hmac.compare_digest(given, f"Bearer {self._admin_key}".encode()):
+                return web.json_response({"error": "Unauthorized"}, status=401)
+            try:
+                await asyncio.shield(action(await request.json()))
+            except Exception as error:
+                return web.json_response({"success": False, "message": f"{type(error).__name__}: {error}"}, status=400)
+            return web.json_response({"success": True})
+
+        return handle
+
+    async def _abort(self, body: Json) -> None:
+        chosen = self.sequences.values() if body.get("abort_all") else [self.sequences.get(body["rid"])]
+        for sequence in chosen:
+            if sequence and not sequence.finish.done():
+                sequence.finish.set_result("abort")
+
+    async def _pause(self, body: Json) -> None:
+        self._paused = True
+        async with self._model_free:
+            if body["mode"] != "in_place":
+                self.model.forget_cache()
+            if body["mode"] == "abort":
+                await self._abort({"abort_all": True})
+
+    async def _continue(self, _: Json) -> None:
+        self._paused = False
+        self._wake.set()
+
+    async def _change(self, body: Json, change: Callable[..., object], *args: object) -> None:
+        async with self._model_free:
+            await asyncio.to_thread(change, *args)
+            self.label = body.get("weight_version", self.label)
+
+
+async def serve(server: Server, app: web.Application, port: int) -> None:
+    """Runs until the model raises, which ends the process so that the worker starts another."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+    await server.run()

@@ -1,0 +1,117 @@
+"""An inference server as a child process: its command line, its environment and its log."""
+
+import collections
+import contextlib
+import json
+import logging.handlers
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from rollout_service.config.schema import EngineConfig
+from rollout_service.engines.api import EngineUnusable, Keys
+from rollout_service.processes import lifeline
+
+PYTHON_VARIABLE = "ROLLOUT_SGLANG_PYTHON"
+LOG_BYTES = 8 * 2**20
+_SGLANG_ON_A_CPU = {
+    "device": "cpu",
+    "attention-backend": "torch_native",
+    "sampling-backend": "pytorch",
+    "grammar-backend": "none",
+    "disable-overlap-schedule": True,
+    "sleep-on-idle": True,
+    "max-total-tokens": 16384,
+    "max-running-requests": 64,
+}
+
+
+class ServerProcess:
+    def __init__(self, config: EngineConfig, model: Path, gpus: float, log: Path) -> None:
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.keys = Keys(admin=secrets.token_hex(24))
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
+        self._log = log
+        command = command_line(config, model, gpus, port)
+        self._process = lifeline.spawn(command, _environment(config, command[0], gpus, self.keys), subprocess.PIPE)
+        self._logging = threading.Thread(target=self._copy_output, daemon=True)
+        self._logging.start()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def obituary(self) -> str:
+        self.kill()
+        self._logging.join(1)
+        ending = f"the server {lifeline.how_it_ended(self.exit_code)}. Its log is {self._log}"
+        return f"{ending}, and ends:\n{''.join(self._last_lines).rstrip()}" if self._last_lines else ending
+
+    def kill(self) -> None:
+        lifeline.kill(self._process)
+
+    def _copy_output(self) -> None:
+        assert self._process.stdout
+        logging.raiseExceptions = False  # a log that cannot be written must not stop the server
+        log = logging.handlers.RotatingFileHandler(self._log, maxBytes=LOG_BYTES, backupCount=1, delay=True)
+        with contextlib.suppress(OSError):
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+        for data in self._process.stdout:
+            line = self.keys.scrub(data.decode(errors="replace"))
+            self._last_lines.append(line[-300:])
+            with contextlib.suppress(OSError):
+                log.emit(logging.makeLogRecord({"msg": line.rstrip()}))
+        log.close()
+
+
+def command_line(config: EngineConfig, model: Path, gpus: float, port: int) -> list[str]:
+    options: dict[str, object] = {"model-path": str(model), "port": port, "dtype": config.dtype}
+    if config.kind == "transformers":
+        python, module = config.python or sys.executable, "rollout_service.engines.embedded"
+        options |= {"device": "cuda" if gpus else "cpu", "max-running-requests": config.concurrency}
+    else:
+        python, module = config.python or os.environ.get(PYTHON_VARIABLE) or sys.executable, "sglang.launch_server"
+        given = {key.strip("-").replace("_", "-"): value for key, value in config.args.items()}
+        parallel = given.keys() & {"tp", "tp-size", "tensor-parallel-size", "dp-size", "pp-size"}
+        options |= {"host": "127.0.0.1", "log-level-http": "warning"} | ({} if gpus else _SGLANG_ON_A_CPU)
+        options |= ({"tp-size": int(gpus)} if gpus > 1 and not parallel else {}) | given
+    if not (found := shutil.which(os.path.expanduser(python))):
+        raise EngineUnusable(f"engine.python: there is no interpreter {python}")
+    return [os.path.abspath(found), "-m", module, *(word for item in options.items() for word in _flag(*item))]
+
+
+def _flag(name: str, value: object) -> list[str]:
+    if value is None or isinstance(value, bool):
+        return [f"--{name}"] if value else []
+    values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+    return [f"--{name}", *map(str, values)]
+
+
+def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys) -> dict[str, str]:
+    environment = dict(os.environ)
+    environment.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # it would take the temperature out of the log-probs
+    environment.pop("SGLANG_API_KEY", None)
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # bytecode makes a restart faster
+    environment["SGLANG_ADMIN_API_KEY"] = keys.admin or ""
+    environment["PATH"] = os.pathsep.join([os.path.dirname(python), environment.get("PATH", "")])
+    environment.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # or SGLang aims a socket at a public address
+    if not gpus:
+        # Half the cores: OpenMP threads collapse when anything else wants theirs.
+        environment["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // 2 // config.replicas, 1))
+        environment["TORCHDYNAMO_DISABLE"] = "1"
+        environment.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    return environment
+
+
+def _free_port() -> int:
+    """Below the ephemeral range, where a connection could take it while the model loads, and above Ray's."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := 20000 + secrets.randbelow(12000)))
+            return port

@@ -1,0 +1,71 @@
+"""Typed errors. Each takes one message, so that it crosses Ray and HTTP as the type it was raised with."""
+
+
+class RolloutError(Exception):
+    """The root of every error that the service or its client raises."""
+
+
+class ConfigError(RolloutError):
+    """A setting, a prompt file or a user's function cannot be used."""
+
+
+class StorageError(RolloutError):
+    """The run folder is in use, damaged or full."""
+
+
+class EngineFailed(RolloutError):
+    """No engine could be started or kept alive."""
+
+
+class ResubmissionBudgetExceeded(RolloutError):
+    """Too many groups were rejected, or failed, while filling one batch."""
+
+
+class RolloutStalled(RolloutError):
+    """There was work to do, and none of it moved for `budget.stall_seconds`."""
+
+
+class PromptsExhausted(RolloutError):
+    """The run has ended, and the step lies after its last batch."""
+
+
+class InvalidRequest(RolloutError, ValueError):
+    """The trainer's call makes no sense for this run. Nothing changed."""
+
+
+class StepGone(RolloutError):
+    """The step was acknowledged, so its batch is no longer kept."""
+
+
+class BatchTimeout(RolloutError, TimeoutError):
+    """A call for a batch reached its deadline. The run lives, and the call can be repeated."""
+
+
+class WeightsRefused(RolloutError):
+    """A weight update did not take effect. The version is unchanged."""
+
+
+class WeightsNeeded(RolloutError):
+    """No engine can reach the current weights. Sending the same version again mends it."""
+
+
+class ClientSuperseded(RolloutError):
+    """Another client rewound the run."""
+
+
+class ServiceUnavailable(RolloutError, ConnectionError):
+    """The service cannot be reached, or is not ready."""
+
+
+def error_named(name: str, message: str) -> RolloutError:
+    types = {error.__name__: error for error in RolloutError.__subclasses__()}
+    return types.get(name, RolloutError)(message)
+
+
+def describe(error: BaseException, limit: int = 500) -> str:
+    """Someone else's exception, as part of one of our messages."""
+    return shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."

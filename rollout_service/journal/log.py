@@ -1,0 +1,126 @@
+"""An append-only file of checksummed records. docs/recovery.md describes the format.
+
+Each record is synced before the next is written, so only the last can be torn. An empty record follows each
+sync, which tells damage to the last real record from a write that never finished.
+"""
+
+import contextlib
+import errno
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rollout_service.errors import StorageError
+
+FORMAT = 1
+_MAGIC = b"rollout-service journal "
+_SIZE_AND_SUM, _HEADER_SUM = struct.Struct("<QI"), struct.Struct("<I")
+_HEADER_SIZE = _SIZE_AND_SUM.size + _HEADER_SUM.size
+
+
+def _framed(payload: bytes) -> bytes:
+    head = _SIZE_AND_SUM.pack(len(payload), zlib.crc32(payload))
+    return head + _HEADER_SUM.pack(zlib.crc32(head)) + payload
+
+
+def _payload_size(header: bytes) -> int | None:
+    head, checksum = header[: _SIZE_AND_SUM.size], header[_SIZE_AND_SUM.size :]
+    intact = len(header) == _HEADER_SIZE and _HEADER_SUM.pack(zlib.crc32(head)) == checksum
+    return int(_SIZE_AND_SUM.unpack(head)[0]) if intact else None
+
+
+@contextlib.contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " The disk is full: free some space and run again, and the run resumes." if full else ""
+        raise StorageError(f"Cannot use {path}: {error.strerror or error}.{advice}") from None
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self.path, self.size = path, 0
+        self._file: BinaryIO | None = None
+
+    def read(self) -> Iterator[bytes]:
+        if not self.path.exists():
+            return
+        with storage_errors(self.path), self.path.open("rb") as file:
+            self._check_format(file.readline(64))
+            first, end = file.tell(), self.path.stat().st_size
+            while (start := file.tell()) < end or start == first:
+                header = file.read(_HEADER_SIZE)
+                size = _payload_size(header)
+                payload = b"" if size is None else file.read(size)
+                if _framed(payload)[:_HEADER_SIZE] == header:
+                    if payload:
+                        yield payload
+                elif start == first or self._has_more(file, start, size):
+                    raise self.damaged(f"at byte {start}")
+                else:
+                    return
+
+    def damaged(self, where: str) -> StorageError:
+        return StorageError(
+            f"{self.path} is damaged {where}. It was left as it is: restore the folder from a backup, "
+            "or start a new run_dir with start_step and model set to the trainer's checkpoint."
+        )
+
+    def append(self, payload: bytes) -> None:
+        assert self._file
+        with storage_errors(self.path):
+            self.size += self._file.write(_framed(payload))
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self.size += self._file.write(_framed(b""))
+            self._file.flush()
+
+    def replace(self, payload: bytes) -> None:
+        """Swap the whole file for this record, atomically."""
+        draft = self.path.with_suffix(".new")
+        with storage_errors(self.path):
+            try:
+                with draft.open("wb") as file:
+                    file.write(b"%s%d\n" % (_MAGIC, FORMAT))
+                    file.writelines([_framed(payload), _framed(b"")])
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self.path)
+            finally:
+                draft.unlink(missing_ok=True)
+            sync_folder(self.path.parent)
+            self.close()
+            self._file, self.size = self.path.open("ab"), self.path.stat().st_size
+
+    def close(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _check_format(self, line: bytes) -> None:
+        version = line.removeprefix(_MAGIC).strip()
+        if not line.startswith(_MAGIC) or not version.isdigit():
+            raise self.damaged("at its start")
+        if int(version) > FORMAT:
+            raise StorageError(f"{self.path} has format {int(version)}, from a newer release. Upgrade to open it.")
+
+    @staticmethod
+    def _has_more(file: BinaryIO, start: int, size: int | None) -> bool:
+        """Whether anything was written after a bad record, which a torn write rules out."""
+        if size is not None:
+            return bool(file.read(_HEADER_SIZE).strip(b"\0"))
+        file.seek(start)
+        return _framed(b"") in file.read()
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

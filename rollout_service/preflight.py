@@ -1,0 +1,73 @@
+"""All that can be checked before an engine starts: the model's files, users' functions and the prompts."""
+
+import asyncio
+from dataclasses import dataclass
+
+from rollout_service.config.schema import Config
+from rollout_service.core.filters import NEED_VARIANCE
+from rollout_service.engines.model_files import ModelFiles, inspect_model
+from rollout_service.errors import ConfigError
+from rollout_service.prompts.table import Table, load_table
+from rollout_service.rewards.jobs import FilterJob, RewardJob
+from rollout_service.rewards.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: ModelFiles
+    tables: dict[str | None, Table]  # the evaluations by name, and the training prompts under None
+
+
+def preflight(config: Config) -> Inputs:
+    _refuse_hopeless(config)
+    needs_answer = asyncio.run(_try_functions(config))
+    model = inspect_model(config.model)
+    if outside := [token for token in config.sampling.stop_token_ids if token >= (model.vocabulary or 2**31)]:
+        raise ConfigError(f"sampling.stop_token_ids: {outside[0]} is outside the vocabulary of {model.vocabulary}.")
+    tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer)}
+    tables |= {entry.label: load_table([entry], needs_answer) for entry in config.evaluations}
+    return Inputs(model, tables)
+
+
+async def _try_functions(config: Config) -> bool:
+    """Returns whether a reward needs each prompt's answer. Users' code is imported only in a sandbox."""
+    jobs: list[RewardJob | FilterJob | Sandbox] = [
+        RewardJob(config, index) if entry.built_in else Sandbox(config, index)
+        for index, entry in enumerate(config.rewards)
+    ]
+    jobs.append(FilterJob(config) if all(entry.built_in for entry in config.filters) else Sandbox(config, None))
+    for job in jobs:
+        if isinstance(job, Sandbox):
+            try:
+                await job.start()
+            finally:
+                job.close()
+    return any(job.needs_answer for job in jobs)
+
+
+def _refuse_hopeless(config: Config) -> None:
+    size, greedy = config.batch.group_size, config.sampling.temperature == 0
+    if not any(entry.weight for entry in config.rewards):
+        raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
+    for index, entry in enumerate(config.filters):
+        tests_spread = entry.function in NEED_VARIANCE and (entry.function, config.advantage) != (
+            "zero_advantage",
+            "none",
+        )
+        if tests_spread and greedy and size > 1:
+            raise ConfigError(
+                f"filters.{index}: at sampling.temperature 0 the samples of a group are all the same, so "
+                f"{entry.function} would reject every group. Raise the temperature, or remove the filter."
+            )
+        low, high = entry.args.get("low", 0), entry.args.get("high", 1)
+        if entry.function == "pass_rate" and isinstance(low, int | float) and isinstance(high, int | float):
+            rates = [0, 1] if greedy else [passed / size for passed in range(size + 1)]
+            if not any(low <= rate <= high for rate in rates):
+                raise ConfigError(
+                    f"filters.{index}: no group of {size} at this temperature can have a pass rate from {low} to "
+                    f"{high}. Widen the band, or raise batch.group_size."
+                )
+        names = [reward.label for reward in config.rewards]
+        all_known = entry.built_in and all(reward.built_in for reward in config.rewards)
+        if all_known and entry.args.get("score") not in (None, *names):
+            raise ConfigError(f"filters.{index}.args.score: the scores are {', '.join(names)}.")

@@ -1,0 +1,37 @@
+"""Keeps a Ray that the service starts by itself on loopback. Ray reads these settings when it is imported."""
+
+import contextlib
+import os
+import secrets
+import site
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def has_cluster() -> bool:
+    """Whether this process runs as a Ray job, or was pointed at a cluster."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def confine() -> None:
+    if has_cluster():
+        return
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # otherwise Ray finds its outside address and listens there
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    os.environ.setdefault("RAY_task_events_report_interval_ms", "0")  # a record of every call, which nobody reads
+
+
+@contextlib.contextmanager
+def private_home(folder: Path) -> Iterator[None]:
+    """Ray asks cloud metadata addresses where it runs, unless it finds this file in its home. No flag stops it."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home = str(Path.home())
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = home

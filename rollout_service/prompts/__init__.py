@@ -1,0 +1,1 @@
+"""Prompt files and generated tasks, turned into token ids."""

@@ -1,0 +1,86 @@
+"""A table's rows as token ids. A row is tokenized when it is first needed, so a large set starts at once."""
+
+import logging
+from collections import OrderedDict
+
+import numpy as np
+
+from rollout_service.config.schema import SamplingConfig
+from rollout_service.engines.model_files import ModelFiles
+from rollout_service.errors import ConfigError, describe
+from rollout_service.prompts.table import Table
+from rollout_service.prompts.tokenizer import load_tokenizer, render
+from rollout_service.records import Ids
+from rollout_service.wire import decode_row
+
+CACHED_TOKENS = 2**24  # 64 MiB; rows beyond that are tokenized once in each epoch
+_NAMED_IN_THE_LOG = 10
+_log = logging.getLogger(__name__)
+
+
+class PromptSet:
+    def __init__(self, table: Table, model: ModelFiles, sampling: SamplingConfig) -> None:
+        self.table, self._max_new_tokens = table, sampling.max_new_tokens
+        self._tokenizer = load_tokenizer(model.folder)
+        self._vocabulary = model.vocabulary or len(self._tokenizer)
+        self._context = model.context or 2**31
+        self._cache: OrderedDict[int, Ids] = OrderedDict()
+        self._cached_tokens = 0
+        self.skipped: dict[int, str] = {}  # the cause, by row
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def fit(self, context: int | None) -> None:
+        """An engine may have been started with less context than the model has."""
+        self._context = min(self._context, context or self._context)
+
+    def name(self, row: int) -> str:
+        return self.table.name(row)
+
+    def text(self, row: int) -> str:
+        return self._render(row)[0]
+
+    def ids(self, row: int) -> Ids:
+        if row not in self._cache:
+            self._cache[row] = np.array(self._render(row)[1], np.int32)
+            self._cached_tokens += len(self._cache[row]) + 64
+            while self._cached_tokens > CACHED_TOKENS and len(self._cache) > 1:
+                self._cached_tokens -= len(self._cache.popitem(last=False)[1]) + 64
+        return self._cache[row]
+
+    def length(self, row: int) -> int | None:
+        if row not in self.skipped and (cause := self.fault_of(row)):
+            self.skipped[row] = cause
+            if len(self.skipped) <= _NAMED_IN_THE_LOG:
+                _log.warning("Skipping the prompt %s: %s.", self.name(row), cause)
+        return None if row in self.skipped else len(self.ids(row))
+
+    def first_usable(self) -> int:
+        for row in range(len(self)):
+            if not self.fault_of(row):
+                return row
+        raise ConfigError(
+            f"prompts: none of the {len(self)} can be used. The first, {self.name(0)}: {self.fault_of(0)}."
+        )
+
+    def fault_of(self, row: int) -> str | None:
+        try:
+            ids = self.ids(row)
+        except Exception as error:  # chat templates are programs, and raise what they like
+            return f"it cannot be rendered ({describe(error)})"
+        if not len(ids):
+            return "it has no tokens"
+        if ids.max() >= self._vocabulary:  # one such id kills an SGLang server
+            return f"its token id {ids.max()} is outside the model's vocabulary of {self._vocabulary}"
+        if (limit := self.table.source_of(row).max_tokens) and len(ids) > limit:
+            return f"too long: {len(ids)} tokens, where max_tokens is {limit}"
+        if len(ids) + self._max_new_tokens > self._context:
+            return (
+                f"too long: {len(ids)} tokens and sampling.max_new_tokens = {self._max_new_tokens} "
+                f"exceed the context of {self._context}"
+            )
+        return None
+
+    def _render(self, row: int) -> tuple[str, list[int]]:
+        return render(self._tokenizer, decode_row(self.table.row(row)).prompt, self.table.source_of(row))

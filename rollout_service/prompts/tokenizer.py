@@ -1,0 +1,51 @@
+"""The model's tokenizer, and the one way that a prompt becomes token ids."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from rollout_service.config.schema import PromptsConfig
+from rollout_service.errors import ConfigError, describe
+from rollout_service.records import Message
+
+
+def hide_torch() -> None:
+    """For processes that only tokenize: transformers would otherwise spend seconds and 250 MB on importing torch."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+@functools.cache
+def load_tokenizer(folder: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"model: cannot load a tokenizer from {folder}: {describe(error)}") from None
+
+
+def render(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> tuple[str, list[int]]:
+    """Returns the text that the model sees, and its ids."""
+    chat = bool(tokenizer.chat_template) if config.chat is None else config.chat
+    if not chat and isinstance(prompt, str):
+        text = (f"{config.system_prompt}\n\n" if config.system_prompt else "") + prompt
+        add_special_tokens = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    else:
+        text = _apply_template(tokenizer, prompt, config)
+        add_special_tokens = False  # the template has written them
+    text += config.assistant_prefix or ""
+    return text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+def _apply_template(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> str:
+    if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
+        raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if config.system_prompt and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": config.system_prompt}, *messages]
+    begun = messages[-1]["role"] == "assistant"
+    options = {"add_generation_prompt": not begun, "continue_final_message": begun, **config.chat_template_args}
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))

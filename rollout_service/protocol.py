@@ -1,0 +1,123 @@
+"""What a client and the service say to each other. docs/http.md describes the routes."""
+
+import os
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from rollout_service.errors import RolloutError, error_named
+from rollout_service.records import BatchStats
+from rollout_service.wire import StoredGroup
+
+TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
+Step = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+def token_from_environment() -> str | None:
+    return os.environ.get(TOKEN_VARIABLE, "").strip() or None
+
+
+class Problem(Struct):
+    error: str
+    message: str
+
+    @classmethod
+    def of(cls, error: RolloutError) -> "Problem":
+        return cls(type(error).__name__, str(error))
+
+    def exception(self) -> RolloutError:
+        return error_named(self.error, self.message)
+
+
+class PageQuery(Struct, forbid_unknown_fields=True):
+    step: Step
+    start: Step = 0
+    rank: Step = 0
+    world_size: Annotated[int, Meta(ge=1)] = 1
+    lineage: Step | None = None
+    whole: bool = False  # wait until the batch is full
+    rejected: bool = False
+    wait: Annotated[float, Meta(ge=0, le=10)] = 1.0
+
+
+class Page(Struct):
+    """The next groups of a batch. `stats` comes with its last page."""
+
+    lineage: int
+    groups: list[StoredGroup] = []
+    stats: BatchStats | None = None
+    loss_tokens: int = 0
+    waiting_for: str | None = None
+    patience: float | None = None  # seconds that a call should wait, when only the trainer can end the wait
+
+
+class Call(Struct, kw_only=True, forbid_unknown_fields=True, tag_field="call"):
+    """A request that changes the run. Repeating an `id` asks for the first request's result."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=64)]
+    lineage: Step | None = None
+
+
+class Acknowledge(Call, tag="ack"):
+    step: Step
+
+
+class Rendezvous(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where engines meet the trainer for torch.distributed."""
+
+    name: str
+    address: str
+    port: int
+    backend: Literal["nccl", "gloo"]
+
+
+class SetWeights(Call, tag="set_weights"):
+    """From a folder, or as tensors that follow. `joined` names a process group that the trainer still has."""
+
+    version: Step
+    rewind: bool = False
+    path: str | None = None
+    rendezvous: Rendezvous | None = None
+    joined: str | None = None
+
+
+class TensorSpec(Struct, frozen=True, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class SendTensors(Call, tag="send_tensors"):
+    """Announces the tensors that the trainer broadcasts next."""
+
+    transfer: str
+    tensors: list[TensorSpec]
+
+
+class EndTransfer(Call, tag="end_transfer"):
+    transfer: str
+    failure: str | None = None
+
+
+class Pause(Call, tag="pause"):
+    release_memory: bool = False
+
+
+class Resume(Call, tag="resume"):
+    pass
+
+
+class Evaluate(Call, tag="evaluate"):
+    name: str | None = None
+
+
+class Leave(Call, tag="leave"):
+    """The trainer has seen the end of the run and is closing."""
+
+
+AnyCall = Acknowledge | SetWeights | SendTensors | EndTransfer | Pause | Resume | Evaluate | Leave
+
+
+class TransferPlan(Struct):
+    group: str
+    world_size: int

@@ -1,0 +1,5 @@
+"""Rewards: the built-in functions, and the processes in which they and users' functions run."""
+
+from rollout_service.rewards.built_in import exact_match, math, overlong_penalty, regex
+
+__all__ = ["exact_match", "math", "overlong_penalty", "regex"]

@@ -1,0 +1,1 @@
+"""HTTP: the trainer's routes, health and metrics."""

@@ -1,0 +1,111 @@
+"""The routes. docs/http.md describes them."""
+
+import hmac
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from rollout_service import errors
+from rollout_service.config.schema import HttpConfig
+from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, ServiceUnavailable
+from rollout_service.protocol import TOKEN_VARIABLE, AnyCall, PageQuery, Problem
+from rollout_service.server.gateway import Gateway, StillRunning
+from rollout_service.server.health import health_of
+from rollout_service.server.metrics import exposition
+
+MAX_REQUEST_BYTES = 4 * 2**20
+_STATUSES: dict[type[RolloutError], int] = {
+    InvalidRequest: 400,
+    errors.WeightsRefused: 422,
+    errors.StepGone: 410,
+    errors.PromptsExhausted: 404,
+    errors.ClientSuperseded: 409,
+    errors.WeightsNeeded: 409,
+}
+_decode_call = msgspec.json.Decoder(AnyCall).decode
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def listen(config: HttpConfig, token: str | None) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        if not token and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ConfigError(
+                f"http.host: {config.host} is reachable from other machines, so the trainer's routes need a token. "
+                f"Set {TOKEN_VARIABLE} to a secret, for the service and for the trainer."
+            )
+        return socket.create_server(address, family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"Cannot listen on {config.host}:{config.port}: {cause}. Set http.port or http.host."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def application(gateway: Gateway, token: str | None) -> web.Application:
+    async def health(_: web.Request) -> web.Response:
+        await gateway.refresh()
+        report = health_of(gateway)
+        return _json(report, 200 if report["status"] in ("ok", "degraded") else 503)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=exposition(await gateway.refresh()), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def status(_: web.Request) -> web.Response:
+        return _json(await gateway.status())
+
+    async def batch(request: web.Request) -> web.Response:
+        query = msgspec.convert(dict(request.query), PageQuery, strict=False)
+        return web.Response(body=await gateway.page(query), content_type="application/msgpack")
+
+    async def call(request: web.Request) -> web.Response:
+        if request.content_type != "application/json":  # which a web page cannot send to another origin unasked
+            raise InvalidRequest("A call needs the header Content-Type: application/json.")
+        return _json(await gateway.call(_decode_call(await request.read())))
+
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
+    app.add_routes([web.get("/v1/status", _guarded(status, token)), web.get("/v1/batch", _guarded(batch, token))])
+    app.add_routes([web.post("/v1/call", _guarded(call, token))])
+    return app
+
+
+def _guarded(handler: _Handler, token: str | None) -> _Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if token and not hmac.compare_digest(given, f"Bearer {token}".encode()):
+            return _problem(
+                InvalidRequest(f"The token is missing or wrong. Set {TOKEN_VARIABLE}, or pass token=."), 401
+            )
+        try:
+            return await handler(request)
+        except StillRunning:
+            return _json(None, 202)
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            return _problem(InvalidRequest(f"Malformed request: {errors.shorten(str(error), 200)}"), 400)
+        except web.HTTPRequestEntityTooLarge:
+            return _problem(InvalidRequest(f"A request may have at most {MAX_REQUEST_BYTES >> 20} MiB."), 413)
+        except ServiceUnavailable as error:
+            return _problem(ServiceUnavailable(str(error)), 503)
+        except RolloutError as error:
+            return _problem(error, _STATUSES.get(type(error), 500))
+
+    return handle
+
+
+def _problem(error: RolloutError, status: int) -> web.Response:
+    return _json(Problem.of(error), status)
+
+
+def _json(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")

@@ -1,0 +1,145 @@
+"""Starts, watches and stops one run.
+
+The main thread does what blocks, and takes signals. HTTP has a thread of its own, so `/health` answers from the
+first moment to the last.
+"""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from aiohttp import web
+
+from rollout_service.actors import cluster
+from rollout_service.actors.pipeline import Pipeline
+from rollout_service.actors.plan import Plan
+from rollout_service.config.schema import Config
+from rollout_service.core.snapshot import Snapshot
+from rollout_service.engines.api import Keys
+from rollout_service.errors import RolloutError
+from rollout_service.journal.identity import identity_of
+from rollout_service.journal.lock import lock
+from rollout_service.preflight import preflight
+from rollout_service.protocol import token_from_environment
+from rollout_service.server import routes
+from rollout_service.server.gateway import Gateway
+
+T = TypeVar("T")
+WATCH_SECONDS = 0.5
+
+
+class Service:
+    def __init__(
+        self, config: Config, exporting: bool = False, batches: int | None = None, keep_rejected: bool = False
+    ):
+        self._config, self._exporting, self._keep_rejected = config, exporting, keep_rejected
+        self._last_step = math.inf if batches is None else config.start_step + batches - 1
+        self._gateway, self._loop = Gateway(config), asyncio.new_event_loop()
+        self._resources = contextlib.ExitStack()
+        self.started = False
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self._run_dir = self._config.run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context(lock(self._run_dir / "service.lock", patience=2))
+            stack.enter_context(self._serving())
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._gateway.backend = None
+        self._resources.close()
+
+    def start(self) -> None:
+        """Raises at once what is wrong with the settings, the inputs or the run folder."""
+        config, handlers = (
+            self._config,
+            {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)},
+        )
+        inputs = preflight(config)
+        environment = self._resources.enter_context(cluster.connected_ray())
+        for number, handler in handlers.items():  # Ray installs its own
+            signal.signal(number, handler)
+        plan = Plan(
+            config=config,
+            run_dir=self._run_dir,
+            run_id=secrets.token_hex(4),
+            identity=identity_of(config, inputs.model.fingerprint, inputs.tables[None].fingerprint(), self._exporting),
+            model=inputs.model,
+            gpus=cluster.gpus_for_each(config.engine),
+            last_step=self._last_step,
+            keep_rejected=self._keep_rejected,
+            keys=Keys.from_environment(),
+            environment=environment,
+        )
+        self._pipeline = Pipeline(plan, inputs.tables)
+        self._resources.callback(self._pipeline.stop)
+        self._check()
+        self._gateway.backend, self.started = self._pipeline, True
+
+    def watch(self) -> Iterator[Snapshot]:
+        """Yields until the run has ended and the trainer has had all its batches. Raises why the run failed."""
+        while True:
+            snapshot = self._check()
+            if self._gateway.failure:
+                raise self._gateway.failure
+            if snapshot:
+                yield snapshot
+                if snapshot.activity == "finished" and (
+                    not snapshot.status.ready_batches or self._gateway.trainer_left
+                ):
+                    return
+            time.sleep(WATCH_SECONDS)
+
+    def linger(self, failure: RolloutError | None = None) -> None:
+        """Stays up so that Prometheus sees the end, and so does a trainer that is in the middle of a step."""
+        gateway, began, seconds = self._gateway, time.monotonic(), self._config.http.linger_seconds
+        gateway.failure = gateway.failure or failure
+        while True:
+            until = began + seconds
+            if gateway.trainer_seen_at and gateway.failure and not gateway.trainer_knows_the_end and seconds:
+                until = max(until, gateway.trainer_seen_at + seconds + 2 * gateway.longest_trainer_step)
+            if time.monotonic() >= until:
+                return
+            time.sleep(0.1)
+
+    def _check(self) -> Snapshot | None:
+        gateway = self._gateway
+        try:
+            snapshot = self._on_loop(self._pipeline.check())
+        except RolloutError as error:
+            gateway.backend, gateway.failure = None, gateway.failure or error
+            raise
+        gateway.restarting = snapshot is None
+        if snapshot:
+            gateway.observe(snapshot)
+        return snapshot
+
+    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
+        token = token_from_environment()
+        with routes.listen(self._config.http, token) as listener:
+            self.url = routes.url_of(listener)
+            threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
+            runner = web.AppRunner(routes.application(self._gateway, token), access_log=None, shutdown_timeout=0.2)
+            self._on_loop(runner.setup())
+            self._on_loop(web.SockSite(runner, listener, backlog=4096).start())
+            try:
+                yield
+            finally:
+                self._on_loop(runner.cleanup())

@@ -1,0 +1,81 @@
+"""GRPO in plain torch, on the public client alone: python -m rollout_service.trainers.grpo demo --plot reward.png"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import rollout_service
+from rollout_service.trainers.plot import plot
+
+MICRO_BATCH = 16
+MAX_IMPORTANCE_WEIGHT = 2.0
+
+
+def backward(model: Any, batch: rollout_service.Batch, temperature: float) -> None:
+    tensors = batch.to_torch(device=model.device)
+    first = min(len(sample.prompt_ids) for sample in batch.samples)  # no earlier token has a loss
+    for rows in torch.arange(len(batch.samples)).split(MICRO_BATCH):
+        ids, mask = tensors["input_ids"][rows], tensors["attention_mask"][rows]
+        logits = model(ids, attention_mask=mask, logits_to_keep=ids.shape[1] - first + 1).logits[:, :-1]
+        logprobs = (logits.float() / temperature).log_softmax(-1).gather(-1, ids[:, first:, None])[..., 0]
+        sampled, advantages, counts = (tensors[name][rows, first:] for name in ("logprobs", "advantages", "loss_mask"))
+        # Stale tokens came from older weights. Weighing each by how much likelier it has become corrects for that.
+        importance = (logprobs.detach() - sampled).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
+        (-(importance * advantages * logprobs * counts).sum() / max(batch.loss_tokens, 1)).backward()
+
+
+def train(
+    rollouts: rollout_service.Client, options: argparse.Namespace, checkpoints: Path
+) -> list[rollout_service.Batch]:
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
+    model.get_input_embeddings().requires_grad_(False)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], options.lr)
+    batches = []
+    for step in range(options.steps):
+        if step % options.evaluate_every == 0:
+            print(f"version {step}: held-out reward {rollouts.evaluate().mean_reward:.2f}")
+        batches.append(batch := rollouts.batch(step))
+        backward(model, batch, options.temperature)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if options.tensors:
+            rollouts.update_weights(model.named_parameters(), version=step + 1)
+        else:
+            model.save_pretrained(checkpoints / str(step + 1))
+            rollouts.update_weights(checkpoints / str(step + 1), version=step + 1)
+            shutil.rmtree(checkpoints / str(step), ignore_errors=True)  # only the current version is ever loaded
+        reward, accepted = batch.stats["reward_before_filter"], batch.stats["acceptance_rate"]
+        print(f"step {step}: reward {reward:.2f} before filtering, {accepted:.0%} of groups accepted")
+    print(f"version {options.steps}: held-out reward {rollouts.evaluate().mean_reward:.2f}")
+    return batches
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", nargs="+", help="a config with one evaluation, then any key=value overrides")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--temperature", type=float, default=1.0)
+    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--evaluate-every", type=int, default=5)
+    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tensors", action="store_true", help="send weights by torch.distributed, not as folders")
+    parser.add_argument("--plot", type=Path)
+    options = parser.parse_args()
+    if options.device == "cpu":
+        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # the engine has the other half
+    shared = [f"model={options.model}", f"sampling.temperature={options.temperature}"]
+    with tempfile.TemporaryDirectory() as folder, rollout_service.launch(*options.config, *shared) as rollouts:
+        batches = train(rollouts, options, Path(folder))
+        if options.plot:
+            plot(batches, rollouts.status().evaluations, options.plot)
+
+
+if __name__ == "__main__":
+    main()

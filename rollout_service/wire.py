@@ -1,0 +1,83 @@
+"""The one encoding for network and disk: MessagePack, with arrays as an extension type. Nothing is pickled."""
+
+import functools
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct
+
+from rollout_service.records import Group, Sample
+
+T = TypeVar("T")
+_ARRAY = 1
+
+
+class StoredGroup(Struct):
+    """A group whose samples stay as the worker encoded them, until a trainer or a filter opens it."""
+
+    group_id: int
+    prompt_id: str
+    source: str
+    epoch: int
+    row: bytes  # JSON of a `Row`
+    samples: list[Raw]
+    advantages: list[float]
+    rejected_for: str | None = None
+
+
+class Row(Struct):
+    """One prompt, as its file gave it."""
+
+    prompt: str | list[dict[str, Any]]
+    answer: Any
+    metadata: dict[str, Any]
+
+
+def _pack_array(value: object) -> msgspec.msgpack.Ext:
+    if not isinstance(value, np.ndarray):
+        raise NotImplementedError(f"cannot encode a {type(value).__name__}")
+    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes())))
+
+
+def _unpack_array(code: int, data: memoryview) -> object:
+    if code != _ARRAY:
+        raise msgspec.DecodeError(f"unknown extension type {code}")
+    dtype, shape, buffer = _array_decoder.decode(data)
+    return np.frombuffer(buffer, dtype).reshape(shape)
+
+
+_array_decoder = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray])
+encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
+
+
+@functools.cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, ext_hook=_unpack_array, dec_hook=lambda _, array: array)
+
+
+def decode(data: bytes | memoryview | Raw, kind: type[T]) -> T:
+    value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]
+    return value
+
+
+def decode_row(data: bytes) -> Row:
+    return msgspec.json.decode(data, type=Row)
+
+
+def open_group(stored: StoredGroup) -> Group:
+    samples = [decode(sample, Sample) for sample in stored.samples]
+    for sample, advantage in zip(samples, stored.advantages, strict=True):
+        sample.advantage = advantage
+    row = decode_row(stored.row)
+    return Group(
+        group_id=stored.group_id,
+        prompt_id=stored.prompt_id,
+        source=stored.source,
+        epoch=stored.epoch,
+        prompt=row.prompt,
+        answer=row.answer,
+        metadata=row.metadata,
+        samples=samples,
+        rejected_for=stored.rejected_for,
+    )
