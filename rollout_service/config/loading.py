@@ -104,7 +104,9 @@ def _explain_one(error: ErrorDetails) -> str:
 
 def _suggest(location: tuple[int | str, ...]) -> str:
     key, siblings = str(location[-1]).strip().lower(), list(_keys_at(location[:-1]))
-    elsewhere = {name: f"{section}.{name}" for section in Config.model_fields for name in _keys_at((section,))}
+    elsewhere = {
+        name: f"{section}.{name}" for section in reversed(Config.model_fields) for name in _keys_at((section,))
+    }
     elsewhere |= {name: name for name in Config.model_fields}
     if close := difflib.get_close_matches(key, siblings, 1, 0.8 if key in elsewhere else 0.6):
         return f"Did you mean {'.'.join(map(str, (*location[:-1], close[0])))}?"

@@ -231,7 +231,7 @@ class Admission:
                 del self._open[candidate.group_id]
 
     def _dead_end(self) -> RolloutError | None:
-        if self.budget.exceeded and self.budget.step <= self.last_step:
+        if self.budget.exceeded and self.ledger.filling <= self.last_step:
             return ResubmissionBudgetExceeded(diagnosis.budget_exceeded(self.budget, self._config.batch.groups))
         if self._open or (self.deck.peek() is not None and not self._failures.widespread):
             return None

@@ -47,6 +47,8 @@ class Budget:
         """Whether the budgets up to `step` reach as far as this group, or as the next one to be admitted."""
         if candidate and candidate.within_budget:
             return True
+        if self.exceeded:
+            return False
         wanted = self._batch_groups - self._open - self.accepted
         later_batches = max(step - self.step, 0) * (self._batch_groups + self.limit)
         reach = self._admitted - len(self._beyond) + wanted + self.remaining + later_batches

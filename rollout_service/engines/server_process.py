@@ -39,7 +39,8 @@ class ServerProcess:
         self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self._log = log
         command = command_line(config, model, gpus, port)
-        self._process = lifeline.spawn(command, _environment(config, command[0], gpus, self.keys), subprocess.PIPE)
+        environment = _environment(config, command[0], gpus, self.keys)
+        self._process = lifeline.spawn(command, environment, subprocess.PIPE, subprocess.STDOUT)
         self._logging = threading.Thread(target=self._copy_output, daemon=True)
         self._logging.start()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError
 
-Identity = dict[str, str | float | bool | None]
+Identity = dict[str, str | int | float | bool | None]
 _STALENESS = "batch.max_staleness"
 
 

@@ -16,16 +16,15 @@ _WATCHER = 'exec 3<&0; (trap "" TERM; read _ <&3; kill -9 0) >/dev/null 2>&1 & e
 def spawn(
     command: Sequence[str],
     env: Mapping[str, str] | None = None,
-    output: int | None = None,
-    pass_fds: Sequence[int] = (),
+    stdout: int | None = None,
+    stderr: int | None = None,
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         ["/bin/sh", "-c", _WATCHER, "rollout-service-lifeline", *command],
         stdin=subprocess.PIPE,
-        stdout=output,
-        stderr=None if output is None else subprocess.STDOUT,
+        stdout=stdout,
+        stderr=stderr,
         env=env,
-        pass_fds=pass_fds,
         start_new_session=True,
     )
 

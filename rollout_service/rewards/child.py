@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import socket
 import struct
 import sys
@@ -66,9 +67,9 @@ async def _serve_async(job: RewardJob | FilterJob, link: socket.socket, timeout:
             calls.create_task(answer(*await read_frame(reader)))
 
 
-def main(descriptor: int) -> None:
-    link = socket.socket(fileno=descriptor)
-    link.set_inheritable(False)
+def main() -> None:
+    link = socket.socket(fileno=os.dup(1))
+    os.dup2(2, 1)  # what users' code prints must not reach the link
     stream = link.makefile("rb")
 
     def receive() -> tuple[int, bytes]:
@@ -95,4 +96,4 @@ def main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

@@ -43,8 +43,8 @@ class _Process:
                 return
             ours, theirs = socket.socketpair()
             with theirs:
-                command = [sys.executable, "-P", "-m", "rollout_service.rewards.child", str(theirs.fileno())]
-                self._child = lifeline.spawn(command, pass_fds=[theirs.fileno()])
+                command = [sys.executable, "-P", "-m", "rollout_service.rewards.child"]
+                self._child = lifeline.spawn(command, stdout=theirs.fileno())
             reader, self._writer = await asyncio.open_connection(sock=ours)
             self._reading = asyncio.create_task(self._read(reader))
             try:
@@ -70,16 +70,17 @@ class _Process:
                 call.set_exception(_ProcessLost(cause or f"crashed: {lifeline.how_it_ended(self._child.returncode)}"))
 
     async def _ask(self, payload: bytes, timeout: float) -> Any:
-        number = next(self._numbers)
+        number, child = next(self._numbers), self._child
         self._calls[number] = asyncio.get_running_loop().create_future()
         self._writer.write(frame(number, payload))
         try:
             async with asyncio.timeout(timeout):
                 outcome = await self._calls[number]
         except TimeoutError:
-            cause, alone = f"did not return within {self._assignment.timeout:g} s", len(self._calls) == 1
-            self.stop(cause)
-            raise (CallFailed if alone else _ProcessLost)(cause) from None
+            cause = f"did not return within {self._assignment.timeout:g} s"
+            if child is self._child:
+                self.stop(cause)
+            raise (_ProcessLost if self.is_async else CallFailed)(cause) from None
         finally:
             del self._calls[number]
         if outcome.error:

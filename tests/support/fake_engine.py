@@ -1,0 +1,130 @@
+"""The embedded engine's server around a model that computes nothing, with faults on demand.
+
+A token's log-prob is -(marker + 0.5), where the marker names the weights that made it, so a test can tell them
+from the outside. It runs in a thread, or as a worker's child in place of SGLang.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import sys
+import threading
+import time
+from pathlib import Path
+
+from aiohttp import web
+
+from rollout_service.engines.embedded.server import Server, Token, serve
+from tests.support.words import CONTEXT, EOS, FIRST_WORD, WORDS
+
+POISON = WORDS.index("w666")
+
+
+class FakeModel:
+    vocabulary, end_ids = len(WORDS), frozenset([EOS])
+
+    def __init__(self, path, slots=64, step_seconds=0.002):
+        self.settings = {"device": "cpu", "max_running_requests": slots, "max_req_input_len": CONTEXT}
+        self.step_seconds, self.stops = step_seconds, True
+        self.load(path)
+
+    def step(self, sequences):
+        time.sleep(self.step_seconds)
+        return [self._token(sequence) for sequence in sequences]
+
+    def _token(self, sequence):
+        draw = random.Random(f"{sequence.sampling_seed} {len(sequence.prompt) + len(sequence.tokens)}")
+        token = EOS if self.stops and draw.random() < 0.02 else draw.randrange(FIRST_WORD, len(WORDS))
+        return Token(token, -(self.marker + 0.5), 0.0)
+
+    def decode(self, ids):
+        return " ".join(WORDS[token] for token in ids if token != EOS)
+
+    def load(self, path):
+        self.marker = json.loads(Path(path, "config.json").read_text()).get("marker", 0)
+
+    def forget_cache(self):
+        pass
+
+    def release_memory(self, released):
+        pass
+
+    def join(self, request):
+        raise NotImplementedError("the fake takes folders only")
+
+    receive = join
+
+
+class FakeEngine(Server):
+    """`fault` is None, "hang", "error", "empty", "nan" or "swallow" (one request is never answered)."""
+
+    def __init__(self, path, admin_key=None, **options):
+        super().__init__(FakeModel(path, **options), admin_key)
+        self.fault, self.requests, self.most_at_once = None, [], 0
+
+    async def generate(self, request):
+        body = await request.json()
+        real = body["sampling_params"]["max_new_tokens"] > 1
+        self.requests += [body] * real
+        self.most_at_once = max(self.most_at_once, len(self.sequences) + 1)
+        if real and self.fault == "swallow":
+            self.fault = None
+            await asyncio.Event().wait()
+        while self.fault == "hang":
+            await asyncio.sleep(0.05)
+        if self.fault == "error" or POISON in body["input_ids"][:4]:
+            raise web.HTTPInternalServerError
+        if self.fault == "empty":
+            return web.json_response({"text": "", "output_ids": [], "meta_info": {"finish_reason": {"type": "length"}}})
+        response = await super().generate(request)
+        if self.fault == "nan":
+            return web.Response(text=response.text.replace(f"{-(self.model.marker + 0.5)}", "null"))
+        return response
+
+    def __enter__(self):
+        async def start():
+            self._runner = web.AppRunner(self.application(), handler_cancellation=True, shutdown_timeout=0.1)
+            await self._runner.setup()
+            await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
+            self._stepping = asyncio.create_task(self.run())
+            self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        return self
+
+    def __exit__(self, *_):
+        self._loop.call_soon_threadsafe(self._stepping.cancel)
+        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+
+def interpreter(folder):
+    """A value for `engine.python` that starts the fake wherever SGLang is asked for."""
+    script, root = Path(folder, "fake-python"), Path(__file__).parents[2]
+    script.write_text(f'#!/bin/sh\nshift 2\ncd "{root}"\nexec "{sys.executable}" -m tests.support.fake_engine "$@"\n')
+    script.chmod(0o755)
+    return str(script)
+
+
+def marked_checkpoint(model, folder, marker):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors").write_bytes(Path(model, "model.safetensors").read_bytes())
+    (folder / "config.json").write_text(
+        json.dumps(json.loads(Path(model, "config.json").read_text()) | {"marker": marker})
+    )
+    return folder
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model-path")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--step-seconds", type=float, default=0.002)
+    flags, _ = parser.parse_known_args()
+    server = Server(FakeModel(flags.model_path, step_seconds=flags.step_seconds), os.environ["SGLANG_ADMIN_API_KEY"])
+    asyncio.run(serve(server, server.application(), flags.port))

@@ -1,0 +1,196 @@
+"""Plays the workers, the journal and the clock around the core, in virtual time."""
+
+import heapq
+import itertools
+import math
+import random
+
+from rollout_service import wire
+from rollout_service.config.schema import Config
+from rollout_service.core import commands, ledger
+from rollout_service.core.fleet import EngineInfo
+from rollout_service.core.messages import Abort, Faulted, Generated, RowFailed, Scored, Weights
+from rollout_service.core.run import Run
+from rollout_service.protocol import Acknowledge, SetWeights
+
+
+class Rows:
+    def __init__(self, size, unusable=()):
+        self.size, self.unusable = size, set(unusable)
+
+    def __len__(self):
+        return self.size
+
+    def name(self, row):
+        return f"rows:{row}"
+
+    def length(self, row):
+        return None if row in self.unusable else 5
+
+
+def config_of(groups=2, group_size=2, max_staleness=1, max_queued=None, **settings):
+    batch = {"groups": groups, "group_size": group_size, "max_staleness": max_staleness, "max_queued": max_queued}
+    base = {"model": "m", "prompts": ["p.txt"], "rewards": ["math"], "filters": ["nonzero_std"], "shuffle": False}
+    return Config.model_validate(base | {"batch": batch} | settings)
+
+
+def mixed(row, index):
+    return float(index % 2)
+
+
+class World:
+    """`reward(row, index)` gives a number, or "error", "fault" or "crash". `seconds(row, index)` is a sample's time."""
+
+    def __init__(self, config, rows=1000, reward=mixed, seconds=None, capacity=16, seed=0, **options):
+        self.config, self.random = config, random.Random(seed)
+        self.rows = Rows(rows) if isinstance(rows, int) else rows
+        self.reward, self.capacity, self.options = reward, capacity, options
+        self.seconds = seconds or (lambda row, index: self.random.uniform(0.1, 1))
+        self.now, self.order, self.calls = 0.0, itertools.count(), itertools.count()
+        self.journal = ledger.Ledger.starting_at(config.start_step)
+        self.holds = [Weights(config.start_step)] * config.engine.count
+        self.entries, self.replies, self.warnings, self.seeds, self.generated = [], {}, [], {}, []
+        self.oldest, self.refuses = {}, lambda engine, weights: False
+        self.start()
+
+    def start(self):
+        """Also a crash: all that is left is what the journal has."""
+        self.events, self.running, self.indices = [], {}, {}
+        self.sessions = [0] * len(self.holds)
+        stored = wire.decode(wire.encode(self.journal), ledger.Ledger)
+        held_out = {entry.label: Rows(3) for entry in self.config.evaluations}
+        self.run = Run(self.config, self.rows, held_out, stored, self.now, self.options.get("last_step", math.inf))
+        self.later(0, self.tick)
+        self.drain()
+
+    def later(self, seconds, action, engine=None):
+        session = None if engine is None else self.sessions[engine]
+        heapq.heappush(self.events, (self.now + seconds, next(self.order), action, engine, session))
+
+    def tick(self):
+        self.run.tick(self.now)
+        self.later(0.5, self.tick)
+
+    def step(self):
+        self.now, _, action, engine, session = heapq.heappop(self.events)
+        if engine is None or session == self.sessions[engine]:
+            action()
+            self.drain()
+
+    def until(self, done, seconds=3000):
+        deadline = self.now + seconds
+        while not done():
+            assert self.now < deadline, f"hung: {self.run.snapshot()}"
+            self.step()
+
+    def wait(self, seconds):
+        deadline = self.now + seconds
+        self.until(lambda: self.now >= deadline, seconds + 1)
+
+    def batch(self, step):
+        """The rows of a batch. Raises what the trainer would get."""
+        self.until(
+            lambda: self.journal.filling > step or self.run.failure or self.run.snapshot().activity == "finished"
+        )
+        if self.journal.filling <= step:
+            raise self.run.failure or StopIteration
+        return [self.journal.queued[group][0] % len(self.rows) for group in self.journal.batches[step].groups]
+
+    def call(self, kind, wait=True, **fields):
+        call = kind(id=str(next(self.calls)), **fields)
+        self.run.call(call, call.id)
+        self.drain()
+        if wait:
+            self.until(lambda: call.id in self.replies)
+            if isinstance(self.replies[call.id], Exception):
+                raise self.replies[call.id]
+            return self.replies[call.id]
+        return call.id
+
+    def update(self, version, **fields):
+        return self.call(SetWeights, version=version, path=f"v{version}", **fields)
+
+    def ack(self, step):
+        self.call(Acknowledge, step=step)
+
+    def crash_engine(self, engine, cause="crashed"):
+        self.sessions[engine] += 1
+        self.holds[engine] = Weights(self.config.start_step)
+        self.running = {request: at for request, at in self.running.items() if at != engine}
+        self.run.engine_down(engine, cause, False, self.now)
+
+    def drain(self):
+        for command in self.run.drain(self.now):
+            self.carry_out(command)
+        balance = self.journal.balance()
+        assert balance.pop("issued") == sum(balance.values())
+
+    def carry_out(self, command):
+        engine = getattr(command, "engine", None)
+        match command:
+            case commands.Send(_, Abort(request)):
+                self.running.pop(request, None)
+            case commands.Send(_, work):
+                for request, seed in work.seeds.items():
+                    self.generate(engine, work, request, seed)
+            case commands.Connect():
+                info = EngineInfo(self.capacity, self.holds[engine])
+                self.later(self.random.uniform(0, 1), lambda: self.run.fleet.connected(engine, info, self.now), engine)
+            case commands.Load(_, weights):
+                self.later(self.random.uniform(0, 0.5), lambda: self.load(engine, weights), engine)
+            case commands.Transfer(engines, weights):
+                for member in engines:
+                    self.later(0.2, lambda member=member: self.load(member, weights), member)
+            case commands.SetPause():
+                self.later(0.1, lambda: self.run.fleet.done(engine, self.holds[engine], self.now), engine)
+            case commands.Reply(call, result):
+                self.replies[call] = result
+            case commands.Warn(text):
+                self.warnings.append(text)
+            case ledger.Entry():
+                self.entries.append(command)
+                self.journal.apply(wire.decode(wire.encode(command), ledger.AnyEntry))
+
+    def load(self, engine, weights):
+        if self.refuses(engine, weights):
+            self.holds[engine] = None
+            self.run.engine_refused(engine, "bad weights", None, self.now)
+        else:
+            self.holds[engine] = weights
+            self.run.fleet.done(engine, weights, self.now)
+
+    def generate(self, engine, work, request, seed):
+        indices = self.indices.setdefault((work.evaluation, work.group_id, work.row), {})
+        index = indices.setdefault(seed, len(indices))
+        if not work.evaluation:
+            self.seeds.setdefault(seed, set()).add((work.group_id, index))
+        self.running[request] = engine
+        self.generated.append((engine, work))
+
+        def begin():
+            holds = self.holds[engine]
+            if request not in self.running:
+                return
+            if holds and holds.lineage == work.lineage and holds.version >= work.least_version:
+                self.later(self.seconds(work.row, index), lambda: finish(holds.version), engine)
+            else:
+                self.later(0.1, begin, engine)
+
+        def finish(version):
+            if self.running.pop(request, None) is None:
+                return
+            reward = self.reward(work.row, index)
+            if reward == "crash":
+                self.crash_engine(engine)
+            elif reward == "fault":
+                self.run.report(engine, [Faulted(request, "answered 500")], self.now)
+            elif reward == "error":
+                self.run.report(engine, [Generated(request), RowFailed(request, "reward", "raised KeyError")], self.now)
+            else:
+                self.oldest[work.group_id] = min(self.oldest.get(work.group_id, version), version)
+                finish_reason = "length" if reward == "truncated" else "stop"
+                reward = 0.0 if reward == "truncated" else reward
+                scored = Scored(request, reward, {"math": reward}, finish_reason, 3, 3, version, "the end")
+                self.run.report(engine, [Generated(request), scored], self.now)
+
+        begin()

@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from rollout_service import ConfigError
+from rollout_service.config.loading import load_config
+from rollout_service.preflight import preflight
+
+MINIMAL = "model: m\nprompts:\n  - path: p.jsonl\nrewards:\n  - function: math\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=MINIMAL, *overrides, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "config.yaml", overrides)
+
+    return load
+
+
+def test_overrides_are_yaml_and_reach_into_lists(load):
+    config = load(
+        MINIMAL, "batch.groups=4", "batch.max_staleness=null", "filters=[nonzero_std]", "rewards.0.weight=1e-2"
+    )
+    assert (config.batch.groups, config.batch.max_staleness, config.rewards[0].weight) == (4, None, 0.01)
+    assert config.filters[0].function == "nonzero_std"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("batch.gruops=4", r"batch.gruops: unknown key. Did you mean batch.groups\?"),
+        ("temperature=0.5", r"Did you mean sampling.temperature\?"),
+        ("prompts.0.promt_field=q", r"Did you mean prompts.0.prompt_field\?"),
+        ("batch.groups=0", "batch.groups: Input should be greater than or equal to 1, but it is 0"),
+        ("batch.groups=true", "batch.groups: expected a number, not true"),
+        ("sampling.temperature=nan", "sampling.temperature: .*finite"),
+        ("engine.kind=vllm", "engine.kind: .*'transformers' or 'sglang'"),
+        ("engine.urls=[http://127.0.0.1:1]", "set engine.kind to sglang"),
+        ("engine={kind: sglang, args: {api-key: hush}}", "^engine: the service sets api_key itself[^h]*$"),
+        ("engine={kind: sglang, urls: ['http://me:hush@127.0.0.1']}", "must not hold a key"),
+        ("batch=3", "batch: expected a section"),
+        ("prompts.5.path=x", "not a position in a list of 1"),
+        ("rewards=[math, math]", "two entries are called 'math'"),
+        ("batch.groups", "Write key=value"),
+        ("seed=[", "not valid YAML"),
+    ],
+)
+def test_a_bad_setting_gets_one_message_with_its_path(load, override, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        load(MINIMAL, override)
+    assert "\n" not in str(raised.value)
+    assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_configs_as_windows_saves_them(load, encoding):
+    assert load(MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load()
+
+
+def test_json_with_tabs_and_empty_sections(load):
+    settings = {"model": "m", "prompts": "p.jsonl", "rewards": "math", "filters": None, "batch": None}
+    assert load(json.dumps(settings, indent="\t")).model_dump() == load().model_dump()
+
+
+def test_text_stays_as_typed(load):
+    assert load(MINIMAL + "sampling: {stop: [007, no, 1:30]}").sampling.stop == ["007", "no", "1:30"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "model: other\n", "line 6: .*'model' appears twice"),
+        ("model: m\nbatch:\n\tgroups: 2\n", "line 3: .*spaces, not tabs"),
+        ("", "expected settings"),
+        ("a: &a [*a]", "more than 100,000 values"),
+        ("a: " + "[" * 5000, "nested too deeply"),
+        ("#" * 2**21, "at most 1 MiB"),
+    ],
+    ids=["twice", "tabs", "empty", "endless", "deep", "large"],
+)
+def test_broken_files(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+def test_inputs_are_also_found_beside_the_config(load, tmp_path):
+    (tmp_path / "p.jsonl").touch()
+    assert load().prompts[0].path == tmp_path / "p.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["sampling.temperature=0", "filters=[nonzero_std]"], "would reject every group"),
+        (["filters=[{function: pass_rate, args: {low: 0.3, high: 0.35}}]"], "no group of 8"),
+        (["filters=[{function: pass_rate, args: {low: lots}}]"], "filters.0: args.low"),
+        (["filters=[{function: nonzero_std, args: {score: maths}}]"], "the scores are math"),
+        (["filters=[nonzero_sdt]"], "Did you mean nonzero_std"),
+        (["rewards=[regex]"], "rewards.0: .*missing a required argument: 'pattern'"),
+        (["rewards=[{function: regex, args: {pattern: '('}}]"], "args.pattern"),
+        (["model=/no/such/folder"], "there is no folder"),
+    ],
+)
+def test_hopeless_settings_are_refused_at_the_start(load, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        preflight(load(MINIMAL, *overrides))
+
+
+def test_the_package_loads_neither_ray_nor_torch():
+    code = "import sys, rollout_service; print(sorted({'ray', 'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

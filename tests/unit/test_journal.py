@@ -1,0 +1,117 @@
+import errno
+import os
+
+import pytest
+from msgspec import Raw
+
+from rollout_service import ConfigError, StorageError
+from rollout_service.core import ledger
+from rollout_service.journal import store as store_module
+from rollout_service.journal.lock import lock
+from rollout_service.journal.store import Commit, Store
+from rollout_service.wire import StoredGroup, encode
+
+IDENTITY = {"model": "abc", "batch.group_size": 1, "batch.max_staleness": 1}
+
+
+def add_batch(store, payload=b"tokens"):
+    group = store.ledger.issued
+    entries = [
+        ledger.Issued(group, group, group + 1),
+        ledger.Accepted(group, ledger.Summary(0, lengths=[1])),
+        ledger.Placed(group),
+        ledger.Sealed(0, False),
+    ]
+    commit(store, entries, [StoredGroup(group, "p:1", "p", 0, b"{}", [Raw(encode(payload))], [0.0])])
+
+
+def commit(store, entries, groups=()):
+    store.write(change := Commit(entries, list(groups)))
+    store.apply(change)
+
+
+def reopened(folder, identity=IDENTITY):
+    store = Store(folder, identity, 0)
+    store.close()
+    return store
+
+
+@pytest.fixture
+def written(tmp_path):
+    """A journal of two batches: its path, its content, and where the second batch's record starts."""
+    store = Store(tmp_path, IDENTITY, 0)
+    add_batch(store)
+    boundary = (tmp_path / "journal").stat().st_size
+    add_batch(store)
+    store.close()
+    return tmp_path / "journal", (tmp_path / "journal").read_bytes(), boundary
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0" * 40])
+def test_a_torn_last_write_is_dropped(written, padding):
+    path, content, boundary = written
+    for length in range(boundary, len(content) - 16):
+        path.write_bytes(content[:length] + padding[: len(content) - 16 - length])
+        survives = path.read_bytes() == content[:-16]  # the lost bytes may have been zeros
+        assert reopened(path.parent).ledger.filling == 1 + survives
+
+
+def test_any_other_damage_is_an_error_and_is_left_as_it_is(written):
+    path, content, _ = written
+    for position in range(len(content) - 16):
+        damaged = content[:position] + bytes([content[position] ^ 0x55]) + content[position + 1 :]
+        path.write_bytes(damaged)
+        with pytest.raises(StorageError, match="is damaged"):
+            reopened(path.parent)
+        assert path.read_bytes() == damaged
+
+
+def test_a_newer_format_is_refused(written):
+    path, content, _ = written
+    path.write_bytes(content.replace(b"journal 1\n", b"journal 2\n"))
+    with pytest.raises(StorageError, match="format 2, from a newer release"):
+        reopened(path.parent)
+
+
+def test_changes_are_refused_by_name(written):
+    folder = written[0].parent
+    with pytest.raises(ConfigError, match=r"model \(its content differs\), batch.group_size \(1 to 4\)"):
+        reopened(folder, IDENTITY | {"model": "other", "batch.group_size": 4})
+    with pytest.raises(ConfigError, match="max_staleness"):
+        reopened(folder, IDENTITY | {"batch.max_staleness": 0})
+    assert reopened(folder, IDENTITY | {"batch.max_staleness": 2}).ledger.filling == 2
+
+
+def test_a_run_that_accepted_nothing_takes_any_change(tmp_path):
+    reopened(tmp_path)
+    assert reopened(tmp_path, IDENTITY | {"batch.group_size": 4}).ledger.issued == 0
+
+
+def test_disk_use_is_bounded_and_compaction_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "SLACK_BYTES", 10_000)
+    monkeypatch.setattr(ledger, "REWINDABLE_GROUPS", 50)
+    store = Store(tmp_path, IDENTITY, 0)
+    for step in range(400):
+        add_batch(store, b"x" * 1000)
+        commit(store, [ledger.Acknowledged(step)])
+        assert (tmp_path / "journal").stat().st_size < 30_000
+    store.close()
+    again = reopened(tmp_path)
+    assert (again.ledger, again.groups) == (store.ledger, store.groups)
+    assert (list(again.groups), again.ledger.earliest_rewind) == ([399], 349)
+
+
+def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = Store(tmp_path, IDENTITY, 0)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(StorageError, match="The disk is full"):
+        add_batch(store)
+    assert not store.groups
+
+
+def test_a_second_holder_is_refused(tmp_path):
+    with lock(tmp_path / "lock", 0), pytest.raises(StorageError, match="in use by another service"):
+        lock(tmp_path / "lock", 0)

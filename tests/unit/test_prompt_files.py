@@ -1,0 +1,153 @@
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollout_service import ConfigError
+from rollout_service.config.schema import PromptsConfig
+from rollout_service.prompts.table import load_table
+from rollout_service.wire import decode_row
+
+CLEAN = [("Bond, café?", "007"), ("Half of 1", "1/2"), ("Six times 7", "42")]
+RECORDS = [{"prompt": prompt, "answer": answer} for prompt, answer in CLEAN]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+CSV = 'prompt,answer\n"Bond, café?",007\nHalf of 1,1/2\nSix times 7,42\n'
+SEMICOLONS = "prompt;answer\nBond, café?;007\nHalf of 1;1/2\nSix times 7;42\n"
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content=None, needs_answer=True, **settings):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        table = load_table([PromptsConfig(path=tmp_path / name, **settings)], needs_answer)
+        return [decode_row(table.row(row)) for row in range(len(table))]
+
+    return read
+
+
+VARIANTS = {
+    "plain.jsonl": JSONL,
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "crlf.jsonl": "\r\n" + JSONL.replace("\n", "\r\n\r\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-no-mark.jsonl": JSONL.encode("utf-16-be"),
+    "lines.json": JSONL,
+    "array.jsonl": json.dumps(RECORDS),
+    "pretty.json": json.dumps(RECORDS, indent=2),
+    "pretty-rows.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
+    "secretly-zipped.JSONL": gzip.compress(JSONL.encode("utf-16"), mtime=0),
+    "numbers.jsonl": JSONL.replace('"42"', "42"),
+    "floats.jsonl": JSONL.replace('"42"', "42.0"),
+    "capitals.jsonl": JSONL.replace('"prompt"', '"Prompt"'),
+    "plain.csv": CSV,
+    "semicolons.csv": SEMICOLONS,
+    "excel.csv": ("sep=;\n" + SEMICOLONS + ";\n;\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "title.csv": "My prompts, exported\n\n" + CSV,
+    "headers.csv": CSV.replace("prompt,answer", " PROMPT , Answer "),
+    "tabs.tsv": SEMICOLONS.replace(";", "\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_files_as_people_save_them(read, name):
+    assert [(row.prompt, row.answer, row.metadata) for row in read(name, VARIANTS[name])] == [
+        (*row, {}) for row in CLEAN
+    ]
+
+
+BROKEN = {
+    "empty.jsonl": ("\n", "has no prompts"),
+    "header-only.csv": ("prompt,answer\n", "has no prompts"),
+    "cut.jsonl": (JSONL[:-5], "line 3: not valid JSON"),
+    "other-field.jsonl": (
+        JSONL.replace('"prompt"', '"question"'),
+        "line 1: .*only 'question', 'answer'. Check prompt_field",
+    ),
+    "no-answer.jsonl": (JSONL + '{"prompt": "x"}', "line 4: there is no field 'answer'"),
+    "blank.jsonl": (JSONL + '{"prompt": " ", "answer": 1}', "line 4: the field 'prompt' is empty"),
+    "ambiguous.jsonl": ('{"Prompt": "a", "PROMPT": "b", "answer": 1}', "both 'Prompt' and 'PROMPT'"),
+    "latin.csv": (CSV.encode("cp1252"), "line 2: not Unicode text"),
+    "unquoted.csv": (CSV.replace('"', ""), "line 2: has 3 cells where the header has 2"),
+    "open-quote.csv": (CSV + '"never closed,1\nnext,2\n', "line 5: badly quoted"),
+    "no-header.csv": ("a,1\nb,2\n", "no header with a column 'prompt'"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "Cannot read"),
+    "deep.jsonl": ('{"prompt": "x", "answer": ' + "[" * 80 + "]" * 80 + "}", "line 1: is nested more than 64 deep"),
+    "deeper.jsonl": (JSONL + '{"prompt": ' + "[" * 10**5 + "}", "line 4: nested too deeply"),
+    "huge.jsonl": (JSONL + "x" * 2**25, "line 4: a row may have at most 16 MiB"),
+    "surrogate.jsonl": ('{"prompt": "\\ud800", "answer": 1}', "surrogate"),
+    "fake.parquet": ("prompt", "not a readable Parquet file"),
+    "sheet.xlsx": (b"PK\x03\x04", "Save the prompts as CSV"),
+    "missing.csv": (None, "No such file"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_refusals_name_the_file_the_row_and_the_cause(read, name):
+    content, message = BROKEN[name]
+    with pytest.raises(ConfigError, match=message) as raised:
+        read(name, content)
+    assert name in str(raised.value)
+
+
+def test_verls_schema(read, tmp_path):
+    record = {"prompt": MESSAGES, "data_source": "gsm", "reward_model": {"ground_truth": "18"}}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "verl.parquet")
+    [row] = read("verl.parquet", answer_field="reward_model.ground_truth")
+    assert (row.prompt, row.answer, row.metadata["data_source"]) == (MESSAGES, "18", "gsm")
+
+
+def test_slimes_schema(read):
+    [row] = read(
+        "slime.jsonl", json.dumps({"prompt": MESSAGES, "label": 3, "metadata": {"level": 2}}), answer_field="label"
+    )
+    assert (row.prompt, row.answer, row.metadata) == (MESSAGES, "3", {"level": 2})
+
+
+@pytest.mark.parametrize("stored", [json.dumps(MESSAGES), repr(MESSAGES)])
+def test_messages_stored_as_text(read, stored):
+    assert read("text.jsonl", json.dumps({"prompt": stored, "answer": 1}))[0].prompt == MESSAGES
+
+
+def test_plain_lines(read):
+    assert [row.prompt for row in read("lines.txt", "one\n\n[1, 2] sorted?\n", needs_answer=False)] == [
+        "one",
+        "[1, 2] sorted?",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{prompt} ({info.unit})", "Q {x} (cm)"),
+        (r"{prompt} Use \boxed{}.", r"Q {x} Use \boxed{}."),
+        (r"{prompt} Use \boxed{{}}.", r"Q {x} Use \boxed{}."),
+        (r"{prompt} Use \boxed{answer}.", r"Q {x} Use \boxed{answer}."),
+        ("In {info.unit}?", "In cm?"),
+    ],
+)
+def test_templates(read, template, expected):
+    record = {"prompt": "Q {x}", "answer": 5, "info": {"unit": "cm"}}
+    assert read("t.jsonl", json.dumps(record), template=template)[0].prompt == expected
+
+
+def test_duplicates_are_counted_and_kept(tmp_path):
+    (tmp_path / "twice.jsonl").write_text(JSONL * 2)
+    table = load_table([PromptsConfig(path=tmp_path / "twice.jsonl")], True)
+    assert (len(table), table.duplicates, table.name(3)) == (6, 3, "twice:4")
+
+
+@pytest.mark.parametrize("task", ["arithmetic", "letter_counting"])
+def test_generated_tasks_have_right_answers_and_separate_splits(task):
+    tables = [load_table([PromptsConfig(task=task, split=split)], True) for split in ("train", "test")]
+    train, test = ({row.prompt: row.answer for row in map(decode_row, map(t.row, range(len(t))))} for t in tables)
+    assert len(test) > 50
+    assert not train.keys() & test.keys()
+    for prompt, answer in train.items():
+        quoted, words = prompt.split('"'), prompt.rstrip("?").split()
+        assert int(answer) == (quoted[3].count(quoted[1]) if len(quoted) > 1 else int(words[2]) + int(words[4]))
