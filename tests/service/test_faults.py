@@ -1,7 +1,6 @@
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 from tests.support.services import BIN, attached, eventually
 

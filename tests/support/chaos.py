@@ -1,0 +1,157 @@
+"""Sends SIGKILL to random parts of a training run, then audits the trainer's record: make chaos KILLS=200"""
+
+import argparse
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from tests.support import fake_engine, tiny
+from tests.support.chaos_trainer import MAX_STALENESS, history, read_record
+from tests.support.services import Service, eventually, title_of
+
+ROWS = 90
+TITLES = {
+    "engine": "python -m tests.support.fake_engine",
+    "sandbox": "python -P -m rollout_service.rewards.child",
+    "worker": "ray::Worker",
+    "assembler": "ray::Assembler",
+    "queue": "ray::Queue",
+}
+CODE = """
+def parity(response_ids):
+    return float(response_ids[0] % 2)
+
+def two_in_three(group):
+    return group.metadata["row"] % 3 != 0
+"""
+
+
+class Chaos:
+    def __init__(self, folder, model, seed):
+        self.folder, self.model, self.pick = folder, model, random.Random(seed)
+        self.service = Service(
+            folder,
+            model,
+            rows=ROWS,
+            code=CODE,
+            filters=[f"{folder}/mine.py:two_in_three"],
+            engine={
+                "kind": "sglang",
+                "replicas": 2,
+                "python": fake_engine.interpreter(folder),
+                "args": {"step_seconds": 0.01},
+            },
+            sampling={"max_new_tokens": 100},
+            batch={"max_staleness": MAX_STALENESS},
+        )
+        self.seen, self.kills = set(), Counter()
+
+    def start_trainer(self):
+        arguments = [self.folder, self.service.url, self.model, self.pick.randrange(2**30)]
+        command = [sys.executable, "-m", "tests.support.chaos_trainer", *map(str, arguments)]
+        self.trainer = subprocess.Popen(command, cwd=Path(__file__).parents[2])
+
+    def alive(self):
+        assert self.service.process.poll() is None, f"the service ended:\n{self.service.output[-3000:]}"
+        assert self.trainer.poll() is None, "the trainer ended"
+        self.seen |= set(self.service.processes())
+        return True
+
+    def await_progress(self):
+        def steps():
+            return sum(event["did"] == "train" for event in read_record(self.folder))
+
+        before = steps()
+        eventually(lambda: self.alive() and steps() > before)
+
+    def kill(self, kind):
+        self.alive()
+        if kind == "trainer":
+            self.trainer.kill()
+            self.trainer.wait()
+            self.start_trainer()
+        elif kind == "service":
+            self.service.process.kill()
+            self.service.process.wait()
+            self.service.start()
+        else:
+            victims = eventually(lambda: self.alive() and self.victims(kind))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.pick.choice(victims).kill()
+        self.kills[kind] += 1
+
+    def victims(self, kind):
+        return [each for each in self.service.processes(TITLES[kind]) if "lifeline" not in title_of(each)]
+
+    def run(self, kills):
+        self.service.start()
+        self.start_trainer()
+        try:
+            self.await_progress()
+            kinds = [*TITLES, "trainer", "service"]
+            while self.kills.total() < kills:
+                for kind in self.pick.sample(kinds, len(kinds))[: kills - self.kills.total()]:
+                    time.sleep(self.pick.uniform(0, 1.5))
+                    self.kill(kind)
+                    if self.pick.random() < 0.5:  # otherwise the next blow lands in the recovery
+                        self.await_progress()
+            self.await_progress()
+            return self.finish()
+        finally:
+            self.trainer.kill()
+            self.service.stop()
+
+    def finish(self):
+        """Runs to the end of an epoch, so that every prompt is accounted for."""
+        assert self.service.stop() == 0
+        epochs = 3 + max(group[1] for event in read_record(self.folder) for group in event["groups"] or [])
+        self.service.start(f"epochs={epochs}", "http.linger_seconds=5")
+        assert self.trainer.wait(300) == 0
+        self.seen |= set(self.service.processes())
+        ledger = self.service.health()["groups"]
+        assert self.service.process.wait(60) == 0
+        eventually(
+            lambda: (
+                not any(map(title_of, filter(psutil.Process.is_running, self.seen))) and not self.service.processes()
+            )
+        )
+        return {
+            "kills": dict(self.kills),
+            "processes_seen": len(self.seen),
+            **audit(read_record(self.folder), epochs, ledger),
+        }
+
+
+def audit(record, epochs, ledger):
+    fetched, steps_of = {}, {}
+    for event in record:
+        if event["did"] == "rewind":
+            fetched = {step: groups for step, groups in fetched.items() if step < event["step"]}
+        else:
+            assert fetched.setdefault(event["step"], event["groups"]) == event["groups"], "a batch changed"
+            for group in event["groups"]:
+                assert steps_of.setdefault(group[0], (event["step"], group)) == (event["step"], group), (
+                    "a group repeated"
+                )
+    trained = Counter((epoch, row) for batch in history(record) for _, epoch, row, _ in batch)
+    assert trained == Counter((epoch, row) for epoch in range(epochs) for row in range(ROWS) if row % 3)
+    assert (ledger["delivered"], ledger["rejected"], ledger["failed"]) == (trained.total(), epochs * ROWS // 3, 0)
+    assert ledger["issued"] == epochs * ROWS + ledger["discarded"]
+    return {"steps": len(history(record)), "rewinds": sum(e["did"] == "rewind" for e in record), "ledger": ledger}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    flags, scratch = parser.parse_args(), Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"Logs and the record are in {scratch}")
+    print(json.dumps(Chaos(scratch, tiny.save_model(scratch / "model", 0), flags.seed).run(flags.kills)))

@@ -1,0 +1,77 @@
+"""The trainer that the chaos test kills. Its record is its checkpoint, and the test's view from the outside."""
+
+import hashlib
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import rollout_service
+from tests.support.fake_engine import marked_checkpoint
+
+MAX_STALENESS = 2
+
+
+def read_record(folder):
+    path = folder / "record.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def history(record):
+    """The batches that the trainer's present weights were trained on."""
+    trained = []
+    for event in record:
+        if event["did"] != "fetch":
+            trained[event["step"] :] = [event["groups"]] * (event["did"] == "train")
+    return trained
+
+
+def main(folder, url, model, seed):
+    def note(did, step, groups=None):
+        with (folder / "record.jsonl").open("a") as file:
+            file.write(json.dumps({"did": did, "step": step, "groups": groups}) + "\n")
+
+    def weights(version):
+        """Named for the rewinds so far, so that tokens of an abandoned line of weights would show."""
+        rewinds = sum(event["did"] == "rewind" for event in record)
+        path = folder / f"weights-{rewinds}-{version}"
+        if not path.exists():
+            marked_checkpoint(model, folder / "draft", 10_000 * rewinds + version).rename(path)
+        return path
+
+    pick, record = random.Random(seed), read_record(folder)
+    step = len(history(record))
+    with rollout_service.connect(url, reconnect_seconds=300) as client:
+        if record and (record[-1]["did"] == "rewind" or pick.random() < 0.4):
+            step = max(step - pick.randrange(4), 0)
+            note("rewind", step)
+            record = read_record(folder)
+            client.rewind(step, weights(step))
+        elif step:
+            client.update_weights(weights(step), version=step)
+        line = 10_000 * sum(event["did"] == "rewind" for event in record)
+        while True:
+            try:
+                batch = client.batch(step)
+            except rollout_service.PromptsExhausted:
+                return
+            for sample in batch.samples:
+                assert np.array_equal(sample.logprobs, -(line + sample.versions + 0.5)), "wrong weights"
+                assert step - MAX_STALENESS <= sample.versions.min() <= sample.versions.max() <= step, "too stale"
+            groups = [[group.group_id, group.epoch, group.metadata["row"], digest(group)] for group in batch.groups]
+            note("fetch", step, groups)
+            time.sleep(pick.uniform(0, 0.2))
+            note("train", step, groups)
+            step += 1
+            client.update_weights(weights(step), version=step)
+
+
+def digest(group):
+    return hashlib.sha256(b"".join(sample.response_ids.tobytes() for sample in group.samples)).hexdigest()[:12]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]))
