@@ -3,9 +3,9 @@ BIN := .venv/bin
 SGLANG_VERSION ?= 1.0.1
 SGLANG_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service/sglang-$(SGLANG_VERSION)
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
-KILLS ?= 16
+KILLS ?= 200
 
-.PHONY: install demo demo-sglang train lint test test-slow test-sglang chaos sglang-cpu
+.PHONY: install demo demo-sglang train lint test test-slow test-sglang chaos bench-memory sglang-cpu
 
 install: .venv/installed
 
@@ -42,3 +42,6 @@ test-sglang: install sglang-cpu
 
 chaos: install
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)
+
+bench-memory: install
+	$(BIN)/python -m tests.bench.memory $(ARGS)

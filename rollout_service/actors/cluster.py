@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -18,7 +19,7 @@ from rollout_service.actors.queue import Queue
 from rollout_service.actors.worker import Worker
 from rollout_service.config.schema import EngineConfig
 from rollout_service.errors import EngineFailed, ServiceUnavailable, describe
-from rollout_service.processes import ray_environment
+from rollout_service.processes import lifeline, ray_environment
 
 CONCURRENT_CALLS = 100_000  # at Ray's default of 1,000, control calls would queue behind trainers that wait
 
@@ -31,17 +32,28 @@ def connected_ray() -> Iterator[dict[str, str]]:
             if ray_environment.has_cluster():
                 ray.init(logging_level=logging.WARNING)
             else:
-                # Ray's sockets live here, and their paths may have 107 bytes.
-                short = None if len(tempfile.gettempdir()) < 20 else "/tmp"
-                folder = stack.enter_context(
-                    tempfile.TemporaryDirectory("", "rollout-", short, ignore_cleanup_errors=True)
-                )
-                stack.callback(ray.shutdown)
-                with ray_environment.private_home(Path(folder)):
-                    ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
+                _start_private_ray(stack)
         except Exception as error:
             raise ServiceUnavailable(f"Ray did not start: {describe(error)}") from None
         yield {} if ray_environment.has_cluster() else {"HOME": os.environ["HOME"]}
+
+
+def _start_private_ray(stack: contextlib.ExitStack) -> None:
+    short = None if len(tempfile.gettempdir()) < 20 else "/tmp"  # the path of a socket may have 107 bytes
+    folder = stack.enter_context(tempfile.TemporaryDirectory("", "rollout-", short, ignore_cleanup_errors=True))
+    stack.callback(ray.shutdown)
+    with ray_environment.private_home(Path(folder)):
+        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
+    # The rest of Ray dies with this process, but its agents would take a minute to notice.
+    agents = [child.pid for child in psutil.Process().children(recursive=True) if _is_agent(child)]
+    stack.callback(lifeline.kill, lifeline.clean_up_after_us(agents, folder))
+
+
+def _is_agent(process: psutil.Process) -> bool:
+    try:
+        return any(word.endswith(("Agent", "/agent.py", "/agent/main.py")) for word in process.cmdline()[:3])
+    except psutil.Error:
+        return False
 
 
 def gpus_for_each(config: EngineConfig) -> float:

@@ -79,7 +79,7 @@ class PromptsConfig(Section):
     split: Literal["train", "test"] | None = None
     name: str | None = None
     prompt_field: str = "prompt"
-    answer_field: str = "answer"
+    answer_field: str | None = None
     template: str | None = None
     system_prompt: str | None = None
     assistant_prefix: str | None = None

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -39,7 +40,8 @@ class ServerProcess:
         self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self._log = log
         command = command_line(config, model, gpus, port)
-        environment = _environment(config, command[0], gpus, self.keys)
+        self._meeting = Path(tempfile.gettempdir(), f"rollout-engine-{secrets.token_hex(8)}")
+        environment = _environment(config, command[0], gpus, self.keys, self._meeting)
         self._process = lifeline.spawn(command, environment, subprocess.PIPE, subprocess.STDOUT)
         self._logging = threading.Thread(target=self._copy_output, daemon=True)
         self._logging.start()
@@ -56,6 +58,7 @@ class ServerProcess:
 
     def kill(self) -> None:
         lifeline.kill(self._process)
+        self._meeting.unlink(missing_ok=True)
 
     def _copy_output(self) -> None:
         assert self._process.stdout
@@ -94,7 +97,7 @@ def _flag(name: str, value: object) -> list[str]:
     return [f"--{name}", *map(str, values)]
 
 
-def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys) -> dict[str, str]:
+def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys, meeting: Path) -> dict[str, str]:
     environment = dict(os.environ)
     environment.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # it would take the temperature out of the log-probs
     environment.pop("SGLANG_API_KEY", None)
@@ -107,6 +110,8 @@ def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys) -> 
         environment["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // 2 // config.replicas, 1))
         environment["TORCHDYNAMO_DISABLE"] = "1"
         environment.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+        # With a file to meet in, torch opens no port on the machine's other addresses.
+        environment.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{meeting}")
     return environment
 
 

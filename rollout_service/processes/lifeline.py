@@ -29,6 +29,14 @@ def spawn(
     )
 
 
+def clean_up_after_us(pids: Sequence[int], folder: str) -> subprocess.Popen[bytes]:
+    """For what cannot be started through `spawn`: if this process dies, these are killed and the folder removed."""
+    script = 'read _; folder=$1; shift; kill -9 "$@" 2>/dev/null; sleep 2; rm -rf "$folder"'
+    command = ["/bin/sh", "-c", script, "rollout-service-lifeline", folder, *map(str, pids)]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
 def kill(process: subprocess.Popen[bytes]) -> None:
     assert process.stdin
     if not process.stdin.closed:  # until then the watcher keeps the group's id from being reused

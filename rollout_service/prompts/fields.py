@@ -18,8 +18,16 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\\[A-Za-z]+\{(?!prompt\})(?!\{)|\{([A-Za-z
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
+_ABSENT: Any = object()
+_USUAL_ANSWER_FIELDS = ("answer", "reward_model.ground_truth", "label")  # ours, verl's and slime's
+
+
 class BadRow(Exception):
     pass
+
+
+class BlankRow(BadRow):
+    """Real sets have a few. They are skipped and named, where a missing field is a mistake in the config."""
 
 
 @functools.lru_cache(4096)
@@ -42,16 +50,25 @@ def to_row(record: Any, config: PromptsConfig, needs_answer: bool) -> Row:
         record = {key_column(config): record}
     if not isinstance(record, dict):
         raise BadRow(f"expected an object with a field {config.prompt_field!r}, not {shorten(repr(record), 40)}")
-    answer = _as_text(_find(record, config.answer_field))
-    if answer in (None, "") and needs_answer:
-        raise BadRow(_lacks(record, config.answer_field, "answer_field"))
     prompt = _prompt(record, config)
-    used = (_key_in(record, config.prompt_field), _key_in(record, config.answer_field))
+    answer_field, answer = _answer(record, config, needs_answer)
+    used = (_key_in(record, config.prompt_field), _key_in(record, answer_field))
     metadata = {key: value for key, value in record.items() if key not in used}
     if isinstance(nested := _parsed(metadata.get("metadata")), dict):
         del metadata["metadata"]
         metadata |= nested
     return Row(prompt, answer, metadata)
+
+
+def _answer(record: dict[str, Any], config: PromptsConfig, needed: bool) -> tuple[str, Any]:
+    for field in (config.answer_field,) if config.answer_field else _USUAL_ANSWER_FIELDS:
+        if (answer := _as_text(_find(record, field))) is not _ABSENT:
+            if needed and answer in (None, "", []):
+                raise BlankRow(f"its field {field!r} is empty")
+            return field, answer
+    if needed or config.answer_field:
+        raise _lacks(record, config.answer_field or "answer", "answer_field")
+    return "answer", None
 
 
 def _prompt(record: dict[str, Any], config: PromptsConfig) -> str | list[Message]:
@@ -61,8 +78,10 @@ def _prompt(record: dict[str, Any], config: PromptsConfig) -> str | list[Message
     prompt = _as_text(_find(record, config.prompt_field))
     if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt):
         prompt = _messages_in(prompt)
+    if prompt is _ABSENT:
+        raise _lacks(record, config.prompt_field, "prompt_field")
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise BadRow(_lacks(record, config.prompt_field, "prompt_field"))
+        raise BlankRow(f"its field {config.prompt_field!r} is empty")
     if isinstance(prompt, str):
         return _fill(template, record, prompt) if template else prompt
     if not isinstance(prompt, list):
@@ -99,9 +118,9 @@ def _fill(template: str, record: dict[str, Any], prompt: str) -> str:
         if not match[1]:
             return match[0][0] if match[0] in ("{{", "}}") and "{{" in template else match[0]
         value = prompt if match[1] == "prompt" else _as_text(_find(record, match[1]))
-        if value is None:
-            raise BadRow(_lacks(record, match[1], "template"))
-        return str(value)
+        if value is _ABSENT:
+            raise _lacks(record, match[1], "template")
+        return "" if value is None else str(value)
 
     return _PLACEHOLDER.sub(replacement, template)
 
@@ -109,15 +128,15 @@ def _fill(template: str, record: dict[str, Any], prompt: str) -> str:
 def _find(record: Any, field: str) -> Any:
     if isinstance(record, list):
         head, _, rest = field.partition(".")
-        item = record[int(head)] if head.isdecimal() and int(head) < len(record) else None
+        item = record[int(head)] if head.isdecimal() and int(head) < len(record) else _ABSENT
         return _find(_parsed(item), rest) if rest else item
     if not isinstance(record, dict):
-        return None
+        return None if record is None else _ABSENT
     if (key := _key_in(record, field)) is not None:
         return record[key]
     head, _, rest = field.partition(".")
     key = _key_in(record, head) if rest else None
-    return None if key is None else _find(_parsed(record[key]), rest)
+    return _ABSENT if key is None else _find(_parsed(record[key]), rest)
 
 
 def _key_in(record: dict[str, Any], field: str) -> str | None:
@@ -146,7 +165,5 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | decimal.Decimal) and not isinstance(value, bool) else value
 
 
-def _lacks(record: dict[str, Any], field: str, setting: str) -> str:
-    if _key_in(record, field) is not None:
-        return f"the field {field!r} is empty"
-    return f"there is no field {field!r}, only {shorten(', '.join(map(repr, record)), 200)}. Check {setting}"
+def _lacks(record: dict[str, Any], field: str, setting: str) -> BadRow:
+    return BadRow(f"there is no field {field!r}, only {shorten(', '.join(map(repr, record)), 200)}. Check {setting}")

@@ -65,6 +65,8 @@ class PromptSet:
         )
 
     def fault_of(self, row: int) -> str | None:
+        if row in self.table.blanks:
+            return self.table.blanks[row]
         try:
             ids = self.ids(row)
         except Exception as error:  # chat templates are programs, and raise what they like

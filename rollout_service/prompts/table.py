@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError
 from rollout_service.prompts import files, tasks
-from rollout_service.prompts.fields import BadRow, key_column, to_row
+from rollout_service.prompts.fields import BadRow, BlankRow, key_column, to_row
 from rollout_service.wire import Row
 
 MAX_NESTING = 64
@@ -28,6 +28,7 @@ class Table:
     data: NDArray[np.uint8]
     offsets: NDArray[np.int64]
     duplicates: int
+    blanks: dict[int, str]  # rows that have no content, and why
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -48,22 +49,24 @@ class Table:
 
 def load_table(sources: Sequence[PromptsConfig], needs_answer: bool) -> Table:
     data, offsets, hashes, starts = bytearray(), array.array("q", [0]), array.array("q"), []
+    blanks = {}
     for source in sources:
-        starts.append(len(hashes))
+        starts.append(len(offsets) - 1)
         records = files.read_records(source.path, key_column(source)) if source.path else tasks.generate(source)
-        needed = needs_answer or source.answer_field != "answer"
         for where, record in itertools.islice(records, source.limit):
             try:
-                row = to_row(record, source, needed)
+                row = to_row(record, source, needs_answer)
                 data += _encode(row)
+                hashes.append(hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)))
+            except BlankRow as blank:
+                blanks[len(offsets) - 1] = f"{blank} ({where})"
             except BadRow as error:
                 raise ConfigError(f"{source.path or source.task}, {where}: {error}.") from None
             offsets.append(len(data))
-            hashes.append(hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)))
-        if len(hashes) == starts[-1]:
+        if len(offsets) - 1 == starts[-1]:
             raise ConfigError(f"{source.path}: has no prompts.")
     duplicates = len(hashes) - len(np.unique(hashes))
-    return Table(sources, starts, np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64), duplicates)
+    return Table(sources, starts, np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64), duplicates, blanks)
 
 
 def _encode(row: Row) -> bytes:

@@ -13,7 +13,7 @@ def generate(config: PromptsConfig) -> Iterator[tuple[str, dict[str, str]]]:
     problems = _arithmetic() if config.task == "arithmetic" else _letter_counting()
     chosen = (problem for problem in problems if (derive(problem[0]) % 5 == 0) == (config.split == "test"))
     for number, (_, question, answer) in enumerate(chosen, 1):
-        yield f"row {number}", {config.prompt_field: question, config.answer_field: str(answer)}
+        yield f"row {number}", {config.prompt_field: question, config.answer_field or "answer": str(answer)}
 
 
 def _arithmetic() -> Iterator[_Problem]:

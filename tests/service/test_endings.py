@@ -96,7 +96,7 @@ def test_health_follows_progress_and_a_stall_raises(service_of, fake):
             fake.fault = "empty"
             client.ack(3)
             eventually(lambda: service.health()["status"] == "degraded")
-            with pytest.raises(RolloutStalled, match="engine 0 .*makes no tokens"):
+            with pytest.raises(RolloutStalled, match=r"engine 0 .*makes no tokens"):
                 client.batch(7)
         assert service.process.wait(60) == 1
 

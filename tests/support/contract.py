@@ -37,7 +37,7 @@ class Rig:
         await self.updates.load(Weights(self.version, 0, "folder", str(folder), checks.fingerprint(str(folder))))
 
     async def interrupted(self, interruption, **sampling):
-        """Long samples, with `interruption` in their midst. How long a sample takes is not ours to know, so it retries."""
+        """Long samples with `interruption` in their midst. Engines differ in speed, so it tries several delays."""
         for delay in (0.05, 0.2, 0.02, 0.5, 0.1, 1):
             samples = asyncio.gather(*(self.sample(seed, max_new_tokens=300, **sampling) for seed in range(4)))
             await asyncio.sleep(delay)
@@ -89,8 +89,9 @@ class EngineContract:
         assert (response.finish_reason, len(response.ids), response.text) == ("stop", 1, "")
 
     async def test_a_stop_string_ends_the_sample(self, rig):
-        response = await rig.sample(stop=[" w"], max_new_tokens=50)
-        assert (response.finish_reason, len(response.text.split())) == ("stop", 1)
+        response = await rig.sample(stop=["33"], max_new_tokens=500)
+        assert (response.finish_reason, "33" in response.text) == ("stop", False)
+        assert ["33" in WORDS[token] for token in response.ids] == [False] * (len(response.ids) - 1) + [True]
 
     async def test_a_prompt_beyond_the_context_is_refused(self, rig):
         with pytest.raises(Refusal):

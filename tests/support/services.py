@@ -92,9 +92,10 @@ class Service:
     def __enter__(self):
         return self if self.process else self.start()
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         self.stop()
-        print(self.output[-4000:])
+        if failure:
+            print(self.output[-4000:])
 
     @property
     def output(self):

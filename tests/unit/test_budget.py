@@ -95,7 +95,7 @@ def test_a_resume_resets_it():
 @pytest.mark.parametrize("policy", ["raise", "fill"])
 def test_errors_on_every_row_end_the_run_with_the_first_cause(rows, policy):
     world = World(budgeted(10**6, policy), rows, reward=lambda *_: "error")
-    with pytest.raises(ResubmissionBudgetExceeded, match="The first cause: .*raised KeyError"):
+    with pytest.raises(ResubmissionBudgetExceeded, match=r"The first cause: .*raised KeyError"):
         world.batch(0)
 
 

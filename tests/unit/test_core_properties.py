@@ -1,4 +1,4 @@
-"""Random runs with random faults: promises 1 (never hangs), 2 (never loses or repeats), 4 (staleness) and 5 (no bias)."""
+"""Random runs with random faults never hang, lose, repeat, exceed the staleness bound, or favour fast groups."""
 
 import math
 import random
@@ -98,7 +98,8 @@ def test_random_runs_keep_the_promises(seed):
     except ResubmissionBudgetExceeded:
         assert not world.running
     except RolloutError as error:
-        assert "could be scored" in str(error) or "set aside" in str(error)
+        if "could be scored" not in str(error) and "set aside" not in str(error):
+            raise
 
     assert world.journal == world.run.ledger
     check_every_ticket_has_one_fate(world)

@@ -72,5 +72,5 @@ def test_shards_have_equal_counts_and_spare_the_rank_with_a_long_sample():
 
 def test_sizes_that_do_not_divide_are_refused_with_some_that_do():
     check_divisible(6, 2, 4)
-    with pytest.raises(InvalidRequest, match="world_size 3 or 6, or batch.groups 4 or 8"):
+    with pytest.raises(InvalidRequest, match=r"world_size 3 or 6, or batch.groups 4 or 8"):
         check_divisible(6, 3, 4)

@@ -70,7 +70,6 @@ BROKEN = {
         "line 1: .*only 'question', 'answer'. Check prompt_field",
     ),
     "no-answer.jsonl": (JSONL + '{"prompt": "x"}', "line 4: there is no field 'answer'"),
-    "blank.jsonl": (JSONL + '{"prompt": " ", "answer": 1}', "line 4: the field 'prompt' is empty"),
     "ambiguous.jsonl": ('{"Prompt": "a", "PROMPT": "b", "answer": 1}', "both 'Prompt' and 'PROMPT'"),
     "latin.csv": (CSV.encode("cp1252"), "line 2: not Unicode text"),
     "unquoted.csv": (CSV.replace('"', ""), "line 2: has 3 cells where the header has 2"),
@@ -99,6 +98,7 @@ def test_verls_schema(read, tmp_path):
     record = {"prompt": MESSAGES, "data_source": "gsm", "reward_model": {"ground_truth": "18"}}
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "verl.parquet")
     [row] = read("verl.parquet", answer_field="reward_model.ground_truth")
+    assert read("verl.parquet") == [row]
     assert (row.prompt, row.answer, row.metadata["data_source"]) == (MESSAGES, "18", "gsm")
 
 
@@ -134,6 +134,12 @@ def test_plain_lines(read):
 def test_templates(read, template, expected):
     record = {"prompt": "Q {x}", "answer": 5, "info": {"unit": "cm"}}
     assert read("t.jsonl", json.dumps(record), template=template)[0].prompt == expected
+
+
+def test_blank_rows_are_named_and_do_not_refuse_the_file(tmp_path):
+    (tmp_path / "gaps.csv").write_text(CSV + "No answer,\n,5\n")
+    table = load_table([PromptsConfig(path=tmp_path / "gaps.csv")], True)
+    assert table.blanks == {3: "its field 'answer' is empty (line 5)", 4: "its field 'prompt' is empty (line 6)"}
 
 
 def test_duplicates_are_counted_and_kept(tmp_path):

@@ -44,7 +44,7 @@ def test_a_prompt_that_only_the_template_makes_too_long_is_skipped_and_named(pro
 
 
 def test_an_id_outside_the_models_vocabulary_is_never_sent(prompts_of):
-    with pytest.raises(ConfigError, match="none of the 1 can be used.*outside the model's vocabulary"):
+    with pytest.raises(ConfigError, match=r"none of the 1 can be used.*outside the model's vocabulary"):
         prompts_of("beyond").first_usable()
 
 
