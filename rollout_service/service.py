@@ -104,10 +104,9 @@ class Service:
         gateway, began, seconds = self._gateway, time.monotonic(), self._config.http.linger_seconds
         gateway.failure = gateway.failure or failure
         while True:
-            until = began + seconds
-            if gateway.trainer_seen_at and gateway.failure and not gateway.trainer_knows_the_end and seconds:
-                until = max(until, gateway.trainer_seen_at + seconds + 2 * gateway.longest_trainer_step)
-            if time.monotonic() >= until:
+            unaware = gateway.failure and not gateway.trainer_knows_the_end and seconds
+            expected_back = (gateway.trainer_seen_at or 0) + (2 * gateway.longest_trainer_step if unaware else 0)
+            if time.monotonic() >= max(began, expected_back) + seconds:
                 return
             time.sleep(0.1)
 

@@ -53,6 +53,7 @@ class Assembler:
 
     async def snapshot(self) -> Snapshot:
         """All that it tells of is durable, unless it tells of a failure."""
+        await self._drain()
         snapshot = self._run.snapshot(len(self._sets[None].skipped))
         await self._journal.flush()
         if isinstance(self._journal.error, ActorLost):

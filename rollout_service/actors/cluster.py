@@ -66,7 +66,7 @@ def gpus_for_each(config: EngineConfig) -> float:
     deadline = time.monotonic() + (config.start_seconds if ray_environment.has_cluster() else 0)
     while gpus:
         nodes = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
-        if sum(count // gpus for count in nodes) >= config.replicas:
+        if sum(int(count / gpus + 1e-9) for count in nodes) >= config.replicas:
             break
         if time.monotonic() > deadline:
             raise EngineFailed(

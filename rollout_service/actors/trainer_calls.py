@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollout_service.actors.transfer import Membership, Transfer
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.config.schema import Config
@@ -56,7 +58,11 @@ class TrainerCalls:
 
     def begin_transfer(self, command: commands.Transfer) -> None:
         engines = self._run.fleet.engines
-        members = {self._links[index]: info for index in command.engines if (info := engines[index].info)}
+        members = {
+            self._links[index]: replace(info, holds=engines[index].holds)
+            for index in command.engines
+            if (info := engines[index].info)
+        }
         transfer = self._transfers[command.weights.fingerprint][0]
         self._membership = transfer.begin(members, command.weights, self._membership)
 

@@ -47,10 +47,13 @@ class WorkerLink:
 
     async def set_pause(self, mode: PauseMode | None) -> None:
         holds, refusal = await self.operate("set_pause", mode)
-        if refusal:
-            self._worker.give_up.remote(self.session, refusal)
-            raise EngineUnusable(f"it cannot be paused or resumed: {refusal}")
-        self.finish(holds, None)
+        if not refusal:
+            self.finish(holds, None)
+        elif mode:
+            self._run.pause_refused(self.index, refusal, holds, time.monotonic())
+            self._changed()
+        else:
+            self.give_up(f"it cannot resume: {refusal}")
 
     async def operate(self, operation: str, *args: object) -> tuple[Weights | None, str | None]:
         holds, refusal = await result_of(self._worker.operate.remote(self.session, operation, *args))
@@ -68,7 +71,8 @@ class WorkerLink:
         self._lost(ActorLost(cause))
 
     async def _serve(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
-        info = await self._answer(self._worker.connect.remote(self.session, queue), seconds + SILENCE_SECONDS)
+        connect = self._worker.connect.options(max_task_retries=-1)  # which waits while Ray restarts the actor
+        info = await self._answer(connect.remote(self.session, queue), seconds + SILENCE_SECONDS)
         connected(info)
         self._run.fleet.connected(self.index, info, time.monotonic())
         self._tasks.start(self._deliver())

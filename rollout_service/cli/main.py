@@ -1,7 +1,9 @@
 """Arguments and exit codes. Each command is imported when it runs, since they need very different libraries."""
 
 import argparse
+import io
 import logging
+import sys
 from pathlib import Path
 
 from rollout_service.cli.terminal import show_error
@@ -16,6 +18,8 @@ def main() -> int:
     arguments, rest = parser.parse_known_args()
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]}. Settings are given as key=value, as in batch.groups=4")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     logging.basicConfig(format="%(message)s")
     try:
         return _dispatch(arguments, [*arguments.overrides, *rest])

@@ -1,10 +1,12 @@
 """HTTP to the service. Every request is short and safe to repeat, so the link can ride out a restart."""
 
+import contextlib
 import functools
 import http.client
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlencode, urlsplit
@@ -12,11 +14,19 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from rollout_service import wire
-from rollout_service.errors import InvalidRequest, RolloutError, ServiceUnavailable, describe
+from rollout_service.errors import (
+    InvalidRequest,
+    PromptsExhausted,
+    RolloutError,
+    ServiceUnavailable,
+    describe,
+    error_named,
+)
 from rollout_service.protocol import Call, Page, PageQuery, Problem
 
 T = TypeVar("T")
 SOCKET_SECONDS = 30
+WATCH_SECONDS = 3
 
 
 class _ThisThread(threading.local):
@@ -42,7 +52,30 @@ class Link:
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         self.check_alive: Callable[[], None] = lambda: None  # for a service that this process started
         self.local_address = "127.0.0.1"
-        self.closed = False
+        self.closed = self._knows_ending = False
+        self._ending: RolloutError | None = None
+
+    def watch_for_the_end(self) -> None:
+        """A run can end, and its process exit, within one training step. The trainer should still learn why."""
+        threading.Thread(target=_watch, args=(weakref.ref(self),), name="rollout-service", daemon=True).start()
+
+    def look_for_the_end(self) -> None:
+        with contextlib.suppress(OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+            health = msgspec.json.decode(self._exchange("/health", None, SOCKET_SECONDS)[1])
+            if health["activity"] == "failed":
+                self._ending = error_named(health["error"], health["cause"].removeprefix(f"{health['error']}: "))
+            elif health["activity"] == "finished" and not health["groups"]["queued"]:
+                self._ending = PromptsExhausted(
+                    f"The run has ended: its last batch was step {health['next_step'] - 1}."
+                )
+            else:
+                self._ending, self._knows_ending = None, False
+
+    def _raise_missed_ending(self) -> None:
+        """Only once: a trainer that calls again is waiting for the service to be run again."""
+        if self._ending and not self._knows_ending:
+            self._knows_ending = True
+            raise self._ending from None
 
     def get(self, route: str, kind: type[T], deadline: float | None = None) -> T:
         return msgspec.json.decode(self._request(route, None, deadline), type=kind)
@@ -65,6 +98,8 @@ class Link:
                 status, reply = self._exchange(route, body, min(max(give_up_at - time.monotonic(), 5), SOCKET_SECONDS))
             except (OSError, http.client.HTTPException) as error:
                 self.check_alive()
+                if not isinstance(error, TimeoutError):
+                    self._raise_missed_ending()
                 cause = describe(error)
             else:
                 if status == 200:
@@ -77,6 +112,7 @@ class Link:
                     give_up_at = math.inf if deadline is None else deadline
                     heard_at = time.monotonic()
                 elif status not in (502, 503, 504):  # those come from a proxy whose service is restarting
+                    self._knows_ending = self._knows_ending or status in (404, 500)
                     raise problem
                 cause = str(problem)
             if time.monotonic() >= give_up_at:
@@ -92,6 +128,13 @@ class Link:
             return response.status, response.read()
         finally:
             connection.close()
+
+
+def _watch(reference: "weakref.ref[Link]") -> None:
+    while (link := reference()) and not link.closed:
+        link.look_for_the_end()
+        del link
+        time.sleep(WATCH_SECONDS)
 
 
 def _problem_in(status: int, reply: bytes) -> RolloutError:

@@ -28,6 +28,7 @@ def connect(url: str, timeout: float = 600, *, token: str | None = None, reconne
     """Waits up to `timeout` for the service to start. Later calls ride out `reconnect_seconds` of silence."""
     link = Link(url, token or protocol.token_from_environment(), reconnect_seconds)
     link.get("/v1/status", Status, time.monotonic() + timeout)
+    link.watch_for_the_end()
     return Client(link)
 
 

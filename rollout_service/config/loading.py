@@ -59,9 +59,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _override(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
-    if not equals or not key:
+    if not equals or not key[:1].isalpha():
         raise ConfigError(f"{override!r} is not an override. Write key=value, as in batch.groups=4.")
     value = parse(text, f"The override of {key}")
+    if "#" in text and text.lstrip()[:1] not in "\"'[{" and not isinstance(value, dict | list):
+        value = text  # a shell has no YAML comments, but a prompt may well say ####
     settings.update(_replaced(settings, key.replace("[", ".").replace("]", "").split("."), value, key))
 
 
@@ -142,5 +144,5 @@ def _with_absolute_paths(config: Config, folder: Path) -> Config:
     if os.path.isdir(find(config.model)):
         update["model"] = str(find(config.model))
     if config.run_dir:
-        update["run_dir"] = config.run_dir.expanduser().absolute()
+        update["run_dir"] = Path(os.path.expanduser(config.run_dir)).absolute()
     return config.model_copy(update=update)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections import Counter
 from typing import Any
 
 import yaml
@@ -38,32 +39,39 @@ for _kind, _pattern in _SCALARS.items():
 
 def parse(text: str, where: str) -> Any:
     try:
-        if "\t" in text:  # JSON may be indented with tabs, which YAML forbids
-            with contextlib.suppress(ValueError):
-                return json.loads(text)
+        if text.lstrip().startswith(("{", "[", '"')):  # YAML misreads JSON's tabs and surrogate pairs
+            with contextlib.suppress(json.JSONDecodeError):
+                return _checked(json.loads(text, object_pairs_hook=_without_repeats), where)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise ConfigError(f"{where}{line}: not valid YAML: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise ConfigError(f"{where}: not valid YAML: {error}") from None
     except RecursionError:
         raise ConfigError(f"{where}: nested too deeply to be a config.") from None
     if len(documents) > 1:
         raise ConfigError(f"{where}: holds {len(documents)} YAML documents, where one is expected.")
-    _limit_size(documents, where)
-    return documents[0] if documents else None
+    return _checked(documents[0] if documents else None, where)
 
 
-def _limit_size(value: object, where: str) -> None:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {twice[0]!r} appears twice")
+    return dict(pairs)
+
+
+def _checked(value: object, where: str) -> object:
     """Aliases can make a short file enormous, or endless."""
     pending = [value]
     for _ in range(MAX_VALUES):
         if not pending:
-            return
+            return value
         item = pending.pop()
+        if isinstance(item, str) and re.search("[\0\ud800-\udfff]", item):
+            raise ConfigError(f"{where}: {item[:40]!r} holds a NUL, or half of a Unicode surrogate pair.")
         pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
         if len(pending) > MAX_VALUES:
             break

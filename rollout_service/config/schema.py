@@ -89,7 +89,7 @@ class PromptsConfig(Section):
 
     @property
     def label(self) -> str:
-        return self.name or self.task or (self.path.name.split(".")[0] if self.path else "")
+        return self.name or self.task or (self.path.name.lstrip(".").split(".")[0] if self.path else "") or "prompts"
 
     @model_validator(mode="before")
     @classmethod
@@ -127,7 +127,7 @@ class SamplingConfig(Section):
 class FunctionConfig(Section):
     function: str
     args: dict[str, Any] = {}
-    timeout_seconds: Seconds = 60
+    timeout_seconds: Seconds | None = None
 
     @property
     def built_in(self) -> bool:

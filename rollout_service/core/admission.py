@@ -22,6 +22,7 @@ from rollout_service.core.ledger import (
     Discarded,
     DropOutcome,
     Dropped,
+    Issued,
     Ledger,
     Placed,
     Sealed,
@@ -51,7 +52,7 @@ class Admission:
         self.ledger, self.last_step = ledger, last_step
         self.deck = Deck(config, rows, ledger)
         self._forecast = Forecast(bool(config.filters))
-        self._failures = Failures(config.budget.max_failures_in_a_row)
+        self._failures = Failures(config.budget.max_failures_in_a_row, len(rows))
         self._reasons = set(ledger.counts.get("rejected", ()))
         self.recent: deque[bool] = deque(maxlen=RECENT_GROUPS)
         self.error: RolloutError | None = None
@@ -100,8 +101,14 @@ class Admission:
         return bool(self._open) or (self._wants_more() and self.deck.peek() is not None)
 
     def admit(self) -> Work | None:
-        if not self._wants_more() or (entry := self.deck.peek()) is None:
-            return None
+        while self._wants_more() and (entry := self.deck.peek()):
+            work = self._issue(entry)
+            if self.deck.usable(work.row):
+                return work
+            self.failed(work, "refused", "it was to be issued again, but has since been skipped or set aside")
+        return None
+
+    def _issue(self, entry: Issued) -> Work:
         self.record(entry)
         size, weights = self._config.batch.group_size, self.ledger.weights
         sample_seeds = [seeds.sample_seed(self._seed_base, entry.group_id * size + index) for index in range(size)]
@@ -137,6 +144,7 @@ class Admission:
         )
         self._forecast.learn(work, reason is None)
         self._failures.succeeded(work.row)
+        self.deck.restore(work.row)
         self.recent.append(reason is None)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 

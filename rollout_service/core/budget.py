@@ -7,6 +7,7 @@ outcome depends on the verdicts and their order of admission, never on which cam
 
 from collections import Counter, deque
 
+from rollout_service.core.failures import ENGINE_REASONS
 from rollout_service.core.work import Candidate, Fate
 
 
@@ -74,7 +75,7 @@ class Budget:
             candidate.fate = Fate.ACCEPTED
         if candidate.fate is Fate.ACCEPTED:
             self.accepted += 1
-        elif not filling:
+        elif not filling and not (candidate.fate is Fate.FAILED and candidate.reason in ENGINE_REASONS):
             self._charged += 1
             reason = "errored" if candidate.fate is Fate.FAILED else candidate.reason
             self.charges[reason] += 1

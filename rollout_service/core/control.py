@@ -88,6 +88,12 @@ class Control:
             self._evaluations.start_due(weights, previous)
         self._end(weights.lineage)
 
+    def pause_refused(self, message: str) -> None:
+        if self._pending and self._pending[0].begun and isinstance(self._pending[0].call, Pause):
+            self._end(RolloutError(message))
+        self._fleet.pause = None
+        self._admission.record(Paused(None))
+
     def _end(self, result: object) -> None:
         self._emit(Reply(self._pending.popleft().call.id, result))
 

@@ -32,6 +32,14 @@ class Deck:
     def row_of(self, ticket: int) -> int:
         return ticket % len(self._rows)
 
+    def usable(self, row: int) -> bool:
+        return row not in self.set_aside and self._rows.length(row) is not None
+
+    def restore(self, row: int) -> None:
+        """A row's quick failures may come in before its first slow success."""
+        if self.set_aside.pop(row, None) is not None and self.barren:
+            self.barren, self._cursor = False, self._ledger.cursor
+
     def peek(self) -> Issued | None:
         """The entry that would issue the next prompt, or None if there is none."""
         ledger = self._ledger
@@ -42,8 +50,7 @@ class Deck:
             if self.barren or (self._end is not None and self._cursor >= self._end):
                 return None
             ticket = self._ticket_at(self._cursor)
-            row = self.row_of(ticket)
-            if row not in self.set_aside and self._rows.length(row) is not None:
+            if self.usable(self.row_of(ticket)):
                 return Issued(ledger.issued, ticket, self._cursor + 1)
             self._cursor += 1
         self.barren = True

@@ -1,8 +1,8 @@
 """Which engine makes which sample, and what happens to a sample when its engine fails.
 
 A group stays on one engine, for its prefix cache. When an engine crashes, any of its samples may be the cause,
-so one that has seen two faults becomes a suspect. Suspects run one group at a time, and only faults during
-that trial count against them: a poisonous row is found without failing its neighbours.
+so one that has seen two faults becomes a suspect. Suspects are tried together, and a trial that meets a fault
+is halved. Only faults in a trial of its own count against a group, so a poisonous row fails alone.
 """
 
 import heapq
@@ -23,6 +23,7 @@ class _Attempt:
     index: int
     faults: int = 0
     engine: int = -1
+    trial: list[Work] | None = None
 
 
 @dataclass(slots=True)
@@ -44,8 +45,14 @@ class Dispatcher:
         self._lightest: list[tuple[float, int]] = []  # a heap, with outdated entries left in
         self._attempts: dict[int, _Attempt] = {}
         self._waiting: deque[_Attempt] = deque()
-        self._suspects: dict[Work, list[_Attempt]] = {}  # the first is on trial
+        self._suspects: dict[Work, list[_Attempt]] = {}
+        self._trials: deque[list[Work]] = deque()  # the first is running
         self._requests = 0
+
+    @property
+    def narrowing_down(self) -> bool:
+        """Whether a fault now would bring the search for a poisonous row a step closer."""
+        return bool(self._trials) and len(self._trials[0]) > 1 and any(work.requests for work in self._trials[0])
 
     def generating(self, engine: int) -> int:
         return len(self._lanes[engine].generating)
@@ -59,7 +66,7 @@ class Dispatcher:
 
     def fill(self, next_work: Callable[[], Work | None]) -> None:
         """Start samples while an engine has room, asking for another group only when none is waiting."""
-        self._try_suspect()
+        self._try_suspects()
         while (engine := self._pick()) is not None and self._lanes[engine].fullness < 1:
             if self._waiting:
                 self._start_waiting(engine)
@@ -90,8 +97,8 @@ class Dispatcher:
         """Run the sample again. Returns its group if that has had too many faults."""
         if not (attempt := self._release(request)):
             return None
-        if attempt.faults < FAULTS_BEFORE_TRIAL or attempt.work is next(iter(self._suspects), None):
-            attempt.faults += fault
+        if fault:
+            self._blame(attempt)
         if attempt.faults < FAULTS_BEFORE_TRIAL:
             self._waiting.appendleft(attempt)
         else:
@@ -114,11 +121,25 @@ class Dispatcher:
             self._emit(Send(self._attempts[request].engine, Abort(request)))
             self._release(request)
 
-    def _try_suspect(self) -> None:
-        attempts = next(iter(self._suspects.values()), None)
-        if attempts and (engine := self._pick(avoid=attempts[0].engine)) is not None:
-            self._start(attempts, engine)
-            attempts.clear()
+    def _try_suspects(self) -> None:
+        while self._trials and not any(work in self._suspects for work in self._trials[0]):
+            self._trials.popleft()
+        if self._suspects and not self._trials:
+            self._trials.append(list(self._suspects))
+        for work in self._trials[0] if self._trials else ():
+            attempts = self._suspects.get(work)
+            if attempts and (engine := self._pick(avoid=attempts[0].engine)) is not None:
+                for attempt in attempts:
+                    attempt.trial = self._trials[0]
+                self._start(attempts, engine)
+                attempts.clear()
+
+    def _blame(self, attempt: _Attempt) -> None:
+        if attempt.trial is None or len(attempt.trial) == 1:
+            attempt.faults += 1
+        elif self._trials and attempt.trial is self._trials[0]:
+            trial = self._trials.popleft()
+            self._trials.extendleft([trial[len(trial) // 2 :], trial[: len(trial) // 2]])
 
     def _start_waiting(self, engine: int) -> None:
         first = self._waiting.popleft()

@@ -138,7 +138,7 @@ class Fleet:
         engine.busy, engine.holds, engine.cause = None, holds, cause
         self.tick(now)
 
-    def down(self, index: int, cause: str, fatal: bool, now: float) -> None:
+    def down(self, index: int, cause: str, fatal: bool, now: float, counts: bool = True) -> None:
         engine, attached = self.engines[index], bool(self._config.urls)
         if self._update and getattr(engine.busy, "weights", None) == self._update.weights:
             self._strike(engine, 1, cause)
@@ -146,7 +146,7 @@ class Fleet:
             self._emit(Warn(f"Engine {index} is down: {cause}"))
         engine.first_cause = engine.first_cause if engine.failures else cause
         engine.info = engine.busy = engine.holds = engine.out_of_reach = None
-        engine.failures, engine.cause = engine.failures + 1, cause
+        engine.failures, engine.cause = max(engine.failures + counts, 1), cause
         restarts = self._config.max_restarts if engine.was_up else min(FIRST_START_TRIES - 1, self._config.max_restarts)
         engine.dead = fatal or (not attached and engine.failures > restarts)
         # Asking a server whether it is back costs nothing; starting one costs a lot.

@@ -102,7 +102,7 @@ class Run:
             self._admission.judged(work, reason)
 
     def engine_down(self, engine: int, cause: str, fatal: bool, now: float, its_fault: bool = True) -> None:
-        self.fleet.down(engine, cause, fatal, now)
+        self.fleet.down(engine, cause, fatal, now, counts=not (its_fault and self._dispatcher.narrowing_down))
         for work in self._dispatcher.evacuate(engine, its_fault):
             self._failed(work, "engine", f"engines keep going down while they run it: {cause}")
 
@@ -110,6 +110,10 @@ class Run:
         self.fleet.refused(engine, cause, holds, now)
         if holds != self.fleet.current:
             self._dispatcher.evacuate(engine, fault=False)
+
+    def pause_refused(self, engine: int, cause: str, holds: Weights | None, now: float) -> None:
+        self._control.pause_refused(f"Engine {engine} cannot be paused, so generation goes on: {cause}")
+        self.fleet.done(engine, holds, now)
 
     def tick(self, now: float) -> None:
         self.fleet.tick(now)

@@ -6,6 +6,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 import uuid
 from collections.abc import Awaitable
 from pathlib import Path
@@ -39,7 +40,8 @@ class Engine:
         self.paused: PauseMode | None = None
         self.settings: dict[str, Any] = {}
         self.renormalizes = False
-        self.halts = 0  # how often generation was halted; deadlines start afresh after each
+        self.halts = 0  # how often generation was halted or let go on
+        self._ran, self._running_since = 0.0, time.monotonic()
         self._halted, self._changed = False, asyncio.Event()
         self._probing: asyncio.Task[None] | None = None
 
@@ -56,6 +58,7 @@ class Engine:
         self.holds, self._touched = None, True
 
     def halt(self, halted: bool) -> None:
+        self._ran, self._running_since = self._clock(), time.monotonic()
         self._halted, self.halts = halted, self.halts + 1
         self._changed.set()
         self._changed = asyncio.Event()
@@ -65,12 +68,15 @@ class Engine:
             await self._changed.wait()
 
     async def finishes(self, task: asyncio.Future[Any], seconds: float) -> bool:
-        """Waits for the task, for this many seconds of unbroken generation."""
-        while True:
-            halts = self.halts
-            await asyncio.wait([task], timeout=seconds)
-            if task.done() or (halts == self.halts and not self._halted):
-                return task.done()
+        """Waits for the task, for this many seconds of generation."""
+        deadline = self._clock() + seconds
+        while not task.done() and (left := deadline - self._clock()) > 0:
+            await asyncio.wait([task], timeout=max(left, 0.05))
+        return task.done()
+
+    def _clock(self) -> float:
+        """Stands still while generation is halted."""
+        return self._ran + (0 if self._halted else time.monotonic() - self._running_since)
 
     async def within(self, seconds: float, what: str, call: Awaitable[T]) -> T:
         try:
@@ -158,7 +164,10 @@ class Engine:
                 return
 
     async def _take_stock(self) -> EngineInfo:
-        label = (await self.api.get("model_info")).get("weight_version", UNTOUCHED)
+        served = await self.api.get("model_info")
+        label = served.get("weight_version", UNTOUCHED)
+        if self.config.engine.urls and label == UNTOUCHED and not self.settings:
+            self._warn_of_another_model(str(served.get("model_path") or self.config.model))
         self.settings = await self.api.get("server_info")
         if not self.holds or label != self.label_of(self.holds):
             self.holds = Weights(self.config.start_step) if label == UNTOUCHED and not self._touched else None
@@ -178,6 +187,14 @@ class Engine:
             ranks=settings.get("tp_size", 1),
             device=settings.get("device") or "cuda",
         )
+
+    def _warn_of_another_model(self, served: str) -> None:
+        """Paths differ from machine to machine, so another name is a reason to look, not a proof."""
+        if Path(self.config.model).name not in served:
+            message = (
+                "%s serves %s, and its tokens will count as those of %s. Make sure that they are the same weights."
+            )
+            _log.warning(message, self.api.url, served, self.config.model)
 
     async def _undo_leftovers(self) -> None:
         """A worker that died may have left the server in the middle of a pause or an update."""

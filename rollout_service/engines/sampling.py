@@ -54,6 +54,8 @@ class Sampler:
             await self._engine.ready_for(request.lineage, request.least_version)
             halts = self._engine.halts
             piece = await self._ask(self._body(request, pieces, made), self._engine.patience * 2**empty)
+            if (holds := self._engine.holds) and holds.lineage != request.lineage:
+                continue  # a rewind has outrun this sample's abort
             if len(piece.ids):
                 self._check(piece, request.sampling.max_new_tokens - made)
                 pieces.append(piece)

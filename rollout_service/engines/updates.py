@@ -75,11 +75,15 @@ class Updates:
         if mode:
             engine.halt(True)
             await api.control("pause_generation", mode="abort")  # open samples keep their tokens, in the worker
-        if mode == "release":
-            await self._release_memory()
-        engine.paused = mode
-        if not mode and engine.holds:
-            await self._go_on(engine.holds)
+            engine.paused = mode
+            if mode == "release":
+                await self._release_memory()
+        elif engine.paused:
+            engine.paused = None
+            if engine.holds:
+                await self._go_on(engine.holds)
+        else:  # the pause was refused
+            engine.halt(not engine.holds)
 
     async def _release_memory(self) -> None:
         engine, settings = self._engine, self._engine.settings

@@ -63,8 +63,6 @@ def to_row(record: Any, config: PromptsConfig, needs_answer: bool) -> Row:
 def _answer(record: dict[str, Any], config: PromptsConfig, needed: bool) -> tuple[str, Any]:
     for field in (config.answer_field,) if config.answer_field else _USUAL_ANSWER_FIELDS:
         if (answer := _as_text(_find(record, field))) is not _ABSENT:
-            if needed and answer in (None, "", []):
-                raise BlankRow(f"its field {field!r} is empty")
             return field, answer
     if needed or config.answer_field:
         raise _lacks(record, config.answer_field or "answer", "answer_field")
@@ -81,7 +79,7 @@ def _prompt(record: dict[str, Any], config: PromptsConfig) -> str | list[Message
     if prompt is _ABSENT:
         raise _lacks(record, config.prompt_field, "prompt_field")
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise BlankRow(f"its field {config.prompt_field!r} is empty")
+        raise BlankRow("its prompt is empty")
     if isinstance(prompt, str):
         return _fill(template, record, prompt) if template else prompt
     if not isinstance(prompt, list):
@@ -161,7 +159,7 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, float):
         if not math.isfinite(value):
             return None
-        return str(int(value)) if value.is_integer() else format(decimal.Decimal(repr(value)), "f")
+        return format(decimal.Decimal(repr(value)).normalize(), "f")
     return str(value) if isinstance(value, int | decimal.Decimal) and not isinstance(value, bool) else value
 
 

@@ -159,23 +159,26 @@ def _table(path: Path, column: str) -> Records:
 def _is_quoted(path: Path, skipped: int) -> bool:
     """Some tools quote TSV cells as CSV does. Others never do, and a cell of theirs may begin with a quote."""
     try:
-        for _ in csv.reader(itertools.islice(_lines(path), skipped, None), delimiter="\t", strict=True):
-            pass
+        rows = csv.reader(itertools.islice(_lines(path), skipped, None), delimiter="\t", strict=True)
+        has_joined_rows = any("\n" in cell and "\t" in cell for cells in rows for cell in cells)
     except csv.Error:
         return False
-    return True
+    widths = {line.count("\t") for line in itertools.islice(_lines(path), skipped, None) if line.strip()}
+    return not (has_joined_rows and len(widths) == 1)
 
 
 def _find_header(path: Path, column: str) -> tuple[int, str, list[str]]:
     head = list(itertools.islice(_lines(path), _HEADER_WITHIN))
     delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-    for number, line in enumerate(head, 1):
-        for delimiter in delimiters:
-            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            if normal(column) in (normal(name.partition(".")[0]) for name in header):
-                if twice := next((name for name in header if name and header.count(name) > 1), None):
-                    raise ConfigError(f"{path}, line {number}: two columns are called {twice!r}.")
-                return number, delimiter, header
+    readings = [(number, each, _cells(line, each)) for number, line in enumerate(head, 1) for each in delimiters]
+    headers = [each for each in readings if normal(column) in (normal(name.partition(".")[0]) for name in each[2])]
+    if headers:  # a title may hold the column's name too, but has fewer cells that read like names
+        number, delimiter, header = max(
+            headers, key=lambda each: sum(name.isidentifier() + bool(name) for name in each[2])
+        )
+        if twice := next((name for name in header if name and header.count(name) > 1), None):
+            raise ConfigError(f"{path}, line {number}: two columns are called {twice!r}.")
+        return number, delimiter, header
     first = next((line.strip() for line in head if line.strip()), None)
     if first is None:
         raise ConfigError(f"{path}: has no prompts.")
@@ -183,6 +186,10 @@ def _find_header(path: Path, column: str) -> tuple[int, str, list[str]]:
         f"{path}: no header with a column {column!r} in its first {_HEADER_WITHIN} lines, which begin "
         f"{shorten(first, 80)!r}. Add a header, or set prompt_field to the column's name."
     )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
 def _parquet(path: Path, column: str) -> Records:

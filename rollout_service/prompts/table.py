@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError
 from rollout_service.prompts import files, tasks
-from rollout_service.prompts.fields import BadRow, BlankRow, key_column, to_row
+from rollout_service.prompts.fields import BadRow, BlankRow, key_column, placeholders, to_row
 from rollout_service.wire import Row
 
 MAX_NESTING = 64
@@ -52,11 +52,15 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: bool) -> Table:
     blanks = {}
     for source in sources:
         starts.append(len(offsets) - 1)
+        if source.template is not None and not placeholders(source.template):
+            raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
         records = files.read_records(source.path, key_column(source)) if source.path else tasks.generate(source)
         for where, record in itertools.islice(records, source.limit):
             try:
                 row = to_row(record, source, needs_answer)
                 data += _encode(row)
+                if needs_answer and row.answer in (None, "", []):
+                    raise BlankRow("its answer is empty")
                 hashes.append(hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)))
             except BlankRow as blank:
                 blanks[len(offsets) - 1] = f"{blank} ({where})"
@@ -74,6 +78,8 @@ def _encode(row: Row) -> bytes:
         encoded = msgspec.json.encode(row, enc_hook=str)
     except UnicodeError:
         raise BadRow("holds half of a Unicode surrogate pair") from None
+    except TypeError as error:
+        raise BadRow(f"cannot be written as JSON ({error})") from None
     except RecursionError:
         raise BadRow(f"is nested more than {MAX_NESTING} deep") from None
     if len(encoded) > files.MAX_ROW_BYTES:

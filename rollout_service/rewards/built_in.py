@@ -17,7 +17,14 @@ def math(completion: str, answer: Any) -> float:
     # math-verify times itself with signals, which only the main thread gets.
     seconds = 5 if threading.current_thread() is threading.main_thread() else None
     given = parse(_final_answer(completion.rpartition("</think>")[2]), parsing_timeout=seconds)
-    return float(any(verify(_expected(text, seconds), given, timeout_seconds=seconds) for text in _accepted(answer)))
+    for text in _accepted(answer):
+        # As mathematics a word is a product of letters, which any of its anagrams would equal.
+        is_word = len(text) > 2 and text.isalpha()
+        if is_word and not any(text.casefold() in str(form).casefold() for form in given if isinstance(form, str)):
+            continue
+        if verify(_expected(text, seconds), given, timeout_seconds=seconds):
+            return 1.0
+    return 0.0
 
 
 def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> float:
@@ -56,7 +63,7 @@ def _final_answer(text: str) -> str:
     marked = (marks[-1][1] or marks[-1][2]).strip()
     if number := _PLAIN_NUMBER.fullmatch(marked):
         return number[1].replace(",", "")
-    if text[marks[-1].end() :].strip():
+    if "\\boxed" in text or text[marks[-1].end() :].strip():
         return text
     return marked if re.search(r"[A-Za-z]{2,} | [A-Za-z]{2,}|\$", marked) else f"${marked}$"
 

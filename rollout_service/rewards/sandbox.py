@@ -103,7 +103,8 @@ class Sandbox:
         entries = config.filters if reward is None else [config.rewards[reward]]
         self.label = "the filter chain" if reward is None else f"the reward {entries[0].label}"
         self._most = 4 if reward is None else config.rewards[reward].processes
-        timeout = max((entry.timeout_seconds for entry in entries), default=1)
+        usual = min(60, config.budget.stall_seconds / 2)  # so that a call that hangs fails before the run stalls
+        timeout = max((entry.timeout_seconds or usual for entry in entries), default=usual)
         import_path = [os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
         self._assignment = Assignment(config.model_dump_json(), reward, import_path, timeout)
         self._processes = [_Process(self._assignment)]

@@ -67,7 +67,8 @@ class Gateway:
         if query.rank >= query.world_size:
             raise InvalidRequest(f"rank {query.rank} is not below world_size {query.world_size}.")
         check_divisible(self._config.batch.groups, self._config.batch.group_size, query.world_size)
-        self._trainer_called()
+        if not self.trainer_knows_the_end:  # one that keeps asking must not keep the service up
+            self._trainer_called()
         if page := await self._backend().page(query):
             return page
         snapshot = await self._snapshot()

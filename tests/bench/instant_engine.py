@@ -18,7 +18,9 @@ def canned_reply(pick, mean_tokens):
         "output_token_logprobs": [[-pick.random(), token, None] for token in ids],
         "weight_versions": [{"version": "LABEL", "start": 0, "end": len(ids)}],
     }
-    return json.dumps({"text": " ".join(WORDS[token] for token in ids[:-1]), "output_ids": ids, "meta_info": meta}).encode()
+    return json.dumps(
+        {"text": " ".join(WORDS[token] for token in ids[:-1]), "output_ids": ids, "meta_info": meta}
+    ).encode()
 
 
 def application(mean_tokens):

@@ -52,7 +52,9 @@ def large_set(folder, model, engine):
         service.connect().batch(0)
         seconds, peak = round(time.monotonic() - began, 1), max(peak, megabytes(service)["memory_mb"])
     size = round((folder / "train.jsonl").stat().st_size / 1e6)
-    print(json.dumps({"prompts": len(rows), "file_mb": size, "seconds_to_first_batch": seconds, "peak_memory_mb": peak}))
+    print(
+        json.dumps({"prompts": len(rows), "file_mb": size, "seconds_to_first_batch": seconds, "peak_memory_mb": peak})
+    )
 
 
 if __name__ == "__main__":

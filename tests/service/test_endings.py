@@ -117,3 +117,11 @@ def test_an_export_needs_no_trainer_and_resumes(service_of, tmp_path):
         assert (samples[0]["rejected_for"] is None) == accepted
         assert json.loads(samples[0]["scores"]) == {"parity": samples[0]["response_ids"][0] % 2}
     assert service.start("--batches", 1, "--out", out, f"run_dir={tmp_path}/other").process.wait(60) == 2
+
+
+def test_a_trainer_that_is_busy_until_the_service_has_gone_still_learns_the_cause(service_of):
+    settings = {"batch": {"group_size": 16}, "budget": {"max_resubmissions": 10}, "http": {"linger_seconds": 6}}
+    with service_of(code=FIRST_ROWS_ONLY, shuffle=False, **settings) as service, service.connect() as client:
+        assert service.process.wait(60) == 1
+        with pytest.raises(ResubmissionBudgetExceeded, match=r"^Batch 1 needs more"):
+            client.batch(1)

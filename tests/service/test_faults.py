@@ -1,6 +1,9 @@
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from rollout_service import RolloutError, WeightsRefused
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 from tests.support.services import BIN, attached, eventually
 
@@ -18,6 +21,18 @@ def test_samples_move_off_a_faulty_engine_which_rejoins_on_the_current_weights(s
                 fake.fault = None
             assert client.status().groups["failed"] == 0
             eventually(lambda: fake.model.marker == 6)
+
+
+def test_an_engine_that_refuses_control_calls_goes_on_generating(service_of, tiny_model):
+    locked = FakeEngine(tiny_model, "a key that the service lacks")
+    with locked, service_of(engine=attached(locked)) as service, service.connect() as client:
+        client.batch(0)
+        with pytest.raises(RolloutError, match=r"cannot be paused.*SGLANG_ADMIN_API_KEY"):
+            client.pause(release_memory=True)
+        with pytest.raises(WeightsRefused, match="SGLANG_ADMIN_API_KEY"):
+            client.update_weights(tiny_model, version=1)
+        assert len(client.batch(1).groups) == 4
+        eventually(lambda: service.health()["engines"] == ["serving"])
 
 
 def test_the_engine_sees_the_configured_concurrency_and_control_calls_get_through(service_of, fake):

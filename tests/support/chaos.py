@@ -19,8 +19,8 @@ from tests.support.services import Service, eventually, title_of
 
 ROWS = 90
 TITLES = {
-    "engine": "python -m tests.support.fake_engine",
-    "sandbox": "python -P -m rollout_service.rewards.child",
+    "engine": "-m tests.support.fake_engine",
+    "sandbox": "-m rollout_service.rewards.child",
     "worker": "ray::Worker",
     "assembler": "ray::Assembler",
     "queue": "ray::Queue",

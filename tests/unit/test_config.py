@@ -66,6 +66,8 @@ def test_json_with_tabs_and_empty_sections(load):
 
 
 def test_text_stays_as_typed(load):
+    assert load(MINIMAL, "prompts.0.system_prompt=End with #### N").prompts[0].system_prompt == "End with #### N"
+    assert load(json.dumps({"model": "😀", "prompts": "p.txt", "rewards": "math"})).model == "😀"
     assert load(MINIMAL + "sampling: {stop: [007, no, 1:30]}").sampling.stop == ["007", "no", "1:30"]
 
 

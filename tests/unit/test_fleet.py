@@ -1,5 +1,7 @@
 """Engine health, weight updates and evaluations."""
 
+import random
+
 import pytest
 
 from rollout_service import EngineFailed, InvalidRequest, RolloutStalled, WeightsRefused
@@ -120,3 +122,36 @@ def test_a_pause_stops_the_clock_and_takes_updates():
     assert (world.run.snapshot().activity, world.generated) == ("paused", [])
     world.call(Resume)
     assert len(world.batch(1)) == 2
+
+
+def test_innocent_samples_that_saw_two_crashes_still_run_side_by_side():
+    world = World(config_of(groups=32, filters=[], max_staleness=0), seconds=lambda *_: 60, capacity=64)
+    for _ in range(2):
+        world.wait(5)
+        world.crash_engine(0)
+    world.batch(0)
+    assert world.now < 80
+
+
+def test_the_search_for_a_poisonous_row_spends_neither_restarts_nor_budget():
+    config = config_of(groups=200, filters=[], engine={"max_restarts": 6}, budget={"max_resubmissions": 0})
+    world = World(
+        config, reward=lambda row, _: 1.0 if row else "crash", seconds=lambda row, _: 9 if row else 1, capacity=999
+    )
+    assert 0 not in world.batch(0) + world.batch(1)
+    assert world.journal.counts["failed"] == {"engine": 1}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_flaky_reward_does_not_set_the_only_row_aside(seed):
+    pick = random.Random(seed)
+    world = World(
+        config_of(groups=8, group_size=8),
+        1,
+        lambda _, i: "error" if pick.random() < 0.03 else float(i % 2),
+        capacity=64,
+    )
+    for step in range(20):
+        world.batch(step)
+        world.update(step + 1)
+    assert world.journal.total("failed") > 3

@@ -49,6 +49,8 @@ VARIANTS = {
     "semicolons.csv": SEMICOLONS,
     "excel.csv": ("sep=;\n" + SEMICOLONS + ";\n;\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "title.csv": "My prompts, exported\n\n" + CSV,
+    "misleading-title.csv": "Prompt, answer pairs\n" + CSV,
+    "one-word-title.csv": "Prompt\n" + SEMICOLONS,
     "headers.csv": CSV.replace("prompt,answer", " PROMPT , Answer "),
     "tabs.tsv": SEMICOLONS.replace(";", "\t").encode("utf-16"),
 }
@@ -136,10 +138,21 @@ def test_templates(read, template, expected):
     assert read("t.jsonl", json.dumps(record), template=template)[0].prompt == expected
 
 
+@pytest.mark.parametrize("template", ["Solve: {}", "Solve: {{ prompt }}"])
+def test_a_template_that_would_make_all_prompts_the_same_is_refused(read, template):
+    with pytest.raises(ConfigError, match="names no field"):
+        read("t.jsonl", JSONL, template=template)
+
+
+def test_quotes_in_an_unquoted_tsv_do_not_join_rows(read):
+    rows = read("q.tsv", 'prompt\tanswer\n"Hi, he said\t1\nShe is 5 foot 3"\t2\n')
+    assert [row.prompt for row in rows] == ['"Hi, he said', 'She is 5 foot 3"']
+
+
 def test_blank_rows_are_named_and_do_not_refuse_the_file(tmp_path):
     (tmp_path / "gaps.csv").write_text(CSV + "No answer,\n,5\n")
     table = load_table([PromptsConfig(path=tmp_path / "gaps.csv")], True)
-    assert table.blanks == {3: "its field 'answer' is empty (line 5)", 4: "its field 'prompt' is empty (line 6)"}
+    assert table.blanks == {3: "its answer is empty (line 5)", 4: "its prompt is empty (line 6)"}
 
 
 def test_duplicates_are_counted_and_kept(tmp_path):
