@@ -22,6 +22,7 @@ def confine() -> None:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # otherwise Ray finds its outside address and listens there
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
+    os.environ.setdefault("RAY_worker_niceness", "0")  # engines inherit it, and would yield to every other process
     os.environ.setdefault("RAY_task_events_report_interval_ms", "0")  # a record of every call, which nobody reads
 
 

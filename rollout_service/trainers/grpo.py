@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 import rollout_service
 from rollout_service.trainers.plot import plot
@@ -32,7 +32,7 @@ def backward(model: Any, batch: rollout_service.Batch, temperature: float) -> No
 def train(
     rollouts: rollout_service.Client, options: argparse.Namespace, checkpoints: Path
 ) -> list[rollout_service.Batch]:
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
     model.get_input_embeddings().requires_grad_(False)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], options.lr)
     batches = []
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--tensors", action="store_true", help="send weights by torch.distributed, not as folders")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     if options.device == "cpu":
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # the engine has the other half
     shared = [f"model={options.model}", f"sampling.temperature={options.temperature}"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from aiohttp import web
 
 Json = dict[str, Any]
-MAX_STEPS_IN_LINE = 32
+GATHER_SECONDS = 0.02  # for the rest of a burst, when the model is idle
 
 
 class Token(NamedTuple):
@@ -82,16 +82,18 @@ class Server:
         return app
 
     async def run(self) -> None:
-        steps_in_line = 0
+        forgone = 0
         while True:
             await self._wake.wait()
+            if all(sequence.finish.done() for sequence in self._running):
+                await asyncio.sleep(GATHER_SECONDS)
             async with self._model_free:
                 self._running = [sequence for sequence in self._running if not sequence.finish.done()]
                 joining = self._waiting()[: self.model.settings["max_running_requests"] - len(self._running)]
-                # Joining makes the model read the running sequences again, so it is done for several at once.
-                steps_in_line = steps_in_line + 1 if joining else 0
-                if 2 * len(joining) >= len(self._running) or steps_in_line > MAX_STEPS_IN_LINE:
-                    self._running, steps_in_line = self._running + joining, 0
+                # Joining makes the model read the running sequences again, so it waits until waiting has cost as much.
+                forgone += len(joining)
+                if 4 * forgone >= sum(len(each.prompt) + len(each.tokens) for each in self._running):
+                    self._running, forgone = self._running + joining, 0
                 if self._paused or not self._running:
                     self._wake.clear()
                     continue

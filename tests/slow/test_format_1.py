@@ -1,0 +1,52 @@
+"""A run folder written by the first release. Never regenerate it: every later release must open it as it is.
+
+Its run was rewound to step 1, then killed at version 2, with full batches waiting and groups open.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from rollout_service import WeightsNeeded
+from tests.support.services import Service, attached
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
+
+
+def as_json(batch):
+    return json.loads(msgspec.json.encode(batch, enc_hook=lambda array: array.tolist()))
+
+
+def contains(actual, expected):
+    """Later releases may add fields."""
+    if isinstance(expected, dict):
+        return all(contains(actual[key], value) for key, value in expected.items())
+    if isinstance(expected, list):
+        return all(contains(*pair) for pair in zip(actual, expected, strict=True))
+    return actual == expected
+
+
+def service_on(folder, tiny_model, fake):
+    model = shutil.copytree(tiny_model, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copy(FIXTURE / "config.json", model)
+    return Service(folder, model, rows=20, engine=attached(fake), batch={"groups": 2, "max_staleness": 2})
+
+
+def test_it_resumes_whole(tmp_path, tiny_model, fake):
+    expected = json.loads((FIXTURE / "expected.json").read_text())
+    shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    with service_on(tmp_path, tiny_model, fake) as service, service.connect() as client:
+        status = client.status()
+        assert (status.next_step, status.version, status.groups["delivered"]) == (2, 2, 4)
+        assert status.groups["discarded"] == expected["groups"]["discarded"] + expected["groups"]["open"]
+        for batch in expected["batches"]:
+            assert contains(as_json(client.batch(batch["step"])), batch)
+        with pytest.raises(WeightsNeeded):  # the trainer's folder is not part of the fixture
+            client.batch(4)
+        client.update_weights(tiny_model, version=2)
+        assert len(client.batch(4).groups) == 2
+        client.rewind(0, tiny_model)
+        assert client.status().groups["delivered"] == 0
