@@ -35,7 +35,9 @@ from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, Roll
 
 RECENT_GROUPS = 512
 MAX_REASONS = 32  # reasons become metric labels
-CAUTION = 1.5  # standard deviations of surplus, when a shortfall would keep the trainer waiting
+# Admission aims this many standard deviations beyond a batch that the trainer waits for, and short of a later one.
+# Surplus slows the groups that count, while a shortfall in a later batch is made up on the next weights.
+SURPLUS, SHORTFALL = 0.5, 2.0
 
 
 class Admission:
@@ -193,8 +195,12 @@ class Admission:
         horizon = self.horizon
         if horizon < self.ledger.filling or self._failures.widespread or not self.budget.covers(int(horizon)):
             return False
-        caution = CAUTION if horizon == self.ledger.next_step else 0.0
-        return self._lineup.likely_places(self._room, caution, horizon) < self._room(horizon) - 1e-6
+        places, deviation = self._lineup.likely_places(self._room, horizon)
+        if horizon == self.ledger.next_step:
+            places -= SURPLUS * deviation
+        elif horizon == self._deadline(self.ledger.weights.version) != self.last_step:
+            places += min(SHORTFALL * deviation, self._config.batch.groups / 3)
+        return places < self._room(horizon) - 1e-6
 
     def _bounded(self, reason: str) -> str:
         if len(self._reasons) < MAX_REASONS:

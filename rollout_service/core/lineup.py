@@ -81,15 +81,15 @@ class Lineup:
             expired.append(self.take_next())
         return expired
 
-    def likely_places(self, room: Room, caution: float, before: float) -> float:
-        """How many places go to these groups before one with the deadline `before`, less `caution` deviations."""
+    def likely_places(self, room: Room, before: float) -> tuple[float, float]:
+        """How many places go to these groups before one with the deadline `before`: mean and deviation."""
         taken = variance = 0.0
         for deadline, cohort in sorted(self._cohorts.items()):
             taken += cohort.mean
             variance += cohort.variance
             if deadline < before:
                 taken = min(taken, room(deadline))  # the rest will expire
-        return taken - caution * math.sqrt(max(variance, 0))
+        return taken, math.sqrt(max(variance, 0))
 
     def _weigh(self, candidate: Candidate, sign: int) -> None:
         cohort = self._cohorts.setdefault(candidate.deadline, _Cohort())

@@ -1,6 +1,7 @@
 """GRPO in plain torch, on the public client alone: python -m rollout_service.trainers.grpo demo --plot reward.png"""
 
 import argparse
+import inspect
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,16 +13,20 @@ import transformers
 import rollout_service
 from rollout_service.trainers.plot import plot
 
-MICRO_BATCH = 16
+GROUPS_AT_ONCE = 8
 MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 def backward(model: Any, batch: rollout_service.Batch, temperature: float) -> None:
-    tensors = batch.to_torch(device=model.device)
+    tensors, group_size = batch.to_torch(device=model.device), len(batch.groups[0].samples)
     first = min(len(sample.prompt_ids) for sample in batch.samples)  # no earlier token has a loss
-    for rows in torch.arange(len(batch.samples)).split(MICRO_BATCH):
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    for rows in torch.arange(len(batch.samples)).split(GROUPS_AT_ONCE * group_size):
         ids, mask = tensors["input_ids"][rows], tensors["attention_mask"][rows]
-        logits = model(ids, attention_mask=mask, logits_to_keep=ids.shape[1] - first + 1).logits[:, :-1]
+        # A group's samples share their prompt, so it is read once for all of them.
+        cache = model(ids[::group_size, : first - 1], use_cache=True, logits_to_keep=1)[cache_name]
+        cache.batch_repeat_interleave(group_size)
+        logits = model(ids[:, first - 1 : -1], attention_mask=mask[:, :-1], **{cache_name: cache}).logits
         logprobs = (logits.float() / temperature).log_softmax(-1).gather(-1, ids[:, first:, None])[..., 0]
         sampled, advantages, counts = (tensors[name][rows, first:] for name in ("logprobs", "advantages", "loss_mask"))
         # Stale tokens came from older weights. Weighing each by how much likelier it has become corrects for that.
@@ -34,7 +39,9 @@ def train(
 ) -> list[rollout_service.Batch]:
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
     model.get_input_embeddings().requires_grad_(False)
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], options.lr)
+    optimizer = torch.optim.AdamW(
+        [weight for weight in model.parameters() if weight.requires_grad], options.lr, fused=True
+    )
     batches = []
     for step in range(options.steps):
         if step % options.evaluate_every == 0:
@@ -61,7 +68,7 @@ def main() -> None:
     parser.add_argument("config", nargs="+", help="a config with one evaluation, then any key=value overrides")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--temperature", type=float, default=1.0)
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--evaluate-every", type=int, default=5)
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--device", default="cpu")

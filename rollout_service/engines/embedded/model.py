@@ -1,5 +1,6 @@
 """Batched decoding with transformers. Log-probs are after temperature, and before top-p and top-k."""
 
+import inspect
 import random
 from typing import Any
 
@@ -25,6 +26,8 @@ class TransformersModel:
         memory = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
         self.settings: Json = {"device": device, "max_running_requests": slots, "max_req_input_len": context, **memory}
         self._group: ProcessGroup | None = None
+        renamed = "cache" in inspect.signature(self._model.forward).parameters  # during transformers 5
+        self._cache_name = "cache" if renamed else "past_key_values"
         self.forget_cache()
 
     def forget_cache(self) -> None:
@@ -96,8 +99,8 @@ class TransformersModel:
 
     def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
-        output = self._model(**inputs, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.past_key_values
+        output = self._model(**inputs, **{self._cache_name: self._cache}, use_cache=True, logits_to_keep=1)
+        self._cache = getattr(output, self._cache_name)
         logits: torch.Tensor = output.logits[:, -1]
         return logits
 
