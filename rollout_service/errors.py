@@ -1,5 +1,10 @@
 """Typed errors. Each takes one message, so that it crosses Ray and HTTP as the type it was raised with."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+
 
 class RolloutError(Exception):
     """The root of every error that the service or its client raises."""
@@ -60,6 +65,16 @@ class ServiceUnavailable(RolloutError, ConnectionError):
 def error_named(name: str, message: str) -> RolloutError:
     types = {error.__name__: error for error in RolloutError.__subclasses__()}
     return types.get(name, RolloutError)(message)
+
+
+@contextlib.contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " The disk is full: free some space and run again, and the run resumes." if full else ""
+        raise StorageError(f"Cannot use {path}: {error.strerror or error}.{advice}") from None
 
 
 def describe(error: BaseException, limit: int = 500) -> str:

@@ -22,6 +22,7 @@ from rollout_service.records import Status
 from rollout_service.rewards.functions import IMPORT_PATH_VARIABLE
 
 REPORT_VARIABLE = "_ROLLOUT_SERVICE_REPORT"  # a folder, where the child leaves its address and its last error
+_UNTIL_CLOSED = 10**9
 
 
 def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> Client:
@@ -30,7 +31,7 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
     `config` is a file or the settings themselves. Without `http.port`, a free port is taken.
     """
     settings = load_config(config, overrides).model_dump(mode="json", exclude_unset=True)
-    settings.setdefault("http", {}).setdefault("port", 0)
+    settings["http"] = {"port": 0, "linger_seconds": _UNTIL_CLOSED, **settings.get("http", {})}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "config.json").write_bytes(msgspec.json.encode(settings))

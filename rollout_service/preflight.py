@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from pathlib import Path
 
 from rollout_service.config.schema import Config
 from rollout_service.core.filters import NEED_VARIANCE
@@ -18,14 +19,14 @@ class Inputs:
     tables: dict[str | None, Table]  # the evaluations by name, and the training prompts under None
 
 
-def preflight(config: Config) -> Inputs:
+def preflight(config: Config, scratch: Path) -> Inputs:
     _refuse_hopeless(config)
     needs_answer = asyncio.run(_try_functions(config))
     model = inspect_model(config.model)
     if outside := [token for token in config.sampling.stop_token_ids if token >= (model.vocabulary or 2**31)]:
         raise ConfigError(f"sampling.stop_token_ids: {outside[0]} is outside the vocabulary of {model.vocabulary}.")
-    tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer)}
-    tables |= {entry.label: load_table([entry], needs_answer) for entry in config.evaluations}
+    tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer, scratch)}
+    tables |= {entry.label: load_table([entry], needs_answer, scratch) for entry in config.evaluations}
     return Inputs(model, tables)
 
 

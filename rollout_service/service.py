@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import math
 import secrets
-import signal
 import tempfile
 import threading
 import time
@@ -28,6 +27,7 @@ from rollout_service.errors import RolloutError
 from rollout_service.journal.identity import identity_of
 from rollout_service.journal.lock import lock
 from rollout_service.preflight import preflight
+from rollout_service.processes import lifeline
 from rollout_service.protocol import token_from_environment
 from rollout_service.server import routes
 from rollout_service.server.gateway import Gateway
@@ -39,7 +39,7 @@ WATCH_SECONDS = 0.5
 class Service:
     def __init__(
         self, config: Config, exporting: bool = False, batches: int | None = None, keep_rejected: bool = False
-    ):
+    ) -> None:
         self._config, self._exporting, self._keep_rejected = config, exporting, keep_rejected
         self._last_step = math.inf if batches is None else config.start_step + batches - 1
         self._gateway, self._loop = Gateway(config), asyncio.new_event_loop()
@@ -48,7 +48,9 @@ class Service:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._run_dir = self._config.run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-")))
+            stack.callback(lifeline.kill, lifeline.clean_up_after_us([], str(self._scratch)))
+            self._run_dir = self._config.run_dir or self._scratch / "run"
             stack.enter_context(lock(self._run_dir / "service.lock", patience=2))
             stack.enter_context(self._serving())
             self._resources = stack.pop_all()
@@ -60,19 +62,13 @@ class Service:
 
     def start(self) -> None:
         """Raises at once what is wrong with the settings, the inputs or the run folder."""
-        config, handlers = (
-            self._config,
-            {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)},
-        )
-        inputs = preflight(config)
+        config, inputs = self._config, preflight(self._config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
-        for number, handler in handlers.items():  # Ray installs its own
-            signal.signal(number, handler)
         plan = Plan(
             config=config,
             run_dir=self._run_dir,
             run_id=secrets.token_hex(4),
-            identity=identity_of(config, inputs.model.fingerprint, inputs.tables[None].fingerprint(), self._exporting),
+            identity=identity_of(config, inputs.model.fingerprint, inputs.tables[None].fingerprint, self._exporting),
             model=inputs.model,
             gpus=cluster.gpus_for_each(config.engine),
             last_step=self._last_step,
@@ -93,9 +89,8 @@ class Service:
                 raise self._gateway.failure
             if snapshot:
                 yield snapshot
-                if snapshot.activity == "finished" and (
-                    not snapshot.status.ready_batches or self._gateway.trainer_left
-                ):
+                all_taken = not snapshot.status.ready_batches or self._gateway.trainer_left
+                if snapshot.activity == "finished" and all_taken:
                     return
             time.sleep(WATCH_SECONDS)
 

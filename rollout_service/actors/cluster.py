@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ CONCURRENT_CALLS = 100_000  # at Ray's default of 1,000, control calls would que
 @contextlib.contextmanager
 def connected_ray() -> Iterator[dict[str, str]]:
     """Joins the job's cluster, or starts a private one. Yields the variables that actors must set."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         try:
             if ray_environment.has_cluster():
@@ -35,6 +37,7 @@ def connected_ray() -> Iterator[dict[str, str]]:
                 _start_private_ray(stack)
         except Exception as error:
             raise ServiceUnavailable(f"Ray did not start: {describe(error)}") from None
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has installed its own
         yield {} if ray_environment.has_cluster() else {"HOME": os.environ["HOME"]}
 
 

@@ -34,18 +34,17 @@ class TrainerCalls:
             raise InvalidRequest("Weights come either from a path or through a rendezvous.")
         if call.id != self._run.ledger.last_rewind:
             check_lineage(self._run.ledger, call.lineage)
-        fingerprint = call.id if call.path is None else await asyncio.to_thread(self._checker.check_folder, call.path)
+        fingerprint = "" if call.path is None else await asyncio.to_thread(self._checker.check_folder, call.path)
         for transfer, _ in self._transfers.values():
             transfer.abort("a later update took its place")
-        if call.path:
+        if fingerprint:
             return _raised(await self._submit(call, fingerprint))
+        return await self._open_transfer(call)
+
+    async def _open_transfer(self, call: SetWeights) -> object:
         self._transfers = {name: entry for name, entry in self._transfers.items() if not entry[1].done()}
-        transfer, reply = (
-            Transfer(call, self._checker, self._patience),
-            self._replies.setdefault(call.id, asyncio.Future()),
-        )
+        transfer, reply = Transfer(call, self._checker, self._patience), self._submit(call, call.id)
         self._transfers[call.id] = transfer, reply
-        self._submit(call, fingerprint)
         either: list[asyncio.Future[Any]] = [transfer.planned, reply]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if transfer.failure or reply.done():
@@ -55,6 +54,8 @@ class TrainerCalls:
     def reply(self, reply: commands.Reply) -> None:
         if future := self._replies.pop(reply.call, None):
             future.set_result(reply.result)
+        if reply.call in self._transfers:
+            self._transfers[reply.call][0].abort(str(reply.result))
 
     def begin_transfer(self, command: commands.Transfer) -> None:
         engines = self._run.fleet.engines

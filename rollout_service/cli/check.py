@@ -1,13 +1,15 @@
 """`rollout-service check`: what a run would be given, without starting an engine."""
 
 import asyncio
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
 from rollout_service.cli.terminal import printable
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, shorten
-from rollout_service.preflight import preflight
+from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.tokenizer import load_tokenizer
 from rollout_service.rewards.jobs import RewardCall
@@ -20,7 +22,12 @@ NAMED_PROMPTS = 5
 
 
 def check(config: Config) -> int:
-    inputs = preflight(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        _report(config, preflight(config, Path(scratch)))
+    return 0
+
+
+def _report(config: Config, inputs: Inputs) -> None:
     sets = {name: PromptSet(table, inputs.model, config.sampling) for name, table in inputs.tables.items()}
     for name, prompts in sets.items():
         prompts.first_usable()
@@ -30,7 +37,6 @@ def check(config: Config) -> int:
     print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{shorten(prompts.text(row), 4000)}"))
     asyncio.run(_try_rewards(config, prompts, row, inputs.model.folder))
     print("OK")
-    return 0
 
 
 def _describe(title: str, prompts: PromptSet) -> None:

@@ -14,8 +14,8 @@ from rollout_service import wire
 from rollout_service.cli.terminal import show_batch
 from rollout_service.client.link import Link
 from rollout_service.client.sync import Client
-from rollout_service.errors import ConfigError, PromptsExhausted
-from rollout_service.journal.log import storage_errors, sync_folder
+from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
+from rollout_service.journal.log import sync_folder
 from rollout_service.protocol import PageQuery, token_from_environment
 from rollout_service.records import Group
 

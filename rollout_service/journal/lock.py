@@ -5,8 +5,7 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from rollout_service.errors import StorageError
-from rollout_service.journal.log import storage_errors
+from rollout_service.errors import StorageError, storage_errors
 
 
 def lock(path: Path, patience: float) -> TextIO:

@@ -5,7 +5,6 @@ sync, which tells damage to the last real record from a write that never finishe
 """
 
 import contextlib
-import errno
 import os
 import struct
 import zlib
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from rollout_service.errors import StorageError
+from rollout_service.errors import StorageError, storage_errors
 
 FORMAT = 1
 _MAGIC = b"rollout-service journal "
@@ -30,16 +29,6 @@ def _payload_size(header: bytes) -> int | None:
     head, checksum = header[: _SIZE_AND_SUM.size], header[_SIZE_AND_SUM.size :]
     intact = len(header) == _HEADER_SIZE and _HEADER_SUM.pack(zlib.crc32(head)) == checksum
     return int(_SIZE_AND_SUM.unpack(head)[0]) if intact else None
-
-
-@contextlib.contextmanager
-def storage_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = " The disk is full: free some space and run again, and the run resumes." if full else ""
-        raise StorageError(f"Cannot use {path}: {error.strerror or error}.{advice}") from None
 
 
 class Log:

@@ -41,6 +41,7 @@ def key_column(config: PromptsConfig) -> str:
     return (config.prompt_field if "prompt" in names or not names else names[0]).partition(".")[0]
 
 
+@functools.cache
 def placeholders(template: str) -> list[str]:
     return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
 
@@ -54,7 +55,7 @@ def to_row(record: Any, config: PromptsConfig, needs_answer: bool) -> Row:
     answer_field, answer = _answer(record, config, needs_answer)
     used = (_key_in(record, config.prompt_field), _key_in(record, answer_field))
     metadata = {key: value for key, value in record.items() if key not in used}
-    if isinstance(nested := _parsed(metadata.get("metadata")), dict):
+    if "metadata" in metadata and isinstance(nested := _parsed(metadata["metadata"]), dict):
         del metadata["metadata"]
         metadata |= nested
     return Row(prompt, answer, metadata)
@@ -124,6 +125,8 @@ def _fill(template: str, record: dict[str, Any], prompt: str) -> str:
 
 
 def _find(record: Any, field: str) -> Any:
+    if isinstance(record, dict) and field in record:
+        return record[field]
     if isinstance(record, list):
         head, _, rest = field.partition(".")
         item = record[int(head)] if head.isdecimal() and int(head) < len(record) else _ABSENT
@@ -156,6 +159,8 @@ def _parsed(value: Any) -> Any:
 
 def _as_text(value: Any) -> Any:
     """Numbers become the text that a CSV file would have given."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, float):
         if not math.isfinite(value):
             return None

@@ -1,19 +1,23 @@
-"""All the rows of a prompt set, packed into two arrays so that a million of them are cheap to hold and to pass on."""
+"""All the rows of a prompt set, packed into a scratch file so that a million of them take almost no memory."""
 
 import array
 import bisect
+import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout_service.config.schema import PromptsConfig
-from rollout_service.errors import ConfigError
+from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, tasks
 from rollout_service.prompts.fields import BadRow, BlankRow, key_column, placeholders, to_row
 from rollout_service.wire import Row
@@ -25,16 +29,18 @@ MAX_NESTING = 64
 class Table:
     sources: Sequence[PromptsConfig]
     starts: list[int]  # each source's first row
-    data: NDArray[np.uint8]
+    file: str
     offsets: NDArray[np.int64]
     duplicates: int
     blanks: dict[int, str]  # rows that have no content, and why
+    fingerprint: str
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def row(self, row: int) -> bytes:
-        return self.data[self.offsets[row] : self.offsets[row + 1]].tobytes()
+        start, end = self.offsets[row : row + 2].tolist()
+        return os.pread(self._opened.fileno(), end - start, start)
 
     def source_of(self, row: int) -> PromptsConfig:
         return self.sources[bisect.bisect(self.starts, row) - 1]
@@ -43,34 +49,47 @@ class Table:
         source = bisect.bisect(self.starts, row) - 1
         return f"{self.sources[source].label}:{row - self.starts[source] + 1}"
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.data.data).hexdigest()[:16]
+    @functools.cached_property
+    def _opened(self) -> BinaryIO:
+        return open(self.file, "rb", buffering=0)
 
 
-def load_table(sources: Sequence[PromptsConfig], needs_answer: bool) -> Table:
-    data, offsets, hashes, starts = bytearray(), array.array("q", [0]), array.array("q"), []
-    blanks = {}
-    for source in sources:
-        starts.append(len(offsets) - 1)
-        if source.template is not None and not placeholders(source.template):
-            raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-        records = files.read_records(source.path, key_column(source)) if source.path else tasks.generate(source)
-        for where, record in itertools.islice(records, source.limit):
-            try:
-                row = to_row(record, source, needs_answer)
-                data += _encode(row)
-                if needs_answer and row.answer in (None, "", []):
-                    raise BlankRow("its answer is empty")
-                hashes.append(hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)))
-            except BlankRow as blank:
-                blanks[len(offsets) - 1] = f"{blank} ({where})"
-            except BadRow as error:
-                raise ConfigError(f"{source.path or source.task}, {where}: {error}.") from None
-            offsets.append(len(data))
-        if len(offsets) - 1 == starts[-1]:
-            raise ConfigError(f"{source.path}: has no prompts.")
+def load_table(sources: Sequence[PromptsConfig], needs_answer: bool, scratch: Path) -> Table:
+    """The table's file is made in `scratch`, which must outlive it."""
+    offsets, hashes, digest = array.array("q", [0]), array.array("q"), hashlib.sha256()
+    starts, blanks = [], {}
+    with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+        for source in sources:
+            starts.append(len(offsets) - 1)
+            for encoded, prompt_hash, blank in _rows(source, needs_answer):
+                if blank:
+                    blanks[len(offsets) - 1] = blank
+                else:
+                    hashes.append(prompt_hash)
+                offsets.append(offsets[-1] + file.write(encoded))
+                digest.update(encoded)
+            if len(offsets) - 1 == starts[-1]:
+                raise ConfigError(f"{source.path}: has no prompts.")
     duplicates = len(hashes) - len(np.unique(hashes))
-    return Table(sources, starts, np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64), duplicates, blanks)
+    return Table(sources, starts, file.name, np.array(offsets), duplicates, blanks, digest.hexdigest()[:16])
+
+
+def _rows(source: PromptsConfig, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None]]:
+    if source.template is not None and not placeholders(source.template):
+        raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
+    records = files.read_records(source.path, key_column(source)) if source.path else tasks.generate(source)
+    for where, record in itertools.islice(records, source.limit):
+        try:
+            row = to_row(record, source, needs_answer)
+            encoded = _encode(row)
+        except BlankRow as blank:
+            yield b"", 0, f"{blank} ({where})"
+            continue
+        except BadRow as error:
+            raise ConfigError(f"{source.path or source.task}, {where}: {error}.") from None
+        unanswered = needs_answer and row.answer in (None, "", [])
+        prompt_hash = hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt))
+        yield encoded, prompt_hash, f"its answer is empty ({where})" if unanswered else None
 
 
 def _encode(row: Row) -> bytes:

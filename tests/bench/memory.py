@@ -59,10 +59,11 @@ def large_set(folder, model, engine):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--samples", type=int, default=10**6)
+    parser.add_argument("--only", choices=["large-set", "long-run"])
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, instant_engine(free_port(), mean_tokens=32) as url:
         model, engine = tiny.save_model(Path(scratch, "model"), 0), {"kind": "sglang", "urls": [url]}
-        large_set(Path(scratch, "large"), model, engine)
-        if flags.samples:
-            long_run(Path(scratch, "long"), model, engine, flags.samples)
+        if flags.only != "long-run":
+            large_set(Path(scratch, "large"), model, engine)
+        if flags.only != "large-set":
+            long_run(Path(scratch, "long"), model, engine, 10**6)

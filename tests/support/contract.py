@@ -129,6 +129,16 @@ class EngineContract:
             assert response.logprobs == pytest.approx(np.choose(own, by_checkpoint), abs=1e-3)
             assert np.abs(response.logprobs - np.choose(1 - own, by_checkpoint)).mean() > 0.5
 
+    async def test_a_kept_cache_spans_an_update_too(self, rig, folders, monkeypatch):
+        await rig.load(folders[rig.version % 2 ^ 1])
+        monkeypatch.setattr(rig.updates, "_recompute", False)
+        async for responses in rig.interrupted(lambda: rig.load(folders[rig.version % 2 ^ 1])):
+            if spanning := [response for response in responses if len(set(response.versions)) == 2]:
+                break
+        response = spanning[0]
+        assert set(response.versions) == {rig.version - 1, rig.version}
+        assert len(response.ids) == 300 or response.ids[-1] == EOS
+
     async def test_after_a_failed_load_nothing_is_served_until_one_succeeds(self, rig, folders, tmp_path):
         with pytest.raises(Refusal):
             await rig.load(tmp_path)

@@ -106,9 +106,9 @@ def test_inputs_are_also_found_beside_the_config(load, tmp_path):
         (["model=/no/such/folder"], "there is no folder"),
     ],
 )
-def test_hopeless_settings_are_refused_at_the_start(load, overrides, message):
+def test_hopeless_settings_are_refused_at_the_start(load, tmp_path, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        preflight(load(MINIMAL, *overrides))
+        preflight(load(MINIMAL, *overrides), tmp_path)
 
 
 def test_the_package_loads_neither_ray_nor_torch():
