@@ -17,6 +17,10 @@ def _listed(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | dict | Path) else value
 
 
+def _switch(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
 def _engine_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.username or parts.password or parts.query:
@@ -171,6 +175,11 @@ class BudgetConfig(Section):
     stall_seconds: Seconds = 600
 
 
+class SkippingConfig(Section):
+    below: Annotated[Number, Field(ge=0, le=1)] = 0.25
+    max_in_a_row: Annotated[Count, Field(le=255)] = 5
+
+
 class HttpConfig(Section):
     host: str = "127.0.0.1"
     port: Annotated[Natural, Field(le=65535)] = 8080
@@ -189,6 +198,7 @@ class Config(Section):
     batch: BatchConfig = BatchConfig()
     budget: BudgetConfig = BudgetConfig()
     evaluations: Annotated[list[EvaluationConfig], Listed] = []
+    skipping: Annotated[SkippingConfig | None, BeforeValidator(_switch)] = None
     epochs: Count | None = None
     shuffle: bool = True
     seed: Natural = 0
@@ -213,6 +223,8 @@ class Config(Section):
                 "engine.kv_cache_on_update: keep reuses the old weights' cache, so batch.max_staleness 0 "
                 "would not be on-policy: use recompute"
             )
+        if self.skipping and not self.filters:
+            raise ValueError("skipping learns from what the filters reject, so it needs one, such as nonzero_std")
         if self.sampling.top_k == 1:
             raise ValueError("sampling.top_k: 1 is greedy decoding with ill-defined log-probs: use temperature 0")
         return self

@@ -28,6 +28,7 @@ from rollout_service.core.ledger import (
     Sealed,
     Started,
     Summary,
+    Visited,
 )
 from rollout_service.core.lineup import Lineup
 from rollout_service.core.work import Candidate, Fate, Work
@@ -52,7 +53,7 @@ class Admission:
     ) -> None:
         self._config, self._rows, self._emit, self._cancel = config, rows, emit, cancel
         self.ledger, self.last_step = ledger, last_step
-        self.deck = Deck(config, rows, ledger)
+        self.deck = Deck(config, rows, ledger, self.record)
         self._forecast = Forecast(bool(config.filters))
         self._failures = Failures(config.budget.max_failures_in_a_row, len(rows))
         self._reasons = set(ledger.counts.get("rejected", ()))
@@ -147,6 +148,8 @@ class Admission:
         self._forecast.learn(work, reason is None)
         self._failures.succeeded(work.row)
         self.deck.restore(work.row)
+        if self._config.skipping:
+            self.record(Visited(work.row, reason is None))
         self.recent.append(reason is None)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 

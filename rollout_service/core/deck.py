@@ -1,12 +1,13 @@
 """Which prompt comes next: those of discarded groups first, then each row once in every epoch."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
 from rollout_service.config.schema import Config
 from rollout_service.core import seeds
-from rollout_service.core.ledger import Issued, Ledger
+from rollout_service.core.ledger import Issued, Ledger, Skipped
 
 
 class Rows(Protocol):
@@ -21,8 +22,8 @@ class Rows(Protocol):
 
 
 class Deck:
-    def __init__(self, config: Config, rows: Rows, ledger: Ledger) -> None:
-        self._config, self._rows, self._ledger = config, rows, ledger
+    def __init__(self, config: Config, rows: Rows, ledger: Ledger, record: Callable[[Skipped], None]) -> None:
+        self._config, self._rows, self._ledger, self._record = config, rows, ledger, record
         self._end = len(rows) * config.epochs if config.epochs else None
         self._cursor = ledger.cursor
         self._epoch, self._order = -1, np.arange(0)
@@ -46,11 +47,17 @@ class Deck:
         if ledger.reissue:
             return Issued(ledger.issued, ledger.reissue[0], None)
         self._cursor = max(self._cursor, ledger.cursor)
-        for _ in range(2 * len(self._rows)):  # from mid-epoch, it takes two to be sure of every row
+        unusable = 0
+        while unusable < 2 * len(self._rows):  # from mid-epoch, it takes two to be sure of every row
             if self.barren or (self._end is not None and self._cursor >= self._end):
                 return None
             ticket = self._ticket_at(self._cursor)
-            if self.usable(self.row_of(ticket)):
+            if not self.usable(row := self.row_of(ticket)):
+                unusable += 1
+            elif self._config.skipping and ledger.history.should_skip(row, self._config.skipping):
+                self._record(Skipped(row, self._cursor + 1))
+                unusable = 0
+            else:
                 return Issued(ledger.issued, ticket, self._cursor + 1)
             self._cursor += 1
         self.barren = True

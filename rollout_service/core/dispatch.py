@@ -61,8 +61,9 @@ class Dispatcher:
         return len(self._lanes[engine].scoring)
 
     def set_capacity(self, engine: int, capacity: int) -> None:
-        self._lanes[engine].capacity = capacity
-        self._rank(engine)
+        if capacity != self._lanes[engine].capacity:
+            self._lanes[engine].capacity = capacity
+            self._rank(engine)
 
     def fill(self, next_work: Callable[[], Work | None]) -> None:
         """Start samples while an engine has room, asking for another group only when none is waiting."""

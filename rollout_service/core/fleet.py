@@ -110,7 +110,7 @@ class Fleet:
         engine = self.engines[index]
         engine.info, engine.holds, engine.paused = info, info.holds, info.paused
         engine.busy, engine.was_up, engine.cause = None, True, None
-        self.tick(now)
+        self._steer(engine, now)
 
     def worked(self, index: int) -> None:
         self.engines[index].failures = 0
@@ -121,7 +121,10 @@ class Fleet:
         if isinstance(engine.busy, SetPause):
             engine.paused = engine.busy.mode
         engine.busy, engine.holds, engine.cause = None, holds, None
-        if self._update and holds == self._update.weights:
+        if not self._update:
+            self._steer(engine, now)  # the others are unaffected, and there may be a thousand
+            return
+        if holds == self._update.weights:
             self.current = self._update.weights
             self._end_update(None)
         self.tick(now)
@@ -157,10 +160,13 @@ class Fleet:
     def tick(self, now: float) -> None:
         self._advance_update()
         for engine in self.engines:
-            if not engine.busy and not engine.dead and (command := self._next_command(engine, now)):
-                engine.busy = command
-                self._emit(command)
-            self._listener.capacity_changed(engine.index, self._capacity(engine))
+            self._steer(engine, now)
+
+    def _steer(self, engine: Engine, now: float) -> None:
+        if not engine.busy and not engine.dead and (command := self._next_command(engine, now)):
+            engine.busy = command
+            self._emit(command)
+        self._listener.capacity_changed(engine.index, self._capacity(engine))
 
     def _capacity(self, engine: Engine) -> int:
         if not engine.info or self.pause or engine.paused:

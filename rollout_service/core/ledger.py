@@ -10,8 +10,9 @@ from collections import Counter
 from typing import Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
+from rollout_service.core.history import History
 from rollout_service.core.messages import Weights
 from rollout_service.records import BatchStats
 
@@ -92,9 +93,21 @@ class Paused(Entry):
     mode: PauseMode | None
 
 
-AnyEntry = (
-    Started | Issued | Accepted | Dropped | Discarded | Placed | Sealed | Acknowledged | Updated | Rewound | Paused
-)
+class Visited(Entry):
+    row: int
+    informative: bool
+
+
+class Skipped(Entry):
+    """The prompt's turn in this epoch has passed, because of its history."""
+
+    row: int
+    cursor: int
+
+
+_GroupEntry = Issued | Accepted | Dropped | Discarded | Placed
+_TrainerEntry = Acknowledged | Updated | Rewound | Paused
+AnyEntry = Started | _GroupEntry | Sealed | _TrainerEntry | Visited | Skipped
 
 
 class BatchRecord(Struct):
@@ -119,6 +132,7 @@ class Ledger(Struct):
     counts: dict[str, dict[str, int]] = {}  # by outcome and reason; these only grow
     last_rewind: str | None = None
     paused: PauseMode | None = None
+    history: History = field(default_factory=History)
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
@@ -169,6 +183,11 @@ class Ledger(Struct):
                 self.last_rewind = call
             case Paused(mode):
                 self.paused = mode
+            case Visited(row, informative):
+                self.history.visit(row, informative)
+            case Skipped(row, cursor):
+                self.history.skip(row)
+                self.cursor = cursor
             case Started():
                 self.starts += 1
                 for group_id in list(self.open):

@@ -170,6 +170,7 @@ class Run:
             engines=self._engines(),
             set_aside=[self._rows.name(row) for row in admission.deck.set_aside],
             skipped_prompts=skipped_prompts,
+            history_skips=ledger.history.skips if self._config.skipping else None,
             problem=Problem.of(problem) if problem else None,
         )
 

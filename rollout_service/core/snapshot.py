@@ -34,6 +34,7 @@ class Snapshot(Struct):
     engines: list[EngineState]
     set_aside: list[str]
     skipped_prompts: int
+    history_skips: int | None  # None while skipping is off
     problem: Problem | None  # why the run has failed, or needs weights
 
     @property

@@ -39,6 +39,9 @@ class _SnapshotCollector(Collector):
             for reason, count in reasons.items():
                 groups.add_metric([outcome, reason], count)
         yield groups
+        if snapshot.history_skips is not None:
+            description = "Turns of prompts that were passed over because of their history."
+            yield CounterMetricFamily("rollout_history_skips", description, snapshot.history_skips)
         yield from self._evaluations()
 
     def _evaluations(self) -> Iterator[Metric]:
