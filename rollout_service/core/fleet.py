@@ -80,6 +80,12 @@ class Fleet:
         return all(engine.paused == self.pause and not engine.busy for engine in self.engines if engine.info)
 
     @property
+    def starting(self) -> bool:
+        """Asking an attached server again and again is no start."""
+        engines = (engine for engine in self.engines if self.state_of(engine) == "starting")
+        return any(not (self._config.urls and engine.failures) for engine in engines)
+
+    @property
     def needs_weights(self) -> bool:
         up = [engine for engine in self.engines if engine.info]
         return bool(up) and not self._update and all(self.state_of(engine) == "needs_weights" for engine in up)

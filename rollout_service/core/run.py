@@ -118,8 +118,7 @@ class Run:
     def tick(self, now: float) -> None:
         self.fleet.tick(now)
         activity, limit = self._activity(), self._config.budget.stall_seconds
-        # Starts and loads have deadlines of their own. A server that others start has only ours.
-        starting = not self._config.engine.urls and any(engine.state == "starting" for engine in self._engines())
+        starting = self.fleet.starting  # starts and loads have deadlines of their own
         if activity == "loading_weights" or (activity == "starting" and starting):
             self._progressed = min(self._progressed + now - self._ticked, now)
         elif activity not in ("generating", "starting"):

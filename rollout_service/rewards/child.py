@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollout_service import wire
+from rollout_service import rewards, wire
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe
 from rollout_service.rewards.jobs import FilterJob, JobError, RewardJob
@@ -87,6 +87,8 @@ def main() -> None:
     except ConfigError as error:
         link.sendall(frame(number, wire.encode(Outcome(error=str(error)))))
         return
+    if assignment.reward is not None and config.rewards[assignment.reward].function == "math":
+        rewards.math("1", "1")  # its imports take seconds, which must not count against the first sample
     link.sendall(frame(number, wire.encode(Outcome([job.is_async, job.needs_answer]))))
     if job.is_async:
         asyncio.run(_serve_async(job, link, assignment.timeout))
