@@ -70,7 +70,7 @@ class Chaos:
             return sum(event["did"] == "train" for event in read_record(self.folder))
 
         before = steps()
-        eventually(lambda: self.alive() and steps() > before)
+        eventually(lambda: self.alive() and steps() > before, every=0.5)
 
     def kill(self, kind):
         self.alive()
@@ -83,7 +83,7 @@ class Chaos:
             self.service.process.wait()
             self.service.start()
         else:
-            victims = eventually(lambda: self.alive() and self.victims(kind))
+            victims = eventually(lambda: self.alive() and self.victims(kind), every=0.5)
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.pick.choice(victims).kill()
         self.kills[kind] += 1

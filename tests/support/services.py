@@ -35,11 +35,11 @@ def free_port():
             return port
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=120, every=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.1)
+        time.sleep(every)
     return result
 
 
