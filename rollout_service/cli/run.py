@@ -44,7 +44,7 @@ def run(config: Config, batches: int | None, out: Path | None, rejected: bool, q
                     service.linger(error)
             finally:
                 _ignore_signals()
-    except _Stopped:
+    except (_Stopped, SystemExit):  # the second is SIGTERM while Ray starts, with a handler of its own
         print("Stopped." + (" Running again resumes." if config.run_dir else ""), file=sys.stderr)
     return code
 

@@ -71,8 +71,9 @@ class Fleet:
         self._update: _Update | None = None
 
     @property
-    def updating(self) -> bool:
-        return self._update is not None
+    def update_waits(self) -> bool:
+        """Whether there is an update that no engine is working on."""
+        return self._update is not None and not self._anyone_loads(self._update.weights)
 
     @property
     def settled(self) -> bool:
@@ -108,7 +109,7 @@ class Fleet:
 
     def withdraw(self, cause: str, now: float) -> None:
         """Give up on an update that no engine is working on."""
-        if self._update and not self._anyone_loads(self._update.weights):
+        if self._update and self.update_waits:
             self._end_update(self._update.refusal or cause)
             self.tick(now)
 

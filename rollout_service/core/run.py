@@ -124,7 +124,7 @@ class Run:
         elif activity not in ("generating", "starting"):
             self._progressed = now
         self._ticked = now
-        if not self.fleet.updating or starting:
+        if not self.fleet.update_waits or starting:
             self._update_moved = now
         if all(engine.dead for engine in self.fleet.engines):
             self.fail(EngineFailed(f"No engine is left. The first cause: {self.fleet.engines[0].first_cause}"))

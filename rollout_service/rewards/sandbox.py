@@ -16,6 +16,7 @@ from rollout_service.rewards.child import Assignment, Outcome, frame, read_frame
 from rollout_service.rewards.functions import IMPORT_PATH_VARIABLE
 
 IMPORT_SECONDS = 300
+START_TRIES = 3
 ASYNC_CALLS = 64  # at once, in each process
 GROW_AFTER_SECONDS = 0.25
 
@@ -39,19 +40,25 @@ class _Process:
 
     async def start(self) -> None:
         async with self._starting:
-            if self._reading:
-                return
-            ours, theirs = socket.socketpair()
-            with theirs:
-                command = [sys.executable, "-P", "-m", "rollout_service.rewards.child"]
-                self._child = lifeline.spawn(command, stdout=theirs.fileno())
-            reader, self._writer = await asyncio.open_connection(sock=ours)
-            self._reading = asyncio.create_task(self._read(reader))
-            try:
-                self.is_async, self.needs_answer = await self._ask(wire.encode(self._assignment), IMPORT_SECONDS)
-            except BaseException:
-                self.stop("was stopped")
-                raise
+            for _ in range(START_TRIES - 1):  # being killed during the import need not be the code's fault
+                with contextlib.suppress(_ProcessLost):
+                    return await self._start_once()
+            return await self._start_once()
+
+    async def _start_once(self) -> None:
+        if self._reading:
+            return
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "rollout_service.rewards.child"]
+            self._child = lifeline.spawn(command, stdout=theirs.fileno())
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        self._reading = asyncio.create_task(self._read(reader))
+        try:
+            self.is_async, self.needs_answer = await self._ask(wire.encode(self._assignment), IMPORT_SECONDS)
+        except BaseException:
+            self.stop("was stopped")
+            raise
 
     async def call(self, payload: bytes) -> Any:
         await self.start()
@@ -77,7 +84,7 @@ class _Process:
             async with asyncio.timeout(timeout):
                 outcome = await self._calls[number]
         except TimeoutError:
-            cause = f"did not return within {self._assignment.timeout:g} s"
+            cause = f"did not return within {timeout - self.is_async:g} s"
             if child is self._child:
                 self.stop(cause)
             raise (_ProcessLost if self.is_async else CallFailed)(cause) from None

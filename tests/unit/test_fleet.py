@@ -155,3 +155,14 @@ def test_a_flaky_reward_does_not_set_the_only_row_aside(seed):
         world.batch(step)
         world.update(step + 1)
     assert world.journal.total("failed") > 3
+
+
+def test_an_update_outlasts_an_engine_that_hangs_while_loading_it():
+    world = World(config_of(budget={"stall_seconds": 20}))
+    world.batch(1)
+    call = world.call(SetWeights, wait=False, version=1, path="v1")
+    world.sessions[0] += 1  # the load never ends
+    world.wait(60)
+    world.crash_engine(0)
+    world.until(lambda: call in world.replies)
+    assert world.journal.weights.version == 1

@@ -138,3 +138,10 @@ async def test_a_cancelled_call_does_not_fail_the_next(scorer_of):
 async def test_a_function_that_cannot_be_called_is_refused(scorer_of, function, message):
     with pytest.raises(ConfigError, match=message):
         await scorer_of({"function": function})
+
+
+async def test_a_process_that_is_killed_while_it_imports_is_started_again(scorer_of, tmp_path):
+    dies_once = f"if not os.path.exists(mark := '{tmp_path}/died'):\n    open(mark, 'w')\n    os.kill(os.getpid(), 9)"
+    (tmp_path / "mine.py").write_text(textwrap.dedent(FUNCTIONS) + dies_once)
+    score = await scorer_of({"function": "mine.py:moody"})
+    assert ((await score("1"))[0], (tmp_path / "died").exists()) == (1, True)
