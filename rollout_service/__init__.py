@@ -21,7 +21,7 @@ from rollout_service.errors import (
     WeightsRefused,
 )
 from rollout_service.launcher import launch
-from rollout_service.records import Evaluation, Group, Sample, Status, Verdict
+from rollout_service.records import Evaluation, Group, Label, Sample, Status, Verdict
 
 __all__ = [
     "AsyncClient",
@@ -34,6 +34,7 @@ __all__ = [
     "Evaluation",
     "Group",
     "InvalidRequest",
+    "Label",
     "PromptsExhausted",
     "ResubmissionBudgetExceeded",
     "RolloutError",

@@ -7,8 +7,10 @@ from pathlib import Path
 from rollout_service.config.schema import Config
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.engines.model_files import ModelFiles, inspect_model
+from rollout_service.episodes.environments import Environments
 from rollout_service.errors import ConfigError
 from rollout_service.prompts.table import Table, load_table
+from rollout_service.rewards.calls import Traits
 from rollout_service.rewards.jobs import FilterJob, RewardJob
 from rollout_service.rewards.sandbox import Sandbox
 
@@ -17,38 +19,51 @@ from rollout_service.rewards.sandbox import Sandbox
 class Inputs:
     model: ModelFiles
     tables: dict[str | None, Table]  # the evaluations by name, and the training prompts under None
+    whole_groups: bool  # whether a reward scores a group at once
 
 
 def preflight(config: Config, scratch: Path) -> Inputs:
     _refuse_hopeless(config)
-    needs_answer = asyncio.run(_try_functions(config))
-    model = inspect_model(config.model)
+    rewards, environment = asyncio.run(_try_functions(config))
+    model = inspect_model(config.model, config.engine.makes_tokens)
     if outside := [token for token in config.sampling.stop_token_ids if token >= (model.vocabulary or 2**31)]:
         raise ConfigError(f"sampling.stop_token_ids: {outside[0]} is outside the vocabulary of {model.vocabulary}.")
+
+    def needs_answer(source: str) -> bool:
+        pairs = zip(config.rewards, rewards, strict=True)
+        return environment.needs_answer or any(
+            traits.needs_answer and entry.applies_to(source) for entry, traits in pairs
+        )
+
     tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer, scratch)}
     tables |= {entry.label: load_table([entry], needs_answer, scratch) for entry in config.evaluations}
-    return Inputs(model, tables)
+    return Inputs(model, tables, any(traits.whole_group for traits in rewards))
 
 
-async def _try_functions(config: Config) -> bool:
-    """Returns whether a reward needs each prompt's answer. Users' code is imported only in a sandbox."""
-    jobs: list[RewardJob | FilterJob | Sandbox] = [
-        RewardJob(config, index) if entry.built_in else Sandbox(config, index)
+async def _try_functions(config: Config) -> tuple[list[Traits], Traits]:
+    """Returns the rewards' traits, and the environment's. Users' code is imported only in a sandbox."""
+    rewards = [
+        RewardJob(config, index).traits if entry.built_in else await _traits_in(Sandbox(config, index))
         for index, entry in enumerate(config.rewards)
     ]
-    jobs.append(FilterJob(config) if all(entry.built_in for entry in config.filters) else Sandbox(config, None))
-    for job in jobs:
-        if isinstance(job, Sandbox):
-            try:
-                await job.start()
-            finally:
-                job.close()
-    return any(job.needs_answer for job in jobs)
+    if all(entry.built_in for entry in config.filters):
+        FilterJob(config)
+    else:
+        await _traits_in(Sandbox(config, None))
+    return rewards, await _traits_in(Environments(config)) if config.environment else Traits()
+
+
+async def _traits_in(sandbox: Sandbox | Environments) -> Traits:
+    try:
+        await sandbox.start()
+        return sandbox.traits
+    finally:
+        sandbox.close()
 
 
 def _refuse_hopeless(config: Config) -> None:
-    size, greedy = config.batch.group_size, config.sampling.temperature == 0
-    if not any(entry.weight for entry in config.rewards):
+    size, greedy = config.batch.group_size, config.sampling.temperature == 0 and not config.environment
+    if not config.environment and not any(entry.weight for entry in config.rewards):
         raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
     for index, entry in enumerate(config.filters):
         tests_spread = entry.function in NEED_VARIANCE and (entry.function, config.advantage) != (
@@ -69,6 +84,7 @@ def _refuse_hopeless(config: Config) -> None:
                     f"{high}. Widen the band, or raise batch.group_size."
                 )
         names = [reward.label for reward in config.rewards]
-        all_known = entry.built_in and all(reward.built_in for reward in config.rewards)
+        all_known = entry.built_in and not config.environment
+        all_known = all_known and all(reward.built_in and reward.function != "remote" for reward in config.rewards)
         if all_known and entry.args.get("score") not in (None, *names):
             raise ConfigError(f"filters.{index}.args.score: the scores are {', '.join(names)}.")

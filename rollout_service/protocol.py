@@ -10,6 +10,7 @@ from rollout_service.records import BatchStats
 from rollout_service.wire import StoredGroup
 
 TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
+ADDRESS_FILE = "address"  # in the run folder
 Step = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -72,11 +73,12 @@ class Rendezvous(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SetWeights(Call, tag="set_weights"):
-    """From a folder, or as tensors that follow. `joined` names a process group that the trainer still has."""
+    """From a folder, by label, or as tensors that follow. `joined` names a process group that the trainer still has."""
 
     version: Step
     rewind: bool = False
     path: str | None = None
+    label: str | None = None
     rendezvous: Rendezvous | None = None
     joined: str | None = None
 
@@ -115,7 +117,16 @@ class Leave(Call, tag="leave"):
     """The trainer has seen the end of the run and is closing."""
 
 
-AnyCall = Acknowledge | SetWeights | SendTensors | EndTransfer | Pause | Resume | Evaluate | Leave
+class AddEngine(Call, tag="add_engine"):
+    url: str | None = None  # where the engines are attached
+
+
+class DrainEngine(Call, tag="drain_engine"):
+    engine: Step
+
+
+_TrainerCall = Acknowledge | SetWeights | SendTensors | EndTransfer | Pause | Resume | Evaluate | Leave
+AnyCall = _TrainerCall | AddEngine | DrainEngine
 
 
 class TransferPlan(Struct):

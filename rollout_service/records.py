@@ -10,10 +10,13 @@ Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+RESERVED_NAMES = frozenset(
+    ("advantages", "attention_mask", "cu_seqlens", "group_ids", "loss_mask", "rewards", "versions")
+)
 
 
 class Sample(Struct, kw_only=True, eq=False):
-    """One response. `logprobs`, `versions` and `loss_mask` are as long as `response_ids`."""
+    """One response. `logprobs`, `versions` and `loss_mask` have an entry for each token, or else for each step."""
 
     group_id: int
     prompt_ids: Ids
@@ -28,6 +31,7 @@ class Sample(Struct, kw_only=True, eq=False):
     scores: dict[str, float]
     advantage: float = 0.0
     renormalized_logprobs: Floats | None = None
+    tensors: dict[str, NDArray[Any]] = {}
 
 
 class Group(Struct, kw_only=True, eq=False):
@@ -71,6 +75,12 @@ class BatchStats(TypedDict):
     max_staleness: int
 
 
+class Label(Struct, frozen=True):
+    """Weights that the trainer has given the engines itself, named by the `weight_version` that they now report."""
+
+    text: str
+
+
 class Evaluation(Struct, frozen=True):
     name: str
     version: int
@@ -78,6 +88,7 @@ class Evaluation(Struct, frozen=True):
     failed: int
     mean_reward: float
     pass_at_k: dict[int, float]
+    rewards: list[list[float]] = []  # by prompt and sample; only in the answer of `evaluate`
 
 
 class Status(Struct, frozen=True):

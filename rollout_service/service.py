@@ -6,6 +6,8 @@ first moment to the last.
 
 import asyncio
 import contextlib
+import functools
+import logging
 import math
 import secrets
 import tempfile
@@ -18,22 +20,24 @@ from typing import Any, Self, TypeVar
 from aiohttp import web
 
 from rollout_service.actors import cluster
+from rollout_service.actors.crew import gpus_for_each
 from rollout_service.actors.pipeline import Pipeline
 from rollout_service.actors.plan import Plan
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.engines.api import Keys
-from rollout_service.errors import RolloutError
+from rollout_service.errors import RolloutError, storage_errors
 from rollout_service.journal.identity import identity_of
 from rollout_service.journal.lock import lock
 from rollout_service.preflight import preflight
 from rollout_service.processes import lifeline
-from rollout_service.protocol import token_from_environment
+from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
 from rollout_service.server.gateway import Gateway
 
 T = TypeVar("T")
 WATCH_SECONDS = 0.5
+_log = logging.getLogger(__name__)
 
 
 class Service:
@@ -64,15 +68,17 @@ class Service:
         """Raises at once what is wrong with the settings, the inputs or the run folder."""
         config, inputs = self._config, preflight(self._config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
+        self._publish_address()
         plan = Plan(
             config=config,
             run_dir=self._run_dir,
             run_id=secrets.token_hex(4),
             identity=identity_of(config, inputs.model.fingerprint, inputs.tables[None].fingerprint, self._exporting),
             model=inputs.model,
-            gpus=cluster.gpus_for_each(config.engine),
+            gpus=gpus_for_each(config.engine),
             last_step=self._last_step,
             keep_rejected=self._keep_rejected,
+            whole_groups=inputs.whole_groups,
             keys=Keys.from_environment(),
             environment=environment,
         )
@@ -105,6 +111,17 @@ class Service:
                 return
             time.sleep(0.1)
 
+    def _publish_address(self) -> None:
+        """A job may land on any node, so trainers read its address from the run folder or the job's log."""
+        if "/runtime_resources/" in str(self._run_dir):
+            _log.warning("run_dir lies in the job's working directory, which Ray deletes. Give an absolute path.")
+        address = self._elsewhere(cluster.own_address())
+        if address != self.url:
+            _log.warning("Other machines reach the service at %s", address)
+        with storage_errors(self._run_dir):
+            (draft := self._run_dir / "address.new").write_text(f"{address}\n")
+            draft.replace(self._run_dir / ADDRESS_FILE)
+
     def _check(self) -> Snapshot | None:
         gateway = self._gateway
         try:
@@ -128,6 +145,7 @@ class Service:
     def _serving(self) -> Iterator[None]:
         token = token_from_environment()
         with routes.listen(self._config.http, token) as listener:
+            self._elsewhere = functools.partial(routes.url_of, listener)
             self.url = routes.url_of(listener)
             threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
             runner = web.AppRunner(routes.application(self._gateway, token), access_log=None, shutdown_timeout=0.2)

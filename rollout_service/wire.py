@@ -34,20 +34,47 @@ class Row(Struct):
     metadata: dict[str, Any]
 
 
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy's own code, or the name of a type that it lacks, such as bfloat16."""
+    if dtype.type.__module__.startswith("ml_dtypes"):
+        return dtype.name
+    if dtype.kind not in "biufc":
+        raise TypeError(f"an array must hold numbers, not {dtype}")
+    return dtype.str
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name[0].isalpha():
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+    if np.dtype(name).kind not in "biufc":
+        raise msgspec.DecodeError(f"an array must hold numbers, not {name}")
+    return np.dtype(name)
+
+
+def dtype_of_torch(name: str) -> np.dtype[Any]:
+    return np.dtype(name) if hasattr(np, name) or name == "bool" else dtype_named(name)
+
+
 def _pack_array(value: object) -> msgspec.msgpack.Ext:
     if not isinstance(value, np.ndarray):
         raise NotImplementedError(f"cannot encode a {type(value).__name__}")
-    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes())))
+    return msgspec.msgpack.Ext(_ARRAY, _encode_plain((dtype_name(value.dtype), value.shape, value.tobytes())))
 
 
 def _unpack_array(code: int, data: memoryview) -> object:
     if code != _ARRAY:
         raise msgspec.DecodeError(f"unknown extension type {code}")
     dtype, shape, buffer = _array_decoder.decode(data)
-    return np.frombuffer(buffer, dtype).reshape(shape)
+    return np.ndarray(shape, dtype_named(dtype), buffer)
 
 
 _array_decoder = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray])
+_encode_plain = msgspec.msgpack.Encoder().encode
 encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 
 

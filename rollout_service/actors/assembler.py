@@ -5,6 +5,8 @@ import logging
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollout_service import wire
 from rollout_service.actors.calls import ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
@@ -13,16 +15,18 @@ from rollout_service.actors.queue import Assembly
 from rollout_service.actors.trainer_calls import TrainerCalls
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands
+from rollout_service.core.figures import ShownGroup
 from rollout_service.core.fleet import EngineInfo
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import Abort, Generate
 from rollout_service.core.run import Run
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.episodes.runner import Order
+from rollout_service.episodes.episode import Order
 from rollout_service.errors import RolloutError, describe
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
-from rollout_service.rewards.sandbox import CallFailed, Sandbox
+from rollout_service.rewards.process import CallFailed
+from rollout_service.rewards.sandbox import Sandbox
 
 TICK_SECONDS = 0.1
 _log = logging.getLogger(__name__)
@@ -45,8 +49,11 @@ class Assembler:
         if not all(entry.built_in for entry in config.filters):
             await self._filters.start()
         held_out = {name: rows for name, rows in self._sets.items() if name}
-        self._run = Run(config, self._sets[None], held_out, ledger, time.monotonic(), plan.last_step, keep_pause)
-        self._links = [WorkerLink(i, worker, self._run, self._changed) for i, worker in enumerate(self._workers)]
+        options = plan.last_step, keep_pause, plan.whole_groups
+        self._run = Run(config, self._sets[None], held_out, ledger, time.monotonic(), *options)
+        self._links: list[WorkerLink] = []
+        for index, worker in enumerate(self._workers):
+            await self.add_engine(index, worker)
         self._calls = TrainerCalls(config, self._run, self._links, self._changed)
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
@@ -59,6 +66,26 @@ class Assembler:
         if isinstance(self._journal.error, ActorLost):
             raise self._journal.error
         return snapshot
+
+    async def shown_groups(self) -> list[ShownGroup]:
+        table = self._tables[None]
+        return [
+            replace(group, prompt_id=table.name(group.row), prompt=_as_text(table.row(group.row)))
+            for group in self._run.shown_groups()
+        ]
+
+    async def add_engine(self, index: int, worker: Any) -> None:
+        """`worker` is None for an engine that has been drained."""
+        if index < len(self._links):
+            return  # this assembler was started with it
+        self._links.append(WorkerLink(index, worker, self._run, self._changed))
+        if index == len(self._run.fleet.engines):
+            self._run.fleet.add()
+        if worker is None:
+            self._run.fleet.retire(index)
+
+    async def drain_engine(self, index: int) -> None:
+        self._run.fleet.drain(index, time.monotonic())
 
     async def call(self, call: Any) -> object:
         result = await self._calls.handle(call)
@@ -93,6 +120,8 @@ class Assembler:
                     self._journal.add(self._assembly(command))
             case commands.Judge(group):
                 self._tasks.start(self._judge(group))
+            case commands.Retire(engine):
+                self._links[engine].close()
             case commands.Connect(engine):
                 self._links[engine].connect(self._queue, self._plan.config.engine.start_seconds, self._connected)
             case commands.Load(engine, weights):
@@ -114,7 +143,8 @@ class Assembler:
 
     def _order(self, generate: Generate) -> Order:
         prompts = self._sets[generate.evaluation]
-        return Order(generate, prompts.ids(generate.row), prompts.table.row(generate.row))
+        row, table = generate.row, prompts.table
+        return Order(generate, prompts.ids(row), table.row(row), table.source_of(row).label)
 
     def _assembly(self, order: commands.Assemble) -> Assembly:
         table = self._tables[None]
@@ -138,3 +168,9 @@ class Assembler:
             _log.error("The assembler met an unexpected error.", exc_info=error)
             error = RolloutError(f"The assembler met an unexpected error: {describe(error)}")
         self._run.fail(error)
+
+
+def _as_text(row: bytes) -> str:
+    prompt = wire.decode_row(row).prompt
+    text = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
+    return text if len(text) <= 1000 else f"{text[:300]} [...] {text[-700:]}"

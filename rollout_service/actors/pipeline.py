@@ -4,18 +4,23 @@ If either is lost, both are replaced and take up the journal, just as a resumed 
 """
 
 import asyncio
+import contextlib
 import logging
 from typing import Any
 
 import ray
 
 from rollout_service.actors import cluster
+from rollout_service.actors.assembler import Assembler
 from rollout_service.actors.calls import ActorLost, result_of
+from rollout_service.actors.crew import Crew
 from rollout_service.actors.plan import Plan
+from rollout_service.actors.queue import Queue
+from rollout_service.core.figures import ShownGroup
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import RolloutError
 from rollout_service.prompts.table import Table
-from rollout_service.protocol import Call, PageQuery
+from rollout_service.protocol import AddEngine, Call, DrainEngine, PageQuery
 
 MAX_RESTARTS_IN_A_ROW = 10
 SILENCE_SECONDS = 120
@@ -25,7 +30,7 @@ _log = logging.getLogger(__name__)
 class Pipeline:
     def __init__(self, plan: Plan, tables: dict[str | None, Table]) -> None:
         self._plan, self._tables = plan, ray.put(tables)
-        self._workers = cluster.start_workers(plan)
+        self._crew, self._adding = Crew(plan), asyncio.Lock()
         self._queue: Any = None
         self._assembler: Any = None
         self._ready = self._began = False
@@ -35,7 +40,7 @@ class Pipeline:
         """Starts the pair if need be. None if it has just been lost."""
         try:
             if not self._ready:
-                self._queue, self._assembler = cluster.start_pipeline(self._plan, self._tables, self._workers)
+                self._start_pair()
                 async with asyncio.timeout(max(self._plan.config.engine.start_seconds, SILENCE_SECONDS)):
                     await result_of(self._assembler.start.remote(self._began))
                 self._ready = self._began = True
@@ -45,7 +50,8 @@ class Pipeline:
         except (ActorLost, TimeoutError) as error:
             self._replace(str(error) or "an actor stopped answering")
             return None
-        if snapshot.acceptance_rate is not None or snapshot.activity not in ("starting", "generating"):
+        await self._crew.dismiss(index for index, engine in enumerate(snapshot.engines) if engine.state == "drained")
+        if snapshot.rates.acceptance is not None or snapshot.activity not in ("starting", "generating"):
             self._restarts = 0
         return snapshot
 
@@ -57,14 +63,34 @@ class Pipeline:
         page: bytes | None = await result_of(self._alive(self._queue).page.remote(query))
         return page
 
+    async def shown_groups(self) -> list[ShownGroup]:
+        return list(await result_of(self._alive(self._assembler).shown_groups.remote()))
+
     async def call(self, call: Call) -> object:
-        return await result_of(self._alive(self._assembler).call.remote(call))
+        assembler = self._alive(self._assembler)
+        if isinstance(call, AddEngine):
+            async with self._adding:  # so that the assembler hears of them in order
+                index = self._crew.add(call.url)
+                with contextlib.suppress(ActorLost):  # the next one is started with it
+                    await result_of(assembler.add_engine.remote(index, self._crew.workers[index]))
+            return index
+        if isinstance(call, DrainEngine):
+            await result_of(assembler.drain_engine.remote(call.engine))
+            self._crew.leaving.add(call.engine)
+            return None
+        return await result_of(assembler.call.remote(call))
 
     def stop(self) -> None:
         self._kill_pair()
-        ray.wait([worker.stop.remote() for worker in self._workers], num_returns=len(self._workers), timeout=5)
-        for worker in self._workers:
-            ray.kill(worker)
+        self._crew.stop()
+
+    def _start_pair(self) -> None:
+        here, crew = cluster.beside_the_service(), self._crew
+        workers = [None if index in crew.leaving else worker for index, worker in enumerate(crew.workers)]
+        self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._plan)
+        self._assembler = cluster.remote(Assembler, scheduling_strategy=here)(
+            self._plan, self._tables, self._queue, workers
+        )
 
     def _alive(self, actor: Any) -> Any:
         if not self._ready:

@@ -9,7 +9,7 @@ from rollout_service import wire
 from rollout_service.actors.plan import Plan
 from rollout_service.core.commands import Assemble
 from rollout_service.core.ledger import AnyEntry
-from rollout_service.episodes.runner import Payload
+from rollout_service.episodes.outbox import Payload
 from rollout_service.journal.pages import page_of
 from rollout_service.journal.store import Commit, Store
 from rollout_service.protocol import PageQuery

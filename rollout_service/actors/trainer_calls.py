@@ -20,7 +20,8 @@ from rollout_service.protocol import Acknowledge, EndTransfer, SendTensors, SetW
 class TrainerCalls:
     def __init__(self, config: Config, run: Run, links: list[WorkerLink], changed: Callable[[], None]) -> None:
         self._run, self._links, self._changed = run, links, changed
-        self._checker, self._patience = Checker(config.model), max(config.budget.stall_seconds, 60)
+        self._checker, self._patience = Checker(config), max(config.budget.stall_seconds, 60)
+        self._engine = config.engine
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, tuple[Transfer, asyncio.Future[object]]] = {}
         self._membership: Membership | None = None
@@ -30,16 +31,21 @@ class TrainerCalls:
             return await self._continue_transfer(call)
         if not isinstance(call, SetWeights):
             return _raised(await self._submit(call))
-        if (call.path is None) == (call.rendezvous is None):
-            raise InvalidRequest("Weights come either from a path or through a rendezvous.")
+        self._check_origin(call)
         if call.id != self._run.ledger.last_rewind:
             check_lineage(self._run.ledger, call.lineage)
         fingerprint = "" if call.path is None else await asyncio.to_thread(self._checker.check_folder, call.path)
         for transfer, _ in self._transfers.values():
             transfer.abort("a later update took its place")
-        if fingerprint:
-            return _raised(await self._submit(call, fingerprint))
-        return await self._open_transfer(call)
+        return await self._open_transfer(call) if call.rendezvous else _raised(await self._submit(call, fingerprint))
+
+    def _check_origin(self, call: SetWeights) -> None:
+        if sum(origin is not None for origin in (call.path, call.label, call.rendezvous)) != 1:
+            raise InvalidRequest("Weights come from one of a path, a label or a rendezvous.")
+        if self._engine.observe_only != (call.label is not None):
+            raise InvalidRequest("Weights are given as a Label if engine.observe_only is set, and only then.")
+        if call.rendezvous and not self._engine.makes_tokens:
+            raise InvalidRequest("This kind of engine takes weights from a folder, not as tensors.")
 
     async def _open_transfer(self, call: SetWeights) -> object:
         self._transfers = {name: entry for name, entry in self._transfers.items() if not entry[1].done()}

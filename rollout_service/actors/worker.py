@@ -5,8 +5,6 @@ session fail, so neither side can act on what the other has forgotten.
 """
 
 import asyncio
-import contextlib
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,18 +14,15 @@ from rollout_service.actors.plan import Plan
 from rollout_service.core.fleet import EngineInfo
 from rollout_service.core.messages import Abort, Weights
 from rollout_service.engines.api import EngineFault, EngineUnusable, Refusal
-from rollout_service.engines.engine import Engine
-from rollout_service.engines.model_files import folder_of
-from rollout_service.engines.sampling import Sampler
-from rollout_service.engines.updates import Updates
-from rollout_service.episodes.runner import Order, Runner
+from rollout_service.engines.engine import Site
+from rollout_service.engines.kinds import parts_of
+from rollout_service.episodes.dialogue import Dialogue
+from rollout_service.episodes.episode import Episodes, Order
+from rollout_service.episodes.runner import Equipment, Runner
 from rollout_service.errors import ConfigError, describe
-from rollout_service.prompts.tokenizer import load_tokenizer
-from rollout_service.records import Ids
 from rollout_service.rewards.scorer import Scorer
 
 POLL_SECONDS = 5
-BATCHING_SECONDS = 0.02  # between reports, since a Ray call costs more than a sample
 
 
 class _Session:
@@ -45,15 +40,15 @@ class _Session:
 
 
 class Worker:
-    def __init__(self, plan: Plan, index: int) -> None:
+    def __init__(self, plan: Plan, index: int, url: str | None) -> None:
         plan.enter_process()
-        self._config = config = plan.config
-        self._engine = Engine(config, index, plan.gpus, plan.keys, plan.run_id, plan.run_dir / "logs")
-        self._sampler = Sampler(self._engine, plan.model.vocabulary, self._decode)
-        self._updates, self._scorer = Updates(self._engine), Scorer(config)
-        self._session = _Session("", None)
-        self._engine_free, self._tokenizer_free = asyncio.Lock(), threading.Lock()
-        self._reported_at = 0.0
+        self._config = config = plan.config_here()
+        site = Site(index, url, plan.gpus, plan.keys, plan.run_id, plan.run_dir / "logs")
+        dialogue = Dialogue(config, plan.model.vocabulary)
+        self._engine, sampler, self._updates = parts_of(config, site, plan.model.vocabulary, dialogue.decode)
+        self._episodes, self._scorer, self._context = Episodes(config, dialogue), Scorer(config), plan.model.context
+        self._equipment = Equipment(config, self._engine, sampler, self._episodes, self._scorer, plan.whole_groups)
+        self._session, self._engine_free = _Session("", None), asyncio.Lock()
 
     async def connect(self, name: str, queue: Any) -> EngineInfo:
         self._session.end(ActorLost("another assembler took over"))
@@ -61,12 +56,15 @@ class Worker:
         async with self._engine_free:
             try:
                 await self._scorer.start()
+                if self._episodes.environments:
+                    await self._episodes.environments.start()
                 info = await self._engine.connect()
             except ConfigError as error:
                 raise EngineUnusable(str(error)) from None
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
-        session.runner = Runner(self._config, self._engine, self._sampler, self._scorer, info.capacity, session.end)
+        self._episodes.context = info.context or self._context or 2**31
+        session.runner = Runner(self._equipment, info.capacity, session.end)
         session.tasks.start(self._engine.watch())
         return info
 
@@ -77,22 +75,17 @@ class Worker:
 
     async def poll(self, name: str) -> bytes:
         """The next events. The tokens of the samples that they tell of are in the queue by then."""
-        session, clock = self._current(name), asyncio.get_running_loop().time
+        session = self._current(name)
         assert session.runner
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(0 if session.fault else POLL_SECONDS):
-                await session.runner.has_news.wait()
-        await asyncio.sleep(self._reported_at + BATCHING_SECONDS - clock())
+        events, payloads = await session.runner.outbox.take(0 if session.fault else POLL_SECONDS)
         if session.fault:
             raise await self._take_down(session, session.fault)
-        events, payloads = session.runner.take_news()
         if payloads:
             await result_of(session.queue.store.remote(wire.encode(payloads)))
-        self._reported_at = clock()
         return wire.encode(events)
 
     async def operate(self, name: str, operation: str, *args: object) -> tuple[Weights | None, str | None]:
-        """Runs a method of `Updates`. Returns the weights that the engine holds then, and its refusal if any."""
+        """Loads, pauses or transfers. Returns the weights that the engine holds then, and its refusal if any."""
         method: Callable[..., Awaitable[None]] = getattr(self._updates, operation)
         async with self._engine_free:
             session = self._current(name)
@@ -110,8 +103,11 @@ class Worker:
     async def stop(self) -> None:
         self._session.end(ActorLost("the service is stopping"))
         self._scorer.close()
-        self._engine.stop()
         await asyncio.sleep(0.1)  # for the aborts to reach a server that stays
+        self._engine.stop()
+        if environments := self._episodes.environments:
+            await environments.settle(3)
+            environments.close()
 
     def _current(self, name: str) -> _Session:
         if name != self._session.name:
@@ -126,8 +122,3 @@ class Worker:
         if session is self._session or not session.runner:
             self._engine.stop()
         return EngineUnusable(cause) if isinstance(fault, EngineUnusable) else EngineFault(cause)
-
-    def _decode(self, ids: Ids) -> str:
-        with self._tokenizer_free:
-            tokenizer = load_tokenizer(str(folder_of(self._config.model, with_weights=False)))
-            return str(tokenizer.decode(ids.tolist(), skip_special_tokens=True))

@@ -15,7 +15,7 @@ from rollout_service.core.ledger import PauseMode
 from rollout_service.core.messages import Abort, SampleEvent, Weights
 from rollout_service.core.run import Run
 from rollout_service.engines.api import EngineFault, EngineUnusable
-from rollout_service.episodes.runner import Order
+from rollout_service.episodes.episode import Order
 from rollout_service.errors import describe
 
 SILENCE_SECONDS = 60
@@ -30,8 +30,9 @@ class WorkerLink:
         self._has_mail = asyncio.Event()
 
     def connect(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
-        self.session = uuid.uuid4().hex
-        self._tasks.start(self._serve(queue, seconds, connected))
+        if self._worker is not None:
+            self.session = uuid.uuid4().hex
+            self._tasks.start(self._serve(queue, seconds, connected))
 
     def send(self, message: Order | Abort) -> None:
         if self.session:
@@ -66,6 +67,10 @@ class WorkerLink:
             self._run.fleet.done(self.index, holds, time.monotonic())
         self._changed()
 
+    def close(self) -> None:
+        self.session, self._outbox = "", []
+        self._tasks.cancel()
+
     def give_up(self, cause: str) -> None:
         self._worker.give_up.remote(self.session, cause)
         self._lost(ActorLost(cause))
@@ -99,8 +104,7 @@ class WorkerLink:
     def _lost(self, error: BaseException) -> None:
         if not self.session:
             return
-        self.session, self._outbox = "", []
-        self._tasks.cancel()
+        self.close()
         cause = str(error) if isinstance(error, EngineFault | ActorLost) else describe(error)
         fatal, its_fault = isinstance(error, EngineUnusable), isinstance(error, EngineFault)
         self._run.engine_down(self.index, cause, fatal, time.monotonic(), its_fault)

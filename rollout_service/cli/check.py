@@ -1,6 +1,7 @@
 """`rollout-service check`: what a run would be given, without starting an engine."""
 
 import asyncio
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from rollout_service.errors import ConfigError, shorten
 from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.tokenizer import load_tokenizer
-from rollout_service.rewards.jobs import RewardCall
-from rollout_service.rewards.sandbox import CallFailed
-from rollout_service.rewards.scorer import Scorer
+from rollout_service.rewards.calls import Attempt, RewardCall
+from rollout_service.rewards.process import CallFailed
+from rollout_service.rewards.scorer import Scorer, Tally
 from rollout_service.wire import decode_row
 
 MEASURED_PROMPTS = 50_000
@@ -33,9 +34,13 @@ def _report(config: Config, inputs: Inputs) -> None:
         prompts.first_usable()
         _describe(f"Evaluation {name}" if name else "Prompts", prompts)
     prompts = sets[None]
-    row = prompts.first_usable()
-    print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{shorten(prompts.text(row), 4000)}"))
-    asyncio.run(_try_rewards(config, prompts, row, inputs.model.folder))
+    for rows in itertools.starmap(range, itertools.pairwise([*prompts.starts, len(prompts)])):
+        row = prompts.first_usable(rows)
+        print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{shorten(prompts.text(row), 4000)}"))
+        if not inputs.model.folder:
+            print("The rewards were imported, and not tried: they need an engine's tensors.")
+        elif any(entry.applies_to(prompts.table.source_of(row).label) for entry in config.rewards):
+            asyncio.run(_try_rewards(config, prompts, row, inputs.model.folder))
     print("OK")
 
 
@@ -51,27 +56,32 @@ def _describe(title: str, prompts: PromptSet) -> None:
     among = f" among the {len(rows)} that were tokenized" if len(rows) < len(prompts) else ""
     unusable = f", {len(faults) - too_long} unusable" if len(faults) > too_long else ""
     print(f"{title}: {len(prompts)} rows, {prompts.table.duplicates} duplicates, {too_long} over-long{unusable}{among}")
-    if lengths:
+    if any(lengths):
         print(f"  tokens: median {int(np.median(lengths))}, longest {max(lengths)}")
     for row in list(faults)[:NAMED_PROMPTS]:
         print(printable(f"  will be skipped: {prompts.name(row)}: {faults[row]}"))
 
 
 async def _try_rewards(config: Config, prompts: PromptSet, row: int, model_folder: str) -> None:
-    encoded, scorer = prompts.table.row(row), Scorer(config)
+    encoded, source, scorer = prompts.table.row(row), prompts.table.source_of(row).label, Scorer(config)
     answer = decode_row(encoded).answer
     right = answer[0] if isinstance(answer, list) and answer else answer
     trials = {"a non-answer": "I do not know."}
     if right is not None:
-        boxed = any(entry.function == "math" for entry in config.rewards) and not {"#", "$"} & set(str(right))
+        boxed = any(entry.function == "math" and entry.applies_to(source) for entry in config.rewards)
+        boxed = boxed and not {"#", "$"} & set(str(right))
         trials = {"its own answer": f"\\boxed{{{right}}}" if boxed else str(right), **trials}
     print(printable(f"Its answer: {shorten(repr(answer), 200)}"))
     try:
         await scorer.start()
-        for label, completion in trials.items():
-            ids = np.array(load_tokenizer(model_folder).encode(completion, add_special_tokens=False), np.int32)
-            reward, scores = await scorer.score(RewardCall(completion, encoded, ids, "stop"))
-            print(printable(f"Reward for {label}: {reward:g} {scores}"))
+        tokenizer, tallies = load_tokenizer(model_folder), [Tally() for _ in trials]
+        ids = [np.array(tokenizer.encode(text, add_special_tokens=False), np.int32) for text in trials.values()]
+        attempts = [
+            Attempt(text, "stop", 0, prompts.ids(row), each) for text, each in zip(trials.values(), ids, strict=True)
+        ]
+        await scorer.score(RewardCall(encoded, source, attempts), tallies)
+        for label, tally in zip(trials, tallies, strict=True):
+            print(printable(f"Reward for {label}: {tally.reward:g} {tally.scores}"))
     except CallFailed as error:
         raise ConfigError(f"On the prompt {prompts.name(row)}, {error}") from None
     finally:

@@ -17,7 +17,7 @@ from rollout_service.client.sync import Client
 from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
 from rollout_service.journal.log import sync_folder
 from rollout_service.protocol import PageQuery, token_from_environment
-from rollout_service.records import Group
+from rollout_service.records import Group, Sample
 
 _SAMPLE_COLUMNS = {
     "text": pa.string(),
@@ -42,7 +42,11 @@ _GROUP_COLUMNS = {
 _OTHER_COLUMNS = {"step": pa.int64(), "accepted": pa.bool_()} | dict.fromkeys(
     ("prompt", "answer", "metadata", "scores"), pa.string()
 )
-SCHEMA = pa.schema(_OTHER_COLUMNS | _GROUP_COLUMNS | _SAMPLE_COLUMNS, metadata={"rollout_service_format": "1"})
+_TENSOR = pa.struct(
+    {"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()}
+)
+_COLUMNS = _OTHER_COLUMNS | _GROUP_COLUMNS | _SAMPLE_COLUMNS | {"tensors": pa.large_list(_TENSOR)}
+SCHEMA = pa.schema(_COLUMNS, metadata={"rollout_service_format": "1"})
 
 
 def consume(url: str, out: Path | None, with_rejected: bool) -> None:
@@ -98,8 +102,17 @@ def _rows(group: Group, step: int, accepted: bool) -> list[dict[str, Any]]:
     shared = {name: getattr(group, name) for name in _GROUP_COLUMNS} | {"step": step, "accepted": accepted}
     shared |= {name: _as_text(getattr(group, name)) for name in ("prompt", "answer", "metadata")}
     return [
-        shared | {name: getattr(sample, name) for name in _SAMPLE_COLUMNS} | {"scores": _as_text(sample.scores)}
+        shared
+        | {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
+        | {"scores": _as_text(sample.scores), "tensors": _tensors(sample)}
         for sample in group.samples
+    ]
+
+
+def _tensors(sample: Sample) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "dtype": wire.dtype_name(array.dtype), "shape": array.shape, "data": array.tobytes()}
+        for name, array in sample.tensors.items()
     ]
 
 

@@ -22,7 +22,7 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     logging.basicConfig(format="%(message)s")
     try:
-        return _dispatch(arguments, [*arguments.overrides, *rest])
+        return _dispatch(arguments, [*getattr(arguments, "overrides", ()), *rest])
     except RolloutError as error:
         return show_error(error)
     except KeyboardInterrupt:
@@ -30,6 +30,16 @@ def main() -> int:
 
 
 def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
+    if arguments.command in ("status", "add-engine", "drain-engine"):
+        from rollout_service.cli import operate
+
+        if overrides:
+            raise ConfigError(f"{arguments.command} takes no {overrides[0]!r}.")
+        if arguments.command == "status":
+            return operate.status(arguments.url)
+        if arguments.command == "add-engine":
+            return operate.add_engine(arguments.url, arguments.server)
+        return operate.drain_engine(arguments.url, arguments.engine)
     config = load_config(arguments.config, overrides)
     if arguments.command == "verify":
         from rollout_service.cli.verify import verify
@@ -65,6 +75,13 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--weights", metavar="DIR", help="the checkpoint to compare with (default: the model)")
     verify.add_argument("--version", type=int, help="its version (default: start_step, or with --weights the newest)")
     verify.add_argument("--limit", type=_positive, default=64, metavar="N", help="how many samples (default: 64)")
+    status = commands.add_parser("status", help="summarize a running service")
+    add = commands.add_parser("add-engine", help="start one more engine in a running service, or attach one")
+    drain = commands.add_parser("drain-engine", help="let an engine finish its samples, then remove it")
+    for command in (status, add, drain):
+        command.add_argument("url", help="the service's address, or its run_dir")
+    add.add_argument("server", nargs="?", help="the server's address, if the run's engines are attached")
+    drain.add_argument("engine", type=int, help="its number, as `status` shows it")
     return parser
 
 

@@ -54,7 +54,7 @@ class Progress:
         self._line, self._shown_at = "", -float("inf")
 
     def show(self, snapshot: Snapshot) -> None:
-        groups, rate = snapshot.status.groups, snapshot.acceptance_rate
+        groups, rate = snapshot.status.groups, snapshot.rates.acceptance
         line = (
             f"[{snapshot.activity.replace('_', ' ')}] version {snapshot.status.version}, batch {snapshot.filling} has "
             f"{snapshot.placed} groups; {groups['open']} open, {groups['queued']} queued, {groups['delivered']} "

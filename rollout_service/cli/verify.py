@@ -32,8 +32,10 @@ class _Sample:
 
 
 def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
+    if not config.engine.makes_tokens:
+        raise ConfigError("verify recomputes the log-probs of tokens, and this kind of engine makes none.")
     samples = _fetch(source, limit)
-    versions = sorted({int(each) for sample in samples for each in sample.versions})
+    versions = sorted({int(each) for sample in samples for each in sample.versions} - {-1})
     version = version if version is not None else versions[-1] if weights else config.start_step
     if version not in versions:
         raise ConfigError(

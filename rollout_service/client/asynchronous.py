@@ -1,6 +1,7 @@
 """The client for asyncio: each call runs the sync client's in a thread, and stops it when cancelled."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 
 async def connect_async(
-    url: str, timeout: float = 600, *, token: str | None = None, reconnect_seconds: float = 60
+    url: str | os.PathLike[str], timeout: float = 600, *, token: str | None = None, reconnect_seconds: float = 60
 ) -> "AsyncClient":
     """As `connect`."""
     return AsyncClient(

@@ -1,21 +1,21 @@
 """HTTP to the service. Every request is short and safe to repeat, so the link can ride out a restart."""
 
 import contextlib
-import functools
 import http.client
 import math
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
 
 from rollout_service import wire
+from rollout_service.client.address import Address
 from rollout_service.errors import (
-    InvalidRequest,
     PromptsExhausted,
     RolloutError,
     ServiceUnavailable,
@@ -42,18 +42,17 @@ def calls_stop_on(event: threading.Event) -> None:
 
 
 class Link:
-    def __init__(self, url: str, token: str | None, reconnect_seconds: float) -> None:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
-            raise InvalidRequest("The service's address should look like http://127.0.0.1:8080.")
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._open = functools.partial(kind, parts.netloc)
-        self.url, self._prefix, self._reconnect_seconds = parts.geturl(), parts.path.rstrip("/"), reconnect_seconds
+    def __init__(self, url: str | os.PathLike[str], token: str | None, reconnect_seconds: float) -> None:
+        self._address, self._reconnect_seconds = Address(url), reconnect_seconds
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         self.check_alive: Callable[[], None] = lambda: None  # for a service that this process started
         self.local_address = "127.0.0.1"
         self.closed = self._knows_ending = False
         self._ending: RolloutError | None = None
+
+    @property
+    def url(self) -> str:
+        return self._address.url
 
     def watch_for_the_end(self) -> None:
         """A run can end, and its process exit, within one training step. The trainer should still learn why."""
@@ -120,9 +119,9 @@ class Link:
             time.sleep(0.1)
 
     def _exchange(self, route: str, body: bytes | None, timeout: float) -> tuple[int, bytes]:
-        connection = self._open(timeout=timeout)
+        connection, prefix = self._address.open(timeout)
         try:
-            connection.request("GET" if body is None else "POST", self._prefix + route, body, self._headers)
+            connection.request("GET" if body is None else "POST", prefix + route, body, self._headers)
             self.local_address = connection.sock.getsockname()[0]
             response = connection.getresponse()
             return response.status, response.read()

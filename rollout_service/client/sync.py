@@ -16,16 +16,21 @@ from rollout_service.client.batch import Batch
 from rollout_service.client.link import Link
 from rollout_service.errors import BatchTimeout, InvalidRequest, PromptsExhausted, RolloutError
 from rollout_service.protocol import Page, PageQuery
-from rollout_service.records import Evaluation, Group, Status
+from rollout_service.records import Evaluation, Group, Label, Status
 
 if TYPE_CHECKING:
     from rollout_service.client.tensors import TensorSender
 
-WeightSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+WeightSource = str | os.PathLike[str] | Label | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
-def connect(url: str, timeout: float = 600, *, token: str | None = None, reconnect_seconds: float = 60) -> "Client":
-    """Waits up to `timeout` for the service to start. Later calls ride out `reconnect_seconds` of silence."""
+def connect(
+    url: str | os.PathLike[str], timeout: float = 600, *, token: str | None = None, reconnect_seconds: float = 60
+) -> "Client":
+    """Waits up to `timeout` for the service to start. Later calls ride out `reconnect_seconds` of silence.
+
+    `url` may be the run's `run_dir`, where the service leaves its address each time that it starts.
+    """
     link = Link(url, token or protocol.token_from_environment(), reconnect_seconds)
     link.get("/v1/status", Status, time.monotonic() + timeout)
     link.watch_for_the_end()
@@ -129,6 +134,9 @@ class Client:
         call = protocol.SetWeights(version=version, rewind=rewind, **self._stamp())
         if isinstance(weights, str | os.PathLike):
             self._lineage = self._link.call(replace(call, path=os.path.abspath(os.path.expanduser(weights))), int)
+            return
+        if isinstance(weights, Label):
+            self._lineage = self._link.call(replace(call, label=str(weights.text)), int)
             return
         if not isinstance(weights, Iterable):
             raise InvalidRequest("Weights are a folder, or pairs of name and tensor such as model.named_parameters().")

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rollout_service.config.parsing import parse
+from rollout_service.config.paths import with_absolute_paths
 from rollout_service.config.schema import Config
 from rollout_service.config.text import encoding_of
 from rollout_service.errors import ConfigError, shorten
@@ -32,7 +33,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         config = Config.model_validate({key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
         raise ConfigError(_explain(error.errors())) from None
-    return _with_absolute_paths(config, folder)
+    return with_absolute_paths(config, folder)
 
 
 def _locate(path: Path) -> Path:
@@ -121,28 +122,6 @@ def _keys_at(location: tuple[int | str, ...]) -> dict[str, Any]:
     fields: dict[str, Any] = Config.model_fields
     for name in (part for part in location if isinstance(part, str)):
         kind = fields[name].annotation
-        kind = typing.get_args(kind)[0] if typing.get_origin(kind) is list else kind
+        kind = next(iter(typing.get_args(kind)), kind)  # of a list, or of an optional section
         fields = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
     return fields
-
-
-def _with_absolute_paths(config: Config, folder: Path) -> Config:
-    """Inputs are looked for in the working directory, then beside the config."""
-
-    def find(path: str | Path) -> Path:
-        given = Path(os.path.expanduser(path))
-        return (folder / given if not os.path.exists(given) and os.path.exists(folder / given) else given).absolute()
-
-    def located(entry: Any) -> Any:
-        if getattr(entry, "path", None):
-            return entry.model_copy(update={"path": find(entry.path)})
-        file, _, name = getattr(entry, "function", "").rpartition(":")
-        return entry.model_copy(update={"function": f"{find(file)}:{name}"}) if file.endswith(".py") else entry
-
-    lists = ("prompts", "evaluations", "rewards", "filters")
-    update: dict[str, Any] = {key: [located(entry) for entry in getattr(config, key)] for key in lists}
-    if os.path.isdir(find(config.model)):
-        update["model"] = str(find(config.model))
-    if config.run_dir:
-        update["run_dir"] = Path(os.path.expanduser(config.run_dir)).absolute()
-    return config.model_copy(update=update)

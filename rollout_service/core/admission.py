@@ -5,7 +5,6 @@ the queue allow. No group is ever dropped for being slow: only surplus expires, 
 """
 
 import math
-from collections import deque
 from collections.abc import Callable
 
 from rollout_service.config.schema import Config
@@ -15,6 +14,7 @@ from rollout_service.core.budget import Budget
 from rollout_service.core.commands import Assemble, Command, Warn
 from rollout_service.core.deck import Deck, Rows
 from rollout_service.core.failures import Failures
+from rollout_service.core.figures import Figures
 from rollout_service.core.forecast import Forecast
 from rollout_service.core.ledger import (
     Accepted,
@@ -31,10 +31,10 @@ from rollout_service.core.ledger import (
     Visited,
 )
 from rollout_service.core.lineup import Lineup
+from rollout_service.core.queue_room import QueueRoom
 from rollout_service.core.work import Candidate, Fate, Work
 from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, RolloutError
 
-RECENT_GROUPS = 512
 MAX_REASONS = 32  # reasons become metric labels
 # Admission aims this many standard deviations beyond a batch that the trainer waits for, and short of a later one.
 # Surplus slows the groups that count, while a shortfall in a later batch is made up on the next weights.
@@ -53,11 +53,12 @@ class Admission:
     ) -> None:
         self._config, self._rows, self._emit, self._cancel = config, rows, emit, cancel
         self.ledger, self.last_step = ledger, last_step
-        self.deck = Deck(config, rows, ledger, self.record)
-        self._forecast = Forecast(bool(config.filters))
+        self.deck = Deck(config, rows, ledger, self.record, lambda source: self._lineup.likely_accepted[source])
+        self._sets = [source.label for source in config.prompts]
+        self._forecasts = [Forecast(bool(config.filters)) for _ in self._sets]
+        self.queue_room, self.figures = QueueRoom(config, ledger), Figures(self._sets)
         self._failures = Failures(config.budget.max_failures_in_a_row, len(rows))
         self._reasons = set(ledger.counts.get("rejected", ()))
-        self.recent: deque[bool] = deque(maxlen=RECENT_GROUPS)
         self.error: RolloutError | None = None
         self.record(Started())
         self._seed_base = seeds.derive("samples", config.seed, ledger.starts)
@@ -77,8 +78,9 @@ class Admission:
         self.budget = Budget(config.max_resubmissions, config.batch.groups, ledger.filling, len(ledger.placed), fill)
         placed = {group_id for batch in ledger.batches.values() for group_id in batch.groups}
         for group_id in sorted(ledger.queued.keys() - placed):
-            deadline = self._deadline(ledger.queued[group_id][1].least_version)
-            candidate = Candidate(group_id, deadline, fate=Fate.ACCEPTED)
+            ticket, summary = ledger.queued[group_id]
+            source = self.deck.source_of(self.deck.row_of(ticket))
+            candidate = Candidate(group_id, self._deadline(summary.least_version), source, fate=Fate.ACCEPTED)
             self._lineup.add(candidate)
             self._lineup.accept(candidate)
             self.budget.admit(candidate)
@@ -92,7 +94,7 @@ class Admission:
     @property
     def horizon(self) -> float:
         """The last step that a group admitted now could be delivered in."""
-        return min(self._deadline(self.ledger.weights.version), self.last_queued_step)
+        return min(self._deadline(self.ledger.weights.version), self.queue_room.last_step)
 
     @property
     def finished(self) -> bool:
@@ -116,14 +118,17 @@ class Admission:
         size, weights = self._config.batch.group_size, self.ledger.weights
         sample_seeds = [seeds.sample_seed(self._seed_base, entry.group_id * size + index) for index in range(size)]
         work = Work(entry.group_id, self.deck.row_of(entry.ticket), sample_seeds, weights.lineage, weights.version)
-        candidate = Candidate(work.group_id, self._deadline(weights.version), work, chance=self._forecast.chance(work))
+        source = self.deck.source_of(work.row)
+        chance = self._forecasts[source].chance(work)
+        candidate = Candidate(work.group_id, self._deadline(weights.version), source, work, chance=chance)
         self._open[work.group_id] = candidate
         self._lineup.add(candidate)
         self.budget.admit(candidate)
         return work
 
     def sample_scored(self, work: Work) -> None:
-        self._lineup.set_chance(self._open[work.group_id], self._forecast.chance(work))
+        candidate = self._open[work.group_id]
+        self._lineup.set_chance(candidate, self._forecasts[candidate.source].chance(work))
 
     def assembly(self, work: Work, rejected_for: str | None = None, kept: bool = True) -> Assemble:
         results = work.in_order()
@@ -144,20 +149,23 @@ class Admission:
             [result.tokens for result in results],
             self._rows.length(work.row) or 0,
             sum(result.loss_tokens for result in results),
+            sum(result.stored_bytes for result in results),
         )
-        self._forecast.learn(work, reason is None)
+        self._forecasts[candidate.source].learn(work, reason is None)
+        self.queue_room.learn(candidate.summary.stored_bytes)
         self._failures.succeeded(work.row)
         self.deck.restore(work.row)
         if self._config.skipping:
             self.record(Visited(work.row, reason is None))
-        self.recent.append(reason is None)
+        self.figures.judged(work, candidate.source, candidate.summary)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 
     def failed(self, work: Work, reason: str, cause: str) -> None:
         candidate, prompt = self._open[work.group_id], self._rows.name(work.row)
-        candidate.reason, candidate.summary = reason, Summary(work.least_version)
+        candidate.reason, candidate.summary = reason, Summary(work.least_version, lengths=work.lengths)
         candidate.example = f"group {work.group_id}, prompt {prompt}: {cause}"
         self._cancel(work)
+        self.figures.failed(work, cause)
         if self._failures.failed(work.row, reason, candidate.example) and work.row not in self.deck.set_aside:
             self.deck.set_aside[work.row] = cause
             self._emit(Warn(f"Prompt {prompt} is set aside for the rest of this run: {cause}"))
@@ -168,20 +176,17 @@ class Admission:
     def advance(self) -> None:
         """Place every group whose place is certain, and see whether the run can go on."""
         ledger = self.ledger
-        while ledger.filling <= min(self.last_queued_step, self.last_step):
+        while ledger.filling <= min(self.queue_room.last_step, self.last_step):
             candidate = self._lineup.next_in_line(self._room)
             if candidate is None or not self.budget.covers(ledger.filling, candidate):
                 break
-            self.record(Placed(self._lineup.take_next().group_id))
+            self.record(Placed(self._lineup.place_next().group_id))
+            self.figures.placed(ledger.queued[candidate.group_id][1], ledger.filling)
             if len(ledger.placed) == self._config.batch.groups:
                 self._seal()
         if ledger.placed and self._drained:
             self._seal()
         self.error = self.error or self._dead_end()
-
-    @property
-    def last_queued_step(self) -> int:
-        return self.ledger.next_step + self._config.batch.queue_limit - 1
 
     @property
     def _drained(self) -> bool:
@@ -234,6 +239,7 @@ class Admission:
         else:
             outcome: DropOutcome = "failed" if candidate.fate is Fate.FAILED else "rejected"
             self.record(Dropped(work.group_id, outcome, candidate.reason, summary))
+            self.figures.distributions.lengths["wasted" if outcome == "failed" else "filtered"].add(summary.lengths)
             self._lineup.remove(candidate)
         candidate.work = candidate.summary = None
         del self._open[work.group_id]
@@ -242,20 +248,27 @@ class Admission:
         bound, step = self._config.batch.max_staleness, self.ledger.filling
         self.record(Sealed(0 if bound is None else step + 1 - bound, self._drained))
         for candidate in self._lineup.expire(step + 1):
-            self.record(Discarded(candidate.group_id, "surplus"))
+            lengths = candidate.work.lengths if candidate.work else self.ledger.queued[candidate.group_id][1].lengths
+            self.figures.distributions.lengths["wasted"].add(lengths)
+            self.record(Discarded(candidate.group_id, "surplus", sum(lengths) if candidate.work else 0))
             if candidate.work:
                 self._cancel(candidate.work)
                 del self._open[candidate.group_id]
 
     def _dead_end(self) -> RolloutError | None:
         if self.budget.exceeded and self.ledger.filling <= self.last_step:
-            return ResubmissionBudgetExceeded(diagnosis.budget_exceeded(self.budget, self._config.batch.groups))
+            groups = self._config.batch.groups
+            return ResubmissionBudgetExceeded(diagnosis.budget_exceeded(self.budget, groups, self._sets))
         if self._open or (self.deck.peek() is not None and not self._failures.widespread):
             return None
-        failures, never_scored = self._failures, not self.recent and not self.ledger.total("accepted")
+        failures, never_scored = self._failures, not self.figures.any_scored and not self.ledger.total("accepted")
         if failures.widespread or (failures.in_a_row and (self.deck.barren or never_scored)):
             return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
-        if self.deck.barren:
-            cause = next(iter(self.deck.set_aside.values()), "too long for the engine's context")
-            return ConfigError(f"No prompt is left to issue: all were skipped or set aside. The first cause: {cause}")
+        if rows := self.deck.barren:
+            causes = (cause for row, cause in self.deck.set_aside.items() if row in rows)
+            where = f" in the set {self._sets[self.deck.source_of(rows[0])]!r}" if len(rows) < len(self._rows) else ""
+            return ConfigError(
+                f"No prompt is left to issue{where}: all were skipped or set aside. "
+                f"The first cause: {next(causes, 'too long, or empty')}"
+            )
         return None

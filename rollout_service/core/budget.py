@@ -19,6 +19,7 @@ class Budget:
         self._admitted = self._open = 0
         self.accepted = placed
         self.charges = Counter[str]()
+        self.by_source = Counter[tuple[int, bool]]()  # and by whether they were accepted
         self.examples: dict[str, str] = {}
         self._charged = 0
 
@@ -75,12 +76,14 @@ class Budget:
             candidate.fate = Fate.ACCEPTED
         if candidate.fate is Fate.ACCEPTED:
             self.accepted += 1
+            self.by_source[candidate.source, True] += 1
         elif not filling and not (candidate.fate is Fate.FAILED and candidate.reason in ENGINE_REASONS):
             self._charged += 1
             reason = "errored" if candidate.fate is Fate.FAILED else candidate.reason
             self.charges[reason] += 1
+            self.by_source[candidate.source, False] += 1
             self.examples.setdefault(reason, candidate.example)
         if self.accepted == self._batch_groups:
             self.step += 1
             self.accepted = self._charged = 0
-            self.charges, self.examples = Counter(), {}
+            self.charges, self.by_source, self.examples = Counter(), Counter(), {}

@@ -60,6 +60,13 @@ class SetPause:
 
 
 @dataclass(slots=True)
+class Retire:
+    """The engine has been drained, and is no longer part of the run."""
+
+    engine: int
+
+
+@dataclass(slots=True)
 class Reply:
     """End a trainer's call, once the entries before it are durable."""
 
@@ -72,4 +79,4 @@ class Warn:
     text: str
 
 
-Command = AnyEntry | Send | Assemble | Judge | Connect | Load | Transfer | SetPause | Reply | Warn
+Command = AnyEntry | Send | Assemble | Judge | Connect | Load | Transfer | SetPause | Retire | Reply | Warn

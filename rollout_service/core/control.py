@@ -138,6 +138,7 @@ class Control:
         self._check_version(call)
         weights = Weights(call.version, ledger.weights.lineage + call.rewind, "tensors", None, head.fingerprint)
         weights = replace(weights, origin="folder", path=call.path) if call.path else weights
+        weights = weights if call.label is None else replace(weights, origin="label", fingerprint=call.label)
         if weights == ledger.weights and not self._fleet.needs_weights:
             self._end(weights.lineage)
             return True

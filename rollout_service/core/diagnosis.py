@@ -1,5 +1,7 @@
 """The words of `ResubmissionBudgetExceeded`."""
 
+import re
+
 from rollout_service.core.budget import Budget
 from rollout_service.core.messages import Scored
 
@@ -19,10 +21,10 @@ _ADVICE = {
 
 def example_of(group_id: int, prompt: str, results: list[Scored]) -> str:
     rewards = ", ".join(f"{result.reward:.3g}" for result in results[:16])
-    return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {results[0].ending!r}"
+    return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {results[0].excerpt[-60:]!r}"
 
 
-def budget_exceeded(budget: Budget, batch_groups: int) -> str:
+def budget_exceeded(budget: Budget, batch_groups: int, sets: list[str]) -> str:
     reasons = dict.fromkeys([*_ALWAYS_SHOWN, *budget.charges])
     counts = ", ".join(f"{_in_words(reason)}: {budget.charges[reason]}" for reason in reasons)
     commonest = [reason for reason, _ in budget.charges.most_common(4)]
@@ -32,6 +34,7 @@ def budget_exceeded(budget: Budget, batch_groups: int) -> str:
             f"Batch {budget.step} needs more than budget.max_resubmissions = {budget.limit} resubmissions: "
             f"{budget.accepted} of {batch_groups} groups were accepted and {budget.charges.total()} were not.",
             f"By reason: {counts}.",
+            *([_by_set(budget, sets)] if len(sets) > 1 else []),
             *(f"Example ({_in_words(reason)}): {budget.examples[reason]}" for reason in commonest),
             f"What to change: {advice} To go on as it is, raise budget.max_resubmissions or set "
             "budget.on_exhausted=fill. Running again on the same run_dir resumes.",
@@ -39,11 +42,24 @@ def budget_exceeded(budget: Budget, batch_groups: int) -> str:
     )
 
 
+def _by_set(budget: Budget, sets: list[str]) -> str:
+    seen = budget.by_source
+    counts = [f"{name}: {seen[index, True]} accepted and {seen[index, False]} not" for index, name in enumerate(sets)]
+    worst = max(range(len(sets)), key=lambda index: seen[index, False])
+    return f"The set {sets[worst]!r} used most of the budget. By set: {'; '.join(counts)}."
+
+
 def every_group_fails(failures: int, first_cause: str) -> str:
     return (
-        f"The last {failures} groups all errored, and none is left that could succeed. The first cause: {first_cause}\n"
+        f"The last {failures} groups all errored, and none is left that could succeed.\n"
+        f"The first cause: {first_cause}\n"
         "What to change: mend that error. Running again on the same run_dir resumes."
     )
+
+
+def without_examples(message: str) -> str:
+    """Examples quote responses, and so may the error of a reward."""
+    return re.sub(r"(Example \(|The first cause: group ).*\n(?=What to change)", "", message, flags=re.DOTALL)
 
 
 def _in_words(reason: str) -> str:

@@ -6,7 +6,8 @@ is halved. Only faults in a trial of its own count against a group, so a poisono
 """
 
 import heapq
-from collections import deque
+import math
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -39,9 +40,10 @@ class _Lane:
 
 
 class Dispatcher:
-    def __init__(self, engines: int, emit: Callable[[Command], None]) -> None:
-        self._emit = emit
-        self._lanes = [_Lane() for _ in range(engines)]
+    def __init__(self, emit: Callable[[Command], None], whole_groups: bool) -> None:
+        """With `whole_groups`, a group's samples start together and are run again together."""
+        self._emit, self._whole_groups = emit, whole_groups
+        self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
         self._lightest: list[tuple[float, int]] = []  # a heap, with outdated entries left in
         self._attempts: dict[int, _Attempt] = {}
         self._waiting: deque[_Attempt] = deque()
@@ -83,6 +85,13 @@ class Dispatcher:
             lane.scoring.add(request)
             self._rank(attempt.engine)
 
+    def resumed(self, request: int) -> None:
+        if attempt := self._attempts.get(request):
+            lane = self._lanes[attempt.engine]
+            lane.scoring.discard(request)
+            lane.generating.add(request)
+            self._rank(attempt.engine)
+
     def scored(self, result: Scored) -> Work | None:
         if not (attempt := self._release(result.request)):
             return None
@@ -112,7 +121,10 @@ class Dispatcher:
         requests = sorted(lane.generating | lane.scoring, reverse=True)
         for request in requests:
             self._emit(Send(engine, Abort(request)))
-        failed = [self.retry(request, fault and request in lane.generating) for request in requests]
+        present = set(lane.generating)
+        if self._whole_groups:
+            present = {sibling for request in present for sibling in self._attempts[request].work.requests}
+        failed = [self.retry(request, fault and request in present) for request in requests]
         return [work for work in dict.fromkeys(failed) if work]
 
     def cancel(self, work: Work) -> None:
@@ -146,7 +158,7 @@ class Dispatcher:
         first = self._waiting.popleft()
         if first.engine == engine and (other := self._pick(avoid=engine)) is not None:
             engine = other
-        attempts, most = [first], max(self._lanes[engine].capacity // 4, 1)
+        attempts, most = [first], math.inf if self._whole_groups else max(self._lanes[engine].capacity // 4, 1)
         while self._waiting and self._waiting[0].work is first.work and len(attempts) < most:
             attempts.append(self._waiting.popleft())
         if not first.work.cancelled:
@@ -178,14 +190,14 @@ class Dispatcher:
 
     def _rank(self, engine: int) -> None:
         if len(self._lightest) > 4 * len(self._lanes) + 64:
-            self._lightest = sorted((lane.fullness, index) for index, lane in enumerate(self._lanes) if lane.capacity)
+            self._lightest = sorted((lane.fullness, index) for index, lane in self._lanes.items() if lane.capacity)
         elif self._lanes[engine].capacity:
             heapq.heappush(self._lightest, (self._lanes[engine].fullness, engine))
 
     def _pick(self, avoid: int = -1) -> int | None:
         """The lightest engine. `avoid` is taken only if no other serves."""
         if avoid >= 0:
-            others = [(lane.fullness, i) for i, lane in enumerate(self._lanes) if lane.capacity and i != avoid]
+            others = [(lane.fullness, i) for i, lane in self._lanes.items() if lane.capacity and i != avoid]
             if others:
                 return min(others)[1]
         while self._lightest:

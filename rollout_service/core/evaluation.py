@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from rollout_service.config.schema import Config, EvaluationConfig
 from rollout_service.core import seeds
 from rollout_service.core.advantages import TOLERANCE
@@ -47,6 +49,7 @@ class _Round:
             failed=len(self.causes),
             mean_reward=math.fsum(map(sum, self.rewards)) / (size * len(passed)),
             pass_at_k={k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(passed) for k in ks},
+            rewards=self.rewards,
         )
 
 
@@ -114,6 +117,6 @@ class Evaluations:
             return
         result = self._rounds.pop(name).result()
         if isinstance(result, Evaluation):
-            self.results.append(result)
+            self.results.append(replace(result, rewards=[]))
         for call in current.calls:
             self._emit(Reply(call, result))

@@ -12,9 +12,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from rollout_service.config.schema import EngineConfig
-from rollout_service.core.commands import Command, Connect, Load, SetPause, Transfer, Warn
+from rollout_service.core.commands import Command, Connect, Load, Retire, SetPause, Transfer, Warn
+from rollout_service.core.figures import SECONDS, Histogram
 from rollout_service.core.ledger import PauseMode
 from rollout_service.core.messages import Weights
+from rollout_service.errors import InvalidRequest
 
 FIRST_START_TRIES = 3
 CRASHES_BEFORE_REFUSAL = 3
@@ -46,6 +48,7 @@ class Engine:
     out_of_reach: Weights | None = None
     was_up: bool = False
     dead: bool = False
+    leaving: bool = False  # and once it is dead too, it has been drained
     failures: int = 0  # since its last finished sample
     retry_at: float = 0.0
     cause: str | None = None
@@ -55,6 +58,7 @@ class Engine:
 @dataclass(slots=True)
 class _Update:
     weights: Weights
+    began: float
     strikes: Counter[int] = field(default_factory=Counter)
     refusal: str | None = None
     sent: bool = False
@@ -69,6 +73,7 @@ class Fleet:
         self.current = current
         self.pause: PauseMode | None = None
         self._update: _Update | None = None
+        self.update_seconds = Histogram.of(SECONDS)
 
     @property
     def update_waits(self) -> bool:
@@ -88,10 +93,12 @@ class Fleet:
 
     @property
     def needs_weights(self) -> bool:
-        up = [engine for engine in self.engines if engine.info]
+        up = [engine for engine in self.engines if engine.info and not engine.leaving]
         return bool(up) and not self._update and all(self.state_of(engine) == "needs_weights" for engine in up)
 
     def state_of(self, engine: Engine) -> str:
+        if engine.leaving:
+            return "drained" if engine.dead else "draining"
         if not engine.info:
             starting = engine.busy and not (self._config.urls and engine.was_up)
             return "dead" if engine.dead else "starting" if starting else "down"
@@ -101,8 +108,26 @@ class Fleet:
             return "paused"
         return "serving" if engine.holds == self.current else "needs_weights"
 
+    def add(self) -> None:
+        self.engines.append(Engine(len(self.engines)))
+
+    def drain(self, index: int, now: float) -> None:
+        """It gets no new samples, and is retired once it has finished those that it has."""
+        if index >= len(self.engines):
+            raise InvalidRequest(f"There is no engine {index}: they are numbered from 0 to {len(self.engines) - 1}.")
+        if all(engine.dead or engine.leaving for engine in self.engines if engine.index != index):
+            raise InvalidRequest(f"Engine {index} is the last one. Add another first, or stop the run.")
+        self.engines[index].leaving = True
+        self._steer(self.engines[index], now)
+
+    def retire(self, index: int) -> None:
+        engine = self.engines[index]
+        engine.info = engine.busy = engine.holds = engine.cause = None
+        engine.dead = engine.leaving = True
+        self._emit(Retire(index))
+
     def propose(self, weights: Weights, now: float) -> None:
-        self._update = _Update(weights)
+        self._update = _Update(weights, now)
         for engine in self.engines:
             engine.out_of_reach = None
         self.tick(now)
@@ -133,6 +158,7 @@ class Fleet:
             return
         if holds == self._update.weights:
             self.current = self._update.weights
+            self.update_seconds.add((now - self._update.began,))
             self._end_update(None)
         self.tick(now)
 
@@ -176,7 +202,7 @@ class Fleet:
         self._listener.capacity_changed(engine.index, self._capacity(engine))
 
     def _capacity(self, engine: Engine) -> int:
-        if not engine.info or self.pause or engine.paused:
+        if not engine.info or self.pause or engine.paused or engine.leaving:
             return 0
         # Work may queue behind a load of the current weights, or the first engine to finish would get it all.
         weights = engine.busy.weights if isinstance(engine.busy, Load | Transfer) else engine.holds

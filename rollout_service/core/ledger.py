@@ -23,7 +23,7 @@ _ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
 
 
 class Summary(Struct, array_like=True):
-    """A settled group. One that failed has no samples."""
+    """A settled group. One that failed has only the lengths of the samples that it had finished."""
 
     least_version: int
     rejected_for: str | None = None
@@ -32,6 +32,7 @@ class Summary(Struct, array_like=True):
     lengths: list[int] = []  # of each response
     prompt_tokens: int = 0
     loss_tokens: int = 0
+    stored_bytes: int = 0
 
 
 class Entry(Struct, tag=True, array_like=True):
@@ -46,6 +47,7 @@ class Issued(Entry):
     group_id: int
     ticket: int
     cursor: int | None  # None for a prompt that is issued again
+    pile: int = 0
 
 
 class Accepted(Entry):
@@ -63,6 +65,7 @@ class Dropped(Entry):
 class Discarded(Entry):
     group_id: int
     reason: str
+    open_tokens: int = 0  # in the finished samples of a group that is still open
 
 
 class Placed(Entry):
@@ -103,6 +106,7 @@ class Skipped(Entry):
 
     row: int
     cursor: int
+    pile: int = 0
 
 
 _GroupEntry = Issued | Accepted | Dropped | Discarded | Placed
@@ -114,6 +118,7 @@ class BatchRecord(Struct):
     groups: list[int] = []
     dropped: list[int] = []
     stats: BatchStats | None = None
+    stored_bytes: int = 0
 
 
 class Ledger(Struct):
@@ -133,10 +138,15 @@ class Ledger(Struct):
     last_rewind: str | None = None
     paused: PauseMode | None = None
     history: History = field(default_factory=History)
+    more_cursors: dict[int, int] = {}  # of the piles after the first
+    tokens: dict[str, int] = {}  # response tokens, by fate
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
         return cls(Weights(step), next_step=step, filling=step)
+
+    def cursor_of(self, pile: int) -> int:
+        return self.more_cursors.get(pile, 0) if pile else self.cursor
 
     def total(self, outcome: str) -> int:
         return sum(self.counts.get(outcome, {}).values())
@@ -158,8 +168,8 @@ class Ledger(Struct):
 
     def apply(self, entry: AnyEntry) -> None:
         match entry:
-            case Issued(group_id, ticket, cursor):
-                self._issue(group_id, ticket, cursor)
+            case Issued():
+                self._issue(entry)
             case Accepted(group_id, summary):
                 self.queued[group_id] = (self.open.pop(group_id), summary)
                 self._count("accepted", "filler" if summary.rejected_for else "")
@@ -167,7 +177,9 @@ class Ledger(Struct):
                 del self.open[group_id]
                 self.unreported[group_id] = summary
                 self._count(outcome, reason)
-            case Discarded(group_id, reason):
+                self._count_tokens("filtered" if outcome == "rejected" else "wasted", sum(summary.lengths))
+            case Discarded(group_id, reason, open_tokens):
+                self._count_tokens("wasted", open_tokens)
                 self._discard(group_id, reason)
             case Placed(group_id):
                 self.batches.setdefault(self.filling, BatchRecord()).groups.append(group_id)
@@ -185,9 +197,9 @@ class Ledger(Struct):
                 self.paused = mode
             case Visited(row, informative):
                 self.history.visit(row, informative)
-            case Skipped(row, cursor):
+            case Skipped(row, cursor, pile):
                 self.history.skip(row)
-                self.cursor = cursor
+                self._move_cursor(pile, cursor)
             case Started():
                 self.starts += 1
                 for group_id in list(self.open):
@@ -197,16 +209,30 @@ class Ledger(Struct):
         reasons = self.counts.setdefault(outcome, {})
         reasons[reason] = reasons.get(reason, 0) + groups
 
-    def _issue(self, group_id: int, ticket: int, cursor: int | None) -> None:
-        if cursor is None:
-            heapq.heappop(self.reissue)
+    def _count_tokens(self, fate: str, tokens: int) -> None:
+        self.tokens[fate] = self.tokens.get(fate, 0) + tokens
+
+    def _move_cursor(self, pile: int, cursor: int) -> None:
+        if pile:
+            self.more_cursors[pile] = cursor
         else:
             self.cursor = cursor
-        self.open[group_id] = ticket
+
+    def _issue(self, entry: Issued) -> None:
+        if entry.cursor is None:
+            heapq.heappop(self.reissue)
+        else:
+            self._move_cursor(entry.pile, entry.cursor)
+        self.open[entry.group_id] = entry.ticket
         self.issued += 1
 
+    def _dequeue(self, group_id: int, fate: str) -> int:
+        ticket, summary = self.queued.pop(group_id)
+        self._count_tokens(fate, sum(summary.lengths))
+        return ticket
+
     def _discard(self, group_id: int, reason: str) -> None:
-        ticket = self.open.pop(group_id) if group_id in self.open else self.queued.pop(group_id)[0]
+        ticket = self.open.pop(group_id) if group_id in self.open else self._dequeue(group_id, "wasted")
         heapq.heappush(self.reissue, ticket)
         self._count("discarded", reason)
 
@@ -215,13 +241,14 @@ class Ledger(Struct):
         newest = self.issued if last else max(batch.groups)
         batch.dropped = sorted(group_id for group_id in self.unreported if group_id < newest)
         dropped = [self.unreported.pop(group_id) for group_id in batch.dropped]
-        batch.stats = _stats(self.filling, [self.queued[group_id][1] for group_id in batch.groups], dropped)
+        kept = [self.queued[group_id][1] for group_id in batch.groups]
+        batch.stats, batch.stored_bytes = _stats(self.filling, kept, dropped), sum(each.stored_bytes for each in kept)
         self.unreported = {key: left for key, left in self.unreported.items() if left.least_version >= least_version}
         self.filling += 1
 
     def _acknowledge(self, next_step: int) -> None:
         for step in range(self.next_step, next_step):
-            tickets = [self.queued.pop(group_id)[0] for group_id in self.batches.pop(step).groups]
+            tickets = [self._dequeue(group_id, "delivered") for group_id in self.batches.pop(step).groups]
             self.delivered[step] = np.array(tickets, "<i8").tobytes()
             self._count("delivered", "", len(tickets))
             if len(self.delivered) * len(tickets) > REWINDABLE_GROUPS:

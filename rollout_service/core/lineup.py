@@ -7,6 +7,7 @@ So the groups that get delivered are those that first come, first served would d
 import heapq
 import math
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -31,6 +32,7 @@ class Lineup:
         self.open: list[Candidate] = []  # by admission, and so by deadline
         self._accepted: list[tuple[int, Candidate]] = []
         self._cohorts: dict[float, _Cohort] = {}
+        self.likely_accepted: defaultdict[int, float] = defaultdict(float)  # by source, with those already placed
 
     def __len__(self) -> int:
         return len(self.open) + len(self._accepted)
@@ -67,7 +69,12 @@ class Lineup:
                 return None
         return candidate
 
-    def take_next(self) -> Candidate:
+    def place_next(self) -> Candidate:
+        candidate = self._take_next()
+        self.likely_accepted[candidate.source] += 1
+        return candidate
+
+    def _take_next(self) -> Candidate:
         candidate = heapq.heappop(self._accepted)[1]
         self._weigh(candidate, -1)
         return candidate
@@ -78,7 +85,7 @@ class Lineup:
         for candidate in reversed(expired):
             self.remove(candidate)
         while self._accepted and self._accepted[0][1].deadline < step:
-            expired.append(self.take_next())
+            expired.append(self._take_next())
         return expired
 
     def likely_places(self, room: Room, before: float) -> tuple[float, float]:
@@ -93,6 +100,7 @@ class Lineup:
 
     def _weigh(self, candidate: Candidate, sign: int) -> None:
         cohort = self._cohorts.setdefault(candidate.deadline, _Cohort())
+        self.likely_accepted[candidate.source] += sign * candidate.chance
         cohort.groups += sign
         cohort.mean += sign * candidate.chance
         cohort.variance += sign * candidate.chance * (1 - candidate.chance)

@@ -8,11 +8,11 @@ from rollout_service.records import FinishReason
 
 
 class Weights(Struct, frozen=True):
-    """One version of the model. `fingerprint` tells whether a folder still holds it, or names the transfer."""
+    """One version of the model. `fingerprint` tells whether a folder still holds it, or names the transfer or label."""
 
     version: int
     lineage: int = 0
-    origin: Literal["model", "folder", "tensors"] = "model"
+    origin: Literal["model", "folder", "tensors", "label"] = "model"
     path: str | None = None
     fingerprint: str = ""
 
@@ -33,7 +33,7 @@ class Abort(Struct, array_like=True, tag=1):
 
 
 class Generated(Struct, array_like=True, tag=0):
-    """The sample has left its engine slot, and waits for its reward."""
+    """The sample has left its engine slot, and waits for its reward or its environment."""
 
     request: int
 
@@ -48,14 +48,16 @@ class Scored(Struct, array_like=True, tag=1):
     tokens: int
     loss_tokens: int
     oldest_version: int
-    ending: str
+    excerpt: str
+    stored_bytes: int = 0
+    reward_seconds: float = 0.0
 
 
 class RowFailed(Struct, array_like=True, tag=2):
     """The fault lies with the prompt or its reward, so another engine would do no better."""
 
     request: int
-    reason: Literal["reward", "refused"]
+    reason: Literal["reward", "environment", "refused"]
     cause: str
 
 
@@ -70,4 +72,10 @@ class Progressed(Struct, array_like=True, tag=4):
     """A sample that is still open has gained tokens."""
 
 
-SampleEvent = Generated | Scored | RowFailed | Faulted | Progressed
+class Resumed(Struct, array_like=True, tag=5):
+    """The episode needs a slot again, for its next turn."""
+
+    request: int
+
+
+SampleEvent = Generated | Scored | RowFailed | Faulted | Progressed | Resumed

@@ -11,9 +11,19 @@ from rollout_service.core.control import Control, QueuedCall, weights_needed
 from rollout_service.core.deck import Rows
 from rollout_service.core.dispatch import Dispatcher
 from rollout_service.core.evaluation import Evaluations
+from rollout_service.core.figures import ShownGroup
 from rollout_service.core.fleet import Fleet
 from rollout_service.core.ledger import Ledger, Paused
-from rollout_service.core.messages import Faulted, Generated, Progressed, RowFailed, SampleEvent, Scored, Weights
+from rollout_service.core.messages import (
+    Faulted,
+    Generated,
+    Progressed,
+    Resumed,
+    RowFailed,
+    SampleEvent,
+    Scored,
+    Weights,
+)
 from rollout_service.core.snapshot import Activity, EngineState, Snapshot, describe_engines
 from rollout_service.core.work import Work
 from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
@@ -31,11 +41,12 @@ class Run:
         now: float,
         last_step: float = math.inf,
         keep_pause: bool = False,
+        whole_groups: bool = False,
     ) -> None:
         self._config, self._rows, self.ledger = config, rows, ledger
         self._commands: list[Command] = []
         self._emit = emit = self._commands.append
-        self._dispatcher = Dispatcher(config.engine.count, emit)
+        self._dispatcher = Dispatcher(emit, whole_groups)
         self._admission = Admission(config, rows, ledger, emit, self._dispatcher.cancel, last_step)
         self._evaluations = Evaluations(config, held_out, emit, self._dispatcher.cancel)
         self.fleet = Fleet(config.engine, ledger.weights, emit, self)
@@ -85,7 +96,10 @@ class Run:
                 case Generated(request):
                     self._dispatcher.generated(request)
                     self.fleet.worked(engine)
+                case Resumed(request):
+                    self._dispatcher.resumed(request)
                 case Scored() if work := self._dispatcher.scored(event):
+                    self._admission.figures.scored(event)
                     self._scored(work)
                 case RowFailed(request, reason, cause) if work := self._dispatcher.work_of(request):
                     self._failed(work, reason, cause)
@@ -116,6 +130,7 @@ class Run:
         self.fleet.done(engine, holds, now)
 
     def tick(self, now: float) -> None:
+        self._retire_the_drained()
         self.fleet.tick(now)
         activity, limit = self._activity(), self._config.budget.stall_seconds
         starting = self.fleet.starting  # starts and loads have deadlines of their own
@@ -127,7 +142,8 @@ class Run:
         if not self.fleet.update_waits or starting:
             self._update_moved = now
         if all(engine.dead for engine in self.fleet.engines):
-            self.fail(EngineFailed(f"No engine is left. The first cause: {self.fleet.engines[0].first_cause}"))
+            cause = next(engine.first_cause for engine in self.fleet.engines if not engine.leaving)
+            self.fail(EngineFailed(f"No engine is left. The first cause: {cause}"))
             self.fleet.withdraw("no engine is left", now)
         elif self._never_up and now - self._began > self._config.engine.start_seconds:
             self.fail(EngineFailed(f"No engine was ready within engine.start_seconds. Awaited: {self._awaited()}."))
@@ -162,16 +178,30 @@ class Run:
             filling=ledger.filling,
             placed=len(ledger.placed),
             last_weighed_step=math.inf if bound is None else ledger.weights.version + bound,
-            last_queued_step=admission.last_queued_step,
+            last_queued_step=admission.queue_room.last_step,
             counts={outcome: dict(reasons) for outcome, reasons in ledger.counts.items()},
-            acceptance_rate=sum(admission.recent) / len(admission.recent) if admission.recent else None,
+            tokens=dict(ledger.tokens),
+            queued_bytes=admission.queue_room.sealed_bytes,
+            rates=admission.figures.rates(),
+            distributions=admission.figures.distributions,
+            update_seconds=self.fleet.update_seconds,
             budget_remaining=admission.budget.remaining,
+            budget_limit=admission.budget.limit,
             engines=self._engines(),
             set_aside=[self._rows.name(row) for row in admission.deck.set_aside],
             skipped_prompts=skipped_prompts,
             history_skips=ledger.history.skips if self._config.skipping else None,
             problem=Problem.of(problem) if problem else None,
         )
+
+    def shown_groups(self) -> list[ShownGroup]:
+        return self._admission.figures.shown()
+
+    def _retire_the_drained(self) -> None:
+        for engine in self.fleet.engines:
+            idle = not self._dispatcher.generating(engine.index) + self._dispatcher.scoring(engine.index)
+            if engine.leaving and idle and not engine.dead and not (engine.info and engine.busy):
+                self.fleet.retire(engine.index)
 
     @property
     def _never_up(self) -> bool:
@@ -180,7 +210,14 @@ class Run:
     def _engines(self) -> list[EngineState]:
         fleet, dispatcher = self.fleet, self._dispatcher
         return [
-            EngineState(fleet.state_of(engine), dispatcher.generating(index), dispatcher.scoring(index), engine.cause)
+            EngineState(
+                fleet.state_of(engine),
+                dispatcher.generating(index),
+                dispatcher.scoring(index),
+                engine.info.capacity if engine.info else 0,
+                engine.holds.version if engine.holds else None,
+                engine.cause,
+            )
             for index, engine in enumerate(fleet.engines)
         ]
 

@@ -1,22 +1,30 @@
 """The assembler's state at one moment: the one source of `/health`, `/metrics` and `status()`."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
+from rollout_service.core.figures import Distributions, Histogram, Rates
 from rollout_service.protocol import Problem
 from rollout_service.records import Status
 
 Activity = Literal[
     "starting", "generating", "loading_weights", "paused", "waiting_for_trainer", "needs_weights", "finished", "failed"
 ]
+ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 
 
 class EngineState(Struct):
     state: str
     generating: int
-    scoring: int
+    scoring: int  # or waiting for their environment
+    capacity: int
+    version: int | None
     cause: str | None
+
+    @property
+    def healthy(self) -> bool:
+        return self.state in ("serving", "loading", "paused", "draining")
 
 
 class Snapshot(Struct):
@@ -29,8 +37,13 @@ class Snapshot(Struct):
     last_weighed_step: float  # the last batch that the current weights may fill
     last_queued_step: int  # the last batch that the queue has room for
     counts: dict[str, dict[str, int]]
-    acceptance_rate: float | None
+    tokens: dict[str, int]
+    queued_bytes: int  # of the full batches
+    rates: Rates
+    distributions: Distributions
+    update_seconds: Histogram
     budget_remaining: int
+    budget_limit: int
     engines: list[EngineState]
     set_aside: list[str]
     skipped_prompts: int
@@ -49,6 +62,6 @@ def describe_engines(engines: list[EngineState]) -> str:
     parts += [
         f"engine {index} ({engine.state}{f': {engine.cause}' if engine.cause else ''})"
         for index, engine in enumerate(engines)
-        if engine.state != "serving"
+        if engine.state not in ("serving", "drained")
     ][:4]
     return ", ".join(parts) or "the filters"

@@ -25,6 +25,11 @@ class Work:
     def complete(self) -> bool:
         return len(self.results) == len(self.seeds)
 
+    @property
+    def lengths(self) -> list[int]:
+        """Of the samples that have been scored."""
+        return [result.tokens for result in self.results.values()]
+
     def in_order(self) -> list[Scored]:
         return [self.results[index] for index in range(len(self.seeds))]
 
@@ -42,6 +47,7 @@ class Candidate:
 
     group_id: int
     deadline: float
+    source: int
     work: Work | None = None  # None once it is settled and recorded
     fate: Fate = Fate.OPEN
     reason: str = ""

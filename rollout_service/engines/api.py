@@ -1,15 +1,15 @@
 """SGLang's HTTP routes, as far as a worker uses them. The embedded engine speaks the same."""
 
 import os
+import struct
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
-import aiohttp
 import msgspec
 import numpy as np
 from msgspec import Struct
 
+from rollout_service.engines.http import HttpPool
 from rollout_service.errors import describe, shorten
 from rollout_service.records import Floats, Ids
 
@@ -86,54 +86,48 @@ class Piece:
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
-_LOGPROB = attrgetter("logprob")
 
 
 class Api:
     def __init__(self, url: str, keys: Keys) -> None:
-        self.url, self._keys = url, keys
-        # No cap on connections, and idle ones are dropped before SGLang drops them, at 5 s.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None))
+        self.url, self._keys, self._pool = url, keys, HttpPool(url)
 
-    async def close(self) -> None:
-        await self._session.close()
+    def close(self) -> None:
+        self._pool.close()
+
+    async def post(self, route: str, body: dict[str, Any]) -> bytes:
+        return await self._request(route, body, self._keys.api)
 
     async def generate(self, body: dict[str, Any]) -> Piece:
         try:
-            reply = _decode_reply(await self._request("POST", "generate", body, self._keys.api))
-            ids = np.fromiter(reply.output_ids, np.int32, len(reply.output_ids))
-        except (msgspec.DecodeError, OverflowError) as error:
+            reply = _decode_reply(await self._request("generate", body, self._keys.api))
+            meta, tokens = reply.meta_info, reply.meta_info.output_token_logprobs
+            # struct reads a list in half the time that NumPy takes.
+            ids = np.frombuffer(struct.pack(f"={len(reply.output_ids)}i", *reply.output_ids), np.int32)
+            logprobs = np.frombuffer(struct.pack(f"={len(tokens)}f", *[token.logprob for token in tokens]), np.float32)
+        except (msgspec.DecodeError, struct.error, OverflowError) as error:
             raise EngineFault(f"/generate gave a malformed reply, or a non-finite log-prob: {error}") from None
-        meta, tokens = reply.meta_info, reply.meta_info.output_token_logprobs
-        logprobs = np.fromiter(map(_LOGPROB, tokens), np.float32, len(tokens))
-        if len(logprobs) != len(ids) or not np.isfinite(logprobs).all():
-            raise EngineFault(f"/generate gave {np.isfinite(logprobs).sum()} finite log-probs for {len(ids)} tokens")
+        if len(logprobs) != len(ids):  # JSON has no NaN, so each is finite
+            raise EngineFault(f"/generate gave {len(logprobs)} log-probs for {len(ids)} tokens")
         sampled = meta.output_token_sampling_logprobs
         renormalized = np.array(sampled, np.float32) if sampled and len(sampled) == len(ids) else None
         return Piece(ids, logprobs, renormalized, meta.weight_versions, reply.text, meta.finish_reason.type)
 
     async def get(self, route: str) -> dict[str, Any]:
         try:
-            return msgspec.json.decode(await self._request("GET", route, None, self._keys.api), type=dict[str, Any])
+            return msgspec.json.decode(await self._request(route, None, self._keys.api), type=dict[str, Any])
         except msgspec.DecodeError:
             raise EngineFault(f"/{route} did not answer as SGLang does") from None
 
     async def control(self, route: str, **body: object) -> None:
-        reply = await self._request("POST", route, body, self._keys.admin or self._keys.api)
+        reply = await self._request(route, body, self._keys.admin or self._keys.api)
         if b'"success":false' in reply.replace(b" ", b""):
             raise Refusal(f"/{route}: {self._quote(reply)}")
 
-    async def _request(self, method: str, route: str, body: dict[str, Any] | None, key: str | None) -> bytes:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        data = None if body is None else msgspec.json.encode(body)
+    async def _request(self, route: str, body: dict[str, Any] | None, key: str | None) -> bytes:
         try:
-            url = f"{self.url}/{route}"
-            async with self._session.request(
-                method, url, data=data, headers=headers, allow_redirects=False
-            ) as response:
-                reply, status = await response.read(), response.status
-        except (aiohttp.ClientError, OSError) as error:
+            status, reply = await self._pool.request(route, None if body is None else msgspec.json.encode(body), key)
+        except OSError as error:
             raise EngineFault(f"{self.url}/{route}: {self._keys.scrub(describe(error))}") from None
         if status == 200:
             return reply

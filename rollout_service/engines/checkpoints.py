@@ -3,6 +3,7 @@
 SGLang takes a partial checkpoint without a word, and a wrong shape can kill it or leave it half updated.
 """
 
+import asyncio
 import hashlib
 import os
 import re
@@ -11,7 +12,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from rollout_service.engines.model_files import folder_of, has_weights, read_config, weight_files
+from rollout_service.config.schema import Config
+from rollout_service.core.messages import Weights
+from rollout_service.engines.api import Refusal
+from rollout_service.engines.model_files import cached_folder, folder_of, has_weights, read_config, weight_files
 from rollout_service.errors import WeightsRefused, describe
 
 Shapes = dict[str, tuple[int, ...]]
@@ -23,23 +27,40 @@ _HEAD = "lm_head.weight"
 def fingerprint(folder: str) -> str:
     """Changes when the weights in a folder are rewritten or removed."""
     try:
-        files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weight_files(Path(folder))]
+        weights = weight_files(Path(folder)) or sorted(filter(Path.is_file, Path(folder).rglob("*")))
+        files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
     except (OSError, ValueError, LookupError):
         files = []
     return hashlib.sha256(repr(files).encode()).hexdigest()[:16]
 
 
+async def check_unchanged(weights: Weights) -> None:
+    """A trainer that saves into one folder again and again must not get new weights under an old version."""
+    if weights.path and await asyncio.to_thread(fingerprint, weights.path) != weights.fingerprint:
+        raise Refusal(f"{weights.path} has been changed or deleted, or is not visible on the engine's node")
+
+
+def modules_in(folder: str) -> list[str]:
+    """The parts of a diffusers pipeline that have weights."""
+    return sorted({file.parent.name for file in Path(folder).glob("*/*.safetensors")})
+
+
 class Checker:
     """Compares weights with those of the starting model."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, config: Config) -> None:
+        self._model, self._engine = config.model, config.engine
         self._expected: Shapes | None = None
 
     def check_folder(self, path: str) -> str:
         """Returns the folder's fingerprint."""
         if not os.path.isdir(path):
             raise WeightsRefused(f"There is no folder {path}. It must be visible to the service and to every engine.")
+        if not self._engine.makes_tokens:  # users' engines judge their own files
+            before = fingerprint(path)
+            if self._engine.kind == "sglang_diffusion":
+                self._check_pipeline(path)
+            return before
         try:
             before, config, shapes = fingerprint(path), read_config(Path(path)), _shapes_in(Path(path))
         except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
@@ -66,6 +87,24 @@ class Checker:
         missing = sorted(self._starting_shapes().keys() - _comparable(shapes).keys() - ({_HEAD} if tied else set()))
         if missing or not shapes:
             raise WeightsRefused(f"{where} lacks {len(missing)} of the model's tensors: {', '.join(missing[:3])}...")
+
+    def _check_pipeline(self, path: str) -> None:
+        if not (modules := modules_in(path)):
+            raise WeightsRefused(f"{path} has no weights in a subfolder. Save the transformer in {path}/transformer.")
+        for module in modules:
+            try:
+                given, expected = _shapes_in(Path(path, module)), self._module_shapes(module)
+            except (OSError, ValueError, LookupError, SafetensorError) as error:
+                raise WeightsRefused(f"{path}/{module} is not a whole checkpoint: {describe(error)}") from None
+            if expected and (odd := sorted({name for name, _ in given.items() ^ expected.items()})):
+                raise WeightsRefused(
+                    f"{path}/{module}: {len(odd)} tensors are missing, unknown or misshapen: {odd[0]}..."
+                )
+
+    def _module_shapes(self, module: str) -> Shapes:
+        """Empty if the starting pipeline is not on this machine."""
+        folder = Path(self._model) if os.path.isdir(self._model) else cached_folder(self._model, "model_index.json")
+        return _shapes_in(folder / module) if folder else {}
 
     def _starting_shapes(self) -> Shapes:
         """Empty if they cannot be known: the engines are elsewhere, and the hub is out of reach."""

@@ -14,7 +14,7 @@ _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 @dataclass(frozen=True)
 class ModelFiles:
-    folder: str
+    folder: str | None  # of the tokenizer
     vocabulary: int | None
     context: int | None
     fingerprint: str
@@ -25,13 +25,11 @@ def folder_of(model: str, with_weights: bool) -> Path:
         return Path(model)
     if model.startswith(("/", ".", "~")):
         raise ConfigError(f"model: there is no folder {model}.")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
-    # A model that is in the cache needs no network.
-    if isinstance(cached := _quietly(try_to_load_from_cache, model, "config.json"), str):
-        folder = Path(cached).parent
-        if any(folder.glob("tokenizer*")) and (not with_weights or has_weights(folder)):
-            return folder
+    folder = cached_folder(model, "config.json")  # a model that is in the cache needs no network
+    if folder and any(folder.glob("tokenizer*")) and (not with_weights or has_weights(folder)):
+        return folder
     try:
         patterns = _WITHOUT_WEIGHTS + ["*.safetensors"] * with_weights
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
@@ -42,14 +40,29 @@ def folder_of(model: str, with_weights: bool) -> Path:
         ) from None
 
 
-def inspect_model(model: str) -> ModelFiles:
+def cached_folder(model: str, file: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, file)
+    except ValueError:  # not a well-formed hub id; the download says so
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def inspect_model(model: str, makes_tokens: bool = True) -> ModelFiles:
+    if not makes_tokens:  # only the engine knows what such a model is
+        files = sorted(filter(Path.is_file, Path(model).rglob("*"))) if os.path.isdir(model) else None
+        return ModelFiles(None, None, None, _fingerprint(b"", files) if files else model)
     folder = folder_of(model, with_weights=False)
     try:
         config = read_config(folder)
     except (OSError, ValueError) as error:
         raise ConfigError(f"model: cannot read config.json in {folder}: {describe(error)}") from None
     context = config.get("max_position_embeddings") or config.get("n_positions")
-    fingerprint = _fingerprint(folder) if os.path.isdir(model) else model
+    fingerprint = model
+    if os.path.isdir(model):
+        fingerprint = _fingerprint((folder / "config.json").read_bytes(), sorted(folder.glob("*.safetensors")))
     return ModelFiles(str(folder), config.get("vocab_size"), context, fingerprint)
 
 
@@ -72,17 +85,10 @@ def has_weights(folder: Path) -> bool:
     return bool(files) and all(file.exists() for file in files)
 
 
-def _quietly(look_up: Any, *args: str) -> Any:
-    try:
-        return look_up(*args)
-    except ValueError:  # not a well-formed hub id; the download says so
-        return None
-
-
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(config: bytes, weights: list[Path]) -> str:
     """Samples the weights, since reading them all would take minutes."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in sorted(folder.glob("*.safetensors")):
+    digest = hashlib.sha256(config)
+    for path in weights:
         with path.open("rb") as file:
             for sixteenth in range(16):
                 file.seek(path.stat().st_size * sixteenth // 16)

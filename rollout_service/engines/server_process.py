@@ -33,15 +33,17 @@ _SGLANG_ON_A_CPU = {
 
 
 class ServerProcess:
-    def __init__(self, config: EngineConfig, model: Path, gpus: float, log: Path) -> None:
-        port = _free_port()
+    def __init__(self, config: EngineConfig, model: str, gpus: float, log: Path) -> None:
+        port = _free_ports(3 if config.kind == "sglang_diffusion" else 1)
         self.url = f"http://127.0.0.1:{port}"
-        self.keys = Keys(admin=secrets.token_hex(24))
+        key = secrets.token_hex(24)
+        self.keys = Keys(None if config.makes_tokens or config.is_sglang else key, key)
         self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self._log = log
         command = command_line(config, model, gpus, port)
         self._meeting = Path(tempfile.gettempdir(), f"rollout-engine-{secrets.token_hex(8)}")
         environment = _environment(config, command[0], gpus, self.keys, self._meeting)
+        environment["_ROLLOUT_ENGINE_ARGS"] = json.dumps({} if config.is_sglang else config.args)
         self._process = lifeline.spawn(command, environment, subprocess.PIPE, subprocess.STDOUT)
         self._logging = threading.Thread(target=self._copy_output, daemon=True)
         self._logging.start()
@@ -74,17 +76,33 @@ class ServerProcess:
         log.close()
 
 
-def command_line(config: EngineConfig, model: Path, gpus: float, port: int) -> list[str]:
-    options: dict[str, object] = {"model-path": str(model), "port": port, "dtype": config.dtype}
+def command_line(config: EngineConfig, model: str, gpus: float, port: int) -> list[str]:
+    options: dict[str, object] = {"model-path": model, "port": port}
+    python = config.python or (config.is_sglang and os.environ.get(PYTHON_VARIABLE)) or sys.executable
+    given = {key.strip("-").replace("_", "-"): value for key, value in config.args.items()}
     if config.kind == "transformers":
-        python, module = config.python or sys.executable, "rollout_service.engines.embedded"
-        options |= {"device": "cuda" if gpus else "cpu", "max-running-requests": config.concurrency}
-    else:
-        python, module = config.python or os.environ.get(PYTHON_VARIABLE) or sys.executable, "sglang.launch_server"
-        given = {key.strip("-").replace("_", "-"): value for key, value in config.args.items()}
+        module = "rollout_service.engines.embedded"
+        options |= {"dtype": config.dtype, "device": "cuda" if gpus else "cpu"}
+        options |= {"max-running-requests": config.concurrency}
+    elif config.kind == "sglang":
+        module = "sglang.launch_server"
         parallel = given.keys() & {"tp", "tp-size", "tensor-parallel-size", "dp-size", "pp-size"}
-        options |= {"host": "127.0.0.1", "log-level-http": "warning"} | ({} if gpus else _SGLANG_ON_A_CPU)
-        options |= ({"tp-size": int(gpus)} if gpus > 1 and not parallel else {}) | given
+        options |= {"dtype": config.dtype, "host": "127.0.0.1", "log-level-http": "warning"}
+        options |= ({} if gpus else _SGLANG_ON_A_CPU) | ({"tp-size": int(gpus)} if gpus > 1 and not parallel else {})
+        options |= given
+    elif config.kind == "sglang_diffusion":
+        module = "sglang.multimodal_gen.runtime.launch_server"
+        # It takes port + 1 unasked, and without --strict-ports it would move to another port unseen.
+        options |= {
+            "host": "127.0.0.1",
+            "scheduler-port": port + 2,
+            "master-port": _free_ports(1),
+            "strict-ports": True,
+        }
+        options |= ({"num-gpus": max(int(gpus), 1)} if gpus else {"sleep-on-idle": True}) | given
+    else:
+        module = "rollout_service.engines.custom"
+        options |= {"kind": config.kind}
     if not (found := shutil.which(os.path.expanduser(python))):
         raise EngineUnusable(f"engine.python: there is no interpreter {python}")
     return [os.path.abspath(found), "-m", module, *(word for item in options.items() for word in _flag(*item))]
@@ -115,9 +133,11 @@ def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys, mee
     return environment
 
 
-def _free_port() -> int:
-    """Below the ephemeral range, where a connection could take it while the model loads, and above Ray's."""
+def _free_ports(count: int) -> int:
+    """The first of a run: below the ephemeral range, which connections take while a model loads, and above Ray's."""
     while True:
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", port := 20000 + secrets.randbelow(12000)))
-            return port
+        first = 20000 + secrets.randbelow(12000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as probes:
+            for port in range(first, first + count):
+                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first

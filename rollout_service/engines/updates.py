@@ -3,35 +3,33 @@
 import asyncio
 import contextlib
 import logging
-import os
 
 from rollout_service.core.ledger import PauseMode
 from rollout_service.core.messages import Weights
-from rollout_service.engines import checkpoints
 from rollout_service.engines.api import Refusal
-from rollout_service.engines.engine import Engine
-from rollout_service.engines.model_files import folder_of
+from rollout_service.engines.checkpoints import check_unchanged
+from rollout_service.engines.token_engine import TokenEngine
 from rollout_service.protocol import Rendezvous, TensorSpec
 
 _log = logging.getLogger(__name__)
 
 
 class Updates:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: TokenEngine) -> None:
         self._engine = engine
         self._recompute = engine.config.engine.kv_cache_on_update == "recompute"
         self._group: str | None = None
 
     async def load(self, weights: Weights) -> None:
         engine = self._engine
-        path = weights.path or await self._starting_model()
-        await self._check_unchanged(weights)
+        path = weights.path or await engine.starting_model()
+        await check_unchanged(weights)
         await self._halt()
         label = engine.label_of(weights)
         await engine.api.control(
             "update_weights_from_disk", model_path=path, weight_version=label, flush_cache=self._recompute
         )
-        await self._check_unchanged(weights)
+        await check_unchanged(weights)
         await self._go_on(weights)
 
     async def begin_transfer(self, meeting: Rendezvous | None, rank: int, world_size: int) -> None:
@@ -119,15 +117,3 @@ class Updates:
             await engine.api.control("continue_generation")
         engine.holds = weights
         engine.halt(bool(engine.paused))
-
-    async def _starting_model(self) -> str:
-        model = self._engine.config.model
-        if self._engine.config.engine.urls or os.path.isdir(model):
-            return model
-        return str(await asyncio.to_thread(folder_of, model, with_weights=True))
-
-    @staticmethod
-    async def _check_unchanged(weights: Weights) -> None:
-        """A trainer that saves into one folder again and again must not get new weights under an old version."""
-        if weights.path and await asyncio.to_thread(checkpoints.fingerprint, weights.path) != weights.fingerprint:
-            raise Refusal(f"{weights.path} has been changed or deleted, or is not visible on the engine's node")

@@ -15,6 +15,7 @@ def identity_of(config: Config, model: str, prompts: str, exporting: bool) -> Id
     return {
         "model": model,
         "prompts": prompts,
+        "whether prompts have weights": config.prompts[0].weight is not None,
         "seed": config.seed,
         "shuffle": config.shuffle,
         "start_step": config.start_step,

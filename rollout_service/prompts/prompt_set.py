@@ -21,19 +21,25 @@ _log = logging.getLogger(__name__)
 class PromptSet:
     def __init__(self, table: Table, model: ModelFiles, sampling: SamplingConfig) -> None:
         self.table, self._max_new_tokens = table, sampling.max_new_tokens
-        self._tokenizer = load_tokenizer(model.folder)
-        self._vocabulary = model.vocabulary or len(self._tokenizer)
+        self._tokenizer = load_tokenizer(model.folder) if model.folder else None
+        self._vocabulary = model.vocabulary or len(self._tokenizer or ())
         self._context = model.context or 2**31
         self._cache: OrderedDict[int, Ids] = OrderedDict()
         self._cached_tokens = 0
+        self._last_measured: tuple[int, int | None] = (-1, None)
         self.skipped: dict[int, str] = {}  # the cause, by row
 
     def __len__(self) -> int:
         return len(self.table)
 
+    @property
+    def starts(self) -> list[int]:
+        return self.table.starts
+
     def fit(self, context: int | None) -> None:
         """An engine may have been started with less context than the model has."""
         self._context = min(self._context, context or self._context)
+        self._last_measured = (-1, None)
 
     def name(self, row: int) -> str:
         return self.table.name(row)
@@ -50,23 +56,28 @@ class PromptSet:
         return self._cache[row]
 
     def length(self, row: int) -> int | None:
+        if row == self._last_measured[0]:  # admission asks several times for each group
+            return self._last_measured[1]
         if row not in self.skipped and (cause := self.fault_of(row)):
             self.skipped[row] = cause
             if len(self.skipped) <= _NAMED_IN_THE_LOG:
                 _log.warning("Skipping the prompt %s: %s.", self.name(row), cause)
-        return None if row in self.skipped else len(self.ids(row))
+        self._last_measured = row, None if row in self.skipped else len(self.ids(row))
+        return self._last_measured[1]
 
-    def first_usable(self) -> int:
-        for row in range(len(self)):
+    def first_usable(self, rows: range | None = None) -> int:
+        for row in (rows := rows or range(len(self))):
             if not self.fault_of(row):
                 return row
         raise ConfigError(
-            f"prompts: none of the {len(self)} can be used. The first, {self.name(0)}: {self.fault_of(0)}."
+            f"prompts: none of the {len(rows)} can be used. The first, {self.name(rows[0])}: {self.fault_of(rows[0])}."
         )
 
     def fault_of(self, row: int) -> str | None:
         if row in self.table.blanks:
             return self.table.blanks[row]
+        if self._tokenizer is None:
+            return None
         try:
             ids = self.ids(row)
         except Exception as error:  # chat templates are programs, and raise what they like
@@ -85,4 +96,7 @@ class PromptSet:
         return None
 
     def _render(self, row: int) -> tuple[str, list[int]]:
-        return render(self._tokenizer, decode_row(self.table.row(row)).prompt, self.table.source_of(row))
+        prompt = decode_row(self.table.row(row)).prompt
+        return (
+            (str(prompt), []) if self._tokenizer is None else render(self._tokenizer, prompt, self.table.source_of(row))
+        )

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, storage_errors
-from rollout_service.prompts import files, tasks
+from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks
 from rollout_service.prompts.fields import BadRow, BlankRow, key_column, placeholders, to_row
 from rollout_service.wire import Row
 
@@ -54,14 +54,14 @@ class Table:
         return open(self.file, "rb", buffering=0)
 
 
-def load_table(sources: Sequence[PromptsConfig], needs_answer: bool, scratch: Path) -> Table:
-    """The table's file is made in `scratch`, which must outlive it."""
+def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], bool], scratch: Path) -> Table:
+    """`needs_answer` takes a source's name. The table's file is made in `scratch`, which must outlive it."""
     offsets, hashes, digest = array.array("q", [0]), array.array("q"), hashlib.sha256()
     starts, blanks = [], {}
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
-            for encoded, prompt_hash, blank in _rows(source, needs_answer):
+            for encoded, prompt_hash, blank in _rows(source, needs_answer(source.label)):
                 if blank:
                     blanks[len(offsets) - 1] = blank
                 else:
@@ -69,7 +69,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: bool, scratch: Pa
                 offsets.append(offsets[-1] + file.write(encoded))
                 digest.update(encoded)
             if len(offsets) - 1 == starts[-1]:
-                raise ConfigError(f"{source.path}: has no prompts.")
+                raise ConfigError(f"{source.path or source.dataset}: has no prompts.")
     duplicates = len(hashes) - len(np.unique(hashes))
     return Table(sources, starts, file.name, np.array(offsets), duplicates, blanks, digest.hexdigest()[:16])
 
@@ -77,8 +77,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: bool, scratch: Pa
 def _rows(source: PromptsConfig, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None]]:
     if source.template is not None and not placeholders(source.template):
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-    records = files.read_records(source.path, key_column(source)) if source.path else tasks.generate(source)
-    for where, record in itertools.islice(records, source.limit):
+    for where, record in itertools.islice(_records(source), source.limit):
         try:
             row = to_row(record, source, needs_answer)
             encoded = _encode(row)
@@ -86,10 +85,18 @@ def _rows(source: PromptsConfig, needs_answer: bool) -> Iterator[tuple[bytes, in
             yield b"", 0, f"{blank} ({where})"
             continue
         except BadRow as error:
-            raise ConfigError(f"{source.path or source.task}, {where}: {error}.") from None
+            raise ConfigError(f"{source.path or source.dataset or source.label}, {where}: {error}.") from None
         unanswered = needs_answer and row.answer in (None, "", [])
         prompt_hash = hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt))
         yield encoded, prompt_hash, f"its answer is empty ({where})" if unanswered else None
+
+
+def _records(source: PromptsConfig) -> Iterator[tuple[str, Any]]:
+    if source.path:
+        return files.read_records(source.path, key_column(source))
+    if source.dataset:
+        return hf_datasets.read_records(source)
+    return gym_tasks.generate(source) if source.reasoning_gym else tasks.generate(source)
 
 
 def _encode(row: Row) -> bytes:

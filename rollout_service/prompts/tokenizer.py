@@ -29,18 +29,21 @@ def load_tokenizer(folder: str) -> Any:
 
 def render(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> tuple[str, list[int]]:
     """Returns the text that the model sees, and its ids."""
-    chat = bool(tokenizer.chat_template) if config.chat is None else config.chat
-    if not chat and isinstance(prompt, str):
+    if not is_chat(tokenizer, config) and isinstance(prompt, str):
         text = (f"{config.system_prompt}\n\n" if config.system_prompt else "") + prompt
         add_special_tokens = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     else:
-        text = _apply_template(tokenizer, prompt, config)
+        text = apply_template(tokenizer, prompt, config)
         add_special_tokens = False  # the template has written them
     text += config.assistant_prefix or ""
     return text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
-def _apply_template(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> str:
+def is_chat(tokenizer: Any, config: PromptsConfig) -> bool:
+    return bool(tokenizer.chat_template) if config.chat is None else config.chat
+
+
+def apply_template(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> str:
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

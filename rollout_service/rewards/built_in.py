@@ -1,10 +1,13 @@
 """The built-in rewards. Each returns a float and can be called directly."""
 
 import functools
+import io
 import re
 import threading
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Callable, Sized
+from typing import Annotated, Any
+
+from pydantic import Field
 
 _MARKED_ANSWER = re.compile(r"^[ \t]*A:[ \t]*(\S.*)$|(?<!#)####[ \t]*(\S.*)$", re.MULTILINE)
 _PLAIN_NUMBER = re.compile(r"\$?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\.?")
@@ -47,6 +50,29 @@ def overlong_penalty(response_ids: Sized, max_tokens: int, buffer_tokens: int | 
     """DAPO's soft penalty: 0 until `buffer_tokens` (a fifth, by default) before `max_tokens`, falling to -1 there."""
     buffer = max(max_tokens // 5 if buffer_tokens is None else buffer_tokens, 1)
     return max(min((max_tokens - buffer - len(response_ids)) / buffer, 0.0), -1.0)
+
+
+def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer: Any = None) -> float:
+    """The task's own scorer, on what stands in the last <answer> tags, or else on the whole completion."""
+    from reasoning_gym import get_score_answer_fn
+
+    tagged = re.findall(r"<answer>(.*?)</answer>", completion, re.DOTALL)
+    entry = {"question": prompt, "answer": answer, "metadata": metadata}
+    scorer = _once(get_score_answer_fn, metadata["source_dataset"])
+    return float(scorer((tagged[-1] if tagged else completion.rpartition("</think>")[2]).strip(), entry))
+
+
+def jpeg_compressibility(image: Any, quality: Annotated[int, Field(ge=1, le=100)] = 95) -> float:
+    """Minus the image's size as a JPEG file, in kilobytes."""
+    from PIL import Image
+
+    Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=quality)
+    return -file.tell() / 1000
+
+
+@functools.cache
+def _once(function: Callable[[str], Any], argument: str) -> Any:
+    return function(argument)
 
 
 def _accepted(answer: Any) -> list[str]:

@@ -4,39 +4,31 @@ import asyncio
 import inspect
 import os
 import socket
-import struct
 import sys
-from typing import Any
+import time
+from typing import Any, Protocol
 
-from msgspec import Struct
-
-from rollout_service import rewards, wire
+from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe
-from rollout_service.rewards.jobs import FilterJob, JobError, RewardJob
-
-HEADER = struct.Struct("<QQ")  # the call's number, and the length of what follows
-
-
-class Assignment(Struct):
-    config: str
-    reward: int | None  # None for the filter chain
-    import_path: list[str]
-    timeout: float
+from rollout_service.rewards.calls import HEADER, Assignment, JobError, Outcome, Traits, frame
+from rollout_service.rewards.environment_job import EnvironmentJob
+from rollout_service.rewards.jobs import FilterJob, RewardJob
 
 
-class Outcome(Struct, array_like=True):
-    value: Any = None
-    error: str | None = None
+class Job(Protocol):
+    traits: Traits
+
+    def __call__(self, payload: bytes) -> Any: ...
 
 
-def frame(number: int, payload: bytes) -> bytes:
-    return HEADER.pack(number, len(payload)) + payload
-
-
-async def read_frame(reader: asyncio.StreamReader) -> tuple[int, bytes]:
-    number, length = HEADER.unpack(await reader.readexactly(HEADER.size))
-    return number, await reader.readexactly(length)
+def _job_for(assignment: Assignment) -> Job:
+    config = Config.model_validate_json(assignment.config)
+    if assignment.job == "reward":
+        job = RewardJob(config, assignment.index)
+        job.warm_up()
+        return job
+    return FilterJob(config) if assignment.job == "filters" else EnvironmentJob(config)
 
 
 def _failure(error: BaseException) -> Outcome:
@@ -44,57 +36,60 @@ def _failure(error: BaseException) -> Outcome:
     return Outcome(error=cause.encode(errors="replace").decode())
 
 
-def _run(job: RewardJob | FilterJob, payload: bytes) -> Outcome:
+def _run(job: Job, payload: bytes) -> Outcome:
+    began = time.monotonic()
     try:
         result = job(payload)
-        return Outcome(job.finish(asyncio.run(result) if inspect.iscoroutine(result) else result))
+        outcome = Outcome(asyncio.run(result) if inspect.iscoroutine(result) else result)
     except BaseException as error:
-        return _failure(error)
+        outcome = _failure(error)
+    outcome.seconds = time.monotonic() - began
+    return outcome
 
 
-async def _serve_async(job: RewardJob | FilterJob, link: socket.socket, timeout: float) -> None:
+async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
     async def answer(number: int, payload: bytes) -> None:
         try:
             async with asyncio.timeout(timeout) as deadline:
-                outcome = Outcome(job.finish(await job(payload)))  # type: ignore[misc]
+                reply = wire.encode(Outcome(await job(payload)))
         except BaseException as error:
-            outcome = Outcome(error=f"did not return within {timeout:g} s") if deadline.expired() else _failure(error)
-        writer.write(frame(number, wire.encode(outcome)))
+            late = Outcome(error=f"did not return within {timeout:g} s")
+            reply = wire.encode(late if deadline.expired() else _failure(error))
+        writer.write(frame(number, reply))
 
     reader, writer = await asyncio.open_connection(sock=link)
     async with asyncio.TaskGroup() as calls:
         while True:
-            calls.create_task(answer(*await read_frame(reader)))
+            number, length, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+            calls.create_task(answer(number, await reader.readexactly(length)))
 
 
 def main() -> None:
     link = socket.socket(fileno=os.dup(1))
     os.dup2(2, 1)  # what users' code prints must not reach the link
-    stream = link.makefile("rb")
+    stream = link.makefile("rb", 2**18)
 
-    def receive() -> tuple[int, bytes]:
+    def receive() -> tuple[int, bytes, float]:
         if len(header := stream.read(HEADER.size)) < HEADER.size:
             sys.exit(0)
-        number, length = HEADER.unpack(header)
-        return number, stream.read(length)
+        number, length, begin_by = HEADER.unpack(header)
+        return number, stream.read(length), begin_by
 
-    number, payload = receive()
+    number, payload, _ = receive()
     assignment = wire.decode(payload, Assignment)
     sys.path += assignment.import_path
-    config = Config.model_validate_json(assignment.config)
     try:
-        job = FilterJob(config) if assignment.reward is None else RewardJob(config, assignment.reward)
+        job = _job_for(assignment)
     except ConfigError as error:
         link.sendall(frame(number, wire.encode(Outcome(error=str(error)))))
         return
-    if assignment.reward is not None and config.rewards[assignment.reward].function == "math":
-        rewards.math("1", "1")  # its imports take seconds, which must not count against the first sample
-    link.sendall(frame(number, wire.encode(Outcome([job.is_async, job.needs_answer]))))
-    if job.is_async:
+    link.sendall(frame(number, wire.encode(Outcome(job.traits))))
+    if job.traits.is_async:
         asyncio.run(_serve_async(job, link, assignment.timeout))
     while True:
-        number, payload = receive()
-        link.sendall(frame(number, wire.encode(_run(job, payload))))
+        number, payload, begin_by = receive()
+        outcome = _run(job, payload) if time.monotonic() < begin_by else Outcome(begun=False)
+        link.sendall(frame(number, wire.encode(outcome)))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -44,6 +44,13 @@ def is_async(function: Function) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def wanted_of(function: Function, offered: Iterable[str], entry: FunctionConfig | None = None) -> list[str]:
+    """Those of the offered keywords that the function takes, and that its entry's `args` do not give."""
+    declared = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+    return [name for name in offered if (takes_all or name in declared) and not (entry and name in entry.args)]
+
+
 def check_call(function: Function, entry: FunctionConfig, *args: object, **offered: object) -> None:
     try:
         inspect.signature(function).bind(*args, **offered, **entry.args)
@@ -53,7 +60,7 @@ def check_call(function: Function, entry: FunctionConfig, *args: object, **offer
 
 def _check_types(function: Function, entry: FunctionConfig) -> None:
     hints = get_type_hints(function, include_extras=True)
-    for name in entry.args.keys() & hints.keys() - {"group", "response_ids"}:
+    for name in entry.args.keys() & hints.keys() - {"group", "response_ids", "image"}:
         try:
             TypeAdapter(hints[name]).validate_python(entry.args[name], strict=True)
             if name == "pattern":

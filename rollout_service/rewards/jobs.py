@@ -1,34 +1,25 @@
-"""What a sandbox runs: one reward function, or the filter chain."""
+"""What a sandbox runs for scores and verdicts: one reward function, or the filter chain."""
 
 import asyncio
+import functools
 import inspect
-import math
-import numbers
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-import numpy as np
-from msgspec import Struct
+from msgspec.structs import replace
 
 from rollout_service import rewards, wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.core import filters
 from rollout_service.errors import ConfigError, describe, shorten
-from rollout_service.records import Ids
+from rollout_service.records import Group
+from rollout_service.rewards.calls import JobError, RewardCall, Traits
+from rollout_service.rewards.forms import native, slime, trl, verl
+from rollout_service.rewards.forms.form import Scores
 from rollout_service.rewards.functions import check_call, is_async, resolve
+from rollout_service.rewards.remote import remote
 
-OFFERED = ("completion", "prompt", "answer", "metadata", "response_ids", "finish_reason")
-
-
-class RewardCall(Struct, array_like=True):
-    completion: str
-    row: bytes
-    response_ids: Ids
-    finish_reason: str
-
-
-class JobError(Exception):
-    pass
+_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | {"remote": remote}
 
 
 class RewardJob:
@@ -36,72 +27,59 @@ class RewardJob:
         entry = config.rewards[index]
         if entry.function == "overlong_penalty":
             entry = entry.model_copy(update={"args": {"max_tokens": config.sampling.max_new_tokens, **entry.args}})
-        self._args = entry.args
         try:
-            self._function = resolve(entry, {name: getattr(rewards, name) for name in rewards.__all__})
-            declared = inspect.signature(self._function).parameters
-            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
-            self._wanted = [name for name in OFFERED if (takes_all or name in declared) and name not in entry.args]
-            check_call(self._function, entry, **dict.fromkeys(self._wanted))
+            self._function = function = resolve(entry, _BUILT_IN)
+            theirs = slime.form_of(function, entry, config) or trl.form_of(function, entry, config)
+            self._form = theirs or verl.form_of(function, entry) or native.form_of(function, entry)
         except ConfigError as error:
-            hint = f" A reward is given {', '.join(OFFERED)}, and its `args`." if "be called" in str(error) else ""
-            raise ConfigError(f"rewards.{index}: {error}{hint}") from None
-        self.is_async = is_async(self._function)
-        self.needs_answer = "answer" in self._wanted and "answer" in declared
-        self.needs_answer = self.needs_answer and declared["answer"].default is inspect.Parameter.empty
+            raise ConfigError(f"rewards.{index}: {error}") from None
+        self.traits = replace(self._form.traits, is_async=is_async(function))
+
+    def warm_up(self) -> None:
+        """These import for seconds, which must not count against the first sample."""
+        if self._function is rewards.math:
+            rewards.math("1", "1")
+        elif self._function is rewards.reasoning_gym:
+            import reasoning_gym  # noqa: F401
 
     def __call__(self, payload: bytes) -> Any:
         call = wire.decode(payload, RewardCall)
-        values = {"completion": call.completion, "response_ids": call.response_ids, "finish_reason": call.finish_reason}
-        if not values.keys() >= set(self._wanted):
-            row = wire.decode_row(call.row)
-            values |= {"prompt": row.prompt, "answer": row.answer, "metadata": row.metadata}
-        return self._function(**{name: values[name] for name in self._wanted}, **self._args)
+        result = self._form.call(call)
+        return self._read_later(result, call) if inspect.isawaitable(result) else self._read(result, call)
 
-    @staticmethod
-    def finish(result: Any) -> dict[str, float]:
-        if not isinstance(result, Mapping):
-            return {"reward": _number(result, "returned")}
-        if "reward" not in result:
-            raise JobError(f"returned a dict without the key 'reward': {shorten(repr(result), 80)}")
-        return {str(name): _number(value, f"returned, as {name!r},") for name, value in result.items()}
+    async def _read_later(self, result: Awaitable[Any], call: RewardCall) -> list[Scores | None]:
+        return self._read(await result, call)
+
+    def _read(self, result: Any, call: RewardCall) -> list[Scores | None]:
+        if not self.traits.whole_group:
+            return [self._form.read(result)]
+        results = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(results, list | tuple) or len(results) != len(call.attempts):
+            raise JobError(f"returned {shorten(repr(result), 80)}, where a list of {len(call.attempts)} is expected")
+        return [self._form.read(each) for each in results]
 
 
 class FilterJob:
-    is_async = needs_answer = False
-
     def __init__(self, config: Config) -> None:
-        self._chain = []
+        self.traits = Traits()
+        self._chain: list[tuple[FunctionConfig, Callable[[Group], Any]]] = []
         for index, entry in enumerate(config.filters):
             try:
                 function = resolve(entry, filters.BUILT_IN)
-                check_call(function, entry, None)
+                if not (theirs := slime.as_our_filter(function, entry, config)):
+                    check_call(function, entry, None)
             except ConfigError as error:
                 raise ConfigError(f"filters.{index}: {error}") from None
-            self._chain.append((entry, function))
+            self._chain.append((entry, theirs or functools.partial(function, **entry.args)))
 
     def __call__(self, payload: bytes) -> str | None:
         group = wire.open_group(wire.decode(payload, wire.StoredGroup))
         for entry, function in self._chain:
-            if reason := self._apply(entry, function, group):
+            try:
+                answer = function(group)
+                reason = filters.reason_of(asyncio.run(answer) if inspect.iscoroutine(answer) else answer, entry, group)
+            except Exception as error:
+                raise JobError(f"raised in {entry.label}: {describe(error)}") from None
+            if reason:
                 return reason
         return None
-
-    @staticmethod
-    def finish(result: str | None) -> str | None:
-        return result
-
-    @staticmethod
-    def _apply(entry: FunctionConfig, function: Any, group: filters.ScoredGroup) -> str | None:
-        try:
-            answer = function(group, **entry.args)
-            return filters.reason_of(asyncio.run(answer) if inspect.iscoroutine(answer) else answer, entry, group)
-        except Exception as error:
-            raise JobError(f"raised in {entry.label}: {describe(error)}") from None
-
-
-def _number(value: Any, context: str) -> float:
-    is_number = isinstance(value, numbers.Number | np.bool_) or getattr(value, "ndim", None) == 0
-    if not is_number or not math.isfinite(value) or abs(float(value)) > 1e30:
-        raise JobError(f"{context} {shorten(repr(value), 80)}, where a finite number is expected")
-    return float(value)

@@ -1,35 +1,72 @@
 """All of a run's rewards, weighed into one."""
 
+import asyncio
+from dataclasses import dataclass, field
+
 from rollout_service import wire
-from rollout_service.config.schema import Config
-from rollout_service.rewards.jobs import RewardCall
+from rollout_service.config.schema import Config, RewardConfig
+from rollout_service.rewards.calls import Attempt, RewardCall
+from rollout_service.rewards.forms.form import Scores
+from rollout_service.rewards.process import CallFailed
 from rollout_service.rewards.sandbox import Sandbox
+
+
+@dataclass(slots=True)
+class Tally:
+    """A sample's reward, and the unweighted scores by name."""
+
+    reward: float = 0.0
+    scores: Scores = field(default_factory=dict)
+
+    def add(self, label: str, weight: float, named: Scores, reserved: frozenset[str] = frozenset()) -> None:
+        self.scores[label] = named.pop("reward")
+        self.reward += weight * self.scores[label]
+        for name, value in named.items():
+            self.scores[f"{label}.{name}" if name in self.scores or name in reserved else name] = value
 
 
 class Scorer:
     def __init__(self, config: Config) -> None:
-        self._entries = config.rewards
-        self._sandboxes = [Sandbox(config, index) for index in range(len(config.rewards))]
-
-    @property
-    def needs_answer(self) -> bool:
-        return any(sandbox.needs_answer for sandbox in self._sandboxes)
+        self._rewards = [(entry, Sandbox(config, index)) for index, entry in enumerate(config.rewards)]
+        self._labels = frozenset(entry.label for entry in config.rewards)
+        self._needs_one = not config.environment
 
     async def start(self) -> None:
-        for sandbox in self._sandboxes:
+        for _, sandbox in self._rewards:
             await sandbox.start()
 
-    async def score(self, call: RewardCall) -> tuple[float, dict[str, float]]:
-        """Returns the reward, and the unweighted scores by name. Raises `CallFailed`."""
-        payload, reward = wire.encode(call), 0.0
-        scores = dict.fromkeys((entry.label for entry in self._entries), 0.0)
-        for entry, sandbox in zip(self._entries, self._sandboxes, strict=True):
-            named = await sandbox.call(payload)
-            scores[entry.label] = named.pop("reward")
-            reward += entry.weight * scores[entry.label]
-            scores |= {f"{entry.label}.{name}" if name in scores else name: value for name, value in named.items()}
-        return reward, scores
+    async def score(self, call: RewardCall, tallies: list[Tally]) -> None:
+        """Adds to each attempt's tally. Raises `CallFailed`."""
+        for entry, sandbox in self._rewards:
+            if entry.applies_to(call.source):
+                self._add(entry, await self._ask(sandbox, call), tallies)
+        if self._needs_one and not all(tally.scores for tally in tallies):
+            raise CallFailed("every reward returned None for one of its samples")
 
     def close(self) -> None:
-        for sandbox in self._sandboxes:
+        for _, sandbox in self._rewards:
             sandbox.close()
+
+    def _add(self, entry: RewardConfig, results: list[Scores | None], tallies: list[Tally]) -> None:
+        for named, tally in zip(results, tallies, strict=True):
+            if named:
+                tally.add(entry.label, entry.weight, named, self._labels)
+
+    @staticmethod
+    async def _ask(sandbox: Sandbox, call: RewardCall) -> list[Scores | None]:
+        traits = sandbox.traits
+        attempts = [
+            Attempt(
+                attempt.completion,
+                attempt.finish_reason,
+                attempt.version,
+                attempt.prompt_ids if traits.wants_ids else None,
+                attempt.response_ids if traits.wants_ids else None,
+                attempt.tensors if traits.wants_tensors else {},
+            )
+            for attempt in call.attempts
+        ]
+        if traits.whole_group or len(attempts) == 1:
+            return list(await sandbox.call(wire.encode(RewardCall(call.row, call.source, attempts))))
+        payloads = (wire.encode(RewardCall(call.row, call.source, [attempt])) for attempt in attempts)
+        return [results[0] for results in await asyncio.gather(*map(sandbox.call, payloads))]

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
+from rollout_service.core.figures import ShownGroup
 from rollout_service.core.sharding import check_divisible
-from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.snapshot import Activity, Snapshot
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable
-from rollout_service.protocol import Call, Leave, Page, PageQuery
+from rollout_service.protocol import AddEngine, Call, DrainEngine, Leave, Page, PageQuery
 from rollout_service.records import Status
+from rollout_service.server.timeline import Stopwatch, Timeline
 
 CALL_WAIT_SECONDS = 2
 REMEMBERED_CALLS = 1024
@@ -22,6 +24,7 @@ REMEMBERED_CALLS = 1024
 class Backend(Protocol):
     async def snapshot(self) -> Snapshot: ...
     async def page(self, query: PageQuery) -> bytes | None: ...
+    async def shown_groups(self) -> list[ShownGroup]: ...
     async def call(self, call: Call) -> object: ...
 
 
@@ -31,7 +34,7 @@ class StillRunning(Exception):
 
 class Gateway:
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self.config = config
         self.backend: Backend | None = None
         self.latest: Snapshot | None = None
         self.failure: RolloutError | None = None
@@ -40,9 +43,15 @@ class Gateway:
         self.trainer_seen_at: float | None = None
         self.longest_trainer_step = 0.0
         self.trainer_knows_the_end = self.trainer_left = False
+        self.timeline, self.trainer_wait = Timeline(), Stopwatch()
+
+    @property
+    def activity(self) -> Activity:
+        return "failed" if self.failure else self.latest.activity if self.latest else "starting"
 
     def observe(self, snapshot: Snapshot) -> None:
         self.latest = snapshot
+        self.timeline.add(snapshot, bool(self.trainer_wait.inside))
         if snapshot.activity == "failed" and snapshot.problem:
             self.failure = self.failure or snapshot.problem.exception()
 
@@ -66,9 +75,16 @@ class Gateway:
     async def page(self, query: PageQuery) -> bytes:
         if query.rank >= query.world_size:
             raise InvalidRequest(f"rank {query.rank} is not below world_size {query.world_size}.")
-        check_divisible(self._config.batch.groups, self._config.batch.group_size, query.world_size)
+        check_divisible(self.config.batch.groups, self.config.batch.group_size, query.world_size)
         if not self.trainer_knows_the_end:  # one that keeps asking must not keep the service up
             self._trainer_called()
+        with self.trainer_wait.running():
+            return await self._page(query)
+
+    async def shown_groups(self) -> list[ShownGroup]:
+        return await self.backend.shown_groups() if self.backend else []
+
+    async def _page(self, query: PageQuery) -> bytes:
         if page := await self._backend().page(query):
             return page
         snapshot = await self._snapshot()
@@ -80,7 +96,8 @@ class Gateway:
 
     async def call(self, call: Call) -> object:
         """Raises `StillRunning` after a short wait. The client then repeats the call, to wait on."""
-        self._trainer_called()
+        if not isinstance(call, AddEngine | DrainEngine):
+            self._trainer_called()
         if isinstance(call, Leave):
             self.trainer_left = True
             return None
@@ -119,7 +136,7 @@ class Gateway:
         return None
 
     def _waiting(self, snapshot: Snapshot, step: int) -> Page:
-        status, batch, patience = snapshot.status, self._config.batch, self._config.budget.stall_seconds
+        status, batch, patience = snapshot.status, self.config.batch, self.config.budget.stall_seconds
         if snapshot.activity == "paused":
             cause = "resume(): the trainer has paused generation"
         elif step > snapshot.last_weighed_step:
@@ -129,9 +146,12 @@ class Gateway:
                 "or set batch.max_staleness to null if no weights will come"
             )
         elif step > snapshot.last_queued_step:
+            holds = snapshot.last_queued_step - status.next_step + 1
             cause = (
-                f"an acknowledgement. The queue holds {batch.queue_limit} batches from step {status.next_step} on: "
-                f"call ack({step - batch.queue_limit}) or update_weights, or raise batch.max_queued"
+                f"an acknowledgement. The queue holds {holds} batches from step {status.next_step} on: "
+                f"call ack({step - holds}) or update_weights, or raise batch.max_queued"
+                + "_bytes"
+                * (holds < batch.queue_limit)
             )
         else:
             filled = f"batch {snapshot.filling} has {snapshot.placed} of {batch.groups} groups"

@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from rollout_service.core.diagnosis import without_examples
 from rollout_service.server.gateway import Gateway
 
 
-def health_of(gateway: Gateway) -> dict[str, Any]:
+def health_of(gateway: Gateway, authorized: bool) -> dict[str, Any]:
     snapshot = gateway.latest
     status, cause = _status(gateway)
-    report: dict[str, Any] = {"status": status, "cause": cause, "activity": "starting"}
+    if cause and not authorized:
+        cause = without_examples(cause)
+    report: dict[str, Any] = {"status": status, "cause": cause, "activity": gateway.activity}
     if snapshot:
         report |= {
-            "activity": snapshot.activity,
             "next_step": snapshot.status.next_step,
             "version": snapshot.status.version,
             "groups": snapshot.status.groups,
@@ -19,7 +21,7 @@ def health_of(gateway: Gateway) -> dict[str, Any]:
             "set_aside": snapshot.set_aside[:100],
         }
     if gateway.failure:
-        report |= {"activity": "failed", "error": type(gateway.failure).__name__}
+        report["error"] = type(gateway.failure).__name__
     return report
 
 
@@ -36,6 +38,6 @@ def _status(gateway: Gateway) -> tuple[str, str | None]:
     if snapshot.problem:
         return "degraded", snapshot.problem.message
     for index, engine in enumerate(snapshot.engines):
-        if engine.state not in ("serving", "loading", "paused"):
+        if not engine.healthy and engine.state != "drained":
             return "degraded", f"engine {index} is {engine.state}" + (f": {engine.cause}" if engine.cause else "")
     return "ok", None

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
@@ -11,11 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollout_service import errors
 from rollout_service.config.schema import HttpConfig
+from rollout_service.core.figures import ShownGroup
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, ServiceUnavailable
 from rollout_service.protocol import TOKEN_VARIABLE, AnyCall, PageQuery, Problem
 from rollout_service.server.gateway import Gateway, StillRunning
 from rollout_service.server.health import health_of
 from rollout_service.server.metrics import exposition
+from rollout_service.server.overview import overview_of
 
 MAX_REQUEST_BYTES = 4 * 2**20
 _STATUSES: dict[type[RolloutError], int] = {
@@ -26,6 +29,8 @@ _STATUSES: dict[type[RolloutError], int] = {
     errors.ClientSuperseded: 409,
     errors.WeightsNeeded: 409,
 }
+_PAGE_FILES = {"/": "index.html"} | {f"/page/{name}": name for name in ("page.css", "page.js", "chart.js")}
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 _decode_call = msgspec.json.Decoder(AnyCall).decode
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -46,20 +51,30 @@ def listen(config: HttpConfig, token: str | None) -> socket.socket:
         ) from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, own_address: str | None = None) -> str:
+    """A listener on all addresses is named by `own_address`, or else by loopback."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = {"0.0.0.0": own_address or "127.0.0.1", "::": own_address or "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def application(gateway: Gateway, token: str | None) -> web.Application:
-    async def health(_: web.Request) -> web.Response:
+    async def health(request: web.Request) -> web.Response:
         await gateway.refresh()
-        report = health_of(gateway)
+        report = health_of(gateway, _authorized(request, token))
         return _json(report, 200 if report["status"] in ("ok", "degraded") else 503)
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=exposition(await gateway.refresh()), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        await gateway.refresh()
+        return web.Response(body=exposition(gateway), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def overview(request: web.Request) -> web.Response:
+        return _json(overview_of(gateway, _authorized(request, token)))
+
+    async def recent(_: web.Request) -> web.Response:
+        return _json(
+            [msgspec.structs.asdict(group) | {"samples": _shown(group)} for group in await gateway.shown_groups()]
+        )
 
     async def status(_: web.Request) -> web.Response:
         return _json(await gateway.status())
@@ -77,13 +92,33 @@ def application(gateway: Gateway, token: str | None) -> web.Application:
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     app.add_routes([web.get("/v1/status", _guarded(status, token)), web.get("/v1/batch", _guarded(batch, token))])
     app.add_routes([web.post("/v1/call", _guarded(call, token))])
+    app.add_routes([web.get("/page/overview", overview), web.get("/page/recent", _guarded(recent, token))])
+    app.add_routes(web.get(route, _page_file(name)) for route, name in _PAGE_FILES.items())
     return app
+
+
+def _page_file(name: str) -> _Handler:
+    async def handle(_: web.Request) -> web.StreamResponse:
+        return web.FileResponse(Path(__file__).with_name("page") / name, headers=_PAGE_HEADERS)
+
+    return handle
+
+
+def _shown(group: ShownGroup) -> list[dict[str, object]]:
+    return [
+        {name: getattr(each, name) for name in ("reward", "tokens", "finish_reason", "excerpt")}
+        for each in group.samples
+    ]
+
+
+def _authorized(request: web.Request, token: str | None) -> bool:
+    given = request.headers.get("Authorization", "").encode(errors="replace")
+    return not token or hmac.compare_digest(given, f"Bearer {token}".encode())
 
 
 def _guarded(handler: _Handler, token: str | None) -> _Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if token and not hmac.compare_digest(given, f"Bearer {token}".encode()):
+        if not _authorized(request, token):
             return _problem(
                 InvalidRequest(f"The token is missing or wrong. Set {TOKEN_VARIABLE}, or pass token=."), 401
             )

@@ -75,7 +75,9 @@ def test_bad_rows_harm_only_themselves_and_epochs_end_the_run(service_of, tmp_pa
         assert [len(batch) for batch in batches] == [3, 3, 2]
         assert sorted(row for batch in batches for row in batch) == [0, *range(8, 15)]
         assert {
-            key[1:]: value for key, value in service.metrics().items() if key[1:2] in [("failed",), ("rejected",)]
+            key[1:]: value
+            for key, value in service.metrics().items()
+            if key[0] == "rollout_groups_total" and key[1] in ("failed", "rejected")
         } == {
             ("failed", "reward"): 3,
             ("failed", "filter"): 1,

@@ -10,9 +10,9 @@ from rollout_service.config.schema import SamplingConfig
 from rollout_service.core.messages import Weights
 from rollout_service.engines import checkpoints as checks
 from rollout_service.engines.api import Api, Keys, Refusal
-from rollout_service.engines.engine import Engine
-from rollout_service.engines.sampling import Request, Sampler
-from rollout_service.engines.updates import Updates
+from rollout_service.engines.engine import Site
+from rollout_service.engines.kinds import parts_of
+from rollout_service.engines.responses import Request
 from tests.support import tiny
 from tests.support.words import CONTEXT, EOS, WORDS
 from tests.support.world import config_of
@@ -24,9 +24,11 @@ class Rig:
     """One engine, driven as a worker drives it."""
 
     def __init__(self, model, settings, logs, **others):
-        self.engine = Engine(config_of(model=str(model), engine=settings, **others), 0, 0, Keys(), "test", logs)
-        self.updates, self.version = Updates(self.engine), 0
-        self.sampler = Sampler(self.engine, len(WORDS), lambda ids: " ".join(WORDS[i] for i in ids if i > EOS))
+        config, self.version = config_of(model=str(model), engine=settings, **others), 0
+        site = Site(0, next(iter(config.engine.urls), None), 0, Keys(), "test", logs)
+        self.engine, self.sampler, self.updates = parts_of(
+            config, site, len(WORDS), lambda ids: " ".join(WORDS[i] for i in ids if i > EOS)
+        )
 
     async def sample(self, seed=1, prompt=PROMPT, **sampling):
         request = Request(prompt, SamplingConfig(**{"max_new_tokens": 12} | sampling), seed, 0, self.version)
@@ -53,7 +55,6 @@ async def running(model, settings, logs, **others):
         yield rig
     finally:
         rig.engine.stop()
-        await rig.engine.api.close()
 
 
 @pytest.mark.asyncio(loop_scope="module")
@@ -152,4 +153,3 @@ class EngineContract:
         stranger = Api(rig.engine.api.url, Keys())
         with pytest.raises(Refusal, match="answered 401"):
             await stranger.control("pause_generation", mode="retract")
-        await stranger.close()

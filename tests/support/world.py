@@ -15,8 +15,8 @@ from rollout_service.protocol import Acknowledge, SetWeights
 
 
 class Rows:
-    def __init__(self, size, unusable=()):
-        self.size, self.unusable = size, set(unusable)
+    def __init__(self, size, unusable=(), starts=(0,)):
+        self.size, self.unusable, self.starts = size, set(unusable), starts
 
     def __len__(self):
         return self.size

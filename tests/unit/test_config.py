@@ -37,7 +37,7 @@ def test_overrides_are_yaml_and_reach_into_lists(load):
         ("batch.groups=0", "batch.groups: Input should be greater than or equal to 1, but it is 0"),
         ("batch.groups=true", "batch.groups: expected a number, not true"),
         ("sampling.temperature=nan", "sampling.temperature: .*finite"),
-        ("engine.kind=vllm", "engine.kind: .*'transformers' or 'sglang'"),
+        ("engine.kind=vllm", "engine.kind: expected transformers, sglang"),
         ("engine.urls=[http://127.0.0.1:1]", "set engine.kind to sglang"),
         ("engine={kind: sglang, args: {api-key: hush}}", "^engine: the service sets api_key itself[^h]*$"),
         ("engine={kind: sglang, urls: ['http://me:hush@127.0.0.1']}", "must not hold a key"),

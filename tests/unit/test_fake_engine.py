@@ -109,4 +109,3 @@ async def test_an_interpreter_without_sglang_says_what_to_do(tiny_model, tmp_pat
     rig = Rig(tiny_model, {"kind": "sglang"}, tmp_path)
     with pytest.raises(EngineUnusable, match=r"Install rollout-service\[sglang\]"):
         await rig.engine.connect()
-    await rig.engine.api.close()

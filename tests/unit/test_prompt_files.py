@@ -23,7 +23,7 @@ def read(tmp_path):
     def read(name, content=None, needs_answer=True, **settings):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        table = load_table([PromptsConfig(path=tmp_path / name, **settings)], needs_answer, tmp_path)
+        table = load_table([PromptsConfig(path=tmp_path / name, **settings)], lambda _: needs_answer, tmp_path)
         return [decode_row(table.row(row)) for row in range(len(table))]
 
     return read
@@ -151,19 +151,19 @@ def test_quotes_in_an_unquoted_tsv_do_not_join_rows(read):
 
 def test_blank_rows_are_named_and_do_not_refuse_the_file(tmp_path):
     (tmp_path / "gaps.csv").write_text(CSV + "No answer,\n,5\n")
-    table = load_table([PromptsConfig(path=tmp_path / "gaps.csv")], True, tmp_path)
+    table = load_table([PromptsConfig(path=tmp_path / "gaps.csv")], bool, tmp_path)
     assert table.blanks == {3: "its answer is empty (line 5)", 4: "its prompt is empty (line 6)"}
 
 
 def test_duplicates_are_counted_and_kept(tmp_path):
     (tmp_path / "twice.jsonl").write_text(JSONL * 2)
-    table = load_table([PromptsConfig(path=tmp_path / "twice.jsonl")], True, tmp_path)
+    table = load_table([PromptsConfig(path=tmp_path / "twice.jsonl")], bool, tmp_path)
     assert (len(table), table.duplicates, table.name(3)) == (6, 3, "twice:4")
 
 
 @pytest.mark.parametrize("task", ["arithmetic", "letter_counting"])
 def test_generated_tasks_have_right_answers_and_separate_splits(task, tmp_path):
-    tables = [load_table([PromptsConfig(task=task, split=split)], True, tmp_path) for split in ("train", "test")]
+    tables = [load_table([PromptsConfig(task=task, split=split)], bool, tmp_path) for split in ("train", "test")]
     train, test = ({row.prompt: row.answer for row in map(decode_row, map(t.row, range(len(t))))} for t in tables)
     assert len(test) > 50
     assert not train.keys() & test.keys()

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from rollout_service import ConfigError, rewards
-from rollout_service.rewards.jobs import RewardCall
-from rollout_service.rewards.sandbox import CallFailed
-from rollout_service.rewards.scorer import Scorer
+from rollout_service.rewards.calls import Attempt, RewardCall
+from rollout_service.rewards.process import CallFailed
+from rollout_service.rewards.scorer import Scorer, Tally
 from tests.support.world import config_of
 
 FUNCTIONS = """
@@ -77,7 +77,13 @@ async def scorer_of(tmp_path):
         scorers.append(scorer := Scorer(config_of(rewards=entries, sampling={"max_new_tokens": 3})))
         await scorer.start()
         row = b'{"prompt": "q", "answer": "a", "metadata": {"level": 2}}'
-        return lambda completion: scorer.score(RewardCall(completion, row, np.arange(3, dtype=np.int32), "stop"))
+
+        async def score(completion):
+            attempt, tally = Attempt(completion, "stop", response_ids=np.arange(3, dtype=np.int32)), Tally()
+            await scorer.score(RewardCall(row, "p", [attempt]), [tally])
+            return tally.reward, tally.scores
+
+        return score
 
     yield scorer_of
     for scorer in scorers:

@@ -14,7 +14,7 @@ from tests.support.words import BOS, CONTEXT
 def prompts_of(tmp_path, tiny_model):
     def prompts_of(*prompts, **settings):
         (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
-        table = load_table([PromptsConfig(path=tmp_path / "p.jsonl", **settings)], False, tmp_path)
+        table = load_table([PromptsConfig(path=tmp_path / "p.jsonl", **settings)], lambda _: False, tmp_path)
         return PromptSet(table, inspect_model(str(tiny_model)), SamplingConfig(max_new_tokens=CONTEXT - 10))
 
     return prompts_of

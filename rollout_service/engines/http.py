@@ -1,0 +1,99 @@
+"""HTTP/1.1 to one server, on llhttp. A general client costs more CPU for each request than all else a sample needs."""
+
+import asyncio
+import ssl
+import time
+from urllib.parse import urlsplit
+
+import httptools
+
+IDLE_SECONDS = 2  # SGLang drops an idle connection at 5 s, and a request must not race that
+_Answer = tuple[int, bytes]
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer: asyncio.Future[_Answer] | None = None
+        self._body: list[bytes] = []
+        self.reusable, self.idle_since = True, 0.0
+
+    def send(self, request: bytes) -> "asyncio.Future[_Answer]":
+        self._answer = asyncio.get_running_loop().create_future()
+        self._transport.write(request)
+        return self._answer
+
+    def close(self) -> None:
+        self.reusable = False
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(error or ConnectionError("the server closed the connection"))
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(ConnectionError(f"the answer is not HTTP: {error}"))
+
+    def on_body(self, chunk: bytes) -> None:
+        self._body.append(chunk)
+
+    def on_message_complete(self) -> None:
+        body, self._body = b"".join(self._body), []
+        self.reusable = self.reusable and self._parser.should_keep_alive()
+        if self._answer and not self._answer.done():
+            self._answer.set_result((self._parser.get_status_code(), body))
+        self._answer = None
+
+    def _fail(self, error: Exception) -> None:
+        self.reusable = False
+        if self._answer and not self._answer.done():
+            self._answer.set_exception(error)
+
+
+class HttpPool:
+    """As many connections as there are requests at once. Every failure is an `OSError`."""
+
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._host, self._port = parts.hostname or "", parts.port or (443 if self._tls else 80)
+        self._prefix, self._authority = parts.path, parts.netloc
+        self._idle: list[_Connection] = []
+
+    async def request(self, route: str, body: bytes | None, key: str | None) -> _Answer:
+        """A POST, or a GET if there is no body."""
+        head = f"{'GET' if body is None else 'POST'} {self._prefix}/{route} HTTP/1.1\r\nHost: {self._authority}\r\n"
+        head += f"Authorization: Bearer {key}\r\n" if key else ""
+        head += "" if body is None else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        connection = self._take_idle() or await self._open()
+        try:
+            answer = await connection.send(f"{head}\r\n".encode() + (body or b""))
+        except BaseException:
+            connection.close()
+            raise
+        connection.idle_since = time.monotonic()
+        self._idle.append(connection)
+        return answer
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _take_idle(self) -> _Connection | None:
+        stale = time.monotonic() - IDLE_SECONDS
+        while self._idle and self._idle[0].idle_since < stale:
+            self._idle.pop(0).close()
+        while self._idle:
+            if (connection := self._idle.pop()).reusable:
+                return connection
+            connection.close()
+        return None
+
+    async def _open(self) -> _Connection:
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls))[1]

@@ -1,0 +1,93 @@
+"""An attached engine that the trainer updates and pauses by itself. The service only reads its labels.
+
+A label means nothing until the trainer says which version it stands for. A sample with tokens under a newer label
+waits for that. Requests have no deadline, since they hang for as long as the trainer's pause lasts.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from rollout_service.config.schema import Config
+from rollout_service.core.fleet import EngineInfo
+from rollout_service.core.ledger import PauseMode
+from rollout_service.core.messages import Weights
+from rollout_service.engines.api import EngineFault, Piece, Refusal
+from rollout_service.engines.engine import Site
+from rollout_service.engines.responses import Request, Response
+from rollout_service.engines.sampling import TokenSampler
+from rollout_service.engines.token_engine import UNTOUCHED, TokenEngine
+
+KEPT_LABELS = 1024
+_NO_DEADLINE = 1e7
+
+
+class _NeverAnnounced(Exception):
+    pass
+
+
+class ObservedEngine(TokenEngine):
+    def __init__(self, config: Config, site: Site) -> None:
+        super().__init__(config, site)
+        self.patience = _NO_DEADLINE
+        self._versions: dict[tuple[int, str], int] = {}  # by lineage and label
+
+    def version_of(self, label: str, lineage: int) -> int | None:
+        return self._versions.get((lineage, label))
+
+    async def load(self, weights: Weights) -> None:
+        label = await self._label()
+        wanted = weights.fingerprint if weights.origin == "label" else UNTOUCHED
+        if label != wanted:
+            raise Refusal(f"{self.api.url} has the weight label {label!r}, not {wanted!r}")
+        self._versions[weights.lineage, label] = weights.version
+        if len(self._versions) > KEPT_LABELS:
+            del self._versions[next(iter(self._versions))]
+        self.holds = weights
+        self.halt(False)
+
+    async def set_pause(self, mode: PauseMode | None) -> None:
+        if mode:
+            raise Refusal("with engine.observe_only, the trainer pauses its engines itself")
+
+    async def label_announced(self) -> None:
+        """Returns once the trainer has said what the server's present label stands for, or has moved on from it."""
+        changed, label = self._changed, await self._label()
+        if not self.holds or (self.holds.lineage, label) not in self._versions:
+            await changed.wait()
+
+    async def _take_stock(self) -> EngineInfo:
+        self.holds, self.settings = None, await self.within(30, "answering", self.api.get("server_info"))
+        return self._info()
+
+    async def _exercise(self) -> None:
+        await self._label()
+
+    async def _check_identity(self) -> None:
+        await self._label()
+
+    async def _label(self) -> str:
+        return str((await self.within(30, "answering", self.api.get("model_info"))).get("weight_version", UNTOUCHED))
+
+
+class ObservedSampler(TokenSampler):
+    _engine: ObservedEngine
+
+    async def sample(self, request: Request, progressed: Callable[[], None]) -> Response:
+        while True:
+            try:
+                return await super().sample(request, progressed)
+            except _NeverAnnounced:  # the version of those tokens cannot be known, so they are made again
+                await asyncio.sleep(0.1)
+
+    async def _after_an_empty_reply(self, earlier: int) -> int:
+        await asyncio.sleep(0.1)
+        return 0
+
+    async def _join(self, request: Request, pieces: list[Piece]) -> Response:
+        labels = {span.version for piece in pieces for span in piece.spans}
+        if any(self._engine.version_of(label, request.lineage) is None for label in labels):
+            await self._engine.label_announced()
+        try:
+            return await super()._join(request, pieces)
+        except EngineFault:
+            raise _NeverAnnounced from None

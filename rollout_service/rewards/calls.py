@@ -1,0 +1,61 @@
+"""What passes between a worker and the processes that run users' code."""
+
+import struct
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollout_service.records import Ids
+
+# The call's number, the length of what follows, and the monotonic time after which it must not be begun.
+HEADER = struct.Struct("<QQd")
+
+
+class JobError(Exception):
+    """Its message says what users' code did wrong."""
+
+
+class Assignment(Struct):
+    config: str
+    job: Literal["reward", "filters", "environment"]
+    index: int  # of the reward
+    import_path: list[str]
+    timeout: float
+
+
+class Traits(Struct):
+    """What a job has found out about its function."""
+
+    is_async: bool = False
+    needs_answer: bool = False
+    whole_group: bool = False
+    wants_ids: bool = False
+    wants_tensors: bool = False
+
+
+class Outcome(Struct, array_like=True):
+    value: Any = None
+    error: str | None = None
+    seconds: float = 0.0
+    begun: bool = True
+
+
+class Attempt(Struct, array_like=True):
+    """One sample, for a reward. Arrays are left out unless the function takes them."""
+
+    completion: str
+    finish_reason: str
+    version: int = 0
+    prompt_ids: Ids | None = None
+    response_ids: Ids | None = None
+    tensors: dict[str, Any] = {}
+
+
+class RewardCall(Struct, array_like=True):
+    row: bytes
+    source: str
+    attempts: list[Attempt]
+
+
+def frame(number: int, payload: bytes, begin_by: float = float("inf")) -> bytes:
+    return HEADER.pack(number, len(payload), begin_by) + payload

@@ -1,0 +1,43 @@
+"""How to call one function, and how to read what it returns."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rollout_service.errors import shorten
+from rollout_service.rewards.calls import JobError, RewardCall, Traits
+
+Scores = dict[str, float]  # the function's own value is under "reward"
+
+
+@dataclass
+class Form:
+    call: Callable[[RewardCall], Any]
+    read: Callable[[Any], Scores | None]  # for one sample. None: the reward does not apply to it
+    traits: Traits
+
+
+def scores_in(result: Any, key: str = "reward", only_numbers: bool = True) -> Scores:
+    if not isinstance(result, Mapping):
+        return {"reward": number(result, "returned")}
+    if key not in result:
+        raise JobError(f"returned a dict without the key {key!r}: {shorten(repr(result), 80)}")
+    kept = {name: value for name, value in result.items() if only_numbers or name == key or _is_finite(value)}
+    scores = {str(name): number(value, f"returned, as {name!r},") for name, value in kept.items()}
+    own = scores.pop(key)
+    return scores | {"reward": own}
+
+
+def number(value: Any, context: str) -> float:
+    if not _is_finite(value):
+        raise JobError(f"{context} {shorten(repr(value), 80)}, where a finite number is expected")
+    return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    is_number = isinstance(value, float | numbers.Number | np.bool_) or getattr(value, "ndim", None) == 0
+    return is_number and math.isfinite(value) and abs(float(value)) <= 1e30

@@ -1,0 +1,29 @@
+"""verl's form: `(data_source, solution_str, ground_truth, extra_info)`, giving a number or a dict with `score`."""
+
+import inspect
+from typing import Any
+
+from rollout_service import wire
+from rollout_service.config.schema import FunctionConfig
+from rollout_service.rewards.calls import RewardCall, Traits
+from rollout_service.rewards.forms.form import Form, scores_in
+from rollout_service.rewards.functions import Function, check_call, wanted_of
+
+
+def form_of(function: Function, entry: FunctionConfig) -> Form | None:
+    if "solution_str" not in inspect.signature(function).parameters:
+        return None
+    wanted = wanted_of(function, ("data_source", "solution_str", "ground_truth", "extra_info"), entry)
+    check_call(function, entry, **dict.fromkeys(wanted))
+
+    def call(request: RewardCall) -> Any:
+        row = wire.decode_row(request.row)
+        values = {
+            "data_source": row.metadata.get("data_source", request.source),
+            "solution_str": request.attempts[0].completion,
+            "ground_truth": row.answer,
+            "extra_info": row.metadata.get("extra_info") or {},
+        }
+        return function(**{name: values[name] for name in wanted}, **entry.args)
+
+    return Form(call, lambda result: scores_in(result, "score", only_numbers=False), Traits())

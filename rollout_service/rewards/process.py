@@ -1,0 +1,168 @@
+"""One process that runs users' code. It is killed when a call is overdue, and can be started again."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from rollout_service import wire
+from rollout_service.config.schema import Config
+from rollout_service.errors import ConfigError
+from rollout_service.processes import lifeline
+from rollout_service.rewards.calls import HEADER, Assignment, Outcome, Traits, frame
+from rollout_service.rewards.functions import IMPORT_PATH_VARIABLE
+
+IMPORT_SECONDS = 300
+START_TRIES = 3
+LINE_SECONDS = 0.1  # a call that has waited this long behind another is handed back
+
+
+class CallFailed(Exception):
+    pass
+
+
+class ProcessLost(CallFailed):
+    """The call may not be to blame."""
+
+
+@dataclass(slots=True)
+class Call:
+    payload: bytes
+    answer: asyncio.Future[Any]
+    since: float
+
+    @classmethod
+    def of(cls, payload: bytes) -> "Call":
+        return cls(payload, asyncio.get_running_loop().create_future(), time.monotonic())
+
+
+def assignment_of(
+    config: Config, job: Literal["reward", "filters", "environment"], timeout: float, index: int = 0
+) -> Assignment:
+    import_path = [os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
+    return Assignment(config.model_dump_json(), job, index, import_path, timeout)
+
+
+def import_failure(label: str, error: CallFailed) -> ConfigError:
+    ours = str(error).startswith(("rewards.", "filters.", "environment:"))
+    return ConfigError(str(error) if ours else f"While being imported, {label} {error}.")
+
+
+class Process:
+    """`freed` is called whenever it may take more, with the calls that it hands back unbegun."""
+
+    def __init__(self, assignment: Assignment, freed: Callable[[list[Call]], None] = lambda _: None) -> None:
+        self._assignment, self._freed = assignment, freed
+        self._numbers, self._starting = itertools.count(), asyncio.Lock()
+        self._calls: dict[int, Call | None] = {}  # in order. None: handed back, though the process has yet to say so
+        self._reading: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._heard_at = 0.0
+        self.traits, self.ready, self.starts = Traits(), False, 0
+        self.mean_seconds = math.inf  # of a call
+
+    @property
+    def load(self) -> int:
+        return len(self._calls)
+
+    async def start(self) -> None:
+        async with self._starting:
+            for _ in range(START_TRIES - 1):  # being killed during the import need not be the code's fault
+                with contextlib.suppress(ProcessLost):
+                    return await self._start_once()
+            return await self._start_once()
+
+    def ask(self, payload: bytes) -> asyncio.Future[Any]:
+        self.send([call := Call.of(payload)])
+        return call.answer
+
+    def send(self, calls: list[Call]) -> None:
+        self._heard_at = now = time.monotonic()
+        frames = []
+        for call in calls:
+            begin_by = now + LINE_SECONDS if self._calls and not self.traits.is_async else math.inf
+            self._calls[number := next(self._numbers)], call.since = call, now
+            frames.append(frame(number, call.payload, begin_by))
+        self._writer.write(b"".join(frames))
+        self._timer = self._timer or asyncio.get_running_loop().call_later(2 * LINE_SECONDS, self._look)
+
+    def stop(self, cause: str | None = None, blame: type[CallFailed] = ProcessLost) -> None:
+        if not self._reading:
+            return
+        self._reading.cancel()
+        self._reading, self.ready = None, False
+        self._writer.close()
+        lifeline.kill(self._child)
+        unbegun = self._take_back()
+        for call in self._calls.values():
+            if call and not call.answer.done():
+                call.answer.set_exception(blame(cause or f"crashed: {lifeline.how_it_ended(self._child.returncode)}"))
+        self._calls.clear()
+        self._freed(unbegun)
+
+    async def _start_once(self) -> None:
+        if self._reading:
+            return
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "rollout_service.rewards.child"]
+            self._child = lifeline.spawn(command, stdout=theirs.fileno())
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        self._reading = asyncio.create_task(self._read(reader))
+        try:
+            self.traits = msgspec.convert(await self.ask(wire.encode(self._assignment)), Traits)
+        except BaseException:
+            self.stop("was stopped")
+            raise
+        self.ready, self.starts, self.mean_seconds = True, self.starts + 1, math.inf
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                number, length, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+                self._answered(number, wire.decode(await reader.readexactly(length), Outcome))
+        self.stop()
+
+    def _answered(self, number: int, outcome: Outcome) -> None:
+        call, self._heard_at = self._calls.pop(number), time.monotonic()
+        if outcome.begun:
+            known = self.mean_seconds if self.mean_seconds < math.inf else outcome.seconds
+            self.mean_seconds = 0.9 * known + 0.1 * outcome.seconds
+        if call and outcome.begun and not call.answer.done():
+            if outcome.error:
+                call.answer.set_exception(CallFailed(outcome.error))
+            else:
+                call.answer.set_result(outcome.value)
+        if (call and not outcome.begun) or not self._calls or self.traits.is_async:
+            self._freed([call] if call and not outcome.begun else [])
+
+    def _take_back(self) -> list[Call]:
+        """A sync function runs the first call. The others have not begun."""
+        numbers = [] if self.traits.is_async else list(self._calls)[1:]
+        calls = [call for number in numbers if (call := self._calls[number])]
+        self._calls |= dict.fromkeys(numbers)
+        return calls
+
+    def _look(self) -> None:
+        self._timer = None
+        if not self._calls:
+            return
+        is_async, first = self.traits.is_async and self.ready, next(iter(self._calls.values()))
+        waited = time.monotonic() - (first.since if is_async and first else self._heard_at)
+        limit = self._assignment.timeout if self.ready else IMPORT_SECONDS
+        # An async function is timed inside the process; ours is the deadline for one that blocks its loop.
+        if waited > limit + is_async:
+            self.stop(f"did not return within {limit:g} s", ProcessLost if is_async else CallFailed)
+            return
+        self._timer = asyncio.get_running_loop().call_later(LINE_SECONDS, self._look)
+        if waited > 2 * LINE_SECONDS and (unbegun := self._take_back()):
+            self._freed(unbegun)
