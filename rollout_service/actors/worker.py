@@ -31,6 +31,15 @@ class _Session:
         self.runner: Runner | None = None
         self.fault: BaseException | None = None
         self.tasks = Tasks(self.end)
+        self._early: dict[int, bytes] = {}
+        self._received = 0
+
+    def receive(self, number: int, messages: bytes) -> None:
+        """Ray may reorder calls, and an abort must not overtake its order."""
+        self._early[number] = messages
+        while self._received in self._early and self.runner and not self.fault:
+            self.runner.handle(wire.decode(self._early.pop(self._received), list[Order | Abort]))
+            self._received += 1
 
     def end(self, fault: BaseException) -> None:
         self.fault = self.fault or fault
@@ -68,16 +77,16 @@ class Worker:
         session.tasks.start(self._engine.watch())
         return info
 
-    async def send(self, name: str, messages: bytes) -> None:
-        session = self._session
-        if session.name == name and session.runner and not session.fault:
-            session.runner.handle(wire.decode(messages, list[Order | Abort]))
+    async def send(self, name: str, number: int, messages: bytes) -> None:
+        if self._session.name == name:
+            self._session.receive(number, messages)
 
-    async def poll(self, name: str) -> bytes:
-        """The next events. The tokens of the samples that they tell of are in the queue by then."""
+    async def poll(self, name: str, number: int, messages: bytes, gather_seconds: float) -> bytes:
+        """As `send`, and returns the next events. The samples that they tell of are in the queue by then."""
         session = self._current(name)
         assert session.runner
-        events, payloads = await session.runner.outbox.take(0 if session.fault else POLL_SECONDS)
+        session.receive(number, messages)
+        events, payloads = await session.runner.outbox.take(0 if session.fault else POLL_SECONDS, gather_seconds)
         if session.fault:
             raise await self._take_down(session, session.fault)
         if payloads:

@@ -1,6 +1,7 @@
 """The assembler's side of one worker. Each session ends in one `engine_down`, and is not heard from after it."""
 
 import asyncio
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Coroutine
@@ -19,6 +20,8 @@ from rollout_service.episodes.episode import Order
 from rollout_service.errors import describe
 
 SILENCE_SECONDS = 60
+# How long a worker gathers news. A Ray call costs as much as several samples, so it is short only if a batch waits.
+GATHER_SECONDS, GATHER_SECONDS_IN_A_HURRY = 0.3, 0.05
 
 
 class WorkerLink:
@@ -31,7 +34,7 @@ class WorkerLink:
 
     def connect(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
         if self._worker is not None:
-            self.session = uuid.uuid4().hex
+            self.session, self._numbers = uuid.uuid4().hex, itertools.count()
             self._tasks.start(self._serve(queue, seconds, connected))
 
     def send(self, message: Order | Abort) -> None:
@@ -83,7 +86,9 @@ class WorkerLink:
         self._tasks.start(self._deliver())
         while True:
             self._changed()
-            events = await self._answer(self._worker.poll.remote(self.session), SILENCE_SECONDS)
+            await asyncio.sleep(0)  # the core answers the last events, and its orders go with this call
+            gather = GATHER_SECONDS_IN_A_HURRY if self._run.awaits_news else GATHER_SECONDS
+            events = await self._answer(self._worker.poll.remote(self.session, *self._mail(), gather), SILENCE_SECONDS)
             self._run.report(self.index, wire.decode(events, list[SampleEvent]), time.monotonic())
 
     async def _answer(self, reference: Any, seconds: float) -> Any:
@@ -98,8 +103,12 @@ class WorkerLink:
         while True:
             await self._has_mail.wait()
             self._has_mail.clear()
-            messages, self._outbox = self._outbox, []
-            await result_of(self._worker.send.remote(self.session, wire.encode(messages)))
+            if self._outbox:
+                await result_of(self._worker.send.remote(self.session, *self._mail()))
+
+    def _mail(self) -> tuple[int, bytes]:
+        messages, self._outbox = self._outbox, []
+        return next(self._numbers), wire.encode(messages)
 
     def _lost(self, error: BaseException) -> None:
         if not self.session:

@@ -105,6 +105,11 @@ class Admission:
         """Whether there is anything to do before the trainer's next move."""
         return bool(self._open) or (self._wants_more() and self.deck.peek() is not None)
 
+    @property
+    def holding(self) -> bool:
+        """Whether accepted groups wait for an earlier one that is due."""
+        return self._lineup.has_accepted and self.ledger.filling <= self.queue_room.last_step
+
     def admit(self) -> Work | None:
         while self._wants_more() and (entry := self.deck.peek()):
             work = self._issue(entry)

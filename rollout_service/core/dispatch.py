@@ -30,13 +30,13 @@ class _Attempt:
 @dataclass(slots=True)
 class _Lane:
     capacity: int = 0  # 0 while the engine takes no new work
+    line: float = 0  # samples that wait at the worker, so that a free slot need not wait for the assembler
     generating: set[int] = field(default_factory=set)
     scoring: set[int] = field(default_factory=set)
 
     @property
     def fullness(self) -> float:
-        # A short line waits at the worker, so that a free slot need not wait for the assembler.
-        return len(self.generating) / (self.capacity + max(self.capacity // 8, 1))
+        return len(self.generating) / (self.capacity + max(self.capacity // 8, int(self.line), 1))
 
 
 class Dispatcher:
@@ -55,6 +55,16 @@ class Dispatcher:
     def narrowing_down(self) -> bool:
         """Whether a fault now would bring the search for a poisonous row a step closer."""
         return bool(self._trials) and len(self._trials[0]) > 1 and any(work.requests for work in self._trials[0])
+
+    @property
+    def has_room(self) -> bool:
+        return (engine := self._pick()) is not None and self._lanes[engine].fullness < 1
+
+    def size_line(self, engine: int, finished: int) -> None:
+        """The line must last from one report to the next, and this one told of so many finished samples."""
+        lane = self._lanes[engine]
+        lane.line = min(max(finished, 0.8 * lane.line), 2 * lane.capacity)
+        self._rank(engine)
 
     def generating(self, engine: int) -> int:
         return len(self._lanes[engine].generating)

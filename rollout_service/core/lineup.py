@@ -37,6 +37,10 @@ class Lineup:
     def __len__(self) -> int:
         return len(self.open) + len(self._accepted)
 
+    @property
+    def has_accepted(self) -> bool:
+        return bool(self._accepted)
+
     def add(self, candidate: Candidate) -> None:
         self.open.append(candidate)
         self._weigh(candidate, 1)

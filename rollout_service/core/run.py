@@ -1,7 +1,7 @@
 """One run's state machines, joined: events go in with the time, and `drain` gives the commands that follow."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from rollout_service.config.schema import Config
 from rollout_service.core import filters
@@ -63,6 +63,11 @@ class Run:
     def failure(self) -> RolloutError | None:
         return self._control.failure
 
+    @property
+    def awaits_news(self) -> bool:
+        """Whether a sample's end matters at once: engines have room that no work fills, or a batch is held."""
+        return self._dispatcher.has_room or self._admission.holding
+
     def drain(self, now: float) -> list[Command]:
         self._control.advance(now)
         if self._admission.error:
@@ -90,7 +95,8 @@ class Run:
         except RolloutError as error:
             self._emit(Reply(call.id, error))
 
-    def report(self, engine: int, events: Iterable[SampleEvent], now: float) -> None:
+    def report(self, engine: int, events: Sequence[SampleEvent], now: float) -> None:
+        self._dispatcher.size_line(engine, sum(isinstance(event, Generated) for event in events))
         for event in events:
             match event:
                 case Generated(request):

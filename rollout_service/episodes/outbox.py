@@ -7,8 +7,6 @@ from msgspec import Raw, Struct
 
 from rollout_service.core.messages import SampleEvent
 
-GATHER_SECONDS = 0.1
-
 
 class Payload(Struct, array_like=True):
     group_id: int
@@ -31,13 +29,13 @@ class Outbox:
         self._has_news.set()
         self._urgent.set()
 
-    async def take(self, seconds: float) -> tuple[list[SampleEvent], list[Payload]]:
-        """Waits this long for any news."""
+    async def take(self, seconds: float, gather_seconds: float) -> tuple[list[SampleEvent], list[Payload]]:
+        """Waits `seconds` for any news, and then for more until `gather_seconds` after the last take."""
         clock = asyncio.get_running_loop().time
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds) as limit:
                 await self._has_news.wait()
-                limit.reschedule(self._taken_at + GATHER_SECONDS)
+                limit.reschedule(self._taken_at + gather_seconds)
                 await self._urgent.wait()
         news, self._events, self.payloads, self._taken_at = (self._events, self.payloads), [], [], clock()
         self._has_news.clear()
