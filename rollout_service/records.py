@@ -99,3 +99,7 @@ class Status(Struct, frozen=True):
     ready_batches: int
     groups: dict[str, int]
     evaluations: list[Evaluation]
+    batch_groups: int
+    group_size: int
+    max_staleness: int | None
+    temperature: float

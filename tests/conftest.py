@@ -1,7 +1,14 @@
+import json
+
+import numpy as np
 import pytest
 
+from rollout_service.rewards.calls import Attempt, RewardCall
+from rollout_service.rewards.scorer import Scorer, Tally
 from tests.support import tiny
 from tests.support.fake_engine import FakeEngine
+from tests.support.services import Service, attached, ray_head
+from tests.support.world import config_of
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +26,50 @@ def tiny_model(checkpoints):
 def fake(tiny_model):
     with FakeEngine(tiny_model) as fake:
         yield fake
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray for many tests saves seconds in each."""
+    with ray_head("--include-dashboard=false") as (variables, _):
+        yield variables
+
+
+@pytest.fixture
+def service_of(cluster, fake, tiny_model, tmp_path):
+    def service_of(env=None, model=tiny_model, **changes):
+        return Service(tmp_path, model, cluster | (env or {}), **{"engine": attached(fake)} | changes)
+
+    return service_of
+
+
+@pytest.fixture
+def on_cluster(cluster, monkeypatch):
+    """For tests that call `launch`."""
+    for name, value in cluster.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+async def group_scorer_of(tmp_path):
+    """Runs rewards as a worker does, in their own processes. `mine.py` is the file in `tmp_path`."""
+    scorers = []
+
+    async def group_scorer_of(*entries, **settings):
+        entries = [{"function": entry} if isinstance(entry, str) else entry for entry in entries]
+        entries = [e | {"function": e["function"].replace("mine.py", f"{tmp_path}/mine.py")} for e in entries]
+        scorers.append(scorer := Scorer(config_of(rewards=entries, **settings)))
+        await scorer.start()
+
+        async def score(completions, source="p", **row):
+            prompt_ids, response_ids = np.array([8, 9], np.int32), np.arange(3, dtype=np.int32)
+            attempts = [Attempt(text, "stop", 7, prompt_ids, response_ids) for text in completions]
+            tallies, row = [Tally() for _ in attempts], {"prompt": "q", "answer": "a", "metadata": {}} | row
+            await scorer.score(RewardCall(json.dumps(row).encode(), source, attempts), tallies)
+            return tallies
+
+        return score
+
+    yield group_scorer_of
+    for scorer in scorers:
+        scorer.close()

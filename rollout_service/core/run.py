@@ -176,8 +176,9 @@ class Run:
         problem = self.failure or (weights_needed(self.fleet) if activity == "needs_weights" else None)
         bound = self._config.batch.max_staleness
         ready, evaluations = ledger.filling - ledger.next_step, list(self._evaluations.results)
+        settings = self._config.batch.groups, self._config.batch.group_size, bound, self._config.sampling.temperature
         return Snapshot(
-            status=Status(ledger.next_step, ledger.weights.version, ready, ledger.balance(), evaluations),
+            status=Status(ledger.next_step, ledger.weights.version, ready, ledger.balance(), evaluations, *settings),
             activity=activity,
             was_up=not self._never_up,
             lineage=ledger.weights.lineage,

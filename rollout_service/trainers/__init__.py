@@ -1,1 +1,1 @@
-"""Trainers built on the public client."""
+"""The reference trainer, and adapters for other trainers."""

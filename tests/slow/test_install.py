@@ -3,11 +3,10 @@
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.services import ROOT
 
 
 def run(*command, cwd):

@@ -1,15 +1,13 @@
-"""The Ray that a service starts by itself, and the one that a job finds."""
+"""The Ray that a service starts by itself."""
 
 import contextlib
 import ipaddress
-import os
 import signal
-import subprocess
 
 import psutil
 
 from tests.support import fake_engine
-from tests.support.services import BIN, Service, attached, eventually, ray_head, settings_in, title_of
+from tests.support.services import Service, eventually, title_of
 
 
 def test_two_runs_share_a_host_stay_on_loopback_and_leave_no_process(tmp_path, tiny_model):
@@ -44,23 +42,3 @@ def test_one_gpu_more_than_exists_is_an_error_not_a_wait(tmp_path, tiny_model):
     service = Service(tmp_path, tiny_model, {"CUDA_VISIBLE_DEVICES": ""}, engine={"gpus_per_replica": 1}).start()
     assert service.process.wait(120) == 1
     assert "need 1 GPUs, but the cluster has 0" in service.output
-
-
-def test_a_ray_job_uses_its_cluster_and_fails_with_the_budget(tmp_path, tiny_model, fake):
-    settings_in(tmp_path, tiny_model, engine=attached(fake), run_dir=None)
-    with ray_head() as (variables, jobs):
-
-        def submit(*arguments):
-            command = [BIN / "ray", "job", "submit", "--address", jobs, "--", "rollout-service", "run"]
-            command += [tmp_path / "config.yaml", "--batches", "2", *arguments]
-            result = subprocess.run(
-                command, env=os.environ | variables | {"RAY_ADDRESS": jobs}, capture_output=True, text=True
-            )
-            return result.returncode, result.stdout
-
-        code, output = submit()
-        assert (code, "Batch 1: 4 groups accepted" in output) == (0, True), output
-        listing = [BIN / "ray", "list", "actors", "--address", jobs]
-        assert "Assembler" in subprocess.check_output(listing, env=os.environ | variables, text=True)
-        code, output = submit("rewards=[exact_match]", "budget.max_resubmissions=5")
-        assert (code, "ResubmissionBudgetExceeded" in output) == (1, True), output

@@ -21,6 +21,7 @@ import rollout_service
 from rollout_service.processes import lifeline
 
 BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
 MARK = "ROLLOUT_TEST_MARK"  # every process of a service inherits it
 PARITY = """
 def parity(response_ids):
@@ -101,6 +102,12 @@ class Service:
     def output(self):
         return (self.folder / "output.log").read_text()
 
+    def command(self, name, *arguments):
+        """One of the commands that take the service's address."""
+        words = [BIN / "rollout-service", name, self.url, *map(str, arguments)]
+        result = subprocess.run(words, env=self.env, capture_output=True, text=True, timeout=120)
+        return result.returncode, result.stdout + result.stderr
+
     def connect(self, **options):
         return rollout_service.connect(self.url, timeout=300, **options)
 
@@ -145,27 +152,33 @@ def title_of(process):
 @contextlib.contextmanager
 def ray_head(*options):
     """Yields the variables with which a service joins it, and the address of its jobs API."""
+    port, jobs = free_port(), free_port()
+    shared = {
+        "RAY_AUTH_TOKEN": secrets.token_hex(16),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    ports = f"--port={port}", f"--dashboard-port={jobs}", f"--ray-client-server-port={free_port()}"
+    with ray_node(shared, "--head", *ports, *options):
+        yield shared | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, f"http://127.0.0.1:{jobs}"
+
+
+@contextlib.contextmanager
+def ray_node(variables, *options):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        port, jobs = free_port(), free_port()
-        shared = {
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
-        command = [str(BIN / "ray"), "start", "--head", "--block", f"--port={port}", f"--dashboard-port={jobs}"]
-        command += [f"--temp-dir={home}", f"--ray-client-server-port={free_port()}", *options]
-        command += [f"--dashboard-agent-listen-port={free_port()}"]
-        with Path(home, "head.log").open("w") as log:
-            environment = os.environ | shared | {"HOME": home, "PATH": f"{BIN}:{os.environ['PATH']}"}
-            head = lifeline.spawn(command, environment, log.fileno(), log.fileno())
+        command = [str(BIN / "ray"), "start", "--block", f"--temp-dir={home}", *options]
+        command += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        with Path(home, "node.log").open("w") as log:
+            environment = os.environ | variables | {"HOME": home, "PATH": f"{BIN}:{os.environ['PATH']}"}
+            node = lifeline.spawn(command, environment, log.fileno(), log.fileno())
         try:
-            eventually(lambda: "Ray runtime started" in Path(home, "head.log").read_text() or head.poll() is not None)
-            assert head.poll() is None, Path(home, "head.log").read_text()
-            yield shared | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, f"http://127.0.0.1:{jobs}"
+            eventually(lambda: "Ray runtime started" in Path(home, "node.log").read_text() or node.poll() is not None)
+            assert node.poll() is None, Path(home, "node.log").read_text()
+            yield node
         finally:
-            head.terminate()
+            node.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                head.wait(20)
-            lifeline.kill(head)
+                node.wait(20)
+            lifeline.kill(node)

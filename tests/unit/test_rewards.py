@@ -2,14 +2,10 @@ import asyncio
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from rollout_service import ConfigError, rewards
-from rollout_service.rewards.calls import Attempt, RewardCall
 from rollout_service.rewards.process import CallFailed
-from rollout_service.rewards.scorer import Scorer, Tally
-from tests.support.world import config_of
 
 FUNCTIONS = """
     import asyncio, os, signal, time
@@ -68,26 +64,19 @@ def test_the_simple_built_ins():
 
 
 @pytest.fixture
-async def scorer_of(tmp_path):
+def scorer_of(tmp_path, group_scorer_of):
     (tmp_path / "mine.py").write_text(textwrap.dedent(FUNCTIONS))
-    scorers = []
 
     async def scorer_of(*entries):
-        entries = [entry | {"function": entry["function"].replace("mine", f"{tmp_path}/mine")} for entry in entries]
-        scorers.append(scorer := Scorer(config_of(rewards=entries, sampling={"max_new_tokens": 3})))
-        await scorer.start()
-        row = b'{"prompt": "q", "answer": "a", "metadata": {"level": 2}}'
+        score_group = await group_scorer_of(*entries, sampling={"max_new_tokens": 3})
 
         async def score(completion):
-            attempt, tally = Attempt(completion, "stop", response_ids=np.arange(3, dtype=np.int32)), Tally()
-            await scorer.score(RewardCall(row, "p", [attempt]), [tally])
+            [tally] = await score_group([completion], metadata={"level": 2})
             return tally.reward, tally.scores
 
         return score
 
-    yield scorer_of
-    for scorer in scorers:
-        scorer.close()
+    return scorer_of
 
 
 async def test_several_rewards_are_weighed_and_keep_their_raw_scores(scorer_of):

@@ -1,0 +1,9 @@
+# For run_dir, prompts, the model cache and the trainer's checkpoints. It needs flock, fsync and atomic rename.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: rollouts
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 500Gi}

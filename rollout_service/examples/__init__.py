@@ -1,0 +1,1 @@
+"""Examples to read and copy. They are not part of the public interface."""

@@ -1,0 +1,108 @@
+"""Miles's real loader, types, reward and filter. The test plays its trainer, which needs GPUs."""
+
+import contextlib
+import json
+import threading
+import time
+import urllib.request
+from argparse import Namespace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from miles.rollout.base_types import RolloutFnConstructorInput, RolloutFnEvalInput, RolloutFnTrainInput
+from miles.rollout.inference_rollout.compatibility import call_rollout_function, load_rollout_function
+from miles.utils.types import Sample
+
+from rollout_service import ResubmissionBudgetExceeded
+from rollout_service.trainers import slime
+from tests.support.docs import code_in
+from tests.support.fake_engine import marked_checkpoint
+from tests.support.services import eventually
+
+HEADING = "slime and Miles"
+
+
+@pytest.fixture
+def router(fake):
+    class Router(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/list_workers" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps({"urls": [fake.url]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Router) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield server.server_address
+        server.shutdown()
+
+
+@pytest.fixture
+def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROLLOUT_SERVICE_CONFIG", "config.yaml")
+    label = " ".join(f"w{word}" for word in range(0, 1000, 9))
+    for name, rows in (("train", 100), ("test", 3)):
+        lines = [json.dumps({"prompt": f"w{row}", "label": label}) for row in range(rows)]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
+    (tmp_path / "config.yaml").write_text(code_in("migrating.md", HEADING, "yaml")[0] + "budget: {stall_seconds: 20}")
+
+    def post(route, **body):
+        urllib.request.urlopen(f"{fake.url}/{route}", json.dumps(body).encode()).close()
+
+    def push(label, marker, pause_seconds=0):
+        post("pause_generation", mode="retract")
+        time.sleep(pause_seconds)
+        folder = marked_checkpoint(tiny_model, tmp_path / f"weights-{marker}", marker)
+        post("update_weights_from_disk", model_path=str(folder), weight_version=str(label))
+        post("continue_generation")
+
+    @contextlib.contextmanager
+    def trainer_of(start=0, group_size=4):
+        args = Namespace(hf_checkpoint=str(tiny_model), rollout_batch_size=3, n_samples_per_prompt=group_size)
+        args.sglang_router_ip, args.sglang_router_port = router
+        args.rollout_max_response_len, args.start_rollout_id = 30, start
+        push(1, start)
+        path = code_in("migrating.md", HEADING, "text")[0].split()[1]
+        function = load_rollout_function(RolloutFnConstructorInput(args, None), path)
+        try:
+            yield (
+                lambda request: call_rollout_function(function, request),
+                push,
+                lambda: slime._sessions[id(args)].client,
+            )
+        finally:
+            slime._sessions.pop(id(args)).client.close()
+
+    return trainer_of
+
+
+def check(output, step, client):
+    ours = client.batch(step)
+    assert [len(group) for group in output.samples] == [4] * 3
+    for theirs, sample in zip((each for group in output.samples for each in group), ours.samples, strict=True):
+        assert type(theirs) is Sample
+        theirs.validate()
+        assert theirs.tokens == [*sample.prompt_ids, *sample.response_ids]
+        assert (theirs.response_length, theirs.reward) == (len(sample.response_ids), sample.reward)
+        assert theirs.rollout_log_probs == [-(version + 0.5) for version in sample.versions]
+    return {int(version) for sample in ours.samples for version in sample.versions}
+
+
+def test_its_loader_takes_our_function_through_pushes_an_evaluation_and_a_resume(trainer_of, fake):
+    fake.model.step_seconds = 0.01
+    with trainer_of() as (call, push, client):
+        for step in range(4):
+            assert check(call(RolloutFnTrainInput(step)), step, client()) <= {step - 1, step}
+            push(step + 2, step + 1, pause_seconds=6 * (step == 2))  # beyond a request's usual deadline
+        assert len(call(RolloutFnEvalInput(3)).data["test"]["rewards"]) == 3
+        assert (client().status().version, client().status().groups["failed"]) == (4, 0)
+    eventually(lambda: not fake.sequences)
+    with trainer_of(start=2) as (call, push, client):
+        assert check(call(RolloutFnTrainInput(2)), 2, client()) == {2}
+        push(2, 3)
+        assert check(call(RolloutFnTrainInput(3)), 3, client()) <= {2, 3}
+
+
+def test_its_filter_with_groups_of_one_raises_where_miles_loops_for_ever(trainer_of):
+    with trainer_of(group_size=1) as (call, _, _), pytest.raises(ResubmissionBudgetExceeded, match="zero_std_0"):
+        call(RolloutFnTrainInput(0))

@@ -1,0 +1,135 @@
+"""The service as a Ray job, and on a cluster of several nodes with claimed GPUs."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+
+import psutil
+import pytest
+
+import rollout_service
+from tests.support import fake_engine
+from tests.support.fake_engine import marked_checkpoint
+from tests.support.services import BIN, ROOT, Service, attached, eventually, ray_head, ray_node, settings_in
+
+NODE = "ROLLOUT_TEST_NODE"
+
+
+@pytest.fixture(scope="module")
+def head():
+    with ray_head("--num-gpus=0") as (variables, jobs):
+        yield variables, jobs
+
+
+@pytest.fixture
+def submit(head, tmp_path, tiny_model, fake):
+    """The job's files have relative paths, so only the copy that Ray carries can be found."""
+    (variables, jobs), project = head, tmp_path / "project"
+    relative = {"prompts": ["train.jsonl"], "rewards": ["mine.py:parity"], "run_dir": str(tmp_path / "run")}
+    settings_in(project, tiny_model, engine=attached(fake), **relative)
+    own = {"RAY_ADDRESS": jobs, "RAY_API_SERVER_ADDRESS": jobs, "ROLLOUT_SERVICE_TOKEN": "secret"}
+
+    def submit(*arguments, **changes):
+        environment = os.environ | variables | own | {"PATH": f"{BIN}:{os.environ['PATH']}"} | changes
+        command = [ROOT / "deploy/submit.sh", "config.yaml", *arguments]
+        return subprocess.Popen(
+            command, cwd=project, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    return submit
+
+
+def latest_job(head):
+    request = urllib.request.Request(f"{head[1]}/api/jobs/")
+    request.add_header("Authorization", f"Bearer {head[0]['RAY_AUTH_TOKEN']}")
+    with urllib.request.urlopen(request) as answer:
+        return max((job for job in json.load(answer) if job["submission_id"]), key=lambda job: job["start_time"])
+
+
+def test_a_job_serves_a_trainer_that_knows_only_its_run_dir_and_succeeds(submit, head, tmp_path):
+    job = submit("epochs=1", "prompts.0.limit=4", "filters=[]")
+    with rollout_service.connect(tmp_path / "run", token="secret") as client:
+        with pytest.raises(rollout_service.InvalidRequest, match="token"):
+            rollout_service.connect(client.url)
+        assert all(sample.reward == sample.response_ids[0] % 2 for sample in client.batch(0).samples)
+        client.ack(0)
+    output = job.communicate()[0]
+    assert (job.returncode, latest_job(head)["status"]) == (0, "SUCCEEDED"), output
+
+
+def test_with_constant_rewards_the_job_fails_with_the_diagnosis(submit, head):
+    job = submit("--batches", "1", "rewards=[exact_match]", "budget.max_resubmissions=5")
+    output, report = job.communicate()[0], latest_job(head)
+    assert (job.returncode, report["status"]) == (1, "FAILED"), output
+    assert all(
+        words in report["message"] for words in ("ResubmissionBudgetExceeded", "By reason: all wrong", "What to")
+    )
+
+
+def test_a_job_needs_the_clusters_token(submit):
+    job = submit(RAY_AUTH_TOKEN="another")
+    assert "authentication" in job.communicate()[0].lower()
+    assert job.returncode != 0
+
+
+def test_engines_are_placed_on_gpus_and_the_run_outlives_a_node(head, tiny_model, tmp_path):
+    def places(title):
+        """The node and the GPUs of each such process."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                command = " ".join(process.cmdline())
+                if title in command and "lifeline" not in command and process.environ().get(NODE, "").startswith(mark):
+                    gpus = process.environ()["CUDA_VISIBLE_DEVICES"]
+                    found.append((process.environ()[NODE].removeprefix(mark), gpus, "--tp-size 2" in command))
+        return sorted(found)
+
+    def join(name):
+        options = f"--address={variables['RAY_ADDRESS']}", "--num-gpus=2", "--num-cpus=1"
+        return nodes.enter_context(ray_node(variables | {NODE: mark + name}, *options))
+
+    def train(step):
+        weights = marked_checkpoint(tiny_model, tmp_path / str(step), step)
+        client.update_weights(weights, version=step)
+        assert {float(p) for sample in client.batch(step).samples for p in sample.logprobs} == {-(step + 0.5)}
+
+    variables, mark = head[0], tmp_path.name
+    engine = {"kind": "sglang", "python": fake_engine.interpreter(tmp_path), "replicas": 2, "gpus_per_replica": 2}
+    service = Service(tmp_path, tiny_model, variables, engine=engine, batch={"max_staleness": 0})
+    with contextlib.ExitStack() as nodes:
+        first = join("a")
+        assert service.start("engine.gpu_wait_seconds=1").process.wait(120) == 1
+        assert "2 engines with 2 GPUs each need 4 GPUs, but the cluster has 2 free" in service.output
+        join("b")
+        with service.start(), service.connect() as client:
+            eventually(lambda: service.health()["engines"] == ["serving"] * 2)
+            assert places("support.fake_engine") == [("a", "0,1", True), ("b", "0,1", True)]
+            assert nodes_of_actors(head) == {"Assembler": {"head"}, "Queue": {"head"}, "Worker": {"worker"}}
+            assert "Add a node first" in service.command("add-engine")[1]
+            client.batch(0)
+
+            for process in [*psutil.Process(first.pid).children(recursive=True), psutil.Process(first.pid)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            train(1)
+            assert service.health()["status"] == "degraded"
+            join("c")
+            eventually(lambda: service.health()["engines"] == ["serving"] * 2, seconds=240)
+            assert places("support.fake_engine") == [("b", "0,1", True), ("c", "0,1", True)]
+            train(2)
+            assert client.status().groups["failed"] == 0
+
+
+def nodes_of_actors(head):
+    code = """
+import json, ray.util.state as state
+heads = {node.node_id: node.is_head_node for node in state.list_nodes()}
+actors = state.list_actors(filters=[("state", "=", "ALIVE")])
+print(json.dumps([(actor.class_name, "head" if heads[actor.node_id] else "worker") for actor in actors]))
+"""
+    environment = os.environ | head[0] | {"RAY_ADDRESS": head[1]}
+    pairs = json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
+    return {name: {node for actor, node in pairs if actor == name} for name in ("Assembler", "Queue", "Worker")}

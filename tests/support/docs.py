@@ -1,0 +1,9 @@
+import re
+
+from tests.support.services import ROOT
+
+
+def code_in(page, heading, language):
+    """The code blocks under a heading of a docs page."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)

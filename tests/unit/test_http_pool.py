@@ -1,0 +1,47 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from rollout_service.engines.http import HttpPool
+
+WHOLE = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+CHUNKED = b"HTTP/1.1 400 Bad\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nn\r\n1\r\no\r\n0\r\n\r\n"
+
+
+@contextlib.asynccontextmanager
+async def pool_for(*answers):
+    """None is an answer that never comes. After the last, the server hangs up."""
+    script, connections = list(answers), []
+
+    async def serve(reader, writer):
+        connections.append(writer)
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError), contextlib.closing(writer):
+            while script:
+                await reader.readuntil(b"\r\n\r\n")
+                for byte in script.pop(0) or b"":
+                    writer.write(bytes([byte]))
+                    await asyncio.sleep(0)
+
+    async with await asyncio.start_server(serve, "127.0.0.1") as server:
+        with contextlib.closing(HttpPool(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")) as pool:
+            yield lambda: pool.request("route", None, None), connections
+
+
+async def test_answers_may_come_in_pieces_and_share_a_connection():
+    async with pool_for(WHOLE, CHUNKED) as (get, connections):
+        assert [await get(), await get(), len(connections)] == [(200, b"ok"), (400, b"no"), 1]
+
+
+@pytest.mark.parametrize("answer", [WHOLE[:-1], b"SSH-2.0\r\n\r\n", b""])
+async def test_half_an_answer_is_an_error(answer):
+    async with pool_for(answer) as (get, _):
+        with pytest.raises(ConnectionError):
+            await get()
+
+
+async def test_a_cancelled_request_leaves_no_answer_for_the_next():
+    async with pool_for(None, WHOLE) as (get, connections):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(get(), 0.5)
+        assert [await get(), len(connections)] == [(200, b"ok"), 2]
