@@ -2,8 +2,11 @@
 
 import contextlib
 import errno
+import re
 from collections.abc import Iterator
 from pathlib import Path
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class RolloutError(Exception):
@@ -80,6 +83,11 @@ def storage_errors(path: Path) -> Iterator[None]:
 def describe(error: BaseException, limit: int = 500) -> str:
     """Someone else's exception, as part of one of our messages."""
     return shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+
+
+def printable(text: str) -> str:
+    """For a terminal or a log, where a prompt's or a model's control characters must not act."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -22,7 +22,7 @@ from rollout_service.core.messages import Abort, Generate
 from rollout_service.core.run import Run
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.episodes.episode import Order
-from rollout_service.errors import RolloutError, describe
+from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
 from rollout_service.rewards.process import CallFailed
@@ -133,7 +133,7 @@ class Assembler:
             case commands.Reply():
                 self._calls.reply(command)
             case commands.Warn(text):
-                _log.warning("%s", text)
+                _log.warning("%s", printable(text))
             case _:
                 self._journal.add(command)
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rollout_service.cli.terminal import printable
 from rollout_service.config.schema import Config
-from rollout_service.errors import ConfigError, shorten
+from rollout_service.errors import ConfigError, printable, shorten
 from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.tokenizer import load_tokenizer

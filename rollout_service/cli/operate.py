@@ -4,8 +4,8 @@ import time
 import uuid
 from typing import Any
 
-from rollout_service.cli.terminal import printable
 from rollout_service.client.link import Link
+from rollout_service.errors import printable
 from rollout_service.protocol import AddEngine, DrainEngine, token_from_environment
 
 PATIENCE_SECONDS = 3

@@ -1,6 +1,5 @@
 """What the commands print. Prompts and model output never reach the terminal as control characters."""
 
-import re
 import sys
 import time
 
@@ -9,15 +8,10 @@ import msgspec
 from rollout_service import launcher
 from rollout_service.client.batch import Batch
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.errors import ConfigError, RolloutError, shorten
+from rollout_service.errors import ConfigError, RolloutError, printable, shorten
 from rollout_service.protocol import Problem
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 SHOWN_GROUPS = 8
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def show_error(error: RolloutError) -> int:

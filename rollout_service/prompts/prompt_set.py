@@ -7,7 +7,7 @@ import numpy as np
 
 from rollout_service.config.schema import SamplingConfig
 from rollout_service.engines.model_files import ModelFiles
-from rollout_service.errors import ConfigError, describe
+from rollout_service.errors import ConfigError, describe, printable
 from rollout_service.prompts.table import Table
 from rollout_service.prompts.tokenizer import load_tokenizer, render
 from rollout_service.records import Ids
@@ -61,7 +61,7 @@ class PromptSet:
         if row not in self.skipped and (cause := self.fault_of(row)):
             self.skipped[row] = cause
             if len(self.skipped) <= _NAMED_IN_THE_LOG:
-                _log.warning("Skipping the prompt %s: %s.", self.name(row), cause)
+                _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
         self._last_measured = row, None if row in self.skipped else len(self.ids(row))
         return self._last_measured[1]
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("on_cluster")
 
 def args_in(folder, **changes):
     sizes = {"num_generations": 4, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
-    plain = {"bf16": False, "gradient_checkpointing": False, "logging_steps": 1, "report_to": "none"}
+    plain = {"bf16": False, "logging_steps": 1, "report_to": "none"}
     return trl.GRPOConfig(str(folder), **sizes | plain | {"max_steps": 4, "learning_rate": 3e-3} | changes)
 
 

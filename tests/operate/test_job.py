@@ -88,8 +88,8 @@ def test_engines_are_placed_on_gpus_and_the_run_outlives_a_node(head, tiny_model
         return sorted(found)
 
     def join(name):
-        options = f"--address={variables['RAY_ADDRESS']}", "--num-gpus=2", "--num-cpus=1"
-        return nodes.enter_context(ray_node(variables | {NODE: mark + name}, *options))
+        command = sys.executable, ROOT / "tests/support/ray_worker_node.py"
+        return nodes.enter_context(ray_node(variables | {NODE: mark + name}, *command))
 
     def train(step):
         weights = marked_checkpoint(tiny_model, tmp_path / str(step), step)

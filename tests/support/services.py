@@ -160,16 +160,16 @@ def ray_head(*options):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
     ports = f"--port={port}", f"--dashboard-port={jobs}", f"--ray-client-server-port={free_port()}"
-    with ray_node(shared, "--head", *ports, *options):
+    others = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
+    with ray_node(shared, BIN / "ray", "start", "--head", "--block", "--temp-dir={home}", *ports, *others, *options):
         yield shared | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, f"http://127.0.0.1:{jobs}"
 
 
 @contextlib.contextmanager
-def ray_node(variables, *options):
+def ray_node(variables, *words):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        command = [str(BIN / "ray"), "start", "--block", f"--temp-dir={home}", *options]
-        command += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        command = [str(word).format(home=home) for word in words]
         with Path(home, "node.log").open("w") as log:
             environment = os.environ | variables | {"HOME": home, "PATH": f"{BIN}:{os.environ['PATH']}"}
             node = lifeline.spawn(command, environment, log.fileno(), log.fileno())

@@ -1,0 +1,58 @@
+"""The core's cost for each sample, as the fleet and the open work grow: part of make bench"""
+
+import gc
+import json
+import random
+import time
+
+from rollout_service.core import commands, ledger
+from rollout_service.core.fleet import EngineInfo
+from rollout_service.core.messages import Abort, Generated, Scored, Weights
+from rollout_service.core.run import Run
+from rollout_service.protocol import SetWeights
+from tests.support.world import Rows, config_of
+
+GROUP_SIZE, SAMPLES = 8, 200_000
+
+
+def measure(engines, slots):
+    """Samples end in random order, one to a report, and half of the groups are rejected. The trainer takes no time."""
+    groups = max(engines * slots // GROUP_SIZE // 2, 1)
+    config, pick = config_of(groups, GROUP_SIZE, 4, engine={"replicas": engines}), random.Random(0)
+    run, running = Run(config, Rows(10**6), {}, ledger.Ledger.starting_at(0), 0), []
+
+    def drain():
+        while batch := run.drain(0):
+            for command in batch:
+                match command:
+                    case commands.Send(_, Abort()):
+                        pass  # the core ignores its report
+                    case commands.Send(engine, work):
+                        running.extend((engine, request, work) for request in work.seeds)
+                    case commands.Connect(engine):
+                        run.fleet.connected(engine, EngineInfo(slots, Weights(0)), 0)
+                    case commands.Load(engine, weights):
+                        run.fleet.done(engine, weights, 0)
+                    case ledger.Sealed():
+                        run.call(SetWeights(id="update", version=run.ledger.filling, path="weights"))
+
+    drain()
+    gc.collect()
+    began, open_samples = time.process_time(), 0
+    for _ in range(SAMPLES):
+        at = pick.randrange(len(running))
+        running[at], running[-1] = running[-1], running[at]
+        engine, request, work = running.pop()
+        reward = float(work.row % 2 and request % 2)
+        scored = Scored(request, reward, {}, "stop", 100, 100, work.least_version, "")
+        run.report(engine, [Generated(request), scored], 0)
+        drain()
+        open_samples += len(running)
+    assert not run.failure, run.failure
+    microseconds = (time.process_time() - began) / SAMPLES * 1e6
+    return {"engines": engines, "open_samples": open_samples // SAMPLES, "microseconds_a_sample": round(microseconds)}
+
+
+if __name__ == "__main__":
+    for size in [(4, 24), (4, 2400), (4, 24_000), (64, 150), (1024, 9), (1024, 96)]:
+        print(json.dumps(measure(*size)), flush=True)
