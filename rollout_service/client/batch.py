@@ -85,7 +85,7 @@ def _stacked(name: str, arrays: list[NDArray[Any] | None]) -> NDArray[Any]:
         raise InvalidRequest(f"The samples' {name!r} differ in dtype or shape. Read them from sample.tensors.")
     stacked = np.zeros((len(present), *max(array.shape for array in present)), present[0].dtype)
     for index, array in enumerate(present):
-        stacked[(index, *map(slice, array.shape))] = array
+        stacked[(slice(index, index + 1), *(slice(size) for size in array.shape))] = array
     return stacked
 
 

@@ -39,8 +39,10 @@ class GaussianPolicy:
     """`model` is a folder that `Policy.save` wrote, or `random`. A prompt names the starting state."""
 
     def __init__(self, model: str, task: str = "Pendulum-v1") -> None:
-        self._task: Any = gymnasium.make(task)
-        self._sizes = self._task.observation_space.shape[0], self._task.action_space.shape[0]
+        self._task = gymnasium.make(task)
+        self._sizes = [
+            gymnasium.spaces.flatdim(each) for each in (self._task.observation_space, self._task.action_space)
+        ]
         self.load(model)
 
     def load(self, path: str) -> None:
@@ -51,7 +53,8 @@ class GaussianPolicy:
     @torch.no_grad()
     def generate(self, prompt: str, seed: int, steps: int = 200) -> dict[str, Any]:
         observation, _ = self._task.reset(seed=zlib.crc32(prompt.encode()))
-        draw, trace, ended = torch.Generator().manual_seed(seed), [], False
+        draw, ended = torch.Generator().manual_seed(seed), False
+        trace: list[tuple[torch.Tensor, ...]] = []
         while len(trace) < steps and not ended:
             seen = torch.tensor(observation, dtype=torch.float32)
             normal = self._policy(seen)
