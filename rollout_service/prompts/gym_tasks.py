@@ -1,5 +1,7 @@
 """Prompts from reasoning-gym. The reward `reasoning_gym` scores them."""
 
+import ast
+import contextlib
 import difflib
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +25,14 @@ def generate(source: PromptsConfig) -> Iterator[tuple[str, Any]]:
     try:
         for number, entry in enumerate(create_dataset(task, **options), 1):
             record = {source.prompt_field: entry["question"], source.answer_field or "answer": entry["answer"]}
-            yield f"row {number}", record | {"metadata": {"source_dataset": task} | entry["metadata"]}
+            yield f"row {number}", record | {"metadata": _with_literal({"source_dataset": task} | entry["metadata"])}
     except Exception as error:
         raise ConfigError(f"The reasoning-gym task {task} cannot be made: {describe(error)}") from None
+
+
+def _with_literal(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A row is JSON, which turns tuples into lists, and some scorers compare them."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if ast.literal_eval(literal := repr(metadata)) == metadata:
+            return metadata | {"python_literal": literal}
+    return metadata

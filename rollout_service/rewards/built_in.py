@@ -1,5 +1,6 @@
 """The built-in rewards. Each returns a float and can be called directly."""
 
+import ast
 import functools
 import io
 import re
@@ -57,9 +58,13 @@ def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer
     from reasoning_gym import get_score_answer_fn
 
     tagged = re.findall(r"<answer>(.*?)</answer>", completion, re.DOTALL)
-    entry = {"question": prompt, "answer": answer, "metadata": metadata}
+    exact = ast.literal_eval(metadata["python_literal"]) if "python_literal" in metadata else metadata
+    entry = {"question": prompt, "answer": answer, "metadata": exact}
     scorer = _once(get_score_answer_fn, metadata["source_dataset"])
-    return float(scorer((tagged[-1] if tagged else completion.rpartition("</think>")[2]).strip(), entry))
+    try:
+        return float(scorer((tagged[-1] if tagged else completion.rpartition("</think>")[2]).strip(), entry))
+    except ValueError:  # how some scorers say that they cannot read the answer
+        return 0.0
 
 
 def jpeg_compressibility(image: Any, quality: Annotated[int, Field(ge=1, le=100)] = 95) -> float:

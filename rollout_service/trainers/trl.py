@@ -32,6 +32,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         placeholders = datasets.Dataset.from_dict({"prompt": [""] * status.batch_groups})
         super().__init__(model, service, args, placeholders, rollout_func=lambda *_: self._fetch(), **options)
 
+    def train(self, *args: Any, **options: Any) -> Any:
+        self._next_batch = None
+        result = super().train(*args, **options)
+        if self._next_batch is not None:
+            self._send_weights(self._next_batch, first=False)
+        return result
+
     def _fetch(self) -> dict[str, Any]:
         """TRL finds a group by position, so each process takes a run of consecutive samples."""
         args, first = self.args, self._next_batch is None

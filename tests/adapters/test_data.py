@@ -57,7 +57,7 @@ def test_a_dataset_is_read_from_a_folder(tmp_path, form):
             rows_of(tmp_path, **source, split="validation")
 
 
-@pytest.mark.parametrize("task", ["leg_counting", "countdown", "n_queens", "word_ladder", "simple_equations"])
+@pytest.mark.parametrize("task", ["leg_counting", "countdown", "n_queens", "word_ladder", "rearc"])
 def test_reasoning_gym_scores_as_it_does_itself(tmp_path, task):
     theirs = reasoning_gym.create_dataset(task, size=3, seed=0)
     for entry, row in zip(theirs, rows_of(tmp_path, reasoning_gym=task, limit=3), strict=True):
@@ -66,6 +66,11 @@ def test_reasoning_gym_scores_as_it_does_itself(tmp_path, task):
             reward = rewards.reasoning_gym(f"So <answer>{answer}</answer>", row.prompt, row.metadata, row.answer)
             assert reward == theirs.score_answer(answer, entry)
             assert (reward == 1) == (answer != "no idea")
+
+
+def test_an_answer_that_the_scorer_cannot_read_is_wrong(tmp_path):
+    [row] = rows_of(tmp_path, reasoning_gym="prime_factorization", limit=1)
+    assert rewards.reasoning_gym("no idea", row.prompt, row.metadata, row.answer) == 0
 
 
 def test_an_unknown_task_gets_a_hint(tmp_path):

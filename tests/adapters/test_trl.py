@@ -35,7 +35,7 @@ def test_it_trains_from_the_service_resumes_and_refuses_what_does_not_fit(tiny_m
         (trainer := Watched(str(tiny_model), client, args_in(tmp_path, save_steps=2))).train()
         newest = [max(sample.versions.max() for sample in batch.samples) for batch, _ in trainer.seen]
         assert [batch.step for batch, _ in trainer.seen] == [0, 1, 2, 3]
-        assert (newest[0], newest[-1] >= 2, client.status().version) == (0, True, 3)
+        assert (newest[0], newest[-1] >= 2, client.status().version) == (0, True, 4)
         for batch, theirs in trainer.seen:
             ours, mask = batch.to_torch(), theirs["completion_mask"].bool()
             assert torch.equal(theirs["completion_ids"][mask], ours["input_ids"][ours["loss_mask"]])

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import rollout_service
+from rollout_service.config.schema import EngineConfig
+from rollout_service.engines.server_process import ServerProcess
 from tests.support.services import settings_in
 
 STEPS, NOISE = 4, 0.7
@@ -33,13 +35,13 @@ def pipelines(sglang_version, tmp_path_factory):
     return folders
 
 
-def launch(folder, model, group_size):
+def launch(folder, model, group_size, **engine):
     sampling = {"width": 32, "height": 32, "num_inference_steps": STEPS, "guidance_scale": 1.0}
     settings = settings_in(
         folder,
         model,
         rows=["a red cube", "a blue ball", "two cats"],
-        engine={"kind": "sglang_diffusion", "args": ENGINE_ARGS},
+        engine={"kind": "sglang_diffusion", **engine},
         sampling={"args": sampling | {"rollout_noise_level": NOISE}},
         rewards=["jpeg_compressibility"],
         batch={"groups": 2, "group_size": group_size, "max_staleness": 0},
@@ -47,16 +49,22 @@ def launch(folder, model, group_size):
     return rollout_service.launch(settings)
 
 
-def test_groups_of_one_are_delivered(pipelines, tmp_path):
-    with launch(tmp_path, pipelines[0], group_size=1) as client:
-        batch = client.batch(0)
+def test_groups_of_one_are_delivered_from_an_attached_server(pipelines, tmp_path, monkeypatch):
+    config = EngineConfig(kind="sglang_diffusion", args=ENGINE_ARGS)
+    server = ServerProcess(config, str(pipelines[0]), 0, tmp_path / "server.log")
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", server.keys.admin)
+    try:
+        with launch(tmp_path, pipelines[0], group_size=1, urls=[server.url]) as client:
+            batch = client.batch(0)
+    finally:
+        server.kill()
     assert (batch.stats["acceptance_rate"], [len(group.samples) for group in batch.groups]) == (1, [1, 1])
     assert all(sample.advantage == sample.reward < 0 for sample in batch.samples)
 
 
 def test_groups_of_four_have_the_log_probs_of_their_own_version(pipelines, tmp_path):
     shutil.copytree(pipelines[1] / "transformer", tmp_path / "trained/transformer")
-    with launch(tmp_path, pipelines[0], group_size=4) as client:
+    with launch(tmp_path, pipelines[0], group_size=4, args=ENGINE_ARGS) as client:
         before = client.batch(0)
         with pytest.raises(rollout_service.WeightsRefused):
             client.update_weights(tmp_path / "run", version=1)
