@@ -38,7 +38,7 @@ from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, Roll
 MAX_REASONS = 32  # reasons become metric labels
 # Admission aims this many standard deviations beyond a batch that the trainer waits for, and short of a later one.
 # Surplus slows the groups that count, while a shortfall in a later batch is made up on the next weights.
-SURPLUS, SHORTFALL = 0.5, 2.0
+SURPLUS, SHORTFALL = 0.25, 2.0
 
 
 class Admission:

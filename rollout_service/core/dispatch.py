@@ -1,6 +1,6 @@
 """Which engine makes which sample, and what happens to a sample when its engine fails.
 
-A group stays on one engine, for its prefix cache. When an engine crashes, any of its samples may be the cause,
+A group usually stays on one engine, for its prefix cache. When an engine crashes, any of its samples may be the cause,
 so one that has seen two faults becomes a suspect. Suspects are tried together, and a trial that meets a fault
 is halved. Only faults in a trial of its own count against a group, so a poisonous row fails alone.
 """
@@ -40,9 +40,9 @@ class _Lane:
 
 
 class Dispatcher:
-    def __init__(self, emit: Callable[[Command], None], whole_groups: bool) -> None:
+    def __init__(self, emit: Callable[[Command], None], whole_groups: bool, on_policy: bool) -> None:
         """With `whole_groups`, a group's samples start together and are run again together."""
-        self._emit, self._whole_groups = emit, whole_groups
+        self._emit, self._whole_groups, self._on_policy = emit, whole_groups, on_policy
         self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
         self._lightest: list[tuple[float, int]] = []  # a heap, with outdated entries left in
         self._attempts: dict[int, _Attempt] = {}
@@ -168,7 +168,9 @@ class Dispatcher:
         first = self._waiting.popleft()
         if first.engine == engine and (other := self._pick(avoid=engine)) is not None:
             engine = other
-        attempts, most = [first], math.inf if self._whole_groups else max(self._lanes[engine].capacity // 4, 1)
+        # On-policy, the whole fleet waits for the longest group, whose samples would slow each other on one engine.
+        together = 1 if self._on_policy else max(self._lanes[engine].capacity // 4, 1)
+        attempts, most = [first], math.inf if self._whole_groups else together
         while self._waiting and self._waiting[0].work is first.work and len(attempts) < most:
             attempts.append(self._waiting.popleft())
         if not first.work.cancelled:

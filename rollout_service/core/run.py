@@ -46,7 +46,7 @@ class Run:
         self._config, self._rows, self.ledger = config, rows, ledger
         self._commands: list[Command] = []
         self._emit = emit = self._commands.append
-        self._dispatcher = Dispatcher(emit, whole_groups)
+        self._dispatcher = Dispatcher(emit, whole_groups, config.batch.max_staleness == 0)
         self._admission = Admission(config, rows, ledger, emit, self._dispatcher.cancel, last_step)
         self._evaluations = Evaluations(config, held_out, emit, self._dispatcher.cancel)
         self.fleet = Fleet(config.engine, ledger.weights, emit, self)

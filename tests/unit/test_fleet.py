@@ -108,6 +108,18 @@ def test_evaluations_stay_out_of_the_ledger():
         world.call(Evaluate, name="other")
 
 
+@pytest.mark.parametrize(("max_staleness", "engines"), [(1, 1), (0, 2)])
+def test_a_group_is_spread_over_the_engines_only_on_policy(max_staleness, engines):
+    world = World(config_of(group_size=4, max_staleness=max_staleness, engine={"replicas": 2}, filters=[]))
+    world.batch(0)
+    world.wait(5)
+    world.generated.clear()
+    world.update(1)
+    world.batch(1 + max_staleness)
+    last = world.generated[-1][1].group_id
+    assert len({engine for engine, work in world.generated if work.group_id == last}) == engines
+
+
 def test_pass_at_k():
     assert [pass_at_k(4, 1, k) for k in (1, 2, 4)] == [0.25, 0.5, 1.0]
 
