@@ -65,8 +65,8 @@ class Run:
 
     @property
     def awaits_news(self) -> bool:
-        """Whether a sample's end matters at once: engines have room that no work fills, or a batch is held."""
-        return self._dispatcher.has_room or self._admission.holding
+        """Whether a sample's end matters at once: engines have room that no work fills, or a batch waits for it."""
+        return self._config.batch.max_staleness == 0 or self._dispatcher.has_room or self._admission.holding
 
     def drain(self, now: float) -> list[Command]:
         self._control.advance(now)
