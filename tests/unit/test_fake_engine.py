@@ -1,6 +1,7 @@
 """The fake against the engines' contract, and a worker's engine code against the fake's faults."""
 
 import asyncio
+import venv
 
 import numpy as np
 import pytest
@@ -104,8 +105,8 @@ async def test_a_connection_that_sat_idle_is_not_used_again(rig, fake):
     assert not used & {handler.transport for handler in fake._runner.server.connections}
 
 
-async def test_an_interpreter_without_sglang_says_what_to_do(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.delenv("ROLLOUT_SGLANG_PYTHON", raising=False)
-    rig = Rig(tiny_model, {"kind": "sglang"}, tmp_path)
+async def test_an_interpreter_without_sglang_says_what_to_do(tiny_model, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    rig = Rig(tiny_model, {"kind": "sglang", "python": str(tmp_path / "bare/bin/python")}, tmp_path)
     with pytest.raises(EngineUnusable, match=r"Install rollout-service\[sglang\]"):
         await rig.engine.connect()
