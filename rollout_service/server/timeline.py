@@ -69,7 +69,7 @@ class Timeline:
             return None, "The run is starting."
         name = votes.most_common(1)[0][0]
         points = [point for point in recent if point.held_by == name]
-        use = min(sum(point.generating for point in points) / max(sum(point.capacity for point in points), 1), 1)
+        use = sum(min(p.generating, p.capacity) for p in points) / max(sum(p.capacity for p in points), 1)
         rate = points[-1].acceptance_rate
         if name == "filter":
             low = rate is not None and rate < LOW_ACCEPTANCE

@@ -1,5 +1,6 @@
-"""An engine that answers at once with canned replies, so that only the service's own cost is left to measure."""
+"""An engine that answers with canned replies, so that only the service's own cost is left to measure."""
 
+import asyncio
 import contextlib
 import json
 import random
@@ -23,13 +24,14 @@ def canned_reply(pick, mean_tokens):
     ).encode()
 
 
-def application(mean_tokens):
+def application(mean_tokens, seconds):
     pick, info = random.Random(0), {"weight_version": "default", "max_running_requests": 64}
     replies = [canned_reply(pick, mean_tokens).split(b"LABEL") for _ in range(512)]
 
     async def answer(request):
         body = json.loads(await request.read() or "{}")
         if request.path == "/generate":
+            await asyncio.sleep(seconds)
             return web.Response(body=info["weight_version"].encode().join(pick.choice(replies)))
         info["weight_version"] = body.get("weight_version", info["weight_version"])
         return web.json_response(info)
@@ -40,8 +42,9 @@ def application(mean_tokens):
 
 
 @contextlib.contextmanager
-def instant_engine(port, mean_tokens):
-    with subprocess.Popen([sys.executable, "-m", "tests.bench.instant_engine", str(port), str(mean_tokens)]) as process:
+def instant_engine(port, mean_tokens, seconds=0):
+    arguments = map(str, (port, mean_tokens, seconds))
+    with subprocess.Popen([sys.executable, "-m", "tests.bench.instant_engine", *arguments]) as process:
         try:
             yield f"http://127.0.0.1:{port}"
         finally:
@@ -49,4 +52,10 @@ def instant_engine(port, mean_tokens):
 
 
 if __name__ == "__main__":
-    web.run_app(application(int(sys.argv[2])), host="127.0.0.1", port=int(sys.argv[1]), access_log=None, print=None)
+    web.run_app(
+        application(int(sys.argv[2]), float(sys.argv[3])),
+        host="127.0.0.1",
+        port=int(sys.argv[1]),
+        access_log=None,
+        print=None,
+    )

@@ -11,9 +11,9 @@ import psutil
 
 from tests.bench.instant_engine import instant_engine
 from tests.support import tiny
-from tests.support.services import Service, free_port, title_of
+from tests.support.services import Service, eventually, free_port, title_of
 
-GROUPS, GROUP_SIZE, MEAN_TOKENS, ENGINES, STEPS = 128, 8, 400, 4, 30
+GROUP_SIZE, MEAN_TOKENS, WARM_UP, STEPS = 8, 400, 7, 30
 PARTS = {"ray::Assembler": "assembler", "ray::Queue": "queue", "ray::Worker": "workers", "rewards.child": "rewards"}
 
 
@@ -26,38 +26,54 @@ def cpu_seconds(service):
     return seconds
 
 
-def measure(service, client, model):
-    def train(steps):
-        for step in steps:
-            yield sum(len(sample.response_ids) for sample in client.batch(step).samples)
-            client.update_weights(model, version=step + 1)
+@contextlib.contextmanager
+def running(engines, groups, seconds=0, concurrency=None):
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        urls = [stack.enter_context(instant_engine(free_port(), MEAN_TOKENS, seconds)) for _ in range(engines)]
+        settings = {
+            "engine": {"kind": "sglang", "urls": urls, "concurrency": concurrency},
+            "batch": {"groups": groups, "group_size": GROUP_SIZE, "max_staleness": None},
+            "sampling": {"max_new_tokens": 2 * MEAN_TOKENS},
+        }
+        yield stack.enter_context(Service(folder, tiny.save_model(folder / "model", 0), rows=20_000, **settings))
 
-    sum(train(range(3)))
+
+def tokens_in(batch):
+    return sum(len(sample.response_ids) for sample in batch.samples)
+
+
+def cost(service):
+    def consume(steps):
+        for step in steps:
+            yield tokens_in(client.batch(step))
+            client.ack(step)
+
+    client = service.connect()
+    eventually(lambda: set(service.health()["engines"]) == {"serving"})
+    sum(consume(range(WARM_UP)))
     before, issued, began = cpu_seconds(service), client.status().groups["issued"], time.monotonic()
-    tokens = sum(train(range(3, 3 + STEPS)))
+    tokens = sum(consume(range(WARM_UP, WARM_UP + STEPS)))
     seconds, used = time.monotonic() - began, cpu_seconds(service) - before
     samples = (client.status().groups["issued"] - issued) * GROUP_SIZE
-    yield {
+    return {
         "samples_a_second": round(samples / seconds),
         "cpu_seconds_per_million_delivered_tokens": round(used.total() / tokens * 1e6, 2),
         "microseconds_a_sample": {part: round(spent / samples * 1e6) for part, spent in used.most_common()},
     }
-    client.batch(3 + STEPS + 2)  # the queue is full, so nothing else runs
-    began = time.monotonic()
-    tokens = sum(len(sample.response_ids) for _ in range(100) for sample in client.batch(3 + STEPS).samples)
-    yield {"million_tokens_a_second_to_one_trainer": round(tokens / (time.monotonic() - began) / 1e6, 1)}
+
+
+def link_speed(service):
+    client = service.connect()
+    eventually(lambda: service.health()["activity"] == "waiting_for_trainer")
+    step, began = client.status().next_step, time.monotonic()
+    tokens = sum(tokens_in(client.batch(step)) for _ in range(100))
+    return {"million_tokens_a_second_to_one_trainer": round(tokens / (time.monotonic() - began) / 1e6, 1)}
 
 
 if __name__ == "__main__":
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        urls = [stack.enter_context(instant_engine(free_port(), MEAN_TOKENS)) for _ in range(ENGINES)]
-        settings = {
-            "engine": {"kind": "sglang", "urls": urls},
-            "batch": {"groups": GROUPS, "group_size": GROUP_SIZE, "max_staleness": 2},
-            "sampling": {"max_new_tokens": 2 * MEAN_TOKENS},
-        }
-        model = tiny.save_model(folder / "model", 0)
-        service = stack.enter_context(Service(folder, model, rows=20_000, **settings))
-        for figures in measure(service, service.connect(), model):
-            print(json.dumps(figures), flush=True)
+    with running(engines=4, groups=128) as busy:
+        print(json.dumps({"engines": "instant"} | cost(busy) | link_speed(busy)), flush=True)
+    # Slow engines leave nothing to bundle, so each sample has Ray calls of its own.
+    with running(engines=12, groups=4, seconds=0.35, concurrency=1) as slow:
+        print(json.dumps({"engines": "slow"} | cost(slow)), flush=True)
