@@ -53,7 +53,7 @@ def test_the_example_in_the_docs_learns(tiny_model, tmp_path, monkeypatch, capsy
     reward = "rewards=[{function: regex, args: {pattern: '^w[1-4]'}}]"
     [code] = code_in("migrating.md", "TRL", "python")
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)).replace('"demo"', f'"demo", "{reward}"')
-    exec(code.replace("1e-5", "5e-3").replace("max_steps=20", "max_steps=14"), {})
+    exec(code.replace("1e-5", "5e-3").replace("max_steps=6", "max_steps=14"), {})
     before, after = map(float, capsys.readouterr().out.split("Held-out reward: ")[1].split(", then "))
     assert after > before + 0.15
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import random
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ from rollout_service.engines.model_files import folder_of
 from rollout_service.engines.server_process import ServerProcess
 from tests.support.services import Service
 
-MODEL, SLOTS, TOKENS, GROUP_SIZE, WAVES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32, 8, 10, 3
+MODEL, SLOTS, TOKENS, GROUP_SIZE, WAVES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32, 8, 10, 2
 
 
 def rate(finished):
@@ -79,13 +78,11 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         server = ServerProcess(config, str(folder_of(MODEL, with_weights=True)), 0, Path(scratch, "engine.log"))
         try:
-            shares = []
             for round_ in range(ROUNDS):
                 asyncio.run(flush(server.url, server.keys.admin))
                 ours, prompts = served(Path(scratch, str(round_)), server.url, server.keys.admin, round_)
                 asyncio.run(flush(server.url, server.keys.admin))
-                shares.append(ours / (theirs := asyncio.run(bare(server.url, prompts))))
+                theirs = asyncio.run(bare(server.url, prompts))
                 print(json.dumps({"service": round(ours, 1), "bare_client": round(theirs, 1)}), flush=True)
-            print(f"The median share is {statistics.median(shares):.1%}.")
         finally:
             server.kill()
