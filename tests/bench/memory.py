@@ -17,13 +17,14 @@ GROUPS, GROUP_SIZE = 128, 8
 
 
 def megabytes(service):
-    """Proportional set size, which counts a page that processes share only once."""
-    memory = 0
+    """Proportional set size falls when anything else maps the same libraries. Anonymous memory does not."""
+    memory = heap = 0
     for process in service.processes():
         with contextlib.suppress(psutil.Error):
-            memory += process.memory_full_info().pss
+            sizes = process.memory_full_info()
+            memory, heap = memory + sizes.pss, heap + sizes.rss - sizes.shared
     disk = sum(path.stat().st_size for path in (service.folder / "run").rglob("*") if path.is_file())
-    return {"memory_mb": round(memory / 1e6), "disk_mb": round(disk / 1e6, 1)}
+    return {"memory_mb": round(memory / 1e6), "heap_mb": round(heap / 1e6), "disk_mb": round(disk / 1e6, 1)}
 
 
 def long_run(folder, model, engine, samples):

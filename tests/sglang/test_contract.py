@@ -17,6 +17,11 @@ class TestSglang(EngineContract):
         async with running(tiny_model, engine, tmp_path_factory.mktemp("logs"), sampling={"top_k": 5}) as rig:
             yield rig
 
+    async def test_control_routes_need_the_admin_key(self, rig, sglang_version):
+        if sglang_version.startswith("0."):
+            pytest.skip("0.5.23 takes a key only on its command line, where we put none")
+        await super().test_control_routes_need_the_admin_key(rig)
+
     async def test_renormalized_log_probs_come_where_the_server_has_them(self, rig, sglang_version):
         response = await rig.sample(top_k=5)
         assert rig.engine.renormalizes or sglang_version.startswith("0.")
