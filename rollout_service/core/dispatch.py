@@ -88,18 +88,13 @@ class Dispatcher:
             else:
                 return
 
-    def generated(self, request: int) -> None:
+    def moved(self, request: int, in_slot: bool) -> None:
+        """The sample has left its engine slot, or wants one again for its next turn."""
         if attempt := self._attempts.get(request):
             lane = self._lanes[attempt.engine]
-            lane.generating.discard(request)
-            lane.scoring.add(request)
-            self._rank(attempt.engine)
-
-    def resumed(self, request: int) -> None:
-        if attempt := self._attempts.get(request):
-            lane = self._lanes[attempt.engine]
-            lane.scoring.discard(request)
-            lane.generating.add(request)
+            left, joined = (lane.scoring, lane.generating) if in_slot else (lane.generating, lane.scoring)
+            left.discard(request)
+            joined.add(request)
             self._rank(attempt.engine)
 
     def scored(self, result: Scored) -> Work | None:

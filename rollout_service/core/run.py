@@ -100,10 +100,10 @@ class Run:
         for event in events:
             match event:
                 case Generated(request):
-                    self._dispatcher.generated(request)
+                    self._dispatcher.moved(request, in_slot=False)
                     self.fleet.worked(engine)
                 case Resumed(request):
-                    self._dispatcher.resumed(request)
+                    self._dispatcher.moved(request, in_slot=True)
                 case Scored() if work := self._dispatcher.scored(event):
                     self._admission.figures.scored(event)
                     self._scored(work)
