@@ -38,6 +38,7 @@ class PageQuery(Struct, forbid_unknown_fields=True):
     lineage: Step | None = None
     whole: bool = False  # wait until the batch is full
     rejected: bool = False
+    compact: bool = False  # a group's prompt comes once, and a large row is left out of a rank's share
     wait: Annotated[float, Meta(ge=0, le=10)] = 1.0
 
 

@@ -36,7 +36,7 @@ from rollout_service.server import routes
 from rollout_service.server.gateway import Gateway
 
 T = TypeVar("T")
-WATCH_SECONDS = 0.5
+WATCH_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 

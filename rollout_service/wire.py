@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from rollout_service.records import Group, Sample
+from rollout_service.records import Group, Ids, Sample
 
 T = TypeVar("T")
 _ARRAY = 1
@@ -24,6 +25,11 @@ class StoredGroup(Struct):
     samples: list[Raw]
     advantages: list[float]
     rejected_for: str | None = None
+    prompt_ids: Ids | None = None  # of the samples that have none of their own
+
+    @property
+    def size(self) -> int:
+        return len(self.row) + sum(map(len, self.samples)) + (0 if self.prompt_ids is None else self.prompt_ids.nbytes)
 
 
 class Row(Struct):
@@ -92,11 +98,25 @@ def decode_row(data: bytes) -> Row:
     return msgspec.json.decode(data, type=Row)
 
 
-def open_group(stored: StoredGroup) -> Group:
+def with_prompts_in_samples(stored: StoredGroup) -> StoredGroup:
+    if stored.prompt_ids is None:
+        return stored
+    return replace(stored, samples=[Raw(encode(sample)) for sample in _samples_of(stored)], prompt_ids=None)
+
+
+def _samples_of(stored: StoredGroup) -> list[Sample]:
     samples = [decode(sample, Sample) for sample in stored.samples]
+    for sample in samples:
+        if stored.prompt_ids is not None and not len(sample.prompt_ids):
+            sample.prompt_ids = stored.prompt_ids.copy()
+    return samples
+
+
+def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
+    samples = _samples_of(stored)
     for sample, advantage in zip(samples, stored.advantages, strict=True):
         sample.advantage = advantage
-    row = decode_row(stored.row)
+    row = row or decode_row(stored.row)
     return Group(
         group_id=stored.group_id,
         prompt_id=stored.prompt_id,

@@ -22,10 +22,11 @@ groups:
         expr: >
           increase(rollout_generated_tokens_total[5m]) == 0
           and ignoring (activity) min_over_time(rollout_activity{activity="generating"}[5m]) == 1
+          unless ignoring (engine) changes(rollout_engine_sample_speed[5m]) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: There is work, and no sample has been scored for over five minutes.
+          summary: There is work, and no token has been made and no sample scored for over five minutes.
           action: Run rollout-service status to see whether engines or rewards are awaited, then read run_dir/logs.
 
       - alert: RolloutEngineDown
@@ -35,6 +36,14 @@ groups:
         annotations:
           summary: Engine {{ $labels.engine }} has been out for five minutes.
           action: Its cause is on the status page. Mend its node, or replace it with add-engine and drain-engine.
+
+      - alert: RolloutEngineSlow
+        expr: avg_over_time(rollout_engine_slow[5m]) > 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Engine {{ $labels.engine }} runs at under a third of the others' speed, and gets little work.
+          action: Look for throttling or another process on its GPUs, or replace it with add-engine and drain-engine.
 
       - alert: RolloutTrainerStarved
         expr: rate(rollout_trainer_wait_seconds_total[10m]) > 0.8

@@ -18,17 +18,17 @@ from rollout_service.core import commands
 from rollout_service.core.figures import ShownGroup
 from rollout_service.core.fleet import EngineInfo
 from rollout_service.core.ledger import Ledger
-from rollout_service.core.messages import Abort, Generate
+from rollout_service.core.messages import Generate
 from rollout_service.core.run import Run
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.episodes.episode import Order
+from rollout_service.episodes.episode import Prompt
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
 from rollout_service.rewards.process import CallFailed
 from rollout_service.rewards.sandbox import Sandbox
 
-TICK_SECONDS = 0.1
+TICK_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -78,7 +78,7 @@ class Assembler:
         """`worker` is None for an engine that has been drained."""
         if index < len(self._links):
             return  # this assembler was started with it
-        self._links.append(WorkerLink(index, worker, self._run, self._changed))
+        self._links.append(WorkerLink(index, worker, self._run, self._changed, self._prompt_of))
         if index == len(self._run.fleet.engines):
             self._run.fleet.add()
         if worker is None:
@@ -114,7 +114,10 @@ class Assembler:
     def _carry_out(self, command: commands.Command) -> None:
         match command:
             case commands.Send(engine, message):
-                self._links[engine].send(message if isinstance(message, Abort) else self._order(message))
+                self._links[engine].send(message)
+            case commands.Relay(engine, hosts):
+                workers = {request: None if at is None else self._links[at].worker for request, at in hosts.items()}
+                self._links[engine].relay(workers)
             case commands.Assemble():
                 if command.kept or self._plan.keep_rejected:
                     self._journal.add(self._assembly(command))
@@ -141,15 +144,14 @@ class Assembler:
         for prompts in self._sets.values():
             prompts.fit(info.context)
 
-    def _order(self, generate: Generate) -> Order:
+    def _prompt_of(self, generate: Generate) -> Prompt:
         prompts = self._sets[generate.evaluation]
         row, table = generate.row, prompts.table
-        return Order(generate, prompts.ids(row), table.row(row), table.source_of(row).label)
+        return Prompt(prompts.ids(row), table.row(row), table.source_of(row).label)
 
     def _assembly(self, order: commands.Assemble) -> Assembly:
-        table = self._tables[None]
-        epoch, row = divmod(order.ticket, len(table))
-        return Assembly(order, table.name(row), table.source_of(row).label, epoch, table.row(row))
+        prompts = self._sets[None]
+        return Assembly(order, prompts.ids(order.ticket % len(prompts)))
 
     async def _judge(self, order: commands.Assemble) -> None:
         reason = failure = None

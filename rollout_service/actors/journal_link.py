@@ -10,7 +10,7 @@ from rollout_service.actors.queue import Assembly
 from rollout_service.core.ledger import AnyEntry, Issued, Sealed
 from rollout_service.errors import RolloutError
 
-GATHER_SECONDS = 0.1  # when nobody waits for the write
+GATHER_SECONDS = 0.5  # when nobody waits for the write
 
 
 class JournalLink:

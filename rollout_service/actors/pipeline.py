@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 class Pipeline:
     def __init__(self, plan: Plan, tables: dict[str | None, Table]) -> None:
         self._plan, self._tables = plan, ray.put(tables)
+        self._prompts = tables[None]
         self._crew, self._adding = Crew(plan), asyncio.Lock()
         self._queue: Any = None
         self._assembler: Any = None
@@ -63,6 +64,10 @@ class Pipeline:
         page: bytes | None = await result_of(self._alive(self._queue).page.remote(query))
         return page
 
+    def row(self, prompt_id: str) -> bytes | None:
+        row = self._prompts.row_named(prompt_id)
+        return None if row is None else self._prompts.row(row)
+
     async def shown_groups(self) -> list[ShownGroup]:
         return list(await result_of(self._alive(self._assembler).shown_groups.remote()))
 
@@ -87,7 +92,7 @@ class Pipeline:
     def _start_pair(self) -> None:
         here, crew = cluster.beside_the_service(), self._crew
         workers = [None if index in crew.leaving else worker for index, worker in enumerate(crew.workers)]
-        self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._plan)
+        self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._plan, self._tables)
         self._assembler = cluster.remote(Assembler, scheduling_strategy=here)(
             self._plan, self._tables, self._queue, workers
         )

@@ -10,26 +10,25 @@ from rollout_service.actors.plan import Plan
 from rollout_service.core.commands import Assemble
 from rollout_service.core.ledger import AnyEntry
 from rollout_service.episodes.outbox import Payload
-from rollout_service.journal.pages import page_of
+from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
+from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
+from rollout_service.records import Ids
 from rollout_service.wire import StoredGroup
 
 
 class Assembly(Struct, array_like=True):
-    """A group, less the samples that the queue has."""
+    """A group, less the samples and the row, which the queue has."""
 
     order: Assemble
-    prompt_id: str
-    source: str
-    epoch: int
-    row: bytes
+    prompt_ids: Ids
 
 
 class Queue:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, tables: dict[str | None, Table]) -> None:
         plan.enter_process()
-        self._plan = plan
+        self._plan, self._prompts = plan, tables[None]
         self._staged: dict[int, dict[int, Raw]] = {}  # by group and request
         self._changed = asyncio.Event()
 
@@ -37,6 +36,7 @@ class Queue:
         """Returns the ledger."""
         plan = self._plan
         self._store = await asyncio.to_thread(Store, plan.run_dir, plan.identity, plan.config.start_step)
+        self._pages = Pages(self._store)
         return wire.encode(self._store.ledger)
 
     async def ping(self) -> None:
@@ -64,12 +64,12 @@ class Queue:
         self._changed = asyncio.Event()
 
     async def page(self, query: PageQuery) -> bytes | None:
-        page = page_of(self._store, query)
+        page = self._pages.page(query)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(query.wait):
                 while not page:
                     await self._changed.wait()
-                    page = page_of(self._store, query)
+                    page = self._pages.page(query)
         return wire.encode(page) if page else None
 
     def _is_closed(self, group_id: int) -> bool:
@@ -77,6 +77,15 @@ class Queue:
 
     def _assemble(self, assembly: Assembly) -> StoredGroup:
         order = assembly.order
-        samples = [self._staged[order.group_id][request] for request in order.requests]
-        prompt = (assembly.prompt_id, assembly.source, assembly.epoch, assembly.row)
-        return StoredGroup(order.group_id, *prompt, samples, order.advantages, order.rejected_for)
+        epoch, row = divmod(order.ticket, len(self._prompts))
+        return StoredGroup(
+            group_id=order.group_id,
+            prompt_id=self._prompts.name(row),
+            source=self._prompts.source_of(row).label,
+            epoch=epoch,
+            row=self._prompts.row(row),
+            samples=[self._staged[order.group_id][request] for request in order.requests],
+            advantages=order.advantages,
+            rejected_for=order.rejected_for,
+            prompt_ids=assembly.prompt_ids,
+        )

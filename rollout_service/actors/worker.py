@@ -6,23 +6,43 @@ session fail, so neither side can act on what the other has forgotten.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from typing import Any
+
+import ray
 
 from rollout_service import wire
 from rollout_service.actors.calls import ActorLost, Tasks, result_of
 from rollout_service.actors.plan import Plan
 from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.messages import Abort, Weights
+from rollout_service.core.messages import Weights
 from rollout_service.engines.api import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.engine import Site
 from rollout_service.engines.kinds import parts_of
+from rollout_service.engines.responses import Request, Response
 from rollout_service.episodes.dialogue import Dialogue
-from rollout_service.episodes.episode import Episodes, Order
-from rollout_service.episodes.runner import Equipment, Runner
+from rollout_service.episodes.episode import Episodes
+from rollout_service.episodes.runner import Equipment, Mail, Runner
 from rollout_service.errors import ConfigError, describe
 from rollout_service.rewards.scorer import Scorer
 
 POLL_SECONDS = 5
+
+
+@dataclass
+class _Host:
+    worker: Any
+
+    async def take_turn(self, group_id: int, request: Request) -> Response:
+        call = self.worker.take_turn.remote(group_id, replace(request, row=b""))
+        try:
+            response: Response = await result_of(call)
+        except ActorLost as loss:
+            raise EngineFault(str(loss)) from None
+        except asyncio.CancelledError:
+            ray.cancel(call)
+            raise
+        return response
 
 
 class _Session:
@@ -38,7 +58,7 @@ class _Session:
         """Ray may reorder calls, and an abort must not overtake its order."""
         self._early[number] = messages
         while self._received in self._early and self.runner and not self.fault:
-            self.runner.handle(wire.decode(self._early.pop(self._received), list[Order | Abort]))
+            self.runner.handle(wire.decode(self._early.pop(self._received), Mail))
             self._received += 1
 
     def end(self, fault: BaseException) -> None:
@@ -73,7 +93,7 @@ class Worker:
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
         self._episodes.context = info.context or self._context or 2**31
-        session.runner = Runner(self._equipment, info.capacity, session.end)
+        session.runner = Runner(self._equipment, info, session.end)
         session.tasks.start(self._engine.watch())
         return info
 
@@ -86,12 +106,23 @@ class Worker:
         session = self._current(name)
         assert session.runner
         session.receive(number, messages)
-        events, payloads = await session.runner.outbox.take(0 if session.fault else POLL_SECONDS, gather_seconds)
+        events, payloads = await session.runner.news(0 if session.fault else POLL_SECONDS, gather_seconds)
         if session.fault:
             raise await self._take_down(session, session.fault)
         if payloads:
             await result_of(session.queue.store.remote(wire.encode(payloads)))
         return wire.encode(events)
+
+    async def relay(self, name: str, hosts: dict[int, Any]) -> None:
+        """By request, the worker whose engine is to make its further turns, or None for this one."""
+        if self._session.name == name and self._session.runner:
+            self._session.runner.relay({request: worker and _Host(worker) for request, worker in hosts.items()})
+
+    async def take_turn(self, group_id: int, request: Request) -> Response:
+        """For a sample that another worker relays."""
+        if not self._session.runner or self._session.fault:
+            raise EngineFault("its engine is down")
+        return await self._session.runner.host(group_id, request)
 
     async def operate(self, name: str, operation: str, *args: object) -> tuple[Weights | None, str | None]:
         """Loads, pauses or transfers. Returns the weights that the engine holds then, and its refusal if any."""

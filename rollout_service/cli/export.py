@@ -79,7 +79,7 @@ def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
 def _rejected_groups(link: Link, step: int) -> list[Group]:
     groups: list[Group] = []
     while True:
-        page = link.page(PageQuery(step, start=len(groups), rejected=True), None)
+        page = link.page(PageQuery(step, start=len(groups), rejected=True, compact=True), None)
         groups += map(wire.open_group, page.groups)
         if page.stats:
             return groups

@@ -31,7 +31,7 @@ def add_engine(url: str, server: str | None) -> int:
 
 def drain_engine(url: str, engine: int) -> int:
     (link := _link(url)).call(DrainEngine(id=uuid.uuid4().hex, engine=engine))
-    print(f"Engine {engine} is finishing its samples.", flush=True)
+    print(f"Engine {engine} is handing over its samples.", flush=True)
     while _overview(link)["engines"][engine]["state"] != "drained":
         time.sleep(0.5)
     print(f"Engine {engine} is drained.")
@@ -60,7 +60,7 @@ def _figures(overview: dict[str, Any]) -> list[str]:
         before = f"{rates['reward_before_filter']:.2f} before filtering"
         lines.append(f"Acceptance rate {rates['acceptance']:.0%}; reward {before}{after}")
     for index, engine in enumerate(overview["engines"]):
-        load = f", {engine['generating']} samples for {engine['capacity']} slots, {engine['scoring']} being scored"
+        load = f", {engine['generating']} samples for {engine['capacity']} places, {engine['scoring']} being scored"
         lines.append(f"Engine {index}: {engine['state']}{load * bool(engine['capacity'])}{_cause(engine)}")
     return lines
 

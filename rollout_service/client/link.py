@@ -1,6 +1,7 @@
 """HTTP to the service. Every request is short and safe to repeat, so the link can ride out a restart."""
 
 import contextlib
+import copy
 import http.client
 import math
 import os
@@ -82,6 +83,12 @@ class Link:
     def page(self, query: PageQuery, deadline: float | None) -> Page:
         fields = {name: value for name, value in msgspec.structs.asdict(query).items() if value is not None}
         return wire.decode(self._request(f"/v1/batch?{urlencode(fields)}", None, deadline), Page)
+
+    def row(self, prompt_id: str) -> wire.Row:
+        """A batch may outlive its client, so this works after `close` too."""
+        link = copy.copy(self)
+        link.closed = False
+        return link.get(f"/v1/row?{urlencode({'prompt_id': prompt_id})}", wire.Row)
 
     def call(self, call: Call, kind: Any = None, deadline: float | None = None) -> Any:
         return msgspec.json.decode(self._request("/v1/call", msgspec.json.encode(call), deadline), type=kind)

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
-from rollout_service import protocol, wire
+from rollout_service import protocol
 from rollout_service.client.batch import Batch
 from rollout_service.client.link import Link
+from rollout_service.client.rows import open_group
 from rollout_service.errors import BatchTimeout, InvalidRequest, PromptsExhausted, RolloutError
 from rollout_service.protocol import Page, PageQuery
 from rollout_service.records import Evaluation, Group, Label, Status
@@ -61,13 +62,13 @@ class Client:
         query = PageQuery(_whole("step", step), 0, _whole("rank", rank), _whole("world_size", world_size), whole=True)
         pages = list(self._pages(query, timeout))
         assert pages[-1].stats
-        groups = [wire.open_group(group) for page in pages for group in page.groups]
+        groups = [open_group(group, self._link.row) for page in pages for group in page.groups]
         return Batch(query.step, groups, pages[-1].stats, pages[-1].loss_tokens)
 
     def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:
         """The groups of a batch, each as soon as its place is certain."""
         for page in self._pages(PageQuery(_whole("step", step)), timeout):
-            yield from map(wire.open_group, page.groups)
+            yield from (open_group(group, self._link.row) for group in page.groups)
 
     def update_weights(self, weights: WeightSource, version: int, *, address: str | None = None) -> None:
         """Returns once an engine has the weights, and acknowledges the steps before `version`."""
@@ -110,7 +111,10 @@ class Client:
 
     def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:
         began = unblocked_at = time.monotonic()
-        deadline, query = None if timeout is None else began + timeout, replace(query, lineage=self._lineage)
+        deadline, query = (
+            None if timeout is None else began + timeout,
+            replace(query, lineage=self._lineage, compact=True),
+        )
         while True:
             wait = 1.0 if deadline is None else min(max(deadline - time.monotonic(), 0), 1.0)
             try:

@@ -110,6 +110,14 @@ class Admission:
         """Whether accepted groups wait for an earlier one that is due."""
         return self._lineup.has_accepted and self.ledger.filling <= self.queue_room.last_step
 
+    def batches_to_spare(self, work: Work) -> float:
+        """How many batches can be filled before one waits for this group. An update waits for an evaluation."""
+        return 0 if work.evaluation else self._deadline(work.least_version) - self.ledger.filling
+
+    @property
+    def batches_to_spare_if_new(self) -> float:
+        return self._deadline(self.ledger.weights.version) - self.ledger.filling
+
     def admit(self) -> Work | None:
         while self._wants_more() and (entry := self.deck.peek()):
             work = self._issue(entry)
@@ -154,7 +162,7 @@ class Admission:
             [result.tokens for result in results],
             self._rows.length(work.row) or 0,
             sum(result.loss_tokens for result in results),
-            sum(result.stored_bytes for result in results),
+            sum(result.stored_bytes for result in results) + self._rows.stored_bytes(work.row),
         )
         self._forecasts[candidate.source].learn(work, reason is None)
         self.queue_room.learn(candidate.summary.stored_bytes)

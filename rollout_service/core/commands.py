@@ -3,14 +3,22 @@
 from dataclasses import dataclass
 
 from rollout_service.core.ledger import AnyEntry, PauseMode
-from rollout_service.core.messages import Abort, Generate, Weights
+from rollout_service.core.messages import Abort, Generate, Recall, Weights
 from rollout_service.errors import RolloutError
 
 
 @dataclass(slots=True)
 class Send:
     engine: int
-    message: Generate | Abort
+    message: Generate | Abort | Recall
+
+
+@dataclass(slots=True)
+class Relay:
+    """These samples cannot leave their worker, which is to have other engines make their tokens."""
+
+    engine: int
+    hosts: dict[int, int | None]  # by request. None: its own engine again
 
 
 @dataclass(slots=True)
@@ -79,4 +87,5 @@ class Warn:
     text: str
 
 
-Command = AnyEntry | Send | Assemble | Judge | Connect | Load | Transfer | SetPause | Retire | Reply | Warn
+_ForAnEngine = Send | Relay | Connect | Load | Transfer | SetPause | Retire
+Command = AnyEntry | _ForAnEngine | Assemble | Judge | Reply | Warn

@@ -28,6 +28,9 @@ class Rows(Protocol):
 
     def name(self, row: int) -> str: ...
 
+    def stored_bytes(self, row: int) -> int:
+        """What a group keeps of its prompt: the row and the token ids."""
+
     def length(self, row: int) -> int | None:
         """The prompt's number of tokens, or None for one that no engine may be given."""
 

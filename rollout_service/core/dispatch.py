@@ -11,8 +11,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rollout_service.core.commands import Command, Send
-from rollout_service.core.messages import Abort, Generate, Scored
+from rollout_service.core.commands import Command, Relay, Send
+from rollout_service.core.messages import Abort, Generate, Recall, Scored
 from rollout_service.core.work import Work
 
 FAULTS_BEFORE_TRIAL, FAULTS_BEFORE_FAILING = 2, 5
@@ -25,18 +25,31 @@ class _Attempt:
     faults: int = 0
     engine: int = -1
     trial: list[Work] | None = None
+    begun: bytes = b""  # what it had when it was last moved
+    host: int | None = None  # the engine that it is relayed to
 
 
 @dataclass(slots=True)
 class _Lane:
-    capacity: int = 0  # 0 while the engine takes no new work
-    line: float = 0  # samples that wait at the worker, so that a free slot need not wait for the assembler
+    capacity: int = 0  # its slots, or 0 while the engine takes no new work
+    places: int = 1  # samples that it could run now, as its memory allows
+    line: float = 0  # samples that wait at the worker, so that a free place need not wait for the assembler
+    ration: float | None = None  # for a slow engine, how many more new samples it may have
+    relays: bool = False  # whether any of its samples may be relayed
     generating: set[int] = field(default_factory=set)
     scoring: set[int] = field(default_factory=set)
 
     @property
+    def open(self) -> bool:
+        return self.capacity > 0 and self.ration != 0
+
+    @property
+    def healthy(self) -> bool:
+        return self.capacity > 0 and self.ration is None
+
+    @property
     def fullness(self) -> float:
-        return len(self.generating) / (self.capacity + max(self.capacity // 8, int(self.line), 1))
+        return len(self.generating) / (self.places + max(self.places // 8, int(self.line), 1))
 
 
 class Dispatcher:
@@ -60,11 +73,23 @@ class Dispatcher:
     def has_room(self) -> bool:
         return (engine := self._pick()) is not None and self._lanes[engine].fullness < 1
 
-    def size_line(self, engine: int, finished: int) -> None:
-        """The line must last from one report to the next, and this one told of so many finished samples."""
+    def set_places(self, engine: int, places: int, finished: int = 0) -> None:
+        """The line must last from one report to the next, and this one told of so many `finished` samples."""
         lane = self._lanes[engine]
-        lane.line = min(max(finished, 0.8 * lane.line), 2 * lane.capacity)
+        lane.places = places
+        lane.line = min(max(finished, 0.8 * lane.line), 2 * places)
         self._rank(engine)
+
+    def places(self, engine: int) -> int:
+        return self._lanes[engine].places
+
+    def ration(self, engine: int) -> float | None:
+        return self._lanes[engine].ration
+
+    def set_ration(self, engine: int, ration: float | None) -> None:
+        if ration != self._lanes[engine].ration:
+            self._lanes[engine].ration = ration
+            self._rank(engine)
 
     def generating(self, engine: int) -> int:
         return len(self._lanes[engine].generating)
@@ -120,6 +145,34 @@ class Dispatcher:
             self._suspects.setdefault(attempt.work, []).append(attempt)
         return attempt.work if attempt.faults >= FAULTS_BEFORE_FAILING else None
 
+    def recall(self, engine: int, chosen: Callable[[Work], bool]) -> None:
+        """Asks the worker to hand back these groups' samples. It can be asked again."""
+        for request in sorted(self._lanes[engine].generating):
+            if chosen(self._attempts[request].work):
+                self._emit(Send(engine, Recall(request)))
+
+    def recalled(self, request: int, begun: bytes) -> None:
+        if attempt := self._release(request):
+            attempt.begun = begun
+            self._waiting.appendleft(attempt)
+
+    def relay(self, engine: int, chosen: Callable[[Work], bool]) -> None:
+        """Shares these groups' further turns among the healthy engines. It is said anew each time, as hosts fail."""
+        lane = self._lanes[engine]
+        lane.relays = lane.ration is not None or (lane.relays and bool(lane.generating or lane.scoring))
+        if not lane.relays:
+            return
+        healthy = [index for index, other in self._lanes.items() if other.healthy and index != engine]
+        hosts = {}
+        for request in sorted(lane.generating | lane.scoring):
+            attempt = self._attempts[request]
+            if attempt.host is not None or chosen(attempt.work):
+                if attempt.host not in healthy:
+                    attempt.host = healthy[request % len(healthy)] if healthy else None
+                hosts[request] = attempt.host
+        if hosts:
+            self._emit(Relay(engine, hosts))
+
     def evacuate(self, engine: int, fault: bool) -> list[Work]:
         """Move every sample off an engine. Returns the groups that have had too many faults."""
         lane = self._lanes[engine]
@@ -161,10 +214,12 @@ class Dispatcher:
 
     def _start_waiting(self, engine: int) -> None:
         first = self._waiting.popleft()
-        if first.engine == engine and (other := self._pick(avoid=engine)) is not None:
+        unwanted = first.engine == engine or (first.engine >= 0 and not self._lanes[engine].healthy)
+        if unwanted and (other := self._pick(avoid=first.engine)) is not None:
             engine = other
+        lane = self._lanes[engine]
         # On-policy, the whole fleet waits for the longest group, whose samples would slow each other on one engine.
-        together = 1 if self._on_policy else max(self._lanes[engine].capacity // 4, 1)
+        together = 1 if self._on_policy else min(max(lane.capacity // 4, 1), lane.ration or math.inf)
         attempts, most = [first], math.inf if self._whole_groups else together
         while self._waiting and self._waiting[0].work is first.work and len(attempts) < most:
             attempts.append(self._waiting.popleft())
@@ -172,18 +227,21 @@ class Dispatcher:
             self._start(attempts, engine)
 
     def _start(self, attempts: list[_Attempt], engine: int) -> None:
-        work, seeds = attempts[0].work, {}
+        work, lane = attempts[0].work, self._lanes[engine]
+        order = Generate(work.group_id, work.row, work.evaluation, work.lineage, work.least_version, {})
         for attempt in attempts:
             self._requests += 1
-            attempt.engine = engine
+            attempt.engine, attempt.host = engine, None
             self._attempts[self._requests] = attempt
-            seeds[self._requests] = work.seeds[attempt.index]
-        work.requests.update(seeds)
-        self._lanes[engine].generating.update(seeds)
+            order.seeds[self._requests] = work.seeds[attempt.index]
+            if attempt.begun:
+                order.begun[self._requests] = attempt.begun
+        work.requests.update(order.seeds)
+        lane.generating.update(order.seeds)
+        if lane.ration:
+            lane.ration = max(lane.ration - len(attempts), 0)
         self._rank(engine)
-        self._emit(
-            Send(engine, Generate(work.group_id, work.row, work.evaluation, work.lineage, work.least_version, seeds))
-        )
+        self._emit(Send(engine, order))
 
     def _release(self, request: int) -> _Attempt | None:
         if attempt := self._attempts.pop(request, None):
@@ -197,19 +255,19 @@ class Dispatcher:
 
     def _rank(self, engine: int) -> None:
         if len(self._lightest) > 4 * len(self._lanes) + 64:
-            self._lightest = sorted((lane.fullness, index) for index, lane in self._lanes.items() if lane.capacity)
-        elif self._lanes[engine].capacity:
+            self._lightest = sorted((lane.fullness, index) for index, lane in self._lanes.items() if lane.open)
+        elif self._lanes[engine].open:
             heapq.heappush(self._lightest, (self._lanes[engine].fullness, engine))
 
     def _pick(self, avoid: int = -1) -> int | None:
-        """The lightest engine. `avoid` is taken only if no other serves."""
+        """The lightest engine. `avoid`, or a slow engine in its place, is taken only if no other serves."""
         if avoid >= 0:
-            others = [(lane.fullness, i) for i, lane in self._lanes.items() if lane.capacity and i != avoid]
+            others = [(lane.fullness, i) for i, lane in self._lanes.items() if lane.healthy and i != avoid]
             if others:
                 return min(others)[1]
         while self._lightest:
             fullness, engine = self._lightest[0]
-            if self._lanes[engine].capacity and self._lanes[engine].fullness == fullness:
+            if self._lanes[engine].open and self._lanes[engine].fullness == fullness:
                 return engine
             heapq.heappop(self._lightest)
         return None

@@ -31,6 +31,7 @@ class EngineInfo(Struct):
     context: int | None = None
     ranks: int = 1
     device: str = "cpu"
+    memory: int | None = None  # for its KV cache, in tokens
 
 
 class FleetListener(Protocol):
@@ -112,7 +113,7 @@ class Fleet:
         self.engines.append(Engine(len(self.engines)))
 
     def drain(self, index: int, now: float) -> None:
-        """It gets no new samples, and is retired once it has finished those that it has."""
+        """It gets no new samples, and is retired once those that it has have moved or finished."""
         if index >= len(self.engines):
             raise InvalidRequest(f"There is no engine {index}: they are numbered from 0 to {len(self.engines) - 1}.")
         if all(engine.dead or engine.leaving for engine in self.engines if engine.index != index):

@@ -26,10 +26,26 @@ class Generate(Struct, array_like=True, tag=0):
     lineage: int
     least_version: int
     seeds: dict[int, int]  # by request
+    begun: dict[int, bytes] = {}  # what another engine has made of them, as `Recalled` gave it
 
 
 class Abort(Struct, array_like=True, tag=1):
     request: int
+
+
+class Recall(Struct, array_like=True, tag=3):
+    """Stop making the sample, and hand back its tokens so far."""
+
+    request: int
+
+
+class Reading(Struct):
+    """What an engine says that it is doing."""
+
+    running: int
+    waiting: int
+    used_tokens: int
+    decode_steps: float = 0  # ever, if it counts them
 
 
 class Generated(Struct, array_like=True, tag=0):
@@ -68,8 +84,13 @@ class Faulted(Struct, array_like=True, tag=3):
     cause: str
 
 
-class Progressed(Struct, array_like=True, tag=4):
-    """A sample that is still open has gained tokens."""
+class Gauges(Struct, array_like=True, tag=4):
+    """How the engine is doing, as of the events before this one."""
+
+    places: int  # samples that it could run now
+    speed: float = 0.0  # tokens a second for each sample; 0 while that is unknown
+    memory_use: float | None = None  # the share of its KV memory
+    progressed: bool = False  # whether it has made tokens since the last one
 
 
 class Resumed(Struct, array_like=True, tag=5):
@@ -78,4 +99,11 @@ class Resumed(Struct, array_like=True, tag=5):
     request: int
 
 
-SampleEvent = Generated | Scored | RowFailed | Faulted | Progressed | Resumed
+class Recalled(Struct, array_like=True, tag=6):
+    """`begun` is the response so far, which only workers read. It is empty if there is none."""
+
+    request: int
+    begun: bytes
+
+
+SampleEvent = Generated | Scored | RowFailed | Faulted | Gauges | Resumed | Recalled

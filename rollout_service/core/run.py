@@ -12,12 +12,13 @@ from rollout_service.core.deck import Rows
 from rollout_service.core.dispatch import Dispatcher
 from rollout_service.core.evaluation import Evaluations
 from rollout_service.core.figures import ShownGroup
-from rollout_service.core.fleet import Fleet
+from rollout_service.core.fleet import Engine, EngineInfo, Fleet
 from rollout_service.core.ledger import Ledger, Paused
 from rollout_service.core.messages import (
     Faulted,
+    Gauges,
     Generated,
-    Progressed,
+    Recalled,
     Resumed,
     RowFailed,
     SampleEvent,
@@ -25,6 +26,7 @@ from rollout_service.core.messages import (
     Weights,
 )
 from rollout_service.core.snapshot import Activity, EngineState, Snapshot, describe_engines
+from rollout_service.core.stragglers import Stragglers
 from rollout_service.core.work import Work
 from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
 from rollout_service.protocol import Acknowledge, Problem
@@ -51,6 +53,8 @@ class Run:
         self._evaluations = Evaluations(config, held_out, emit, self._dispatcher.cancel)
         self.fleet = Fleet(config.engine, ledger.weights, emit, self)
         self._control = Control(self._admission, self.fleet, self._evaluations, emit)
+        self._stragglers = Stragglers(config, self.fleet, self._dispatcher, self._admission, emit, whole_groups)
+        self._gauges: dict[int, Gauges] = {}
         self._judging: dict[int, Work] = {}
         self._began = self._ticked = self._progressed = self._update_moved = now
         if ledger.paused and not keep_pause:
@@ -63,10 +67,17 @@ class Run:
     def failure(self) -> RolloutError | None:
         return self._control.failure
 
-    @property
-    def awaits_news(self) -> bool:
-        """Whether a sample's end matters at once: engines have room that no work fills, or a batch waits for it."""
-        return self._config.batch.max_staleness == 0 or self._dispatcher.has_room or self._admission.holding
+    def report_seconds(self, engine: int) -> float:
+        """How long a worker may gather events. A report costs as much CPU as several samples.
+
+        A part of a sample's own time goes unnoticed, and a smaller part if engines have room that no work fills.
+        """
+        if self._config.batch.max_staleness == 0:
+            return 0.05
+        sample_seconds = self._stragglers.sample_seconds(engine)
+        if self._dispatcher.has_room:
+            return min(max(sample_seconds / 12, 0.05), 1)
+        return min(max(sample_seconds / 4, 0.05 if self._admission.holding else 0.3), 1)
 
     def drain(self, now: float) -> list[Command]:
         self._control.advance(now)
@@ -95,24 +106,39 @@ class Run:
         except RolloutError as error:
             self._emit(Reply(call.id, error))
 
+    def engine_connected(self, engine: int, info: EngineInfo, now: float) -> None:
+        # Until its worker has seen some samples, it gets only as many as would fit at their longest.
+        fitting = info.memory // self._config.sampling.max_new_tokens if info.memory else info.capacity
+        self._dispatcher.set_places(engine, min(max(fitting, 1), info.capacity))
+        self.fleet.connected(engine, info, now)
+
     def report(self, engine: int, events: Sequence[SampleEvent], now: float) -> None:
-        self._dispatcher.size_line(engine, sum(isinstance(event, Generated) for event in events))
+        places, finished = self._dispatcher.places(engine), 0
         for event in events:
             match event:
                 case Generated(request):
                     self._dispatcher.moved(request, in_slot=False)
                     self.fleet.worked(engine)
+                    finished += 1
                 case Resumed(request):
                     self._dispatcher.moved(request, in_slot=True)
+                    finished -= 1
+                case Gauges():
+                    self._gauges[engine], places = event, event.places
+                    self._stragglers.measured(engine, event.speed)
+                case Recalled(request, begun):
+                    self._dispatcher.recalled(request, begun)
                 case Scored() if work := self._dispatcher.scored(event):
                     self._admission.figures.scored(event)
+                    self._stragglers.scored(event.tokens)
                     self._scored(work)
                 case RowFailed(request, reason, cause) if work := self._dispatcher.work_of(request):
                     self._failed(work, reason, cause)
                 case Faulted(request, cause) if work := self._dispatcher.retry(request):
                     self._failed(work, "engine", f"its samples keep failing on the engines: {cause}")
-            if isinstance(event, Generated | Scored | RowFailed | Progressed):
+            if isinstance(event, Generated | Scored | RowFailed) or (isinstance(event, Gauges) and event.progressed):
                 self._progressed = now
+        self._dispatcher.set_places(engine, places, finished)
 
     def judged(self, group_id: int, reason: str | None, error: str | None, now: float) -> None:
         work, self._progressed = self._judging.pop(group_id), now
@@ -122,6 +148,8 @@ class Run:
             self._admission.judged(work, reason)
 
     def engine_down(self, engine: int, cause: str, fatal: bool, now: float, its_fault: bool = True) -> None:
+        self._gauges.pop(engine, None)
+        self._stragglers.forget(engine)
         self.fleet.down(engine, cause, fatal, now, counts=not (its_fault and self._dispatcher.narrowing_down))
         for work in self._dispatcher.evacuate(engine, its_fault):
             self._failed(work, "engine", f"engines keep going down while they run it: {cause}")
@@ -136,6 +164,7 @@ class Run:
         self.fleet.done(engine, holds, now)
 
     def tick(self, now: float) -> None:
+        self._stragglers.tick(now)
         self._retire_the_drained()
         self.fleet.tick(now)
         activity, limit = self._activity(), self._config.budget.stall_seconds
@@ -215,18 +244,22 @@ class Run:
         return not any(engine.was_up for engine in self.fleet.engines)
 
     def _engines(self) -> list[EngineState]:
-        fleet, dispatcher = self.fleet, self._dispatcher
-        return [
-            EngineState(
-                fleet.state_of(engine),
-                dispatcher.generating(index),
-                dispatcher.scoring(index),
-                engine.info.capacity if engine.info else 0,
-                engine.holds.version if engine.holds else None,
-                engine.cause,
-            )
-            for index, engine in enumerate(fleet.engines)
-        ]
+        return [self._state_of(engine) for engine in self.fleet.engines]
+
+    def _state_of(self, engine: Engine) -> EngineState:
+        index, state = engine.index, self.fleet.state_of(engine)
+        gauges = self._gauges.get(index, Gauges(0))
+        slowness = self._stragglers.slowness(index) if state == "serving" else None
+        return EngineState(
+            state="slow" if slowness else state,
+            generating=self._dispatcher.generating(index),
+            scoring=self._dispatcher.scoring(index),
+            capacity=self._dispatcher.places(index) if engine.info else 0,
+            version=engine.holds.version if engine.holds else None,
+            cause=slowness or engine.cause,
+            speed=gauges.speed or None,
+            memory_use=gauges.memory_use,
+        )
 
     def _awaited(self) -> str:
         return describe_engines(self._engines())

@@ -21,10 +21,16 @@ class EngineState(Struct):
     capacity: int
     version: int | None
     cause: str | None
+    speed: float | None = None  # tokens a second for each sample
+    memory_use: float | None = None
 
     @property
     def healthy(self) -> bool:
-        return self.state in ("serving", "loading", "paused", "draining")
+        return self.state in ("serving", "loading", "paused", "draining", "slow")
+
+    @property
+    def slow(self) -> bool:
+        return self.state == "slow"
 
 
 class Snapshot(Struct):

@@ -1,17 +1,22 @@
 """SGLang's HTTP routes, as far as a worker uses them. The embedded engine speaks the same."""
 
+import asyncio
 import os
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+import orjson
+from msgspec import Meta, Struct
 
+from rollout_service.core.messages import Reading
 from rollout_service.engines.http import HttpPool
 from rollout_service.errors import describe, shorten
 from rollout_service.records import Floats, Ids
+
+LARGE_REPLY_BYTES = 2**17  # it takes about half a millisecond to read
 
 
 class EngineFault(Exception):
@@ -73,6 +78,17 @@ class _Reply(Struct):
     output_ids: list[int] = []
 
 
+class _RankLoad(Struct):
+    num_running_reqs: int
+    num_waiting_reqs: int
+    num_used_tokens: int
+    decode_moments: list[float] | None = None  # the first counts the steps
+
+
+class _Loads(Struct):
+    loads: Annotated[list[_RankLoad], Meta(min_length=1)]  # one for each data-parallel rank
+
+
 @dataclass(slots=True)
 class Piece:
     """The tokens of one request. A sample that was interrupted has several."""
@@ -83,27 +99,35 @@ class Piece:
     spans: list[Span]
     text: str
     finish: str
+    largest_id: int
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_loads = msgspec.json.Decoder(_Loads).decode
 
 
 class Api:
     def __init__(self, url: str, keys: Keys) -> None:
         self.url, self._keys, self._pool = url, keys, HttpPool(url)
+        self._turnstile = asyncio.Lock()
 
     def close(self) -> None:
         self._pool.close()
 
     async def post(self, route: str, body: dict[str, Any]) -> bytes:
-        return await self._request(route, body, self._keys.api)
+        return await self._request(route, msgspec.json.encode(body), self._keys.api)
 
     async def generate(self, body: dict[str, Any]) -> Piece:
+        request = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        if len(answer := await self._request("generate", request, self._keys.api)) > LARGE_REPLY_BYTES:
+            # Long samples often end together. One is read in each pass of the loop, so that all else goes on.
+            async with self._turnstile:
+                await asyncio.sleep(0)
         try:
-            reply = _decode_reply(await self._request("generate", body, self._keys.api))
+            reply = _decode_reply(answer)
             meta, tokens = reply.meta_info, reply.meta_info.output_token_logprobs
             # struct reads a list in half the time that NumPy takes.
-            ids = np.frombuffer(struct.pack(f"={len(reply.output_ids)}i", *reply.output_ids), np.int32)
+            ids = np.frombuffer(struct.pack(f"={len(reply.output_ids)}I", *reply.output_ids), np.int32)
             logprobs = np.frombuffer(struct.pack(f"={len(tokens)}f", *[token.logprob for token in tokens]), np.float32)
         except (msgspec.DecodeError, struct.error, OverflowError) as error:
             raise EngineFault(f"/generate gave a malformed reply, or a non-finite log-prob: {error}") from None
@@ -111,7 +135,20 @@ class Api:
             raise EngineFault(f"/generate gave {len(logprobs)} log-probs for {len(ids)} tokens")
         sampled = meta.output_token_sampling_logprobs
         renormalized = np.array(sampled, np.float32) if sampled and len(sampled) == len(ids) else None
-        return Piece(ids, logprobs, renormalized, meta.weight_versions, reply.text, meta.finish_reason.type)
+        largest_id = max(reply.output_ids, default=0)
+        return Piece(ids, logprobs, renormalized, meta.weight_versions, reply.text, meta.finish_reason.type, largest_id)
+
+    async def reading(self) -> Reading:
+        try:
+            ranks = _decode_loads(await self._request("v1/loads", None, self._keys.api)).loads
+        except msgspec.DecodeError:
+            raise EngineFault("/v1/loads did not answer as SGLang does") from None
+        return Reading(
+            running=sum(rank.num_running_reqs for rank in ranks),
+            waiting=sum(rank.num_waiting_reqs for rank in ranks),
+            used_tokens=sum(rank.num_used_tokens for rank in ranks),
+            decode_steps=sum(rank.decode_moments[0] for rank in ranks if rank.decode_moments),
+        )
 
     async def get(self, route: str) -> dict[str, Any]:
         try:
@@ -120,13 +157,13 @@ class Api:
             raise EngineFault(f"/{route} did not answer as SGLang does") from None
 
     async def control(self, route: str, **body: object) -> None:
-        reply = await self._request(route, body, self._keys.admin or self._keys.api)
+        reply = await self._request(route, msgspec.json.encode(body), self._keys.admin or self._keys.api)
         if b'"success":false' in reply.replace(b" ", b""):
             raise Refusal(f"/{route}: {self._quote(reply)}")
 
-    async def _request(self, route: str, body: dict[str, Any] | None, key: str | None) -> bytes:
+    async def _request(self, route: str, body: bytes | None, key: str | None) -> bytes:
         try:
-            status, reply = await self._pool.request(route, None if body is None else msgspec.json.encode(body), key)
+            status, reply = await self._pool.request(route, body, key)
         except OSError as error:
             raise EngineFault(f"{self.url}/{route}: {self._keys.scrub(describe(error))}") from None
         if status == 200:

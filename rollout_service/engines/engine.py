@@ -16,8 +16,9 @@ from rollout_service.core.fleet import EngineInfo
 from rollout_service.core.ledger import PauseMode
 from rollout_service.core.messages import Weights
 from rollout_service.engines.api import Api, EngineFault, EngineUnusable, Keys, Refusal
-from rollout_service.engines.clock import Clock, Deadline
+from rollout_service.engines.clock import Clock
 from rollout_service.engines.model_files import folder_of
+from rollout_service.engines.monitor import Monitor
 from rollout_service.engines.server_process import ServerProcess
 from rollout_service.errors import ConfigError
 
@@ -40,7 +41,7 @@ class Engine(ABC):
     def __init__(self, config: Config, site: Site) -> None:
         self.config, self.site = config, site
         self._log_file = site.logs / f"engine-{site.index}.log"
-        # A request, its abort and a probe each get this long, so that a hung engine is out before the run stalls.
+        # Silence, an abort and a probe each get this long, so that a hung engine is out before the run stalls.
         self.patience = min(config.budget.stall_seconds / 4, 120)
         self.api: Api = None  # type: ignore[assignment]
         self._process: ServerProcess | None = None
@@ -49,6 +50,7 @@ class Engine(ABC):
         self.paused: PauseMode | None = None
         self.settings: dict[str, Any] = {}
         self.clock, self._changed = Clock(), asyncio.Event()
+        self.monitor: Monitor = None  # type: ignore[assignment]
         self.halts = 0  # how often generation was halted or let go on
         self._probing: asyncio.Task[None] | None = None
 
@@ -90,6 +92,7 @@ class Engine(ABC):
             self.api = self.api or Api(self.site.url, self.site.keys)
         elif not self._process:
             await self._start()
+        self.monitor = Monitor(self.api, self.clock, self.patience)
         try:
             info = await self.within(max(self.patience, 10), "answering", self._take_stock())
         except Refusal as refusal:
@@ -105,7 +108,7 @@ class Engine(ABC):
                 raise EngineFault("the server exited")
             try:
                 if not self.clock.halted:
-                    async with Deadline(self.clock, max(min(self.patience, 30), 2)):
+                    async with self.clock.timeout(max(min(self.patience, 30), 2)):
                         await self._check_identity()
             except TimeoutError:
                 raise EngineFault(f"{self.api.url} has stopped answering") from None
@@ -167,11 +170,17 @@ class Engine(ABC):
                 return await self._exercise()
 
     async def _probe(self) -> None:
+        """The probe may wait in the engine's line, so tokens for any other request answer it too."""
+        began, exercise = self.clock.now(), asyncio.create_task(self._exercise())
         try:
-            async with Deadline(self.clock, self.patience):
-                await self._exercise()
+            async with self.clock.timeout(self.patience):
+                while self.monitor.progress.made_tokens_at <= began:
+                    if (await asyncio.wait([exercise], timeout=0.25))[0]:
+                        return exercise.result()
         except TimeoutError:
             raise EngineFault(f"{self.api.url} did not answer a probe in {self.patience:g} s") from None
         except Refusal as refusal:
             if refusal.status != 503:
                 raise EngineFault(str(refusal)) from None
+        finally:
+            exercise.cancel()

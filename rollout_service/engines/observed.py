@@ -5,7 +5,6 @@ waits for that. Requests have no deadline, since they hang for as long as the tr
 """
 
 import asyncio
-from collections.abc import Callable
 
 from rollout_service.config.schema import Config
 from rollout_service.core.fleet import EngineInfo
@@ -19,10 +18,6 @@ from rollout_service.engines.token_engine import UNTOUCHED, TokenEngine
 
 KEPT_LABELS = 1024
 _NO_DEADLINE = 1e7
-
-
-class _NeverAnnounced(Exception):
-    pass
 
 
 class ObservedEngine(TokenEngine):
@@ -72,22 +67,15 @@ class ObservedEngine(TokenEngine):
 class ObservedSampler(TokenSampler):
     _engine: ObservedEngine
 
-    async def sample(self, request: Request, progressed: Callable[[], None]) -> Response:
-        while True:
-            try:
-                return await super().sample(request, progressed)
-            except _NeverAnnounced:  # the version of those tokens cannot be known, so they are made again
-                await asyncio.sleep(0.1)
-
     async def _after_an_empty_reply(self, earlier: int) -> int:
         await asyncio.sleep(0.1)
         return 0
 
-    async def _join(self, request: Request, pieces: list[Piece]) -> Response:
-        labels = {span.version for piece in pieces for span in piece.spans}
-        if any(self._engine.version_of(label, request.lineage) is None for label in labels):
+    async def _labelled(self, piece: Piece, request: Request) -> Response | None:
+        if any(self._engine.version_of(span.version, request.lineage) is None for span in piece.spans):
             await self._engine.label_announced()
         try:
-            return await super()._join(request, pieces)
-        except EngineFault:
-            raise _NeverAnnounced from None
+            return await super()._labelled(piece, request)
+        except EngineFault:  # their label was never announced, so their version cannot be known
+            await asyncio.sleep(0.1)
+            return None

@@ -1,6 +1,5 @@
 """What a worker asks of any kind of engine, and what it gets."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,14 +10,8 @@ from rollout_service.config.schema import SamplingConfig
 from rollout_service.records import FinishReason, Floats, Ids
 
 
-@dataclass(slots=True)
-class Request:
-    prompt_ids: Ids
-    sampling: SamplingConfig
-    seed: int
-    lineage: int
-    least_version: int
-    row: bytes = b""
+class Interrupted(Exception):
+    """The request was called back before its end."""
 
 
 @dataclass(slots=True)
@@ -35,9 +28,28 @@ class Response:
     tensors: dict[str, NDArray[Any]] = field(default_factory=dict)
 
 
+@dataclass(slots=True, eq=False)
+class Request:
+    prompt_ids: Ids
+    sampling: SamplingConfig
+    seed: int
+    lineage: int
+    least_version: int
+    row: bytes = b""
+    begun: Response | None = None  # the tokens so far, from any engine
+    interrupted: bool = False
+
+    @property
+    def made(self) -> int:
+        return len(self.begun.ids) if self.begun else 0
+
+
 class Sampler(Protocol):
-    async def sample(self, request: Request, progressed: Callable[[], None]) -> Response:
+    async def sample(self, request: Request) -> Response:
         """Raises `Refusal` if the request is at fault, and `EngineFault` otherwise."""
+
+    def interrupt(self, request: Request) -> None:
+        """Has `sample` raise `Interrupted` soon, if the engine can stop halfway. It may be called again."""
 
 
 def joined(parts: list[Response]) -> Response:

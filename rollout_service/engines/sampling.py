@@ -1,14 +1,10 @@
 """One response from a token engine, across any number of interruptions.
 
-A request that outlasts the engine's patience is aborted and continued. The tokens that come back show a slow
-engine to be working, and nothing is lost, so a deadline never cuts a long response short.
+A request that is aborted comes back with its tokens, and is continued from them, here or on another engine.
 """
 
 import asyncio
 import bisect
-import contextlib
-import itertools
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +12,7 @@ import numpy as np
 
 from rollout_service.config.schema import SamplingConfig
 from rollout_service.engines.api import EngineFault, Piece, Refusal
-from rollout_service.engines.clock import Deadline
-from rollout_service.engines.responses import Request, Response, joined
+from rollout_service.engines.responses import Interrupted, Request, Response, joined
 from rollout_service.engines.token_engine import TokenEngine
 from rollout_service.records import Ids
 
@@ -27,28 +22,40 @@ MAX_EMPTY_REPLIES = 4
 class TokenSampler:
     def __init__(self, engine: TokenEngine, vocabulary: int | None, decode: Callable[[Ids], str]) -> None:
         self._engine, self._vocabulary, self._decode = engine, vocabulary or 2**31, decode
-        self._aborts: set[asyncio.Task[None]] = set()
-        # SGLang aborts by prefix and remembers aborts, so ids have one length and are never reused.
-        self._rids = map(f"{secrets.token_hex(8)}{{:016x}}".format, itertools.count())
+        self._rids: dict[Request, str] = {}
 
-    async def sample(self, request: Request, progressed: Callable[[], None]) -> Response:
-        pieces: list[Piece] = []
-        made = empty = 0
+    async def sample(self, request: Request) -> Response:
+        engine, empty = self._engine, 0
         while True:
-            await self._engine.ready_for(request.lineage, request.least_version)
-            halts = self._engine.halts
-            piece = await self._ask(self._body(request, pieces, made), self._engine.patience * 2**empty)
-            if (holds := self._engine.holds) and holds.lineage != request.lineage:
-                continue  # a rewind has outrun this sample's abort
-            if len(piece.ids):
-                self._check(piece, request.sampling.max_new_tokens - made)
-                pieces.append(piece)
-                made, empty = made + len(piece.ids), 0
-                if piece.finish != "abort" or made == request.sampling.max_new_tokens:
-                    return await self._join(request, pieces)
-                progressed()
-            elif halts == self._engine.halts:
-                empty = await self._after_an_empty_reply(empty)
+            # Versions never fall within a sample, though the engine that it came from may have been ahead.
+            await engine.ready_for(
+                request.lineage, int(request.begun.versions[-1]) if request.begun else request.least_version
+            )
+            if request.interrupted:
+                raise Interrupted
+            halts, left = engine.halts, request.sampling.max_new_tokens - request.made
+            piece = await self._ask(request, empty)
+            if not piece or (engine.holds and engine.holds.lineage != request.lineage):
+                continue  # its queue is full, or a rewind has outrun this sample's abort
+            if not len(piece.ids):
+                if halts == engine.halts and not request.interrupted:
+                    empty = await self._after_an_empty_reply(empty)
+                continue
+            self._check(piece, left)
+            if not (part := await self._labelled(piece, request)):
+                continue
+            whole, empty = joined([request.begun, part]) if request.begun else part, 0
+            if piece.finish == "abort" and len(piece.ids) < left:
+                request.begun = whole
+                continue
+            if request.begun:  # a character or a stop string may straddle two pieces
+                await asyncio.to_thread(self._read_again, whole, request.sampling)
+            return whole
+
+    def interrupt(self, request: Request) -> None:
+        request.interrupted = True
+        if request in self._rids and not self._engine.clock.halted:  # in an update it would lose its latest tokens
+            self._engine.monitor.abort(self._rids[request])
 
     async def _after_an_empty_reply(self, earlier: int) -> int:
         if earlier + 1 == MAX_EMPTY_REPLIES:
@@ -56,59 +63,45 @@ class TokenSampler:
         await self._engine.probe()
         return earlier + 1
 
-    def _body(self, request: Request, pieces: list[Piece], made: int) -> dict[str, Any]:
+    def _body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
         parameters: dict[str, Any] = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
-            "max_new_tokens": sampling.max_new_tokens - made,
+            "max_new_tokens": sampling.max_new_tokens - request.made,
             "sampling_seed": request.seed,
         }
         if sampling.stop:
             parameters["stop"] = sampling.stop
         if sampling.stop_token_ids:
             parameters["stop_token_ids"] = sampling.stop_token_ids
-        ids = np.concatenate([request.prompt_ids, *(piece.ids for piece in pieces)]) if pieces else request.prompt_ids
-        body = {"input_ids": ids.tolist(), "sampling_params": parameters, "return_logprob": True}
+        ids = np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids
+        body = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
         return body | {"return_sampling_mask": True} if self._engine.renormalizes and sampling.truncates else body
 
-    async def _ask(self, body: dict[str, Any], seconds: float) -> Piece:
-        engine = self._engine
-        while True:
-            rid = next(self._rids)
-            try:
-                async with Deadline(engine.clock, seconds, lambda rid=rid: self._abort(rid), engine.patience):  # type: ignore[misc]
-                    return await engine.api.generate(body | {"rid": rid})
-            except TimeoutError:
-                self._abort(rid)
-                raise EngineFault(
-                    f"a request got no reply in {seconds + engine.patience:g} s, nor to its abort"
-                ) from None
-            except asyncio.CancelledError:
-                self._abort(rid)  # SGLang takes seconds to notice a closed connection
-                raise
-            except Refusal as refusal:
-                if refusal.status not in (429, 503):
-                    raise (refusal if refusal.status in (400, 413) else EngineFault(str(refusal))) from None
-            await asyncio.sleep(0.25)  # its queue is full; if it stays so, the run stalls
-
-    def _abort(self, rid: str) -> None:
-        async def abort() -> None:
-            with contextlib.suppress(EngineFault, Refusal):
-                await engine.within(min(engine.patience, 120), "an abort", api.control("abort_request", rid=rid))
-
-        engine, api = self._engine, self._engine.api
-        self._aborts.add(task := asyncio.create_task(abort()))
-        task.add_done_callback(self._aborts.discard)
+    async def _ask(self, request: Request, empty_replies: int) -> Piece | None:
+        """None if the engine's queue is full. If it stays so, the run stalls."""
+        monitor = self._engine.monitor
+        self._rids[request] = rid = next(monitor.rids)
+        try:
+            return await monitor.generate(self._body(request) | {"rid": rid}, empty_replies)
+        except Refusal as refusal:
+            if refusal.status not in (429, 503):
+                raise (refusal if refusal.status in (400, 413) else EngineFault(str(refusal))) from None
+        finally:
+            del self._rids[request]
+        await asyncio.sleep(0.25)
+        return None
 
     def _check(self, piece: Piece, asked: int) -> None:
         if len(piece.ids) > asked or piece.finish not in ("stop", "length", "abort"):
             raise EngineFault(f"asked for {asked} tokens, it gave {len(piece.ids)} and finished with {piece.finish!r}")
-        if piece.ids.view(np.uint32).max() >= self._vocabulary:  # negative ids wrap around
+        if piece.largest_id >= self._vocabulary:
             raise EngineFault("it gave a token id outside the vocabulary")
 
-    def _labelled(self, piece: Piece, request: Request) -> Response:
+    async def _labelled(self, piece: Piece, request: Request) -> Response | None:
+        """None if these tokens are to be made again."""
         versions, covered, oldest = np.empty(len(piece.ids), np.int32), 0, 2**31
         for span in piece.spans:
             version = self._engine.version_of(span.version, request.lineage)
@@ -119,12 +112,6 @@ class TokenSampler:
             raise EngineFault(f"it labelled tokens {labels}, where version {request.least_version} or later is due")
         finish_reason: Any = "stop" if piece.finish == "stop" else "length"
         return Response(piece.ids, piece.logprobs, piece.renormalized, versions, oldest, piece.text, finish_reason)
-
-    async def _join(self, request: Request, pieces: list[Piece]) -> Response:
-        whole = joined([self._labelled(piece, request) for piece in pieces])
-        if len(pieces) > 1:  # a character or a stop string may straddle two pieces
-            await asyncio.to_thread(self._read_again, whole, request.sampling)
-        return whole
 
     def _read_again(self, whole: Response, sampling: SamplingConfig) -> None:
         ids = whole.ids

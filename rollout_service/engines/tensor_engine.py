@@ -5,7 +5,6 @@ So an update first lets the open requests finish, and each sample is stamped wit
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -38,7 +37,10 @@ class TensorEngine(Engine):
     @abstractmethod
     async def _release_memory(self, released: bool) -> None: ...
 
-    async def sample(self, request: Request, progressed: Callable[[], None]) -> Response:
+    def interrupt(self, request: Request) -> None:
+        """Its requests cannot be stopped halfway."""
+
+    async def sample(self, request: Request) -> Response:
         version = (await self.ready_for(request.lineage, request.least_version)).version
         self._open += 1
         self._drained.clear()

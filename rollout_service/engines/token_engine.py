@@ -46,6 +46,7 @@ class TokenEngine(Engine):
         settings, states = self.settings, self.settings.get("internal_states") or [{}]
         slots = states[0].get("effective_max_running_requests_per_dp") or settings.get("max_running_requests") or 256
         slots = min(slots * len(states), MAX_AUTOMATIC_CONCURRENCY)
+        memory = settings.get("max_total_num_tokens")  # of each data-parallel rank
         return EngineInfo(
             capacity=self.config.engine.concurrency or slots + slots // 16,
             holds=self.holds,
@@ -53,6 +54,7 @@ class TokenEngine(Engine):
             context=settings.get("max_req_input_len"),
             ranks=settings.get("tp_size", 1),
             device=settings.get("device") or "cuda",
+            memory=memory and memory * len(states),
         )
 
     async def _exercise(self) -> None:

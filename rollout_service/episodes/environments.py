@@ -38,7 +38,7 @@ class Instance:
         if not self._alive:
             raise EpisodeLost("the environment's process was lost", suspected=False)
         try:
-            answer = await self._process.ask(wire.encode(Move(self._number, kind, completion, row, seed)))
+            answer = await self._process.ask(wire.encode(Move(self._number, kind, completion, seed)), row)
         except ProcessLost as error:
             raise EpisodeLost(f"the environment {error}", suspected=True) from None
         except CallFailed as error:

@@ -1,6 +1,7 @@
 """One sample: the model and an environment take turns. With no environment, the first turn ends the episode."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -13,18 +14,23 @@ from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Request, Response, joined
 from rollout_service.episodes.dialogue import Dialogue
 from rollout_service.episodes.environments import EnvironmentFailed, Environments, EpisodeLost, Instance
-from rollout_service.records import Ids, Message
+from rollout_service.records import Ids
 from rollout_service.rewards.scorer import Tally
 
 Turn = Callable[[Request], Awaitable[Response]]
 LOSSES_BEFORE_ISOLATION = 3
 
 
-class Order(Struct, array_like=True, tag=2):
-    generate: Generate
-    prompt_ids: Ids
+class Prompt(Struct, array_like=True, tag=2):
+    ids: Ids
     row: bytes
     source: str
+
+
+@dataclass(slots=True)
+class Order:
+    generate: Generate
+    prompt: Prompt
 
 
 @dataclass(slots=True)
@@ -63,39 +69,49 @@ class Episodes:
             return await self._play(order, seed, turn, instance)
 
     async def _play(self, order: Order, seed: int, turn: Turn, instance: Instance | None) -> Episode:
-        work, prompt_ids = order.generate, order.prompt_ids
+        work, prompt_ids = order.generate, order.prompt.ids
         sampling = self._sampling.get(work.evaluation, self._sampling[None])
-        source = self._sources[work.evaluation, order.source]
-        if instance and (opening := (await instance.move("start", row=order.row, seed=seed)).messages) is not None:
+        source = self._sources[work.evaluation, order.prompt.source]
+        if (
+            instance
+            and (opening := (await instance.move("start", row=order.prompt.row, seed=seed)).messages) is not None
+        ):
             prompt_ids = await asyncio.to_thread(self._dialogue.opening, opening, source)
         room = min((self._limits and self._limits.max_tokens) or self.context, self.context - len(prompt_ids))
         if instance and (room < 1 or not len(prompt_ids)):
             raise EnvironmentFailed(f"the environment's opening has {len(prompt_ids)} of {self.context} tokens")
         ids, tally = prompt_ids, Tally()
-        parts: list[Response] = []
+        turns: list[Response] = []
+        said: list[Ids] = []  # by the environment, between the turns
         while True:
             if instance and room < sampling.max_new_tokens:
                 sampling = sampling.model_copy(update={"max_new_tokens": room})
-            turn_seed = seeds.sample_seed(seeds.derive("turn", seed), len(parts)) if parts else seed
-            parts.append(
-                last := await turn(Request(ids, sampling, turn_seed, work.lineage, work.least_version, order.row))
-            )
+            turn_seed = seeds.sample_seed(seeds.derive("turn", seed), 2 * len(turns)) if turns else seed
+            request = Request(ids, sampling, turn_seed, work.lineage, work.least_version, order.prompt.row)
+            turns.append(last := await turn(request))
             if not instance or not self._limits:
                 break
             reaction = await instance.move("step", last.text)
             if reaction.scores:
                 tally.add("environment", 1.0, reaction.scores)
                 break
-            said = await asyncio.to_thread(self._said, reaction.messages or "", source, last)
-            ids, room = np.concatenate([ids, last.ids, said.ids]), room - len(last.ids) - len(said.ids)
-            if room < 1 or len(parts) // 2 + 1 == self._limits.max_turns:
+            messages = reaction.messages or ""
+            encode = functools.partial(self._dialogue.continuation, messages, source, int(last.ids[-1]))
+            new = await self._dialogue.run(encode, len(str(messages)))
+            ids, room = np.concatenate([ids, last.ids, new]), room - len(last.ids) - len(new)
+            if room < 1 or len(turns) == self._limits.max_turns:
                 last.finish_reason = "length"
                 tally.add("environment", 1.0, {"reward": 0.0})
                 break
-            parts.append(said)
-        return Episode(prompt_ids, joined(parts), last.text, tally)
+            said.append(new)
+        if not said:
+            return Episode(prompt_ids, last, last.text, tally)
+        whole = await self._dialogue.run(functools.partial(self._joined, turns, said), sum(map(len, said)))
+        return Episode(prompt_ids, whole, last.text, tally)
 
-    def _said(self, messages: str | list[Message], source: PromptsConfig, last: Response) -> Response:
-        ids = self._dialogue.continuation(messages, source, int(last.ids[-1]))
-        nothing = np.zeros(len(ids), np.float32)
-        return Response(ids, nothing, nothing, np.full(len(ids), -1, np.int32), last.oldest, self._dialogue.decode(ids))
+    def _joined(self, turns: list[Response], said: list[Ids]) -> Response:
+        parts = [turns[0]]
+        for ids, turn in zip(said, turns[1:], strict=True):
+            nothing, no_version = np.zeros(len(ids), np.float32), np.full(len(ids), -1, np.int32)
+            parts += Response(ids, nothing, nothing, no_version, turn.oldest, self._dialogue.decode(ids)), turn
+        return joined(parts)

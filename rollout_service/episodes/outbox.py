@@ -25,6 +25,9 @@ class Outbox:
         self._events.append(event)
         self._has_news.set()
 
+    def wake(self) -> None:
+        self._has_news.set()
+
     def hurry(self) -> None:
         self._has_news.set()
         self._urgent.set()

@@ -7,6 +7,7 @@ sync, which tells damage to the last real record from a write that never finishe
 import contextlib
 import os
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,15 +15,17 @@ from typing import BinaryIO
 
 from rollout_service.errors import StorageError, storage_errors
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"rollout-service journal "
+FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT)
 _SIZE_AND_SUM, _HEADER_SUM = struct.Struct("<QI"), struct.Struct("<I")
 _HEADER_SIZE = _SIZE_AND_SUM.size + _HEADER_SUM.size
 
 
-def _framed(payload: bytes) -> bytes:
+def framed(payload: bytes) -> tuple[bytes, bytes]:
+    """A record's header and its content, apart, so that a large one is not copied."""
     head = _SIZE_AND_SUM.pack(len(payload), zlib.crc32(payload))
-    return head + _HEADER_SUM.pack(zlib.crc32(head)) + payload
+    return head + _HEADER_SUM.pack(zlib.crc32(head)), payload
 
 
 def _payload_size(header: bytes) -> int | None:
@@ -46,7 +49,7 @@ class Log:
                 header = file.read(_HEADER_SIZE)
                 size = _payload_size(header)
                 payload = b"" if size is None else file.read(size)
-                if _framed(payload)[:_HEADER_SIZE] == header:
+                if framed(payload)[0] == header:
                     if payload:
                         yield payload
                 elif start == first or self._has_more(file, start, size):
@@ -63,33 +66,22 @@ class Log:
     def append(self, payload: bytes) -> None:
         assert self._file
         with storage_errors(self.path):
-            self.size += self._file.write(_framed(payload))
+            size = sum(map(self._file.write, framed(payload)))
             self._file.flush()
             os.fsync(self._file.fileno())
-            self.size += self._file.write(_framed(b""))
+            size += sum(map(self._file.write, framed(b"")))
             self._file.flush()
+        self.size += size  # only now, since a rewrite copies the file up to here
 
-    def replace(self, payload: bytes) -> None:
-        """Swap the whole file for this record, atomically."""
-        draft = self.path.with_suffix(".new")
-        with storage_errors(self.path):
-            try:
-                with draft.open("wb") as file:
-                    file.write(b"%s%d\n" % (_MAGIC, FORMAT))
-                    file.writelines([_framed(payload), _framed(b"")])
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
-            sync_folder(self.path.parent)
-            self.close()
-            self._file, self.size = self.path.open("ab"), self.path.stat().st_size
+    def open(self) -> None:
+        """For appending, once the file has been written anew."""
+        if self._file:  # closing the last handle on a large file frees its blocks, which takes a while
+            threading.Thread(target=close_quietly, args=(self._file,), daemon=True).start()
+        self._file, self.size = self.path.open("ab"), self.path.stat().st_size
 
     def close(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):
-                self._file.close()
+            close_quietly(self._file)
 
     def _check_format(self, line: bytes) -> None:
         version = line.removeprefix(_MAGIC).strip()
@@ -104,7 +96,13 @@ class Log:
         if size is not None:
             return bool(file.read(_HEADER_SIZE).strip(b"\0"))
         file.seek(start)
-        return _framed(b"") in file.read()
+        return framed(b"")[0] in file.read()
+
+
+def close_quietly(file: BinaryIO) -> None:
+    """On a full disk, closing fails for the write that has been reported already."""
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,7 +1,10 @@
 """The trainer's view of the store: a batch, or one rank's share of it, a page at a time."""
 
+import functools
+
 from msgspec.structs import replace
 
+from rollout_service import wire
 from rollout_service.core.control import check_lineage
 from rollout_service.core.ledger import BatchRecord
 from rollout_service.core.sharding import shards
@@ -10,54 +13,69 @@ from rollout_service.journal.store import Store
 from rollout_service.protocol import Page, PageQuery
 from rollout_service.wire import StoredGroup
 
-PAGE_BYTES = 32 * 2**20
+PAGE_BYTES = 8 * 2**20
+LARGE_ROW_BYTES = 16 * 2**10
 
 
-def page_of(store: Store, query: PageQuery) -> Page | None:
-    """None if there is nothing new yet."""
-    ledger = store.ledger
-    check_lineage(ledger, query.lineage)
-    if query.step < ledger.next_step:
-        raise StepGone(
-            f"Step {query.step} is gone: the first that has not been acknowledged is {ledger.next_step}. "
-            f"Go on from there, or call rewind({query.step}, weights) to train from an older checkpoint."
-        )
-    batch = ledger.batches.get(query.step)
-    if not batch or (not batch.stats and (query.whole or query.rejected or query.world_size > 1)):
-        return None
-    remaining = _groups(store, batch, query)[query.start :]
-    groups, size = [], 0
-    for group in remaining:
-        if size < PAGE_BYTES:
-            groups.append(group)
-            size += sum(map(len, group.samples))
-    if batch.stats and len(groups) == len(remaining):
-        loss_tokens = sum(ledger.queued[group_id][1].loss_tokens for group_id in batch.groups)
-        return Page(ledger.weights.lineage, groups, batch.stats, loss_tokens)
-    return Page(ledger.weights.lineage, groups) if groups else None
+class Pages:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._shards_of = functools.lru_cache(maxsize=8)(self._shards)  # every rank asks, for each of its pages
+
+    def page(self, query: PageQuery) -> Page | None:
+        """None if there is nothing new yet."""
+        ledger = self._store.ledger
+        check_lineage(ledger, query.lineage)
+        if query.step < ledger.next_step:
+            raise StepGone(
+                f"Step {query.step} is gone: the first that has not been acknowledged is {ledger.next_step}. "
+                f"Go on from there, or call rewind({query.step}, weights) to train from an older checkpoint."
+            )
+        batch = ledger.batches.get(query.step)
+        if not batch or (not batch.stats and (query.whole or query.rejected or query.world_size > 1)):
+            return None
+        remaining = self._groups(batch, query)[query.start :]
+        groups, size = [], 0
+        for group in remaining:
+            if size >= PAGE_BYTES:
+                break
+            groups.append(group if query.compact else wire.with_prompts_in_samples(group))
+            size += groups[-1].size
+        if batch.stats and len(groups) == len(remaining):
+            loss_tokens = sum(ledger.queued[group_id][1].loss_tokens for group_id in batch.groups)
+            return Page(ledger.weights.lineage, groups, batch.stats, loss_tokens)
+        return Page(ledger.weights.lineage, groups) if groups else None
+
+    def _groups(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
+        store = self._store
+        if query.rejected:
+            return [store.groups[group_id] for group_id in batch.dropped if group_id in store.groups]
+        if query.world_size == 1:
+            return [store.groups[group_id] for group_id in batch.groups]
+        size = len(store.groups[batch.groups[0]].samples)
+        members: dict[int, list[int]] = {}
+        for sample in self._shards_of(store.ledger.weights.lineage, query.step, query.world_size)[query.rank]:
+            position, index = divmod(sample, size)
+            members.setdefault(batch.groups[position], []).append(index)
+        return [_part_of(store.groups[group_id], indices, query.compact) for group_id, indices in members.items()]
+
+    def _shards(self, _lineage: int, step: int, world_size: int) -> list[list[int]]:
+        ledger = self._store.ledger
+        summaries = [ledger.queued[group_id][1] for group_id in ledger.batches[step].groups]
+        lengths = [summary.prompt_tokens + length for summary in summaries for length in summary.lengths]
+        if len(lengths) % world_size:
+            raise InvalidRequest(
+                f"The run's last batch is short: {world_size} ranks cannot share its {len(lengths)} samples "
+                "equally. Fetch it whole, or acknowledge it unread."
+            )
+        return shards(lengths, world_size)
 
 
-def _groups(store: Store, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
-    if query.rejected:
-        return [store.groups[group_id] for group_id in batch.dropped if group_id in store.groups]
-    groups = [store.groups[group_id] for group_id in batch.groups]
-    if query.world_size == 1:
-        return groups
-    summaries = [store.ledger.queued[group_id][1] for group_id in batch.groups]
-    lengths = [summary.prompt_tokens + length for summary in summaries for length in summary.lengths]
-    if len(lengths) % query.world_size:
-        raise InvalidRequest(
-            f"The run's last batch is short: {query.world_size} ranks cannot share its {len(lengths)} samples "
-            "equally. Fetch it whole, or acknowledge it unread."
-        )
-    members: dict[int, list[int]] = {}
-    for sample in shards(lengths, query.world_size)[query.rank]:
-        position, index = divmod(sample, len(groups[0].samples))
-        members.setdefault(position, []).append(index)
-    return [_part_of(groups[position], indices) for position, indices in members.items()]
-
-
-def _part_of(group: StoredGroup, indices: list[int]) -> StoredGroup:
+def _part_of(group: StoredGroup, indices: list[int], compact: bool) -> StoredGroup:
+    """Many ranks have a part of each group, and few read its row. So a large one is left for them to ask for."""
     return replace(
-        group, samples=[group.samples[i] for i in indices], advantages=[group.advantages[i] for i in indices]
+        group,
+        row=b"" if compact and len(group.row) > LARGE_ROW_BYTES else group.row,
+        samples=[group.samples[i] for i in indices],
+        advantages=[group.advantages[i] for i in indices],
     )

@@ -7,6 +7,19 @@ import site
 from collections.abc import Iterator
 from pathlib import Path
 
+_DEFAULTS = {
+    "RAY_worker_niceness": "0",  # engines inherit it, and would yield to every other process
+    "RAY_max_direct_call_object_size": str(2**20),  # a bundle of samples goes with its call, not through the store
+    "RAY_raylet_report_resources_period_milliseconds": "1000",  # there is no other node to tell
+    # Records and statistics that nobody reads, since this Ray has no dashboard and no autoscaler.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "600",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",  # how often it looks for new log files
+}
+
 
 def has_cluster() -> bool:
     """Whether this process runs as a Ray job, or was pointed at a cluster."""
@@ -22,8 +35,8 @@ def confine() -> None:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # otherwise Ray finds its outside address and listens there
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
-    os.environ.setdefault("RAY_worker_niceness", "0")  # engines inherit it, and would yield to every other process
-    os.environ.setdefault("RAY_task_events_report_interval_ms", "0")  # a record of every call, which nobody reads
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,9 @@ class PromptSet:
     def name(self, row: int) -> str:
         return self.table.name(row)
 
+    def stored_bytes(self, row: int) -> int:
+        return self.table.size(row) + self.ids(row).nbytes
+
     def text(self, row: int) -> str:
         return self._render(row)[0]
 

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,16 @@ class Table:
     def row(self, row: int) -> bytes:
         start, end = self.offsets[row : row + 2].tolist()
         return os.pread(self._opened.fileno(), end - start, start)
+
+    def size(self, row: int) -> int:
+        return int(self.offsets[row + 1] - self.offsets[row])
+
+    def row_named(self, name: str) -> int | None:
+        label, _, number = name.rpartition(":")
+        for source, start, end in zip(self.sources, self.starts, [*self.starts[1:], len(self)], strict=True):
+            if source.label == label and re.fullmatch("[0-9]{1,18}", number) and 0 < int(number) <= end - start:
+                return start + int(number) - 1
+        return None
 
     def source_of(self, row: int) -> PromptsConfig:
         return self.sources[bisect.bisect(self.starts, row) - 1]

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from rollout_service.records import Ids
 
-# The call's number, the length of what follows, and the monotonic time after which it must not be begun.
-HEADER = struct.Struct("<QQd")
+# The call's number, the lengths of its payload and of the prompt's row after that, and the monotonic time after
+# which it must not be begun. A row may have megabytes, so it is not copied into payloads, nor sent twice running.
+HEADER = struct.Struct("<QQqd")
+SAME_ROW = -1
 
 
 class JobError(Exception):
@@ -29,6 +31,7 @@ class Traits(Struct):
     is_async: bool = False
     needs_answer: bool = False
     whole_group: bool = False
+    wants_row: bool = True
     wants_ids: bool = False
     wants_tensors: bool = False
 
@@ -57,5 +60,5 @@ class RewardCall(Struct, array_like=True):
     attempts: list[Attempt]
 
 
-def frame(number: int, payload: bytes, begin_by: float = float("inf")) -> bytes:
-    return HEADER.pack(number, len(payload), begin_by) + payload
+def frame(number: int, payload: bytes, row_size: int = 0, begin_by: float = float("inf")) -> bytes:
+    return HEADER.pack(number, len(payload), row_size, begin_by) + payload

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe
-from rollout_service.rewards.calls import HEADER, Assignment, JobError, Outcome, Traits, frame
+from rollout_service.rewards.calls import HEADER, SAME_ROW, Assignment, JobError, Outcome, Traits, frame
 from rollout_service.rewards.environment_job import EnvironmentJob
 from rollout_service.rewards.jobs import FilterJob, RewardJob
 
@@ -19,7 +19,7 @@ from rollout_service.rewards.jobs import FilterJob, RewardJob
 class Job(Protocol):
     traits: Traits
 
-    def __call__(self, payload: bytes) -> Any: ...
+    def __call__(self, payload: bytes, row: bytes, /) -> Any: ...
 
 
 def _job_for(assignment: Assignment) -> Job:
@@ -36,10 +36,10 @@ def _failure(error: BaseException) -> Outcome:
     return Outcome(error=cause.encode(errors="replace").decode())
 
 
-def _run(job: Job, payload: bytes) -> Outcome:
+def _run(job: Job, payload: bytes, row: bytes) -> Outcome:
     began = time.monotonic()
     try:
-        result = job(payload)
+        result = job(payload, row)
         outcome = Outcome(asyncio.run(result) if inspect.iscoroutine(result) else result)
     except BaseException as error:
         outcome = _failure(error)
@@ -48,20 +48,23 @@ def _run(job: Job, payload: bytes) -> Outcome:
 
 
 async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
-    async def answer(number: int, payload: bytes) -> None:
+    async def answer(number: int, payload: bytes, row: bytes) -> None:
         try:
             async with asyncio.timeout(timeout) as deadline:
-                reply = wire.encode(Outcome(await job(payload)))
+                reply = wire.encode(Outcome(await job(payload, row)))
         except BaseException as error:
             late = Outcome(error=f"did not return within {timeout:g} s")
             reply = wire.encode(late if deadline.expired() else _failure(error))
         writer.write(frame(number, reply))
 
     reader, writer = await asyncio.open_connection(sock=link)
+    row = b""
     async with asyncio.TaskGroup() as calls:
         while True:
-            number, length, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
-            calls.create_task(answer(number, await reader.readexactly(length)))
+            number, length, row_size, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+            payload = await reader.readexactly(length)
+            row = row if row_size == SAME_ROW else await reader.readexactly(row_size)
+            calls.create_task(answer(number, payload, row))
 
 
 def main() -> None:
@@ -69,13 +72,13 @@ def main() -> None:
     os.dup2(2, 1)  # what users' code prints must not reach the link
     stream = link.makefile("rb", 2**18)
 
-    def receive() -> tuple[int, bytes, float]:
+    def receive(row: bytes) -> tuple[int, bytes, bytes, float]:
         if len(header := stream.read(HEADER.size)) < HEADER.size:
             sys.exit(0)
-        number, length, begin_by = HEADER.unpack(header)
-        return number, stream.read(length), begin_by
+        number, length, row_size, begin_by = HEADER.unpack(header)
+        return number, stream.read(length), row if row_size == SAME_ROW else stream.read(row_size), begin_by
 
-    number, payload, _ = receive()
+    number, payload, row, _ = receive(b"")
     assignment = wire.decode(payload, Assignment)
     sys.path += assignment.import_path
     try:
@@ -87,8 +90,8 @@ def main() -> None:
     if job.traits.is_async:
         asyncio.run(_serve_async(job, link, assignment.timeout))
     while True:
-        number, payload, begin_by = receive()
-        outcome = _run(job, payload) if time.monotonic() < begin_by else Outcome(begun=False)
+        number, payload, row, begin_by = receive(row)
+        outcome = _run(job, payload, row) if time.monotonic() < begin_by else Outcome(begun=False)
         link.sendall(frame(number, wire.encode(outcome)))
 
 

@@ -27,7 +27,6 @@ class Move(Struct, array_like=True):
     episode: int
     kind: Literal["start", "step", "close"]
     completion: str = ""
-    row: bytes = b""
     seed: int = 0
 
 
@@ -64,7 +63,7 @@ class EnvironmentJob:
         self.traits = Traits(is_async=True, needs_answer=answer is not None and answer.default is answer.empty)
         self._episodes: dict[int, _Episode] = {}
 
-    async def __call__(self, payload: bytes) -> Reaction:
+    async def __call__(self, payload: bytes, row: bytes) -> Reaction:
         move = wire.decode(payload, Move)
         if move.kind == "close":
             await self._close(move.episode)
@@ -75,7 +74,7 @@ class EnvironmentJob:
         episode.running = asyncio.current_task()
         try:
             async with asyncio.timeout(self._seconds - episode.seconds) as limit:
-                return await self._react(episode.instance, move)
+                return await self._react(episode.instance, move, row)
         except TimeoutError:
             if limit.expired():
                 raise JobError(f"took more than its timeout_seconds, {self._seconds:g} s, in one episode") from None
@@ -83,9 +82,9 @@ class EnvironmentJob:
         finally:
             episode.seconds, episode.running = episode.seconds + time.monotonic() - began, None
 
-    async def _react(self, instance: Any, move: Move) -> Reaction:
+    async def _react(self, instance: Any, move: Move, row: bytes) -> Reaction:
         if move.kind == "start":
-            values = msgspec.structs.asdict(wire.decode_row(move.row)) | {"seed": move.seed}
+            values = msgspec.structs.asdict(wire.decode_row(row)) | {"seed": move.seed}
             result = await instance.start(**{name: values[name] for name in self._wanted})
             return Reaction(None if result is None else _messages_in(result))
         result = await instance.step(move.completion)

@@ -42,8 +42,8 @@ class RewardJob:
         elif self._function is rewards.reasoning_gym:
             import reasoning_gym  # noqa: F401
 
-    def __call__(self, payload: bytes) -> Any:
-        call = wire.decode(payload, RewardCall)
+    def __call__(self, payload: bytes, row: bytes) -> Any:
+        call = replace(wire.decode(payload, RewardCall), row=row)
         result = self._form.call(call)
         return self._read_later(result, call) if inspect.isawaitable(result) else self._read(result, call)
 
@@ -72,7 +72,7 @@ class FilterJob:
                 raise ConfigError(f"filters.{index}: {error}") from None
             self._chain.append((entry, theirs or functools.partial(function, **entry.args)))
 
-    def __call__(self, payload: bytes) -> str | None:
+    def __call__(self, payload: bytes, _row: bytes) -> str | None:
         group = wire.open_group(wire.decode(payload, wire.StoredGroup))
         for entry, function in self._chain:
             try:

@@ -18,7 +18,7 @@ from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError
 from rollout_service.processes import lifeline
-from rollout_service.rewards.calls import HEADER, Assignment, Outcome, Traits, frame
+from rollout_service.rewards.calls import HEADER, SAME_ROW, Assignment, Outcome, Traits, frame
 from rollout_service.rewards.functions import IMPORT_PATH_VARIABLE
 
 IMPORT_SECONDS = 300
@@ -37,12 +37,13 @@ class ProcessLost(CallFailed):
 @dataclass(slots=True)
 class Call:
     payload: bytes
+    row: bytes
     answer: asyncio.Future[Any]
     since: float
 
     @classmethod
-    def of(cls, payload: bytes) -> "Call":
-        return cls(payload, asyncio.get_running_loop().create_future(), time.monotonic())
+    def of(cls, payload: bytes, row: bytes) -> "Call":
+        return cls(payload, row, asyncio.get_running_loop().create_future(), time.monotonic())
 
 
 def assignment_of(
@@ -67,12 +68,18 @@ class Process:
         self._reading: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._heard_at = 0.0
+        self._last_row = b""
         self.traits, self.ready, self.starts = Traits(), False, 0
         self.mean_seconds = math.inf  # of a call
 
     @property
     def load(self) -> int:
         return len(self._calls)
+
+    @property
+    def _look_seconds(self) -> float:
+        """An async function has no line to hand back, only a deadline."""
+        return 0.5 if self.traits.is_async else LINE_SECONDS
 
     async def start(self) -> None:
         async with self._starting:
@@ -81,8 +88,8 @@ class Process:
                     return await self._start_once()
             return await self._start_once()
 
-    def ask(self, payload: bytes) -> asyncio.Future[Any]:
-        self.send([call := Call.of(payload)])
+    def ask(self, payload: bytes, row: bytes = b"") -> asyncio.Future[Any]:
+        self.send([call := Call.of(payload, row)])
         return call.answer
 
     def send(self, calls: list[Call]) -> None:
@@ -91,9 +98,13 @@ class Process:
         for call in calls:
             begin_by = now + LINE_SECONDS if self._calls and not self.traits.is_async else math.inf
             self._calls[number := next(self._numbers)], call.since = call, now
-            frames.append(frame(number, call.payload, begin_by))
-        self._writer.write(b"".join(frames))
-        self._timer = self._timer or asyncio.get_running_loop().call_later(2 * LINE_SECONDS, self._look)
+            if call.row is self._last_row or not call.row:  # a job that is given no row reads none
+                frames.append(frame(number, call.payload, SAME_ROW, begin_by))
+            else:
+                frames += frame(number, call.payload, len(call.row), begin_by), call.row
+                self._last_row = call.row
+        self._writer.writelines(frames)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(2 * self._look_seconds, self._look)
 
     def stop(self, cause: str | None = None, blame: type[CallFailed] = ProcessLost) -> None:
         if not self._reading:
@@ -112,6 +123,7 @@ class Process:
     async def _start_once(self) -> None:
         if self._reading:
             return
+        self._last_row = b""
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "rollout_service.rewards.child"]
@@ -128,7 +140,7 @@ class Process:
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                number, length, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+                number, length, _, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
                 self._answered(number, wire.decode(await reader.readexactly(length), Outcome))
         self.stop()
 
@@ -163,6 +175,6 @@ class Process:
         if waited > limit + is_async:
             self.stop(f"did not return within {limit:g} s", ProcessLost if is_async else CallFailed)
             return
-        self._timer = asyncio.get_running_loop().call_later(LINE_SECONDS, self._look)
+        self._timer = asyncio.get_running_loop().call_later(self._look_seconds, self._look)
         if waited > 2 * LINE_SECONDS and (unbegun := self._take_back()):
             self._freed(unbegun)

@@ -10,7 +10,8 @@ from rollout_service.rewards.calls import Traits
 from rollout_service.rewards.process import Call, CallFailed, Process, ProcessLost, assignment_of, import_failure
 
 CALLS_AT_ONCE = 64  # in each process
-BUNDLE_SECONDS = 0.01  # quick calls are gathered for this long, since waking a process costs more than they do
+# Calls are gathered for at least this long, and sent this much work at a time. Waking a process costs more than most.
+BUNDLE_SECONDS = 0.01
 GROW_AFTER_SECONDS = 0.25
 
 
@@ -28,6 +29,7 @@ class Sandbox:
         self._waiting: deque[Call] = deque()
         self._starts: dict[Process, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self.gather_seconds = BUNDLE_SECONDS
 
     @property
     def traits(self) -> Traits:
@@ -39,16 +41,16 @@ class Sandbox:
         except CallFailed as error:
             raise import_failure(self.label, error) from None
 
-    async def call(self, payload: bytes) -> Any:
+    async def call(self, payload: bytes, row: bytes = b"") -> Any:
         try:
             try:
-                return await self._submit(payload)
+                return await self._submit(payload, row)
             except ProcessLost:  # once more, with no other call to share the blame
                 if not self.traits.is_async:
-                    return await self._submit(payload)
+                    return await self._submit(payload, row)
                 async with self._retrying:
                     await self._retries.start()
-                    return await self._retries.ask(payload)
+                    return await self._retries.ask(payload, row)
         except CallFailed as error:
             raise CallFailed(f"{self.label} {error}") from None
 
@@ -59,21 +61,21 @@ class Sandbox:
         for process in [*self._processes, self._retries]:
             process.stop()
 
-    def _submit(self, payload: bytes) -> asyncio.Future[Any]:
-        self._waiting.append(call := Call.of(payload))
-        self._dispatch_soon()
+    def _submit(self, payload: bytes, row: bytes) -> asyncio.Future[Any]:
+        self._waiting.append(call := Call.of(payload, row))
+        self._dispatch_in(max(self.gather_seconds, BUNDLE_SECONDS))
         return call.answer
 
     def _freed(self, unbegun: list[Call]) -> None:
         self._waiting.extendleft(reversed(unbegun))
         self._dispatch()
 
-    def _dispatch_soon(self) -> None:
+    def _dispatch_in(self, seconds: float) -> None:
         def due() -> None:
             self._timer = None
             self._dispatch()
 
-        self._timer = self._timer or asyncio.get_running_loop().call_later(BUNDLE_SECONDS, due)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(seconds, due)
 
     def _dispatch(self) -> None:
         if not self._waiting or not self._most:
@@ -83,13 +85,13 @@ class Sandbox:
                 process.send(calls)
         if not self._waiting:
             return
-        backed_up = time.monotonic() - self._waiting[0].since > GROW_AFTER_SECONDS
+        backed_up = time.monotonic() - self._waiting[0].since > GROW_AFTER_SECONDS + self.gather_seconds
         if backed_up and len(self._processes) < self._most and not self._starts:
             self._processes.append(Process(self._assignment, self._freed))
         for process in self._processes:
             if not process.ready and process not in self._starts:
                 self._starts[process] = asyncio.create_task(self._start(process))
-        self._dispatch_soon()
+        self._dispatch_in(BUNDLE_SECONDS)
 
     @staticmethod
     def _room_in(process: Process) -> int:

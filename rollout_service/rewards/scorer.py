@@ -1,7 +1,9 @@
 """All of a run's rewards, weighed into one."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, RewardConfig
@@ -43,6 +45,11 @@ class Scorer:
         if self._needs_one and not all(tally.scores for tally in tallies):
             raise CallFailed("every reward returned None for one of its samples")
 
+    def gather_for(self, seconds: float) -> None:
+        """How long a sample may wait for others to be scored with."""
+        for _, sandbox in self._rewards:
+            sandbox.gather_seconds = seconds / len(self._rewards)
+
     def close(self) -> None:
         for _, sandbox in self._rewards:
             sandbox.close()
@@ -66,7 +73,10 @@ class Scorer:
             )
             for attempt in call.attempts
         ]
+
+        def ask(some: list[Attempt]) -> Awaitable[Any]:
+            return sandbox.call(wire.encode(RewardCall(b"", call.source, some)), call.row if traits.wants_row else b"")
+
         if traits.whole_group or len(attempts) == 1:
-            return list(await sandbox.call(wire.encode(RewardCall(call.row, call.source, attempts))))
-        payloads = (wire.encode(RewardCall(call.row, call.source, [attempt])) for attempt in attempts)
-        return [results[0] for results in await asyncio.gather(*map(sandbox.call, payloads))]
+            return list(await ask(attempts))
+        return [results[0] for results in await asyncio.gather(*(ask([attempt]) for attempt in attempts))]

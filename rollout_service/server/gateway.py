@@ -12,7 +12,7 @@ from rollout_service.config.schema import Config
 from rollout_service.core.figures import ShownGroup
 from rollout_service.core.sharding import check_divisible
 from rollout_service.core.snapshot import Activity, Snapshot
-from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable
+from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
 from rollout_service.protocol import AddEngine, Call, DrainEngine, Leave, Page, PageQuery
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
@@ -24,6 +24,7 @@ REMEMBERED_CALLS = 1024
 class Backend(Protocol):
     async def snapshot(self) -> Snapshot: ...
     async def page(self, query: PageQuery) -> bytes | None: ...
+    def row(self, prompt_id: str) -> bytes | None: ...
     async def shown_groups(self) -> list[ShownGroup]: ...
     async def call(self, call: Call) -> object: ...
 
@@ -80,6 +81,11 @@ class Gateway:
             self._trainer_called()
         with self.trainer_wait.running():
             return await self._page(query)
+
+    def row(self, prompt_id: str) -> bytes:
+        if not (row := self._backend().row(prompt_id)):
+            raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
+        return row
 
     async def shown_groups(self) -> list[ShownGroup]:
         return await self.backend.shown_groups() if self.backend else []

@@ -38,6 +38,6 @@ def _status(gateway: Gateway) -> tuple[str, str | None]:
     if snapshot.problem:
         return "degraded", snapshot.problem.message
     for index, engine in enumerate(snapshot.engines):
-        if not engine.healthy and engine.state != "drained":
+        if engine.slow or (not engine.healthy and engine.state != "drained"):
             return "degraded", f"engine {index} is {engine.state}" + (f": {engine.cause}" if engine.cause else "")
     return "ok", None

@@ -81,9 +81,12 @@ def _engines(snapshot: Snapshot) -> Iterator[Metric]:
     engines = {(str(index),): engine for index, engine in enumerate(snapshot.engines) if engine.state != "drained"}
     for name, description, attribute in (
         ("up", "1 if the engine works, and has or is loading the current weights.", "healthy"),
-        ("generating_samples", "Samples that run on the engine, or wait for a slot.", "generating"),
+        ("generating_samples", "Samples that run on the engine, or wait for a place.", "generating"),
         ("scoring_samples", "Its samples that wait for a reward or an environment.", "scoring"),
-        ("capacity_samples", "Samples that the engine is sent at once.", "capacity"),
+        ("capacity_samples", "Samples that it can run at once, as its slots and its memory allow.", "capacity"),
+        ("memory_use", "The share of its KV memory that running samples hold.", "memory_use"),
+        ("sample_speed", "Tokens a second for each of its samples.", "speed"),
+        ("slow", "1 if it is far slower than the other engines.", "slow"),
     ):
         values = {labels: getattr(engine, attribute) for labels, engine in engines.items()}
         yield _gauge(f"engine_{name}", description, values, "engine")

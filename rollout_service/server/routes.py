@@ -83,6 +83,9 @@ def application(gateway: Gateway, token: str | None) -> web.Application:
         query = msgspec.convert(dict(request.query), PageQuery, strict=False)
         return web.Response(body=await gateway.page(query), content_type="application/msgpack")
 
+    async def row(request: web.Request) -> web.Response:
+        return web.Response(body=gateway.row(request.query.get("prompt_id", "")), content_type="application/json")
+
     async def call(request: web.Request) -> web.Response:
         if request.content_type != "application/json":  # which a web page cannot send to another origin unasked
             raise InvalidRequest("A call needs the header Content-Type: application/json.")
@@ -91,7 +94,7 @@ def application(gateway: Gateway, token: str | None) -> web.Application:
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     app.add_routes([web.get("/v1/status", _guarded(status, token)), web.get("/v1/batch", _guarded(batch, token))])
-    app.add_routes([web.post("/v1/call", _guarded(call, token))])
+    app.add_routes([web.get("/v1/row", _guarded(row, token)), web.post("/v1/call", _guarded(call, token))])
     app.add_routes([web.get("/page/overview", overview), web.get("/page/recent", _guarded(recent, token))])
     app.add_routes(web.get(route, _page_file(name)) for route, name in _PAGE_FILES.items())
     return app

@@ -30,7 +30,7 @@ def measure(engines, slots):
                     case commands.Send(engine, work):
                         running.extend((engine, request, work) for request in work.seeds)
                     case commands.Connect(engine):
-                        run.fleet.connected(engine, EngineInfo(slots, Weights(0)), 0)
+                        run.engine_connected(engine, EngineInfo(slots, Weights(0)), 0)
                     case commands.Load(engine, weights):
                         run.fleet.done(engine, weights, 0)
                     case ledger.Sealed():

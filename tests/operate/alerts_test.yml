@@ -17,6 +17,20 @@ tests:
         eval_time: 50m
         exp_samples: []
 
+  - name: responses that take longer than the stall alert waits, on one engine that is slow and one that is not
+    interval: 1m
+    input_series:
+      - {series: 'rollout_activity{activity="generating"}', values: 1x60}
+      - {series: 'rollout_generated_tokens_total', values: 0x60}
+      - {series: 'rollout_engine_sample_speed{engine="0"}', values: 30+0.1x60}
+      - {series: 'rollout_engine_slow{engine="0"}', values: 0x60}
+      - {series: 'rollout_engine_slow{engine="1"}', values: 0x5 1x55}
+    promql_expr_test:
+      - expr: sum by (alertname, engine) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="RolloutEngineSlow", engine="1"}', value: 1}
+
   - name: a model that loads for long
     interval: 1m
     input_series:

@@ -32,7 +32,7 @@ class Rig:
 
     async def sample(self, seed=1, prompt=PROMPT, **sampling):
         request = Request(prompt, SamplingConfig(**{"max_new_tokens": 12} | sampling), seed, 0, self.version)
-        return await self.sampler.sample(request, lambda: None)
+        return await self.sampler.sample(request)
 
     async def load(self, folder):
         self.version += 1

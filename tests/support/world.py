@@ -9,7 +9,7 @@ from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.core import commands, ledger
 from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.messages import Abort, Faulted, Generated, RowFailed, Scored, Weights
+from rollout_service.core.messages import Abort, Faulted, Generated, Recall, Recalled, RowFailed, Scored, Weights
 from rollout_service.core.run import Run
 from rollout_service.protocol import Acknowledge, SetWeights
 
@@ -23,6 +23,9 @@ class Rows:
 
     def name(self, row):
         return f"rows:{row}"
+
+    def stored_bytes(self, row):
+        return 0
 
     def length(self, row):
         return None if row in self.unusable else 5
@@ -45,6 +48,7 @@ class World:
         self.config, self.random = config, random.Random(seed)
         self.rows = Rows(rows) if isinstance(rows, int) else rows
         self.reward, self.capacity, self.options = reward, capacity, options
+        self.memory = options.get("memory") or None
         self.seconds = seconds or (lambda row, index: self.random.uniform(0.1, 1))
         self.now, self.order, self.calls = 0.0, itertools.count(), itertools.count()
         self.journal = ledger.Ledger.starting_at(config.start_step)
@@ -130,12 +134,15 @@ class World:
         match command:
             case commands.Send(_, Abort(request)):
                 self.running.pop(request, None)
+            case commands.Send(_, Recall(request)):
+                if self.running.pop(request, None) is not None:
+                    self.later(0.1, lambda: self.run.report(engine, [Recalled(request, b"")], self.now), engine)
             case commands.Send(_, work):
                 for request, seed in work.seeds.items():
                     self.generate(engine, work, request, seed)
             case commands.Connect():
-                info = EngineInfo(self.capacity, self.holds[engine])
-                self.later(self.random.uniform(0, 1), lambda: self.run.fleet.connected(engine, info, self.now), engine)
+                info = EngineInfo(self.capacity, self.holds[engine], memory=self.memory)
+                self.later(self.random.uniform(0, 1), lambda: self.run.engine_connected(engine, info, self.now), engine)
             case commands.Load(_, weights):
                 self.later(self.random.uniform(0, 0.5), lambda: self.load(engine, weights), engine)
             case commands.Transfer(engines, weights):

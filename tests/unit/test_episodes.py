@@ -11,7 +11,7 @@ from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
 from rollout_service.episodes.dialogue import Dialogue
 from rollout_service.episodes.environments import EnvironmentFailed
-from rollout_service.episodes.episode import Episodes, Order
+from rollout_service.episodes.episode import Episodes, Order, Prompt
 from tests.support.environments import three_turns
 from tests.support.words import WORDS
 from tests.support.world import config_of
@@ -37,7 +37,7 @@ async def player_of(tiny_model):
 
             row = json.dumps({"prompt": prompt, "answer": answer, "metadata": {}}).encode()
             work = Generate(group_id=0, row=0, evaluation=None, seeds={0: 1}, lineage=0, least_version=0)
-            return await episodes.play(Order(work, np.array([1], np.int32), row, "p"), 1, turn), requests
+            return await episodes.play(Order(work, Prompt(np.array([1], np.int32), row, "p")), 1, turn), requests
 
         play.settle = episodes.environments.settle
         return play

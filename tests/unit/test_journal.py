@@ -68,8 +68,8 @@ def test_any_other_damage_is_an_error_and_is_left_as_it_is(written):
 
 def test_a_newer_format_is_refused(written):
     path, content, _ = written
-    path.write_bytes(content.replace(b"journal 1\n", b"journal 2\n"))
-    with pytest.raises(StorageError, match="format 2, from a newer release"):
+    path.write_bytes(content.replace(b"journal 2\n", b"journal 3\n"))
+    with pytest.raises(StorageError, match="format 3, from a newer release"):
         reopened(path.parent)
 
 

@@ -78,6 +78,7 @@ class Server:
         }
         app = web.Application(client_max_size=2**26)
         app.add_routes([web.post("/generate", self.generate), web.get("/{_:model_info|server_info}", self._info)])
+        app.add_routes([web.get("/v1/loads", self.loads)])
         app.add_routes(web.post(f"/{route}", self._control(action)) for route, action in controls.items())
         return app
 
@@ -117,6 +118,15 @@ class Server:
             return web.json_response(self._reply(sequence, await sequence.finish, body.get("return_sampling_mask")))
         finally:
             del self.sequences[rid]
+
+    async def loads(self, _: web.Request) -> web.Response:
+        running = [each for each in self._running if not each.finish.done()]
+        load = {
+            "num_running_reqs": len(running),
+            "num_waiting_reqs": len(self.sequences) - len(running),
+            "num_used_tokens": sum(len(each.prompt) + len(each.tokens) for each in running),
+        }
+        return web.json_response({"loads": [load]})
 
     def _waiting(self) -> list[Sequence]:
         running = set(self._running)

@@ -36,7 +36,8 @@ def form_of(function: Function, entry: FunctionConfig) -> Form:
 
     needs_answer = "answer" in wanted and "answer" in declared and declared["answer"].default is inspect.Parameter.empty
     wants_tensors = "tensors" in wanted or "image" in wanted
-    traits = Traits(needs_answer=needs_answer, wants_ids="response_ids" in wanted, wants_tensors=wants_tensors)
+    wants_ids = "response_ids" in wanted
+    traits = Traits(needs_answer=needs_answer, wants_row=reads_row, wants_ids=wants_ids, wants_tensors=wants_tensors)
     return Form(call, scores_in, traits)
 
 

@@ -50,10 +50,11 @@ function showOverview(overview) {
 }
 
 function engineRow(engine, index) {
-  const tone = { serving: "good", down: "bad", dead: "bad", needs_weights: "bad" }[engine.state];
-  const load = engine.capacity ? `${engine.generating} for ${engine.capacity} slots` : "";
+  const tone = { serving: "good", down: "bad", dead: "bad", needs_weights: "bad", slow: "bad" }[engine.state];
+  const load = engine.capacity ? `${engine.generating} for ${engine.capacity} places` : "";
   const state = element("span", inWords(engine.state), tone);
-  return tableRow([index, state, engine.version ?? "", load, engine.scoring, element("pre", engine.cause ?? "")]);
+  const gauges = [engine.memory_use === null ? "" : percent(engine.memory_use), engine.speed ? compact(engine.speed) : ""];
+  return tableRow([index, state, engine.version ?? "", load, engine.scoring, ...gauges, element("pre", engine.cause ?? "")]);
 }
 
 function showCharts(points) {
@@ -65,7 +66,7 @@ function showCharts(points) {
     return at && tokens >= 0 ? tokens / (point.time - earlier.time) : null;
   });
   const rewards = { "before filtering": column("reward_before_filter"), after: column("reward_after_filter") };
-  const load = { generating: column("generating"), "being scored": column("scoring"), slots: column("capacity") };
+  const load = { generating: column("generating"), "being scored": column("scoring"), places: column("capacity") };
   drawChart(byId("acceptance"), times, { "of the last 512 groups": column("acceptance_rate") }, percent, 1);
   drawChart(byId("reward"), times, rewards, short);
   drawChart(byId("tokens"), times, { generated: speeds }, compact);

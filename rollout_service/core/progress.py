@@ -1,0 +1,133 @@
+"""Judges one engine by its progress: how fast it is, and which of its requests are in doubt.
+
+Replies are not streamed, so a request shows nothing until it ends. But while the engine makes tokens and counts
+as many requests as it was sent, each of them is running or waiting its turn, and none is touched. A request that is
+in doubt is aborted. One that was healthy comes back with its tokens and goes on, and only silence is a fault.
+"""
+
+import math
+from dataclasses import dataclass
+
+from rollout_service.core.messages import Reading
+
+FADE = 0.95  # of the speed, with each reply or reading
+SPEED_MARGIN = 10  # a request may run this much slower than the engine does now
+
+
+@dataclass(slots=True)
+class _Request:
+    sent: float
+    max_new_tokens: int
+    timeout: float
+    aborted: float = math.inf
+
+
+class Progress:
+    """Its time must stand still while the engine is paused."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._requests: dict[str, _Request] = {}
+        self.made_tokens_at = -math.inf
+        self._tokens = self._seconds = 0.0
+        self._reading: Reading | None = None
+        self._read_at = self._changed_at = self._had_a_line_at = -math.inf
+        self._undisturbed = False  # whether no request has come or gone since the readings last changed
+        self._doubt = 0.0  # seconds for which the engine has counted too few requests
+        self._doubt_began = 0.0, 0.0  # between these times
+        self._searches = 0
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    @property
+    def speed(self) -> float:
+        """Tokens a second for each request, or 0 while that is unknown."""
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+    def sent(self, rid: str, max_new_tokens: int, empty_replies: int, now: float) -> None:
+        """Each empty reply doubles the timeout, so that a very slow prefill gets through in the end."""
+        if not self._requests:  # what was seen before it fell idle says little
+            self._tokens *= 0.01
+            self._seconds *= 0.01
+            self._doubt, self._searches = 0.0, 0
+        self._requests[rid] = _Request(now, max_new_tokens, self._timeout * 2**empty_replies)
+        self._undisturbed = False
+
+    def ended(self, rid: str, tokens: int, now: float) -> None:
+        request = self._requests.pop(rid)
+        self._undisturbed = False
+        if tokens:
+            self.made_tokens_at = now
+            self._learn_speed(tokens, now - request.sent)
+
+    def aborted(self, rid: str, now: float) -> None:
+        request = self._requests[rid]
+        request.aborted = min(request.aborted, now)
+
+    def read(self, reading: Reading, now: float) -> None:
+        last = self._reading
+        self._count(reading, now)
+        self._reading, self._read_at = reading, now
+        if reading.waiting:
+            self._had_a_line_at = now
+        if reading == last:  # SGLang renews it only every few steps
+            return
+        if last and reading.running:
+            grown = reading.used_tokens - last.used_tokens
+            if grown > 0 or reading.decode_steps > last.decode_steps:
+                self.made_tokens_at = now
+            if grown > 0 and self._undisturbed and reading.running == last.running:
+                self._learn_speed(grown, reading.running * (now - self._changed_at))
+        self._changed_at, self._undisturbed = now, True
+
+    def in_doubt(self, now: float) -> list[str]:
+        """The requests to abort."""
+        suspects = self._uncounted()
+        return [
+            rid
+            for rid, request in self._requests.items()
+            if request.aborted == math.inf and (rid in suspects or now > self._deadline(request, now))
+        ]
+
+    def lost(self, now: float) -> list[str]:
+        """The requests that have not answered their abort."""
+        return [rid for rid, request in self._requests.items() if now > request.aborted + self._timeout]
+
+    def _deadline(self, request: _Request, now: float) -> float:
+        if now - self._read_at > self._timeout:  # it gives no readings, so only an abort shows its tokens
+            return request.sent + request.timeout
+        silent = max(request.sent, self.made_tokens_at) + request.timeout
+        # Others' requests on the same server could hide a missing one from the count for ever.
+        longest = SPEED_MARGIN * request.max_new_tokens / self.speed if self.speed else math.inf
+        return min(silent, max(request.sent, self._had_a_line_at) + request.timeout + longest)
+
+    def _count(self, reading: Reading, now: float) -> None:
+        """Requests on their way are missing from some readings. One that was swallowed is missing from nearly all."""
+        seconds = min(now - self._read_at, self._timeout / 4)
+        if reading.running + reading.waiting < sum(each.aborted == math.inf for each in self._requests.values()):
+            if not self._doubt:
+                self._doubt_began = now - 2 * seconds, now
+            self._doubt += seconds
+        else:
+            self._doubt = max(self._doubt - 3 * seconds, 0)
+            if not self._doubt:
+                self._searches = 0
+
+    def _uncounted(self) -> set[str]:
+        """The count does not say which is missing. First come those sent as it fell short, and then all older ones.
+
+        Later searches grow rarer, in case this engine always counts too few.
+        """
+        if self._doubt < self._timeout / 2 * 2 ** max(self._searches - 1, 0):
+            return set()
+        first, last = self._doubt_began
+        if self._searches:
+            first = -math.inf
+        self._doubt = 0.0
+        self._searches += 1
+        return {rid for rid, request in self._requests.items() if first <= request.sent <= last}
+
+    def _learn_speed(self, tokens: float, seconds: float) -> None:
+        self._tokens = self._tokens * FADE + tokens
+        self._seconds = self._seconds * FADE + seconds

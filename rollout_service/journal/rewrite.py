@@ -1,0 +1,84 @@
+"""Writes a journal anew, without what is no longer needed, while records are still added to the old file."""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from rollout_service.errors import storage_errors
+from rollout_service.journal.log import FIRST_LINE, Log, close_quietly, framed, sync_folder
+
+# Synced in pieces, because a sync of the live file can wait for whatever else has yet to reach the disk.
+PIECE_BYTES = 8 * 2**20
+
+
+class Rewrite:
+    """`records` must say what the log does now. What it gains from here on is copied after them."""
+
+    def __init__(self, log: Log, records: Iterable[bytes]) -> None:
+        self._log, self._path = log, log.path.with_suffix(".new")
+        self._copied = log.size
+        self._unsynced = self.live_bytes = 0
+        self._error: BaseException | None = None
+        self._abandoned = False
+        with storage_errors(log.path):
+            self._file: BinaryIO = self._path.open("wb")
+        self._thread = threading.Thread(target=self._write, args=(records,), daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        return not self._thread.is_alive()
+
+    def finish(self) -> None:
+        """Swaps the files, atomically. Nothing may be appended meanwhile."""
+        try:
+            self._thread.join()
+            with storage_errors(self._log.path):
+                if self._error:
+                    raise self._error
+                self._catch_up()
+                self._sync()
+                self._path.replace(self._log.path)
+                sync_folder(self._path.parent)
+                self._log.open()
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._thread.join()
+        self._path.unlink(missing_ok=True)
+        close_quietly(self._file)
+
+    def _write(self, records: Iterable[bytes]) -> None:
+        try:
+            self._add(FIRST_LINE)
+            for record in records:
+                if self._abandoned:
+                    return
+                self._add(*framed(record))
+            self._add(*framed(b""))
+            self.live_bytes = self._file.tell()
+            self._catch_up()
+            self._sync()
+        except BaseException as error:
+            self._error = error
+
+    def _catch_up(self) -> None:
+        if self._copied < (end := self._log.size):
+            with self._log.path.open("rb") as old:
+                while self._copied < end and not self._abandoned:
+                    old.seek(self._copied)
+                    self._add(old.read(size := min(end - self._copied, PIECE_BYTES)))
+                    self._copied += size
+
+    def _add(self, *parts: bytes) -> None:
+        self._unsynced += sum(map(self._file.write, parts))
+        if self._unsynced >= PIECE_BYTES:
+            self._sync()
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._unsynced = 0

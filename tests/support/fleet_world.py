@@ -1,0 +1,216 @@
+"""The whole scheduling policy against simulated engines, in virtual time: the core, and each worker's part of it."""
+
+import math
+from dataclasses import dataclass
+
+from rollout_service.core import commands
+from rollout_service.core.messages import (
+    Abort,
+    Gauges,
+    Generate,
+    Generated,
+    Recall,
+    Recalled,
+    Resumed,
+    Scored,
+)
+from rollout_service.core.progress import Progress
+from rollout_service.core.scheduler import Scheduler
+from tests.support.simulated_engine import Call, SimulatedEngine
+from tests.support.workloads import PROMPT_TOKENS, Script
+from tests.support.world import World, config_of
+
+TICK = 0.005
+WARM_UP_BATCHES = 3
+
+
+@dataclass(eq=False)
+class Sample:
+    request: int
+    order: Generate
+    script: Script
+    home: "Worker"
+    host: "Worker"
+    made: int = 0  # of the present turn
+    turn: int = 0
+    call: Call | None = None
+    running_on: "Worker | None" = None
+
+    @property
+    def due(self):
+        return self.order.group_id, self.request
+
+
+class Worker:
+    def __init__(self, world, index):
+        self.world, self.index, workload = world, index, world.workload
+        self.engine = SimulatedEngine(workload.hardware)
+        self.scheduler = Scheduler(world.capacity, world.memory, workload.max_new_tokens)
+        self.progress = Progress(min(workload.stall_seconds / 4, 120))
+        self.clock = self.read_at = self.reported_at = 0.0
+        self.own, self.asking, self.events, self.doubted = {}, {}, [], []
+
+    def tick(self):
+        self.engine.advance(self.world.now)
+        self.clock += 0 if self.engine.paused else TICK
+        if self.progress and self.clock - self.read_at >= self.scheduler.seconds_between_readings():
+            self.read_at, reading = self.clock, self.engine.reading()
+            self.progress.read(reading, self.clock)
+            self.scheduler.read(reading, self.progress.speed, self.clock)
+            self.doubted += self.progress.in_doubt(self.clock)
+        for due in self.scheduler.start(self.clock):
+            self.generate(self.asking.pop(due))
+        if self.world.now - self.reported_at >= self.world.run.report_seconds(self.index):
+            progressed = self.progress.made_tokens_at > self.clock - 1
+            gauges = Gauges(self.scheduler.places(self.clock), self.progress.speed, None, progressed)
+            events, self.events, self.reported_at = [*self.events, gauges], [], self.world.now
+            self.world.run.report(self.index, events, self.world.now)
+
+    def begin(self, order):
+        for request, seed in order.seeds.items():
+            script = self.world.workload.script(order.row, seed)
+            self.world.scripts.setdefault(order.group_id, {})[seed] = script
+            self.own[request] = Sample(request, order, script, self, self, int(order.begun.get(request, 0)))
+            self.ask(self.own[request])
+
+    def context_of(self, sample):
+        earlier = sum(sample.script.turns[: sample.turn]) + sample.turn * self.world.workload.tool_tokens
+        return PROMPT_TOKENS + earlier + sample.made
+
+    def ask(self, sample):
+        self.asking[sample.due], sample.running_on = sample, self
+        self.scheduler.ask(sample.due, self.context_of(sample), self.clock)
+
+    def generate(self, sample):
+        def done(call):
+            self.progress.ended(sample.request, call.made, self.clock)
+            self.scheduler.turn_ended(sample.due, call.made, self.clock)
+            sample.made, sample.call = sample.made + call.made, None
+            if call.made == call.length and sample.request in sample.home.own:
+                sample.home.turn_ended(sample)
+
+        length, limit = sample.script.turns[sample.turn] - sample.made, self.world.workload.max_new_tokens - sample.made
+        key = sample.order.row, sample.order.seeds[sample.request]
+        sample.call = Call(sample.order.row, key, self.context_of(sample), length, limit, done)
+        self.progress.sent(sample.request, limit, 0, self.clock)
+        self.engine.submit(sample.call)
+
+    def turn_ended(self, sample):
+        script = sample.script
+        self.events.append(Generated(sample.request))
+        sample.turn, sample.made = sample.turn + 1, 0
+        if sample.running_on is not self:
+            sample.running_on.scheduler.leave(sample.due, finished=False)
+        if sample.turn < len(script.turns):
+            self.world.later(script.tool_seconds[sample.turn - 1], lambda: self.resume(sample))
+            return
+        self.scheduler.leave(sample.due, finished=True)
+        del self.own[sample.request]
+        tokens = self.context_of(sample) - PROMPT_TOKENS
+        version = sample.order.least_version
+        self.events.append(Scored(sample.request, float(script.right), {}, "stop", tokens, tokens, version, ""))
+
+    def resume(self, sample):
+        if sample.request in self.own:
+            self.events.append(Resumed(sample.request))
+            sample.host.ask(sample)
+
+    def interrupt(self, sample):
+        """Returns whether it was in the middle of a turn."""
+        worker, in_turn = sample.running_on, bool(sample.call) or sample.due in sample.running_on.asking
+        if sample.call:
+            worker.engine.abort(sample.call)
+        worker.asking.pop(sample.due, None)
+        worker.scheduler.leave(sample.due, finished=False)
+        return in_turn
+
+
+class FleetWorld(World):
+    """`memory=False` hides the engines' memory from the service."""
+
+    def __init__(self, workload, memory=True, **settings):
+        self.workload, self.scripts = workload, {}
+        slots = min(workload.hardware.slots, 512)
+        settings |= {"environment": {"function": "tool.py:Tool"}} if workload.turn_tokens else {}
+        config = config_of(
+            workload.groups,
+            workload.group_size,
+            workload.max_staleness,
+            engine={"replicas": workload.engines},
+            sampling={"max_new_tokens": workload.max_new_tokens},
+            budget={"stall_seconds": workload.stall_seconds},
+            **settings,
+        )
+        super().__init__(config, 10**6, capacity=slots + slots // 16, memory=memory and workload.hardware.memory)
+        self.workers = [Worker(self, index) for index in range(workload.engines)]
+        self.later(0, self.pump)
+
+    def pump(self):
+        for worker in self.workers:
+            worker.tick()
+        self.later(TICK, self.pump)
+
+    def carry_out(self, command):
+        match command:
+            case commands.Send(engine, Generate() as order):
+                self.workers[engine].begin(order)
+            case commands.Send(engine, Abort(request) | Recall(request) as message):
+                worker = self.workers[engine]
+                if sample := worker.own.pop(request, None):
+                    worker.interrupt(sample)
+                    worker.events += [Recalled(request, b"%d" % sample.made)] if isinstance(message, Recall) else []
+            case commands.Relay(engine, hosts):
+                home = self.workers[engine]
+                for sample in filter(None, map(home.own.get, hosts)):
+                    host = home if hosts[sample.request] is None else self.workers[hosts[sample.request]]
+                    if host is not sample.host:
+                        sample.host = host
+                        if home.interrupt(sample):
+                            host.ask(sample)
+            case commands.Load(engine, weights):
+                self.workers[engine].engine.pause()
+                self.later(self.workload.load_seconds, lambda: self.load(engine, weights))
+            case _:
+                super().carry_out(command)
+
+    def load(self, engine, weights):
+        self.workers[engine].engine.paused = False
+        super().load(engine, weights)
+
+    def total(self, counter):
+        return sum(getattr(worker.engine, counter) for worker in self.workers)
+
+    def train(self, batches):
+        """Returns the figures of `make bench-fleet`."""
+        delivered, marks = [], []
+        for step in range(batches):
+            self.batch(step)
+            delivered += self.journal.batches[step].groups if step >= WARM_UP_BATCHES else []
+            marks.append((self.now, self.total("decoded"), self.total("prefilled")))
+            self.wait(self.workload.train_seconds)
+            self.update(step + 1)
+        seconds, decoded, prefilled = (
+            last - first for first, last in zip(marks[WARM_UP_BATCHES - 1], marks[-1], strict=True)
+        )
+        groups = [list(self.scripts[group].values()) for group in sorted(self.scripts)]
+        kept = [list(self.scripts[group].values()) for group in delivered]
+        return figures(self.workload, groups, kept, seconds) | {"prefilled_per_decoded": round(prefilled / decoded, 2)}
+
+
+def figures(workload, begun, delivered, seconds):
+    """Groups are lists of scripts. The yardstick is the groups with mixed rewards, in the order they were `begun`."""
+
+    def cost(groups):
+        return math.fsum(workload.least_seconds(script) for group in groups for script in group)
+
+    def tokens(groups):
+        return sum(sum(script.turns) for group in groups for script in group)
+
+    mixed = [at for at, group in enumerate(begun) if len({script.right for script in group}) > 1]
+    mixed = mixed[WARM_UP_BATCHES * workload.groups :][: len(delivered)]
+    yardstick = [begun[at] for at in mixed]
+    limit = seconds * workload.engines * cost(yardstick) / cost(begun[mixed[0] : mixed[-1] + 1])
+    return {
+        "share_of_limit": round(cost(delivered) / limit, 3),
+        "length_ratio": round(tokens(delivered) / tokens(yardstick), 3),
+    }
