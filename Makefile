@@ -8,7 +8,7 @@ WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
 KILLS ?= 200
 
 .PHONY: install install-extras sglang-cpu demo demo-sglang train submit lint
-.PHONY: test test-slow test-operate test-adapters test-sglang chaos bench bench-memory bench-sglang
+.PHONY: test test-slow test-operate test-adapters test-sglang chaos bench bench-fleet bench-memory bench-sglang
 
 install: .venv/installed
 
@@ -66,9 +66,14 @@ bench: install
 	$(BIN)/python -m tests.bench.overhead
 	$(BIN)/python -m tests.bench.core
 
+bench-fleet: install
+	$(BIN)/python -m tests.bench.fleet $(ARGS)
+
 bench-memory: install
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.large_samples
+	$(BIN)/python -m tests.bench.large_rows
 
 bench-sglang: install sglang-cpu
 	$(WITH_SGLANG) $(BIN)/python -m tests.bench.bare_client
+	$(WITH_SGLANG) $(BIN)/python -m tests.bench.full_memory $(ARGS)

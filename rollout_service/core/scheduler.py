@@ -73,7 +73,7 @@ class Scheduler:
         # From the engine's last reading.
         self._speed = self._correction = 0.0
         self._unshared = 1.0
-        self._engine_takes = math.inf
+        self._engine_takes = float(slots)
         self.held_back = 0
 
     def ask(self, due: Due, context: int, now: float) -> None:
@@ -126,9 +126,13 @@ class Scheduler:
 
     def read(self, load: Reading, speed: float, now: float) -> None:
         """Corrects the estimate by the engine's own count, which knows of shared prefixes and retractions."""
-        self._speed, self._correction, self._engine_takes = speed, 0.0, math.inf
-        if load.waiting > ENGINE_LINE:
-            self._engine_takes = load.running + ENGINE_LINE
+        self._speed, self._correction = speed, 0.0
+        # SGLang keeps a reserve that it does not report. Its line shows when that is reached.
+        line = max(load.running // 16, ENGINE_LINE)
+        if load.waiting > line:
+            self._engine_takes = min(load.running + line, self._slots)
+        else:
+            self._engine_takes = min(self._engine_takes * 1.25 + 1, self._slots)
         if self._running and 2 * load.running > len(self._running):  # it counts none while it is paused
             estimate = self._running_tokens(now)
             counted = load.used_tokens * (1 + load.waiting / load.running)
@@ -141,7 +145,7 @@ class Scheduler:
             return self._slots
         fresh = self._growth.prompt * self._unshared + self._per_sample(now) / 3
         free = 0 if len(self._samples) > self._live else (self._memory - self._peak(now, 0)) // fresh
-        return max(int(min(len(self._running) + max(free, 0), self._slots, self._engine_takes)), 1)
+        return max(int(min(len(self._running) + max(free, 0), self._engine_takes)), 1)
 
     def seconds_between_readings(self) -> float:
         """The time in which the running samples take another 2% of the memory, within bounds."""

@@ -27,6 +27,7 @@ class FakeModel:
 
     def __init__(self, path, slots=64, step_seconds=0.002):
         self.settings = {"device": "cpu", "max_running_requests": slots, "max_req_input_len": CONTEXT}
+        self.settings["max_total_num_tokens"] = 2**20
         self.step_seconds, self.stops = step_seconds, True
         self.load(path)
 
@@ -58,11 +59,13 @@ class FakeModel:
 
 
 class FakeEngine(Server):
-    """`fault` is None, "hang", "error", "empty", "nan" or "swallow" (one request is never answered)."""
+    """`fault` is None, "hang", "error", "empty", "nan", "freeze" (it answers, but takes no step) or "swallow" (one
+    request is never answered)."""
 
     def __init__(self, path, admin_key=None, **options):
         super().__init__(FakeModel(path, **options), admin_key)
         self.fault, self.requests, self.most_at_once = None, [], 0
+        self.has_loads = True
 
     async def generate(self, request):
         body = await request.json()
@@ -82,6 +85,15 @@ class FakeEngine(Server):
         if self.fault == "nan":
             return web.Response(text=response.text.replace(f"{-(self.model.marker + 0.5)}", "null"))
         return response
+
+    async def loads(self, request):
+        if not self.has_loads:
+            raise web.HTTPNotFound
+        return await super().loads(request)
+
+    def _extend(self, sequence, token):
+        if self.fault != "freeze":
+            super()._extend(sequence, token)
 
     def __enter__(self):
         async def start():

@@ -1,6 +1,5 @@
 """The whole scheduling policy against simulated engines, in virtual time: the core, and each worker's part of it."""
 
-import math
 from dataclasses import dataclass
 
 from rollout_service.core import commands
@@ -17,11 +16,10 @@ from rollout_service.core.messages import (
 from rollout_service.core.progress import Progress
 from rollout_service.core.scheduler import Scheduler
 from tests.support.simulated_engine import Call, SimulatedEngine
-from tests.support.workloads import PROMPT_TOKENS, Script
+from tests.support.workloads import PROMPT_TOKENS, WARM_UP_BATCHES, Script
 from tests.support.world import World, config_of
 
 TICK = 0.005
-WARM_UP_BATCHES = 3
 
 
 @dataclass(eq=False)
@@ -194,23 +192,4 @@ class FleetWorld(World):
         )
         groups = [list(self.scripts[group].values()) for group in sorted(self.scripts)]
         kept = [list(self.scripts[group].values()) for group in delivered]
-        return figures(self.workload, groups, kept, seconds) | {"prefilled_per_decoded": round(prefilled / decoded, 2)}
-
-
-def figures(workload, begun, delivered, seconds):
-    """Groups are lists of scripts. The yardstick is the groups with mixed rewards, in the order they were `begun`."""
-
-    def cost(groups):
-        return math.fsum(workload.least_seconds(script) for group in groups for script in group)
-
-    def tokens(groups):
-        return sum(sum(script.turns) for group in groups for script in group)
-
-    mixed = [at for at, group in enumerate(begun) if len({script.right for script in group}) > 1]
-    mixed = mixed[WARM_UP_BATCHES * workload.groups :][: len(delivered)]
-    yardstick = [begun[at] for at in mixed]
-    limit = seconds * workload.engines * cost(yardstick) / cost(begun[mixed[0] : mixed[-1] + 1])
-    return {
-        "share_of_limit": round(cost(delivered) / limit, 3),
-        "length_ratio": round(tokens(delivered) / tokens(yardstick), 3),
-    }
+        return self.workload.figures(groups, kept, seconds) | {"prefilled_per_decoded": round(prefilled / decoded, 2)}

@@ -12,7 +12,7 @@ TEMPLATE = (
 )
 
 
-def make_model(seed, hidden_size=64):
+def make_model(seed, hidden_size=64, context=CONTEXT):
     torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=len(WORDS),
@@ -21,7 +21,7 @@ def make_model(seed, hidden_size=64):
         num_hidden_layers=2,
         num_attention_heads=1,
         head_dim=64,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=context,
         initializer_range=0.15,
         bos_token_id=BOS,
         eos_token_id=EOS,

@@ -8,6 +8,7 @@ import random
 from dataclasses import dataclass
 
 PROMPT_TOKENS = 128
+WARM_UP_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,29 @@ class Workload:
         prefill = self.tool_tokens * len(script.tool_seconds) * hardware.per_prefilled_token
         return steps * hardware.step + made * hardware.per_sequence + read * hardware.per_cached_token + prefill
 
+    def figures(self, begun, delivered, seconds):
+        """Groups are lists of scripts. The yardstick is those with mixed rewards, in the order they were `begun`."""
+
+        def cost(groups):
+            return math.fsum(self.least_seconds(script) for group in groups for script in group)
+
+        def tokens(groups):
+            return sum(sum(script.turns) for group in groups for script in group)
+
+        mixed = [at for at, group in enumerate(begun) if len({script.right for script in group}) > 1]
+        mixed = mixed[WARM_UP_BATCHES * self.groups :][: len(delivered)]
+        yardstick = [begun[at] for at in mixed]
+        limit = seconds * self.engines * cost(yardstick) / cost(begun[mixed[0] : mixed[-1] + 1])
+        return {
+            "share_of_limit": round(cost(delivered) / limit, 3),
+            "length_ratio": round(tokens(delivered) / tokens(yardstick), 3),
+        }
+
 
 # Time runs 50 and 25 times faster than on the GPU, and `stall_seconds` shrinks with it.
 WORKLOADS = {
     "reasoning": Workload(roofline(speedup=50), train_seconds=5, stall_seconds=12),
+    "large-batch": Workload(roofline(speedup=50), groups=128, max_staleness=1, train_seconds=5, stall_seconds=12),
     "agent": Workload(
         roofline(speedup=25),
         groups=16,

@@ -1,6 +1,7 @@
 """The fake against the engines' contract, and a worker's engine code against the fake's faults."""
 
 import asyncio
+import time
 import venv
 
 import numpy as np
@@ -45,12 +46,40 @@ async def rig(fake, tiny_model, tmp_path):
         yield rig
 
 
-async def test_a_slow_engine_is_not_a_hung_one(rig, fake):
+@pytest.mark.parametrize("has_loads", [True, False])
+async def test_a_slow_engine_is_not_a_hung_one(rig, fake, has_loads):
     whole = await rig.sample(max_new_tokens=16)
-    fake.model.step_seconds, fake.requests = 0.1, []
-    sliced = await rig.sample(max_new_tokens=16)
-    assert len(fake.requests) > 1
-    assert (sliced.ids.tolist(), sliced.text) == (whole.ids.tolist(), whole.text)
+    fake.model.step_seconds, fake.requests, fake.has_loads = 0.1, [], has_loads
+    slow = await rig.sample(max_new_tokens=16)
+    assert (len(fake.requests) == 1) == has_loads  # without readings, only an abort shows that it works
+    assert (slow.ids.tolist(), slow.text) == (whole.ids.tolist(), whole.text)
+
+
+async def test_requests_and_probes_wait_their_turn_on_an_engine_that_works(rig, fake):
+    fake.model.step_seconds, fake.model.settings["max_running_requests"] = 0.1, 1
+    samples = asyncio.gather(*(rig.sample(seed, max_new_tokens=10) for seed in range(3)))
+    await asyncio.sleep(0.1)
+    await rig.engine.probe()
+    await samples
+    assert len(fake.requests) == 3
+
+
+async def test_a_swallowed_request_is_found_while_others_go_on(rig, fake):
+    fake.model.step_seconds = 0.05
+    other = asyncio.ensure_future(rig.sample(max_new_tokens=500))
+    await asyncio.sleep(1)
+    fake.fault = "swallow"
+    with pytest.raises(EngineFault, match="no reply"):
+        await rig.sample(max_new_tokens=500)
+    assert (other.done(), len(fake.requests)) == (False, 2)
+    other.cancel()
+
+
+async def test_a_stall_of_the_worker_is_not_blamed_on_the_engine(rig):
+    async with rig.engine.clock.timeout(1):
+        await asyncio.sleep(0)
+        time.sleep(1.5)
+        assert "weight_version" in await rig.engine.api.get("model_info")
 
 
 @pytest.mark.parametrize(
@@ -58,6 +87,7 @@ async def test_a_slow_engine_is_not_a_hung_one(rig, fake):
     [
         ("swallow", "no reply"),
         ("hang", "no reply"),
+        ("freeze", "did not answer a probe"),
         ("error", "500"),
         ("empty", "makes no tokens"),
         ("nan", "non-finite"),

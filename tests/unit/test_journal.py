@@ -1,5 +1,7 @@
 import errno
 import os
+import shutil
+import threading
 
 import pytest
 from msgspec import Raw
@@ -8,6 +10,7 @@ from rollout_service import ConfigError, StorageError
 from rollout_service.core import ledger
 from rollout_service.journal import store as store_module
 from rollout_service.journal.lock import lock
+from rollout_service.journal.rewrite import Rewrite
 from rollout_service.journal.store import Commit, Store
 from rollout_service.wire import StoredGroup, encode
 
@@ -99,6 +102,25 @@ def test_disk_use_is_bounded_and_compaction_loses_nothing(tmp_path, monkeypatch)
     again = reopened(tmp_path)
     assert (again.ledger, again.groups) == (store.ledger, store.groups)
     assert (list(again.groups), again.ledger.earliest_rewind) == ([399], 349)
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_commits_go_on_during_a_rewrite_and_none_is_lost(tmp_path, monkeypatch, crash):
+    monkeypatch.setattr(store_module, "SLACK_BYTES", 10_000)
+    store, go_on, catch_up = Store(tmp_path, IDENTITY, 0), threading.Event(), Rewrite._catch_up
+    monkeypatch.setattr(Rewrite, "_catch_up", lambda rewrite: go_on.wait() and catch_up(rewrite))
+    while not (tmp_path / "journal.new").exists():
+        add_batch(store, b"x" * 1000)
+    for _ in range(5):
+        add_batch(store)
+    if crash:
+        shutil.copytree(tmp_path, tmp_path / "crashed")
+    go_on.set()
+    while not crash and (tmp_path / "journal.new").exists():
+        add_batch(store)
+    store.close()
+    again = reopened(tmp_path / "crashed" if crash else tmp_path)
+    assert (again.ledger, again.groups) == (store.ledger, store.groups)
 
 
 def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
