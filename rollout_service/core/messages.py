@@ -45,7 +45,7 @@ class Reading(Struct):
     running: int
     waiting: int
     used_tokens: int
-    decode_steps: float = 0  # ever, if it counts them
+    steps: float = 0  # of prefill and decoding, ever, if it counts them
 
 
 class Generated(Struct, array_like=True, tag=0):

@@ -31,10 +31,11 @@ class Progress:
         self.made_tokens_at = -math.inf
         self._tokens = self._seconds = 0.0
         self._reading: Reading | None = None
-        self._read_at = self._changed_at = self._had_a_line_at = -math.inf
+        self._read_at = self._had_a_line_at = -math.inf
+        self._changed_at = self._changed_before = -math.inf  # the last two times that the reading was a new one
         self._undisturbed = False  # whether no request has come or gone since the readings last changed
         self._doubt = 0.0  # seconds for which the engine has counted too few requests
-        self._doubt_began = 0.0, 0.0  # between these times
+        self._counted_at = self._all_there_at = self._short_since = -math.inf
         self._searches = 0
 
     def __len__(self) -> int:
@@ -50,7 +51,7 @@ class Progress:
         if not self._requests:  # what was seen before it fell idle says little
             self._tokens *= 0.01
             self._seconds *= 0.01
-            self._doubt, self._searches = 0.0, 0
+            self._doubt, self._searches, self._counted_at, self._all_there_at = 0.0, 0, now, now
         self._requests[rid] = _Request(now, max_new_tokens, self._timeout * 2**empty_replies)
         self._undisturbed = False
 
@@ -66,20 +67,19 @@ class Progress:
         request.aborted = min(request.aborted, now)
 
     def read(self, reading: Reading, now: float) -> None:
-        last = self._reading
-        self._count(reading, now)
-        self._reading, self._read_at = reading, now
+        last, self._reading, self._read_at = self._reading, reading, now
         if reading.waiting:
             self._had_a_line_at = now
         if reading == last:  # SGLang renews it only every few steps
             return
-        if last and reading.running:
+        if last:
+            self._count(reading, last, now)
             grown = reading.used_tokens - last.used_tokens
-            if grown > 0 or reading.decode_steps > last.decode_steps:
+            if (grown > 0 and reading.running) or reading.steps > last.steps:
                 self.made_tokens_at = now
-            if grown > 0 and self._undisturbed and reading.running == last.running:
+            if grown > 0 and self._undisturbed and reading.running == last.running > 0:
                 self._learn_speed(grown, reading.running * (now - self._changed_at))
-        self._changed_at, self._undisturbed = now, True
+        self._changed_before, self._changed_at, self._undisturbed = self._changed_at, now, True
 
     def in_doubt(self, now: float) -> list[str]:
         """The requests to abort."""
@@ -102,17 +102,21 @@ class Progress:
         longest = SPEED_MARGIN * request.max_new_tokens / self.speed if self.speed else math.inf
         return min(silent, max(request.sent, self._had_a_line_at) + request.timeout + longest)
 
-    def _count(self, reading: Reading, now: float) -> None:
-        """Requests on their way are missing from some readings. One that was swallowed is missing from nearly all."""
-        seconds = min(now - self._read_at, self._timeout / 4)
-        if reading.running + reading.waiting < sum(each.aborted == math.inf for each in self._requests.values()):
-            if not self._doubt:
-                self._doubt_began = now - 2 * seconds, now
+    def _count(self, reading: Reading, last: Reading, now: float) -> None:
+        """SGLang does not count the requests that it is prefilling. A reading proves nothing if they may be the gap."""
+        sent = [request.sent for request in self._requests.values() if request.aborted == math.inf]
+        missing = len(sent) - reading.running - reading.waiting
+        newcomers = sum(at >= self._changed_before for at in sent) + max(last.waiting - reading.waiting, 0)
+        if 0 < missing <= newcomers:
+            return
+        seconds, self._counted_at = min(now - self._counted_at, self._timeout / 8), now
+        if missing > 0:
+            self._short_since = self._short_since if self._doubt else now
             self._doubt += seconds
         else:
             self._doubt = max(self._doubt - 3 * seconds, 0)
             if not self._doubt:
-                self._searches = 0
+                self._searches, self._all_there_at = 0, self._changed_at
 
     def _uncounted(self) -> set[str]:
         """The count does not say which is missing. First come those sent as it fell short, and then all older ones.
@@ -121,9 +125,7 @@ class Progress:
         """
         if self._doubt < self._timeout / 2 * 2 ** max(self._searches - 1, 0):
             return set()
-        first, last = self._doubt_began
-        if self._searches:
-            first = -math.inf
+        first, last = -math.inf if self._searches else self._all_there_at, self._short_since
         self._doubt = 0.0
         self._searches += 1
         return {rid for rid, request in self._requests.items() if first <= request.sent <= last}

@@ -72,9 +72,8 @@ class Scheduler:
         self._beginnings = 0.0
         # From the engine's last reading.
         self._speed = self._correction = 0.0
-        self._unshared = 1.0
+        self._unshared = 1.0  # the share of the samples' tokens that take memory of their own
         self._engine_takes = float(slots)
-        self.held_back = 0
 
     def ask(self, due: Due, context: int, now: float) -> None:
         """The sample wants a turn, with so many tokens of context."""
@@ -89,7 +88,6 @@ class Scheduler:
         sample.context = sample.tokens = context
         if self._must_yield(due, now):
             self._forget_cache(sample)
-            self.held_back += 1
         heapq.heappush(self._returning if sample.live else self._waiting, (due, next(self._asked), sample))
 
     def start(self, now: float) -> list[Due]:
@@ -149,9 +147,9 @@ class Scheduler:
 
     def seconds_between_readings(self) -> float:
         """The time in which the running samples take another 2% of the memory, within bounds."""
-        rate = self._speed * len(self._running)
         if not self._memory:
             return 1
+        rate = self._speed * len(self._running)
         return min(max(0.02 * self._memory / rate, 0.25), 1) if rate else 0.25
 
     def _next(self, now: float) -> Due | None:

@@ -114,29 +114,31 @@ class Stragglers:
         return pace.slow
 
     def _move(self, engine: int, leaving: bool, slow: bool, now: float) -> None:
-        def chosen(work: Work) -> bool:
-            return due_ones and self._seconds_to_spare(self._admission.batches_to_spare(work)) <= 0
-
         self._dispatcher.set_ration(engine, self._ration(engine, now) if slow else None)
-        due_ones = slow and now - self._paces[engine].tried_at >= TRIAL_SECONDS
+        yields = slow and now - self._paces[engine].tried_at >= TRIAL_SECONDS
+
+        def chosen(work: Work) -> bool:
+            return yields and self._seconds_to_spare(self._admission.batches_to_spare(work)) <= 0
+
         if self._pinned:
             self._dispatcher.relay(engine, chosen)
         elif leaving:
             self._dispatcher.recall(engine, lambda _: True)
-        elif due_ones:
+        elif yields:
             self._dispatcher.recall(engine, chosen)
 
     def _ration(self, engine: int, now: float) -> float:
         pace = self._paces[engine]
         if self._seconds_to_spare(self._admission.batches_to_spare_if_new) >= self.sample_seconds(engine):
             return math.inf
-        if self._dispatcher.ration(engine) == 1 or now - pace.tried_at > TRIAL_EVERY_SECONDS:
+        trial_is_due = self._dispatcher.ration(engine) == 1 or now - pace.tried_at > TRIAL_EVERY_SECONDS
+        if trial_is_due and not self._dispatcher.generating(engine):  # or it would keep due samples from moving
             pace.tried_at = now  # the trial has yet to begin
             return 1
         return 0
 
     def _seconds_to_spare(self, batches: float) -> float:
         """How long a sample can be delayed, and still be made in time by a healthy engine if it proves long."""
-        return (
-            math.inf if batches == math.inf else batches * self._batch_seconds - self._most_tokens / self._fleet_speed
-        )
+        if batches == math.inf:
+            return math.inf
+        return batches * self._batch_seconds - self._most_tokens / self._fleet_speed

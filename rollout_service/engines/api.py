@@ -82,6 +82,7 @@ class _RankLoad(Struct):
     num_running_reqs: int
     num_waiting_reqs: int
     num_used_tokens: int
+    total_prefill_steps: int = 0
     decode_moments: list[float] | None = None  # the first counts the steps
 
 
@@ -147,7 +148,7 @@ class Api:
             running=sum(rank.num_running_reqs for rank in ranks),
             waiting=sum(rank.num_waiting_reqs for rank in ranks),
             used_tokens=sum(rank.num_used_tokens for rank in ranks),
-            decode_steps=sum(rank.decode_moments[0] for rank in ranks if rank.decode_moments),
+            steps=sum(rank.total_prefill_steps + (rank.decode_moments or [0])[0] for rank in ranks),
         )
 
     async def get(self, route: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Responses take longer than a quarter of `stall_seconds`, so a service that abort
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import statistics
@@ -55,7 +56,8 @@ async def bare(url, prompts, concurrency, seconds):
             return await asyncio.to_thread(rate, url, seconds)
         finally:
             clients.cancel()
-            await asyncio.wait([clients])
+            with contextlib.suppress(asyncio.CancelledError):
+                await clients
 
 
 def served(folder, server, log, source, seconds):

@@ -1,5 +1,6 @@
 """The whole scheduling policy against simulated engines, in virtual time: the core, and each worker's part of it."""
 
+import math
 from dataclasses import dataclass
 
 from rollout_service.core import commands
@@ -126,7 +127,7 @@ class Worker:
 class FleetWorld(World):
     """`memory=False` hides the engines' memory from the service."""
 
-    def __init__(self, workload, memory=True, **settings):
+    def __init__(self, workload, memory=True, last_step=math.inf, **settings):
         self.workload, self.scripts = workload, {}
         slots = min(workload.hardware.slots, 512)
         settings |= {"environment": {"function": "tool.py:Tool"}} if workload.turn_tokens else {}
@@ -139,7 +140,8 @@ class FleetWorld(World):
             budget={"stall_seconds": workload.stall_seconds},
             **settings,
         )
-        super().__init__(config, 10**6, capacity=slots + slots // 16, memory=memory and workload.hardware.memory)
+        memory = workload.hardware.memory if memory else None
+        super().__init__(config, 10**6, capacity=slots + slots // 16, memory=memory, last_step=last_step)
         self.workers = [Worker(self, index) for index in range(workload.engines)]
         self.later(0, self.pump)
 

@@ -48,7 +48,7 @@ class World:
         self.config, self.random = config, random.Random(seed)
         self.rows = Rows(rows) if isinstance(rows, int) else rows
         self.reward, self.capacity, self.options = reward, capacity, options
-        self.memory = options.get("memory") or None
+        self.memory = options.get("memory")
         self.seconds = seconds or (lambda row, index: self.random.uniform(0.1, 1))
         self.now, self.order, self.calls = 0.0, itertools.count(), itertools.count()
         self.journal = ledger.Ledger.starting_at(config.start_step)

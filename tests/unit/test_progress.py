@@ -36,12 +36,27 @@ def test_long_and_waiting_requests_are_left_alone_while_the_engine_makes_tokens(
 
 
 def test_steps_show_progress_where_memory_does_not_grow():
-    assert watch(with_requests(5), lambda now: Reading(5, 0, 4096, decode_steps=now), 3600) == {}
+    assert watch(with_requests(5), lambda now: Reading(5, 0, 4096, steps=now), 3600) == {}
 
 
 def test_requests_on_their_way_raise_no_doubt():
     missing = itertools.cycle([1, 1, 0])
     assert watch(with_requests(50), lambda now: Reading(50 - next(missing), 0, 1500 * now), 1000) == {}
+
+
+@pytest.mark.parametrize("from_the_line", [False, True])
+def test_readings_that_all_miss_a_request_being_prefilled_raise_no_doubt(from_the_line):
+    """SGLang 1.0.1 renews its reading at each prefill, and counts that request as neither running nor waiting."""
+    progress = with_requests(1000)
+
+    def reading_at(now):
+        if from_the_line:
+            progress.ended(now, 500, now)
+            return Reading(19, 980 - now, 9000, steps=now)
+        progress.sent(-now, 32_000, 0, now - 0.5)
+        return Reading(999 + now, 0, 9000, steps=now)
+
+    assert watch(progress, reading_at, 900) == {}
 
 
 @pytest.mark.parametrize("reading", [Reading(5, 0, 900), None])
@@ -55,7 +70,9 @@ def test_a_swallowed_request_is_found_alone_on_a_busy_engine():
     progress = with_requests(50)
     watch(progress, lambda now: Reading(50, 0, 1500 * now), 100)
     progress.sent("swallowed", 32_000, 0, 99.5)
-    assert watch(progress, lambda now: Reading(50, 0, 1500 * now), 900, start=99) == {"swallowed": 159}
+    assert watch(progress, lambda now: Reading(50, 0, 1500 * now), 900, start=99) == {
+        "swallowed": pytest.approx(99.5 + TIMEOUT / 2, abs=3)
+    }
 
 
 def test_a_request_that_vanishes_halfway_is_found_within_the_timeout():

@@ -54,6 +54,19 @@ def test_a_slow_engine_keeps_working_while_no_batch_can_wait_for_it():
     assert world.workers[0].engine.reading().running == 64
 
 
+def test_a_slow_engine_gives_up_what_it_was_given_in_good_time_once_that_falls_due():
+    world = FleetWorld(LONGTAIL.but(max_staleness=None), filters=[], last_step=60)
+    world.workers[0].engine.slowdown = 5
+    for step in range(61):
+        began = world.now
+        world.batch(step)
+        world.ack(step)
+        if step == 50:
+            assert world.workers[0].engine.reading().running > 0
+            world.workers[0].engine.slowdown = 200
+    assert world.now - began < 15
+
+
 @pytest.mark.parametrize("slowdown", [1, 20])
 def test_no_token_is_made_twice_when_samples_move(slowdown):
     world = FleetWorld(LONGTAIL.but(max_staleness=0), filters=[])
