@@ -105,7 +105,7 @@ class Dispatcher:
     def fill(self, next_work: Callable[[], Work | None]) -> None:
         """Start samples while an engine has room, asking for another group only when none is waiting."""
         self._try_suspects()
-        while (engine := self._pick()) is not None and self._lanes[engine].fullness < 1:
+        while (engine := self._pick()) is not None and self._lanes[engine].fullness < self._limit():
             if self._waiting:
                 self._start_waiting(engine)
             elif work := next_work():
@@ -191,6 +191,10 @@ class Dispatcher:
         for request in list(work.requests):
             self._emit(Send(self._attempts[request].engine, Abort(request)))
             self._release(request)
+
+    def _limit(self) -> float:
+        """A sample that has lost time already joins even a full worker's line, where it is due before the rest."""
+        return 2 if self._waiting and self._waiting[0].engine >= 0 else 1
 
     def _try_suspects(self) -> None:
         while self._trials and not any(work in self._suspects for work in self._trials[0]):
