@@ -64,7 +64,8 @@ def checked_script(workload, step, group, sample):
 
 def counters(service, urls):
     totals = [ask(f"{url}/totals") for url in urls]
-    cpu = sum(sum(process.cpu_times()[:4]) for process in service.processes() + [psutil.Process()])  # noqa: RUF005
+    processes = {psutil.Process(), psutil.Process(service.process.pid), *service.processes()}
+    cpu = sum(sum(process.cpu_times()[:4]) for process in processes)
     sums = {name: sum(each[name] for each in totals) for name in ("decoded", "prefilled", "aborted")}
     return sums | {"cpu": cpu, "seconds": time.monotonic()}
 
@@ -76,10 +77,11 @@ def measure(name, batches, slowdown, folder):
         ask(f"{urls[0]}/slow", {"by": slowdown})
         client = service.connect()
         for step in range(batches):
+            if step:
+                time.sleep(workload.train_seconds)
+                client.update_weights(model, version=step)
             delivered += [(step, group) for group in client.batch(step).groups if step >= WARM_UP_BATCHES]
             marks += [counters(service, urls)] if step in (WARM_UP_BATCHES - 1, batches - 1) else []
-            time.sleep(workload.train_seconds)
-            client.update_weights(model, version=step + 1)
         begun, engines = ask(f"{urls[0]}/totals")["begun"], service.health()["engines"]
     spent = {key: marks[1][key] - marks[0][key] for key in marks[0]}
     kept = [[checked_script(workload, step, group, each) for each in group.samples] for step, group in delivered]

@@ -1,6 +1,6 @@
-"""A run folder written by the first release. Never regenerate it: every later release must open it as it is.
+"""A run folder of each journal format. Never regenerate one: every later release must open it as it is.
 
-Its run was rewound to step 1, then killed at version 2, with full batches waiting and groups open.
+Each run was rewound to step 1, then killed at version 2, with full batches waiting and groups open.
 """
 
 import json
@@ -13,7 +13,7 @@ import pytest
 from rollout_service import WeightsNeeded
 from tests.support.services import Service, attached
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def as_json(batch):
@@ -31,13 +31,14 @@ def contains(actual, expected):
 
 def service_on(folder, tiny_model, fake):
     model = shutil.copytree(tiny_model, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    shutil.copy(FIXTURE / "config.json", model)
+    shutil.copy(FIXTURES / "format-1/config.json", model)
     return Service(folder, model, rows=20, engine=attached(fake), batch={"groups": 2, "max_staleness": 2})
 
 
-def test_it_resumes_whole(tmp_path, tiny_model, fake):
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    shutil.copytree(FIXTURE / "run", tmp_path / "run")
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_it_resumes_whole(name, tmp_path, tiny_model, fake):
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    shutil.copytree(FIXTURES / name / "run", tmp_path / "run")
     with service_on(tmp_path, tiny_model, fake) as service, service.connect() as client:
         status = client.status()
         assert (status.next_step, status.version, status.groups["delivered"]) == (2, 2, 4)
