@@ -73,6 +73,13 @@ class Dispatcher:
     def has_room(self) -> bool:
         return (engine := self._pick()) is not None and self._lanes[engine].fullness < 1
 
+    @property
+    def idleness(self) -> float:
+        """The share of the healthy engines' places that is empty."""
+        lanes = [lane for lane in self._lanes.values() if lane.healthy]
+        empty = sum(max(lane.places - len(lane.generating), 0) for lane in lanes)
+        return empty / sum(lane.places for lane in lanes) if lanes else 0.0
+
     def set_places(self, engine: int, places: int, finished: int = 0) -> None:
         """The line must last from one report to the next, and this one told of so many `finished` samples."""
         lane = self._lanes[engine]

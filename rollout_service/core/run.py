@@ -32,6 +32,8 @@ from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
 from rollout_service.protocol import Acknowledge, Problem
 from rollout_service.records import Status
 
+OFTEN_IDLE, IDLENESS_SECONDS = 0.06, 30  # a share of the engines' places, and the time that it is averaged over
+
 
 class Run:
     def __init__(
@@ -57,6 +59,7 @@ class Run:
         self._gauges: dict[int, Gauges] = {}
         self._judging: dict[int, Work] = {}
         self._began = self._ticked = self._progressed = self._update_moved = now
+        self._idleness = 0.0  # the share of the engines' places that has lately been empty
         if ledger.paused and not keep_pause:
             self._admission.record(Paused(None))
         self.fleet.pause = ledger.paused
@@ -70,13 +73,14 @@ class Run:
     def report_seconds(self, engine: int) -> float:
         """How long a worker may gather events. A report costs as much CPU as several samples.
 
-        A part of a sample's own time goes unnoticed, and a smaller part if engines have room that no work fills.
+        While the engines stay full, a delay of part of a sample's time costs nothing. If they often have room
+        that no work fills, the staleness bound is what limits the run, and every delay adds to each step.
         """
         if self._config.batch.max_staleness == 0:
             return 0.05
         sample_seconds = self._stragglers.sample_seconds(engine)
-        if self._dispatcher.has_room:
-            return min(max(sample_seconds / 12, 0.05), 1)
+        if self._dispatcher.has_room or self._idleness > OFTEN_IDLE:
+            return min(max(sample_seconds / 16, 0.05), 1)
         return min(max(sample_seconds / 4, 0.05 if self._admission.holding else 0.3), 1)
 
     def drain(self, now: float) -> list[Command]:
@@ -165,6 +169,7 @@ class Run:
 
     def tick(self, now: float) -> None:
         self._stragglers.tick(now)
+        self._idleness += (self._dispatcher.idleness - self._idleness) * min((now - self._ticked) / IDLENESS_SECONDS, 1)
         self._retire_the_drained()
         self.fleet.tick(now)
         activity, limit = self._activity(), self._config.budget.stall_seconds
