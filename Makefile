@@ -65,6 +65,7 @@ chaos: install
 bench: install
 	$(BIN)/python -m tests.bench.overhead
 	$(BIN)/python -m tests.bench.core
+	$(BIN)/python -m tests.bench.long_replies
 
 bench-fleet: install
 	$(BIN)/python -m tests.bench.fleet $(ARGS)
