@@ -1,6 +1,5 @@
 """HTTP to the service. Every request is short and safe to repeat, so the link can ride out a restart."""
 
-import contextlib
 import copy
 import http.client
 import math
@@ -60,16 +59,15 @@ class Link:
         threading.Thread(target=_watch, args=(weakref.ref(self),), name="rollout-service", daemon=True).start()
 
     def look_for_the_end(self) -> None:
-        with contextlib.suppress(OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
-            health = msgspec.json.decode(self._exchange("/health", None, SOCKET_SECONDS)[1])
-            if health["activity"] == "failed":
-                self._ending = error_named(health["error"], health["cause"].removeprefix(f"{health['error']}: "))
-            elif health["activity"] == "finished" and not health["groups"]["queued"]:
-                self._ending = PromptsExhausted(
-                    f"The run has ended: its last batch was step {health['next_step'] - 1}."
-                )
-            else:
-                self._ending, self._knows_ending = None, False
+        knew_before = self._knows_ending  # a call may meet the ending while this older answer is on its way
+        try:
+            ending = _ending_in(msgspec.json.decode(self._exchange("/health", None, SOCKET_SECONDS)[1]))
+        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+            return
+        run_again = ending is None or (self._ending is not None and str(ending) != str(self._ending))
+        if knew_before and run_again:
+            self._knows_ending = False
+        self._ending = ending
 
     def _raise_missed_ending(self) -> None:
         """Only once: a trainer that calls again is waiting for the service to be run again."""
@@ -141,6 +139,14 @@ def _watch(reference: "weakref.ref[Link]") -> None:
         link.look_for_the_end()
         del link
         time.sleep(WATCH_SECONDS)
+
+
+def _ending_in(health: dict[str, Any]) -> RolloutError | None:
+    if health["activity"] == "failed":
+        return error_named(health["error"], health["cause"].removeprefix(f"{health['error']}: "))
+    if health["activity"] == "finished" and not health["groups"]["queued"]:
+        return PromptsExhausted(f"The run has ended: its last batch was step {health['next_step'] - 1}.")
+    return None
 
 
 def _problem_in(status: int, reply: bytes) -> RolloutError:

@@ -44,7 +44,8 @@ def test_the_budget_raises_everywhere_and_a_changed_run_resumes(service_of):
         assert "What to change" in service.output
         assert "Traceback" not in service.output
 
-        assert service.start("batch.groups=5").process.wait(60) == 2
+        # On another port, or the client might see this run's ending and raise it from its next call.
+        assert service.start("batch.groups=5", "http.port=0").process.wait(60) == 2
         assert "a change of batch.groups (4 to 5)" in service.output
 
         (service.folder / "mine.py").write_text(PARITY)
