@@ -98,4 +98,5 @@ class Store:
     def _finish(self, rewrite: Rewrite) -> None:
         self._rewrite = None
         rewrite.finish()
-        self._rewrite_at = 4 * rewrite.live_bytes + SLACK_BYTES
+        # With what is added during the next rewrite, the file reaches about 4 times what is live, plus the slack.
+        self._rewrite_at = 3 * rewrite.live_bytes + SLACK_BYTES // 2

@@ -90,7 +90,9 @@ def test_a_run_that_accepted_nothing_takes_any_change(tmp_path):
     assert reopened(tmp_path, IDENTITY | {"batch.group_size": 4}).ledger.issued == 0
 
 
-def test_disk_use_is_bounded_and_compaction_loses_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("ready", [True, False], ids=["quick rewrite", "slow rewrite"])
+def test_disk_use_is_bounded_and_compaction_loses_nothing(tmp_path, monkeypatch, ready):
+    monkeypatch.setattr(Rewrite, "ready", ready)
     monkeypatch.setattr(store_module, "SLACK_BYTES", 10_000)
     monkeypatch.setattr(ledger, "REWINDABLE_GROUPS", 50)
     store = Store(tmp_path, IDENTITY, 0)
