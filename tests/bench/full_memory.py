@@ -105,7 +105,8 @@ def compare(server, log, source, seconds, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, help="its train.jsonl; without it, the arithmetic task")
-    parser.add_argument("--seconds", type=float, default=45, help="of each measurement")
+    # The rate swings twofold as samples start and end in waves, so a measurement must span several responses.
+    parser.add_argument("--seconds", type=float, default=180, help="of each measurement")
     flags = parser.parse_args()
     gsm8k = flags.gsm8k and {"path": str(flags.gsm8k.absolute()), "prompt_field": "question"}
     config = EngineConfig(kind="sglang", dtype="float32", args={"max_total_tokens": MEMORY, "log_level_http": "info"})
