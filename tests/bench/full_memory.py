@@ -6,7 +6,6 @@ Responses take longer than a quarter of `stall_seconds`, so a service that abort
 import argparse
 import asyncio
 import contextlib
-import itertools
 import json
 import statistics
 import tempfile
@@ -16,9 +15,12 @@ from pathlib import Path
 
 import aiohttp
 
-from rollout_service.config.schema import EngineConfig
+from rollout_service.config.schema import EngineConfig, PromptsConfig
 from rollout_service.engines.model_files import folder_of
 from rollout_service.engines.server_process import ServerProcess
+from rollout_service.prompts.table import load_table
+from rollout_service.prompts.tokenizer import load_tokenizer, render
+from rollout_service.wire import decode_row
 from tests.bench.bare_client import MODEL, flush
 from tests.support.services import Service
 
@@ -41,9 +43,16 @@ def rate(url, seconds):
     return round((last[1] - first[1]) / (last[0] - first[0]), 1)
 
 
+def prompt_ids(source, scratch):
+    """The service's prompts, in its order. A bare client that repeated a few would gain from the prefix cache."""
+    config, tokenizer = PromptsConfig(**source, limit=1000), load_tokenizer(str(folder_of(MODEL, with_weights=True)))
+    table = load_table([config], lambda _: False, scratch)
+    return [render(tokenizer, decode_row(table.row(row)).prompt, config)[1] for row in range(len(table))]
+
+
 async def bare(url, prompts, concurrency, seconds):
     parameters = {"return_logprob": True, "sampling_params": {"max_new_tokens": TOKENS}}
-    bodies = ({"input_ids": ids} | parameters for ids in itertools.cycle(prompts) for _ in range(GROUP_SIZE))
+    bodies = ({"input_ids": ids} | parameters for ids in prompts for _ in range(GROUP_SIZE))
 
     async def keep_busy(session):
         for body in bodies:
@@ -64,6 +73,7 @@ def served(folder, server, log, source, seconds):
     settings = {
         "engine": {"kind": "sglang", "urls": [server.url]},
         "prompts": [source],
+        "shuffle": False,
         "rewards": ["math"],
         "filters": [],
         "batch": {"groups": GROUPS, "group_size": GROUP_SIZE, "max_staleness": None, "max_queued": 1000},
@@ -89,9 +99,11 @@ def served(folder, server, log, source, seconds):
 def compare(server, log, source, seconds, scratch):
     """The two take turns, since a shared machine's speed drifts. The first round finds the best concurrency."""
     ratios, concurrencies = [], CONCURRENCIES
+    prompts = prompt_ids(source, scratch)
     for round_ in range(ROUNDS):
         asyncio.run(flush(server.url, server.keys.admin))
-        report, prompts = served(scratch / str(round_), server, log, source, seconds)
+        report, delivered = served(scratch / str(round_), server, log, source, seconds)
+        assert all(ids in prompts for ids in delivered)
         theirs = {}
         for concurrency in concurrencies:
             asyncio.run(flush(server.url, server.keys.admin))
