@@ -88,6 +88,8 @@ def command_line(config: EngineConfig, model: str, gpus: float, port: int) -> li
         module = "sglang.launch_server"
         parallel = given.keys() & {"tp", "tp-size", "tensor-parallel-size", "dp-size", "pp-size"}
         options |= {"dtype": config.dtype, "host": "127.0.0.1", "log-level-http": "warning"}
+        # Its warm-up is a greedy request that may come after ours, and would change what their seeds draw.
+        options |= {"skip-server-warmup": True}
         options |= ({} if gpus else _SGLANG_ON_A_CPU) | ({"tp-size": int(gpus)} if gpus > 1 and not parallel else {})
         options |= given
     elif config.kind == "sglang_diffusion":

@@ -22,6 +22,9 @@ class TestSglang(EngineContract):
             pytest.skip("0.5.23 takes a key only on its command line, where we put none")
         await super().test_control_routes_need_the_admin_key(rig)
 
+    async def test_no_warm_up_request_joins_the_first_samples(self, rig):
+        assert (await rig.engine.api.get("server_info"))["skip_server_warmup"] is True
+
     async def test_renormalized_log_probs_come_where_the_server_has_them(self, rig, sglang_version):
         response = await rig.sample(top_k=5)
         assert rig.engine.renormalizes or sglang_version.startswith("0.")
