@@ -3,6 +3,7 @@
 from rollout_service import filters, rewards
 from rollout_service.client.asynchronous import AsyncClient, connect_async
 from rollout_service.client.batch import Batch
+from rollout_service.client.launch import launch
 from rollout_service.client.sync import Client, connect
 from rollout_service.errors import (
     BatchTimeout,
@@ -20,7 +21,6 @@ from rollout_service.errors import (
     WeightsNeeded,
     WeightsRefused,
 )
-from rollout_service.launcher import launch
 from rollout_service.records import Evaluation, Group, Label, Sample, Status, Verdict
 
 __all__ = [

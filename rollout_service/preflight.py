@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rollout_service.config.schema import Config
 from rollout_service.core.filters import NEED_VARIANCE
-from rollout_service.engines.model_files import ModelFiles, inspect_model
-from rollout_service.episodes.environments import Environments
+from rollout_service.environments.pool import Environments
 from rollout_service.errors import ConfigError
+from rollout_service.model.files import ModelFiles, inspect_model
 from rollout_service.prompts.table import Table, load_table
-from rollout_service.rewards.calls import Traits
 from rollout_service.rewards.jobs import FilterJob, RewardJob
-from rollout_service.rewards.sandbox import Sandbox
+from rollout_service.usercode.calls import Traits
+from rollout_service.usercode.pool import ProcessPool
 
 
 @dataclass(frozen=True)
@@ -43,26 +43,27 @@ def preflight(config: Config, scratch: Path) -> Inputs:
 async def _try_functions(config: Config) -> tuple[list[Traits], Traits]:
     """Returns the rewards' traits, and the environment's. Users' code is imported only in a sandbox."""
     rewards = [
-        RewardJob(config, index).traits if entry.built_in else await _traits_in(Sandbox(config, index))
+        RewardJob(config, index).traits if entry.built_in else await _traits_in(ProcessPool(config, index))
         for index, entry in enumerate(config.rewards)
     ]
     if all(entry.built_in for entry in config.filters):
         FilterJob(config)
     else:
-        await _traits_in(Sandbox(config, None))
+        await _traits_in(ProcessPool(config, None))
     return rewards, await _traits_in(Environments(config)) if config.environment else Traits()
 
 
-async def _traits_in(sandbox: Sandbox | Environments) -> Traits:
+async def _traits_in(pool: ProcessPool | Environments) -> Traits:
     try:
-        await sandbox.start()
-        return sandbox.traits
+        await pool.start()
+        return pool.traits
     finally:
-        sandbox.close()
+        pool.close()
 
 
 def _refuse_hopeless(config: Config) -> None:
-    size, greedy = config.batch.group_size, config.sampling.temperature == 0 and not config.environment
+    size = config.batch.group_size
+    greedy = config.sampling.temperature == 0 and not config.environment
     if not config.environment and not any(entry.weight for entry in config.rewards):
         raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
     for index, entry in enumerate(config.filters):
@@ -75,7 +76,8 @@ def _refuse_hopeless(config: Config) -> None:
                 f"filters.{index}: at sampling.temperature 0 the samples of a group are all the same, so "
                 f"{entry.function} would reject every group. Raise the temperature, or remove the filter."
             )
-        low, high = entry.args.get("low", 0), entry.args.get("high", 1)
+        low = entry.args.get("low", 0)
+        high = entry.args.get("high", 1)
         if entry.function == "pass_rate" and isinstance(low, int | float) and isinstance(high, int | float):
             rates = [0, 1] if greedy else [passed / size for passed in range(size + 1)]
             if not any(low <= rate <= high for rate in rates):

@@ -20,9 +20,9 @@ from typing import Any, Self, TypeVar
 from aiohttp import web
 
 from rollout_service.actors import cluster
-from rollout_service.actors.crew import gpus_for_each
-from rollout_service.actors.pipeline import Pipeline
-from rollout_service.actors.plan import Plan
+from rollout_service.actors.run_spec import RunSpec
+from rollout_service.actors.supervisor import Supervisor
+from rollout_service.actors.worker_pool import gpus_for_each
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.engines.api import Keys
@@ -30,10 +30,10 @@ from rollout_service.errors import RolloutError, storage_errors
 from rollout_service.journal.identity import identity_of
 from rollout_service.journal.lock import lock
 from rollout_service.preflight import preflight
-from rollout_service.processes import lifeline
 from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
 from rollout_service.server.gateway import Gateway
+from rollout_service.usercode import lifeline
 
 T = TypeVar("T")
 WATCH_SECONDS = 1
@@ -44,9 +44,12 @@ class Service:
     def __init__(
         self, config: Config, exporting: bool = False, batches: int | None = None, keep_rejected: bool = False
     ) -> None:
-        self._config, self._exporting, self._keep_rejected = config, exporting, keep_rejected
+        self._config = config
+        self._exporting = exporting
+        self._keep_rejected = keep_rejected
         self._last_step = math.inf if batches is None else config.start_step + batches - 1
-        self._gateway, self._loop = Gateway(config), asyncio.new_event_loop()
+        self._gateway = Gateway(config)
+        self._loop = asyncio.new_event_loop()
         self._resources = contextlib.ExitStack()
         self.started = False
 
@@ -66,10 +69,11 @@ class Service:
 
     def start(self) -> None:
         """Raises at once what is wrong with the settings, the inputs or the run folder."""
-        config, inputs = self._config, preflight(self._config, self._scratch)
+        config = self._config
+        inputs = preflight(self._config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
-        plan = Plan(
+        spec = RunSpec(
             config=config,
             run_dir=self._run_dir,
             run_id=secrets.token_hex(4),
@@ -82,10 +86,11 @@ class Service:
             keys=Keys.from_environment(),
             environment=environment,
         )
-        self._pipeline = Pipeline(plan, inputs.tables)
-        self._resources.callback(self._pipeline.stop)
+        self._supervisor = Supervisor(spec, inputs.tables)
+        self._resources.callback(self._supervisor.stop)
         self._check()
-        self._gateway.backend, self.started = self._pipeline, True
+        self._gateway.backend = self._supervisor
+        self.started = True
 
     def watch(self) -> Iterator[Snapshot]:
         """Yields until the run has ended and the trainer has had all its batches. Raises why the run failed."""
@@ -102,7 +107,9 @@ class Service:
 
     def linger(self, failure: RolloutError | None = None) -> None:
         """Stays up so that Prometheus sees the end, and so does a trainer that is in the middle of a step."""
-        gateway, began, seconds = self._gateway, time.monotonic(), self._config.http.linger_seconds
+        gateway = self._gateway
+        began = time.monotonic()
+        seconds = self._config.http.linger_seconds
         gateway.failure = gateway.failure or failure
         while True:
             unaware = gateway.failure and not gateway.trainer_knows_the_end and seconds
@@ -125,9 +132,10 @@ class Service:
     def _check(self) -> Snapshot | None:
         gateway = self._gateway
         try:
-            snapshot = self._on_loop(self._pipeline.check())
+            snapshot = self._on_loop(self._supervisor.check())
         except RolloutError as error:
-            gateway.backend, gateway.failure = None, gateway.failure or error
+            gateway.backend = None
+            gateway.failure = gateway.failure or error
             raise
         gateway.restarting = snapshot is None
         if snapshot:

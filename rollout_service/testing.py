@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout_service import wire
-from rollout_service.engines.custom.protocol import Output, UserEngine
+from rollout_service.engines.custom.user_engine import Output, UserEngine
 
 __all__ = ["check_engine"]
 
@@ -21,7 +21,8 @@ def check_engine(
     sampling_args: Mapping[str, Any] | None = None,
 ) -> None:
     """Raises `AssertionError` if the class breaks the protocol. `other_weights` is a folder unlike `model`."""
-    engine, row = UserEngine(kind, str(model), dict(args or {})), wire.Row(prompt, answer, dict(metadata or {}))
+    engine = UserEngine(kind, str(model), dict(args or {}))
+    row = wire.Row(prompt, answer, dict(metadata or {}))
 
     def sample(seed: int) -> bytes:
         try:
@@ -31,7 +32,8 @@ def check_engine(
         _require(_is_finite(output), "generate gave a log-prob that is not finite")
         return wire.encode(output)
 
-    first, other_seed = sample(1), sample(2**31 - 1)
+    first = sample(1)
+    other_seed = sample(2**31 - 1)
     _require(first != other_seed, "two seeds gave the same sample, so a group would be all clones")
     _require(first == sample(1), "one seed gave two samples: draw all randomness from `seed`")
     engine.instance.load(str(other_weights))

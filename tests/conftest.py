@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from rollout_service.rewards.calls import Attempt, RewardCall
-from rollout_service.rewards.scorer import Scorer, Tally
+from rollout_service.rewards.calls import RewardCall, RewardSample
+from rollout_service.rewards.scorer import RewardSum, Scorer
 from tests.support import tiny
 from tests.support.fake_engine import FakeEngine
 from tests.support.services import Service, attached, ray_head
@@ -63,10 +63,10 @@ async def group_scorer_of(tmp_path):
 
         async def score(completions, source="p", **row):
             prompt_ids, response_ids = np.array([8, 9], np.int32), np.arange(3, dtype=np.int32)
-            attempts = [Attempt(text, "stop", 7, prompt_ids, response_ids) for text in completions]
-            tallies, row = [Tally() for _ in attempts], {"prompt": "q", "answer": "a", "metadata": {}} | row
-            await scorer.score(RewardCall(json.dumps(row).encode(), source, attempts), tallies)
-            return tallies
+            attempts = [RewardSample(text, "stop", 7, prompt_ids, response_ids) for text in completions]
+            reward_sums, row = [RewardSum() for _ in attempts], {"prompt": "q", "answer": "a", "metadata": {}} | row
+            await scorer.score(RewardCall(json.dumps(row).encode(), source, attempts), reward_sums)
+            return reward_sums
 
         return score
 

@@ -10,51 +10,55 @@ from msgspec.structs import replace
 from rollout_service import wire
 from rollout_service.actors.calls import ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
-from rollout_service.actors.plan import Plan
 from rollout_service.actors.queue import Assembly
+from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.trainer_calls import TrainerCalls
 from rollout_service.actors.worker_link import WorkerLink
-from rollout_service.core import commands
-from rollout_service.core.figures import ShownGroup
-from rollout_service.core.fleet import EngineInfo
+from rollout_service.core import commands, events
 from rollout_service.core.ledger import Ledger
-from rollout_service.core.messages import Generate
+from rollout_service.core.messages import EngineInfo, Generate
 from rollout_service.core.run import Run
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.episodes.episode import Prompt
+from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
-from rollout_service.rewards.process import CallFailed
-from rollout_service.rewards.sandbox import Sandbox
+from rollout_service.rewards.filter_chain import filter_pool
+from rollout_service.usercode.process import CallFailed
+from rollout_service.worker.episodes import Prompt
 
 TICK_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
 class Assembler:
-    def __init__(self, plan: Plan, tables: dict[str | None, Table], queue: Any, workers: list[Any]) -> None:
-        plan.enter_process()
-        self._plan, self._tables, self._queue, self._workers = plan, tables, queue, workers
-        self._tasks, self._journal = Tasks(self._crashed), JournalLink(queue)
-        self._filters = Sandbox(plan.config, None)
+    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], queue: Any, workers: list[Any]) -> None:
+        spec.enter_process()
+        self._spec = spec
+        self._tables = tables
+        self._queue = queue
+        self._workers = workers
+        self._tasks = Tasks(self._crashed)
+        self._journal = JournalLink(queue)
+        self._filters = filter_pool(spec.config)
         self._draining = False
 
     async def start(self, keep_pause: bool) -> None:
-        plan, config = self._plan, self._plan.config
-        self._sets = {name: PromptSet(table, plan.model, config.sampling) for name, table in self._tables.items()}
+        spec = self._spec
+        config = self._spec.config
+        self._sets = {name: PromptSet(table, spec.model, config.sampling) for name, table in self._tables.items()}
         for prompts in self._sets.values():
             prompts.first_usable()
         ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
         if not all(entry.built_in for entry in config.filters):
             await self._filters.start()
         held_out = {name: rows for name, rows in self._sets.items() if name}
-        options = plan.last_step, keep_pause, plan.whole_groups
+        options = spec.last_step, keep_pause, spec.whole_groups
         self._run = Run(config, self._sets[None], held_out, ledger, time.monotonic(), *options)
         self._links: list[WorkerLink] = []
         for index, worker in enumerate(self._workers):
             await self.add_engine(index, worker)
-        self._calls = TrainerCalls(config, self._run, self._links, self._changed)
+        self._calls = TrainerCalls(config, self._links, self._handle)
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
 
@@ -78,14 +82,18 @@ class Assembler:
         """`worker` is None for an engine that has been drained."""
         if index < len(self._links):
             return  # this assembler was started with it
-        self._links.append(WorkerLink(index, worker, self._run, self._changed, self._prompt_of))
-        if index == len(self._run.fleet.engines):
-            self._run.fleet.add()
-        if worker is None:
-            self._run.fleet.retire(index)
+        link = WorkerLink(
+            index=index,
+            worker=worker,
+            handle=self._handle,
+            report_seconds=self._run.report_seconds,
+            prompt_of=self._prompt_of,
+        )
+        self._links.append(link)
+        self._handle(events.EngineAdded(index, drained=worker is None))
 
     async def drain_engine(self, index: int) -> None:
-        self._run.fleet.drain(index, time.monotonic())
+        self._handle(events.DrainRequested(index))
 
     async def call(self, call: Any) -> object:
         result = await self._calls.handle(call)
@@ -94,21 +102,21 @@ class Assembler:
             raise self._journal.error
         return result
 
-    def _changed(self) -> None:
+    def _handle(self, event: events.Event) -> None:
         """Events that arrive together are answered together."""
+        self._run.handle(event, time.monotonic())
         if not self._draining:
             self._draining = True
             self._tasks.start(self._drain())
 
     async def _drain(self) -> None:
         self._draining = False
-        for command in self._run.drain(time.monotonic()):
+        for command in self._run.take_commands(time.monotonic()):
             self._carry_out(command)
 
     async def _keep_time(self) -> None:
         while True:
-            self._run.tick(time.monotonic())
-            self._changed()
+            self._handle(events.Tick())
             await asyncio.sleep(TICK_SECONDS)
 
     def _carry_out(self, command: commands.Command) -> None:
@@ -119,19 +127,19 @@ class Assembler:
                 workers = {request: None if at is None else self._links[at].worker for request, at in hosts.items()}
                 self._links[engine].relay(workers)
             case commands.Assemble():
-                if command.kept or self._plan.keep_rejected:
+                if command.kept or self._spec.keep_rejected:
                     self._journal.add(self._assembly(command))
             case commands.Judge(group):
                 self._tasks.start(self._judge(group))
             case commands.Retire(engine):
                 self._links[engine].close()
             case commands.Connect(engine):
-                self._links[engine].connect(self._queue, self._plan.config.engine.start_seconds, self._connected)
+                self._links[engine].connect(self._queue, self._spec.config.engine.start_seconds, self._connected)
             case commands.Load(engine, weights):
                 self._links[engine].start(self._links[engine].load, weights)
             case commands.SetPause(engine, mode):
                 self._links[engine].start(self._links[engine].set_pause, mode)
-            case commands.Transfer():
+            case commands.BeginTransfer():
                 self._calls.begin_transfer(command)
             case commands.Reply():
                 self._calls.reply(command)
@@ -146,7 +154,8 @@ class Assembler:
 
     def _prompt_of(self, generate: Generate) -> Prompt:
         prompts = self._sets[generate.evaluation]
-        row, table = generate.row, prompts.table
+        row = generate.row
+        table = prompts.table
         return Prompt(prompts.ids(row), table.row(row), table.source_of(row).label)
 
     def _assembly(self, order: commands.Assemble) -> Assembly:
@@ -160,8 +169,7 @@ class Assembler:
                 reason = await self._filters.call(group)
         except CallFailed as error:
             failure = str(error)
-        self._run.judged(order.group_id, reason, failure, time.monotonic())
-        self._changed()
+        self._handle(events.Judged(order.group_id, reason, failure))
 
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, ActorLost):
@@ -169,7 +177,8 @@ class Assembler:
         if not isinstance(error, RolloutError):
             _log.error("The assembler met an unexpected error.", exc_info=error)
             error = RolloutError(f"The assembler met an unexpected error: {describe(error)}")
-        self._run.fail(error)
+        # No commands are taken here: that may be what crashed.
+        self._run.handle(events.Crashed(error), time.monotonic())
 
 
 def _as_text(row: bytes) -> str:

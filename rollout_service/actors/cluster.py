@@ -13,8 +13,9 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollout_service.actors import ray_environment
 from rollout_service.errors import ServiceUnavailable, describe
-from rollout_service.processes import lifeline, ray_environment
+from rollout_service.usercode import lifeline
 
 CONCURRENT_CALLS = 100_000  # at Ray's default of 1,000, control calls would queue behind trainers that wait
 

@@ -18,7 +18,8 @@ class JournalLink:
         self._queue = queue
         self._entries: list[AnyEntry] = []
         self._assemblies: list[Assembly] = []
-        self._due, self._urgent = asyncio.Event(), asyncio.Event()
+        self._due = asyncio.Event()
+        self._urgent = asyncio.Event()
         self._next_write = asyncio.Event()
         self._writing: asyncio.Event | None = None
         self.error: RolloutError | None = None
@@ -48,8 +49,10 @@ class JournalLink:
                 async with asyncio.timeout(GATHER_SECONDS):
                     await self._urgent.wait()
             changes = wire.encode((self._entries, self._assemblies))
-            self._entries, self._assemblies = [], []
-            self._writing, self._next_write = self._next_write, asyncio.Event()
+            self._entries = []
+            self._assemblies = []
+            self._writing = self._next_write
+            self._next_write = asyncio.Event()
             self._due.clear()
             self._urgent.clear()
             try:

@@ -6,16 +6,16 @@ import contextlib
 from msgspec import Raw, Struct
 
 from rollout_service import wire
-from rollout_service.actors.plan import Plan
+from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.commands import Assemble
 from rollout_service.core.ledger import AnyEntry
-from rollout_service.episodes.outbox import Payload
 from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
 from rollout_service.records import Ids
 from rollout_service.wire import StoredGroup
+from rollout_service.worker.outbox import Payload
 
 
 class Assembly(Struct, array_like=True):
@@ -26,16 +26,17 @@ class Assembly(Struct, array_like=True):
 
 
 class Queue:
-    def __init__(self, plan: Plan, tables: dict[str | None, Table]) -> None:
-        plan.enter_process()
-        self._plan, self._prompts = plan, tables[None]
+    def __init__(self, spec: RunSpec, tables: dict[str | None, Table]) -> None:
+        spec.enter_process()
+        self._spec = spec
+        self._prompts = tables[None]
         self._staged: dict[int, dict[int, Raw]] = {}  # by group and request
         self._changed = asyncio.Event()
 
     async def open(self) -> bytes:
         """Returns the ledger."""
-        plan = self._plan
-        self._store = await asyncio.to_thread(Store, plan.run_dir, plan.identity, plan.config.start_step)
+        spec = self._spec
+        self._store = await asyncio.to_thread(Store, spec.run_dir, spec.identity, spec.config.start_step)
         self._pages = Pages(self._store)
         return wire.encode(self._store.ledger)
 

@@ -4,52 +4,40 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
-
-from rollout_service.actors.transfer import Membership, Transfer
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.config.schema import Config
-from rollout_service.core import commands
-from rollout_service.core.control import QueuedCall, check_lineage
-from rollout_service.core.run import Run
-from rollout_service.engines.checkpoints import Checker
+from rollout_service.core import commands, events
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
-from rollout_service.protocol import Acknowledge, EndTransfer, SendTensors, SetWeights
+from rollout_service.protocol import EndTransfer, SendTensors, SetWeights
+from rollout_service.weights.checkpoints import Checker
+from rollout_service.weights.transfer import Membership, TensorTransfer
 
 
 class TrainerCalls:
-    def __init__(self, config: Config, run: Run, links: list[WorkerLink], changed: Callable[[], None]) -> None:
-        self._run, self._links, self._changed = run, links, changed
-        self._checker, self._patience = Checker(config), max(config.budget.stall_seconds, 60)
-        self._engine = config.engine
+    def __init__(self, config: Config, links: list[WorkerLink], handle: Callable[[events.Event], None]) -> None:
+        self._links = links
+        self._handle = handle
+        self._checker = Checker(config)
+        self._patience = max(config.budget.stall_seconds, 60)
         self._replies: dict[str, asyncio.Future[object]] = {}
-        self._transfers: dict[str, tuple[Transfer, asyncio.Future[object]]] = {}
+        self._transfers: dict[str, tuple[TensorTransfer, asyncio.Future[object]]] = {}
         self._membership: Membership | None = None
 
-    async def handle(self, call: QueuedCall | Acknowledge | SendTensors | EndTransfer) -> object:
+    async def handle(self, call: events.TrainerCall | SendTensors | EndTransfer) -> object:
         if isinstance(call, SendTensors | EndTransfer):
             return await self._continue_transfer(call)
         if not isinstance(call, SetWeights):
             return _raised(await self._submit(call))
-        self._check_origin(call)
-        if call.id != self._run.ledger.last_rewind:
-            check_lineage(self._run.ledger, call.lineage)
+        self._handle(events.UpdateProposed(call))
         fingerprint = "" if call.path is None else await asyncio.to_thread(self._checker.check_folder, call.path)
         for transfer, _ in self._transfers.values():
             transfer.abort("a later update took its place")
         return await self._open_transfer(call) if call.rendezvous else _raised(await self._submit(call, fingerprint))
 
-    def _check_origin(self, call: SetWeights) -> None:
-        if sum(origin is not None for origin in (call.path, call.label, call.rendezvous)) != 1:
-            raise InvalidRequest("Weights come from one of a path, a label or a rendezvous.")
-        if self._engine.observe_only != (call.label is not None):
-            raise InvalidRequest("Weights are given as a Label if engine.observe_only is set, and only then.")
-        if call.rendezvous and not self._engine.makes_tokens:
-            raise InvalidRequest("This kind of engine takes weights from a folder, not as tensors.")
-
     async def _open_transfer(self, call: SetWeights) -> object:
         self._transfers = {name: entry for name, entry in self._transfers.items() if not entry[1].done()}
-        transfer, reply = Transfer(call, self._checker, self._patience), self._submit(call, call.id)
+        transfer = TensorTransfer(call, self._checker, self._patience)
+        reply = self._submit(call, call.id)
         self._transfers[call.id] = transfer, reply
         either: list[asyncio.Future[Any]] = [transfer.planned, reply]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -63,20 +51,15 @@ class TrainerCalls:
         if reply.call in self._transfers:
             self._transfers[reply.call][0].abort(str(reply.result))
 
-    def begin_transfer(self, command: commands.Transfer) -> None:
-        engines = self._run.fleet.engines
-        members = {
-            self._links[index]: replace(info, holds=engines[index].holds)
-            for index in command.engines
-            if (info := engines[index].info)
-        }
+    def begin_transfer(self, command: commands.BeginTransfer) -> None:
+        # An engine may have gone down since the core gave the command.
+        members = {self._links[index]: info for index, info in command.engines.items() if self._links[index].session}
         transfer = self._transfers[command.weights.fingerprint][0]
         self._membership = transfer.begin(members, command.weights, self._membership)
 
-    def _submit(self, call: QueuedCall | Acknowledge, fingerprint: str = "") -> asyncio.Future[object]:
+    def _submit(self, call: events.TrainerCall, fingerprint: str = "") -> asyncio.Future[object]:
         reply = self._replies.setdefault(call.id, asyncio.Future())
-        self._run.call(call, fingerprint)
-        self._changed()
+        self._handle(events.Called(call, fingerprint))
         return reply
 
     async def _continue_transfer(self, call: SendTensors | EndTransfer) -> object:

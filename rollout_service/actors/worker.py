@@ -13,18 +13,17 @@ import ray
 
 from rollout_service import wire
 from rollout_service.actors.calls import ActorLost, Tasks, result_of
-from rollout_service.actors.plan import Plan
-from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.messages import Weights
+from rollout_service.actors.run_spec import RunSpec
+from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.api import EngineFault, EngineUnusable, Refusal
-from rollout_service.engines.engine import Site
+from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.kinds import parts_of
 from rollout_service.engines.responses import Request, Response
-from rollout_service.episodes.dialogue import Dialogue
-from rollout_service.episodes.episode import Episodes
-from rollout_service.episodes.runner import Equipment, Mail, Runner
 from rollout_service.errors import ConfigError, describe
+from rollout_service.model.dialogue import Dialogue
 from rollout_service.rewards.scorer import Scorer
+from rollout_service.worker.episodes import Episodes
+from rollout_service.worker.runner import Mail, Runner, WorkerParts
 
 POLL_SECONDS = 5
 
@@ -47,7 +46,8 @@ class _Host:
 
 class _Session:
     def __init__(self, name: str, queue: Any) -> None:
-        self.name, self.queue = name, queue
+        self.name = name
+        self.queue = queue
         self.runner: Runner | None = None
         self.fault: BaseException | None = None
         self.tasks = Tasks(self.end)
@@ -69,15 +69,18 @@ class _Session:
 
 
 class Worker:
-    def __init__(self, plan: Plan, index: int, url: str | None) -> None:
-        plan.enter_process()
-        self._config = config = plan.config_here()
-        site = Site(index, url, plan.gpus, plan.keys, plan.run_id, plan.run_dir / "logs")
-        dialogue = Dialogue(config, plan.model.vocabulary)
-        self._engine, sampler, self._updates = parts_of(config, site, plan.model.vocabulary, dialogue.decode)
-        self._episodes, self._scorer, self._context = Episodes(config, dialogue), Scorer(config), plan.model.context
-        self._equipment = Equipment(config, self._engine, sampler, self._episodes, self._scorer, plan.whole_groups)
-        self._session, self._engine_free = _Session("", None), asyncio.Lock()
+    def __init__(self, spec: RunSpec, index: int, url: str | None) -> None:
+        spec.enter_process()
+        self._config = config = spec.config_here()
+        engine_spec = EngineSpec(index, url, spec.gpus, spec.keys, spec.run_id, spec.run_dir / "logs")
+        dialogue = Dialogue(config, spec.model.vocabulary)
+        self._engine, sampler, self._updates = parts_of(config, engine_spec, spec.model.vocabulary, dialogue.decode)
+        self._episodes = Episodes(config, dialogue)
+        self._scorer = Scorer(config)
+        self._context = spec.model.context
+        self._parts = WorkerParts(config, self._engine, sampler, self._episodes, self._scorer, spec.whole_groups)
+        self._session = _Session("", None)
+        self._engine_free = asyncio.Lock()
 
     async def connect(self, name: str, queue: Any) -> EngineInfo:
         self._session.end(ActorLost("another assembler took over"))
@@ -93,7 +96,7 @@ class Worker:
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
         self._episodes.context = info.context or self._context or 2**31
-        session.runner = Runner(self._equipment, info, session.end)
+        session.runner = Runner(self._parts, info, session.end)
         session.tasks.start(self._engine.watch())
         return info
 
@@ -132,10 +135,10 @@ class Worker:
             try:
                 await self._engine.within(max(self._config.budget.stall_seconds, 60), operation, method(*args))
             except Refusal as refusal:
-                return self._engine.holds, str(refusal)
+                return self._engine.loaded_weights, str(refusal)
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
-        return self._engine.holds, None
+        return self._engine.loaded_weights, None
 
     async def give_up(self, name: str, cause: str) -> None:
         await self._take_down(self._current(name), EngineFault(cause))

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -12,14 +11,12 @@ import ray
 
 from rollout_service import wire
 from rollout_service.actors.calls import ActorLost, Tasks, result_of
-from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.ledger import PauseMode
-from rollout_service.core.messages import Abort, Generate, Recall, SampleEvent, Weights
-from rollout_service.core.run import Run
+from rollout_service.core import events
+from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, SampleEvent, Weights
 from rollout_service.engines.api import EngineFault, EngineUnusable
-from rollout_service.episodes.episode import Prompt
-from rollout_service.episodes.runner import Mail
 from rollout_service.errors import describe
+from rollout_service.worker.episodes import Prompt
+from rollout_service.worker.runner import Mail
 
 SILENCE_SECONDS = 60
 MAIL_BYTES = 4 * 2**20  # of prompts in one call, since Ray copies it several times
@@ -27,9 +24,18 @@ MAIL_BYTES = 4 * 2**20  # of prompts in one call, since Ray copies it several ti
 
 class WorkerLink:
     def __init__(
-        self, index: int, worker: Any, run: Run, changed: Callable[[], None], prompt_of: Callable[[Generate], Prompt]
+        self,
+        *,
+        index: int,
+        worker: Any,
+        handle: Callable[[events.Event], None],
+        report_seconds: Callable[[int], float],
+        prompt_of: Callable[[Generate], Prompt],
     ) -> None:
-        self.index, self.worker, self._run, self._changed = index, worker, run, changed
+        self.index = index
+        self.worker = worker
+        self._handle = handle
+        self._report_seconds = report_seconds
         self._prompt_of = prompt_of
         self._last_prompt: tuple[str | None, int] | None = None
         self.session = ""
@@ -39,7 +45,8 @@ class WorkerLink:
 
     def connect(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
         if self.worker is not None:
-            self.session, self._numbers = uuid.uuid4().hex, itertools.count()
+            self.session = uuid.uuid4().hex
+            self._numbers = itertools.count()
             self._tasks.start(self._serve(queue, seconds, connected))
 
     def send(self, message: Generate | Abort | Recall) -> None:
@@ -59,28 +66,22 @@ class WorkerLink:
         self.finish(*await self.operate("load", weights))
 
     async def set_pause(self, mode: PauseMode | None) -> None:
-        holds, refusal = await self.operate("set_pause", mode)
-        if not refusal:
-            self.finish(holds, None)
-        elif mode:
-            self._run.pause_refused(self.index, refusal, holds, time.monotonic())
-            self._changed()
-        else:
+        loaded_weights, refusal = await self.operate("set_pause", mode)
+        if refusal and not mode:
             self.give_up(f"it cannot resume: {refusal}")
+        else:
+            self.finish(loaded_weights, refusal)
 
     async def operate(self, operation: str, *args: object) -> tuple[Weights | None, str | None]:
-        holds, refusal = await result_of(self.worker.operate.remote(self.session, operation, *args))
-        return holds, refusal
+        loaded_weights, refusal = await result_of(self.worker.operate.remote(self.session, operation, *args))
+        return loaded_weights, refusal
 
-    def finish(self, holds: Weights | None, refusal: str | None) -> None:
-        if refusal:
-            self._run.engine_refused(self.index, refusal, holds, time.monotonic())
-        else:
-            self._run.fleet.done(self.index, holds, time.monotonic())
-        self._changed()
+    def finish(self, loaded_weights: Weights | None, refusal: str | None) -> None:
+        self._handle(events.EngineAnswered(self.index, loaded_weights, refusal))
 
     def close(self) -> None:
-        self.session, self._last_prompt = "", None
+        self.session = ""
+        self._last_prompt = None
         self._outbox.clear()
         self._tasks.cancel()
 
@@ -92,14 +93,13 @@ class WorkerLink:
         connect = self.worker.connect.options(max_task_retries=-1)  # which waits while Ray restarts the actor
         info = await self._answer(connect.remote(self.session, queue), seconds + SILENCE_SECONDS)
         connected(info)
-        self._run.engine_connected(self.index, info, time.monotonic())
+        self._handle(events.EngineConnected(self.index, info))
         self._tasks.start(self._deliver())
         while True:
-            self._changed()
             await asyncio.sleep(0)  # the core answers the last events, and its orders go with this call
-            gather = self._run.report_seconds(self.index)
-            events = await self._answer(self.worker.poll.remote(self.session, *self._mail(), gather), SILENCE_SECONDS)
-            self._run.report(self.index, wire.decode(events, list[SampleEvent]), time.monotonic())
+            gather = self._report_seconds(self.index)
+            report = await self._answer(self.worker.poll.remote(self.session, *self._mail(), gather), SILENCE_SECONDS)
+            self._handle(events.EngineReported(self.index, wire.decode(report, list[SampleEvent])))
 
     async def _answer(self, reference: Any, seconds: float) -> Any:
         try:
@@ -133,6 +133,6 @@ class WorkerLink:
             return
         self.close()
         cause = str(error) if isinstance(error, EngineFault | ActorLost) else describe(error)
-        fatal, its_fault = isinstance(error, EngineUnusable), isinstance(error, EngineFault)
-        self._run.engine_down(self.index, cause, fatal, time.monotonic(), its_fault)
-        self._changed()
+        fatal = isinstance(error, EngineUnusable)
+        its_fault = isinstance(error, EngineFault)
+        self._handle(events.EngineDown(engine=self.index, cause=cause, fatal=fatal, its_fault=its_fault))

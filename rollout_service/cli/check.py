@@ -9,12 +9,12 @@ import numpy as np
 
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, printable, shorten
+from rollout_service.model.tokenizer import load_tokenizer
 from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
-from rollout_service.prompts.tokenizer import load_tokenizer
-from rollout_service.rewards.calls import Attempt, RewardCall
-from rollout_service.rewards.process import CallFailed
-from rollout_service.rewards.scorer import Scorer, Tally
+from rollout_service.rewards.calls import RewardCall, RewardSample
+from rollout_service.rewards.scorer import RewardSum, Scorer
+from rollout_service.usercode.process import CallFailed
 from rollout_service.wire import decode_row
 
 MEASURED_PROMPTS = 50_000
@@ -45,7 +45,8 @@ def _report(config: Config, inputs: Inputs) -> None:
 
 def _describe(title: str, prompts: PromptSet) -> None:
     rows = range(0, len(prompts), -(-len(prompts) // MEASURED_PROMPTS))
-    faults, lengths = {}, []
+    faults = {}
+    lengths = []
     for row in rows:
         if fault := prompts.fault_of(row):
             faults[row] = fault
@@ -62,7 +63,9 @@ def _describe(title: str, prompts: PromptSet) -> None:
 
 
 async def _try_rewards(config: Config, prompts: PromptSet, row: int, model_folder: str) -> None:
-    encoded, source, scorer = prompts.table.row(row), prompts.table.source_of(row).label, Scorer(config)
+    encoded = prompts.table.row(row)
+    source = prompts.table.source_of(row).label
+    scorer = Scorer(config)
     answer = decode_row(encoded).answer
     right = answer[0] if isinstance(answer, list) and answer else answer
     trials = {"a non-answer": "I do not know."}
@@ -73,14 +76,16 @@ async def _try_rewards(config: Config, prompts: PromptSet, row: int, model_folde
     print(printable(f"Its answer: {shorten(repr(answer), 200)}"))
     try:
         await scorer.start()
-        tokenizer, tallies = load_tokenizer(model_folder), [Tally() for _ in trials]
+        tokenizer = load_tokenizer(model_folder)
+        reward_sums = [RewardSum() for _ in trials]
         ids = [np.array(tokenizer.encode(text, add_special_tokens=False), np.int32) for text in trials.values()]
         attempts = [
-            Attempt(text, "stop", 0, prompts.ids(row), each) for text, each in zip(trials.values(), ids, strict=True)
+            RewardSample(text, "stop", 0, prompts.ids(row), each)
+            for text, each in zip(trials.values(), ids, strict=True)
         ]
-        await scorer.score(RewardCall(encoded, source, attempts), tallies)
-        for label, tally in zip(trials, tallies, strict=True):
-            print(printable(f"Reward for {label}: {tally.reward:g} {tally.scores}"))
+        await scorer.score(RewardCall(encoded, source, attempts), reward_sums)
+        for label, reward_sum in zip(trials, reward_sums, strict=True):
+            print(printable(f"Reward for {label}: {reward_sum.reward:g} {reward_sum.scores}"))
     except CallFailed as error:
         raise ConfigError(f"On the prompt {prompts.name(row)}, {error}") from None
     finally:

@@ -6,11 +6,11 @@ import logging
 import sys
 from pathlib import Path
 
+from rollout_service.actors import ray_environment
 from rollout_service.cli.terminal import show_error
 from rollout_service.config.loading import load_config
 from rollout_service.errors import ConfigError, RolloutError
-from rollout_service.processes import ray_environment
-from rollout_service.prompts.tokenizer import hide_torch
+from rollout_service.model.tokenizer import hide_torch
 
 
 def main() -> int:

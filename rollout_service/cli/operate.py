@@ -47,7 +47,9 @@ def _overview(link: Link) -> dict[str, Any]:
 
 
 def _figures(overview: dict[str, Any]) -> list[str]:
-    batch, budget, rates = overview["batch"], overview["budget"], overview["rates"]
+    batch = overview["batch"]
+    budget = overview["budget"]
+    rates = overview["rates"]
     lines = [
         f"Batch {batch['step']} has {batch['groups']} of {batch['of']} groups, on version {overview['version']}; "
         f"{overview['ready_batches']} full batches wait; {budget['remaining']} of {budget['limit']} resubmissions left",

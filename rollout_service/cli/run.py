@@ -6,9 +6,9 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from rollout_service import launcher
 from rollout_service.cli.export import consume, refuse_to_overwrite
-from rollout_service.cli.terminal import Progress, show_error
+from rollout_service.cli.terminal import ProgressLine, show_error
+from rollout_service.client.launch import report
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, RolloutError, StorageError
 from rollout_service.service import Service
@@ -50,11 +50,11 @@ def run(config: Config, batches: int | None, out: Path | None, rejected: bool, q
 
 
 def _serve(service: Service, consumer: "Future[None] | None", quiet: bool) -> None:
-    launcher.report("address", service.url.encode())
+    report("address", service.url.encode())
     if not quiet:
         print(f"Serving on {service.url}", file=sys.stderr, flush=True)
     service.start()
-    progress = Progress()
+    progress = ProgressLine()
     try:
         for snapshot in service.watch():
             if not quiet:

@@ -5,8 +5,8 @@ import time
 
 import msgspec
 
-from rollout_service import launcher
 from rollout_service.client.batch import Batch
+from rollout_service.client.launch import report
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ConfigError, RolloutError, printable, shorten
 from rollout_service.protocol import Problem
@@ -18,7 +18,7 @@ def show_error(error: RolloutError) -> int:
     """Returns the exit code."""
     message = printable(str(error))
     print(f"{type(error).__name__}: {message}", file=sys.stderr, flush=True)
-    launcher.report("error", msgspec.json.encode(Problem(type(error).__name__, message)))
+    report("error", msgspec.json.encode(Problem(type(error).__name__, message)))
     return 2 if isinstance(error, ConfigError) else 1
 
 
@@ -41,14 +41,16 @@ def show_batch(batch: Batch, with_groups: bool) -> None:
     print(printable("\n".join(lines)), flush=True)
 
 
-class Progress:
+class ProgressLine:
     """A line whenever something has changed, at most every few seconds."""
 
     def __init__(self) -> None:
-        self._line, self._shown_at = "", -float("inf")
+        self._line = ""
+        self._shown_at = -float("inf")
 
     def show(self, snapshot: Snapshot) -> None:
-        groups, rate = snapshot.status.groups, snapshot.rates.acceptance
+        groups = snapshot.status.groups
+        rate = snapshot.rates.acceptance
         line = (
             f"[{snapshot.activity.replace('_', ' ')}] version {snapshot.status.version}, batch {snapshot.filling} has "
             f"{snapshot.placed} groups; {groups['open']} open, {groups['queued']} queued, {groups['delivered']} "
@@ -58,4 +60,5 @@ class Progress:
         )
         if line != self._line and time.monotonic() - self._shown_at > (2 if sys.stderr.isatty() else 5):
             print(line, file=sys.stderr, flush=True)
-            self._line, self._shown_at = line, time.monotonic()
+            self._line = line
+            self._shown_at = time.monotonic()

@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 from rollout_service.client.sync import connect
 from rollout_service.config.schema import Config, SamplingConfig
 from rollout_service.engines.embedded.truncation import truncated
-from rollout_service.engines.model_files import folder_of
 from rollout_service.errors import ConfigError, describe
+from rollout_service.model.files import folder_of
 
-EXACT, ROUNDING = 1e-3, 0.08  # mean absolute gaps: float32's noise lies below the first, bfloat16's below the second
+EXACT = 1e-3
+ROUNDING = 0.08  # mean absolute gaps: float32's noise lies below the first, bfloat16's below the second
 TEMPERATURES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0)
 _CHUNK = 256  # positions, so that long samples fit in memory
 _AS_CONFIGURED = "as configured"
@@ -83,7 +84,8 @@ def _gaps(model: Any, sample: _Sample, version: int, sampling: SamplingConfig) -
         return
     all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]
     for positions in chosen.split(_CHUNK):
-        logits, tokens = all_logits[positions], ids[len(sample.prompt_ids) + positions, None]
+        logits = all_logits[positions]
+        tokens = ids[len(sample.prompt_ids) + positions, None]
         sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
         for reading, logprobs in _readings(logits, sampling):
             yield reading, (logprobs.gather(1, tokens)[:, 0] - sampled).abs().clamp(max=100).cpu()
@@ -103,7 +105,8 @@ def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[
 
 
 def _explain(means: dict[str, float]) -> tuple[bool, str]:
-    gap, best = means[_AS_CONFIGURED], min(means, key=means.__getitem__)
+    gap = means[_AS_CONFIGURED]
+    best = min(means, key=means.__getitem__)
     if gap < EXACT:
         return True, "The log-probs match."
     if means[best] < min(gap / 2, ROUNDING):

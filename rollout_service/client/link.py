@@ -43,7 +43,8 @@ def calls_stop_on(event: threading.Event) -> None:
 
 class Link:
     def __init__(self, url: str | os.PathLike[str], token: str | None, reconnect_seconds: float) -> None:
-        self._address, self._reconnect_seconds = Address(url), reconnect_seconds
+        self._address = Address(url)
+        self._reconnect_seconds = reconnect_seconds
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
         self.check_alive: Callable[[], None] = lambda: None  # for a service that this process started
         self.local_address = "127.0.0.1"

@@ -20,7 +20,7 @@ from rollout_service.protocol import Page, PageQuery
 from rollout_service.records import Evaluation, Group, Label, Status
 
 if TYPE_CHECKING:
-    from rollout_service.client.tensors import TensorSender
+    from rollout_service.weights.sender import TensorSender
 
 WeightSource = str | os.PathLike[str] | Label | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -42,7 +42,8 @@ class Client:
     """Get one from `connect` or `launch`."""
 
     def __init__(self, link: Link, on_close: Callable[[], None] = lambda: None) -> None:
-        self._link, self._on_close = link, on_close
+        self._link = link
+        self._on_close = on_close
         self._lineage: int | None = None  # taken at first use, so that ranks may connect before one rewinds
         self._sender: TensorSender | None = None
         self._saw_the_end = False
@@ -103,7 +104,8 @@ class Client:
         if self._saw_the_end:
             with contextlib.suppress(RolloutError):
                 self._link.call(protocol.Leave(**self._stamp()), deadline=0)
-        self._link.closed, self._sender = True, None
+        self._link.closed = True
+        self._sender = None
         self._on_close()
 
     def _stamp(self) -> dict[str, Any]:
@@ -111,10 +113,8 @@ class Client:
 
     def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:
         began = unblocked_at = time.monotonic()
-        deadline, query = (
-            None if timeout is None else began + timeout,
-            replace(query, lineage=self._lineage, compact=True),
-        )
+        deadline = None if timeout is None else began + timeout
+        query = replace(query, lineage=self._lineage, compact=True)
         while True:
             wait = 1.0 if deadline is None else min(max(deadline - time.monotonic(), 0), 1.0)
             try:
@@ -124,7 +124,8 @@ class Client:
                 raise
             if self._lineage is None:
                 self._lineage = page.lineage
-            query, now = replace(query, start=query.start + len(page.groups), lineage=page.lineage), time.monotonic()
+            query = replace(query, start=query.start + len(page.groups), lineage=page.lineage)
+            now = time.monotonic()
             if page.patience is None:
                 unblocked_at = now
             if not page.waiting_for:
@@ -144,7 +145,7 @@ class Client:
             return
         if not isinstance(weights, Iterable):
             raise InvalidRequest("Weights are a folder, or pairs of name and tensor such as model.named_parameters().")
-        from rollout_service.client.tensors import TensorSender
+        from rollout_service.weights.sender import TensorSender
 
         self._sender = self._sender or TensorSender(self._link)
         pairs = weights.items() if isinstance(weights, Mapping) else weights

@@ -23,10 +23,12 @@ _SHIPPED = Path(__file__).parent
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML or JSON file, the name of a shipped config such as `demo`, or the settings themselves."""
     if isinstance(source, Mapping):
-        settings, folder = dict(source), Path.cwd()
+        settings = dict(source)
+        folder = Path.cwd()
     else:
         path = _locate(Path(source))
-        settings, folder = _read(path), path.parent
+        settings = _read(path)
+        folder = path.parent
     for override in overrides:
         _override(settings, override)
     try:
@@ -71,7 +73,8 @@ def _override(settings: dict[str, Any], override: str) -> None:
 def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
     if not path:
         return value
-    head, rest = path[0], path[1:]
+    head = path[0]
+    rest = path[1:]
     if isinstance(node, list):
         if not head.isdecimal() or int(head) > len(node):
             raise ConfigError(f"{key}: {head!r} is not a position in a list of {len(node)}. Count from 0.")
@@ -106,7 +109,8 @@ def _explain_one(error: ErrorDetails) -> str:
 
 
 def _suggest(location: tuple[int | str, ...]) -> str:
-    key, siblings = str(location[-1]).strip().lower(), list(_keys_at(location[:-1]))
+    key = str(location[-1]).strip().lower()
+    siblings = list(_keys_at(location[:-1]))
     elsewhere = {
         name: f"{section}.{name}" for section in reversed(Config.model_fields) for name in _keys_at((section,))
     }

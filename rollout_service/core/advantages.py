@@ -7,7 +7,8 @@ TOLERANCE = 1e-6  # above float32 rounding, below any difference that a reward m
 
 
 def varies(values: Sequence[float], tolerance: float = TOLERANCE) -> bool:
-    low, high = float(min(values)), float(max(values))
+    low = float(min(values))
+    high = float(max(values))
     return high - low > tolerance * max(1.0, abs(low), abs(high))
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rollout_service.core.ledger import AnyEntry, PauseMode
-from rollout_service.core.messages import Abort, Generate, Recall, Weights
+from rollout_service.core.ledger import AnyEntry
+from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, Weights
 from rollout_service.errors import RolloutError
 
 
@@ -54,10 +54,10 @@ class Load:
 
 
 @dataclass(slots=True)
-class Transfer:
+class BeginTransfer:
     """Have these engines receive the trainer's tensors."""
 
-    engines: list[int]
+    engines: dict[int, EngineInfo]
     weights: Weights
 
 
@@ -87,5 +87,5 @@ class Warn:
     text: str
 
 
-_ForAnEngine = Send | Relay | Connect | Load | Transfer | SetPause | Retire
+_ForAnEngine = Send | Relay | Connect | Load | BeginTransfer | SetPause | Retire
 Command = AnyEntry | _ForAnEngine | Assemble | Judge | Reply | Warn

@@ -6,24 +6,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rollout_service.core.admission import Admission
+from rollout_service.config.schema import EngineConfig
+from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Reply
 from rollout_service.core.evaluation import Evaluations
 from rollout_service.core.fleet import Fleet
-from rollout_service.core.ledger import Acknowledged, Ledger, Paused, Rewound, Updated
+from rollout_service.core.ledger import Acknowledged, Paused, Rewound, Updated
 from rollout_service.core.messages import Weights
-from rollout_service.errors import ClientSuperseded, InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
+from rollout_service.errors import InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
 from rollout_service.protocol import Acknowledge, Evaluate, Pause, Resume, SetWeights
 
 QueuedCall = SetWeights | Pause | Resume | Evaluate
-
-
-def check_lineage(ledger: Ledger, lineage: int | None) -> None:
-    if lineage is not None and lineage != ledger.weights.lineage:
-        raise ClientSuperseded(
-            "Another client has rewound the run since this one last used it. If this trainer is meant to go on, "
-            "connect again and continue from status().next_step."
-        )
 
 
 def weights_needed(fleet: Fleet) -> WeightsNeeded:
@@ -45,20 +38,41 @@ class _Pending:
 
 class Control:
     def __init__(
-        self, admission: Admission, fleet: Fleet, evaluations: Evaluations, emit: Callable[[Command], None]
+        self,
+        *,
+        engine: EngineConfig,
+        admission: Admission,
+        fleet: Fleet,
+        evaluations: Evaluations,
+        emit: Callable[[Command], None],
     ) -> None:
-        self._admission, self._fleet, self._evaluations, self._emit = admission, fleet, evaluations, emit
+        self._engine = engine
+        self._admission = admission
+        self._fleet = fleet
+        self._evaluations = evaluations
+        self._emit = emit
         self._ledger = admission.ledger
         self._pending: deque[_Pending] = deque()
         self.failure: RolloutError | None = None
 
     def acknowledge(self, call: Acknowledge) -> None:
-        check_lineage(self._ledger, call.lineage)
+        self._ledger.check_lineage(call.lineage)
         if call.step >= self._ledger.filling:
             raise InvalidRequest(f"Step {call.step} cannot be acknowledged: its batch is not complete yet.")
         if call.step >= self._ledger.next_step:
             self._admission.record(Acknowledged(call.step + 1))
             self._admission.advance()
+
+    def check_update(self, call: SetWeights) -> None:
+        """Refuses what no file or tensor could mend."""
+        if sum(origin is not None for origin in (call.path, call.label, call.rendezvous)) != 1:
+            raise InvalidRequest("Weights come from one of a path, a label or a rendezvous.")
+        if self._engine.observe_only != (call.label is not None):
+            raise InvalidRequest("Weights are given as a Label if engine.observe_only is set, and only then.")
+        if call.rendezvous and not self._engine.makes_tokens:
+            raise InvalidRequest("This kind of engine takes weights from a folder, not as tensors.")
+        if call.id != self._ledger.last_rewind:  # which is repeated with the lineage from before it
+            self._ledger.check_lineage(call.lineage)
 
     def enqueue(self, call: QueuedCall, fingerprint: str) -> None:
         self._pending.append(_Pending(call, fingerprint))
@@ -73,7 +87,8 @@ class Control:
                 self._end(error)
 
     def update_ended(self, weights: Weights, refusal: str | None) -> None:
-        call, previous = self._pending[0].call, self._ledger.weights.version
+        call = self._pending[0].call
+        previous = self._ledger.weights.version
         assert isinstance(call, SetWeights)
         if refusal:
             self._end(WeightsRefused(f"Version {call.version} was not loaded, and {previous} stays current: {refusal}"))
@@ -102,7 +117,7 @@ class Control:
         call = head.call
         if isinstance(call, SetWeights):
             return not head.begun and self._begin_update(head, call, now)
-        check_lineage(self._ledger, call.lineage)
+        self._ledger.check_lineage(call.lineage)
         if isinstance(call, Evaluate):
             self._begin_evaluation(call)
             return True
@@ -134,7 +149,7 @@ class Control:
         if call.rewind and call.id == ledger.last_rewind:
             self._end(ledger.weights.lineage)
             return True
-        check_lineage(ledger, call.lineage)
+        ledger.check_lineage(call.lineage)
         self._check_version(call)
         weights = Weights(call.version, ledger.weights.lineage + call.rewind, "tensors", None, head.fingerprint)
         weights = replace(weights, origin="folder", path=call.path) if call.path else weights

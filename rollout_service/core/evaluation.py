@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from rollout_service.config.schema import Config, EvaluationConfig
 from rollout_service.core import seeds
 from rollout_service.core.advantages import TOLERANCE
+from rollout_service.core.batching.prompt_sampler import Rows
 from rollout_service.core.commands import Command, Reply
-from rollout_service.core.deck import Rows
 from rollout_service.core.messages import Weights
-from rollout_service.core.work import Work
+from rollout_service.core.open_group import OpenGroup
 from rollout_service.errors import InvalidRequest, RolloutError
 from rollout_service.records import Evaluation
 
@@ -31,7 +31,7 @@ class _Round:
     weights: Weights
     calls: list[str] = field(default_factory=list)
     next_row: int = 0
-    open: set[Work] = field(default_factory=set)
+    open: set[OpenGroup] = field(default_factory=set)
     rewards: list[list[float]] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
 
@@ -55,10 +55,17 @@ class _Round:
 
 class Evaluations:
     def __init__(
-        self, config: Config, sets: Mapping[str, Rows], emit: Callable[[Command], None], cancel: Callable[[Work], None]
+        self,
+        config: Config,
+        sets: Mapping[str, Rows],
+        emit: Callable[[Command], None],
+        cancel: Callable[[OpenGroup], None],
     ) -> None:
         self._configs = {entry.label: entry for entry in config.evaluations}
-        self._seed, self._sets, self._emit, self._cancel = config.seed, sets, emit, cancel
+        self._seed = config.seed
+        self._sets = sets
+        self._emit = emit
+        self._cancel = cancel
         self._rounds: dict[str, _Round] = {}
         self.results: deque[Evaluation] = deque(maxlen=KEPT_RESULTS)
 
@@ -79,20 +86,22 @@ class Evaluations:
             if config.every and weights.version // config.every > previous_version // config.every:
                 self._rounds.setdefault(name, _Round(config, weights))
 
-    def next_work(self) -> Work | None:
+    def next_work(self) -> OpenGroup | None:
         for name, current in list(self._rounds.items()):
-            rows, size, weights = self._sets[name], current.config.samples, current.weights
+            rows = self._sets[name]
+            size = current.config.samples
+            weights = current.weights
             while (row := current.next_row) < len(rows):
                 current.next_row += 1
                 if rows.length(row) is not None:
                     base = seeds.derive("evaluation", self._seed, name, weights.version, weights.lineage)
                     sample_seeds = [seeds.sample_seed(base, row * size + index) for index in range(size)]
-                    current.open.add(work := Work(-1, row, sample_seeds, weights.lineage, weights.version, name))
+                    current.open.add(work := OpenGroup(-1, row, sample_seeds, weights.lineage, weights.version, name))
                     return work
             self._finish_if_done(name)
         return None
 
-    def settled(self, work: Work, cause: str | None = None) -> None:
+    def settled(self, work: OpenGroup, cause: str | None = None) -> None:
         assert work.evaluation
         current = self._rounds[work.evaluation]
         current.open.remove(work)

@@ -7,44 +7,25 @@ A failed load leaves its weights unknown. New weights become current as soon as 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from rollout_service.config.schema import EngineConfig
-from rollout_service.core.commands import Command, Connect, Load, Retire, SetPause, Transfer, Warn
-from rollout_service.core.figures import SECONDS, Histogram
-from rollout_service.core.ledger import PauseMode
-from rollout_service.core.messages import Weights
+from rollout_service.core.commands import BeginTransfer, Command, Connect, Load, Retire, SetPause, Warn
+from rollout_service.core.messages import EngineInfo, PauseMode, Weights
+from rollout_service.core.stats import SECONDS, Histogram
 from rollout_service.errors import InvalidRequest
 
 FIRST_START_TRIES = 3
 CRASHES_BEFORE_REFUSAL = 3
 
 
-class EngineInfo(Struct):
-    """What a worker reports once its engine answers."""
-
-    capacity: int
-    holds: Weights | None
-    paused: PauseMode | None = None
-    context: int | None = None
-    ranks: int = 1
-    device: str = "cpu"
-    memory: int | None = None  # for its KV cache, in tokens
-
-
-class FleetListener(Protocol):
-    def capacity_changed(self, engine: int, capacity: int) -> None: ...
-    def update_ended(self, weights: Weights, refusal: str | None) -> None: ...
-
-
 @dataclass(slots=True)
-class Engine:
+class FleetEngine:
     index: int
     info: EngineInfo | None = None  # None while it is down
-    busy: Connect | Load | Transfer | SetPause | None = None
-    holds: Weights | None = None
+    busy: Connect | Load | BeginTransfer | SetPause | None = None
+    loaded_weights: Weights | None = None
     paused: PauseMode | None = None
     out_of_reach: Weights | None = None
     was_up: bool = False
@@ -67,10 +48,18 @@ class _Update:
 
 class Fleet:
     def __init__(
-        self, config: EngineConfig, current: Weights, emit: Callable[[Command], None], listener: FleetListener
+        self,
+        config: EngineConfig,
+        current: Weights,
+        emit: Callable[[Command], None],
+        capacity_changed: Callable[[int, int], None],
+        update_ended: Callable[[Weights, str | None], None],
     ) -> None:
-        self._config, self._emit, self._listener = config, emit, listener
-        self.engines = [Engine(index) for index in range(config.count)]
+        self._config = config
+        self._emit = emit
+        self._capacity_changed = capacity_changed
+        self._update_ended = update_ended
+        self.engines = [FleetEngine(index) for index in range(config.count)]
         self.current = current
         self.pause: PauseMode | None = None
         self._update: _Update | None = None
@@ -97,20 +86,20 @@ class Fleet:
         up = [engine for engine in self.engines if engine.info and not engine.leaving]
         return bool(up) and not self._update and all(self.state_of(engine) == "needs_weights" for engine in up)
 
-    def state_of(self, engine: Engine) -> str:
+    def state_of(self, engine: FleetEngine) -> str:
         if engine.leaving:
             return "drained" if engine.dead else "draining"
         if not engine.info:
             starting = engine.busy and not (self._config.urls and engine.was_up)
             return "dead" if engine.dead else "starting" if starting else "down"
-        if isinstance(engine.busy, Load | Transfer):
+        if isinstance(engine.busy, Load | BeginTransfer):
             return "loading"
         if self.pause or engine.paused:
             return "paused"
-        return "serving" if engine.holds == self.current else "needs_weights"
+        return "serving" if engine.loaded_weights == self.current else "needs_weights"
 
     def add(self) -> None:
-        self.engines.append(Engine(len(self.engines)))
+        self.engines.append(FleetEngine(len(self.engines)))
 
     def drain(self, index: int, now: float) -> None:
         """It gets no new samples, and is retired once those that it has have moved or finished."""
@@ -123,7 +112,7 @@ class Fleet:
 
     def retire(self, index: int) -> None:
         engine = self.engines[index]
-        engine.info = engine.busy = engine.holds = engine.cause = None
+        engine.info = engine.busy = engine.loaded_weights = engine.cause = None
         engine.dead = engine.leaving = True
         self._emit(Retire(index))
 
@@ -141,49 +130,59 @@ class Fleet:
 
     def connected(self, index: int, info: EngineInfo, now: float) -> None:
         engine = self.engines[index]
-        engine.info, engine.holds, engine.paused = info, info.holds, info.paused
-        engine.busy, engine.was_up, engine.cause = None, True, None
+        engine.info = info
+        engine.loaded_weights = info.loaded_weights
+        engine.paused = info.paused
+        engine.busy = None
+        engine.was_up = True
+        engine.cause = None
         self._steer(engine, now)
 
     def worked(self, index: int) -> None:
         self.engines[index].failures = 0
 
-    def done(self, index: int, holds: Weights | None, now: float) -> None:
+    def done(self, index: int, loaded_weights: Weights | None, now: float) -> None:
         """The engine has loaded weights, paused or resumed, and now holds these weights."""
         engine = self.engines[index]
         if isinstance(engine.busy, SetPause):
             engine.paused = engine.busy.mode
-        engine.busy, engine.holds, engine.cause = None, holds, None
+        engine.busy = None
+        engine.loaded_weights = loaded_weights
+        engine.cause = None
         if not self._update:
             self._steer(engine, now)  # the others are unaffected, and there may be a thousand
             return
-        if holds == self._update.weights:
+        if loaded_weights == self._update.weights:
             self.current = self._update.weights
             self.update_seconds.add((now - self._update.began,))
             self._end_update(None)
         self.tick(now)
 
-    def refused(self, index: int, cause: str, holds: Weights | None, now: float) -> None:
+    def refused(self, index: int, cause: str, loaded_weights: Weights | None, now: float) -> None:
         """A load failed, though the engine lives."""
         engine = self.engines[index]
-        assert isinstance(engine.busy, Load | Transfer)
+        assert isinstance(engine.busy, Load | BeginTransfer)
         if self._update and engine.busy.weights == self._update.weights:
             self._strike(engine, CRASHES_BEFORE_REFUSAL, cause)
         else:
             engine.out_of_reach = engine.busy.weights
             self._emit(Warn(f"Engine {index} cannot load version {engine.busy.weights.version}: {cause}"))
-        engine.busy, engine.holds, engine.cause = None, holds, cause
+        engine.busy = None
+        engine.loaded_weights = loaded_weights
+        engine.cause = cause
         self.tick(now)
 
     def down(self, index: int, cause: str, fatal: bool, now: float, counts: bool = True) -> None:
-        engine, attached = self.engines[index], bool(self._config.urls)
+        engine = self.engines[index]
+        attached = bool(self._config.urls)
         if self._update and getattr(engine.busy, "weights", None) == self._update.weights:
             self._strike(engine, 1, cause)
         if cause != engine.cause:
             self._emit(Warn(f"Engine {index} is down: {cause}"))
         engine.first_cause = engine.first_cause if engine.failures else cause
-        engine.info = engine.busy = engine.holds = engine.out_of_reach = None
-        engine.failures, engine.cause = max(engine.failures + counts, 1), cause
+        engine.info = engine.busy = engine.loaded_weights = engine.out_of_reach = None
+        engine.failures = max(engine.failures + counts, 1)
+        engine.cause = cause
         restarts = self._config.max_restarts if engine.was_up else min(FIRST_START_TRIES - 1, self._config.max_restarts)
         engine.dead = fatal or (not attached and engine.failures > restarts)
         # Asking a server whether it is back costs nothing; starting one costs a lot.
@@ -196,20 +195,20 @@ class Fleet:
         for engine in self.engines:
             self._steer(engine, now)
 
-    def _steer(self, engine: Engine, now: float) -> None:
+    def _steer(self, engine: FleetEngine, now: float) -> None:
         if not engine.busy and not engine.dead and (command := self._next_command(engine, now)):
             engine.busy = command
             self._emit(command)
-        self._listener.capacity_changed(engine.index, self._capacity(engine))
+        self._capacity_changed(engine.index, self._capacity(engine))
 
-    def _capacity(self, engine: Engine) -> int:
+    def _capacity(self, engine: FleetEngine) -> int:
         if not engine.info or self.pause or engine.paused or engine.leaving:
             return 0
         # Work may queue behind a load of the current weights, or the first engine to finish would get it all.
-        weights = engine.busy.weights if isinstance(engine.busy, Load | Transfer) else engine.holds
+        weights = engine.busy.weights if isinstance(engine.busy, Load | BeginTransfer) else engine.loaded_weights
         return engine.info.capacity if weights == self.current else 0
 
-    def _next_command(self, engine: Engine, now: float) -> Connect | Load | SetPause | None:
+    def _next_command(self, engine: FleetEngine, now: float) -> Connect | Load | SetPause | None:
         update = self._update
         if not engine.info:
             gpus_lent = self.pause == "release" and not update and not self._config.urls and engine.was_up
@@ -221,18 +220,21 @@ class Fleet:
         if update and update.strikes[engine.index] < CRASHES_BEFORE_REFUSAL:
             return Load(engine.index, update.weights)
         reachable = self.current.origin != "tensors" and engine.out_of_reach != self.current
-        behind = engine.holds != self.current and self.pause != "release"
+        behind = engine.loaded_weights != self.current and self.pause != "release"
         return Load(engine.index, self.current) if behind and reachable else None
 
     def _advance_update(self) -> None:
-        update, up = self._update, [engine for engine in self.engines if engine.info]
+        update = self._update
+        up = [engine for engine in self.engines if engine.info]
         if not update or self._anyone_loads(update.weights):
             return
         if update.weights.origin == "tensors":
             if update.sent:
                 self._end_update(update.refusal)
             elif up and self.settled:
-                update.sent, transfer = True, Transfer([engine.index for engine in up], update.weights)
+                update.sent = True
+                members = {e.index: replace(e.info, loaded_weights=e.loaded_weights) for e in up if e.info}
+                transfer = BeginTransfer(members, update.weights)
                 for engine in up:
                     engine.busy = transfer
                 self._emit(transfer)
@@ -244,12 +246,13 @@ class Fleet:
     def _anyone_loads(self, weights: Weights) -> bool:
         return any(getattr(engine.busy, "weights", None) == weights for engine in self.engines)
 
-    def _strike(self, engine: Engine, strikes: int, cause: str) -> None:
+    def _strike(self, engine: FleetEngine, strikes: int, cause: str) -> None:
         assert self._update
         self._update.strikes[engine.index] += strikes
         self._update.refusal = self._update.refusal or f"engine {engine.index}: {cause}"
 
     def _end_update(self, refusal: str | None) -> None:
         assert self._update
-        weights, self._update = self._update.weights, None
-        self._listener.update_ended(weights, refusal)
+        weights = self._update.weights
+        self._update = None
+        self._update_ended(weights, refusal)

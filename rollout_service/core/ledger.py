@@ -12,13 +12,13 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct, field
 
-from rollout_service.core.history import History
-from rollout_service.core.messages import Weights
+from rollout_service.core.messages import PauseMode, Weights
+from rollout_service.core.skipping import History
+from rollout_service.errors import ClientSuperseded
 from rollout_service.records import BatchStats
 
 REWINDABLE_GROUPS = 2**20
 DropOutcome = Literal["rejected", "failed"]
-PauseMode = Literal["hold", "release"]
 _ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
 
 
@@ -166,6 +166,14 @@ class Ledger(Struct):
     def earliest_rewind(self) -> int:
         return next(iter(self.delivered), self.next_step)
 
+    def check_lineage(self, lineage: int | None) -> None:
+        """Refuses a client that has not seen the latest rewind. One that gives None has seen nothing yet."""
+        if lineage is not None and lineage != self.weights.lineage:
+            raise ClientSuperseded(
+                "Another client has rewound the run since this one last used it. If this trainer is meant to go on, "
+                "connect again and continue from status().next_step."
+            )
+
     def apply(self, entry: AnyEntry) -> None:
         match entry:
             case Issued():
@@ -242,7 +250,8 @@ class Ledger(Struct):
         batch.dropped = sorted(group_id for group_id in self.unreported if group_id < newest)
         dropped = [self.unreported.pop(group_id) for group_id in batch.dropped]
         kept = [self.queued[group_id][1] for group_id in batch.groups]
-        batch.stats, batch.stored_bytes = _stats(self.filling, kept, dropped), sum(each.stored_bytes for each in kept)
+        batch.stats = _stats(self.filling, kept, dropped)
+        batch.stored_bytes = sum(each.stored_bytes for each in kept)
         self.unreported = {key: left for key, left in self.unreported.items() if left.least_version >= least_version}
         self.filling += 1
 
@@ -264,8 +273,11 @@ class Ledger(Struct):
             self.reissue += tickets
             self._count("discarded", _ACKNOWLEDGED_THEN_REWOUND, len(tickets))
         heapq.heapify(self.reissue)
-        self.batches, self.unreported = {}, {}
-        self.weights, self.next_step, self.filling = weights, weights.version, weights.version
+        self.batches = {}
+        self.unreported = {}
+        self.weights = weights
+        self.next_step = weights.version
+        self.filling = weights.version
 
 
 def _stats(step: int, kept: list[Summary], dropped: list[Summary]) -> BatchStats:

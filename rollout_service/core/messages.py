@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from rollout_service.records import FinishReason
 
+PauseMode = Literal["hold", "release"]  # release: the engine gives up its GPU memory too
+
 
 class Weights(Struct, frozen=True):
     """One version of the model. `fingerprint` tells whether a folder still holds it, or names the transfer or label."""
@@ -15,6 +17,18 @@ class Weights(Struct, frozen=True):
     origin: Literal["model", "folder", "tensors", "label"] = "model"
     path: str | None = None
     fingerprint: str = ""
+
+
+class EngineInfo(Struct):
+    """What a worker reports once its engine answers."""
+
+    capacity: int
+    loaded_weights: Weights | None
+    paused: PauseMode | None = None
+    context: int | None = None
+    ranks: int = 1
+    device: str = "cpu"
+    memory: int | None = None  # for its KV cache, in tokens
 
 
 class Generate(Struct, array_like=True, tag=0):

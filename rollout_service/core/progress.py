@@ -51,7 +51,10 @@ class Progress:
         if not self._requests:  # what was seen before it fell idle says little
             self._tokens *= 0.01
             self._seconds *= 0.01
-            self._doubt, self._searches, self._counted_at, self._all_there_at = 0.0, 0, now, now
+            self._doubt = 0.0
+            self._searches = 0
+            self._counted_at = now
+            self._all_there_at = now
         self._requests[rid] = _Request(now, max_new_tokens, self._timeout * 2**empty_replies)
         self._undisturbed = False
 
@@ -67,7 +70,9 @@ class Progress:
         request.aborted = min(request.aborted, now)
 
     def read(self, reading: Reading, now: float) -> None:
-        last, self._reading, self._read_at = self._reading, reading, now
+        last = self._reading
+        self._reading = reading
+        self._read_at = now
         if reading.waiting:
             self._had_a_line_at = now
         if reading == last:  # SGLang renews it only every few steps
@@ -79,7 +84,9 @@ class Progress:
                 self.made_tokens_at = now
             if grown > 0 and self._undisturbed and reading.running == last.running > 0:
                 self._learn_speed(grown, reading.running * (now - self._changed_at))
-        self._changed_before, self._changed_at, self._undisturbed = self._changed_at, now, True
+        self._changed_before = self._changed_at
+        self._changed_at = now
+        self._undisturbed = True
 
     def in_doubt(self, now: float) -> list[str]:
         """The requests to abort."""
@@ -109,14 +116,16 @@ class Progress:
         newcomers = sum(at >= self._changed_before for at in sent) + max(last.waiting - reading.waiting, 0)
         if 0 < missing <= newcomers:
             return
-        seconds, self._counted_at = min(now - self._counted_at, self._timeout / 8), now
+        seconds = min(now - self._counted_at, self._timeout / 8)
+        self._counted_at = now
         if missing > 0:
             self._short_since = self._short_since if self._doubt else now
             self._doubt += seconds
         else:
             self._doubt = max(self._doubt - 3 * seconds, 0)
             if not self._doubt:
-                self._searches, self._all_there_at = 0, self._changed_at
+                self._searches = 0
+                self._all_there_at = self._changed_at
 
     def _uncounted(self) -> set[str]:
         """The count does not say which is missing. First come those sent as it fell short, and then all older ones.
@@ -125,7 +134,8 @@ class Progress:
         """
         if self._doubt < self._timeout / 2 * 2 ** max(self._searches - 1, 0):
             return set()
-        first, last = -math.inf if self._searches else self._all_there_at, self._short_since
+        first = -math.inf if self._searches else self._all_there_at
+        last = self._short_since
         self._doubt = 0.0
         self._searches += 1
         return {rid for rid, request in self._requests.items() if first <= request.sent <= last}

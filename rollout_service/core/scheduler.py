@@ -36,7 +36,8 @@ class _Growth:
     """How many tokens a sample begins with, and gains over its life and with each turn."""
 
     def __init__(self, max_new_tokens: int) -> None:
-        self._gained, self._ended = max_new_tokens / 2, 1.0  # a cautious guess, worth one sample
+        self._gained = max_new_tokens / 2
+        self._ended = 1.0  # a cautious guess, worth one sample
         self.prompt = self.per_turn = 0.0
 
     def began(self, prompt: int) -> None:
@@ -124,7 +125,8 @@ class Scheduler:
 
     def read(self, load: Reading, speed: float, now: float) -> None:
         """Corrects the estimate by the engine's own count, which knows of shared prefixes and retractions."""
-        self._speed, self._correction = speed, 0.0
+        self._speed = speed
+        self._correction = 0.0
         # SGLang keeps a reserve that it does not report. Its line shows when that is reached.
         line = max(load.running // 16, ENGINE_LINE)
         if load.waiting > line:

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from rollout_service.core.figures import Distributions, Histogram, Rates
+from rollout_service.core.stats import Distributions, Histogram, Rates
 from rollout_service.protocol import Problem
 from rollout_service.records import Status
 
@@ -62,7 +62,8 @@ class Snapshot(Struct):
 
 
 def describe_engines(engines: list[EngineState]) -> str:
-    generating, scoring = sum(engine.generating for engine in engines), sum(engine.scoring for engine in engines)
+    generating = sum(engine.generating for engine in engines)
+    scoring = sum(engine.scoring for engine in engines)
     parts = [f"{generating} samples from the engines"] if generating else []
     parts += [f"rewards for {scoring} samples"] if scoring else []
     parts += [

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollout_service.config.schema import Config
-from rollout_service.core.admission import Admission
+from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Warn
 from rollout_service.core.dispatch import Dispatcher
 from rollout_service.core.fleet import Fleet
-from rollout_service.core.work import Work
+from rollout_service.core.open_group import OpenGroup
 
-SLOW, RECOVERED = 1 / 3, 0.8  # shares of the fleet's speed
+SLOW = 1 / 3
+RECOVERED = 0.8  # shares of the fleet's speed
 SLOW_SECONDS = 5  # of work, so that a hiccup does not count
 LOOK_SECONDS = 0.5
 # A slow engine that gets no work is lent one sample now and then, for long enough to show its speed.
-TRIAL_EVERY_SECONDS, TRIAL_SECONDS = 30, 2
+TRIAL_EVERY_SECONDS = 30
+TRIAL_SECONDS = 2
 
 
 @dataclass(slots=True)
@@ -42,14 +44,19 @@ class Stragglers:
         emit: Callable[[Command], None],
         whole_groups: bool,
     ) -> None:
-        self._fleet, self._dispatcher, self._admission, self._emit = fleet, dispatcher, admission, emit
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._admission = admission
+        self._emit = emit
         self._pinned = whole_groups or config.environment is not None
         self._paces: dict[int, _Pace] = {}
         self._fleet_speed = 0.0
         self._weighted_speeds = self._weights = 0.0
-        self._mean_tokens, self._most_tokens = 0.0, float(config.sampling.max_new_tokens)
+        self._mean_tokens = 0.0
+        self._most_tokens = float(config.sampling.max_new_tokens)
         self._batch_seconds = 0.0
-        self._filling, self._filling_since = admission.ledger.filling, math.nan
+        self._filling = admission.ledger.filling
+        self._filling_since = math.nan
         self._looked_at = -math.inf
 
     def measured(self, engine: int, speed: float) -> None:
@@ -88,7 +95,8 @@ class Stragglers:
         if (filled := self._admission.ledger.filling - self._filling) > 0 and not math.isnan(self._filling_since):
             self._batch_seconds = (now - self._filling_since) / filled
         if filled:
-            self._filling, self._filling_since = self._filling + filled, now
+            self._filling = self._filling + filled
+            self._filling_since = now
 
     def _speed_of(self, engines: list[int]) -> float:
         """What a healthy engine makes now, but no more than it usually does: an idle one is faster than a full one."""
@@ -105,11 +113,13 @@ class Stragglers:
     def _judge(self, engine: int, now: float) -> bool:
         pace = self._paces[engine]
         if pace.speed >= self._fleet_speed * (RECOVERED if pace.slow else SLOW):
-            pace.slow, pace.behind_for = False, 0.0
+            pace.slow = False
+            pace.behind_for = 0.0
         elif not pace.slow and self._dispatcher.generating(engine) and not self._fleet.pause:
             pace.behind_for += LOOK_SECONDS
             if pace.behind_for >= SLOW_SECONDS:
-                pace.slow, pace.tried_at = True, now - TRIAL_SECONDS
+                pace.slow = True
+                pace.tried_at = now - TRIAL_SECONDS
                 self._emit(Warn(f"Engine {engine} is slow: {self.slowness(engine)}."))
         return pace.slow
 
@@ -117,7 +127,7 @@ class Stragglers:
         self._dispatcher.set_ration(engine, self._ration(engine, now) if slow else None)
         yields = slow and now - self._paces[engine].tried_at >= TRIAL_SECONDS
 
-        def chosen(work: Work) -> bool:
+        def chosen(work: OpenGroup) -> bool:
             return yields and self._seconds_to_spare(self._admission.batches_to_spare(work)) <= 0
 
         if self._pinned:

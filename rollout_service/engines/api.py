@@ -91,7 +91,7 @@ class _Loads(Struct):
 
 
 @dataclass(slots=True)
-class Piece:
+class Segment:
     """The tokens of one request. A sample that was interrupted has several."""
 
     ids: Ids
@@ -109,7 +109,9 @@ _decode_loads = msgspec.json.Decoder(_Loads).decode
 
 class Api:
     def __init__(self, url: str, keys: Keys) -> None:
-        self.url, self._keys, self._pool = url, keys, HttpPool(url)
+        self.url = url
+        self._keys = keys
+        self._pool = HttpPool(url)
         self._turnstile = asyncio.Lock()
 
     def close(self) -> None:
@@ -118,7 +120,7 @@ class Api:
     async def post(self, route: str, body: dict[str, Any]) -> bytes:
         return await self._request(route, msgspec.json.encode(body), self._keys.api)
 
-    async def generate(self, body: dict[str, Any]) -> Piece:
+    async def generate(self, body: dict[str, Any]) -> Segment:
         request = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         if len(answer := await self._request("generate", request, self._keys.api)) > LARGE_REPLY_BYTES:
             # Long samples often end together. One is read in each pass of the loop, so that all else goes on.
@@ -126,7 +128,8 @@ class Api:
                 await asyncio.sleep(0)
         try:
             reply = _decode_reply(answer)
-            meta, tokens = reply.meta_info, reply.meta_info.output_token_logprobs
+            meta = reply.meta_info
+            tokens = reply.meta_info.output_token_logprobs
             # struct reads a list in half the time that NumPy takes.
             ids = np.frombuffer(struct.pack(f"={len(reply.output_ids)}I", *reply.output_ids), np.int32)
             logprobs = np.frombuffer(struct.pack(f"={len(tokens)}f", *[token.logprob for token in tokens]), np.float32)
@@ -137,7 +140,9 @@ class Api:
         sampled = meta.output_token_sampling_logprobs
         renormalized = np.array(sampled, np.float32) if sampled and len(sampled) == len(ids) else None
         largest_id = max(reply.output_ids, default=0)
-        return Piece(ids, logprobs, renormalized, meta.weight_versions, reply.text, meta.finish_reason.type, largest_id)
+        return Segment(
+            ids, logprobs, renormalized, meta.weight_versions, reply.text, meta.finish_reason.type, largest_id
+        )
 
     async def reading(self) -> Reading:
         try:

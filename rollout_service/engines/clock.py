@@ -10,14 +10,17 @@ LOOK_SECONDS = 0.25
 
 class Clock:
     def __init__(self) -> None:
-        self._ran, self._running_since = 0.0, time.monotonic()
+        self._ran = 0.0
+        self._running_since = time.monotonic()
         self.halted = False
 
     def now(self) -> float:
         return self._ran + (0 if self.halted else time.monotonic() - self._running_since)
 
     def halt(self, halted: bool) -> None:
-        self._ran, self._running_since, self.halted = self.now(), time.monotonic(), halted
+        self._ran = self.now()
+        self._running_since = time.monotonic()
+        self.halted = halted
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:

@@ -12,21 +12,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollout_service.config.schema import Config
-from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.ledger import PauseMode
-from rollout_service.core.messages import Weights
+from rollout_service.core.messages import EngineInfo, PauseMode, Weights
 from rollout_service.engines.api import Api, EngineFault, EngineUnusable, Keys, Refusal
 from rollout_service.engines.clock import Clock
-from rollout_service.engines.model_files import folder_of
-from rollout_service.engines.monitor import Monitor
 from rollout_service.engines.server_process import ServerProcess
+from rollout_service.engines.sglang.monitor import Monitor
 from rollout_service.errors import ConfigError
+from rollout_service.model.files import folder_of
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Site:
+class EngineSpec:
     """Where an engine runs. It is attached if it has a `url`."""
 
     index: int
@@ -38,18 +36,20 @@ class Site:
 
 
 class Engine(ABC):
-    def __init__(self, config: Config, site: Site) -> None:
-        self.config, self.site = config, site
-        self._log_file = site.logs / f"engine-{site.index}.log"
+    def __init__(self, config: Config, spec: EngineSpec) -> None:
+        self.config = config
+        self.spec = spec
+        self._log_file = spec.logs / f"engine-{spec.index}.log"
         # Silence, an abort and a probe each get this long, so that a hung engine is out before the run stalls.
         self.patience = min(config.budget.stall_seconds / 4, 120)
         self.api: Api = None  # type: ignore[assignment]
         self._process: ServerProcess | None = None
-        self.holds: Weights | None = None
+        self.loaded_weights: Weights | None = None
         self._touched = False  # whether an update has begun since the server started
         self.paused: PauseMode | None = None
         self.settings: dict[str, Any] = {}
-        self.clock, self._changed = Clock(), asyncio.Event()
+        self.clock = Clock()
+        self._changed = asyncio.Event()
         self.monitor: Monitor = None  # type: ignore[assignment]
         self.halts = 0  # how often generation was halted or let go on
         self._probing: asyncio.Task[None] | None = None
@@ -67,7 +67,8 @@ class Engine(ABC):
         """Raises if the server has come back as another. It must answer during a pause."""
 
     def forget_weights(self) -> None:
-        self.holds, self._touched = None, True
+        self.loaded_weights = None
+        self._touched = True
 
     def halt(self, halted: bool) -> None:
         self.clock.halt(halted)
@@ -76,9 +77,14 @@ class Engine(ABC):
         self._changed = asyncio.Event()
 
     async def ready_for(self, lineage: int, version: int) -> Weights:
-        while self.clock.halted or not self.holds or self.holds.lineage != lineage or self.holds.version < version:
+        while (
+            self.clock.halted
+            or not self.loaded_weights
+            or self.loaded_weights.lineage != lineage
+            or self.loaded_weights.version < version
+        ):
             await self._changed.wait()
-        return self.holds
+        return self.loaded_weights
 
     async def within(self, seconds: float, what: str, call: Awaitable[T]) -> T:
         try:
@@ -88,8 +94,8 @@ class Engine(ABC):
             raise EngineFault(f"{what} took more than {seconds:g} s") from None
 
     async def connect(self) -> EngineInfo:
-        if self.site.url:
-            self.api = self.api or Api(self.site.url, self.site.keys)
+        if self.spec.url:
+            self.api = self.api or Api(self.spec.url, self.spec.keys)
         elif not self._process:
             await self._start()
         self.monitor = Monitor(self.api, self.clock, self.patience)
@@ -123,7 +129,7 @@ class Engine(ABC):
         """A dying server drops its connections first, and its log says more than they do."""
         for _ in range(5 if self._process else 0):
             if self._process and self._process.exit_code is not None:
-                return self._process.obituary()
+                return self._process.exit_report()
             await asyncio.sleep(0.1)
         return str(fault)
 
@@ -134,12 +140,12 @@ class Engine(ABC):
             self.api.close()
         if self._process:
             self._process.kill()
-            self._process = self.holds = self.paused = None
+            self._process = self.loaded_weights = self.paused = None
             self._touched = False
 
     async def starting_model(self) -> str:
         """What the server is to load for the first version."""
-        if self.site.url or not self.config.engine.makes_tokens:
+        if self.spec.url or not self.config.engine.makes_tokens:
             return self.config.model
         return str(await asyncio.to_thread(folder_of, self.config.model, with_weights=True))
 
@@ -148,7 +154,7 @@ class Engine(ABC):
         try:
             async with asyncio.timeout(seconds):
                 model = await self.starting_model()
-                self._process = ServerProcess(self.config.engine, model, self.site.gpus, self._log_file)
+                self._process = ServerProcess(self.config.engine, model, self.spec.gpus, self._log_file)
                 self.api = Api(self._process.url, self._process.keys)
                 await self._until_ready()
         except ConfigError as error:
@@ -161,7 +167,7 @@ class Engine(ABC):
             await asyncio.sleep(0.2)
             assert self._process
             if (code := self._process.exit_code) is not None:
-                cause = self._process.obituary()
+                cause = self._process.exit_report()
                 if "No module named 'sglang'" in cause:
                     cause += "\nInstall rollout-service[sglang], or set engine.python to an interpreter that has it"
                 hopeless = code > 0 and not self.settings and "in use" not in cause
@@ -171,7 +177,8 @@ class Engine(ABC):
 
     async def _probe(self) -> None:
         """The probe may wait in the engine's line, so tokens for any other request answer it too."""
-        began, exercise = self.clock.now(), asyncio.create_task(self._exercise())
+        began = self.clock.now()
+        exercise = asyncio.create_task(self._exercise())
         try:
             async with self.clock.timeout(self.patience):
                 while self.monitor.progress.made_tokens_at <= began:

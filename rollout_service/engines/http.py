@@ -16,7 +16,8 @@ class _Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._answer: asyncio.Future[_Answer] | None = None
         self._body: list[bytes] = []
-        self.reusable, self.idle_since = True, 0.0
+        self.reusable = True
+        self.idle_since = 0.0
 
     def send(self, request: bytes) -> "asyncio.Future[_Answer]":
         self._answer = asyncio.get_running_loop().create_future()
@@ -43,7 +44,8 @@ class _Connection(asyncio.Protocol):
         self._body.append(chunk)
 
     def on_message_complete(self) -> None:
-        body, self._body = b"".join(self._body), []
+        body = b"".join(self._body)
+        self._body = []
         self.reusable = self.reusable and self._parser.should_keep_alive()
         if self._answer and not self._answer.done():
             self._answer.set_result((self._parser.get_status_code(), body))
@@ -61,8 +63,10 @@ class HttpPool:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._host, self._port = parts.hostname or "", parts.port or (443 if self._tls else 80)
-        self._prefix, self._authority = parts.path, parts.netloc
+        self._host = parts.hostname or ""
+        self._port = parts.port or (443 if self._tls else 80)
+        self._prefix = parts.path
+        self._authority = parts.netloc
         self._idle: list[_Connection] = []
 
     async def request(self, route: str, body: bytes | None, key: str | None) -> _Answer:

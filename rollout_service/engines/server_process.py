@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rollout_service.config.schema import EngineConfig
 from rollout_service.engines.api import EngineUnusable, Keys
-from rollout_service.processes import lifeline
+from rollout_service.usercode import lifeline
 
 PYTHON_VARIABLE = "ROLLOUT_SGLANG_PYTHON"
 LOG_BYTES = 8 * 2**20
@@ -52,7 +52,7 @@ class ServerProcess:
     def exit_code(self) -> int | None:
         return self._process.poll()
 
-    def obituary(self) -> str:
+    def exit_report(self) -> str:
         self.kill()
         self._logging.join(1)
         ending = f"the server {lifeline.how_it_ended(self.exit_code)}. Its log is {self._log}"
@@ -117,7 +117,7 @@ def _flag(name: str, value: object) -> list[str]:
     return [f"--{name}", *map(str, values)]
 
 
-def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys, meeting: Path) -> dict[str, str]:
+def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys, rendezvous: Path) -> dict[str, str]:
     environment = dict(os.environ)
     environment.pop("SGLANG_RETURN_ORIGINAL_LOGPROB", None)  # it would take the temperature out of the log-probs
     environment.pop("SGLANG_API_KEY", None)
@@ -131,7 +131,7 @@ def _environment(config: EngineConfig, python: str, gpus: float, keys: Keys, mee
         environment["TORCHDYNAMO_DISABLE"] = "1"
         environment.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
         # With a file to meet in, torch opens no port on the machine's other addresses.
-        environment.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{meeting}")
+        environment.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{rendezvous}")
     return environment
 
 

@@ -12,20 +12,19 @@ import numpy as np
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.ledger import PauseMode
-from rollout_service.core.messages import Weights
+from rollout_service.core.messages import EngineInfo, PauseMode, Weights
 from rollout_service.engines.api import EngineFault, Refusal
-from rollout_service.engines.checkpoints import check_unchanged
-from rollout_service.engines.custom.protocol import Output
-from rollout_service.engines.engine import Engine, Site
+from rollout_service.engines.custom.user_engine import Output
+from rollout_service.engines.engine import Engine, EngineSpec
 from rollout_service.engines.responses import Request, Response
+from rollout_service.weights.checkpoints import check_unchanged
 
 
 class TensorEngine(Engine):
-    def __init__(self, config: Config, site: Site) -> None:
-        super().__init__(config, site)
-        self._open, self._drained = 0, asyncio.Event()
+    def __init__(self, config: Config, spec: EngineSpec) -> None:
+        super().__init__(config, spec)
+        self._open = 0
+        self._drained = asyncio.Event()
         self._drained.set()
 
     @abstractmethod
@@ -68,7 +67,7 @@ class TensorEngine(Engine):
         self.forget_weights()
         await self._load(weights.path or await self.starting_model())
         await check_unchanged(weights)
-        self.holds = weights
+        self.loaded_weights = weights
         self.halt(bool(self.paused))
 
     async def set_pause(self, mode: PauseMode | None) -> None:
@@ -85,13 +84,13 @@ class TensorEngine(Engine):
 
     async def _take_stock(self) -> EngineInfo:
         self.settings = await self.api.get("server_info")
-        if self.site.url:  # nothing tells what it holds
-            self.holds = None
+        if self.spec.url:  # nothing tells what it holds
+            self.loaded_weights = None
         elif not self._touched:
-            self.holds = Weights(self.config.start_step)
+            self.loaded_weights = Weights(self.config.start_step)
         # One request runs while the next waits, unless the server says that it takes more.
         capacity = self.config.engine.concurrency or self.settings.get("max_running_requests", 1) + 1
-        return EngineInfo(capacity, self.holds, self.paused)
+        return EngineInfo(capacity, self.loaded_weights, self.paused)
 
     async def _exercise(self) -> None:
         await self.api.get("health")

@@ -16,7 +16,8 @@ _OPERATORS: dict[type, Any] = {
 
 class Calculator:
     async def start(self, prompt: str, answer: str) -> list[dict[str, str]]:
-        self.answer, self.calls = float(answer), 0
+        self.answer = float(answer)
+        self.calls = 0
         return [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": prompt}]
 
     async def step(self, completion: str) -> str | dict[str, float]:

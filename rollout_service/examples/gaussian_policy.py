@@ -53,7 +53,8 @@ class GaussianPolicy:
     @torch.no_grad()
     def generate(self, prompt: str, seed: int, steps: int = 200) -> dict[str, Any]:
         observation, _ = self._task.reset(seed=zlib.crc32(prompt.encode()))
-        draw, ended = torch.Generator().manual_seed(seed), False
+        draw = torch.Generator().manual_seed(seed)
+        ended = False
         trace: list[tuple[torch.Tensor, ...]] = []
         while len(trace) < steps and not ended:
             seen = torch.tensor(observation, dtype=torch.float32)

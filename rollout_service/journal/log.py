@@ -18,7 +18,8 @@ from rollout_service.errors import StorageError, storage_errors
 FORMAT = 2
 _MAGIC = b"rollout-service journal "
 FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT)
-_SIZE_AND_SUM, _HEADER_SUM = struct.Struct("<QI"), struct.Struct("<I")
+_SIZE_AND_SUM = struct.Struct("<QI")
+_HEADER_SUM = struct.Struct("<I")
 _HEADER_SIZE = _SIZE_AND_SUM.size + _HEADER_SUM.size
 
 
@@ -29,14 +30,16 @@ def framed(payload: bytes) -> tuple[bytes, bytes]:
 
 
 def _payload_size(header: bytes) -> int | None:
-    head, checksum = header[: _SIZE_AND_SUM.size], header[_SIZE_AND_SUM.size :]
+    head = header[: _SIZE_AND_SUM.size]
+    checksum = header[_SIZE_AND_SUM.size :]
     intact = len(header) == _HEADER_SIZE and _HEADER_SUM.pack(zlib.crc32(head)) == checksum
     return int(_SIZE_AND_SUM.unpack(head)[0]) if intact else None
 
 
 class Log:
     def __init__(self, path: Path) -> None:
-        self.path, self.size = path, 0
+        self.path = path
+        self.size = 0
         self._file: BinaryIO | None = None
 
     def read(self) -> Iterator[bytes]:
@@ -44,7 +47,8 @@ class Log:
             return
         with storage_errors(self.path), self.path.open("rb") as file:
             self._check_format(file.readline(64))
-            first, end = file.tell(), self.path.stat().st_size
+            first = file.tell()
+            end = self.path.stat().st_size
             while (start := file.tell()) < end or start == first:
                 header = file.read(_HEADER_SIZE)
                 size = _payload_size(header)

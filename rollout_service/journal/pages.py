@@ -5,7 +5,6 @@ import functools
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.core.control import check_lineage
 from rollout_service.core.ledger import BatchRecord
 from rollout_service.core.sharding import shards
 from rollout_service.errors import InvalidRequest, StepGone
@@ -25,7 +24,7 @@ class Pages:
     def page(self, query: PageQuery) -> Page | None:
         """None if there is nothing new yet."""
         ledger = self._store.ledger
-        check_lineage(ledger, query.lineage)
+        ledger.check_lineage(query.lineage)
         if query.step < ledger.next_step:
             raise StepGone(
                 f"Step {query.step} is gone: the first that has not been acknowledged is {ledger.next_step}. "
@@ -35,7 +34,8 @@ class Pages:
         if not batch or (not batch.stats and (query.whole or query.rejected or query.world_size > 1)):
             return None
         remaining = self._groups(batch, query)[query.start :]
-        groups, size = [], 0
+        groups = []
+        size = 0
         for group in remaining:
             if size >= PAGE_BYTES:
                 break

@@ -16,7 +16,8 @@ class Rewrite:
     """`records` must say what the log does now. What it gains from here on is copied after them."""
 
     def __init__(self, log: Log, records: Iterable[bytes]) -> None:
-        self._log, self._path = log, log.path.with_suffix(".new")
+        self._log = log
+        self._path = log.path.with_suffix(".new")
         self._copied = log.size
         self._unsynced = self.live_bytes = 0
         self._error: BaseException | None = None

@@ -32,7 +32,8 @@ class Commit(Struct):
 class Store:
     def __init__(self, folder: Path, identity: Identity, start_step: int) -> None:
         self._lock = lock(folder / "journal.lock", WRITER_PATIENCE)
-        self._log, self._identity = Log(folder / "journal"), identity
+        self._log = Log(folder / "journal")
+        self._identity = identity
         self.ledger = Ledger.starting_at(start_step)
         self.groups: dict[int, StoredGroup] = {}
         self._rewrite: Rewrite | None = None
@@ -42,7 +43,8 @@ class Store:
             if stored and (self.ledger.total("accepted") or self.ledger.weights.origin != "model"):
                 check_same_run(stored, identity, folder)
             elif stored != identity:  # nothing worth keeping was made under the old settings
-                self.ledger, self.groups = Ledger.starting_at(start_step), {}
+                self.ledger = Ledger.starting_at(start_step)
+                self.groups = {}
             self._finish(self._begin_rewrite())
         except BaseException:
             self.close()

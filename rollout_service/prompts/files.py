@@ -105,7 +105,9 @@ def _json_document(path: Path, column: str) -> Records:
         text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise ConfigError(f"{path}: a JSON document may have at most 1 GiB. Save it as JSONL or Parquet.")
-    decoder, values, position = json.JSONDecoder(), [], 0
+    decoder = json.JSONDecoder()
+    values = []
+    position = 0
     try:
         while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
             value, position = decoder.raw_decode(text, position)
@@ -140,7 +142,8 @@ def _table(path: Path, column: str) -> Records:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     if delimiter == "\t" and not _is_quoted(path, skipped):
         reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
-    needed, line = max(index for index, name in enumerate(header) if name) + 1, skipped + 1
+    needed = max(index for index, name in enumerate(header) if name) + 1
+    line = skipped + 1
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]

@@ -13,7 +13,8 @@ def read_records(source: PromptsConfig) -> Iterator[tuple[str, Any]]:
         import datasets
     except ImportError:
         raise ConfigError("prompts: `dataset` needs the extra rollout-service[datasets].") from None
-    name, split = source.dataset or "", source.split or "train"
+    name = source.dataset or ""
+    split = source.split or "train"
     try:
         datasets.disable_progress_bars()
         if any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json")):

@@ -6,10 +6,10 @@ from collections import OrderedDict
 import numpy as np
 
 from rollout_service.config.schema import SamplingConfig
-from rollout_service.engines.model_files import ModelFiles
 from rollout_service.errors import ConfigError, describe, printable
+from rollout_service.model.files import ModelFiles
+from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.prompts.table import Table
-from rollout_service.prompts.tokenizer import load_tokenizer, render
 from rollout_service.records import Ids
 from rollout_service.wire import decode_row
 
@@ -20,7 +20,8 @@ _log = logging.getLogger(__name__)
 
 class PromptSet:
     def __init__(self, table: Table, model: ModelFiles, sampling: SamplingConfig) -> None:
-        self.table, self._max_new_tokens = table, sampling.max_new_tokens
+        self.table = table
+        self._max_new_tokens = sampling.max_new_tokens
         self._tokenizer = load_tokenizer(model.folder) if model.folder else None
         self._vocabulary = model.vocabulary or len(self._tokenizer or ())
         self._context = model.context or 2**31

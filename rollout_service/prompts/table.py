@@ -67,8 +67,11 @@ class Table:
 
 def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], bool], scratch: Path) -> Table:
     """`needs_answer` takes a source's name. The table's file is made in `scratch`, which must outlive it."""
-    offsets, hashes, digest = array.array("q", [0]), array.array("q"), hashlib.sha256()
-    starts, blanks = [], {}
+    offsets = array.array("q", [0])
+    hashes = array.array("q")
+    digest = hashlib.sha256()
+    starts = []
+    blanks = {}
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)

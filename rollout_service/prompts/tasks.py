@@ -18,7 +18,8 @@ def generate(config: PromptsConfig) -> Iterator[tuple[str, dict[str, str]]]:
 
 def _arithmetic() -> Iterator[_Problem]:
     for index in permutation(400, 0).tolist():
-        a, b = index // 20 + 1, index % 20 + 1
+        a = index // 20 + 1
+        b = index % 20 + 1
         yield (min(a, b), max(a, b)), f"What is {a} + {b}?", a + b
 
 

@@ -1,49 +1,13 @@
-"""What passes between a worker and the processes that run users' code."""
+"""What a worker sends to a reward's process."""
 
-import struct
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
 from rollout_service.records import Ids
 
-# The call's number, the lengths of its payload and of the prompt's row after that, and the monotonic time after
-# which it must not be begun. A row may have megabytes, so it is not copied into payloads, nor sent twice running.
-HEADER = struct.Struct("<QQqd")
-SAME_ROW = -1
 
-
-class JobError(Exception):
-    """Its message says what users' code did wrong."""
-
-
-class Assignment(Struct):
-    config: str
-    job: Literal["reward", "filters", "environment"]
-    index: int  # of the reward
-    import_path: list[str]
-    timeout: float
-
-
-class Traits(Struct):
-    """What a job has found out about its function."""
-
-    is_async: bool = False
-    needs_answer: bool = False
-    whole_group: bool = False
-    wants_row: bool = True
-    wants_ids: bool = False
-    wants_tensors: bool = False
-
-
-class Outcome(Struct, array_like=True):
-    value: Any = None
-    error: str | None = None
-    seconds: float = 0.0
-    begun: bool = True
-
-
-class Attempt(Struct, array_like=True):
+class RewardSample(Struct, array_like=True):
     """One sample, for a reward. Arrays are left out unless the function takes them."""
 
     completion: str
@@ -57,8 +21,4 @@ class Attempt(Struct, array_like=True):
 class RewardCall(Struct, array_like=True):
     row: bytes
     source: str
-    attempts: list[Attempt]
-
-
-def frame(number: int, payload: bytes, row_size: int = 0, begin_by: float = float("inf")) -> bytes:
-    return HEADER.pack(number, len(payload), row_size, begin_by) + payload
+    attempts: list[RewardSample]

@@ -13,11 +13,12 @@ from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.core import filters
 from rollout_service.errors import ConfigError, describe, shorten
 from rollout_service.records import Group
-from rollout_service.rewards.calls import JobError, RewardCall, Traits
+from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms import native, slime, trl, verl
 from rollout_service.rewards.forms.form import Scores
-from rollout_service.rewards.functions import check_call, is_async, resolve
 from rollout_service.rewards.remote import remote
+from rollout_service.usercode.calls import JobError, Traits
+from rollout_service.usercode.loading import check_call, is_async, resolve
 
 _BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | {"remote": remote}
 

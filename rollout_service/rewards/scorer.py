@@ -7,14 +7,14 @@ from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, RewardConfig
-from rollout_service.rewards.calls import Attempt, RewardCall
+from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.forms.form import Scores
-from rollout_service.rewards.process import CallFailed
-from rollout_service.rewards.sandbox import Sandbox
+from rollout_service.usercode.pool import ProcessPool
+from rollout_service.usercode.process import CallFailed
 
 
 @dataclass(slots=True)
-class Tally:
+class RewardSum:
     """A sample's reward, and the unweighted scores by name."""
 
     reward: float = 0.0
@@ -29,41 +29,41 @@ class Tally:
 
 class Scorer:
     def __init__(self, config: Config) -> None:
-        self._rewards = [(entry, Sandbox(config, index)) for index, entry in enumerate(config.rewards)]
+        self._rewards = [(entry, ProcessPool(config, index)) for index, entry in enumerate(config.rewards)]
         self._labels = frozenset(entry.label for entry in config.rewards)
         self._needs_one = not config.environment
 
     async def start(self) -> None:
-        for _, sandbox in self._rewards:
-            await sandbox.start()
+        for _, pool in self._rewards:
+            await pool.start()
 
-    async def score(self, call: RewardCall, tallies: list[Tally]) -> None:
+    async def score(self, call: RewardCall, reward_sums: list[RewardSum]) -> None:
         """Adds to each attempt's tally. Raises `CallFailed`."""
-        for entry, sandbox in self._rewards:
+        for entry, pool in self._rewards:
             if entry.applies_to(call.source):
-                self._add(entry, await self._ask(sandbox, call), tallies)
-        if self._needs_one and not all(tally.scores for tally in tallies):
+                self._add(entry, await self._ask(pool, call), reward_sums)
+        if self._needs_one and not all(reward_sum.scores for reward_sum in reward_sums):
             raise CallFailed("every reward returned None for one of its samples")
 
     def gather_for(self, seconds: float) -> None:
         """How long a sample may wait for others to be scored with."""
-        for _, sandbox in self._rewards:
-            sandbox.gather_seconds = seconds / len(self._rewards)
+        for _, pool in self._rewards:
+            pool.gather_seconds = seconds / len(self._rewards)
 
     def close(self) -> None:
-        for _, sandbox in self._rewards:
-            sandbox.close()
+        for _, pool in self._rewards:
+            pool.close()
 
-    def _add(self, entry: RewardConfig, results: list[Scores | None], tallies: list[Tally]) -> None:
-        for named, tally in zip(results, tallies, strict=True):
+    def _add(self, entry: RewardConfig, results: list[Scores | None], reward_sums: list[RewardSum]) -> None:
+        for named, reward_sum in zip(results, reward_sums, strict=True):
             if named:
-                tally.add(entry.label, entry.weight, named, self._labels)
+                reward_sum.add(entry.label, entry.weight, named, self._labels)
 
     @staticmethod
-    async def _ask(sandbox: Sandbox, call: RewardCall) -> list[Scores | None]:
-        traits = sandbox.traits
+    async def _ask(pool: ProcessPool, call: RewardCall) -> list[Scores | None]:
+        traits = pool.traits
         attempts = [
-            Attempt(
+            RewardSample(
                 attempt.completion,
                 attempt.finish_reason,
                 attempt.version,
@@ -74,8 +74,8 @@ class Scorer:
             for attempt in call.attempts
         ]
 
-        def ask(some: list[Attempt]) -> Awaitable[Any]:
-            return sandbox.call(wire.encode(RewardCall(b"", call.source, some)), call.row if traits.wants_row else b"")
+        def ask(some: list[RewardSample]) -> Awaitable[Any]:
+            return pool.call(wire.encode(RewardCall(b"", call.source, some)), call.row if traits.wants_row else b"")
 
         if traits.whole_group or len(attempts) == 1:
             return list(await ask(attempts))

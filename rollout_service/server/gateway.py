@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.core.figures import ShownGroup
 from rollout_service.core.sharding import check_divisible
 from rollout_service.core.snapshot import Activity, Snapshot
+from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
 from rollout_service.protocol import AddEngine, Call, DrainEngine, Leave, Page, PageQuery
 from rollout_service.records import Status
@@ -44,7 +44,8 @@ class Gateway:
         self.trainer_seen_at: float | None = None
         self.longest_trainer_step = 0.0
         self.trainer_knows_the_end = self.trainer_left = False
-        self.timeline, self.trainer_wait = Timeline(), Stopwatch()
+        self.timeline = Timeline()
+        self.trainer_wait = Stopwatch()
 
     @property
     def activity(self) -> Activity:
@@ -142,7 +143,9 @@ class Gateway:
         return None
 
     def _waiting(self, snapshot: Snapshot, step: int) -> Page:
-        status, batch, patience = snapshot.status, self.config.batch, self.config.budget.stall_seconds
+        status = snapshot.status
+        batch = self.config.batch
+        patience = self.config.budget.stall_seconds
         if snapshot.activity == "paused":
             cause = "resume(): the trainer has paused generation"
         elif step > snapshot.last_weighed_step:

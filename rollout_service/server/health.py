@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout_service.core.diagnosis import without_examples
+from rollout_service.errors import without_examples
 from rollout_service.server.gateway import Gateway
 
 

@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rollout_service.core.figures import Histogram
 from rollout_service.core.snapshot import ACTIVITIES, Snapshot
+from rollout_service.core.stats import Histogram
 from rollout_service.server.gateway import Gateway
 
 _Values = Mapping[Any, float | None] | float | None
@@ -39,7 +39,8 @@ class _GatewayCollector(Collector):
 
 
 def _groups(snapshot: Snapshot) -> Iterator[Metric]:
-    rates, status = snapshot.rates, snapshot.status
+    rates = snapshot.rates
+    status = snapshot.status
     counts = {(outcome, reason): n for outcome, reasons in snapshot.counts.items() for reason, n in reasons.items()}
     by_set = {(name,): rate for name, rate in rates.acceptance_by_set.items()}
     rewards = {("before_filter",): rates.reward_before_filter, ("after_filter",): rates.reward_after_filter}

@@ -9,7 +9,8 @@ _STOPPED = {"finished": "The run has finished.", "failed": "The run has failed."
 
 
 def overview_of(gateway: Gateway, authorized: bool) -> dict[str, Any]:
-    health, (bottleneck, sentence) = health_of(gateway, authorized), gateway.timeline.bottleneck()
+    health = health_of(gateway, authorized)
+    (bottleneck, sentence) = gateway.timeline.bottleneck()
     overview = {
         **{key: health[key] for key in ("status", "cause", "activity")},
         "model": gateway.config.model,

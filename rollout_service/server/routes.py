@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollout_service import errors
 from rollout_service.config.schema import HttpConfig
-from rollout_service.core.figures import ShownGroup
+from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, ServiceUnavailable
 from rollout_service.protocol import TOKEN_VARIABLE, AnyCall, PageQuery, Problem
 from rollout_service.server.gateway import Gateway, StillRunning

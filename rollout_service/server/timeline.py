@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from rollout_service.core.snapshot import Snapshot
 
-POINT_SECONDS, KEPT_POINTS = 2, 900
+POINT_SECONDS = 2
+KEPT_POINTS = 900
 JUDGED_POINTS = 30
 LOW_ACCEPTANCE = 0.33
 Bottleneck = Literal["generation", "rewards", "filter", "trainer"]
@@ -20,7 +21,9 @@ class Stopwatch:
     """Runs while anyone is inside `running`."""
 
     def __init__(self) -> None:
-        self.inside, self._total, self._since = 0, 0.0, 0.0
+        self.inside = 0
+        self._total = 0.0
+        self._since = 0.0
 
     @property
     def seconds(self) -> float:
@@ -28,11 +31,15 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._total, self._since, self.inside = self.seconds, time.monotonic(), self.inside + 1
+        self._total = self.seconds
+        self._since = time.monotonic()
+        self.inside = self.inside + 1
         try:
             yield
         finally:
-            self._total, self._since, self.inside = self.seconds, time.monotonic(), self.inside - 1
+            self._total = self.seconds
+            self._since = time.monotonic()
+            self.inside = self.inside - 1
 
 
 class Point(Struct):
@@ -52,7 +59,8 @@ class Timeline:
         self.points: deque[Point] = deque(maxlen=KEPT_POINTS)
 
     def add(self, snapshot: Snapshot, trainer_waits: bool) -> None:
-        now, rates = time.time(), snapshot.rates
+        now = time.time()
+        rates = snapshot.rates
         if self.points and 0 <= now - self.points[-1].time < POINT_SECONDS:
             return
         load = [sum(getattr(e, name) for e in snapshot.engines) for name in ("generating", "scoring", "capacity")]
@@ -91,7 +99,9 @@ class Timeline:
 def _held_by(
     snapshot: Snapshot, trainer_waits: bool, generating: int, scoring: int, capacity: int
 ) -> Bottleneck | None:
-    activity, ready, rate = snapshot.activity, snapshot.status.ready_batches, snapshot.rates.acceptance
+    activity = snapshot.activity
+    ready = snapshot.status.ready_batches
+    rate = snapshot.rates.acceptance
     if activity in ("starting", "finished", "failed"):
         return None
     if activity in ("waiting_for_trainer", "paused", "needs_weights"):

@@ -18,11 +18,13 @@ MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 def backward(model: Any, batch: rollout_service.Batch, temperature: float) -> None:
-    tensors, group_size = batch.to_torch(device=model.device), len(batch.groups[0].samples)
+    tensors = batch.to_torch(device=model.device)
+    group_size = len(batch.groups[0].samples)
     first = min(len(sample.prompt_ids) for sample in batch.samples)  # no earlier token has a loss
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for rows in torch.arange(len(batch.samples)).split(GROUPS_AT_ONCE * group_size):
-        ids, mask = tensors["input_ids"][rows], tensors["attention_mask"][rows]
+        ids = tensors["input_ids"][rows]
+        mask = tensors["attention_mask"][rows]
         # A group's samples share their prompt, so it is read once for all of them.
         cache = model(ids[::group_size, : first - 1], use_cache=True, logits_to_keep=1)[cache_name]
         cache.batch_repeat_interleave(group_size)
@@ -57,7 +59,8 @@ def train(
             model.save_pretrained(checkpoints / str(step + 1))
             rollouts.update_weights(checkpoints / str(step + 1), version=step + 1)
             shutil.rmtree(checkpoints / str(step), ignore_errors=True)  # only the current version is ever loaded
-        reward, accepted = batch.stats["reward_before_filter"], batch.stats["acceptance_rate"]
+        reward = batch.stats["reward_before_filter"]
+        accepted = batch.stats["acceptance_rate"]
         print(f"step {step}: reward {reward:.2f} before filtering, {accepted:.0%} of groups accepted")
     print(f"version {options.steps}: held-out reward {rollouts.evaluate().mean_reward:.2f}")
     return batches

@@ -41,10 +41,12 @@ def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: b
     """Prompts, rewards and filters come from the service's config, so `data_source` is not used."""
     if id(args) not in _sessions:
         _sessions[id(args)] = _Session(args, rollout_id)
-    session, outputs = _sessions[id(args)], _module("rollout.base_types")
+    session = _sessions[id(args)]
+    outputs = _module("rollout.base_types")
     if evaluation:
         return outputs.RolloutFnEvalOutput(data=session.evaluate())
-    batch, kind = session.batch(rollout_id), _module("utils.types").Sample
+    batch = session.batch(rollout_id)
+    kind = _module("utils.types").Sample
     groups = [their_samples(kind, group, getattr(args, "reward_key", None)) for group in batch.groups]
     figures = {
         f"rollout/service/{name}": value for name, value in batch.stats.items() if isinstance(value, int | float)
@@ -56,7 +58,8 @@ class _Session:
     def __init__(self, args: Any, rollout_id: int) -> None:
         if not (path := os.environ.get(CONFIG_VARIABLE)):
             raise ConfigError(f"Set {CONFIG_VARIABLE} to the service's config, in the Ray job's runtime environment.")
-        self._args, self._urls = args, _engines_behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
+        self._args = args
+        self._urls = _engines_behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
         self._start = self._next = (
             rollout_id if getattr(args, "start_rollout_id", None) is None else args.start_rollout_id
         )
@@ -83,7 +86,8 @@ class _Session:
         self.client.update_weights(label, version)
         if rollout_id > self._start:
             self.client.ack(rollout_id - 1)
-        batch, self._next = self.client.batch(rollout_id), rollout_id + 1
+        batch = self.client.batch(rollout_id)
+        self._next = rollout_id + 1
         return batch
 
     def evaluate(self) -> dict[str, dict[str, list[float]]]:

@@ -20,7 +20,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def __init__(self, model: Any, rollouts: Client, args: trl.GRPOConfig, **options: Any) -> None:
         status = rollouts.status()
         _check_fit(args, status, options)
-        self._rollouts, self._corrects = rollouts, status.max_staleness != 0
+        self._rollouts = rollouts
+        self._corrects = status.max_staleness != 0
         self._weights = Path(args.output_dir, "rollout-weights").absolute()
         self._next_batch: int | None = None
         self._rewards: list[float] = []
@@ -41,13 +42,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _fetch(self) -> dict[str, Any]:
         """TRL finds a group by position, so each process takes a run of consecutive samples."""
-        args, first = self.args, self._next_batch is None
+        args = self.args
+        first = self._next_batch is None
         if self._next_batch is None:  # a resumed run goes on from the generation batch that it was in
             passes = self.state.global_step * args.gradient_accumulation_steps
             self._next_batch = passes // (args.steps_per_generation * args.num_iterations)
-        step, self._next_batch = self._next_batch, self._next_batch + 1
+        step = self._next_batch
+        self._next_batch = self._next_batch + 1
         self._send_weights(step, first)
-        batch, share = self._rollouts.batch(step), args.generation_batch_size // args.world_size
+        batch = self._rollouts.batch(step)
+        share = args.generation_batch_size // args.world_size
         if len(batch.samples) < args.generation_batch_size:
             raise PromptsExhausted(f"Batch {step} is the run's last, and too short for TRL. Raise `epochs`.")
         samples = batch.samples[args.process_index * share :][:share]
@@ -85,7 +89,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
 
 def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, Any]) -> None:
-    groups, size, problems = status.batch_groups, status.group_size, []
+    groups = status.batch_groups
+    size = status.group_size
+    problems = []
     if args.num_generations != size:
         problems.append(f"Set num_generations={size}, or the service's batch.group_size={args.num_generations}.")
     if args.generation_batch_size != groups * size:

@@ -36,8 +36,8 @@ def test_verls_file_and_reward_work_as_the_docs_say(tiny_model, tmp_path):
 
 async def test_verls_reward_tells_right_from_wrong(group_scorer_of):
     score = await group_scorer_of("verl.utils.reward_score.default_compute_score")
-    tallies = await score(["#### 72", "#### 7"], answer="72", metadata={"data_source": "openai/gsm8k"})
-    assert [tally.reward for tally in tallies] == [1, 0]
+    reward_sums = await score(["#### 72", "#### 7"], answer="72", metadata={"data_source": "openai/gsm8k"})
+    assert [reward_sum.reward for reward_sum in reward_sums] == [1, 0]
 
 
 @pytest.mark.parametrize("form", ["saved", "saved with splits", "data files"])

@@ -62,7 +62,7 @@ async def test_its_own_reward_functions_run_unchanged(group_scorer_of):
     score = await group_scorer_of(
         "trl.rewards:accuracy_reward", prompts=[{"path": "p.txt", "answer_field": "solution"}]
     )
-    tallies = await score(
+    reward_sums = await score(
         [r"\boxed{0.5}", r"\boxed{2}"], prompt=[{"role": "user", "content": "q"}], answer=r"$\frac12$"
     )
-    assert [tally.reward for tally in tallies] == [1, 0]
+    assert [reward_sum.reward for reward_sum in reward_sums] == [1, 0]

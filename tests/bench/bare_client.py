@@ -11,8 +11,8 @@ from pathlib import Path
 import aiohttp
 
 from rollout_service.config.schema import EngineConfig
-from rollout_service.engines.model_files import folder_of
 from rollout_service.engines.server_process import ServerProcess
+from rollout_service.model.files import folder_of
 from tests.support.services import Service
 
 MODEL, SLOTS, TOKENS, GROUP_SIZE, WAVES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32, 8, 10, 2

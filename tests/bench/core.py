@@ -5,9 +5,8 @@ import json
 import random
 import time
 
-from rollout_service.core import commands, ledger
-from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.messages import Abort, Generated, Scored, Weights
+from rollout_service.core import commands, events, ledger
+from rollout_service.core.messages import Abort, EngineInfo, Generated, Scored, Weights
 from rollout_service.core.run import Run
 from rollout_service.protocol import SetWeights
 from tests.support.world import Rows, config_of
@@ -19,10 +18,11 @@ def measure(engines, slots):
     """Samples end in random order, one to a report, and half of the groups are rejected. The trainer takes no time."""
     groups = max(engines * slots // GROUP_SIZE // 2, 1)
     config, pick = config_of(groups, GROUP_SIZE, 4, engine={"replicas": engines}), random.Random(0)
-    run, running = Run(config, Rows(10**6), {}, ledger.Ledger.starting_at(0), 0), []
+    book = ledger.Ledger.starting_at(0)
+    run, running = Run(config, Rows(10**6), {}, book, 0), []
 
     def drain():
-        while batch := run.drain(0):
+        while batch := run.take_commands(0):
             for command in batch:
                 match command:
                     case commands.Send(_, Abort()):
@@ -30,11 +30,11 @@ def measure(engines, slots):
                     case commands.Send(engine, work):
                         running.extend((engine, request, work) for request in work.seeds)
                     case commands.Connect(engine):
-                        run.engine_connected(engine, EngineInfo(slots, Weights(0)), 0)
+                        run.handle(events.EngineConnected(engine, EngineInfo(slots, Weights(0))), 0)
                     case commands.Load(engine, weights):
-                        run.fleet.done(engine, weights, 0)
+                        run.handle(events.EngineAnswered(engine, weights), 0)
                     case ledger.Sealed():
-                        run.call(SetWeights(id="update", version=run.ledger.filling, path="weights"))
+                        run.handle(events.Called(SetWeights(id="update", version=book.filling, path="weights")), 0)
 
     drain()
     gc.collect()
@@ -45,10 +45,10 @@ def measure(engines, slots):
         engine, request, work = running.pop()
         reward = float(work.row % 2 and request % 2)
         scored = Scored(request, reward, {}, "stop", 100, 100, work.least_version, "")
-        run.report(engine, [Generated(request), scored], 0)
+        run.handle(events.EngineReported(engine, [Generated(request), scored]), 0)
         drain()
         open_samples += len(running)
-    assert not run.failure, run.failure
+    assert not (problem := run.snapshot().problem), problem
     microseconds = (time.process_time() - began) / SAMPLES * 1e6
     return {"engines": engines, "open_samples": open_samples // SAMPLES, "microseconds_a_sample": round(microseconds)}
 

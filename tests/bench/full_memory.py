@@ -16,10 +16,10 @@ from pathlib import Path
 import aiohttp
 
 from rollout_service.config.schema import EngineConfig, PromptsConfig
-from rollout_service.engines.model_files import folder_of
 from rollout_service.engines.server_process import ServerProcess
+from rollout_service.model.files import folder_of
+from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.prompts.table import load_table
-from rollout_service.prompts.tokenizer import load_tokenizer, render
 from rollout_service.wire import decode_row
 from tests.bench.bare_client import MODEL, flush
 from tests.support.services import Service

@@ -14,7 +14,7 @@ from tests.support import tiny
 from tests.support.services import Service, eventually, free_port, title_of
 
 GROUP_SIZE, MEAN_TOKENS, WARM_UP, STEPS = 8, 400, 7, 30
-PARTS = {"ray::Assembler": "assembler", "ray::Queue": "queue", "ray::Worker": "workers", "rewards.child": "rewards"}
+PARTS = {"ray::Assembler": "assembler", "ray::Queue": "queue", "ray::Worker": "workers", "usercode.child": "rewards"}
 
 
 def cpu_seconds(service):

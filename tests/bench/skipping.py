@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from rollout_service.config.schema import SkippingConfig
-from rollout_service.core.history import History
+from rollout_service.core.skipping import History
 
 if __name__ == "__main__":
     history, pick, ran, skipped = History(), random.Random(0), [], []

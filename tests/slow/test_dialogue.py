@@ -1,7 +1,7 @@
 import transformers
 
 from rollout_service.config.loading import load_config
-from rollout_service.episodes.dialogue import Dialogue
+from rollout_service.model.dialogue import Dialogue
 from tests.support.services import ROOT
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from rollout_service.config.schema import SamplingConfig
 from rollout_service.core.messages import Weights
-from rollout_service.engines import checkpoints as checks
 from rollout_service.engines.api import Api, Keys, Refusal
-from rollout_service.engines.engine import Site
+from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.kinds import parts_of
 from rollout_service.engines.responses import Request
+from rollout_service.weights import checkpoints as checks
 from tests.support import tiny
 from tests.support.words import CONTEXT, EOS, WORDS
 from tests.support.world import config_of
@@ -25,7 +25,7 @@ class Rig:
 
     def __init__(self, model, settings, logs, **others):
         config, self.version = config_of(model=str(model), engine=settings, **others), 0
-        site = Site(0, next(iter(config.engine.urls), None), 0, Keys(), "test", logs)
+        site = EngineSpec(0, next(iter(config.engine.urls), None), 0, Keys(), "test", logs)
         self.engine, self.sampler, self.updates = parts_of(
             config, site, len(WORDS), lambda ids: " ".join(WORDS[i] for i in ids if i > EOS)
         )

@@ -63,7 +63,7 @@ class Worker:
             progressed = self.progress.made_tokens_at > self.clock - 1
             gauges = Gauges(self.scheduler.places(self.clock), self.progress.speed, None, progressed)
             events, self.events, self.reported_at = [*self.events, gauges], [], self.world.now
-            self.world.run.report(self.index, events, self.world.now)
+            self.world.report(self.index, *events)
 
     def begin(self, order):
         for request, seed in order.seeds.items():

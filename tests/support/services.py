@@ -18,7 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import rollout_service
-from rollout_service.processes import lifeline
+from rollout_service.usercode import lifeline
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]

@@ -7,9 +7,18 @@ import random
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.core import commands, ledger
-from rollout_service.core.fleet import EngineInfo
-from rollout_service.core.messages import Abort, Faulted, Generated, Recall, Recalled, RowFailed, Scored, Weights
+from rollout_service.core import commands, events, ledger
+from rollout_service.core.messages import (
+    Abort,
+    EngineInfo,
+    Faulted,
+    Generated,
+    Recall,
+    Recalled,
+    RowFailed,
+    Scored,
+    Weights,
+)
 from rollout_service.core.run import Run
 from rollout_service.protocol import Acknowledge, SetWeights
 
@@ -52,31 +61,42 @@ class World:
         self.seconds = seconds or (lambda row, index: self.random.uniform(0.1, 1))
         self.now, self.order, self.calls = 0.0, itertools.count(), itertools.count()
         self.journal = ledger.Ledger.starting_at(config.start_step)
-        self.holds = [Weights(config.start_step)] * config.engine.count
+        self.loaded_weights = [Weights(config.start_step)] * config.engine.count
         self.entries, self.replies, self.warnings, self.seeds, self.generated = [], {}, [], {}, []
         self.oldest, self.refuses = {}, lambda engine, weights: False
         self.start()
 
     def start(self):
         """Also a crash: all that is left is what the journal has."""
-        self.events, self.running, self.indices = [], {}, {}
-        self.sessions = [0] * len(self.holds)
+        self.agenda, self.running, self.indices = [], {}, {}
+        self.sessions = [0] * len(self.loaded_weights)
         stored = wire.decode(wire.encode(self.journal), ledger.Ledger)
         held_out = {entry.label: Rows(3) for entry in self.config.evaluations}
+        self.ledger = stored  # the core's own, which `journal` must equal
         self.run = Run(self.config, self.rows, held_out, stored, self.now, self.options.get("last_step", math.inf))
         self.later(0, self.tick)
         self.drain()
 
+    @property
+    def failure(self):
+        return self.run._control.failure
+
+    def handle(self, event):
+        self.run.handle(event, self.now)
+
+    def report(self, engine, *samples):
+        self.handle(events.EngineReported(engine, samples))
+
     def later(self, seconds, action, engine=None):
         session = None if engine is None else self.sessions[engine]
-        heapq.heappush(self.events, (self.now + seconds, next(self.order), action, engine, session))
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action, engine, session))
 
     def tick(self):
-        self.run.tick(self.now)
+        self.handle(events.Tick())
         self.later(0.5, self.tick)
 
     def step(self):
-        self.now, _, action, engine, session = heapq.heappop(self.events)
+        self.now, _, action, engine, session = heapq.heappop(self.agenda)
         if engine is None or session == self.sessions[engine]:
             action()
             self.drain()
@@ -93,16 +113,14 @@ class World:
 
     def batch(self, step):
         """The rows of a batch. Raises what the trainer would get."""
-        self.until(
-            lambda: self.journal.filling > step or self.run.failure or self.run.snapshot().activity == "finished"
-        )
+        self.until(lambda: self.journal.filling > step or self.failure or self.run.snapshot().activity == "finished")
         if self.journal.filling <= step:
-            raise self.run.failure or StopIteration
+            raise self.failure or StopIteration
         return [self.journal.queued[group][0] % len(self.rows) for group in self.journal.batches[step].groups]
 
     def call(self, kind, wait=True, **fields):
         call = kind(id=str(next(self.calls)), **fields)
-        self.run.call(call, call.id)
+        self.handle(events.Called(call, call.id))
         self.drain()
         if wait:
             self.until(lambda: call.id in self.replies)
@@ -119,12 +137,12 @@ class World:
 
     def crash_engine(self, engine, cause="crashed"):
         self.sessions[engine] += 1
-        self.holds[engine] = Weights(self.config.start_step)
+        self.loaded_weights[engine] = Weights(self.config.start_step)
         self.running = {request: at for request, at in self.running.items() if at != engine}
-        self.run.engine_down(engine, cause, False, self.now)
+        self.handle(events.EngineDown(engine=engine, cause=cause))
 
     def drain(self):
-        for command in self.run.drain(self.now):
+        for command in self.run.take_commands(self.now):
             self.carry_out(command)
         balance = self.journal.balance()
         assert balance.pop("issued") == sum(balance.values())
@@ -136,20 +154,20 @@ class World:
                 self.running.pop(request, None)
             case commands.Send(_, Recall(request)):
                 if self.running.pop(request, None) is not None:
-                    self.later(0.1, lambda: self.run.report(engine, [Recalled(request, b"")], self.now), engine)
+                    self.later(0.1, lambda: self.report(engine, Recalled(request, b"")), engine)
             case commands.Send(_, work):
                 for request, seed in work.seeds.items():
                     self.generate(engine, work, request, seed)
             case commands.Connect():
-                info = EngineInfo(self.capacity, self.holds[engine], memory=self.memory)
-                self.later(self.random.uniform(0, 1), lambda: self.run.engine_connected(engine, info, self.now), engine)
+                info = EngineInfo(self.capacity, self.loaded_weights[engine], memory=self.memory)
+                self.later(self.random.uniform(0, 1), lambda: self.handle(events.EngineConnected(engine, info)), engine)
             case commands.Load(_, weights):
                 self.later(self.random.uniform(0, 0.5), lambda: self.load(engine, weights), engine)
-            case commands.Transfer(engines, weights):
+            case commands.BeginTransfer(engines, weights):
                 for member in engines:
                     self.later(0.2, lambda member=member: self.load(member, weights), member)
             case commands.SetPause():
-                self.later(0.1, lambda: self.run.fleet.done(engine, self.holds[engine], self.now), engine)
+                self.later(0.1, lambda: self.handle(events.EngineAnswered(engine, self.loaded_weights[engine])), engine)
             case commands.Reply(call, result):
                 self.replies[call] = result
             case commands.Warn(text):
@@ -160,11 +178,11 @@ class World:
 
     def load(self, engine, weights):
         if self.refuses(engine, weights):
-            self.holds[engine] = None
-            self.run.engine_refused(engine, "bad weights", None, self.now)
+            self.loaded_weights[engine] = None
+            self.handle(events.EngineAnswered(engine, None, "bad weights"))
         else:
-            self.holds[engine] = weights
-            self.run.fleet.done(engine, weights, self.now)
+            self.loaded_weights[engine] = weights
+            self.handle(events.EngineAnswered(engine, weights))
 
     def generate(self, engine, work, request, seed):
         indices = self.indices.setdefault((work.evaluation, work.group_id, work.row), {})
@@ -175,11 +193,15 @@ class World:
         self.generated.append((engine, work))
 
         def begin():
-            holds = self.holds[engine]
+            loaded_weights = self.loaded_weights[engine]
             if request not in self.running:
                 return
-            if holds and holds.lineage == work.lineage and holds.version >= work.least_version:
-                self.later(self.seconds(work.row, index), lambda: finish(holds.version), engine)
+            if (
+                loaded_weights
+                and loaded_weights.lineage == work.lineage
+                and loaded_weights.version >= work.least_version
+            ):
+                self.later(self.seconds(work.row, index), lambda: finish(loaded_weights.version), engine)
             else:
                 self.later(0.1, begin, engine)
 
@@ -190,14 +212,14 @@ class World:
             if reward == "crash":
                 self.crash_engine(engine)
             elif reward == "fault":
-                self.run.report(engine, [Faulted(request, "answered 500")], self.now)
+                self.report(engine, Faulted(request, "answered 500"))
             elif reward == "error":
-                self.run.report(engine, [Generated(request), RowFailed(request, "reward", "raised KeyError")], self.now)
+                self.report(engine, Generated(request), RowFailed(request, "reward", "raised KeyError"))
             else:
                 self.oldest[work.group_id] = min(self.oldest.get(work.group_id, version), version)
                 finish_reason = "length" if reward == "truncated" else "stop"
                 reward = 0.0 if reward == "truncated" else reward
                 scored = Scored(request, reward, {"math": reward}, finish_reason, 3, 3, version, "the end")
-                self.run.report(engine, [Generated(request), scored], self.now)
+                self.report(engine, Generated(request), scored)
 
         begin()

@@ -17,9 +17,9 @@ import msgspec
 from aiohttp import web
 
 from rollout_service import wire
-from rollout_service.engines.custom.protocol import UserEngine
+from rollout_service.engines.custom.user_engine import UserEngine
 from rollout_service.errors import ConfigError, describe
-from rollout_service.rewards.functions import IMPORT_PATH_VARIABLE
+from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
 
 _Work = tuple[Callable[[], bytes], Future[bytes]]
 
@@ -41,7 +41,9 @@ def _application(engine: UserEngine, key: str, work: queue.SimpleQueue[_Work]) -
             raise web.HTTPUnauthorized
         if request.method == "GET":
             return web.json_response({})
-        body, action, done = await request.json(), actions[request.match_info["route"]], Future[bytes]()
+        body = await request.json()
+        action = actions[request.match_info["route"]]
+        done = Future[bytes]()
         work.put((lambda: action(body), done))
         try:
             return web.Response(body=await asyncio.wrap_future(done))

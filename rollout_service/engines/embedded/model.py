@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout_service.engines.embedded.server import Json, Sequence, Token
+from rollout_service.engines.embedded.server import Generation, Json, Token
 from rollout_service.engines.embedded.truncation import truncated
-from rollout_service.process_group import ProcessGroup
 from rollout_service.protocol import Rendezvous
+from rollout_service.weights.process_group import ProcessGroup
 
 
 class TransformersModel:
@@ -31,7 +31,7 @@ class TransformersModel:
         self.forget_cache()
 
     def forget_cache(self) -> None:
-        self._rows: dict[Sequence, int] = {}
+        self._rows: dict[Generation, int] = {}
         self._cache: Any = None
         self._mask = torch.empty(0)
 
@@ -39,24 +39,25 @@ class TransformersModel:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     @torch.no_grad()
-    def step(self, sequences: list[Sequence]) -> list[Token]:
-        cached = all(sequence in self._rows for sequence in sequences)
+    def step(self, sequences: list[Generation]) -> list[Token]:
+        cached = all(generation in self._rows for generation in sequences)
         logits = self._decode_step(sequences) if cached else self._prefill(sequences)
-        self._rows = {sequence: row for row, sequence in enumerate(sequences)}
-        return [_sample(row, sequence) for row, sequence in zip(logits.float(), sequences, strict=True)]
+        self._rows = {generation: row for row, generation in enumerate(sequences)}
+        return [_sample(row, generation) for row, generation in zip(logits.float(), sequences, strict=True)]
 
     def load(self, path: str) -> None:
         self._model.load_state_dict(self._read(path).state_dict())
 
     def join(self, request: Json) -> None:
-        meeting = Rendezvous(
+        rendezvous = Rendezvous(
             request["group_name"], request["master_address"], request["master_port"], request["backend"]
         )
-        self._group = ProcessGroup.join(meeting, request["rank_offset"], request["world_size"])
+        self._group = ProcessGroup.join(rendezvous, request["rank_offset"], request["world_size"])
 
     def receive(self, request: Json) -> None:
         assert self._group, "no process group was joined"
-        parameters, device = self._model.state_dict(), "cuda" if self._group.backend == "nccl" else "cpu"
+        parameters = self._model.state_dict()
+        device = "cuda" if self._group.backend == "nccl" else "cpu"
         specs = zip(request["shapes"], request["dtypes"], strict=True)
         tensors = [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in specs]
         self._group.broadcast(tensors)
@@ -71,10 +72,10 @@ class TransformersModel:
     def _read(self, path: str) -> Any:
         return AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype)
 
-    def _prefill(self, sequences: list[Sequence]) -> torch.Tensor:
+    def _prefill(self, sequences: list[Generation]) -> torch.Tensor:
         """Siblings that have not begun share one pass over their prompt."""
         self.forget_cache()
-        contexts = [(*sequence.prompt, *sequence.output) for sequence in sequences]
+        contexts = [(*generation.prompt, *generation.output) for generation in sequences]
         distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
         width = max(map(len, distinct))
         ids = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=self._device)
@@ -83,12 +84,12 @@ class TransformersModel:
         logits = self._forward(ids, (self._mask.cumsum(1) - 1).clamp(min=0))
         return logits[self._select([distinct[context] for context in contexts])]
 
-    def _decode_step(self, sequences: list[Sequence]) -> torch.Tensor:
+    def _decode_step(self, sequences: list[Generation]) -> torch.Tensor:
         if len(sequences) < len(self._rows):
-            self._select([self._rows[sequence] for sequence in sequences])
+            self._select([self._rows[generation] for generation in sequences])
         positions = self._mask.sum(1, keepdim=True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        ids = torch.tensor([[sequence.tokens[-1].id] for sequence in sequences], device=self._device)
+        ids = torch.tensor([[generation.tokens[-1].id] for generation in sequences], device=self._device)
         return self._forward(ids, positions)
 
     def _select(self, rows: list[int]) -> torch.Tensor:
@@ -105,13 +106,13 @@ class TransformersModel:
         return logits
 
 
-def _sample(logits: torch.Tensor, sequence: Sequence) -> Token:
-    logprobs = torch.log_softmax(logits / (sequence.temperature or 1.0), -1)
-    if not sequence.temperature:
+def _sample(logits: torch.Tensor, generation: Generation) -> Token:
+    logprobs = torch.log_softmax(logits / (generation.temperature or 1.0), -1)
+    if not generation.temperature:
         return Token(int(logprobs.argmax()), float(logprobs.max()), 0.0)
-    kept = truncated(logprobs, sequence.top_p, sequence.top_k)
+    kept = truncated(logprobs, generation.top_p, generation.top_k)
     # The draw depends on seed and position alone, so batching and interruptions do not change it.
-    draw = random.Random(sequence.sampling_seed << 32 | len(sequence.prompt) + len(sequence.tokens)).random()
+    draw = random.Random(generation.sampling_seed << 32 | len(generation.prompt) + len(generation.tokens)).random()
     cumulative = kept.exp().double().cumsum(0)
     token = min(int(torch.searchsorted(cumulative, draw * cumulative[-1], right=True)), len(logits) - 1)
     return Token(token, float(logprobs[token]), float(kept[token]))

@@ -20,7 +20,7 @@ class Token(NamedTuple):
 
 
 @dataclass(eq=False)
-class Sequence:
+class Generation:
     prompt: list[int]
     max_new_tokens: int = 128
     temperature: float = 1.0
@@ -45,7 +45,7 @@ class Model(Protocol):
     vocabulary: int
     end_ids: set[int]
 
-    def step(self, sequences: list[Sequence]) -> list[Token]: ...
+    def step(self, sequences: list[Generation]) -> list[Token]: ...
     def decode(self, ids: list[int]) -> str: ...
     def forget_cache(self) -> None: ...
     def load(self, path: str) -> None: ...
@@ -56,10 +56,14 @@ class Model(Protocol):
 
 class Server:
     def __init__(self, model: Model, admin_key: str | None) -> None:
-        self.model, self._admin_key, self.label = model, admin_key, "default"
-        self.sequences: dict[str, Sequence] = {}
-        self._running: list[Sequence] = []
-        self._paused, self._wake, self._model_free = False, asyncio.Event(), asyncio.Lock()
+        self.model = model
+        self._admin_key = admin_key
+        self.label = "default"
+        self.sequences: dict[str, Generation] = {}
+        self._running: list[Generation] = []
+        self._paused = False
+        self._wake = asyncio.Event()
+        self._model_free = asyncio.Lock()
 
     def application(self) -> web.Application:
         model = self.model
@@ -86,36 +90,38 @@ class Server:
         forgone = 0
         while True:
             await self._wake.wait()
-            if all(sequence.finish.done() for sequence in self._running):
+            if all(generation.finish.done() for generation in self._running):
                 await asyncio.sleep(GATHER_SECONDS)
             async with self._model_free:
-                self._running = [sequence for sequence in self._running if not sequence.finish.done()]
+                self._running = [generation for generation in self._running if not generation.finish.done()]
                 joining = self._waiting()[: self.model.settings["max_running_requests"] - len(self._running)]
                 # Joining makes the model read the running sequences again, so it waits until waiting has cost as much.
                 forgone += len(joining)
                 if 4 * forgone >= sum(len(each.prompt) + len(each.tokens) for each in self._running):
-                    self._running, forgone = self._running + joining, 0
+                    self._running = self._running + joining
+                    forgone = 0
                 if self._paused or not self._running:
                     self._wake.clear()
                     continue
                 tokens = await asyncio.to_thread(self.model.step, self._running)
-                for sequence, token in zip(self._running, tokens, strict=True):
-                    self._extend(sequence, token)
+                for generation, token in zip(self._running, tokens, strict=True):
+                    self._extend(generation, token)
 
     async def generate(self, request: web.Request) -> web.Response:
         try:
             body = await request.json()
-            sequence, rid = Sequence(body["input_ids"], **body.get("sampling_params", {})), body["rid"]
-            if not sequence.prompt or not all(0 <= token < self.model.vocabulary for token in sequence.prompt):
+            generation = Generation(body["input_ids"], **body.get("sampling_params", {}))
+            rid = body["rid"]
+            if not generation.prompt or not all(0 <= token < self.model.vocabulary for token in generation.prompt):
                 raise ValueError("the prompt is empty, or has an id outside the vocabulary")
-            if len(sequence.prompt) + sequence.max_new_tokens > self.model.settings["max_req_input_len"]:
+            if len(generation.prompt) + generation.max_new_tokens > self.model.settings["max_req_input_len"]:
                 raise ValueError("the prompt and max_new_tokens exceed the model's context")
         except (ValueError, TypeError, KeyError) as error:
             return web.json_response({"error": {"message": str(error)}}, status=400)
-        self.sequences[rid] = sequence
+        self.sequences[rid] = generation
         self._wake.set()
         try:
-            return web.json_response(self._reply(sequence, await sequence.finish, body.get("return_sampling_mask")))
+            return web.json_response(self._reply(generation, await generation.finish, body.get("return_sampling_mask")))
         finally:
             del self.sequences[rid]
 
@@ -128,33 +134,35 @@ class Server:
         }
         return web.json_response({"loads": [load]})
 
-    def _waiting(self) -> list[Sequence]:
+    def _waiting(self) -> list[Generation]:
         running = set(self._running)
         return [each for each in self.sequences.values() if each not in running and not each.finish.done()]
 
-    def _extend(self, sequence: Sequence, token: Token) -> None:
-        if sequence.finish.done():
+    def _extend(self, generation: Generation, token: Token) -> None:
+        if generation.finish.done():
             return
-        if not sequence.spans or sequence.spans[-1]["version"] != self.label:
-            sequence.spans.append({"version": self.label, "start": len(sequence.tokens)})
-        sequence.tokens.append(token)
-        sequence.spans[-1]["end"] = len(sequence.tokens)
-        tail = self.model.decode(sequence.output[-max(map(len, sequence.stop)) * 4 :]) if sequence.stop else ""
-        if token.id in (*self.model.end_ids, *sequence.stop_token_ids) or any(stop in tail for stop in sequence.stop):
-            sequence.finish.set_result("stop")
-        elif len(sequence.tokens) >= sequence.max_new_tokens:
-            sequence.finish.set_result("length")
+        if not generation.spans or generation.spans[-1]["version"] != self.label:
+            generation.spans.append({"version": self.label, "start": len(generation.tokens)})
+        generation.tokens.append(token)
+        generation.spans[-1]["end"] = len(generation.tokens)
+        tail = self.model.decode(generation.output[-max(map(len, generation.stop)) * 4 :]) if generation.stop else ""
+        if token.id in (*self.model.end_ids, *generation.stop_token_ids) or any(
+            stop in tail for stop in generation.stop
+        ):
+            generation.finish.set_result("stop")
+        elif len(generation.tokens) >= generation.max_new_tokens:
+            generation.finish.set_result("length")
 
-    def _reply(self, sequence: Sequence, finish: str, renormalized: bool) -> Json:
-        ids = sequence.output
-        text = self.model.decode(ids[:-1] if ids and ids[-1] in sequence.stop_token_ids else ids)
+    def _reply(self, generation: Generation, finish: str, renormalized: bool) -> Json:
+        ids = generation.output
+        text = self.model.decode(ids[:-1] if ids and ids[-1] in generation.stop_token_ids else ids)
         meta = {
             "finish_reason": {"type": finish},
-            "output_token_logprobs": [[token.logprob, token.id, None] for token in sequence.tokens],
-            "weight_versions": sequence.spans,
-            "output_token_sampling_logprobs": [t.renormalized for t in sequence.tokens] if renormalized else None,
+            "output_token_logprobs": [[token.logprob, token.id, None] for token in generation.tokens],
+            "weight_versions": generation.spans,
+            "output_token_sampling_logprobs": [t.renormalized for t in generation.tokens] if renormalized else None,
         }
-        end = min((text.index(stop) for stop in sequence.stop if stop in text), default=None)
+        end = min((text.index(stop) for stop in generation.stop if stop in text), default=None)
         return {"text": text[:end], "output_ids": ids, "meta_info": meta}
 
     async def _info(self, _: web.Request) -> web.Response:
@@ -175,9 +183,9 @@ class Server:
 
     async def _abort(self, body: Json) -> None:
         chosen = self.sequences.values() if body.get("abort_all") else [self.sequences.get(body["rid"])]
-        for sequence in chosen:
-            if sequence and not sequence.finish.done():
-                sequence.finish.set_result("abort")
+        for generation in chosen:
+            if generation and not generation.finish.done():
+                generation.finish.set_result("abort")
 
     async def _pause(self, body: Json) -> None:
         self._paused = True

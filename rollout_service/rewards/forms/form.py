@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rollout_service.errors import shorten
-from rollout_service.rewards.calls import JobError, RewardCall, Traits
+from rollout_service.rewards.calls import RewardCall
+from rollout_service.usercode.calls import JobError, Traits
 
 Scores = dict[str, float]  # the function's own value is under "reward"
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
 from rollout_service.errors import ConfigError
-from rollout_service.rewards.calls import JobError, RewardCall, Traits
+from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.rewards.functions import Function, check_call, wanted_of
+from rollout_service.usercode.calls import JobError, Traits
+from rollout_service.usercode.loading import Function, check_call, wanted_of
 
 _OF_THE_ROW = ("prompt", "answer", "metadata")
 OFFERED = ("completion", *_OF_THE_ROW, "response_ids", "finish_reason", "tensors")

@@ -13,16 +13,21 @@ import numpy as np
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.records import Group, Ids, Sample
-from rollout_service.rewards.calls import Attempt, RewardCall, Traits
+from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.rewards.functions import Function
+from rollout_service.usercode.calls import Traits
+from rollout_service.usercode.loading import Function
 
 
 class _StandIn(SimpleNamespace):
     """For a function that imports neither framework, so that neither need be installed."""
 
     class Status(enum.Enum):
-        PENDING, COMPLETED, TRUNCATED, ABORTED, FAILED = "pending", "completed", "truncated", "aborted", "failed"
+        PENDING = "pending"
+        COMPLETED = "completed"
+        TRUNCATED = "truncated"
+        ABORTED = "aborted"
+        FAILED = "failed"
 
     def get_reward_value(self, args: Namespace) -> Any:
         return self.reward[args.reward_key] if args.reward_key else self.reward
@@ -31,7 +36,8 @@ class _StandIn(SimpleNamespace):
 def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
     if not (subject := _subject_of(function)):
         return None
-    args, whole_group = _args(entry, config), subject == "samples"
+    args = _args(entry, config)
+    whole_group = subject == "samples"
 
     def call(request: RewardCall) -> Any:
         row = wire.decode_row(request.row)
@@ -52,13 +58,15 @@ def as_our_filter(function: Function, entry: FunctionConfig, config: Config) -> 
 def their_samples(kind: Any, group: Group, reward_key: str | None) -> list[Any]:
     samples = [_their_sample(kind, group, sample, sample.text) for sample in group.samples]
     for position, (theirs, ours) in enumerate(zip(samples, group.samples, strict=True)):
-        theirs.group_index, theirs.index = group.group_id, group.group_id * len(samples) + position
+        theirs.group_index = group.group_id
+        theirs.index = group.group_id * len(samples) + position
         theirs.reward = {reward_key: ours.reward, **ours.scores} if reward_key else ours.reward
-        theirs.loss_mask, theirs.rollout_log_probs = ours.loss_mask.astype(int).tolist(), ours.logprobs.tolist()
+        theirs.loss_mask = ours.loss_mask.astype(int).tolist()
+        theirs.rollout_log_probs = ours.logprobs.tolist()
     return samples
 
 
-def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | Attempt, text: str) -> Any:
+def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | RewardSample, text: str) -> Any:
     ids: list[Ids] = [
         np.empty(0, np.int32) if part is None else part for part in (sample.prompt_ids, sample.response_ids)
     ]

@@ -6,9 +6,10 @@ from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
-from rollout_service.rewards.calls import RewardCall, Traits
+from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.rewards.functions import Function, wanted_of
+from rollout_service.usercode.calls import Traits
+from rollout_service.usercode.loading import Function, wanted_of
 
 
 def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
@@ -17,7 +18,8 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     answer_fields = {source.label: source.answer_field for source in [*config.evaluations, *config.prompts]}
 
     def call(request: RewardCall) -> Any:
-        row, attempts = wire.decode_row(request.row), request.attempts
+        row = wire.decode_row(request.row)
+        attempts = request.attempts
         columns = {"answer": row.answer, "label": row.answer, **row.metadata, "prompts": row.prompt}
         columns[answer_fields[request.source] or "answer"] = row.answer
         values: dict[str, Any] = {name: [value] * len(attempts) for name, value in columns.items()}

@@ -5,9 +5,10 @@ from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
-from rollout_service.rewards.calls import RewardCall, Traits
+from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.rewards.functions import Function, check_call, wanted_of
+from rollout_service.usercode.calls import Traits
+from rollout_service.usercode.loading import Function, check_call, wanted_of
 
 
 def form_of(function: Function, entry: FunctionConfig) -> Form | None:

@@ -1,0 +1,40 @@
+"""What every actor of a run is started with."""
+
+import gc
+import logging
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollout_service.config.paths import relocated
+from rollout_service.config.schema import Config
+from rollout_service.engines.api import Keys
+from rollout_service.journal.identity import Identity
+from rollout_service.model.files import ModelFiles
+from rollout_service.model.tokenizer import hide_torch
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    config: Config
+    run_dir: Path
+    run_id: str
+    identity: Identity
+    model: ModelFiles
+    gpus: float  # for each engine
+    last_step: float
+    keep_rejected: bool
+    whole_groups: bool  # whether a reward scores a group at once
+    keys: Keys
+    working_dir: Path = field(default_factory=Path.cwd)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def enter_process(self) -> None:
+        os.environ.update(self.environment)
+        hide_torch()
+        logging.basicConfig(format="%(message)s")
+        gc.set_threshold(20_000)  # most objects die with their sample, and need no collection
+
+    def config_here(self) -> Config:
+        """A Ray job's working directory is copied to each node, not always to the same path."""
+        return relocated(self.config, self.working_dir, Path.cwd())

@@ -1,0 +1,118 @@
+"""The queue and the assembler, kept alive as a pair.
+
+If either is lost, both are replaced and take up the journal, just as a resumed run does. Engines keep running.
+"""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+import ray
+
+from rollout_service.actors import cluster
+from rollout_service.actors.assembler import Assembler
+from rollout_service.actors.calls import ActorLost, result_of
+from rollout_service.actors.queue import Queue
+from rollout_service.actors.run_spec import RunSpec
+from rollout_service.actors.worker_pool import WorkerPool
+from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.stats import ShownGroup
+from rollout_service.errors import RolloutError
+from rollout_service.prompts.table import Table
+from rollout_service.protocol import AddEngine, Call, DrainEngine, PageQuery
+
+MAX_RESTARTS_IN_A_ROW = 10
+SILENCE_SECONDS = 120
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, spec: RunSpec, tables: dict[str | None, Table]) -> None:
+        self._spec = spec
+        self._tables = ray.put(tables)
+        self._prompts = tables[None]
+        self._workers = WorkerPool(spec)
+        self._adding = asyncio.Lock()
+        self._queue: Any = None
+        self._assembler: Any = None
+        self._ready = self._began = False
+        self._restarts = 0
+
+    async def check(self) -> Snapshot | None:
+        """Starts the pair if need be. None if it has just been lost."""
+        try:
+            if not self._ready:
+                self._start_pair()
+                async with asyncio.timeout(max(self._spec.config.engine.start_seconds, SILENCE_SECONDS)):
+                    await result_of(self._assembler.start.remote(self._began))
+                self._ready = self._began = True
+            async with asyncio.timeout(SILENCE_SECONDS):
+                await result_of(self._queue.ping.remote())
+                snapshot = await self.snapshot()
+        except (ActorLost, TimeoutError) as error:
+            self._replace(str(error) or "an actor stopped answering")
+            return None
+        await self._workers.dismiss(index for index, engine in enumerate(snapshot.engines) if engine.state == "drained")
+        if snapshot.rates.acceptance is not None or snapshot.activity not in ("starting", "generating"):
+            self._restarts = 0
+        return snapshot
+
+    async def snapshot(self) -> Snapshot:
+        snapshot: Snapshot = await result_of(self._alive(self._assembler).snapshot.remote())
+        return snapshot
+
+    async def page(self, query: PageQuery) -> bytes | None:
+        page: bytes | None = await result_of(self._alive(self._queue).page.remote(query))
+        return page
+
+    def row(self, prompt_id: str) -> bytes | None:
+        row = self._prompts.row_named(prompt_id)
+        return None if row is None else self._prompts.row(row)
+
+    async def shown_groups(self) -> list[ShownGroup]:
+        return list(await result_of(self._alive(self._assembler).shown_groups.remote()))
+
+    async def call(self, call: Call) -> object:
+        assembler = self._alive(self._assembler)
+        if isinstance(call, AddEngine):
+            async with self._adding:  # so that the assembler hears of them in order
+                index = self._workers.add(call.url)
+                with contextlib.suppress(ActorLost):  # the next one is started with it
+                    await result_of(assembler.add_engine.remote(index, self._workers.workers[index]))
+            return index
+        if isinstance(call, DrainEngine):
+            await result_of(assembler.drain_engine.remote(call.engine))
+            self._workers.leaving.add(call.engine)
+            return None
+        return await result_of(assembler.call.remote(call))
+
+    def stop(self) -> None:
+        self._kill_pair()
+        self._workers.stop()
+
+    def _start_pair(self) -> None:
+        here = cluster.beside_the_service()
+        pool = self._workers
+        workers = [None if index in pool.leaving else worker for index, worker in enumerate(pool.workers)]
+        self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._spec, self._tables)
+        self._assembler = cluster.remote(Assembler, scheduling_strategy=here)(
+            self._spec, self._tables, self._queue, workers
+        )
+
+    def _alive(self, actor: Any) -> Any:
+        if not self._ready:
+            raise ActorLost("The assembler and the queue are starting.")
+        return actor
+
+    def _replace(self, cause: str) -> None:
+        self._kill_pair()
+        self._restarts += 1
+        if self._restarts > MAX_RESTARTS_IN_A_ROW:
+            raise RolloutError(f"The assembler or the queue was lost {self._restarts} times in a row: {cause}.")
+        _log.warning("Restarting the assembler and the queue from the journal: %s.", cause)
+
+    def _kill_pair(self) -> None:
+        self._ready = False
+        for actor in filter(None, (self._assembler, self._queue)):
+            ray.kill(actor)

@@ -1,0 +1,72 @@
+"""`launch`: a service of one's own, from Python. It runs in a child process, so the trainer needs no Ray."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollout_service.client.link import Link
+from rollout_service.client.sync import Client
+from rollout_service.config.loading import load_config
+from rollout_service.errors import ServiceUnavailable
+from rollout_service.protocol import Problem, token_from_environment
+from rollout_service.records import Status
+from rollout_service.usercode import lifeline
+from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+
+REPORT_VARIABLE = "_ROLLOUT_SERVICE_REPORT"  # a folder, where the child leaves its address and its last error
+_UNTIL_CLOSED = 10**9
+
+
+def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> Client:
+    """Starts a service, and returns its client once an engine is ready. Closing the client stops the service.
+
+    `config` is a file or the settings themselves. Without `http.port`, a free port is taken.
+    """
+    settings = load_config(config, overrides).model_dump(mode="json", exclude_unset=True)
+    settings["http"] = {"port": 0, "linger_seconds": _UNTIL_CLOSED, **settings.get("http", {})}
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "config.json").write_bytes(msgspec.json.encode(settings))
+        command = [sys.executable, "-P", "-m", "rollout_service.cli", "run", str(folder / "config.json"), "--quiet"]
+        # So that the child finds the modules that this process would.
+        import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        environment = {**os.environ, REPORT_VARIABLE: str(folder), IMPORT_PATH_VARIABLE: import_path}
+        process = lifeline.spawn(command, environment)
+        stack.callback(_stop, process)
+        while not (folder / "address").exists():
+            _check_alive(process, folder)
+            time.sleep(0.05)
+        link = Link((folder / "address").read_text(), token_from_environment(), reconnect_seconds=60)
+        link.check_alive = lambda: _check_alive(process, folder)
+        link.get("/v1/status", Status)
+        return Client(link, stack.pop_all().close)
+
+
+def report(name: str, content: bytes) -> None:
+    """For the child. It does nothing in a service that `launch` did not start."""
+    if folder := os.environ.get(REPORT_VARIABLE):
+        Path(folder, "draft").write_bytes(content)
+        Path(folder, "draft").replace(Path(folder, name))
+
+
+def _check_alive(process: subprocess.Popen[bytes], folder: Path) -> None:
+    ended = process.poll() is not None
+    if (folder / "error").exists():
+        raise msgspec.json.decode((folder / "error").read_bytes(), type=Problem).exception()
+    if ended:
+        raise ServiceUnavailable(f"The service {lifeline.how_it_ended(process.returncode)}.")
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(30)
+    lifeline.kill(process)

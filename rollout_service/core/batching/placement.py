@@ -1,0 +1,114 @@
+"""The groups that have no batch yet, and which of them takes the next place.
+
+A group overtakes earlier, open ones only if all of them would still meet their deadlines were they accepted.
+So the groups that get delivered are those that first come, first served would deliver, whatever their length.
+"""
+
+import heapq
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from rollout_service.core.open_group import Candidate
+
+Room = Callable[[float], float]  # the number of free places up to and including a step
+_ID = attrgetter("group_id")
+_DEADLINE = attrgetter("deadline")
+
+
+@dataclass(slots=True)
+class _Cohort:
+    """The groups that share a deadline, and how many of them are likely to be accepted."""
+
+    groups: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+
+class Placement:
+    def __init__(self) -> None:
+        self.open: list[Candidate] = []  # by admission, and so by deadline
+        self._accepted: list[tuple[int, Candidate]] = []
+        self._cohorts: dict[float, _Cohort] = {}
+        self.likely_accepted: defaultdict[int, float] = defaultdict(float)  # by source, with those already placed
+
+    def __len__(self) -> int:
+        return len(self.open) + len(self._accepted)
+
+    @property
+    def has_accepted(self) -> bool:
+        return bool(self._accepted)
+
+    def add(self, candidate: Candidate) -> None:
+        self.open.append(candidate)
+        self._weigh(candidate, 1)
+
+    def set_chance(self, candidate: Candidate, chance: float) -> None:
+        self._weigh(candidate, -1)
+        candidate.chance = chance
+        self._weigh(candidate, 1)
+
+    def accept(self, candidate: Candidate) -> None:
+        self.remove(candidate)
+        candidate.chance = 1.0
+        heapq.heappush(self._accepted, (candidate.group_id, candidate))
+        self._weigh(candidate, 1)
+
+    def remove(self, candidate: Candidate) -> None:
+        del self.open[bisect_left(self.open, candidate.group_id, key=_ID)]
+        self._weigh(candidate, -1)
+
+    def next_in_line(self, room: Room) -> Candidate | None:
+        """The accepted group whose place is certain, if there is one."""
+        if not self._accepted:
+            return None
+        candidate = self._accepted[0][1]
+        earlier = bisect_left(self.open, candidate.group_id, key=_ID)
+        due = 0
+        while due < earlier:
+            deadline = self.open[due].deadline
+            due = bisect_right(self.open, deadline, due, earlier, key=_DEADLINE)
+            if due >= room(deadline):
+                return None
+        return candidate
+
+    def place_next(self) -> Candidate:
+        candidate = self._take_next()
+        self.likely_accepted[candidate.source] += 1
+        return candidate
+
+    def _take_next(self) -> Candidate:
+        candidate = heapq.heappop(self._accepted)[1]
+        self._weigh(candidate, -1)
+        return candidate
+
+    def expire(self, step: int) -> list[Candidate]:
+        """Remove the groups that cannot be delivered in `step` or later."""
+        expired = self.open[: bisect_left(self.open, step, key=_DEADLINE)]
+        for candidate in reversed(expired):
+            self.remove(candidate)
+        while self._accepted and self._accepted[0][1].deadline < step:
+            expired.append(self._take_next())
+        return expired
+
+    def likely_places(self, room: Room, before: float) -> tuple[float, float]:
+        """How many places go to these groups before one with the deadline `before`: mean and deviation."""
+        taken = variance = 0.0
+        for deadline, cohort in sorted(self._cohorts.items()):
+            taken += cohort.mean
+            variance += cohort.variance
+            if deadline < before:
+                taken = min(taken, room(deadline))  # the rest will expire
+        return taken, math.sqrt(max(variance, 0))
+
+    def _weigh(self, candidate: Candidate, sign: int) -> None:
+        cohort = self._cohorts.setdefault(candidate.deadline, _Cohort())
+        self.likely_accepted[candidate.source] += sign * candidate.chance
+        cohort.groups += sign
+        cohort.mean += sign * candidate.chance
+        cohort.variance += sign * candidate.chance * (1 - candidate.chance)
+        if not cohort.groups:
+            del self._cohorts[candidate.deadline]

@@ -1,0 +1,96 @@
+"""What the actor around the core tells it, through `Run.handle`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollout_service.core.messages import EngineInfo, SampleEvent, Weights
+from rollout_service.errors import RolloutError
+from rollout_service.protocol import Acknowledge, Evaluate, Pause, Resume, SetWeights
+
+TrainerCall = Acknowledge | SetWeights | Pause | Resume | Evaluate
+
+
+@dataclass(slots=True)
+class Tick:
+    """Time has passed. Deadlines are only as exact as ticks are frequent."""
+
+
+@dataclass(slots=True)
+class Crashed:
+    """The actor cannot go on, as when the journal cannot be written."""
+
+    error: RolloutError
+
+
+@dataclass(slots=True)
+class Called:
+    """It ends in one `Reply`. `fingerprint` tells the weights of a `SetWeights` from any others."""
+
+    call: TrainerCall
+    fingerprint: str = ""
+
+
+@dataclass(slots=True)
+class UpdateProposed:
+    """Comes before the actor spends any work on the call's weights, so that a hopeless call can be refused."""
+
+    call: SetWeights
+
+
+@dataclass(slots=True)
+class Judged:
+    """The answer to `Judge`: why the filters reject the group, or the error of one, or neither if it is kept."""
+
+    group_id: int
+    reason: str | None
+    error: str | None
+
+
+@dataclass(slots=True)
+class EngineAdded:
+    """Engines are added in the order of their numbers. One that an earlier assembler `drained` keeps its number."""
+
+    engine: int
+    drained: bool = False
+
+
+@dataclass(slots=True)
+class DrainRequested:
+    engine: int
+
+
+@dataclass(slots=True)
+class EngineConnected:
+    """The answer to `Connect`."""
+
+    engine: int
+    info: EngineInfo
+
+
+@dataclass(slots=True)
+class EngineReported:
+    engine: int
+    samples: Sequence[SampleEvent]
+
+
+@dataclass(slots=True)
+class EngineAnswered:
+    """The answer to `Load`, `BeginTransfer` or `SetPause` from an engine that lives, with the weights it has now."""
+
+    engine: int
+    loaded_weights: Weights | None
+    refusal: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class EngineDown:
+    """It may come in place of any answer. Nothing more is heard from the engine until the next `Connect`."""
+
+    engine: int
+    cause: str
+    fatal: bool = False  # starting it again would not help
+    its_fault: bool = True  # and not its worker's, so one of its samples may be the cause
+
+
+_OfAnEngine = EngineAdded | DrainRequested | EngineConnected | EngineReported | EngineAnswered | EngineDown
+Event = Tick | Crashed | Called | UpdateProposed | Judged | _OfAnEngine

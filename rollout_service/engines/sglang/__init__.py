@@ -1,0 +1,1 @@
+"""SGLang's servers: the one for language models, and the one for diffusion."""

@@ -1,0 +1,75 @@
+"""SGLang's diffusion server: `/rollout/generate`, one image a request."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_service import wire
+from rollout_service.engines.api import EngineFault, Refusal
+from rollout_service.engines.custom.user_engine import Output
+from rollout_service.engines.responses import Request
+from rollout_service.engines.tensor_engine import TensorEngine
+from rollout_service.weights.checkpoints import modules_in
+
+_WANTED = {"rollout_debug_mode": False, "rollout_return_dit_trajectory": True, "rollout_return_denoising_env": True}
+_NAMES = {"generated_output": "image", "dit_trajectory": "", "denoising_env": "", "rollout_debug_tensors": ""}
+
+
+class DiffusionEngine(TensorEngine):
+    _updated: frozenset[str] = frozenset()  # the modules that differ from the starting pipeline's
+
+    async def _generate(self, request: Request) -> Output:
+        prompt = wire.decode_row(request.row).prompt
+        own = {"prompt": prompt, "seed": request.seed, "num_outputs_per_prompt": 1, "rollout": True}
+        reply = await self.api.post("rollout/generate", _WANTED | request.sampling.args | own)
+        try:
+            [item] = msgspec.msgpack.decode(reply)
+            tensors = {name: array for key, label in _NAMES.items() for name, array in _arrays(label, item.get(key))}
+            [(_, logprobs)] = _arrays("", item["rollout_log_probs"])
+        except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise EngineFault(f"/rollout/generate gave a malformed reply: {error!r}") from None
+        if logprobs.dtype != np.float32 or logprobs.ndim != 1:
+            raise EngineFault(f"/rollout/generate gave log-probs of {logprobs.dtype} and shape {logprobs.shape}")
+        return Output(logprobs, tensors)
+
+    async def _load(self, path: str) -> None:
+        """A folder may hold only the modules that are trained. A hub id is the whole starting pipeline."""
+        modules = modules_in(path) if os.path.isdir(path) else None
+        if modules and (left_out := self._updated.difference(modules)):
+            await self._load_modules(await self.starting_model(), sorted(left_out))
+        self._updated |= frozenset(modules or ())
+        await self._load_modules(path, modules)
+        self._updated = frozenset(() if path == self.config.model else modules or ())
+
+    async def _load_modules(self, path: str, modules: list[str] | None) -> None:
+        await self.api.control("update_weights_from_disk", model_path=path, target_modules=modules)
+
+    async def _release_memory(self, released: bool) -> None:
+        try:
+            await self.api.control("release_memory_occupation" if released else "resume_memory_occupation")
+        except EngineFault as fault:  # it answers 500, and goes on serving
+            await self._exercise()
+            raise Refusal(str(fault)) from None
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Every tensor and number in a nested value, under a dotted name."""
+    if isinstance(value, dict) and value.get("__tensor__"):
+        yield name, _from_safetensors(value["data"], value["dtype"].removeprefix("torch."))
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays(f"{name}.{key}".removeprefix("."), item)
+    elif isinstance(value, int | float):
+        yield name, np.array(value)
+
+
+def _from_safetensors(data: bytes, dtype: str) -> NDArray[Any]:
+    """The safetensors package needs torch to read bfloat16."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    shape = json.loads(data[8:start])["t"]["shape"]
+    return np.frombuffer(data, wire.dtype_of_torch(dtype), offset=start).reshape(shape)

@@ -1,0 +1,114 @@
+"""An engine that makes tokens, and labels each with the weights that made it."""
+
+import contextlib
+import logging
+import uuid
+from pathlib import Path
+
+from rollout_service.core.messages import EngineInfo, Weights
+from rollout_service.engines.api import EngineFault, Refusal, Segment
+from rollout_service.engines.engine import Engine
+
+UNTOUCHED = "default"  # SGLang's label for the weights that it started with
+MAX_AUTOMATIC_CONCURRENCY = 512
+_log = logging.getLogger(__name__)
+
+
+class TokenEngine(Engine):
+    renormalizes = False
+
+    def label_of(self, weights: Weights) -> str:
+        return f"{self.spec.run_id}.{weights.lineage}.{weights.version}"
+
+    def version_of(self, label: str, lineage: int) -> int | None:
+        if label == UNTOUCHED:
+            return self.config.start_step if lineage == 0 else None
+        version = label.removeprefix(f"{self.spec.run_id}.{lineage}.")
+        return int(version) if version != label and version.isdecimal() else None
+
+    async def _take_stock(self) -> EngineInfo:
+        served = await self.api.get("model_info")
+        label = served.get("weight_version", UNTOUCHED)
+        if self.spec.url and label == UNTOUCHED and not self.settings:
+            self._warn_of_another_model(str(served.get("model_path") or self.config.model))
+        self.settings = await self.api.get("server_info")
+        if not self.loaded_weights or label != self.label_of(self.loaded_weights):
+            # A failed update changes the weights, but not their label.
+            self.loaded_weights = Weights(self.config.start_step) if label == UNTOUCHED and not self._touched else None
+        if not self.paused:
+            await self._undo_leftovers()
+            await self._exercise()
+            await self._try_renormalizing()
+        return self._info()
+
+    def _info(self) -> EngineInfo:
+        settings = self.settings
+        states = self.settings.get("internal_states") or [{}]
+        slots = states[0].get("effective_max_running_requests_per_dp") or settings.get("max_running_requests") or 256
+        slots = min(slots * len(states), MAX_AUTOMATIC_CONCURRENCY)
+        memory = settings.get("max_total_num_tokens")  # of each data-parallel rank
+        return EngineInfo(
+            capacity=self.config.engine.concurrency or slots + slots // 16,
+            loaded_weights=self.loaded_weights,
+            paused=self.paused,
+            context=settings.get("max_req_input_len"),
+            ranks=settings.get("tp_size", 1),
+            device=settings.get("device") or "cuda",
+            memory=memory and memory * len(states),
+        )
+
+    async def _exercise(self) -> None:
+        await self._one_token()
+
+    async def _check_identity(self) -> None:
+        loaded_weights = self.loaded_weights
+        halts = self.halts
+        try:
+            label = (await self.api.get("model_info")).get("weight_version", UNTOUCHED)
+        except (EngineFault, Refusal):
+            return await self.probe()  # one dropped connection proves nothing
+        untouched = loaded_weights and loaded_weights.origin == "model" and label == UNTOUCHED
+        if loaded_weights and halts == self.halts and label != self.label_of(loaded_weights) and not untouched:
+            raise EngineFault(f"{self.api.url} was restarted, or someone else changed its weights")
+        return None
+
+    def _warn_of_another_model(self, served: str) -> None:
+        """Paths differ from machine to machine, so another name is a reason to look, not a proof."""
+        if Path(self.config.model).name not in served:
+            message = (
+                "%s serves %s, and its tokens will count as those of %s. Make sure that they are the same weights."
+            )
+            _log.warning(message, self.api.url, served, self.config.model)
+
+    async def _undo_leftovers(self) -> None:
+        """A worker that died may have left the server in the middle of a pause or an update."""
+        routes = ["resume_memory_occupation"] * bool(self.settings.get("enable_memory_saver"))
+        for route in [*routes, *["end_weight_update"] * (not self.loaded_weights), "continue_generation"]:
+            with contextlib.suppress(Refusal):
+                await self.api.control(route)
+
+    async def _try_renormalizing(self) -> None:
+        sampling = self.config.sampling
+        if not sampling.truncates:
+            return
+        with contextlib.suppress(Refusal):
+            segment = await self._one_token({"top_p": sampling.top_p, "top_k": sampling.top_k or -1}, mask=True)
+            self.renormalizes = segment.renormalized is not None
+        if not self.renormalizes:
+            _log.warning(
+                "Engine %d cannot give renormalized log-probs for these sampling settings, so samples carry only "
+                "those from before top-p and top-k. SGLang 1.0 gives them if sampling.top_k is set, to 4096 at most.",
+                self.spec.index,
+            )
+
+    async def _one_token(self, sampling: dict[str, float] | None = None, mask: bool = False) -> Segment:
+        body = {
+            "rid": uuid.uuid4().hex,
+            "input_ids": [0],
+            "sampling_params": {"max_new_tokens": 1, **(sampling or {})},
+            "return_logprob": True,
+        }
+        segment = await self.api.generate(body | ({"return_sampling_mask": True} if mask else {}))
+        if not len(segment.ids) and not self.clock.halted:
+            raise EngineFault(f"{self.api.url} answers, but makes no tokens")
+        return segment

@@ -1,0 +1,1 @@
+"""Users' environments, turn by turn."""

@@ -1,0 +1,1 @@
+"""Loading users' functions, and the killable processes in which they run."""

@@ -1,0 +1,1 @@
+"""Making and scoring samples beside one engine."""

@@ -1,0 +1,90 @@
+"""Has each of a sample's turns made: by this worker's engine once the gate opens, or by the host it is relayed to."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from rollout_service.core.scheduler import Due
+from rollout_service.engines.api import EngineFault
+from rollout_service.engines.responses import Interrupted, Request, Response, Sampler
+from rollout_service.worker.gate import Gate
+
+
+class Host(Protocol):
+    """Another worker."""
+
+    def take_turn(self, group_id: int, request: Request) -> Coroutine[Any, Any, Response]:
+        """Raises `EngineFault` if it cannot."""
+
+
+class Turns:
+    def __init__(self, gate: Gate, sampler: Sampler) -> None:
+        self._gate = gate
+        self._sampler = sampler
+        self._open: dict[Due, Request] = {}
+        self._hosts: dict[Due, Host | None] = {}  # only for samples that are relayed, or were
+        self._relayed: dict[Due, asyncio.Task[Response]] = {}
+        self._guests = itertools.count(-1, -1)
+
+    async def take(self, due: Due, request: Request) -> Response:
+        """Raises `Interrupted` if the sample is recalled. `request.begun` then has its tokens."""
+        self._open[due] = request
+        try:
+            while True:
+                try:
+                    return await (self._there(due, request) if self._hosts.get(due) else self._here(due, request))
+                except Interrupted:
+                    if due not in self._hosts:
+                        raise
+                    request.interrupted = False
+                    self._gate.leave(due)
+        finally:
+            del self._open[due]
+
+    async def take_for_another(self, group_id: int, request: Request) -> Response:
+        due = group_id, next(self._guests)
+        try:
+            return await self._here(due, request)
+        finally:
+            self._gate.leave(due)
+
+    def leave(self, due: Due, finished: bool) -> None:
+        self._hosts.pop(due, None)
+        self._gate.leave(due, finished)
+
+    def interrupt(self, due: Due) -> None:
+        if due in self._relayed:
+            self._relayed[due].cancel()
+        elif self._gate.is_waiting(due):
+            self._gate.leave(due)
+        elif request := self._open.get(due):
+            self._sampler.interrupt(request)
+
+    def relay(self, due: Due, host: Host | None) -> None:
+        if host != self._hosts.get(due) or (host and due not in self._relayed):
+            self._hosts[due] = host
+            self.interrupt(due)
+
+    async def _here(self, due: Due, request: Request) -> Response:
+        before = request.made
+        await self._gate.enter(due, len(request.prompt_ids) + before)
+        response = await self._sampler.sample(request)
+        self._gate.turn_ended(due, len(response.ids) - before)
+        return response
+
+    async def _there(self, due: Due, request: Request) -> Response:
+        host = self._hosts[due]
+        assert host
+        self._gate.leave(due)
+        self._relayed[due] = call = asyncio.create_task(host.take_turn(due[0], request))
+        try:
+            await asyncio.wait([call])
+        finally:
+            self._relayed.pop(due).cancel()
+        if not call.cancelled():
+            with contextlib.suppress(EngineFault):
+                return call.result()
+            self._hosts[due] = None  # the assembler names one again
+        raise Interrupted
