@@ -1,6 +1,9 @@
-"""The rollout layer for RL post-training. Importing it loads neither Ray nor torch. See docs/api.md."""
+"""The rollout layer for RL post-training. Importing it loads only msgspec and NumPy. See docs/api.md."""
 
-from rollout_service import filters, rewards
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from rollout_service.client.asynchronous import AsyncClient, connect_async
 from rollout_service.client.batch import Batch
 from rollout_service.client.launch import launch
@@ -21,7 +24,10 @@ from rollout_service.errors import (
     WeightsNeeded,
     WeightsRefused,
 )
-from rollout_service.records import Evaluation, Group, Label, Sample, Status, Verdict
+from rollout_service.records import Evaluation, Group, Label, Sample, Status, TokenSequence, Verdict
+
+if TYPE_CHECKING:
+    from rollout_service import filters, rewards
 
 __all__ = [
     "AsyncClient",
@@ -44,6 +50,7 @@ __all__ = [
     "Status",
     "StepGone",
     "StorageError",
+    "TokenSequence",
     "Verdict",
     "WeightsNeeded",
     "WeightsRefused",
@@ -53,3 +60,10 @@ __all__ = [
     "launch",
     "rewards",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two load on first use, since they need libraries that a trainer's environment may lack."""
+    if name in ("filters", "rewards"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

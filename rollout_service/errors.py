@@ -66,12 +66,14 @@ class ServiceUnavailable(RolloutError, ConnectionError):
 
 
 def error_named(name: str, message: str) -> RolloutError:
+    """A type that this release does not know becomes a plain `RolloutError`."""
     types = {error.__name__: error for error in RolloutError.__subclasses__()}
     return types.get(name, RolloutError)(message)
 
 
 @contextlib.contextmanager
 def storage_errors(path: Path) -> Iterator[None]:
+    """Raises an `OSError` as a `StorageError` that names the path."""
     try:
         yield
     except OSError as error:

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from rollout_service.errors import RolloutError, error_named
 from rollout_service.records import BatchStats
@@ -19,6 +19,8 @@ def token_from_environment() -> str | None:
 
 
 class Problem(Struct):
+    """An error on its way to a client, by the name of its class."""
+
     error: str
     message: str
 
@@ -31,13 +33,15 @@ class Problem(Struct):
 
 
 class PageQuery(Struct, forbid_unknown_fields=True):
+    """`GET /v1/batch`. `start` counts the groups that the client has already."""
+
     step: Step
     start: Step = 0
     rank: Step = 0
     world_size: Annotated[int, Meta(ge=1)] = 1
     lineage: Step | None = None
     whole: bool = False  # wait until the batch is full
-    rejected: bool = False
+    rejected: bool = False  # the groups that were rejected on the way to it, for an export
     compact: bool = False  # a group's prompt comes once, and a large row is left out of a rank's share
     wait: Annotated[float, Meta(ge=0, le=10)] = 1.0
 
@@ -50,7 +54,8 @@ class Page(Struct):
     stats: BatchStats | None = None
     loss_tokens: int = 0
     waiting_for: str | None = None
-    patience: float | None = None  # seconds that a call should wait, when only the trainer can end the wait
+    # Seconds that a call should wait, when only the trainer can end the wait.
+    timeout: float | None = field(default=None, name="patience")
 
 
 class Call(Struct, kw_only=True, forbid_unknown_fields=True, tag_field="call"):
@@ -85,6 +90,8 @@ class SetWeights(Call, tag="set_weights"):
 
 
 class TensorSpec(Struct, frozen=True, array_like=True):
+    """`dtype` is torch's name, without its `torch.`."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -98,6 +105,8 @@ class SendTensors(Call, tag="send_tensors"):
 
 
 class EndTransfer(Call, tag="end_transfer"):
+    """All tensors have been sent, or else `failure` says why no more will be."""
+
     transfer: str
     failure: str | None = None
 
@@ -131,5 +140,7 @@ AnyCall = _TrainerCall | AddEngine | DrainEngine
 
 
 class TransferPlan(Struct):
+    """The answer to a `SetWeights` with a rendezvous: the process group to use, which may be the one `joined`."""
+
     group: str
     world_size: int

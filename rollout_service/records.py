@@ -3,20 +3,39 @@
 from typing import Any, Literal, TypedDict
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from numpy.typing import NDArray
 
+Array = NDArray[Any]  # of any numeric dtype
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Tensors = dict[str, Array]
+Columns = dict[str, Array]  # each is as long as the response, and may have further dimensions
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+RENORMALIZED = "renormalized_logprobs"
+# Keys of `Batch.to_torch` that an engine may not give a tensor of its own.
 RESERVED_NAMES = frozenset(
     ("advantages", "attention_mask", "cu_seqlens", "group_ids", "loss_mask", "rewards", "versions")
 )
 
 
+class TokenSequence(Struct, kw_only=True, eq=False):
+    """Tokens that were sampled in one context. All but `prompt_ids` have an entry for each token of the response."""
+
+    prompt_ids: Ids
+    response_ids: Ids
+    logprobs: Floats
+    versions: Ids
+    loss_mask: NDArray[np.bool_]
+    per_token: Columns = {}
+
+
 class Sample(Struct, kw_only=True, eq=False):
-    """One response. `logprobs`, `versions` and `loss_mask` have an entry for each token, or else for each step."""
+    """One scored response or episode. Its own arrays are those of the last of its `sequences`.
+
+    `logprobs`, `versions` and `loss_mask` have an entry for each token, or else for each step.
+    """
 
     group_id: int
     prompt_ids: Ids
@@ -31,7 +50,65 @@ class Sample(Struct, kw_only=True, eq=False):
     scores: dict[str, float]
     advantage: float = 0.0
     renormalized_logprobs: Floats | None = None
-    tensors: dict[str, NDArray[Any]] = {}
+    tensors: Tensors = {}
+    # The fields above are all that the first release's clients read, and all that its journals have.
+    _per_token: Columns = field(default={}, name="per_token")
+    _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        """What to train on."""
+        per_token = dict(self._per_token)
+        if self.renormalized_logprobs is not None:
+            per_token[RENORMALIZED] = self.renormalized_logprobs
+        last = TokenSequence(
+            prompt_ids=self.prompt_ids,
+            response_ids=self.response_ids,
+            logprobs=self.logprobs,
+            versions=self.versions,
+            loss_mask=self.loss_mask,
+            per_token=per_token,
+        )
+        return [*self._earlier, last]
+
+
+def sample_of(
+    sequences: list[TokenSequence],
+    *,
+    group_id: int,
+    text: str,
+    finish_reason: FinishReason,
+    seed: int,
+    reward: float,
+    scores: dict[str, float],
+    tensors: Tensors,
+) -> Sample:
+    """The inverse of `Sample.sequences`."""
+    *earlier, last = sequences
+    per_token = dict(last.per_token)
+    renormalized = per_token.pop(RENORMALIZED, None)
+    return Sample(
+        group_id=group_id,
+        prompt_ids=last.prompt_ids,
+        response_ids=last.response_ids,
+        logprobs=last.logprobs,
+        versions=last.versions,
+        loss_mask=last.loss_mask,
+        text=text,
+        finish_reason=finish_reason,
+        seed=seed,
+        reward=reward,
+        scores=scores,
+        renormalized_logprobs=renormalized,
+        tensors=tensors,
+        _per_token=per_token,
+        _earlier=earlier,
+    )
+
+
+def shared_names(columns: list[Columns]) -> list[str]:
+    """The columns that all of these have."""
+    return [name for name in columns[0] if all(name in each for each in columns)]
 
 
 class Group(Struct, kw_only=True, eq=False):
@@ -82,6 +159,8 @@ class Label(Struct, frozen=True):
 
 
 class Evaluation(Struct, frozen=True):
+    """A held-out set's result on one version. `prompts` counts those that were scored, and `failed` the rest."""
+
     name: str
     version: int
     prompts: int

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from rollout_service.records import Group, Ids, Sample
 
 T = TypeVar("T")
-_ARRAY = 1
+_ARRAY = 1  # the extension type
+_NUMERIC = "biufc"  # NumPy's kinds. An array of objects could only be pickled
 
 
 class StoredGroup(Struct):
@@ -29,7 +30,9 @@ class StoredGroup(Struct):
 
     @property
     def size(self) -> int:
-        return len(self.row) + sum(map(len, self.samples)) + (0 if self.prompt_ids is None else self.prompt_ids.nbytes)
+        """About its bytes in the journal, or in a page."""
+        prompt_bytes = 0 if self.prompt_ids is None else self.prompt_ids.nbytes
+        return len(self.row) + prompt_bytes + sum(map(len, self.samples))
 
 
 class Row(Struct):
@@ -45,24 +48,26 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     """NumPy's own code, or the name of a type that it lacks, such as bfloat16."""
     if dtype.type.__module__.startswith("ml_dtypes"):
         return dtype.name
-    if dtype.kind not in "biufc":
+    if dtype.kind not in _NUMERIC:
         raise TypeError(f"an array must hold numbers, not {dtype}")
     return dtype.str
 
 
 @functools.cache
 def dtype_named(name: str) -> np.dtype[Any]:
+    """The inverse of `dtype_name`."""
     if name[0].isalpha():
         import ml_dtypes
 
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return dtype
-    if np.dtype(name).kind not in "biufc":
+    if np.dtype(name).kind not in _NUMERIC:
         raise msgspec.DecodeError(f"an array must hold numbers, not {name}")
     return np.dtype(name)
 
 
 def dtype_of_torch(name: str) -> np.dtype[Any]:
+    """For a name such as `bfloat16`, without its `torch.`."""
     return np.dtype(name) if hasattr(np, name) or name == "bool" else dtype_named(name)
 
 
@@ -79,7 +84,7 @@ def _unpack_array(code: int, data: memoryview) -> object:
     return np.ndarray(shape, dtype_named(dtype), buffer)
 
 
-_array_decoder = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray])
+_array_decoder = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray])  # so that the array is writable
 _encode_plain = msgspec.msgpack.Encoder().encode
 encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 
@@ -90,6 +95,7 @@ def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 def decode(data: bytes | memoryview | Raw, kind: type[T]) -> T:
+    """Raises `msgspec.DecodeError`. A `Raw` in the value points into `data`."""
     value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]
     return value
 
@@ -99,6 +105,7 @@ def decode_row(data: bytes) -> Row:
 
 
 def with_prompts_in_samples(stored: StoredGroup) -> StoredGroup:
+    """For a client that did not ask for `compact` pages."""
     if stored.prompt_ids is None:
         return stored
     return replace(stored, samples=[Raw(encode(sample)) for sample in _samples_of(stored)], prompt_ids=None)
@@ -113,6 +120,7 @@ def _samples_of(stored: StoredGroup) -> list[Sample]:
 
 
 def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
+    """The group as users see it. `row` stands in for a stored one that was left out."""
     samples = _samples_of(stored)
     for sample, advantage in zip(samples, stored.advantages, strict=True):
         sample.advantage = advantage

@@ -3,16 +3,15 @@
 import asyncio
 import logging
 import time
-from typing import Any
 
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.actors.calls import ActorLost, Tasks, result_of
+from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
 from rollout_service.actors.queue import Assembly
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.actors.trainer_calls import TrainerCalls
+from rollout_service.actors.trainer_calls import ForwardedCall, TrainerCalls
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands, events
 from rollout_service.core.ledger import Ledger
@@ -25,14 +24,18 @@ from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
 from rollout_service.rewards.filter_chain import filter_pool
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.episodes import Prompt
+from rollout_service.worker.messages import Prompt
 
 TICK_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
 class Assembler:
-    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], queue: Any, workers: list[Any]) -> None:
+    """`tables` has the evaluations by name, and the training prompts under None."""
+
+    def __init__(
+        self, spec: RunSpec, *, tables: dict[str | None, Table], queue: Actor, workers: list[Actor | None]
+    ) -> None:
         spec.enter_process()
         self._spec = spec
         self._tables = tables
@@ -41,9 +44,10 @@ class Assembler:
         self._tasks = Tasks(self._crashed)
         self._journal = JournalLink(queue)
         self._filters = filter_pool(spec.config)
-        self._draining = False
+        self._commands_due = False
 
     async def start(self, keep_pause: bool) -> None:
+        """Takes up the journal. `keep_pause` is for one that replaces another, while the same trainer goes on."""
         spec = self._spec
         config = self._spec.config
         self._sets = {name: PromptSet(table, spec.model, config.sampling) for name, table in self._tables.items()}
@@ -53,8 +57,16 @@ class Assembler:
         if not all(entry.built_in for entry in config.filters):
             await self._filters.start()
         held_out = {name: rows for name, rows in self._sets.items() if name}
-        options = spec.last_step, keep_pause, spec.whole_groups
-        self._run = Run(config, self._sets[None], held_out, ledger, time.monotonic(), *options)
+        self._run = Run(
+            config=config,
+            rows=self._sets[None],
+            held_out=held_out,
+            ledger=ledger,
+            now=time.monotonic(),
+            last_step=spec.last_step,
+            keep_pause=keep_pause,
+            whole_groups=spec.whole_groups,
+        )
         self._links: list[WorkerLink] = []
         for index, worker in enumerate(self._workers):
             await self.add_engine(index, worker)
@@ -64,7 +76,7 @@ class Assembler:
 
     async def snapshot(self) -> Snapshot:
         """All that it tells of is durable, unless it tells of a failure."""
-        await self._drain()
+        await self._carry_out_commands()
         snapshot = self._run.snapshot(len(self._sets[None].skipped))
         await self._journal.flush()
         if isinstance(self._journal.error, ActorLost):
@@ -78,7 +90,7 @@ class Assembler:
             for group in self._run.shown_groups()
         ]
 
-    async def add_engine(self, index: int, worker: Any) -> None:
+    async def add_engine(self, index: int, worker: Actor | None) -> None:
         """`worker` is None for an engine that has been drained."""
         if index < len(self._links):
             return  # this assembler was started with it
@@ -95,7 +107,8 @@ class Assembler:
     async def drain_engine(self, index: int) -> None:
         self._handle(events.DrainRequested(index))
 
-    async def call(self, call: Any) -> object:
+    async def call(self, call: ForwardedCall) -> object:
+        """Returns once the call's effect is durable."""
         result = await self._calls.handle(call)
         await self._journal.flush()
         if self._journal.error:
@@ -105,12 +118,12 @@ class Assembler:
     def _handle(self, event: events.Event) -> None:
         """Events that arrive together are answered together."""
         self._run.handle(event, time.monotonic())
-        if not self._draining:
-            self._draining = True
-            self._tasks.start(self._drain())
+        if not self._commands_due:
+            self._commands_due = True
+            self._tasks.start(self._carry_out_commands())
 
-    async def _drain(self) -> None:
-        self._draining = False
+    async def _carry_out_commands(self) -> None:
+        self._commands_due = False
         for command in self._run.take_commands(time.monotonic()):
             self._carry_out(command)
 
@@ -136,16 +149,16 @@ class Assembler:
             case commands.Connect(engine):
                 self._links[engine].connect(self._queue, self._spec.config.engine.start_seconds, self._connected)
             case commands.Load(engine, weights):
-                self._links[engine].start(self._links[engine].load, weights)
+                self._links[engine].load(weights)
             case commands.SetPause(engine, mode):
-                self._links[engine].start(self._links[engine].set_pause, mode)
+                self._links[engine].set_pause(mode)
             case commands.BeginTransfer():
                 self._calls.begin_transfer(command)
             case commands.Reply():
                 self._calls.reply(command)
             case commands.Warn(text):
                 _log.warning("%s", printable(text))
-            case _:
+            case _:  # a ledger entry
                 self._journal.add(command)
 
     def _connected(self, info: EngineInfo) -> None:
@@ -158,18 +171,19 @@ class Assembler:
         table = prompts.table
         return Prompt(prompts.ids(row), table.row(row), table.source_of(row).label)
 
-    def _assembly(self, order: commands.Assemble) -> Assembly:
+    def _assembly(self, command: commands.Assemble) -> Assembly:
         prompts = self._sets[None]
-        return Assembly(order, prompts.ids(order.ticket % len(prompts)))
+        return Assembly(command, prompts.ids(command.ticket % len(prompts)))
 
-    async def _judge(self, order: commands.Assemble) -> None:
-        reason = failure = None
+    async def _judge(self, command: commands.Assemble) -> None:
+        reason = None
+        failure = None
         try:
-            if group := await result_of(self._queue.group.remote(wire.encode(self._assembly(order)))):
+            if group := await result_of(self._queue.group.remote(wire.encode(self._assembly(command)))):
                 reason = await self._filters.call(group)
         except CallFailed as error:
             failure = str(error)
-        self._handle(events.Judged(order.group_id, reason, failure))
+        self._handle(events.Judged(command.group_id, reason, failure))
 
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, ActorLost):
@@ -182,6 +196,7 @@ class Assembler:
 
 
 def _as_text(row: bytes) -> str:
+    """A prompt for the status page. Of a long one, the end says most."""
     prompt = wire.decode_row(row).prompt
     text = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
     return text if len(text) <= 1000 else f"{text[:300]} [...] {text[-700:]}"

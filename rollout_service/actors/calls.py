@@ -1,19 +1,33 @@
 """Ray calls, with errors as the types that were raised, and background tasks that cannot fail unseen."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from rollout_service.errors import ServiceUnavailable
 
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+
+    class Actor(ActorHandle[Any]):
+        """A handle whose methods, called as `actor.name.remote(...)`, mypy lets pass."""
+
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    Actor = ActorHandle
+
 
 class ActorLost(ServiceUnavailable):
-    pass
+    """An actor has died or been replaced. The call may be repeated on its successor."""
 
 
-async def result_of(reference: Any) -> Any:
+async def result_of(reference: Awaitable[T]) -> T:
+    """Awaits a Ray call."""
     try:
         return await reference
     except RayTaskError as error:
@@ -23,12 +37,15 @@ async def result_of(reference: Any) -> Any:
 
 
 class Tasks:
+    """Unlike a `TaskGroup`, it outlives a task's error, and needs no block that stays open."""
+
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
         self._running: set[asyncio.Task[None]] = set()
 
-    def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        self._running.add(task := asyncio.create_task(coroutine))
+    def start(self, coroutine: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._running.add(task)
         task.add_done_callback(self._ended)
 
     def cancel(self) -> None:

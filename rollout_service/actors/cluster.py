@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_service.actors import ray_environment
+from rollout_service.actors.calls import Actor
 from rollout_service.errors import ServiceUnavailable, describe
 from rollout_service.usercode import lifeline
 
@@ -38,7 +39,7 @@ def connected_ray() -> Iterator[dict[str, str]]:
 
 def _start_private_ray(stack: contextlib.ExitStack) -> None:
     short = None if len(tempfile.gettempdir()) < 20 else "/tmp"  # the path of a socket may have 107 bytes
-    folder = stack.enter_context(tempfile.TemporaryDirectory("", "rollout-", short, ignore_cleanup_errors=True))
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-", dir=short, ignore_cleanup_errors=True))
     stack.callback(ray.shutdown)
     with ray_environment.private_home(Path(folder)):
         ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
@@ -54,9 +55,12 @@ def _is_agent(process: psutil.Process) -> bool:
         return False
 
 
-def remote(actor: type, **options: object) -> Any:
+def remote(actor: type, **options: object) -> Callable[..., Actor]:
+    """What starts such an actor. It reserves no CPU, so that a run fits on any node."""
     decorator: Any = ray.remote
-    return decorator(num_cpus=0, max_concurrency=CONCURRENT_CALLS, enable_task_events=False, **options)(actor).remote
+    as_actor = decorator(num_cpus=0, max_concurrency=CONCURRENT_CALLS, enable_task_events=False, **options)
+    start: Callable[..., Actor] = as_actor(actor).remote
+    return start
 
 
 def beside_the_service() -> NodeAffinitySchedulingStrategy:
@@ -65,4 +69,5 @@ def beside_the_service() -> NodeAffinitySchedulingStrategy:
 
 
 def own_address() -> str:
+    """This node's, as the cluster knows it."""
     return str(ray.util.get_node_ip_address())

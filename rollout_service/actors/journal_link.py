@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from typing import Any
 
 from rollout_service import wire
-from rollout_service.actors.calls import result_of
+from rollout_service.actors.calls import Actor, result_of
 from rollout_service.actors.queue import Assembly
 from rollout_service.core.ledger import AnyEntry, Issued, Sealed
 from rollout_service.errors import RolloutError
@@ -14,17 +13,18 @@ GATHER_SECONDS = 0.5  # when nobody waits for the write
 
 
 class JournalLink:
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, queue: Actor) -> None:
         self._queue = queue
         self._entries: list[AnyEntry] = []
         self._assemblies: list[Assembly] = []
         self._due = asyncio.Event()
         self._urgent = asyncio.Event()
-        self._next_write = asyncio.Event()
+        self._next_write = asyncio.Event()  # each is set once its write has ended
         self._writing: asyncio.Event | None = None
         self.error: RolloutError | None = None
 
     def add(self, item: AnyEntry | Assembly) -> None:
+        """A full batch is written at once, since a trainer may be waiting for it."""
         if isinstance(item, Assembly):
             self._assemblies.append(item)
             return
@@ -43,6 +43,7 @@ class JournalLink:
             await self._writing.wait()
 
     async def run(self) -> None:
+        """Writes until a write fails. Only one is under way at a time, which keeps them in order."""
         while True:
             await self._due.wait()
             with contextlib.suppress(TimeoutError):

@@ -15,13 +15,13 @@ from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
 from rollout_service.records import Ids
 from rollout_service.wire import StoredGroup
-from rollout_service.worker.outbox import Payload
+from rollout_service.worker.messages import Payload
 
 
 class Assembly(Struct, array_like=True):
     """A group, less the samples and the row, which the queue has."""
 
-    order: Assemble
+    command: Assemble
     prompt_ids: Ids
 
 
@@ -44,14 +44,15 @@ class Queue:
         pass
 
     async def store(self, payloads: bytes) -> None:
+        """Stages a worker's samples. Those of a group that has been closed meanwhile are dropped."""
         for payload in wire.decode(payloads, list[Payload]):
-            if not self._is_closed(payload.group_id):
+            if not self._is_closed(payload.group_id):  # a copy, or one sample would keep its whole bundle in memory
                 self._staged.setdefault(payload.group_id, {})[payload.request] = payload.sample.copy()
 
     async def group(self, assembly: bytes) -> bytes | None:
         """A complete group, for users' filters. None if it has been discarded meanwhile."""
         wanted = wire.decode(assembly, Assembly)
-        return wire.encode(self._assemble(wanted)) if wanted.order.group_id in self._staged else None
+        return wire.encode(self._assemble(wanted)) if wanted.command.group_id in self._staged else None
 
     async def commit(self, changes: bytes) -> None:
         """The assembler makes one such call at a time."""
@@ -65,6 +66,7 @@ class Queue:
         self._changed = asyncio.Event()
 
     async def page(self, query: PageQuery) -> bytes | None:
+        """Waits up to `query.wait` for an encoded `Page`."""
         page = self._pages.page(query)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(query.wait):
@@ -77,16 +79,16 @@ class Queue:
         return group_id < self._store.ledger.issued and group_id not in self._store.ledger.open
 
     def _assemble(self, assembly: Assembly) -> StoredGroup:
-        order = assembly.order
-        epoch, row = divmod(order.ticket, len(self._prompts))
+        command = assembly.command
+        epoch, row = divmod(command.ticket, len(self._prompts))
         return StoredGroup(
-            group_id=order.group_id,
+            group_id=command.group_id,
             prompt_id=self._prompts.name(row),
             source=self._prompts.source_of(row).label,
             epoch=epoch,
             row=self._prompts.row(row),
-            samples=[self._staged[order.group_id][request] for request in order.requests],
-            advantages=order.advantages,
-            rejected_for=order.rejected_for,
+            samples=[self._staged[command.group_id][request] for request in command.requests],
+            advantages=command.advantages,
+            rejected_for=command.rejected_for,
             prompt_ids=assembly.prompt_ids,
         )

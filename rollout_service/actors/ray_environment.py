@@ -27,6 +27,7 @@ def has_cluster() -> bool:
 
 
 def confine() -> None:
+    """Call it before Ray is imported. It does nothing to a cluster that the service only joins."""
     if has_cluster():
         return
     os.environ.update(

@@ -14,7 +14,7 @@ from rollout_service.model.files import ModelFiles
 from rollout_service.model.tokenizer import hide_torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunSpec:
     config: Config
     run_dir: Path
@@ -22,14 +22,15 @@ class RunSpec:
     identity: Identity
     model: ModelFiles
     gpus: float  # for each engine
-    last_step: float
-    keep_rejected: bool
+    last_step: float  # infinite, but for --batches
+    keep_rejected: bool  # for an export
     whole_groups: bool  # whether a reward scores a group at once
     keys: Keys
     working_dir: Path = field(default_factory=Path.cwd)
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)  # variables
 
     def enter_process(self) -> None:
+        """The first thing that each actor does."""
         os.environ.update(self.environment)
         hide_torch()
         logging.basicConfig(format="%(message)s")

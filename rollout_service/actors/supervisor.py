@@ -6,13 +6,12 @@ If either is lost, both are replaced and take up the journal, just as a resumed 
 import asyncio
 import contextlib
 import logging
-from typing import Any
 
 import ray
 
 from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
-from rollout_service.actors.calls import ActorLost, result_of
+from rollout_service.actors.calls import Actor, ActorLost, result_of
 from rollout_service.actors.queue import Queue
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_pool import WorkerPool
@@ -28,34 +27,38 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
+    """The server's `Backend`. While the pair is being replaced, its calls raise `ActorLost`."""
+
     def __init__(self, spec: RunSpec, tables: dict[str | None, Table]) -> None:
         self._spec = spec
         self._tables = ray.put(tables)
         self._prompts = tables[None]
-        self._workers = WorkerPool(spec)
+        self._pool = WorkerPool(spec)
         self._adding = asyncio.Lock()
-        self._queue: Any = None
-        self._assembler: Any = None
-        self._ready = self._began = False
+        self._queue: Actor | None = None
+        self._assembler: Actor | None = None
+        self._ready = False
+        self._began = False  # whether any pair has been ready
         self._restarts = 0
 
     async def check(self) -> Snapshot | None:
         """Starts the pair if need be. None if it has just been lost."""
         try:
             if not self._ready:
-                self._start_pair()
+                assembler = self._start_pair()
                 async with asyncio.timeout(max(self._spec.config.engine.start_seconds, SILENCE_SECONDS)):
-                    await result_of(self._assembler.start.remote(self._began))
-                self._ready = self._began = True
+                    await result_of(assembler.start.remote(keep_pause=self._began))
+                self._ready = True
+                self._began = True
             async with asyncio.timeout(SILENCE_SECONDS):
-                await result_of(self._queue.ping.remote())
+                await result_of(self._alive(self._queue).ping.remote())
                 snapshot = await self.snapshot()
         except (ActorLost, TimeoutError) as error:
             self._replace(str(error) or "an actor stopped answering")
             return None
-        await self._workers.dismiss(index for index, engine in enumerate(snapshot.engines) if engine.state == "drained")
+        await self._pool.dismiss(index for index, engine in enumerate(snapshot.engines) if engine.state == "drained")
         if snapshot.rates.acceptance is not None or snapshot.activity not in ("starting", "generating"):
-            self._restarts = 0
+            self._restarts = 0  # this pair has got somewhere
         return snapshot
 
     async def snapshot(self) -> Snapshot:
@@ -77,31 +80,31 @@ class Supervisor:
         assembler = self._alive(self._assembler)
         if isinstance(call, AddEngine):
             async with self._adding:  # so that the assembler hears of them in order
-                index = self._workers.add(call.url)
+                index = self._pool.add(call.url)
                 with contextlib.suppress(ActorLost):  # the next one is started with it
-                    await result_of(assembler.add_engine.remote(index, self._workers.workers[index]))
+                    await result_of(assembler.add_engine.remote(index, self._pool.workers[index]))
             return index
         if isinstance(call, DrainEngine):
             await result_of(assembler.drain_engine.remote(call.engine))
-            self._workers.leaving.add(call.engine)
+            self._pool.leaving.add(call.engine)
             return None
         return await result_of(assembler.call.remote(call))
 
     def stop(self) -> None:
         self._kill_pair()
-        self._workers.stop()
+        self._pool.stop()
 
-    def _start_pair(self) -> None:
+    def _start_pair(self) -> Actor:
+        """Returns the assembler."""
         here = cluster.beside_the_service()
-        pool = self._workers
-        workers = [None if index in pool.leaving else worker for index, worker in enumerate(pool.workers)]
+        workers = [None if index in self._pool.leaving else worker for index, worker in enumerate(self._pool.workers)]
         self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._spec, self._tables)
-        self._assembler = cluster.remote(Assembler, scheduling_strategy=here)(
-            self._spec, self._tables, self._queue, workers
-        )
+        new_assembler = cluster.remote(Assembler, scheduling_strategy=here)
+        self._assembler = new_assembler(self._spec, tables=self._tables, queue=self._queue, workers=workers)
+        return self._assembler
 
-    def _alive(self, actor: Any) -> Any:
-        if not self._ready:
+    def _alive(self, actor: Actor | None) -> Actor:
+        if not self._ready or not actor:
             raise ActorLost("The assembler and the queue are starting.")
         return actor
 

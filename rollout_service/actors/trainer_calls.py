@@ -2,28 +2,37 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.config.schema import Config
 from rollout_service.core import commands, events
+from rollout_service.core.messages import EngineInfo
+from rollout_service.engines.kinds import engine_class
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
 from rollout_service.protocol import EndTransfer, SendTensors, SetWeights
-from rollout_service.weights.checkpoints import Checker
-from rollout_service.weights.transfer import Membership, TensorTransfer
+from rollout_service.weights.transfer import Membership, Receiver, TensorTransfer
+
+ForwardedCall = events.TrainerCall | SendTensors | EndTransfer
+
+
+class _OpenTransfer(NamedTuple):
+    transfer: TensorTransfer
+    reply: asyncio.Future[object]  # the core's, to the call that began it
 
 
 class TrainerCalls:
     def __init__(self, config: Config, links: list[WorkerLink], handle: Callable[[events.Event], None]) -> None:
         self._links = links
         self._handle = handle
-        self._checker = Checker(config)
-        self._patience = max(config.budget.stall_seconds, 60)
+        self._checker = engine_class(config.engine).checker(config.model)
+        self._timeout = config.update_seconds
         self._replies: dict[str, asyncio.Future[object]] = {}
-        self._transfers: dict[str, tuple[TensorTransfer, asyncio.Future[object]]] = {}
+        self._transfers: dict[str, _OpenTransfer] = {}  # by call
         self._membership: Membership | None = None
 
-    async def handle(self, call: events.TrainerCall | SendTensors | EndTransfer) -> object:
+    async def handle(self, call: ForwardedCall) -> object:
+        """Gives the call's result, or raises its error."""
         if isinstance(call, SendTensors | EndTransfer):
             return await self._continue_transfer(call)
         if not isinstance(call, SetWeights):
@@ -32,13 +41,16 @@ class TrainerCalls:
         fingerprint = "" if call.path is None else await asyncio.to_thread(self._checker.check_folder, call.path)
         for transfer, _ in self._transfers.values():
             transfer.abort("a later update took its place")
-        return await self._open_transfer(call) if call.rendezvous else _raised(await self._submit(call, fingerprint))
+        if call.rendezvous:
+            return await self._open_transfer(call)
+        return _raised(await self._submit(call, fingerprint))
 
     async def _open_transfer(self, call: SetWeights) -> object:
-        self._transfers = {name: entry for name, entry in self._transfers.items() if not entry[1].done()}
-        transfer = TensorTransfer(call, self._checker, self._patience)
-        reply = self._submit(call, call.id)
-        self._transfers[call.id] = transfer, reply
+        """Gives the plan once the engines are joining, or else the core's reply."""
+        self._transfers = {name: each for name, each in self._transfers.items() if not each.reply.done()}
+        transfer = TensorTransfer(call, self._checker, self._timeout)
+        reply = self._submit(call, fingerprint=call.id)
+        self._transfers[call.id] = _OpenTransfer(transfer, reply)
         either: list[asyncio.Future[Any]] = [transfer.planned, reply]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if transfer.failure or reply.done():
@@ -49,12 +61,14 @@ class TrainerCalls:
         if future := self._replies.pop(reply.call, None):
             future.set_result(reply.result)
         if reply.call in self._transfers:
-            self._transfers[reply.call][0].abort(str(reply.result))
+            self._transfers[reply.call].transfer.abort(str(reply.result))
 
     def begin_transfer(self, command: commands.BeginTransfer) -> None:
         # An engine may have gone down since the core gave the command.
-        members = {self._links[index]: info for index, info in command.engines.items() if self._links[index].session}
-        transfer = self._transfers[command.weights.fingerprint][0]
+        members: dict[Receiver, EngineInfo] = {
+            self._links[index]: info for index, info in command.engines.items() if self._links[index].session
+        }
+        transfer = self._transfers[command.weights.fingerprint].transfer
         self._membership = transfer.begin(members, command.weights, self._membership)
 
     def _submit(self, call: events.TrainerCall, fingerprint: str = "") -> asyncio.Future[object]:

@@ -5,32 +5,38 @@ session fail, so neither side can act on what the other has forgotten.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Coroutine
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import ray
 
 from rollout_service import wire
-from rollout_service.actors.calls import ActorLost, Tasks, result_of
+from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.core.messages import EngineInfo, Weights
-from rollout_service.engines.api import EngineFault, EngineUnusable, Refusal
-from rollout_service.engines.engine import EngineSpec
-from rollout_service.engines.kinds import parts_of
+from rollout_service.core.events import EngineAnswered
+from rollout_service.core.messages import EngineInfo, PauseMode, Weights
+from rollout_service.engines.engine import EngineSpec, within
+from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.responses import Request, Response
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.dialogue import Dialogue
+from rollout_service.protocol import Rendezvous, TensorSpec
 from rollout_service.rewards.scorer import Scorer
-from rollout_service.worker.episodes import Episodes
-from rollout_service.worker.runner import Mail, Runner, WorkerParts
+from rollout_service.worker.episodes import ANY_CONTEXT, Episodes
+from rollout_service.worker.messages import WorkerMessage
+from rollout_service.worker.runner import Runner, WorkerParts
 
-POLL_SECONDS = 5
+POLL_SECONDS = 5  # the longest that a poll waits for an event
+CLOSE_SECONDS = 3  # for environments, when the service stops
 
 
 @dataclass
 class _Host:
-    worker: Any
+    """Another worker, as the `Host` of a relayed sample."""
+
+    worker: Actor
 
     async def take_turn(self, group_id: int, request: Request) -> Response:
         call = self.worker.take_turn.remote(group_id, replace(request, row=b""))
@@ -45,20 +51,20 @@ class _Host:
 
 
 class _Session:
-    def __init__(self, name: str, queue: Any) -> None:
+    def __init__(self, name: str, queue: Actor | None) -> None:
         self.name = name
         self.queue = queue
         self.runner: Runner | None = None
         self.fault: BaseException | None = None
         self.tasks = Tasks(self.end)
-        self._early: dict[int, bytes] = {}
+        self._early: dict[int, bytes] = {}  # calls that came before their turn, by number
         self._received = 0
 
     def receive(self, number: int, messages: bytes) -> None:
-        """Ray may reorder calls, and an abort must not overtake its order."""
+        """Ray may reorder calls, and an abort must not overtake its `Generate`."""
         self._early[number] = messages
         while self._received in self._early and self.runner and not self.fault:
-            self.runner.handle(wire.decode(self._early.pop(self._received), Mail))
+            self.runner.handle(wire.decode(self._early.pop(self._received), list[WorkerMessage]))
             self._received += 1
 
     def end(self, fault: BaseException) -> None:
@@ -69,20 +75,39 @@ class _Session:
 
 
 class Worker:
+    """`name` is always that of the caller's session. The methods that `Engine` has too are as it describes them."""
+
     def __init__(self, spec: RunSpec, index: int, url: str | None) -> None:
         spec.enter_process()
         self._config = config = spec.config_here()
-        engine_spec = EngineSpec(index, url, spec.gpus, spec.keys, spec.run_id, spec.run_dir / "logs")
+        self._index = index
         dialogue = Dialogue(config, spec.model.vocabulary)
-        self._engine, sampler, self._updates = parts_of(config, engine_spec, spec.model.vocabulary, dialogue.decode)
+        engine_spec = EngineSpec(
+            config=config,
+            index=index,
+            url=url,
+            gpus=spec.gpus,
+            keys=spec.keys,
+            run_id=spec.run_id,
+            logs=spec.run_dir / "logs",
+            vocabulary=spec.model.vocabulary,
+            decode=dialogue.decode,
+        )
+        self._engine = engine_class(config.engine)(engine_spec)
         self._episodes = Episodes(config, dialogue)
         self._scorer = Scorer(config)
         self._context = spec.model.context
-        self._parts = WorkerParts(config, self._engine, sampler, self._episodes, self._scorer, spec.whole_groups)
+        self._parts = WorkerParts(
+            config=config,
+            engine=self._engine,
+            episodes=self._episodes,
+            scorer=self._scorer,
+            whole_groups=spec.whole_groups,
+        )
         self._session = _Session("", None)
         self._engine_free = asyncio.Lock()
 
-    async def connect(self, name: str, queue: Any) -> EngineInfo:
+    async def connect(self, name: str, queue: Actor) -> EngineInfo:
         self._session.end(ActorLost("another assembler took over"))
         self._session = session = _Session(name, queue)
         async with self._engine_free:
@@ -95,31 +120,35 @@ class Worker:
                 raise EngineUnusable(str(error)) from None
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
-        self._episodes.context = info.context or self._context or 2**31
+        self._episodes.context = info.context or self._context or ANY_CONTEXT
         session.runner = Runner(self._parts, info, session.end)
         session.tasks.start(self._engine.watch())
         return info
 
     async def send(self, name: str, number: int, messages: bytes) -> None:
+        """Takes encoded `WorkerMessage`s. `number` counts the session's calls of this and of `poll`."""
         if self._session.name == name:
             self._session.receive(number, messages)
 
-    async def poll(self, name: str, number: int, messages: bytes, gather_seconds: float) -> bytes:
+    async def poll(self, name: str, number: int, messages: bytes, *, gather_seconds: float) -> bytes:
         """As `send`, and returns the next events. The samples that they tell of are in the queue by then."""
         session = self._current(name)
         assert session.runner
+        assert session.queue
         session.receive(number, messages)
-        events, payloads = await session.runner.news(0 if session.fault else POLL_SECONDS, gather_seconds)
+        bundle = await session.runner.take_bundle(0 if session.fault else POLL_SECONDS, gather_seconds)
         if session.fault:
             raise await self._take_down(session, session.fault)
-        if payloads:
-            await result_of(session.queue.store.remote(wire.encode(payloads)))
-        return wire.encode(events)
+        if bundle.payloads:
+            await result_of(session.queue.store.remote(wire.encode(bundle.payloads)))
+        return wire.encode(bundle.events)
 
-    async def relay(self, name: str, hosts: dict[int, Any]) -> None:
+    async def relay(self, name: str, hosts: dict[int, Actor | None]) -> None:
         """By request, the worker whose engine is to make its further turns, or None for this one."""
         if self._session.name == name and self._session.runner:
-            self._session.runner.relay({request: worker and _Host(worker) for request, worker in hosts.items()})
+            self._session.runner.relay(
+                {request: _Host(worker) if worker else None for request, worker in hosts.items()}
+            )
 
     async def take_turn(self, group_id: int, request: Request) -> Response:
         """For a sample that another worker relays."""
@@ -127,18 +156,22 @@ class Worker:
             raise EngineFault("its engine is down")
         return await self._session.runner.host(group_id, request)
 
-    async def operate(self, name: str, operation: str, *args: object) -> tuple[Weights | None, str | None]:
-        """Loads, pauses or transfers. Returns the weights that the engine holds then, and its refusal if any."""
-        method: Callable[..., Awaitable[None]] = getattr(self._updates, operation)
-        async with self._engine_free:
-            session = self._current(name)
-            try:
-                await self._engine.within(max(self._config.budget.stall_seconds, 60), operation, method(*args))
-            except Refusal as refusal:
-                return self._engine.loaded_weights, str(refusal)
-            except EngineFault as fault:
-                raise await self._take_down(session, fault) from None
-        return self._engine.loaded_weights, None
+    async def load(self, name: str, weights: Weights) -> EngineAnswered:
+        return await self._operate(name, partial(self._engine.load, weights))
+
+    async def set_pause(self, name: str, mode: PauseMode | None) -> EngineAnswered:
+        return await self._operate(name, partial(self._engine.set_pause, mode))
+
+    async def begin_transfer(
+        self, name: str, rendezvous: Rendezvous | None, rank: int, world_size: int
+    ) -> EngineAnswered:
+        return await self._operate(name, partial(self._engine.begin_transfer, rendezvous, rank, world_size))
+
+    async def receive(self, name: str, tensors: list[TensorSpec], weights: Weights) -> EngineAnswered:
+        return await self._operate(name, partial(self._engine.receive, tensors, weights))
+
+    async def end_transfer(self, name: str, weights: Weights | None) -> EngineAnswered:
+        return await self._operate(name, partial(self._engine.end_transfer, weights))
 
     async def give_up(self, name: str, cause: str) -> None:
         await self._take_down(self._current(name), EngineFault(cause))
@@ -149,8 +182,20 @@ class Worker:
         await asyncio.sleep(0.1)  # for the aborts to reach a server that stays
         self._engine.stop()
         if environments := self._episodes.environments:
-            await environments.settle(3)
+            await environments.settle(CLOSE_SECONDS)
             environments.close()
+
+    async def _operate(self, name: str, operation: partial[Coroutine[None, None, None]]) -> EngineAnswered:
+        """One at a time, and within a deadline."""
+        async with self._engine_free:
+            session = self._current(name)
+            try:
+                await within(self._config.update_seconds, operation.func.__name__, operation())
+            except Refusal as refusal:
+                return EngineAnswered(self._index, self._engine.loaded_weights, str(refusal))
+            except EngineFault as fault:
+                raise await self._take_down(session, fault) from None
+        return EngineAnswered(self._index, self._engine.loaded_weights)
 
     def _current(self, name: str) -> _Session:
         if name != self._session.name:
@@ -158,10 +203,11 @@ class Worker:
         return self._session
 
     async def _take_down(self, session: _Session, fault: BaseException) -> BaseException:
+        """Ends the session, and gives the error that tells the assembler why."""
         session.end(fault)
         if isinstance(fault, ActorLost):
             return fault
         cause = await self._engine.explain(fault) if isinstance(fault, EngineFault) else describe(fault)
-        if session is self._session or not session.runner:
+        if session is self._session or not session.runner:  # or a later session is using the engine
             self._engine.stop()
         return EngineUnusable(cause) if isinstance(fault, EngineUnusable) else EngineFault(cause)

@@ -1,25 +1,27 @@
-"""The assembler's side of one worker. Each session ends in one `engine_down`, and is not heard from after it."""
+"""The assembler's side of one worker. Each session ends in one `EngineDown`, and is not heard from after it."""
 
 import asyncio
 import itertools
 import uuid
 from collections import deque
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TypeVar
 
 import ray
 
 from rollout_service import wire
-from rollout_service.actors.calls import ActorLost, Tasks, result_of
+from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.core import events
+from rollout_service.core.events import EngineAnswered
 from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, SampleEvent, Weights
-from rollout_service.engines.api import EngineFault, EngineUnusable
+from rollout_service.engines.errors import EngineFault, EngineUnusable
 from rollout_service.errors import describe
-from rollout_service.worker.episodes import Prompt
-from rollout_service.worker.runner import Mail
+from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.worker.messages import Prompt, WorkerMessage
 
-SILENCE_SECONDS = 60
-MAIL_BYTES = 4 * 2**20  # of prompts in one call, since Ray copies it several times
+T = TypeVar("T")
+SILENCE_SECONDS = 60  # a worker that lives answers a poll within a few
+CALL_BYTES = 4 * 2**20  # of prompts in one call, since Ray copies it several times
 
 
 class WorkerLink:
@@ -27,7 +29,7 @@ class WorkerLink:
         self,
         *,
         index: int,
-        worker: Any,
+        worker: Actor | None,
         handle: Callable[[events.Event], None],
         report_seconds: Callable[[int], float],
         prompt_of: Callable[[Generate], Prompt],
@@ -38,12 +40,18 @@ class WorkerLink:
         self._report_seconds = report_seconds
         self._prompt_of = prompt_of
         self._last_prompt: tuple[str | None, int] | None = None
-        self.session = ""
+        self.session = ""  # empty while the engine is down
         self._tasks = Tasks(self._lost)
         self._outbox: deque[Generate | Abort | Recall] = deque()
-        self._has_mail = asyncio.Event()
+        self._has_messages = asyncio.Event()
 
-    def connect(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
+    @property
+    def _actor(self) -> Actor:
+        assert self.worker  # one that has been drained never has a session
+        return self.worker
+
+    def connect(self, queue: Actor, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
+        """Begins a session. `seconds` is the engine's time to start, and `connected` is told before the core is."""
         if self.worker is not None:
             self.session = uuid.uuid4().hex
             self._numbers = itertools.count()
@@ -52,81 +60,106 @@ class WorkerLink:
     def send(self, message: Generate | Abort | Recall) -> None:
         if self.session:
             self._outbox.append(message)
-            self._has_mail.set()
+            self._has_messages.set()
 
-    def relay(self, hosts: dict[int, Any]) -> None:
+    def relay(self, hosts: dict[int, Actor | None]) -> None:
         if self.session:
-            self.worker.relay.remote(self.session, hosts)
+            self._actor.relay.remote(self.session, hosts)
 
-    def start(self, operation: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
+    def start(self, operation: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Runs it for as long as the session lasts. Its error ends the session."""
         if self.session:  # or the engine has gone down since the core asked
-            self._tasks.start(operation(*args))
+            self._tasks.start(operation())
 
-    async def load(self, weights: Weights) -> None:
-        self.finish(*await self.operate("load", weights))
+    def load(self, weights: Weights) -> None:
+        async def load() -> None:
+            self.finish(await self._operate("load", weights))
 
-    async def set_pause(self, mode: PauseMode | None) -> None:
-        loaded_weights, refusal = await self.operate("set_pause", mode)
-        if refusal and not mode:
-            self.give_up(f"it cannot resume: {refusal}")
-        else:
-            self.finish(loaded_weights, refusal)
+        self.start(load)
 
-    async def operate(self, operation: str, *args: object) -> tuple[Weights | None, str | None]:
-        loaded_weights, refusal = await result_of(self.worker.operate.remote(self.session, operation, *args))
-        return loaded_weights, refusal
+    def set_pause(self, mode: PauseMode | None) -> None:
+        async def set_pause() -> None:
+            answer = await self._operate("set_pause", mode)
+            if answer.refusal and not mode:
+                self.give_up(f"it cannot resume: {answer.refusal}")
+            else:
+                self.finish(answer)
 
-    def finish(self, loaded_weights: Weights | None, refusal: str | None) -> None:
-        self._handle(events.EngineAnswered(self.index, loaded_weights, refusal))
+        self.start(set_pause)
+
+    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> EngineAnswered:
+        return await self._operate("begin_transfer", rendezvous, rank, world_size)
+
+    async def receive(self, tensors: list[TensorSpec], weights: Weights) -> EngineAnswered:
+        return await self._operate("receive", tensors, weights)
+
+    async def end_transfer(self, weights: Weights | None) -> EngineAnswered:
+        return await self._operate("end_transfer", weights)
+
+    def finish(self, answer: EngineAnswered) -> None:
+        """Tells the core that its command to this engine has been carried out, or refused."""
+        self._handle(answer)
 
     def close(self) -> None:
+        """Ends the session without a word to the core."""
         self.session = ""
         self._last_prompt = None
         self._outbox.clear()
         self._tasks.cancel()
 
     def give_up(self, cause: str) -> None:
-        self.worker.give_up.remote(self.session, cause)
+        """Takes the engine down."""
+        self._actor.give_up.remote(self.session, cause)
         self._lost(ActorLost(cause))
 
-    async def _serve(self, queue: Any, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
-        connect = self.worker.connect.options(max_task_retries=-1)  # which waits while Ray restarts the actor
+    async def _operate(self, method: str, *args: object) -> EngineAnswered:
+        answer: EngineAnswered = await result_of(getattr(self._actor, method).remote(self.session, *args))
+        return answer
+
+    async def _serve(self, queue: Actor, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
+        connect = self._actor.connect.options(max_task_retries=-1)  # which waits while Ray restarts the actor
         info = await self._answer(connect.remote(self.session, queue), seconds + SILENCE_SECONDS)
         connected(info)
         self._handle(events.EngineConnected(self.index, info))
         self._tasks.start(self._deliver())
         while True:
-            await asyncio.sleep(0)  # the core answers the last events, and its orders go with this call
+            await asyncio.sleep(0)  # the core answers the last events, and its commands go with this call
             gather = self._report_seconds(self.index)
-            report = await self._answer(self.worker.poll.remote(self.session, *self._mail(), gather), SILENCE_SECONDS)
+            number, messages = self._next_call()
+            poll = self._actor.poll.remote(self.session, number, messages, gather_seconds=gather)
+            report = await self._answer(poll, SILENCE_SECONDS)
             self._handle(events.EngineReported(self.index, wire.decode(report, list[SampleEvent])))
 
-    async def _answer(self, reference: Any, seconds: float) -> Any:
+    async def _answer(self, reference: Awaitable[T], seconds: float) -> T:
         try:
             async with asyncio.timeout(seconds):
                 return await result_of(reference)
         except TimeoutError:
-            ray.kill(self.worker, no_restart=False)
+            ray.kill(self._actor, no_restart=False)
             raise ActorLost(f"its worker actor was silent for {seconds:g} s, or has no node to run on") from None
 
     async def _deliver(self) -> None:
+        """Sends what cannot wait for the next poll."""
         while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
+            await self._has_messages.wait()
+            self._has_messages.clear()
             while self._outbox:
-                await result_of(self.worker.send.remote(self.session, *self._mail()))
+                number, messages = self._next_call()
+                await result_of(self._actor.send.remote(self.session, number, messages))
 
-    def _mail(self) -> tuple[int, bytes]:
-        mail: Mail = []
+    def _next_call(self) -> tuple[int, bytes]:
+        """Its number, and the messages that wait."""
+        messages: list[WorkerMessage] = []
         size = 0
-        while self._outbox and size < MAIL_BYTES:
+        while self._outbox and size < CALL_BYTES:
             message = self._outbox.popleft()
             if isinstance(message, Generate) and (message.evaluation, message.row) != self._last_prompt:
                 self._last_prompt = message.evaluation, message.row
-                mail.append(prompt := self._prompt_of(message))
+                prompt = self._prompt_of(message)
+                messages.append(prompt)
                 size += len(prompt.row) + prompt.ids.nbytes
-            mail.append(message)
-        return next(self._numbers), wire.encode(mail)
+            messages.append(message)
+        return next(self._numbers), wire.encode(messages)
 
     def _lost(self, error: BaseException) -> None:
         if not self.session:

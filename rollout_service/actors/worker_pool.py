@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout_service.actors import cluster, ray_environment
-from rollout_service.actors.calls import ActorLost, result_of
+from rollout_service.actors.calls import Actor, ActorLost, result_of
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker import Worker
-from rollout_service.config.schema import EngineConfig, engine_url
+from rollout_service.config.engine import EngineConfig, engine_url
 from rollout_service.errors import EngineFailed, InvalidRequest
 
 STOP_SECONDS = 5
@@ -22,14 +22,15 @@ STOP_SECONDS = 5
 class WorkerPool:
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
-        self.workers = list[Any]()
-        self.leaving: set[int] = set()
+        self.workers: list[Actor | None] = []  # by engine; None once it is dismissed
+        self.leaving: set[int] = set()  # kept here too, since it must outlive an assembler
         self._urls: list[str | None] = []
-        self._reservations: list[Any] = []
+        self._reservations: list[PlacementGroup | None] = []
         for index in range(spec.config.engine.count):
             self._start(spec.config.engine.urls[index] if spec.config.engine.urls else None)
 
     def add(self, url: str | None) -> int:
+        """Starts one more worker, and returns its engine's number. `url` is the server that it is to attach to."""
         if bool(url) != bool(self._spec.config.engine.urls):
             raise InvalidRequest("Give the server's address if this run's engines are attached, and only then.")
         try:
@@ -44,17 +45,17 @@ class WorkerPool:
         return len(self.workers) - 1
 
     async def dismiss(self, indices: Iterable[int]) -> None:
-        for index in [index for index in indices if self.workers[index]]:
-            with contextlib.suppress(ActorLost, TimeoutError):
-                await asyncio.wait_for(result_of(self.workers[index].stop.remote()), STOP_SECONDS)
-            self._release(index)
+        """Stops those of these workers that are still there, and frees their GPUs."""
+        for index in indices:
+            if worker := self.workers[index]:
+                with contextlib.suppress(ActorLost, TimeoutError):
+                    await asyncio.wait_for(result_of(worker.stop.remote()), STOP_SECONDS)
+                self._release(index)
 
     def stop(self) -> None:
-        present = [index for index, worker in enumerate(self.workers) if worker]
-        ray.wait(
-            [self.workers[index].stop.remote() for index in present], num_returns=len(present), timeout=STOP_SECONDS
-        )
-        for index in present:
+        stops = [worker.stop.remote() for worker in self.workers if worker]
+        ray.wait(stops, num_returns=len(stops), timeout=STOP_SECONDS)
+        for index in range(len(self.workers)):
             self._release(index)
 
     def _start(self, url: str | None) -> None:
@@ -69,9 +70,12 @@ class WorkerPool:
         self._reservations.append(reservation)
 
     def _release(self, index: int) -> None:
-        ray.kill(self.workers[index])
-        if self._reservations[index]:
-            ray.util.remove_placement_group(self._reservations[index])
+        worker = self.workers[index]
+        if not worker:
+            return
+        ray.kill(worker)
+        if reservation := self._reservations[index]:
+            ray.util.remove_placement_group(reservation)
         self.workers[index] = None
         self.leaving.add(index)
 
@@ -82,7 +86,8 @@ def gpus_for_each(config: EngineConfig) -> float:
     if config.urls:
         return 0
     if gpus is None:
-        gpus = int(config.args.get("device") != "cpu" and bool(ray.cluster_resources().get("GPU")))
+        has_gpus = bool(ray.cluster_resources().get("GPU"))
+        gpus = 1 if has_gpus and config.args.get("device") != "cpu" else 0
     deadline = time.monotonic() + (config.gpu_wait_seconds if ray_environment.has_cluster() else 0)
     while lack := _shortage(config.replicas, gpus):
         if time.monotonic() > deadline:
@@ -97,7 +102,7 @@ def _shortage(engines: int, gpus: float) -> str | None:
     if not gpus:
         return None
     free = [node.get("GPU", 0) for node in ray._private.state.available_resources_per_node().values()]  # noqa: SLF001
-    if sum(int(count / gpus + 1e-9) for count in free) >= engines:
+    if sum(int(count / gpus + 1e-9) for count in free) >= engines:  # an engine's GPUs are on one node
         return None
     return (
         f"{engines} engines with {gpus:g} GPUs each need {engines * gpus:g} GPUs, but the cluster has {sum(free):g} "

@@ -5,7 +5,6 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +16,7 @@ from rollout_service.client.sync import Client
 from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
 from rollout_service.journal.log import sync_folder
 from rollout_service.protocol import PageQuery, token_from_environment
-from rollout_service.records import Group, Sample
+from rollout_service.records import Group, Sample, Tensors
 
 _SAMPLE_COLUMNS = {
     "text": pa.string(),
@@ -45,11 +44,14 @@ _OTHER_COLUMNS = {"step": pa.int64(), "accepted": pa.bool_()} | dict.fromkeys(
 _TENSOR = pa.struct(
     {"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()}
 )
-_COLUMNS = _OTHER_COLUMNS | _GROUP_COLUMNS | _SAMPLE_COLUMNS | {"tensors": pa.large_list(_TENSOR)}
+_COLUMNS = (
+    _OTHER_COLUMNS | _GROUP_COLUMNS | _SAMPLE_COLUMNS | dict.fromkeys(("tensors", "per_token"), pa.large_list(_TENSOR))
+)
 SCHEMA = pa.schema(_COLUMNS, metadata={"rollout_service_format": "1"})
 
 
 def consume(url: str, out: Path | None, with_rejected: bool) -> None:
+    """Plays the trainer until the run's last batch."""
     link = Link(url, token_from_environment(), reconnect_seconds=60)
     client = Client(link)
     for step in itertools.count(client.status().next_step):
@@ -86,8 +88,8 @@ def _rejected_groups(link: Link, step: int) -> list[Group]:
 
 
 def _write(out: Path, step: int, accepted: list[Group], rejected: list[Group]) -> None:
-    rows = [row for group in accepted for row in _rows(group, step, True)]
-    rows += [row for group in rejected for row in _rows(group, step, False)]
+    rows = [row for group in accepted for row in _rows(group, step, accepted=True)]
+    rows += [row for group in rejected for row in _rows(group, step, accepted=False)]
     draft = out / ".batch.new"
     with storage_errors(out):
         with draft.open("wb") as file:
@@ -98,21 +100,27 @@ def _write(out: Path, step: int, accepted: list[Group], rejected: list[Group]) -
         sync_folder(out)
 
 
-def _rows(group: Group, step: int, accepted: bool) -> list[dict[str, Any]]:
+def _rows(group: Group, step: int, *, accepted: bool) -> list[dict[str, object]]:
     shared = {name: getattr(group, name) for name in _GROUP_COLUMNS} | {"step": step, "accepted": accepted}
     shared |= {name: _as_text(getattr(group, name)) for name in ("prompt", "answer", "metadata")}
-    return [
-        shared
-        | {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
-        | {"scores": _as_text(sample.scores), "tensors": _tensors(sample)}
-        for sample in group.samples
-    ]
+    return [shared | _cells(sample) for sample in group.samples]
 
 
-def _tensors(sample: Sample) -> list[dict[str, Any]]:
+def _cells(sample: Sample) -> dict[str, object]:
+    [sequence] = sample.sequences  # a row has a place for only one
+    further = {name: column for name, column in sequence.per_token.items() if name not in _SAMPLE_COLUMNS}
+    cells = {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
+    return cells | {
+        "scores": _as_text(sample.scores),
+        "tensors": _arrays(sample.tensors),
+        "per_token": _arrays(further),
+    }
+
+
+def _arrays(arrays: Tensors) -> list[dict[str, object]]:
     return [
         {"name": name, "dtype": wire.dtype_name(array.dtype), "shape": array.shape, "data": array.tobytes()}
-        for name, array in sample.tensors.items()
+        for name, array in arrays.items()
     ]
 
 

@@ -12,9 +12,8 @@ from rollout_service.protocol import ADDRESS_FILE
 class Address:
     def __init__(self, given: str | os.PathLike[str]) -> None:
         self.url = text = os.fspath(given)
-        is_folder = not isinstance(given, str) or (
-            "://" not in text and (text.startswith(("/", ".", "~")) or os.path.isdir(text))
-        )
+        reads_as_a_path = "://" not in text and (text.startswith(("/", ".", "~")) or os.path.isdir(text))
+        is_folder = not isinstance(given, str) or reads_as_a_path
         self._file = Path(text, ADDRESS_FILE).expanduser() if is_folder else None
         if not self._file:
             self.url = _parts_of(text).geturl()

@@ -38,35 +38,45 @@ class AsyncClient:
         await self.close()
 
     async def batch(self, step: int, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Batch:
+        """As `Client.batch`."""
         return await _in_thread(lambda: self._client.batch(step, rank=rank, world_size=world_size, timeout=timeout))
 
     async def groups(self, step: int, *, timeout: float | None = None) -> AsyncIterator[Group]:
+        """As `Client.groups`."""
         groups = self._client.groups(step, timeout=timeout)
         while group := await _in_thread(lambda: next(groups, None)):
             yield group
 
     async def update_weights(self, weights: WeightSource, version: int, *, address: str | None = None) -> None:
+        """As `Client.update_weights`."""
         await _in_thread(lambda: self._client.update_weights(weights, version, address=address))
 
     async def rewind(self, step: int, weights: WeightSource, *, address: str | None = None) -> None:
+        """As `Client.rewind`."""
         await _in_thread(lambda: self._client.rewind(step, weights, address=address))
 
     async def ack(self, step: int) -> None:
+        """As `Client.ack`."""
         await _in_thread(lambda: self._client.ack(step))
 
     async def pause(self, release_memory: bool = False) -> None:
+        """As `Client.pause`."""
         await _in_thread(lambda: self._client.pause(release_memory))
 
     async def resume(self) -> None:
+        """As `Client.resume`."""
         await _in_thread(self._client.resume)
 
     async def evaluate(self, name: str | None = None) -> Evaluation:
+        """As `Client.evaluate`."""
         return await _in_thread(lambda: self._client.evaluate(name))
 
     async def status(self) -> Status:
+        """As `Client.status`."""
         return await _in_thread(self._client.status)
 
     async def close(self) -> None:
+        """As `Client.close`."""
         await _in_thread(self._client.close)
 
 

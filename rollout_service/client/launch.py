@@ -14,15 +14,14 @@ import msgspec
 
 from rollout_service.client.link import Link
 from rollout_service.client.sync import Client
-from rollout_service.config.loading import load_config
 from rollout_service.errors import ServiceUnavailable
 from rollout_service.protocol import Problem, token_from_environment
 from rollout_service.records import Status
 from rollout_service.usercode import lifeline
-from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
 
 REPORT_VARIABLE = "_ROLLOUT_SERVICE_REPORT"  # a folder, where the child leaves its address and its last error
-_UNTIL_CLOSED = 10**9
+STOP_SECONDS = 30
+_UNTIL_CLOSED = 10**9  # seconds
 
 
 def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> Client:
@@ -30,6 +29,10 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
 
     `config` is a file or the settings themselves. Without `http.port`, a free port is taken.
     """
+    # Only here, since a trainer that calls `connect` need not have their libraries.
+    from rollout_service.config.loading import load_config
+    from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+
     settings = load_config(config, overrides).model_dump(mode="json", exclude_unset=True)
     settings["http"] = {"port": 0, "linger_seconds": _UNTIL_CLOSED, **settings.get("http", {})}
     with contextlib.ExitStack() as stack:
@@ -58,7 +61,7 @@ def report(name: str, content: bytes) -> None:
 
 
 def _check_alive(process: subprocess.Popen[bytes], folder: Path) -> None:
-    ended = process.poll() is not None
+    ended = process.poll() is not None  # first, so that an error which it leaves as it ends is seen
     if (folder / "error").exists():
         raise msgspec.json.decode((folder / "error").read_bytes(), type=Problem).exception()
     if ended:
@@ -68,5 +71,5 @@ def _check_alive(process: subprocess.Popen[bytes], folder: Path) -> None:
 def _stop(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(30)
+        process.wait(STOP_SECONDS)
     lifeline.kill(process)

@@ -26,6 +26,8 @@ from rollout_service.protocol import Call, Page, PageQuery, Problem
 
 T = TypeVar("T")
 SOCKET_SECONDS = 30
+MIN_SOCKET_SECONDS = 5  # so that a call at its deadline still gets one fair try
+RETRY_SECONDS = 0.1
 WATCH_SECONDS = 3
 
 
@@ -38,17 +40,23 @@ _this_thread = _ThisThread()
 
 
 def calls_stop_on(event: threading.Event) -> None:
+    """Has this thread's calls give up once the event is set."""
     _this_thread.cancelled = event.is_set
 
 
 class Link:
+    """Its calls raise the service's own errors, or `ServiceUnavailable` after `reconnect_seconds` of silence."""
+
     def __init__(self, url: str | os.PathLike[str], token: str | None, reconnect_seconds: float) -> None:
         self._address = Address(url)
         self._reconnect_seconds = reconnect_seconds
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        self._headers = {"Content-Type": "application/json"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
         self.check_alive: Callable[[], None] = lambda: None  # for a service that this process started
-        self.local_address = "127.0.0.1"
-        self.closed = self._knows_ending = False
+        self.local_address = "127.0.0.1"  # from which the service was last reached
+        self.closed = False
+        self._knows_ending = False  # whether the trainer has been told of `_ending`
         self._ending: RolloutError | None = None
 
     @property
@@ -60,6 +68,7 @@ class Link:
         threading.Thread(target=_watch, args=(weakref.ref(self),), name="rollout-service", daemon=True).start()
 
     def look_for_the_end(self) -> None:
+        """Notes why the run has ended, if it has, for a later call that finds the service gone."""
         knew_before = self._knows_ending  # a call may meet the ending while this older answer is on its way
         try:
             ending = _ending_in(msgspec.json.decode(self._exchange("/health", None, SOCKET_SECONDS)[1]))
@@ -90,6 +99,7 @@ class Link:
         return link.get(f"/v1/row?{urlencode({'prompt_id': prompt_id})}", wire.Row)
 
     def call(self, call: Call, kind: Any = None, deadline: float | None = None) -> Any:
+        """Gives the answer as a value of the type `kind`."""
         return msgspec.json.decode(self._request("/v1/call", msgspec.json.encode(call), deadline), type=kind)
 
     def _request(self, route: str, body: bytes | None, deadline: float | None) -> bytes:
@@ -99,8 +109,9 @@ class Link:
             if self.closed or _this_thread.cancelled():
                 raise ServiceUnavailable("The client has been closed, or the call cancelled.")
             give_up_at = heard_at + self._reconnect_seconds if deadline is None else deadline
+            timeout = min(max(give_up_at - time.monotonic(), MIN_SOCKET_SECONDS), SOCKET_SECONDS)
             try:
-                status, reply = self._exchange(route, body, min(max(give_up_at - time.monotonic(), 5), SOCKET_SECONDS))
+                status, reply = self._exchange(route, body, timeout)
             except (OSError, http.client.HTTPException) as error:
                 self.check_alive()
                 if not isinstance(error, TimeoutError):
@@ -109,7 +120,7 @@ class Link:
             else:
                 if status == 200:
                     return reply
-                if status == 202:
+                if status == 202:  # the call is still running
                     heard_at = time.monotonic()
                     continue
                 problem = _problem_in(status, reply)
@@ -122,7 +133,7 @@ class Link:
                 cause = str(problem)
             if time.monotonic() >= give_up_at:
                 raise ServiceUnavailable(f"The service at {self.url} did not answer in time. Last seen: {cause}")
-            time.sleep(0.1)
+            time.sleep(RETRY_SECONDS)
 
     def _exchange(self, route: str, body: bytes | None, timeout: float) -> tuple[int, bytes]:
         connection, prefix = self._address.open(timeout)
@@ -138,7 +149,7 @@ class Link:
 def _watch(reference: "weakref.ref[Link]") -> None:
     while (link := reference()) and not link.closed:
         link.look_for_the_end()
-        del link
+        del link  # so that a client that nobody holds can be collected
         time.sleep(WATCH_SECONDS)
 
 

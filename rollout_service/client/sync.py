@@ -7,7 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from msgspec.structs import replace
 
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
     from rollout_service.weights.sender import TensorSender
 
 WeightSource = str | os.PathLike[str] | Label | Mapping[str, Any] | Iterable[tuple[str, Any]]
+POLL_SECONDS = 1.0  # that the service may hold a request for a page
+
+
+class _Stamp(TypedDict):
+    """What every call begins with."""
+
+    id: str
+    lineage: int | None
 
 
 def connect(
@@ -39,7 +47,7 @@ def connect(
 
 
 class Client:
-    """Get one from `connect` or `launch`."""
+    """A trainer's link to a service. Get one from `connect` or `launch`."""
 
     def __init__(self, link: Link, on_close: Callable[[], None] = lambda: None) -> None:
         self._link = link
@@ -56,15 +64,21 @@ class Client:
 
     @property
     def url(self) -> str:
+        """The service's address."""
         return self._link.url
 
     def batch(self, step: int, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Batch:
         """The same batch every time, until it is acknowledged."""
-        query = PageQuery(_whole("step", step), 0, _whole("rank", rank), _whole("world_size", world_size), whole=True)
+        query = PageQuery(
+            step=_whole("step", step),
+            rank=_whole("rank", rank),
+            world_size=_whole("world_size", world_size),
+            whole=True,
+        )
         pages = list(self._pages(query, timeout))
         assert pages[-1].stats
         groups = [open_group(group, self._link.row) for page in pages for group in page.groups]
-        return Batch(query.step, groups, pages[-1].stats, pages[-1].loss_tokens)
+        return Batch(step=query.step, groups=groups, stats=pages[-1].stats, loss_tokens=pages[-1].loss_tokens)
 
     def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:
         """The groups of a batch, each as soon as its place is certain."""
@@ -73,11 +87,11 @@ class Client:
 
     def update_weights(self, weights: WeightSource, version: int, *, address: str | None = None) -> None:
         """Returns once an engine has the weights, and acknowledges the steps before `version`."""
-        self._set_weights(weights, _whole("version", version), False, address)
+        self._set_weights(weights, _whole("version", version), rewind=False, address=address)
 
     def rewind(self, step: int, weights: WeightSource, *, address: str | None = None) -> None:
         """Goes back to the checkpoint that `step` starts from. Later batches are made anew, from the same prompts."""
-        self._set_weights(weights, _whole("step", step), True, address)
+        self._set_weights(weights, _whole("step", step), rewind=True, address=address)
 
     def ack(self, step: int) -> None:
         """Acknowledges this step and all before it."""
@@ -88,6 +102,7 @@ class Client:
         self._link.call(protocol.Pause(release_memory=bool(release_memory), **self._stamp()))
 
     def resume(self) -> None:
+        """Ends a pause."""
         self._link.call(protocol.Resume(**self._stamp()))
 
     def evaluate(self, name: str | None = None) -> Evaluation:
@@ -96,27 +111,30 @@ class Client:
         return result
 
     def status(self) -> Status:
+        """Where the run stands. A trainer that restarts goes on from its `next_step`."""
         return self._link.get("/v1/status", Status)
 
     def close(self) -> None:
+        """Also stops the service, if this client came from `launch`."""
         if self._link.closed:
             return
-        if self._saw_the_end:
+        if self._saw_the_end:  # the service need not wait for the last acknowledgement
             with contextlib.suppress(RolloutError):
                 self._link.call(protocol.Leave(**self._stamp()), deadline=0)
         self._link.closed = True
         self._sender = None
         self._on_close()
 
-    def _stamp(self) -> dict[str, Any]:
+    def _stamp(self) -> _Stamp:
         return {"id": uuid.uuid4().hex, "lineage": self._lineage}
 
     def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:
-        began = unblocked_at = time.monotonic()
+        began = time.monotonic()
+        unblocked_at = began  # when the batch last waited for anything but the trainer itself
         deadline = None if timeout is None else began + timeout
         query = replace(query, lineage=self._lineage, compact=True)
         while True:
-            wait = 1.0 if deadline is None else min(max(deadline - time.monotonic(), 0), 1.0)
+            wait = POLL_SECONDS if deadline is None else min(max(deadline - time.monotonic(), 0), POLL_SECONDS)
             try:
                 page = self._link.page(replace(query, wait=round(wait, 3)), deadline)
             except PromptsExhausted:
@@ -126,16 +144,17 @@ class Client:
                 self._lineage = page.lineage
             query = replace(query, start=query.start + len(page.groups), lineage=page.lineage)
             now = time.monotonic()
-            if page.patience is None:
+            if page.timeout is None:
                 unblocked_at = now
+            give_up_at = unblocked_at + (page.timeout or math.inf) if deadline is None else deadline
             if not page.waiting_for:
                 yield page
-            elif now >= (unblocked_at + (page.patience or math.inf) if deadline is None else deadline):
+            elif now >= give_up_at:
                 raise BatchTimeout(f"After {now - began:.1f} s, batch {query.step} still waits for {page.waiting_for}.")
             if page.stats:
                 return
 
-    def _set_weights(self, weights: WeightSource, version: int, rewind: bool, address: str | None) -> None:
+    def _set_weights(self, weights: WeightSource, version: int, *, rewind: bool, address: str | None) -> None:
         call = protocol.SetWeights(version=version, rewind=rewind, **self._stamp())
         if isinstance(weights, str | os.PathLike):
             self._lineage = self._link.call(replace(call, path=os.path.abspath(os.path.expanduser(weights))), int)
@@ -147,7 +166,7 @@ class Client:
             raise InvalidRequest("Weights are a folder, or pairs of name and tensor such as model.named_parameters().")
         from rollout_service.weights.sender import TensorSender
 
-        self._sender = self._sender or TensorSender(self._link)
+        self._sender = self._sender or TensorSender(self._link.call)
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         self._lineage = self._sender.send(call, pairs, address or self._link.local_address)
 

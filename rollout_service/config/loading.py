@@ -1,6 +1,7 @@
 """From a file and its overrides to a `Config`, or to one message that says what to change."""
 
 import difflib
+import json
 import os
 import typing
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,18 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from rollout_service.config.engine import KINDS
 from rollout_service.config.parsing import parse
 from rollout_service.config.paths import with_absolute_paths
 from rollout_service.config.schema import Config
-from rollout_service.config.text import encoding_of
 from rollout_service.errors import ConfigError, shorten
 
 MAX_CONFIG_BYTES = 2**20
+MAX_ERRORS_SHOWN = 10
+# How alike two keys must be, from 0 to 1, for one to be suggested for the other.
+_ALIKE = 0.6
+_VERY_ALIKE = 0.8
+_Location = tuple[int | str, ...]
 _SHIPPED = Path(__file__).parent
 
 
@@ -40,7 +46,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 def _locate(path: Path) -> Path:
     shipped = _SHIPPED / f"{path.name}.yaml"
-    return shipped if str(path) == path.name and not path.is_file() and shipped.is_file() else path
+    is_bare_name = str(path) == path.name
+    return shipped if is_bare_name and not path.is_file() and shipped.is_file() else path
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -49,7 +56,7 @@ def _read(path: Path) -> dict[str, Any]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"{path}: a config may have at most 1 MiB. Is this a data file?")
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     except UnicodeError:
@@ -67,10 +74,12 @@ def _override(settings: dict[str, Any], override: str) -> None:
     value = parse(text, f"The override of {key}")
     if "#" in text and text.lstrip()[:1] not in "\"'[{" and not isinstance(value, dict | list):
         value = text  # a shell has no YAML comments, but a prompt may well say ####
-    settings.update(_replaced(settings, key.replace("[", ".").replace("]", "").split("."), value, key))
+    path = key.replace("[", ".").replace("]", "").split(".")
+    settings.update(_replaced(settings, path, value, key))
 
 
 def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
+    """A copy of `node` with the value at `path`. The position just past a list's end adds an entry."""
     if not path:
         return value
     head = path[0]
@@ -92,11 +101,11 @@ def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
 def _explain(errors: list[ErrorDetails]) -> str:
     # A misspelt key also makes the right one go missing; the typo is the one to report.
     typos = [error for error in errors if error["type"] == "extra_forbidden"]
-    return "\n".join(_explain_one(error) for error in (typos or errors)[:10])
+    return "\n".join(_explain_one(error) for error in (typos or errors)[:MAX_ERRORS_SHOWN])
 
 
 def _explain_one(error: ErrorDetails) -> str:
-    path = ".".join(map(str, error["loc"]))
+    path = _dotted(error["loc"])
     if error["type"] == "extra_forbidden":
         return f"{path}: unknown key. {_suggest(error['loc'])}"
     if error["type"] == "missing":
@@ -104,28 +113,44 @@ def _explain_one(error: ErrorDetails) -> str:
     if error["type"] == "value_error":  # our own words; the value is left out, since it may hold a key
         return f"{path}: {error['ctx']['error']}.".removeprefix(": ")
     if error["type"] == "model_type":
-        return f"{path}: expected a section with keys such as {', '.join(list(_keys_at(error['loc']))[:3])}."
+        return f"{path}: expected a section with keys such as {', '.join(_keys_at(error['loc'])[:3])}."
     return f"{path}: {error['msg']}, but it is {shorten(repr(error['input']), 80)}."
 
 
-def _suggest(location: tuple[int | str, ...]) -> str:
+def _dotted(location: _Location) -> str:
+    """Pydantic puts the engine's kind after `engine`, where a config has none."""
+    if location[:1] == ("engine",):
+        location = ("engine", *location[2:])
+    return ".".join(map(str, location))
+
+
+def _suggest(location: _Location) -> str:
     key = str(location[-1]).strip().lower()
-    siblings = list(_keys_at(location[:-1]))
+    siblings = _keys_at(location[:-1])
     elsewhere = {
         name: f"{section}.{name}" for section in reversed(Config.model_fields) for name in _keys_at((section,))
     }
     elsewhere |= {name: name for name in Config.model_fields}
-    if close := difflib.get_close_matches(key, siblings, 1, 0.8 if key in elsewhere else 0.6):
-        return f"Did you mean {'.'.join(map(str, (*location[:-1], close[0])))}?"
-    if close := difflib.get_close_matches(key, elsewhere, 1, 0.8):
+    # A right key in the wrong section is likelier than a bad typo.
+    if close := difflib.get_close_matches(key, siblings, n=1, cutoff=_VERY_ALIKE if key in elsewhere else _ALIKE):
+        return f"Did you mean {_dotted((*location[:-1], close[0]))}?"
+    if close := difflib.get_close_matches(key, elsewhere, n=1, cutoff=_VERY_ALIKE):
         return f"Did you mean {elsewhere[close[0]]}?"
     return f"The keys here are {', '.join(siblings)}."
 
 
-def _keys_at(location: tuple[int | str, ...]) -> dict[str, Any]:
-    fields: dict[str, Any] = Config.model_fields
-    for name in (part for part in location if isinstance(part, str)):
-        kind = fields[name].annotation
-        kind = next(iter(typing.get_args(kind)), kind)  # of a list, or of an optional section
-        fields = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
-    return fields
+def _keys_at(location: _Location) -> list[str]:
+    section: type[BaseModel] | None = Config
+    for name in location:
+        if section and isinstance(name, str):
+            field = section.model_fields.get(name)
+            section = _section_in(field.annotation) if field else KINDS[name]
+    return list(section.model_fields) if section else []
+
+
+def _section_in(annotation: object) -> type[BaseModel] | None:
+    """Of a list, an optional section or a union, the first."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    inner = typing.get_args(annotation)
+    return _section_in(inner[0]) if inner else None

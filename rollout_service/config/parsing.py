@@ -12,6 +12,7 @@ from rollout_service.errors import ConfigError
 
 MAX_VALUES = 100_000
 
+# The core schema of YAML 1.2, less its octal, hex and infinite numbers. PyYAML's own is that of 1.1.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -22,7 +23,7 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -37,7 +38,8 @@ for _kind, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
 
 
-def parse(text: str, where: str) -> Any:
+def parse(text: str, where: str) -> object:
+    """YAML or JSON. `where` names the text in a `ConfigError`."""
     try:
         if text.lstrip().startswith(("{", "[", '"')):  # YAML misreads JSON's tabs and surrogate pairs
             with contextlib.suppress(json.JSONDecodeError):
@@ -57,7 +59,7 @@ def parse(text: str, where: str) -> Any:
     return _checked(documents[0] if documents else None, where)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"the key {twice[0]!r} appears twice")
     return dict(pairs)
@@ -72,7 +74,10 @@ def _checked(value: object, where: str) -> object:
         item = pending.pop()
         if isinstance(item, str) and re.search("[\0\ud800-\udfff]", item):
             raise ConfigError(f"{where}: {item[:40]!r} holds a NUL, or half of a Unicode surrogate pair.")
-        pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        if isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
         if len(pending) > MAX_VALUES:
             break
     raise ConfigError(f"{where}: holds more than {MAX_VALUES:,} values once its aliases are expanded.")

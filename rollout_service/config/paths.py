@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from rollout_service.config.schema import Config
+from rollout_service.config.values import Section
 
 
 def with_absolute_paths(config: Config, folder: Path) -> Config:
@@ -13,7 +13,9 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
 
     def find(path: str | Path) -> Path:
         given = Path(os.path.expanduser(path))
-        return (folder / given if not os.path.exists(given) and os.path.exists(folder / given) else given).absolute()
+        if not os.path.exists(given) and os.path.exists(folder / given):
+            return (folder / given).absolute()
+        return given.absolute()
 
     run_dir = config.run_dir and Path(os.path.expanduser(config.run_dir)).absolute()
     return _mapped(config, find).model_copy(update={"run_dir": run_dir})
@@ -37,13 +39,15 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
     def folder_or_id(name: str) -> str:
         return str(find(name)) if os.path.isdir(find(name)) else name
 
-    def located(entry: Any) -> Any:
-        ways: dict[str, Any] = {"path": find, "dataset": folder_or_id, "function": code, "kind": code}
-        return entry.model_copy(
-            update={key: way(getattr(entry, key)) for key, way in ways.items() if getattr(entry, key, None)}
-        )
+    ways: dict[str, Callable[[str], object]] = {"path": find, "dataset": folder_or_id, "function": code, "kind": code}
 
-    lists = ("prompts", "evaluations", "rewards", "filters")
-    update: dict[str, Any] = {key: [located(entry) for entry in getattr(config, key)] for key in lists}
-    update |= {key: located(getattr(config, key)) for key in ("engine", "environment") if getattr(config, key)}
-    return config.model_copy(update=update | {"model": folder_or_id(config.model)})
+    def located(section: Section) -> Section:
+        paths = {key: way(getattr(section, key)) for key, way in ways.items() if getattr(section, key, None)}
+        return section.model_copy(update=paths)
+
+    update: dict[str, object] = {"model": folder_or_id(config.model), "engine": located(config.engine)}
+    for key in ("prompts", "evaluations", "rewards", "filters"):
+        update[key] = [located(entry) for entry in getattr(config, key)]
+    if config.environment:
+        update["environment"] = located(config.environment)
+    return config.model_copy(update=update)

@@ -2,107 +2,24 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
-
-def _refuse_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {str(value).lower()}")
-    return value
-
-
-def _listed(value: object) -> object:
-    return [] if value is None else [value] if isinstance(value, str | dict | Path) else value
+from rollout_service.config.engine import AnyEngineConfig, TransformersConfig
+from rollout_service.config.engine import EngineConfig as EngineConfig
+from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path, refuse_bool
 
 
 def _switch(value: object) -> object:
-    return {} if value is True else None if value is False else value
-
-
-def engine_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.username or parts.password or parts.query:
-        raise ValueError("must not hold a key: put it in SGLANG_API_KEY or SGLANG_ADMIN_API_KEY")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("expected an address such as http://127.0.0.1:30000")
-    return url.rstrip("/")
-
-
-def _import_path(name: str) -> str:
-    """slime and Miles write `package.module.name`."""
-    return name if ":" in name or "/" in name or name.endswith(".py") else ":".join(name.rsplit(".", 1))
-
-
-def _engine_kind(kind: str) -> str:
-    if kind not in ("transformers", "sglang", "sglang_diffusion") and ":" not in _import_path(kind):
-        raise ValueError("expected transformers, sglang, sglang_diffusion, or your own class as file.py:Name")
-    return _import_path(kind)
-
-
-Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
-Natural = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0, lt=2**31)]
-Count = Annotated[Natural, Field(ge=1)]
-Seconds = Annotated[Number, Field(gt=0)]
-Listed = BeforeValidator(_listed)
-
-_SET_BY_THE_SERVICE = {"host", "port", "model_path", "model", "api_key", "admin_api_key", "weight_version"}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class EngineConfig(Section):
-    kind: Annotated[str, AfterValidator(_engine_kind)] = "transformers"
-    replicas: Count = 1
-    urls: Annotated[list[Annotated[str, AfterValidator(engine_url)]], Listed] = []
-    observe_only: bool = False
-    gpus_per_replica: Annotated[Number, Field(ge=0)] | None = None
-    python: str | None = None
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    args: dict[str, Any] = {}
-    concurrency: Count | None = None
-    kv_cache_on_update: Literal["recompute", "keep"] = "recompute"
-    start_seconds: Seconds = 1200
-    gpu_wait_seconds: Annotated[Number, Field(ge=0)] = 60
-    max_restarts: Natural = 10
-
-    @property
-    def count(self) -> int:
-        return len(self.urls) or self.replicas
-
-    @property
-    def makes_tokens(self) -> bool:
-        return self.kind in ("transformers", "sglang")
-
-    @property
-    def is_sglang(self) -> bool:
-        return self.kind in ("sglang", "sglang_diffusion")
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.observe_only and not (self.urls and self.kind == "sglang"):
-            raise ValueError("observe_only is for attached servers: set kind to sglang, and give urls")
-        if self.urls and self.replicas != 1:
-            raise ValueError("give either replicas (started by the service) or urls (already running), not both")
-        if (self.urls and not self.is_sglang) or (self.args and self.kind == "transformers"):
-            raise ValueError("urls and args are for SGLang servers: set engine.kind to sglang")
-        if self.dtype != "auto" and not self.makes_tokens:
-            raise ValueError("dtype is for transformers and sglang: give this engine's own option in args")
-        if len(set(self.urls)) < len(self.urls):
-            raise ValueError("urls names a server twice")
-        gpus = self.gpus_per_replica or 0
-        if gpus > 1 and (self.kind == "transformers" or gpus % 1):
-            raise ValueError("gpus_per_replica above 1 needs kind sglang and a whole number")
-        taken = {key.strip("-").replace("-", "_") for key in self.args} & _SET_BY_THE_SERVICE
-        if taken and self.is_sglang:
-            raise ValueError(f"the service sets {', '.join(sorted(taken))} itself: remove it from args")
-        return self
+    """`true` turns a section on with its defaults, and `false` turns it off."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 class PromptsConfig(Section):
+    """One set of prompts: where its rows come from, and how they become text."""
+
     path: Path | None = None
     task: Literal["arithmetic", "letter_counting"] | None = None
     dataset: str | None = None
@@ -123,6 +40,7 @@ class PromptsConfig(Section):
 
     @property
     def label(self) -> str:
+        """The set's name in prompt ids, metrics and a reward's `sets`."""
         stem = Path(self.path or self.dataset or "").name.lstrip(".").split(".")[0]
         return self.name or self.task or self.reasoning_gym or stem or "prompts"
 
@@ -147,6 +65,8 @@ class PromptsConfig(Section):
 
 
 class EvaluationConfig(PromptsConfig):
+    """A held-out set."""
+
     samples: Count = 1
     temperature: Annotated[Number, Field(ge=0)] | None = None
     every: Count | None = None
@@ -163,11 +83,14 @@ class SamplingConfig(Section):
 
     @property
     def truncates(self) -> bool:
+        """Whether tokens are drawn from a distribution that top-p or top-k has cut down."""
         return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
 
 
 class FunctionConfig(Section):
-    function: Annotated[str, AfterValidator(_import_path)]
+    """A built-in by its name, or a user's function as `file.py:name` or `module:name`."""
+
+    function: Annotated[str, AfterValidator(import_path)]
     args: dict[str, Any] = {}
     timeout_seconds: Seconds | None = None
 
@@ -210,10 +133,11 @@ class BatchConfig(Section):
     group_size: Count = 8
     max_staleness: Natural | None = 1
     max_queued: Count | None = None
-    max_queued_bytes: Annotated[ByteSize, BeforeValidator(_refuse_bool), Field(gt=0)] = ByteSize(4 * 2**30)
+    max_queued_bytes: Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)] = ByteSize(4 * 2**30)
 
     @property
     def queue_limit(self) -> int:
+        """Full batches that may wait. By default, as many as the staleness bound lets be made."""
         return self.max_queued or (4 if self.max_staleness is None else self.max_staleness + 1)
 
 
@@ -226,7 +150,7 @@ class BudgetConfig(Section):
 
 class SkippingConfig(Section):
     below: Annotated[Number, Field(ge=0, le=1)] = 0.25
-    max_in_a_row: Annotated[Count, Field(le=255)] = 5
+    max_in_a_row: Annotated[Count, Field(le=255)] = 5  # a byte for each prompt counts them
 
 
 class HttpConfig(Section):
@@ -236,8 +160,10 @@ class HttpConfig(Section):
 
 
 class Config(Section):
+    """All the settings of one run."""
+
     model: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
-    engine: EngineConfig = EngineConfig()
+    engine: AnyEngineConfig = TransformersConfig()
     prompts: Annotated[list[PromptsConfig], Listed, Field(min_length=1)]
     sampling: SamplingConfig = SamplingConfig()
     rewards: Annotated[list[RewardConfig], Listed] = []
@@ -268,7 +194,13 @@ class Config(Section):
         return min(60, self.budget.stall_seconds / 2)
 
     @property
+    def update_seconds(self) -> float:
+        """For one load, pause or bucket of tensors. These take a while however fast the run is otherwise."""
+        return max(self.budget.stall_seconds, 60)
+
+    @property
     def environment_seconds(self) -> float:
+        """For all of an environment's calls in one episode."""
         return (self.environment and self.environment.timeout_seconds) or self.budget.stall_seconds / 2
 
     @model_validator(mode="after")
@@ -279,7 +211,9 @@ class Config(Section):
         for index, reward in enumerate(self.rewards):
             if unknown := [name for name in reward.sets if name not in labels]:
                 raise ValueError(f"rewards.{index}.sets: there is no set {unknown[0]!r}, only {', '.join(labels)}")
-        for label in () if self.environment else labels:
+        if self.environment:  # it scores every set
+            return self
+        for label in labels:
             if not any(reward.applies_to(label) for reward in self.rewards):
                 raise ValueError(f"rewards: none applies to the set {label!r}: add it to a reward's `sets`")
         return self

@@ -1,1 +1,1 @@
-"""Inference servers: starting them, speaking to them, and checking their weights."""
+"""Inference engines. `engine.py` has the one protocol, `kinds.py` lists the kinds, and each kind has a folder."""

@@ -9,13 +9,17 @@ LOOK_SECONDS = 0.25
 
 
 class Clock:
+    """Seconds of generation. A pause or a weight update counts against no request."""
+
     def __init__(self) -> None:
         self._ran = 0.0
         self._running_since = time.monotonic()
         self.halted = False
 
     def now(self) -> float:
-        return self._ran + (0 if self.halted else time.monotonic() - self._running_since)
+        if self.halted:
+            return self._ran
+        return self._ran + time.monotonic() - self._running_since
 
     def halt(self, halted: bool) -> None:
         self._ran = self.now()
@@ -30,7 +34,8 @@ class Clock:
             left = seconds
             while left > 0:
                 await asyncio.sleep(LOOK_SECONDS)
-                left -= 0 if self.halted else LOOK_SECONDS
+                if not self.halted:
+                    left -= LOOK_SECONDS
             limit.reschedule(0)
 
         async with asyncio.timeout(None) as limit:

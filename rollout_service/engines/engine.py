@@ -1,193 +1,143 @@
-"""One engine's life: starting or reaching it, watching it, and knowing which weights it holds.
+"""The protocol between a worker and its engine. docs/architecture.md says how to add a kind.
 
-`holds` is None whenever the weights are not known for certain, and nothing is generated then.
+Every kind keeps these rules.
+
+- `loaded_weights` is None whenever the weights are not known for certain, and nothing is generated then.
+- A failure is an `EngineFault` if the engine is to blame, and a `Refusal` if the request is.
+- It runs on the worker's event loop, so it neither blocks nor imports torch. The model has a process of its own.
 """
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import ClassVar, TypeVar
 
 from rollout_service.config.schema import Config
-from rollout_service.core.messages import EngineInfo, PauseMode, Weights
-from rollout_service.engines.api import Api, EngineFault, EngineUnusable, Keys, Refusal
+from rollout_service.core.messages import EngineInfo, PauseMode, Reading, Weights
+from rollout_service.core.progress import Progress
+from rollout_service.engines.api import Keys
 from rollout_service.engines.clock import Clock
-from rollout_service.engines.server_process import ServerProcess
-from rollout_service.engines.sglang.monitor import Monitor
-from rollout_service.errors import ConfigError
-from rollout_service.model.files import folder_of
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.responses import Request, Response
+from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.records import Ids
+from rollout_service.weights.checkpoints import Checker, fingerprint
 
 T = TypeVar("T")
+MAX_TIMEOUT_SECONDS = 120
+_NO_TENSORS = "this engine takes weights from a folder, not as tensors"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineSpec:
-    """Where an engine runs. It is attached if it has a `url`."""
+    """All that one engine is made from."""
 
+    config: Config
     index: int
-    url: str | None
+    url: str | None  # of a running server to attach to
     gpus: float
-    keys: Keys
+    keys: Keys  # of that server
     run_id: str
     logs: Path
+    vocabulary: int | None
+    decode: Callable[[Ids], str]  # it may block
 
 
 class Engine(ABC):
-    def __init__(self, config: Config, spec: EngineSpec) -> None:
-        self.config = config
+    """A worker calls `sample` many times at once, and the methods that pause it or change its weights one at a time."""
+
+    checker: ClassVar[type[Checker]] = Checker  # judges new weights, before any engine sees them
+
+    def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
-        self._log_file = spec.logs / f"engine-{spec.index}.log"
+        self.config = spec.config
         # Silence, an abort and a probe each get this long, so that a hung engine is out before the run stalls.
-        self.patience = min(config.budget.stall_seconds / 4, 120)
-        self.api: Api = None  # type: ignore[assignment]
-        self._process: ServerProcess | None = None
+        self.timeout = min(spec.config.budget.stall_seconds / 4, MAX_TIMEOUT_SECONDS)
         self.loaded_weights: Weights | None = None
-        self._touched = False  # whether an update has begun since the server started
         self.paused: PauseMode | None = None
-        self.settings: dict[str, Any] = {}
         self.clock = Clock()
-        self._changed = asyncio.Event()
-        self.monitor: Monitor = None  # type: ignore[assignment]
         self.halts = 0  # how often generation was halted or let go on
-        self._probing: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        # For the worker's scheduler. An engine that cannot tell how it is doing leaves both alone.
+        self.progress = Progress(self.timeout)
+        self.on_reading: Callable[[Reading], float] = lambda _: 1.0  # returns the seconds until the next
 
     @abstractmethod
-    async def _take_stock(self) -> EngineInfo:
-        """Finds out what the server holds and can do, and sets `settings`."""
+    async def connect(self) -> EngineInfo:
+        """Starts the engine, or reaches it. It is called again after `stop`, and by each new assembler."""
 
     @abstractmethod
-    async def _exercise(self) -> None:
-        """Raises unless the server works."""
+    async def sample(self, request: Request) -> Response:
+        """Waits for the request's weights, with `ready_for`, and makes one response."""
 
     @abstractmethod
-    async def _check_identity(self) -> None:
-        """Raises if the server has come back as another. It must answer during a pause."""
+    def interrupt(self, request: Request) -> None:
+        """Has `sample` raise `Interrupted` soon, if the engine can stop halfway. It may be called again."""
 
-    def forget_weights(self) -> None:
-        self.loaded_weights = None
-        self._touched = True
+    @abstractmethod
+    async def load(self, weights: Weights) -> None:
+        """Takes the weights of a folder or a label, or the starting model's. Open requests must outlive it."""
+
+    @abstractmethod
+    async def set_pause(self, mode: PauseMode | None) -> None:
+        """Returns once nothing is being generated. None resumes."""
+
+    @abstractmethod
+    async def watch(self) -> None:
+        """Runs until the engine has died, stopped answering, or come back as another, and then raises."""
+
+    @abstractmethod
+    async def probe(self) -> None:
+        """Raises unless the engine works. It tells a bad request from a bad engine."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Ends whatever `connect` started."""
+
+    async def explain(self, fault: EngineFault) -> str:
+        """Why the engine is down, for the log and `/health`."""
+        return str(fault)
+
+    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> None:
+        """Gets ready for the trainer's tensors. `rendezvous` is None if it is in their process group already."""
+        raise Refusal(_NO_TENSORS)
+
+    async def receive(self, tensors: list[TensorSpec], weights: Weights) -> None:
+        """Takes one bucket, which the trainer is broadcasting."""
+        raise Refusal(_NO_TENSORS)
+
+    async def end_transfer(self, weights: Weights | None) -> None:
+        """`weights` is None if the transfer broke off."""
+        raise Refusal(_NO_TENSORS)
 
     def halt(self, halted: bool) -> None:
+        """Stops or restarts the clock and new requests. It must follow each change of `loaded_weights` to any."""
         self.clock.halt(halted)
         self.halts += 1
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def ready_for(self, lineage: int, version: int) -> Weights:
-        while (
-            self.clock.halted
-            or not self.loaded_weights
-            or self.loaded_weights.lineage != lineage
-            or self.loaded_weights.version < version
-        ):
+        """Waits until the engine generates with this version or a later one, and gives the weights."""
+        while True:
+            weights = self.loaded_weights
+            if weights and not self.clock.halted and weights.lineage == lineage and weights.version >= version:
+                return weights
             await self._changed.wait()
-        return self.loaded_weights
 
-    async def within(self, seconds: float, what: str, call: Awaitable[T]) -> T:
-        try:
-            async with asyncio.timeout(seconds):
-                return await call
-        except TimeoutError:
-            raise EngineFault(f"{what} took more than {seconds:g} s") from None
 
-    async def connect(self) -> EngineInfo:
-        if self.spec.url:
-            self.api = self.api or Api(self.spec.url, self.spec.keys)
-        elif not self._process:
-            await self._start()
-        self.monitor = Monitor(self.api, self.clock, self.patience)
-        try:
-            info = await self.within(max(self.patience, 10), "answering", self._take_stock())
-        except Refusal as refusal:
-            raise (EngineUnusable if refusal.status in (401, 403) else EngineFault)(str(refusal)) from None
-        self.halt(bool(self.paused))
-        return info
+async def within(seconds: float, what: str, call: Awaitable[T]) -> T:
+    """A call to an engine that is overdue is the engine's fault."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await call
+    except TimeoutError:
+        raise EngineFault(f"{what} took more than {seconds:g} s") from None
 
-    async def watch(self) -> None:
-        """Raises once the engine has died, stopped answering, or come back as another."""
-        while True:
-            await asyncio.sleep(1)
-            if self._process and self._process.exit_code is not None:
-                raise EngineFault("the server exited")
-            try:
-                if not self.clock.halted:
-                    async with self.clock.timeout(max(min(self.patience, 30), 2)):
-                        await self._check_identity()
-            except TimeoutError:
-                raise EngineFault(f"{self.api.url} has stopped answering") from None
 
-    async def probe(self) -> None:
-        """Raises unless the engine works. Callers share one probe."""
-        if not self._probing or self._probing.done():
-            self._probing = asyncio.create_task(self._probe())
-        await asyncio.shield(self._probing)
-
-    async def explain(self, fault: Exception) -> str:
-        """A dying server drops its connections first, and its log says more than they do."""
-        for _ in range(5 if self._process else 0):
-            if self._process and self._process.exit_code is not None:
-                return self._process.exit_report()
-            await asyncio.sleep(0.1)
-        return str(fault)
-
-    def stop(self) -> None:
-        if self._probing:
-            self._probing.cancel()
-        if self.api:
-            self.api.close()
-        if self._process:
-            self._process.kill()
-            self._process = self.loaded_weights = self.paused = None
-            self._touched = False
-
-    async def starting_model(self) -> str:
-        """What the server is to load for the first version."""
-        if self.spec.url or not self.config.engine.makes_tokens:
-            return self.config.model
-        return str(await asyncio.to_thread(folder_of, self.config.model, with_weights=True))
-
-    async def _start(self) -> None:
-        seconds = self.config.engine.start_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                model = await self.starting_model()
-                self._process = ServerProcess(self.config.engine, model, self.spec.gpus, self._log_file)
-                self.api = Api(self._process.url, self._process.keys)
-                await self._until_ready()
-        except ConfigError as error:
-            raise EngineUnusable(str(error)) from None
-        except TimeoutError:
-            raise EngineUnusable(f"not ready within engine.start_seconds = {seconds:g}; see {self._log_file}") from None
-
-    async def _until_ready(self) -> None:
-        while True:
-            await asyncio.sleep(0.2)
-            assert self._process
-            if (code := self._process.exit_code) is not None:
-                cause = self._process.exit_report()
-                if "No module named 'sglang'" in cause:
-                    cause += "\nInstall rollout-service[sglang], or set engine.python to an interpreter that has it"
-                hopeless = code > 0 and not self.settings and "in use" not in cause
-                raise (EngineUnusable if hopeless else EngineFault)(cause)
-            with contextlib.suppress(EngineFault, Refusal):
-                return await self._exercise()
-
-    async def _probe(self) -> None:
-        """The probe may wait in the engine's line, so tokens for any other request answer it too."""
-        began = self.clock.now()
-        exercise = asyncio.create_task(self._exercise())
-        try:
-            async with self.clock.timeout(self.patience):
-                while self.monitor.progress.made_tokens_at <= began:
-                    if (await asyncio.wait([exercise], timeout=0.25))[0]:
-                        return exercise.result()
-        except TimeoutError:
-            raise EngineFault(f"{self.api.url} did not answer a probe in {self.patience:g} s") from None
-        except Refusal as refusal:
-            if refusal.status != 503:
-                raise EngineFault(str(refusal)) from None
-        finally:
-            exercise.cancel()
+async def check_unchanged(weights: Weights) -> None:
+    """A trainer that saves into one folder again and again must not get new weights under an old version."""
+    if weights.path and await asyncio.to_thread(fingerprint, weights.path) != weights.fingerprint:
+        raise Refusal(f"{weights.path} has been changed or deleted, or is not visible on the engine's node")

@@ -1,4 +1,4 @@
-"""HTTP/1.1 to one server, on llhttp. A general client costs more CPU for each request than all else a sample needs."""
+"""HTTP/1.1 to one server, on llhttp. It is here for its CPU cost, which docs/measurements.md sets beside aiohttp's."""
 
 import asyncio
 import ssl
@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 import httptools
 
 IDLE_SECONDS = 2  # SGLang drops an idle connection at 5 s, and a request must not race that
-_Answer = tuple[int, bytes]
+_Answer = tuple[int, bytes]  # the status and the body
 
 
 class _Connection(asyncio.Protocol):
+    """One request at a time. The parser calls the methods that begin with `on_`."""
+
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._answer: asyncio.Future[_Answer] | None = None
@@ -67,13 +69,15 @@ class HttpPool:
         self._port = parts.port or (443 if self._tls else 80)
         self._prefix = parts.path
         self._authority = parts.netloc
-        self._idle: list[_Connection] = []
+        self._idle: list[_Connection] = []  # the longest idle first
 
     async def request(self, route: str, body: bytes | None, key: str | None) -> _Answer:
         """A POST, or a GET if there is no body."""
         head = f"{'GET' if body is None else 'POST'} {self._prefix}/{route} HTTP/1.1\r\nHost: {self._authority}\r\n"
-        head += f"Authorization: Bearer {key}\r\n" if key else ""
-        head += "" if body is None else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        if key:
+            head += f"Authorization: Bearer {key}\r\n"
+        if body is not None:
+            head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         connection = self._take_idle() or await self._open()
         try:
             answer = await connection.send(f"{head}\r\n".encode() + (body or b""))
@@ -93,11 +97,13 @@ class HttpPool:
         while self._idle and self._idle[0].idle_since < stale:
             self._idle.pop(0).close()
         while self._idle:
-            if (connection := self._idle.pop()).reusable:
+            connection = self._idle.pop()
+            if connection.reusable:
                 return connection
             connection.close()
         return None
 
     async def _open(self) -> _Connection:
         loop = asyncio.get_running_loop()
-        return (await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls))[1]
+        _, connection = await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls)
+        return connection

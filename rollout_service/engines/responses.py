@@ -1,67 +1,90 @@
 """What a worker asks of any kind of engine, and what it gets."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
 
 from rollout_service.config.schema import SamplingConfig
-from rollout_service.records import FinishReason, Floats, Ids
+from rollout_service.records import Columns, FinishReason, Floats, Ids, Tensors, shared_names
 
 
 class Interrupted(Exception):
     """The request was called back before its end."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Response:
-    """Log-probs and versions are for each token, or for each step where there are no tokens."""
+    """`logprobs`, `versions` and each of `per_token` have an entry for each token, or each step if there are none."""
 
     ids: Ids
     logprobs: Floats
-    renormalized: Floats | None
-    versions: Ids
-    oldest: int  # of the versions that an engine gave
+    versions: Ids  # -1 for a token that the model did not make
+    oldest_version: int  # of the tokens that it made
     text: str
     finish_reason: FinishReason = "stop"
-    tensors: dict[str, NDArray[Any]] = field(default_factory=dict)
+    per_token: Columns = field(default_factory=dict)
+    tensors: Tensors = field(default_factory=dict)
+
+    def cut(self, length: int) -> None:
+        """Keeps the first tokens. The text is the caller's to cut."""
+        self.ids = self.ids[:length]
+        self.logprobs = self.logprobs[:length]
+        self.versions = self.versions[:length]
+        self.per_token = {name: column[:length] for name, column in self.per_token.items()}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, kw_only=True, eq=False)
 class Request:
-    prompt_ids: Ids
+    """One turn of one sample, on weights of this lineage that are no older than `least_version`."""
+
+    prompt_ids: Ids  # empty for an engine that makes tensors, which reads `row`
     sampling: SamplingConfig
     seed: int
     lineage: int
     least_version: int
-    row: bytes = b""
+    row: bytes = b""  # the prompt's row, for `wire.decode_row`
     begun: Response | None = None  # the tokens so far, from any engine
     interrupted: bool = False
 
     @property
     def made(self) -> int:
+        """The number of tokens so far."""
         return len(self.begun.ids) if self.begun else 0
 
 
-class Sampler(Protocol):
-    async def sample(self, request: Request) -> Response:
-        """Raises `Refusal` if the request is at fault, and `EngineFault` otherwise."""
+class Output(Struct, kw_only=True):
+    """A sample of an engine that makes tensors. It has a log-prob for each step."""
 
-    def interrupt(self, request: Request) -> None:
-        """Has `sample` raise `Interrupted` soon, if the engine can stop halfway. It may be called again."""
+    logprobs: Floats
+    tensors: Tensors
+    text: str = ""
+    finish_reason: FinishReason = "stop"
 
 
 def joined(parts: list[Response]) -> Response:
+    """The parts, end to end. A column that some of them lack is left out, since it would have a hole."""
     if len(parts) == 1:
         return parts[0]
-    renormalized = [part.renormalized for part in parts if part.renormalized is not None]
+    names = shared_names([part.per_token for part in parts])
     return Response(
-        np.concatenate([part.ids for part in parts]),
-        np.concatenate([part.logprobs for part in parts]),
-        np.concatenate(renormalized) if len(renormalized) == len(parts) else None,
-        np.concatenate([part.versions for part in parts]),
-        min(part.oldest for part in parts),
-        "".join(part.text for part in parts),
-        parts[-1].finish_reason,
+        ids=np.concatenate([part.ids for part in parts]),
+        logprobs=np.concatenate([part.logprobs for part in parts]),
+        versions=np.concatenate([part.versions for part in parts]),
+        oldest_version=min(part.oldest_version for part in parts),
+        text="".join(part.text for part in parts),
+        finish_reason=parts[-1].finish_reason,
+        per_token={name: np.concatenate([part.per_token[name] for part in parts]) for name in names},
+    )
+
+
+def not_sampled(ids: Ids, text: str, like: Response) -> Response:
+    """Tokens that the model did not make, such as a tool's result, with zeros in the columns that `like` has."""
+    return Response(
+        ids=ids,
+        logprobs=np.zeros(len(ids), np.float32),
+        versions=np.full(len(ids), -1, np.int32),
+        oldest_version=like.oldest_version,
+        text=text,
+        per_token={name: np.zeros((len(ids), *each.shape[1:]), each.dtype) for name, each in like.per_token.items()},
     )

@@ -24,14 +24,17 @@ class RendezvousHost:
     def __init__(self, address: str, backend: Literal["nccl", "gloo"]) -> None:
         listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
         address, port = listener.getsockname()[:2]
-        self.rendezvous = Rendezvous(uuid.uuid4().hex, address, port, backend)
+        self.rendezvous = Rendezvous(name=uuid.uuid4().hex, address=address, port=port, backend=backend)
+        # With a socket of its own making, torch would listen on every address.
         self.store = dist.TCPStore(
-            address, port, None, True, TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+            address, port, is_master=True, timeout=TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
 
 class ProcessGroup:
-    def __init__(self, store: Any, rendezvous: Rendezvous, rank: int, world_size: int) -> None:
+    """Making one blocks until every rank has. Its failures are `WeightsRefused`."""
+
+    def __init__(self, store: object, rendezvous: Rendezvous, *, rank: int, world_size: int) -> None:
         self.name = rendezvous.name
         self.backend = rendezvous.backend
         # The keys under which SGLang's side of the group looks for its peers.
@@ -48,11 +51,12 @@ class ProcessGroup:
 
     @classmethod
     def join(cls, rendezvous: Rendezvous, rank: int, world_size: int) -> "ProcessGroup":
-        return cls(
-            dist.TCPStore(rendezvous.address, rendezvous.port, world_size, False, TIMEOUT), rendezvous, rank, world_size
-        )
+        """An engine's side."""
+        store = dist.TCPStore(rendezvous.address, rendezvous.port, world_size, is_master=False, timeout=TIMEOUT)
+        return cls(store, rendezvous, rank=rank, world_size=world_size)
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
+        """From rank 0, into the other ranks' tensors."""
         with _as_refusal():
             for work in [self._group.broadcast([tensor]) for tensor in tensors]:
                 work.wait()
@@ -60,6 +64,7 @@ class ProcessGroup:
                 torch.cuda.synchronize()
 
     def abort(self) -> None:
+        """Closes the connections, so that the other ranks stop waiting."""
         self._group.abort()
         del self._group
 

@@ -1,20 +1,37 @@
-"""One update by torch.distributed. The trainer announces each bucket of tensors, then broadcasts it.
+"""The service's side of one update by torch.distributed. The trainer announces each bucket, then broadcasts it.
 
 Every engine runs the same steps. If any step fails anywhere before the last, the whole transfer does, since a
 broadcast needs all its members.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
-from rollout_service.actors.worker_link import WorkerLink
+from rollout_service.core.events import EngineAnswered
 from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.errors import WeightsRefused
 from rollout_service.protocol import Rendezvous, SetWeights, TensorSpec, TransferPlan
 from rollout_service.weights.checkpoints import Checker, Shapes
 
 GRACE_SECONDS = 10  # for engines to notice that the trainer has left the group
+_Bucket = list[TensorSpec]
+
+
+class Receiver(Protocol):
+    """The link to one engine. Its async methods are those of `Engine`, and raise if it goes down."""
+
+    index: int
+    session: str
+
+    def start(self, operation: Callable[[], Coroutine[None, None, None]]) -> None: ...
+    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> EngineAnswered: ...
+    async def receive(self, tensors: _Bucket, weights: Weights) -> EngineAnswered: ...
+    async def end_transfer(self, weights: Weights | None) -> EngineAnswered: ...
+    def finish(self, answer: EngineAnswered) -> None: ...
+    def give_up(self, cause: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -25,56 +42,78 @@ class Membership:
     sessions: tuple[str, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Member:
+    receiver: Receiver
+    loaded_weights: Weights | None  # before the transfer
+    rendezvous: Rendezvous | None  # None if it is in the process group already
+    rank: int  # the first of its GPUs'
+    world_size: int
+
+
 class TensorTransfer:
-    def __init__(self, call: SetWeights, checker: Checker, patience: float) -> None:
-        self.call = call
+    """`timeout` is how long engines wait for the trainer's next bucket."""
+
+    def __init__(self, call: SetWeights, checker: Checker, timeout: float) -> None:
+        self._call = call
         self._checker = checker
-        self._patience = patience
+        self._timeout = timeout
         self.planned: asyncio.Future[TransferPlan] = asyncio.Future()
-        self._steps: dict[WorkerLink, asyncio.Queue[list[TensorSpec] | None]] = {}
-        self._busy: set[WorkerLink] = set()
+        self._buckets: dict[Receiver, asyncio.Queue[_Bucket | None]] = {}  # None ends the transfer
+        self._busy: set[Receiver] = set()
         self._idle = asyncio.Event()
         self._sent: Shapes = {}
         self._ending = False
         self.failure: str | None = None
 
-    def begin(self, members: dict[WorkerLink, EngineInfo], weights: Weights, last: Membership | None) -> Membership:
-        rendezvous = self.call.rendezvous
+    def begin(self, engines: Mapping[Receiver, EngineInfo], weights: Weights, last: Membership | None) -> Membership:
+        """Has the engines join the trainer, or stay in the `last` group, and resolves `planned`."""
+        rendezvous = self._call.rendezvous
         assert rendezvous
-        sessions = tuple(link.session for link in members)
-        reused = last if last == Membership(self.call.joined or "", sessions) else None
-        world_size = 1 + sum(info.ranks for info in members.values())
-        rank = 1
-        if rendezvous.backend == "nccl" and any(info.device == "cpu" for info in members.values()):
+        sessions = tuple(receiver.session for receiver in engines)
+        reused = last if last == Membership(self._call.joined or "", sessions) else None
+        rank = 1  # the trainer is 0
+        world_size = 1 + sum(info.ranks for info in engines.values())
+        if rendezvous.backend == "nccl" and any(info.device == "cpu" for info in engines.values()):
             self.abort("the engines run on CPUs, so send CPU tensors")
-        for link, info in members.items():
-            self._steps[link] = asyncio.Queue()
-            self._busy.add(link)
-            link.start(self._run_on, link, weights, None if reused else rendezvous, rank, world_size, info)
+        for receiver, info in engines.items():
+            self._buckets[receiver] = asyncio.Queue()
+            self._busy.add(receiver)
+            member = _Member(
+                receiver=receiver,
+                loaded_weights=info.loaded_weights,
+                rendezvous=None if reused else rendezvous,
+                rank=rank,
+                world_size=world_size,
+            )
+            receiver.start(partial(self._run_on, member, weights))
             rank += info.ranks
         membership = reused or Membership(rendezvous.name, sessions)
         self.planned.set_result(TransferPlan(membership.name, world_size))
         return membership
 
-    async def announce(self, tensors: list[TensorSpec]) -> None:
+    async def announce(self, tensors: _Bucket) -> None:
+        """Returns once the trainer may broadcast this bucket."""
         shapes = {tensor.name: tensor.shape for tensor in tensors}
         await self._ready(self._checker.check_shapes, shapes)
         self._sent |= shapes
         self._tell(tensors)
 
     async def finish(self) -> None:
+        """Has the engines take up the new weights, if all of them were sent."""
         if not self._ending:
             await self._ready(self._checker.check_complete, self._sent)
             self._ending = True
             self._tell(None)
 
     def abort(self, cause: str) -> None:
+        """Once the engines have been told to take up the weights, it is too late for this."""
         if self.failure or self._ending:
             return
         self.failure = cause
         self._idle.set()
-        for steps in self._steps.values():
-            steps.put_nowait(None)
+        for buckets in self._buckets.values():
+            buckets.put_nowait(None)
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._drop_the_stuck)
 
     async def _ready(self, check: Callable[[Shapes, str], None], shapes: Shapes) -> None:
@@ -84,45 +123,47 @@ class TensorTransfer:
             self.abort(str(error))
         await self._idle.wait()
         if self.failure:
-            raise WeightsRefused(f"Version {self.call.version} was not loaded: {self.failure}")
+            raise WeightsRefused(f"Version {self._call.version} was not loaded: {self.failure}")
 
-    def _tell(self, step: list[TensorSpec] | None) -> None:
+    def _tell(self, bucket: _Bucket | None) -> None:
         self._idle.clear()
-        for link, steps in self._steps.items():
-            self._busy.add(link)
-            steps.put_nowait(step)
+        for receiver, buckets in self._buckets.items():
+            self._busy.add(receiver)
+            buckets.put_nowait(bucket)
 
-    async def _run_on(
-        self, link: WorkerLink, weights: Weights, rendezvous: Rendezvous | None, rank: int, size: int, info: EngineInfo
-    ) -> None:
+    async def _run_on(self, member: _Member, weights: Weights) -> None:
+        receiver = member.receiver
         try:
             if self.failure:
-                link.finish(info.loaded_weights, self.failure)
+                receiver.finish(EngineAnswered(receiver.index, member.loaded_weights, self.failure))
                 return
-            _, refusal = await link.operate("begin_transfer", rendezvous, rank, size)
-            while not refusal and not self.failure and (tensors := await self._next_step(link)):
-                _, refusal = await link.operate("receive", tensors, weights)
-            if refusal:
-                self.abort(f"engine {link.index}: {refusal}")
-            loaded_weights, refusal = await link.operate("end_transfer", None if self.failure else weights)
-            link.finish(loaded_weights, self.failure or refusal)
+            answer = await receiver.begin_transfer(member.rendezvous, member.rank, member.world_size)
+            while not answer.refusal and not self.failure:
+                bucket = await self._next_bucket(receiver)
+                if not bucket:
+                    break
+                answer = await receiver.receive(bucket, weights)
+            if answer.refusal:
+                self.abort(f"engine {receiver.index}: {answer.refusal}")
+            answer = await receiver.end_transfer(None if self.failure else weights)
+            receiver.finish(EngineAnswered(receiver.index, answer.loaded_weights, self.failure or answer.refusal))
         except BaseException:
-            self.abort(f"engine {link.index} went down")
+            self.abort(f"engine {receiver.index} went down")
             raise
         finally:
-            self._busy.discard(link)
+            self._busy.discard(receiver)
 
-    async def _next_step(self, link: WorkerLink) -> list[TensorSpec] | None:
-        self._busy.discard(link)
+    async def _next_bucket(self, receiver: Receiver) -> _Bucket | None:
+        self._busy.discard(receiver)
         if not self._busy:
             self._idle.set()
         try:
-            async with asyncio.timeout(self._patience):
-                return await self._steps[link].get()
+            async with asyncio.timeout(self._timeout):
+                return await self._buckets[receiver].get()
         except TimeoutError:
-            self.abort(f"the trainer sent nothing for {self._patience:g} s")
+            self.abort(f"the trainer sent nothing for {self._timeout:g} s")
             return None
 
     def _drop_the_stuck(self) -> None:
-        for link in list(self._busy):
-            link.give_up(f"stuck in a tensor update that broke off: {self.failure}")
+        for receiver in list(self._busy):
+            receiver.give_up(f"stuck in a tensor update that broke off: {self.failure}")

@@ -6,94 +6,84 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-from msgspec import Struct
 
-from rollout_service.config.schema import Config, PromptsConfig
+from rollout_service.config.schema import Config, PromptsConfig, SamplingConfig
 from rollout_service.core import seeds
-from rollout_service.core.messages import Generate
-from rollout_service.engines.responses import Request, Response, joined
+from rollout_service.engines.responses import Request, Response, joined, not_sampled
 from rollout_service.environments.pool import EnvironmentFailed, Environments, EpisodeLost, Instance
-from rollout_service.model.dialogue import Dialogue
+from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.records import Ids
 from rollout_service.rewards.scorer import RewardSum
+from rollout_service.worker.messages import GenerateRequest
 
 Turn = Callable[[Request], Awaitable[Response]]
 LOSSES_BEFORE_ISOLATION = 3
+ANY_CONTEXT = 2**31  # where neither the engine nor the model states one
 
 
-class Prompt(Struct, array_like=True, tag=2):
-    ids: Ids
-    row: bytes
-    source: str
-
-
-@dataclass(slots=True)
-class GenerateRequest:
-    generate: Generate
-    prompt: Prompt
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Episode:
     prompt_ids: Ids
     response: Response  # every turn, and what the environment said between them
     completion: str  # the model's last turn
-    reward_sum: RewardSum = field(default_factory=RewardSum)
+    reward_sum: RewardSum = field(default_factory=RewardSum)  # so far, the environment's part
 
 
 class Episodes:
+    """Plays them. Who makes a turn's tokens, and when, is up to the `Turn` that it is given."""
+
     def __init__(self, config: Config, dialogue: Dialogue) -> None:
         self._limits = config.environment
         self._dialogue = dialogue
         self.environments = Environments(config) if config.environment else None
-        self.context = 2**31
+        self.context = ANY_CONTEXT
+        # Both are by evaluation, which is None for training.
+        self._sampling: dict[str | None, SamplingConfig] = {None: config.sampling}
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}
-        self._sources |= {(entry.label, entry.label): entry for entry in config.evaluations}
-        self._sampling = {None: config.sampling} | {
-            entry.label: config.sampling.model_copy(update={"temperature": entry.temperature})
-            for entry in config.evaluations
-            if entry.temperature is not None
-        }
+        for entry in config.evaluations:
+            changes = {} if entry.temperature is None else {"temperature": entry.temperature}
+            self._sampling[entry.label] = config.sampling.model_copy(update=changes)
+            self._sources[entry.label, entry.label] = entry
 
-    async def play(self, order: GenerateRequest, seed: int, turn: Turn) -> Episode:
+    async def play(self, wanted: GenerateRequest, seed: int, turn: Turn) -> Episode:
         """An episode whose process was lost begins again, and alone if it may have been the cause."""
         if not self.environments:
-            return await self._play(order, seed, turn, None)
-        for _ in range(LOSSES_BEFORE_ISOLATION):
-            try:
-                async with self.environments.open(alone=False) as instance:
-                    return await self._play(order, seed, turn, instance)
-            except EpisodeLost as loss:
-                if loss.suspected:
-                    break
-        async with self.environments.open(alone=True) as instance:
-            return await self._play(order, seed, turn, instance)
+            response = await turn(self._request(wanted, wanted.prompt.ids, seed))
+            return Episode(prompt_ids=wanted.prompt.ids, response=response, completion=response.text)
+        try:
+            for _ in range(LOSSES_BEFORE_ISOLATION):
+                try:
+                    async with self.environments.open(alone=False) as instance:
+                        return await self._play(wanted, instance, seed=seed, turn=turn)
+                except EpisodeLost as loss:
+                    if loss.suspected:
+                        break
+            async with self.environments.open(alone=True) as instance:
+                return await self._play(wanted, instance, seed=seed, turn=turn)
+        except UnusableMessages as error:
+            raise EnvironmentFailed(f"the environment's messages {error}") from None
 
-    async def _play(self, order: GenerateRequest, seed: int, turn: Turn, instance: Instance | None) -> Episode:
-        work = order.generate
-        prompt_ids = order.prompt.ids
-        sampling = self._sampling.get(work.evaluation, self._sampling[None])
-        source = self._sources[work.evaluation, order.prompt.source]
-        if (
-            instance
-            and (opening := (await instance.move("start", row=order.prompt.row, seed=seed)).messages) is not None
-        ):
-            prompt_ids = await asyncio.to_thread(self._dialogue.opening, opening, source)
-        room = min((self._limits and self._limits.max_tokens) or self.context, self.context - len(prompt_ids))
-        if instance and (room < 1 or not len(prompt_ids)):
+    async def _play(self, wanted: GenerateRequest, instance: Instance, *, seed: int, turn: Turn) -> Episode:
+        assert self._limits
+        source = self._sources[wanted.generate.evaluation, wanted.prompt.source]
+        prompt_ids = wanted.prompt.ids
+        opening = await instance.move("start", row=wanted.prompt.row, seed=seed)
+        if opening.messages is not None:
+            prompt_ids = await asyncio.to_thread(self._dialogue.opening, opening.messages, source)
+        tokens_left = min(self._limits.max_tokens or self.context, self.context - len(prompt_ids))
+        if tokens_left < 1 or not len(prompt_ids):
             raise EnvironmentFailed(f"the environment's opening has {len(prompt_ids)} of {self.context} tokens")
-        ids = prompt_ids
+        context = prompt_ids
         reward_sum = RewardSum()
         turns: list[Response] = []
         said: list[Ids] = []  # by the environment, between the turns
         while True:
-            if instance and room < sampling.max_new_tokens:
-                sampling = sampling.model_copy(update={"max_new_tokens": room})
             turn_seed = seeds.sample_seed(seeds.derive("turn", seed), 2 * len(turns)) if turns else seed
-            request = Request(ids, sampling, turn_seed, work.lineage, work.least_version, order.prompt.row)
-            turns.append(last := await turn(request))
-            if not instance or not self._limits:
-                break
+            request = self._request(wanted, context, turn_seed)
+            if tokens_left < request.sampling.max_new_tokens:
+                request.sampling = request.sampling.model_copy(update={"max_new_tokens": tokens_left})
+            last = await turn(request)
+            turns.append(last)
             reaction = await instance.move("step", last.text)
             if reaction.scores:
                 reward_sum.add("environment", 1.0, reaction.scores)
@@ -101,22 +91,29 @@ class Episodes:
             messages = reaction.messages or ""
             encode = functools.partial(self._dialogue.continuation, messages, source, int(last.ids[-1]))
             new = await self._dialogue.run(encode, len(str(messages)))
-            ids = np.concatenate([ids, last.ids, new])
-            room = room - len(last.ids) - len(new)
-            if room < 1 or len(turns) == self._limits.max_turns:
+            context = np.concatenate([context, last.ids, new])
+            tokens_left -= len(last.ids) + len(new)
+            if tokens_left < 1 or len(turns) == self._limits.max_turns:
                 last.finish_reason = "length"
                 reward_sum.add("environment", 1.0, {"reward": 0.0})
                 break
             said.append(new)
-        if not said:
-            return Episode(prompt_ids, last, last.text, reward_sum)
-        whole = await self._dialogue.run(functools.partial(self._joined, turns, said), sum(map(len, said)))
-        return Episode(prompt_ids, whole, last.text, reward_sum)
+        whole = await self._dialogue.run(lambda: self._joined(turns, said), sum(map(len, said))) if said else last
+        return Episode(prompt_ids=prompt_ids, response=whole, completion=last.text, reward_sum=reward_sum)
+
+    def _request(self, wanted: GenerateRequest, context: Ids, seed: int) -> Request:
+        return Request(
+            prompt_ids=context,
+            sampling=self._sampling[wanted.generate.evaluation],
+            seed=seed,
+            lineage=wanted.generate.lineage,
+            least_version=wanted.generate.least_version,
+            row=wanted.prompt.row,
+        )
 
     def _joined(self, turns: list[Response], said: list[Ids]) -> Response:
         parts = [turns[0]]
         for ids, turn in zip(said, turns[1:], strict=True):
-            nothing = np.zeros(len(ids), np.float32)
-            no_version = np.full(len(ids), -1, np.int32)
-            parts += Response(ids, nothing, nothing, no_version, turn.oldest, self._dialogue.decode(ids)), turn
+            parts.append(not_sampled(ids, self._dialogue.decode(ids), like=turn))
+            parts.append(turn)
         return joined(parts)

@@ -1,50 +1,51 @@
-"""A worker's news. It is sent in bundles, since a Ray call costs more than a sample."""
+"""A worker's events and samples. They are sent in bundles, since a Ray call costs more than a sample."""
 
 import asyncio
 import contextlib
-
-from msgspec import Raw, Struct
+from dataclasses import dataclass, field
 
 from rollout_service.core.messages import SampleEvent
+from rollout_service.worker.messages import Payload
 
 
-class Payload(Struct, array_like=True):
-    group_id: int
-    request: int
-    sample: Raw
+@dataclass(slots=True)
+class Bundle:
+    events: list[SampleEvent] = field(default_factory=list)  # for the assembler
+    payloads: list[Payload] = field(default_factory=list)  # for the queue, which must have them first
 
 
 class Outbox:
     def __init__(self) -> None:
-        self._events: list[SampleEvent] = []
-        self.payloads: list[Payload] = []
-        self._has_news = asyncio.Event()
+        self._bundle = Bundle()
+        self._due = asyncio.Event()
         self._urgent = asyncio.Event()
         self._taken_at = 0.0
 
-    def add(self, event: SampleEvent) -> None:
-        self._events.append(event)
-        self._has_news.set()
+    def add(self, event: SampleEvent, payload: Payload | None = None) -> None:
+        self._bundle.events.append(event)
+        if payload:
+            self._bundle.payloads.append(payload)
+        self._due.set()
 
     def wake(self) -> None:
-        self._has_news.set()
+        """Has a bundle go out as if an event had come."""
+        self._due.set()
 
     def hurry(self) -> None:
-        self._has_news.set()
+        """Has it go out without waiting for more."""
+        self._due.set()
         self._urgent.set()
 
-    async def take(self, seconds: float, gather_seconds: float) -> tuple[list[SampleEvent], list[Payload]]:
-        """Waits `seconds` for any news, and then for more until `gather_seconds` after the last take."""
-        clock = asyncio.get_running_loop().time
+    async def take(self, seconds: float, gather_seconds: float) -> Bundle:
+        """Waits `seconds` for any event, and then for more until `gather_seconds` after the last take."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds) as limit:
-                await self._has_news.wait()
+                await self._due.wait()
                 limit.reschedule(self._taken_at + gather_seconds)
                 await self._urgent.wait()
-        news = (self._events, self.payloads)
-        self._events = []
-        self.payloads = []
-        self._taken_at = clock()
-        self._has_news.clear()
+        bundle = self._bundle
+        self._bundle = Bundle()
+        self._taken_at = asyncio.get_running_loop().time()
+        self._due.clear()
         self._urgent.clear()
-        return news
+        return bundle

@@ -1,6 +1,7 @@
 """Runs a worker's samples: their turns, then their reward, then a report.
 
-If a reward scores whole groups, an order is a whole group, and its samples succeed or are run again together.
+A sample is known by the number of its request. If a reward scores whole groups, a `Generate` is for a whole group,
+and its samples succeed or are run again together.
 """
 
 import asyncio
@@ -8,9 +9,6 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-
-import numpy as np
-from msgspec import Raw
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
@@ -25,61 +23,57 @@ from rollout_service.core.messages import (
     Recalled,
     Resumed,
     RowFailed,
-    SampleEvent,
-    Scored,
 )
 from rollout_service.core.scheduler import Due
-from rollout_service.engines.api import EngineFault, Refusal
 from rollout_service.engines.engine import Engine
-from rollout_service.engines.responses import Interrupted, Request, Response, Sampler
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.environments.pool import EnvironmentFailed
-from rollout_service.records import Sample
 from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.episodes import Episode, Episodes, GenerateRequest, Prompt
+from rollout_service.worker.episodes import Episode, Episodes
 from rollout_service.worker.gate import Gate
-from rollout_service.worker.outbox import Outbox, Payload
+from rollout_service.worker.messages import GenerateRequest, Prompt, WorkerMessage
+from rollout_service.worker.outbox import Bundle, Outbox
+from rollout_service.worker.results import report_of
 from rollout_service.worker.turns import Host, Turns
 
 FAULTY_GROUPS_IN_A_ROW = 4  # one may be a bad row; this many is a bad engine
-EXCERPT_CHARACTERS = 200  # from each end of a sample's text
 GAUGE_SECONDS = 2  # the longest that an engine with long samples goes without a report
-_THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is stored once for its group
-
-# An order is for the prompt that came last before it, so that a group that is sent in parts has its row sent once.
-Mail = list[Prompt | Generate | Abort | Recall]
+SCORING_SHARE = 0.2  # of the time between two reports, for which a sample may wait for others to be scored with
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkerParts:
     """What outlives a worker's sessions."""
 
     config: Config
     engine: Engine
-    sampler: Sampler
     episodes: Episodes
     scorer: Scorer
     whole_groups: bool
 
 
 class Runner:
+    """It lasts for one session. `on_fault` is called with an error that must end that."""
+
     def __init__(self, parts: WorkerParts, info: EngineInfo, on_fault: Callable[[Exception], None]) -> None:
         self._parts = parts
         self._on_fault = on_fault
         self._gate = Gate(parts.engine, info.capacity, info.memory)
-        self._turns = Turns(self._gate, parts.sampler)
+        self._turns = Turns(self._gate, parts.engine)
         self._prompt: Prompt | None = None
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._playing: dict[int, Due] = {}
-        self._guests: set[asyncio.Task[Response]] = set()
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its report
+        self._playing: dict[int, Due] = {}  # by request, until its last turn has ended
+        self._guests: set[asyncio.Task[Response]] = set()  # turns of other workers' samples
         self._out_of_slot: set[int] = set()  # as far as the assembler has been told
         self._faulty_rows: set[int] = set()
         self._outbox = Outbox()
-        parts.engine.monitor.on_reading = self._read
+        parts.engine.on_reading = self._read
 
-    def handle(self, mail: Mail) -> None:
-        for message in mail:
+    def handle(self, messages: list[WorkerMessage]) -> None:
+        for message in messages:
             match message:
                 case Prompt():
                     self._prompt = message
@@ -98,7 +92,8 @@ class Runner:
 
     async def host(self, group_id: int, request: Request) -> Response:
         """Makes one turn of another worker's sample."""
-        self._guests.add(turn := asyncio.create_task(self._turns.take_for_another(group_id, request)))
+        turn = asyncio.create_task(self._turns.take_for_another(group_id, request))
+        self._guests.add(turn)
         try:
             await asyncio.wait([turn])
         finally:
@@ -108,32 +103,37 @@ class Runner:
             raise EngineFault("its engine went down")
         return turn.result()
 
-    async def news(self, seconds: float, gather_seconds: float) -> tuple[list[SampleEvent], list[Payload]]:
-        self._parts.scorer.gather_for(gather_seconds / 5)
-        events, payloads = await self._outbox.take(seconds, gather_seconds)
-        return [*events, self._gate.gauges()], payloads
+    async def take_bundle(self, seconds: float, gather_seconds: float) -> Bundle:
+        """As `Outbox.take`. Its last event is the engine's gauges."""
+        self._parts.scorer.gather_for(gather_seconds * SCORING_SHARE)
+        bundle = await self._outbox.take(seconds, gather_seconds)
+        bundle.events.append(self._gate.gauges())
+        return bundle
 
     def stop(self) -> None:
+        """Aborts every sample, and ends a wait in `take_bundle`."""
         self.handle([Abort(request) for request in self._tasks])
         for turn in self._guests:
             turn.cancel()
         self._outbox.hurry()
 
-    def _begin(self, order: GenerateRequest) -> None:
-        requests = list(order.generate.seeds)
-        for together in [requests] if self._parts.whole_groups else ([each] for each in requests):
-            self._tasks.update(dict.fromkeys(together, asyncio.create_task(self._run(order, together))))
+    def _begin(self, wanted: GenerateRequest) -> None:
+        requests = list(wanted.generate.seeds)
+        scored_together = [requests] if self._parts.whole_groups else [[each] for each in requests]
+        for together in scored_together:
+            task = asyncio.create_task(self._run(wanted, together))
+            self._tasks.update(dict.fromkeys(together, task))
 
     def _read(self, reading: Reading) -> float:
         seconds = self._gate.read(reading)
-        if self._gate.has_news(min(GAUGE_SECONDS, self._parts.engine.patience)):
+        if self._gate.gauges_are_due(min(GAUGE_SECONDS, self._parts.engine.timeout)):
             self._outbox.wake()
         return seconds
 
-    async def _run(self, order: GenerateRequest, requests: list[int]) -> None:
+    async def _run(self, wanted: GenerateRequest, requests: list[int]) -> None:
         try:
-            if episodes := await self._play(order, requests):
-                await self._score(order, requests, episodes)
+            if episodes := await self._play(wanted, requests):
+                await self._score(wanted, requests, episodes)
         except Interrupted:
             pass  # its tokens have been handed back
         except Refusal as refusal:
@@ -151,13 +151,17 @@ class Runner:
             if not self._tasks:  # there is nothing to wait for
                 self._outbox.hurry()
 
-    async def _play(self, order: GenerateRequest, requests: list[int]) -> list[Episode]:
-        plays = [self._play_one(order, request) for request in requests]
-        tasks = [asyncio.create_task(each) for each in plays] if len(plays) > 1 else []
+    async def _play(self, wanted: GenerateRequest, requests: list[int]) -> list[Episode]:
+        """Gives no episodes if the engine failed them, and raises if it seems to fail all."""
+        tasks = []
         try:
-            episodes = await asyncio.gather(*tasks) if tasks else [await plays[0]]
+            if len(requests) == 1:  # the usual case, which needs no task
+                episodes = [await self._play_one(wanted, requests[0])]
+            else:
+                tasks = [asyncio.create_task(self._play_one(wanted, request)) for request in requests]
+                episodes = await asyncio.gather(*tasks)
         except EngineFault as fault:
-            self._faulty_rows.add(order.generate.row)
+            self._faulty_rows.add(wanted.generate.row)
             if len(self._faulty_rows) >= FAULTY_GROUPS_IN_A_ROW:
                 raise
             await self._parts.engine.probe()
@@ -170,70 +174,48 @@ class Runner:
         self._faulty_rows.clear()
         return episodes
 
-    async def _play_one(self, order: GenerateRequest, request: int) -> Episode:
-        self._playing[request] = due = order.generate.group_id, request
+    async def _play_one(self, wanted: GenerateRequest, request: int) -> Episode:
+        self._playing[request] = due = wanted.generate.group_id, request
         episode = None
-        turn = functools.partial(self._turn, order, request)
+        turn = functools.partial(self._turn, wanted, request)
         try:
-            episode = await self._parts.episodes.play(order, order.generate.seeds[request], turn)
+            episode = await self._parts.episodes.play(wanted, wanted.generate.seeds[request], turn)
             return episode
         finally:
             del self._playing[request]
             self._turns.leave(due, finished=episode is not None)
 
-    async def _turn(self, order: GenerateRequest, request: int, wanted: Request) -> Response:
+    async def _turn(self, wanted: GenerateRequest, request: int, turn_request: Request) -> Response:
         if request in self._out_of_slot:
             self._outbox.add(Resumed(request))
-        if begun := order.generate.begun.pop(request, None):
-            wanted.begun = wire.decode(begun, Response)
+        if begun := wanted.generate.begun.pop(request, None):
+            turn_request.begun = wire.decode(begun, Response)
         try:
-            response = await self._turns.take(self._playing[request], wanted)
+            response = await self._turns.take(self._playing[request], turn_request)
         except Interrupted:
-            self._outbox.add(Recalled(request, wire.encode(wanted.begun) if wanted.begun else b""))
+            self._outbox.add(Recalled(request, wire.encode(turn_request.begun) if turn_request.begun else b""))
             raise
         self._out_of_slot.add(request)
         self._outbox.add(Generated(request))
         return response
 
-    async def _score(self, order: GenerateRequest, requests: list[int], episodes: list[Episode]) -> None:
-        attempts = [
-            RewardSample(e.completion, (r := e.response).finish_reason, r.oldest, e.prompt_ids, r.ids, r.tensors)
-            for e in episodes
+    async def _score(self, wanted: GenerateRequest, requests: list[int], episodes: list[Episode]) -> None:
+        samples = [
+            RewardSample(
+                completion=episode.completion,
+                finish_reason=episode.response.finish_reason,
+                version=episode.response.oldest_version,
+                prompt_ids=episode.prompt_ids,
+                response_ids=episode.response.ids,
+                tensors=episode.response.tensors,
+            )
+            for episode in episodes
         ]
         began = time.monotonic()
-        call = RewardCall(order.prompt.row, order.prompt.source, attempts)
+        call = RewardCall(wanted.prompt.row, wanted.prompt.source, samples)
         await self._parts.scorer.score(call, [episode.reward_sum for episode in episodes])
+        seconds = time.monotonic() - began
+        mask_truncated = self._parts.config.mask_truncated
         for request, episode in zip(requests, episodes, strict=True):
-            self._report(order, request, episode, time.monotonic() - began)
-
-    def _report(self, order: GenerateRequest, request: int, episode: Episode, reward_seconds: float) -> None:
-        work = order.generate
-        response = episode.response
-        reward_sum = episode.reward_sum
-        config = self._parts.config
-        masked = config.mask_truncated and response.finish_reason == "length"
-        loss_mask = response.versions >= (2**31 - 1 if masked else 0)
-        sample = Sample(
-            group_id=work.group_id,
-            prompt_ids=_THE_GROUPS if episode.prompt_ids is order.prompt.ids else episode.prompt_ids,
-            response_ids=response.ids,
-            logprobs=response.logprobs,
-            renormalized_logprobs=response.renormalized,
-            versions=response.versions,
-            loss_mask=loss_mask,
-            tensors=response.tensors,
-            text=response.text,
-            finish_reason=response.finish_reason,
-            seed=work.seeds[request],
-            reward=reward_sum.reward,
-            scores=reward_sum.scores,
-        )
-        encoded = b"" if work.evaluation else wire.encode(sample)
-        if encoded:
-            self._outbox.payloads.append(Payload(work.group_id, request, Raw(encoded)))
-        text = response.text
-        ends = EXCERPT_CHARACTERS
-        excerpt = text if len(text) <= 2 * ends else f"{text[:ends]} [...] {text[-ends:]}"
-        lengths = len(loss_mask), loss_mask.tobytes().count(1)
-        figures = *lengths, response.oldest, excerpt, len(encoded), reward_seconds
-        self._outbox.add(Scored(request, reward_sum.reward, reward_sum.scores, response.finish_reason, *figures))
+            scored, payload = report_of(episode, wanted, request, mask_truncated=mask_truncated, reward_seconds=seconds)
+            self._outbox.add(scored, payload)

@@ -4,29 +4,30 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Coroutine
-from typing import Any, Protocol
+from typing import Protocol
 
 from rollout_service.core.scheduler import Due
-from rollout_service.engines.api import EngineFault
-from rollout_service.engines.responses import Interrupted, Request, Response, Sampler
+from rollout_service.engines.engine import Engine
+from rollout_service.engines.errors import EngineFault
+from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.worker.gate import Gate
 
 
 class Host(Protocol):
     """Another worker."""
 
-    def take_turn(self, group_id: int, request: Request) -> Coroutine[Any, Any, Response]:
+    def take_turn(self, group_id: int, request: Request) -> Coroutine[None, None, Response]:
         """Raises `EngineFault` if it cannot."""
 
 
 class Turns:
-    def __init__(self, gate: Gate, sampler: Sampler) -> None:
+    def __init__(self, gate: Gate, engine: Engine) -> None:
         self._gate = gate
-        self._sampler = sampler
+        self._engine = engine
         self._open: dict[Due, Request] = {}
         self._hosts: dict[Due, Host | None] = {}  # only for samples that are relayed, or were
         self._relayed: dict[Due, asyncio.Task[Response]] = {}
-        self._guests = itertools.count(-1, -1)
+        self._guests = itertools.count(-1, -1)  # in place of requests: they come before the same group's own
 
     async def take(self, due: Due, request: Request) -> Response:
         """Raises `Interrupted` if the sample is recalled. `request.begun` then has its tokens."""
@@ -34,16 +35,19 @@ class Turns:
         try:
             while True:
                 try:
-                    return await (self._there(due, request) if self._hosts.get(due) else self._here(due, request))
+                    if self._hosts.get(due):
+                        return await self._there(due, request)
+                    return await self._here(due, request)
                 except Interrupted:
                     if due not in self._hosts:
                         raise
-                    request.interrupted = False
+                    request.interrupted = False  # it was stopped to go on with another engine
                     self._gate.leave(due)
         finally:
             del self._open[due]
 
     async def take_for_another(self, group_id: int, request: Request) -> Response:
+        """One turn of a sample that another worker relays here."""
         due = group_id, next(self._guests)
         try:
             return await self._here(due, request)
@@ -51,18 +55,21 @@ class Turns:
             self._gate.leave(due)
 
     def leave(self, due: Due, finished: bool) -> None:
+        """The sample wants no more turns."""
         self._hosts.pop(due, None)
         self._gate.leave(due, finished)
 
     def interrupt(self, due: Due) -> None:
+        """Has the sample's present turn, wherever it is, raise `Interrupted` soon."""
         if due in self._relayed:
             self._relayed[due].cancel()
         elif self._gate.is_waiting(due):
             self._gate.leave(due)
         elif request := self._open.get(due):
-            self._sampler.interrupt(request)
+            self._engine.interrupt(request)
 
     def relay(self, due: Due, host: Host | None) -> None:
+        """Has `host` make the rest of the present turn, and all later ones. None is this worker."""
         if host != self._hosts.get(due) or (host and due not in self._relayed):
             self._hosts[due] = host
             self.interrupt(due)
@@ -70,7 +77,7 @@ class Turns:
     async def _here(self, due: Due, request: Request) -> Response:
         before = request.made
         await self._gate.enter(due, len(request.prompt_ids) + before)
-        response = await self._sampler.sample(request)
+        response = await self._engine.sample(request)
         self._gate.turn_ended(due, len(response.ids) - before)
         return response
 

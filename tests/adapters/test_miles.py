@@ -96,7 +96,7 @@ def test_its_loader_takes_our_function_through_pushes_an_evaluation_and_a_resume
             push(step + 2, step + 1, pause_seconds=6 * (step == 2))  # beyond a request's usual deadline
         assert len(call(RolloutFnEvalInput(3)).data["test"]["rewards"]) == 3
         assert (client().status().version, client().status().groups["failed"]) == (4, 0)
-    eventually(lambda: not fake.sequences)
+    eventually(lambda: not fake.generations)
     with trainer_of(start=2) as (call, push, client):
         assert check(call(RolloutFnTrainInput(2)), 2, client()) == {2}
         push(2, 3)

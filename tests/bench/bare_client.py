@@ -10,9 +10,8 @@ from pathlib import Path
 
 import aiohttp
 
-from rollout_service.config.schema import EngineConfig
-from rollout_service.engines.server_process import ServerProcess
 from rollout_service.model.files import folder_of
+from tests.support.contract import start_server
 from tests.support.services import Service
 
 MODEL, SLOTS, TOKENS, GROUP_SIZE, WAVES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32, 8, 10, 2
@@ -74,9 +73,9 @@ async def flush(url, key):
 
 
 if __name__ == "__main__":
-    config = EngineConfig(kind="sglang", dtype="float32", args={"max_running_requests": SLOTS})
+    settings = {"kind": "sglang", "dtype": "float32", "args": {"max_running_requests": SLOTS}}
     with tempfile.TemporaryDirectory() as scratch:
-        server = ServerProcess(config, str(folder_of(MODEL, with_weights=True)), 0, Path(scratch, "engine.log"))
+        server = start_server(folder_of(MODEL, with_weights=True), settings, Path(scratch, "engine.log"))
         try:
             for round_ in range(ROUNDS):
                 asyncio.run(flush(server.url, server.keys.admin))

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import aiohttp
 
-from rollout_service.config.schema import EngineConfig, PromptsConfig
-from rollout_service.engines.server_process import ServerProcess
+from rollout_service.config.schema import PromptsConfig
 from rollout_service.model.files import folder_of
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.prompts.table import load_table
 from rollout_service.wire import decode_row
 from tests.bench.bare_client import MODEL, flush
+from tests.support.contract import start_server
 from tests.support.services import Service
 
 MEMORY, TOKENS, GROUPS, GROUP_SIZE, STALL_SECONDS = 1536, 192, 4, 4, 32
@@ -121,10 +121,10 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=180, help="of each measurement")
     flags = parser.parse_args()
     gsm8k = flags.gsm8k and {"path": str(flags.gsm8k.absolute()), "prompt_field": "question"}
-    config = EngineConfig(kind="sglang", dtype="float32", args={"max_total_tokens": MEMORY, "log_level_http": "info"})
+    settings = {"kind": "sglang", "dtype": "float32", "args": {"max_total_tokens": MEMORY, "log_level_http": "info"}}
     with tempfile.TemporaryDirectory() as folder:
         engine_log = Path(folder, "engine.log")
-        process = ServerProcess(config, str(folder_of(MODEL, with_weights=True)), 0, engine_log)
+        process = start_server(folder_of(MODEL, with_weights=True), settings, engine_log)
         try:
             compare(process, engine_log, gsm8k or {"task": "arithmetic"}, flags.seconds, Path(folder))
         finally:

@@ -41,7 +41,7 @@ def test_the_engine_sees_the_configured_concurrency_and_control_calls_get_throug
     settings = {"engine": attached(fake) | {"concurrency": 1100}, "batch": {"groups": 300}, "rows": 2000}
     with service_of(sampling={"max_new_tokens": 500}, **settings) as service, service.connect() as client:
         fake.model.stops = False
-        eventually(lambda: len(fake.sequences) >= 1100)
+        eventually(lambda: len(fake.generations) >= 1100)
         with ThreadPoolExecutor(1100) as pool:
             waiting = [pool.submit(service.request, "/v1/batch?step=0&wait=5") for _ in range(1100)]
             client.pause()

@@ -57,7 +57,7 @@ def test_a_slow_engine_is_named_and_its_samples_go_on_elsewhere(service_of, sett
 
 def test_a_drain_does_not_wait_for_long_samples(service_of, settings, fake, slow):
     with service_of(**settings | {"engine": attached(slow)}) as service, service.connect() as client:
-        eventually(lambda: slow.sequences and all(sequence.tokens for sequence in list(slow.sequences.values())))
+        eventually(lambda: slow.generations and all(sequence.tokens for sequence in list(slow.generations.values())))
         assert service.command("add-engine", fake.url)[0] == 0
         assert "Engine 0 is drained" in service.command("drain-engine", 0)[1]
         samples = client.batch(0).samples

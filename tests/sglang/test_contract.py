@@ -29,4 +29,4 @@ class TestSglang(EngineContract):
         response = await rig.sample(top_k=5)
         assert rig.engine.renormalizes or sglang_version.startswith("0.")
         if rig.engine.renormalizes:
-            assert (response.renormalized > response.logprobs).all()
+            assert (response.per_token["renormalized_logprobs"] > response.logprobs).all()

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import rollout_service
-from rollout_service.config.schema import EngineConfig
-from rollout_service.engines.server_process import ServerProcess
+from tests.support.contract import start_server
 from tests.support.services import settings_in
 
 STEPS, NOISE = 4, 0.7
@@ -50,8 +49,8 @@ def launch(folder, model, group_size, **engine):
 
 
 def test_groups_of_one_are_delivered_from_an_attached_server(pipelines, tmp_path, monkeypatch):
-    config = EngineConfig(kind="sglang_diffusion", args=ENGINE_ARGS)
-    server = ServerProcess(config, str(pipelines[0]), 0, tmp_path / "server.log")
+    settings = {"kind": "sglang_diffusion", "args": ENGINE_ARGS}
+    server = start_server(pipelines[0], settings, tmp_path / "server.log")
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", server.keys.admin)
     try:
         with launch(tmp_path, pipelines[0], group_size=1, urls=[server.url]) as client:

@@ -6,6 +6,7 @@ import sysconfig
 
 import pytest
 
+from tests.support.docs import code_in
 from tests.support.services import ROOT
 
 
@@ -37,6 +38,24 @@ def test_an_installed_copy_runs_the_demo(venv, tmp_path, origin):
     )
     output = run(bin_folder / "rollout-service", "run", "demo", "--batches", 1, "http.port=0", cwd=tmp_path)
     assert "Batch 0: 8 groups accepted" in output
+
+
+CLIENT = """
+import importlib.util, sys, rollout_service
+with rollout_service.connect(sys.argv[1]) as rollouts:
+    batch = rollouts.batch(0)
+    rollouts.update_weights(sys.argv[2], version=1)
+    print(len(batch.samples), rollouts.status().version)
+print([name for name in ("ray", "transformers", "torch", "pydantic") if importlib.util.find_spec(name)])
+"""
+
+
+def test_a_trainer_needs_only_the_client(venv, tmp_path, service_of, tiny_model):
+    bin_folder, _ = venv
+    [commands] = code_in("trainers.md", "Installing only the client", "sh")
+    run("sh", "-ec", f'. "{bin_folder}/activate"\n{commands}', cwd=ROOT)
+    with service_of() as service:
+        assert run(bin_folder / "python", "-c", CLIENT, service.url, tiny_model, cwd=tmp_path) == "16 1\n[]\n"
 
 
 def test_the_reference_trainer_takes_steps_and_plots(tmp_path, tiny_model):

@@ -8,10 +8,12 @@ import pytest
 
 from rollout_service.config.schema import SamplingConfig
 from rollout_service.core.messages import Weights
-from rollout_service.engines.api import Api, Keys, Refusal
+from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.engine import EngineSpec
-from rollout_service.engines.kinds import parts_of
+from rollout_service.engines.errors import Refusal
+from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.responses import Request
+from rollout_service.engines.server_process import ServerProcess
 from rollout_service.weights import checkpoints as checks
 from tests.support import tiny
 from tests.support.words import CONTEXT, EOS, WORDS
@@ -20,23 +22,43 @@ from tests.support.world import config_of
 PROMPT = np.array([1, 4, 20, 30, 5], np.int32)
 
 
+def engine_of(model, settings, logs, **others):
+    config = config_of(model=str(model), engine=settings, **others)
+    spec = EngineSpec(
+        config=config,
+        index=0,
+        url=next(iter(config.engine.urls), None),
+        gpus=0,
+        keys=Keys(),
+        run_id="test",
+        logs=logs,
+        vocabulary=len(WORDS),
+        decode=lambda ids: " ".join(WORDS[i] for i in ids if i > EOS),
+    )
+    return engine_class(config.engine)(spec)
+
+
+def start_server(model, settings, log):
+    """A server as a worker starts it, to attach to."""
+    engine = engine_of(model, settings, log.parent)
+    return ServerProcess(engine.command(str(model)), engine.spec, log)
+
+
 class Rig:
     """One engine, driven as a worker drives it."""
 
     def __init__(self, model, settings, logs, **others):
-        config, self.version = config_of(model=str(model), engine=settings, **others), 0
-        site = EngineSpec(0, next(iter(config.engine.urls), None), 0, Keys(), "test", logs)
-        self.engine, self.sampler, self.updates = parts_of(
-            config, site, len(WORDS), lambda ids: " ".join(WORDS[i] for i in ids if i > EOS)
-        )
+        self.engine, self.version = engine_of(model, settings, logs, **others), 0
 
     async def sample(self, seed=1, prompt=PROMPT, **sampling):
-        request = Request(prompt, SamplingConfig(**{"max_new_tokens": 12} | sampling), seed, 0, self.version)
-        return await self.sampler.sample(request)
+        sampling = SamplingConfig(**{"max_new_tokens": 12} | sampling)
+        return await self.engine.sample(
+            Request(prompt_ids=prompt, sampling=sampling, seed=seed, lineage=0, least_version=self.version)
+        )
 
     async def load(self, folder):
         self.version += 1
-        await self.updates.load(Weights(self.version, 0, "folder", str(folder), checks.fingerprint(str(folder))))
+        await self.engine.load(Weights(self.version, 0, "folder", str(folder), checks.fingerprint(str(folder))))
 
     async def interrupted(self, interruption, **sampling):
         """Long samples with `interruption` in their midst. Engines differ in speed, so it tries several delays."""
@@ -105,8 +127,8 @@ class EngineContract:
         monkeypatch.setattr(rig.engine.api, "generate", lambda body: asked.append(body) or generate(body))
 
         async def pause_and_resume():
-            await rig.updates.set_pause("release")
-            await rig.updates.set_pause(None)
+            await rig.engine.set_pause("release")
+            await rig.engine.set_pause(None)
 
         async for responses in rig.interrupted(pause_and_resume):
             for response in responses:
@@ -132,7 +154,7 @@ class EngineContract:
 
     async def test_a_kept_cache_spans_an_update_too(self, rig, folders, monkeypatch):
         await rig.load(folders[rig.version % 2 ^ 1])
-        monkeypatch.setattr(rig.updates, "_recompute", False)
+        monkeypatch.setattr(rig.engine._updates, "_recompute", False)
         async for responses in rig.interrupted(lambda: rig.load(folders[rig.version % 2 ^ 1])):
             if spanning := [response for response in responses if len(set(response.versions)) == 2]:
                 break

@@ -71,7 +71,7 @@ class FakeEngine(Server):
         body = await request.json()
         real = body["sampling_params"]["max_new_tokens"] > 1
         self.requests += [body] * real
-        self.most_at_once = max(self.most_at_once, len(self.sequences) + 1)
+        self.most_at_once = max(self.most_at_once, len(self.generations) + 1)
         if real and self.fault == "swallow":
             self.fault = None
             await asyncio.Event().wait()

@@ -17,14 +17,17 @@ import msgspec
 from aiohttp import web
 
 from rollout_service import wire
+from rollout_service.engines.custom.engine import ARGS_VARIABLE
 from rollout_service.engines.custom.user_engine import UserEngine
+from rollout_service.engines.server_process import KEY_VARIABLE
 from rollout_service.errors import ConfigError, describe
 from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
 
-_Work = tuple[Callable[[], bytes], Future[bytes]]
+MAX_REQUEST_BYTES = 2**25  # twice the largest row
+_Call = tuple[Callable[[], bytes], Future[bytes]]
 
 
-def _application(engine: UserEngine, key: str, work: queue.SimpleQueue[_Work]) -> web.Application:
+def _application(engine: UserEngine, key: str, calls: queue.SimpleQueue[_Call]) -> web.Application:
     def generate(body: dict[str, Any]) -> bytes:
         return wire.encode(engine.generate(msgspec.convert(body["row"], wire.Row), body["seed"], body["args"]))
 
@@ -33,18 +36,19 @@ def _application(engine: UserEngine, key: str, work: queue.SimpleQueue[_Work]) -
         return b"{}"
 
     def release_memory(body: dict[str, Any]) -> bytes:
-        getattr(engine.instance, "release_memory", bool)(body["released"])
+        if hasattr(engine.instance, "release_memory"):
+            engine.instance.release_memory(body["released"])
         return b"{}"
 
     async def answer(request: web.Request) -> web.Response:
         if not hmac.compare_digest(request.headers.get("Authorization", "").encode(errors="replace"), key.encode()):
             raise web.HTTPUnauthorized
-        if request.method == "GET":
+        if request.method == "GET":  # /health and /server_info
             return web.json_response({})
         body = await request.json()
         action = actions[request.match_info["route"]]
         done = Future[bytes]()
-        work.put((lambda: action(body), done))
+        calls.put((lambda: action(body), done))
         try:
             return web.Response(body=await asyncio.wrap_future(done))
         except Exception as error:
@@ -52,7 +56,7 @@ def _application(engine: UserEngine, key: str, work: queue.SimpleQueue[_Work]) -
             return web.Response(status=400, text=describe(error))
 
     actions = {"generate": generate, "update_weights_from_disk": load, "release_memory": release_memory}
-    app = web.Application(client_max_size=2**25)
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.add_routes([web.route("*", "/{route}", answer)])
     return app
 
@@ -64,17 +68,18 @@ def main() -> None:
     flags = parser.parse_args()
     sys.path += [os.getcwd(), *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
     try:
-        engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ["_ROLLOUT_ENGINE_ARGS"]))
+        engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ[ARGS_VARIABLE]))
     except ConfigError as error:
         sys.exit(f"engine.kind: {error}")
-    work = queue.SimpleQueue[_Work]()
+    calls = queue.SimpleQueue[_Call]()
     loop = asyncio.new_event_loop()
-    app = _application(engine, f"Bearer {os.environ['SGLANG_ADMIN_API_KEY']}", work)
-    loop.run_until_complete((runner := web.AppRunner(app, access_log=None, handler_cancellation=True)).setup())
+    app = _application(engine, f"Bearer {os.environ[KEY_VARIABLE]}", calls)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", int(flags.port)).start())
     threading.Thread(target=loop.run_forever, daemon=True).start()
     while True:
-        call, done = work.get()
+        call, done = calls.get()
         if done.set_running_or_notify_cancel():
             try:
                 done.set_result(call())

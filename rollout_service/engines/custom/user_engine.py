@@ -5,42 +5,37 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
-from numpy.typing import NDArray
 
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
+from rollout_service.engines.responses import Output as Output
 from rollout_service.errors import ConfigError, shorten
-from rollout_service.records import RESERVED_NAMES, FinishReason, Floats
+from rollout_service.records import RESERVED_NAMES, Array
 from rollout_service.usercode.loading import check_call, resolve, wanted_of
 
 OFFERED = ("prompt", "answer", "metadata", "seed")
 
 
-class Output(Struct):
-    logprobs: Floats
-    tensors: dict[str, NDArray[Any]]
-    text: str = ""
-    finish_reason: FinishReason = "stop"
-
-
 class UserEngine:
+    """`kind` is the class's import path, and `args` are its keywords. Raises `ConfigError`."""
+
     def __init__(self, kind: str, model: str, args: dict[str, Any]) -> None:
         entry = FunctionConfig(function=kind, args=args)
         engine_class = resolve(entry, {})
         check_call(engine_class, entry, model)
         for name in ("generate", "load"):
-            if not callable(method := getattr(engine_class, name, None)) or inspect.iscoroutinefunction(method):
+            method = getattr(engine_class, name, None)
+            if not callable(method) or inspect.iscoroutinefunction(method):
                 raise ConfigError(f"{entry.label} needs a method {name}, which is not async.")
         self.instance = engine_class(model, **args)
         self._wanted = wanted_of(self.instance.generate, OFFERED)
 
     def generate(self, row: wire.Row, seed: int, args: dict[str, Any]) -> Output:
         values = {"prompt": row.prompt, "answer": row.answer, "metadata": row.metadata, "seed": seed}
-        return output_of(self.instance.generate(**{name: values[name] for name in self._wanted}, **args))
+        return _output_of(self.instance.generate(**{name: values[name] for name in self._wanted}, **args))
 
 
-def output_of(result: Any) -> Output:
+def _output_of(result: object) -> Output:
     if not isinstance(result, Mapping) or "logprobs" not in result:
         raise TypeError(f"generate returned {shorten(repr(result), 80)}, where a dict with logprobs is expected")
     values = dict(result)
@@ -54,10 +49,10 @@ def output_of(result: Any) -> Output:
         raise TypeError(f"logprobs must be float32, one for each step, but are {logprobs.dtype} {list(logprobs.shape)}")
     if taken := sorted(tensors.keys() & RESERVED_NAMES):
         raise TypeError(f"a tensor may not be called {taken[0]!r}, since a batch has its own")
-    return Output(logprobs, tensors, text, finish_reason)
+    return Output(logprobs=logprobs, tensors=tensors, text=text, finish_reason=finish_reason)
 
 
-def _as_array(name: str, value: Any) -> NDArray[Any]:
+def _as_array(name: str, value: Any) -> Array:
     """Lists and plain numbers are refused, since giving them a dtype would be a silent cast."""
     if type(value).__module__.startswith("torch"):
         import torch
@@ -67,5 +62,5 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
         return np.ndarray(tuple(value.shape), wire.dtype_of_torch(str(value.dtype).removeprefix("torch.")), data)
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{name} is a {type(value).__name__}, where a NumPy array or a torch tensor is expected")
-    wire.dtype_name(value.dtype)
+    wire.dtype_name(value.dtype)  # which refuses an array that is not of numbers
     return np.array(value)

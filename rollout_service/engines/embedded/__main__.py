@@ -6,6 +6,7 @@ import os
 
 from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Server, serve
+from rollout_service.engines.server_process import KEY_VARIABLE
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model-path", required=True)
@@ -14,6 +15,8 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--dtype", default="auto")
 parser.add_argument("--max-running-requests", type=int, default=64)
 flags = parser.parse_args()
-model = TransformersModel(flags.model_path, flags.device, flags.dtype, flags.max_running_requests)
-server = Server(model, os.environ.get("SGLANG_ADMIN_API_KEY"))
+model = TransformersModel(
+    path=flags.model_path, device=flags.device, dtype=flags.dtype, slots=flags.max_running_requests
+)
+server = Server(model, os.environ.get(KEY_VARIABLE))
 asyncio.run(serve(server, server.application(), flags.port))

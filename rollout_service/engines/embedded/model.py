@@ -14,7 +14,9 @@ from rollout_service.weights.process_group import ProcessGroup
 
 
 class TransformersModel:
-    def __init__(self, path: str, device: str, dtype: str, slots: int) -> None:
+    """The server's `Model`. Its one KV cache has a row for each running request, padded on the left."""
+
+    def __init__(self, *, path: str, device: str, dtype: str, slots: int) -> None:
         self._device = device
         self._dtype = "float32" if dtype == "auto" and device == "cpu" else dtype
         self._model = self._read(path).to(device).eval()
@@ -39,18 +41,21 @@ class TransformersModel:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     @torch.no_grad()
-    def step(self, sequences: list[Generation]) -> list[Token]:
-        cached = all(generation in self._rows for generation in sequences)
-        logits = self._decode_step(sequences) if cached else self._prefill(sequences)
-        self._rows = {generation: row for row, generation in enumerate(sequences)}
-        return [_sample(row, generation) for row, generation in zip(logits.float(), sequences, strict=True)]
+    def step(self, generations: list[Generation]) -> list[Token]:
+        cached = all(generation in self._rows for generation in generations)
+        logits = self._decode_step(generations) if cached else self._prefill(generations)
+        self._rows = {generation: row for row, generation in enumerate(generations)}
+        return [_sample(row, generation) for row, generation in zip(logits.float(), generations, strict=True)]
 
     def load(self, path: str) -> None:
         self._model.load_state_dict(self._read(path).state_dict())
 
     def join(self, request: Json) -> None:
         rendezvous = Rendezvous(
-            request["group_name"], request["master_address"], request["master_port"], request["backend"]
+            name=request["group_name"],
+            address=request["master_address"],
+            port=request["master_port"],
+            backend=request["backend"],
         )
         self._group = ProcessGroup.join(rendezvous, request["rank_offset"], request["world_size"])
 
@@ -72,10 +77,10 @@ class TransformersModel:
     def _read(self, path: str) -> Any:
         return AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype)
 
-    def _prefill(self, sequences: list[Generation]) -> torch.Tensor:
+    def _prefill(self, generations: list[Generation]) -> torch.Tensor:
         """Siblings that have not begun share one pass over their prompt."""
         self.forget_cache()
-        contexts = [(*generation.prompt, *generation.output) for generation in sequences]
+        contexts = [(*generation.prompt, *generation.output) for generation in generations]
         distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
         width = max(map(len, distinct))
         ids = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=self._device)
@@ -84,12 +89,12 @@ class TransformersModel:
         logits = self._forward(ids, (self._mask.cumsum(1) - 1).clamp(min=0))
         return logits[self._select([distinct[context] for context in contexts])]
 
-    def _decode_step(self, sequences: list[Generation]) -> torch.Tensor:
-        if len(sequences) < len(self._rows):
-            self._select([self._rows[generation] for generation in sequences])
+    def _decode_step(self, generations: list[Generation]) -> torch.Tensor:
+        if len(generations) < len(self._rows):
+            self._select([self._rows[generation] for generation in generations])
         positions = self._mask.sum(1, keepdim=True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        ids = torch.tensor([[generation.tokens[-1].id] for generation in sequences], device=self._device)
+        ids = torch.tensor([[generation.tokens[-1].id] for generation in generations], device=self._device)
         return self._forward(ids, positions)
 
     def _select(self, rows: list[int]) -> torch.Tensor:
@@ -112,7 +117,7 @@ def _sample(logits: torch.Tensor, generation: Generation) -> Token:
         return Token(int(logprobs.argmax()), float(logprobs.max()), 0.0)
     kept = truncated(logprobs, generation.top_p, generation.top_k)
     # The draw depends on seed and position alone, so batching and interruptions do not change it.
-    draw = random.Random(generation.sampling_seed << 32 | len(generation.prompt) + len(generation.tokens)).random()
+    draw = random.Random(generation.sampling_seed << 32 | generation.length).random()
     cumulative = kept.exp().double().cumsum(0)
     token = min(int(torch.searchsorted(cumulative, draw * cumulative[-1], right=True)), len(logits) - 1)
     return Token(token, float(logprobs[token]), float(kept[token]))

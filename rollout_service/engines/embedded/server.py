@@ -10,17 +10,22 @@ from typing import Any, NamedTuple, Protocol
 from aiohttp import web
 
 Json = dict[str, Any]
+MAX_REQUEST_BYTES = 2**26
+PREFILLED_FOR_ONE_DECODED = 4  # tokens that are taken to cost the same
+MAX_TOKENS_IN_A_CHARACTER = 4  # one for each byte of UTF-8
 GATHER_SECONDS = 0.02  # for the rest of a burst, when the model is idle
 
 
 class Token(NamedTuple):
     id: int
     logprob: float
-    renormalized: float
+    renormalized: float  # the log-prob after top-p and top-k
 
 
 @dataclass(eq=False)
 class Generation:
+    """One request. The fields that can be given are `input_ids`, and then SGLang's `sampling_params`."""
+
     prompt: list[int]
     max_new_tokens: int = 128
     temperature: float = 1.0
@@ -34,6 +39,10 @@ class Generation:
     finish: asyncio.Future[str] = field(default_factory=asyncio.Future, init=False)
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
     def output(self) -> list[int]:
         return [token.id for token in self.tokens]
 
@@ -45,7 +54,7 @@ class Model(Protocol):
     vocabulary: int
     end_ids: set[int]
 
-    def step(self, sequences: list[Generation]) -> list[Token]: ...
+    def step(self, generations: list[Generation]) -> list[Token]: ...
     def decode(self, ids: list[int]) -> str: ...
     def forget_cache(self) -> None: ...
     def load(self, path: str) -> None: ...
@@ -55,11 +64,13 @@ class Model(Protocol):
 
 
 class Server:
+    """`label` is SGLang's `weight_version`."""
+
     def __init__(self, model: Model, admin_key: str | None) -> None:
         self.model = model
         self._admin_key = admin_key
         self.label = "default"
-        self.sequences: dict[str, Generation] = {}
+        self.generations: dict[str, Generation] = {}
         self._running: list[Generation] = []
         self._paused = False
         self._wake = asyncio.Event()
@@ -73,31 +84,33 @@ class Server:
             "continue_generation": self._continue,
             "update_weights_from_disk": lambda body: self._change(body, model.load, body["model_path"]),
             "update_weights_from_distributed": lambda body: self._change(body, model.receive, body),
-            "update_weight_version": lambda body: self._change({"weight_version": body["new_version"]}, bool),
+            "update_weight_version": self._relabel,
             "init_weights_update_group": lambda body: self._change({}, model.join, body),
             "release_memory_occupation": lambda _: self._change({}, model.release_memory, True),
             "resume_memory_occupation": lambda _: self._change({}, model.release_memory, False),
             "begin_weight_update": lambda _: asyncio.sleep(0),
             "end_weight_update": lambda _: asyncio.sleep(0),
         }
-        app = web.Application(client_max_size=2**26)
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.add_routes([web.post("/generate", self.generate), web.get("/{_:model_info|server_info}", self._info)])
         app.add_routes([web.get("/v1/loads", self.loads)])
         app.add_routes(web.post(f"/{route}", self._control(action)) for route, action in controls.items())
         return app
 
     async def run(self) -> None:
-        forgone = 0
+        """Steps the model for as long as there are requests."""
+        forgone = 0  # tokens that waiting requests could have had
         while True:
             await self._wake.wait()
             if all(generation.finish.done() for generation in self._running):
                 await asyncio.sleep(GATHER_SECONDS)
             async with self._model_free:
                 self._running = [generation for generation in self._running if not generation.finish.done()]
-                joining = self._waiting()[: self.model.settings["max_running_requests"] - len(self._running)]
-                # Joining makes the model read the running sequences again, so it waits until waiting has cost as much.
+                free_slots = self.model.settings["max_running_requests"] - len(self._running)
+                joining = self._waiting()[:free_slots]
+                # Joining makes the model read the running ones again, so it waits until waiting has cost as much.
                 forgone += len(joining)
-                if 4 * forgone >= sum(len(each.prompt) + len(each.tokens) for each in self._running):
+                if PREFILLED_FOR_ONE_DECODED * forgone >= sum(each.length for each in self._running):
                     self._running = self._running + joining
                     forgone = 0
                 if self._paused or not self._running:
@@ -118,25 +131,25 @@ class Server:
                 raise ValueError("the prompt and max_new_tokens exceed the model's context")
         except (ValueError, TypeError, KeyError) as error:
             return web.json_response({"error": {"message": str(error)}}, status=400)
-        self.sequences[rid] = generation
+        self.generations[rid] = generation
         self._wake.set()
         try:
             return web.json_response(self._reply(generation, await generation.finish, body.get("return_sampling_mask")))
         finally:
-            del self.sequences[rid]
+            del self.generations[rid]
 
     async def loads(self, _: web.Request) -> web.Response:
         running = [each for each in self._running if not each.finish.done()]
         load = {
             "num_running_reqs": len(running),
-            "num_waiting_reqs": len(self.sequences) - len(running),
-            "num_used_tokens": sum(len(each.prompt) + len(each.tokens) for each in running),
+            "num_waiting_reqs": len(self.generations) - len(running),
+            "num_used_tokens": sum(each.length for each in running),
         }
         return web.json_response({"loads": [load]})
 
     def _waiting(self) -> list[Generation]:
         running = set(self._running)
-        return [each for each in self.sequences.values() if each not in running and not each.finish.done()]
+        return [each for each in self.generations.values() if each not in running and not each.finish.done()]
 
     def _extend(self, generation: Generation, token: Token) -> None:
         if generation.finish.done():
@@ -145,13 +158,17 @@ class Server:
             generation.spans.append({"version": self.label, "start": len(generation.tokens)})
         generation.tokens.append(token)
         generation.spans[-1]["end"] = len(generation.tokens)
-        tail = self.model.decode(generation.output[-max(map(len, generation.stop)) * 4 :]) if generation.stop else ""
-        if token.id in (*self.model.end_ids, *generation.stop_token_ids) or any(
-            stop in tail for stop in generation.stop
-        ):
+        if token.id in (*self.model.end_ids, *generation.stop_token_ids) or self._has_stop_string(generation):
             generation.finish.set_result("stop")
         elif len(generation.tokens) >= generation.max_new_tokens:
             generation.finish.set_result("length")
+
+    def _has_stop_string(self, generation: Generation) -> bool:
+        if not generation.stop:
+            return False
+        tokens = max(map(len, generation.stop)) * MAX_TOKENS_IN_A_CHARACTER
+        tail = self.model.decode(generation.output[-tokens:])
+        return any(stop in tail for stop in generation.stop)
 
     def _reply(self, generation: Generation, finish: str, renormalized: bool) -> Json:
         ids = generation.output
@@ -182,7 +199,7 @@ class Server:
         return handle
 
     async def _abort(self, body: Json) -> None:
-        chosen = self.sequences.values() if body.get("abort_all") else [self.sequences.get(body["rid"])]
+        chosen = self.generations.values() if body.get("abort_all") else [self.generations.get(body["rid"])]
         for generation in chosen:
             if generation and not generation.finish.done():
                 generation.finish.set_result("abort")
@@ -199,7 +216,12 @@ class Server:
         self._paused = False
         self._wake.set()
 
+    async def _relabel(self, body: Json) -> None:
+        async with self._model_free:
+            self.label = body["new_version"]
+
     async def _change(self, body: Json, change: Callable[..., object], *args: object) -> None:
+        """Calls the model between two steps, and takes the body's label if that succeeds."""
         async with self._model_free:
             await asyncio.to_thread(change, *args)
             self.label = body.get("weight_version", self.label)

@@ -3,25 +3,30 @@
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from rollout_service import wire
-from rollout_service.engines.api import EngineFault, Refusal
-from rollout_service.engines.custom.user_engine import Output
-from rollout_service.engines.responses import Request
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.responses import Output, Request
+from rollout_service.engines.server_process import ServerCommand
+from rollout_service.engines.sglang.command import diffusion_server
 from rollout_service.engines.tensor_engine import TensorEngine
-from rollout_service.weights.checkpoints import modules_in
+from rollout_service.records import Array
+from rollout_service.weights.checkpoints import PipelineChecker, modules_in
 
 _WANTED = {"rollout_debug_mode": False, "rollout_return_dit_trajectory": True, "rollout_return_denoising_env": True}
+# The parts of a reply that become a sample's tensors, and what their names begin with.
 _NAMES = {"generated_output": "image", "dit_trajectory": "", "denoising_env": "", "rollout_debug_tensors": ""}
 
 
 class DiffusionEngine(TensorEngine):
+    checker = PipelineChecker
     _updated: frozenset[str] = frozenset()  # the modules that differ from the starting pipeline's
+
+    def command(self, model: str) -> ServerCommand:
+        return diffusion_server(self.spec, model)
 
     async def _generate(self, request: Request) -> Output:
         prompt = wire.decode_row(request.row).prompt
@@ -35,14 +40,15 @@ class DiffusionEngine(TensorEngine):
             raise EngineFault(f"/rollout/generate gave a malformed reply: {error!r}") from None
         if logprobs.dtype != np.float32 or logprobs.ndim != 1:
             raise EngineFault(f"/rollout/generate gave log-probs of {logprobs.dtype} and shape {logprobs.shape}")
-        return Output(logprobs, tensors)
+        return Output(logprobs=logprobs, tensors=tensors)
 
     async def _load(self, path: str) -> None:
         """A folder may hold only the modules that are trained. A hub id is the whole starting pipeline."""
         modules = modules_in(path) if os.path.isdir(path) else None
-        if modules and (left_out := self._updated.difference(modules)):
+        left_out = self._updated.difference(modules or ())
+        if modules and left_out:  # a version is the starting pipeline and its folder, whatever came between
             await self._load_modules(await self.starting_model(), sorted(left_out))
-        self._updated |= frozenset(modules or ())
+        self._updated |= frozenset(modules or ())  # in case the load fails halfway
         await self._load_modules(path, modules)
         self._updated = frozenset(() if path == self.config.model else modules or ())
 
@@ -53,22 +59,23 @@ class DiffusionEngine(TensorEngine):
         try:
             await self.api.control("release_memory_occupation" if released else "resume_memory_occupation")
         except EngineFault as fault:  # it answers 500, and goes on serving
-            await self._exercise()
+            await self._check_works()
             raise Refusal(str(fault)) from None
 
 
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
+def _arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
     """Every tensor and number in a nested value, under a dotted name."""
     if isinstance(value, dict) and value.get("__tensor__"):
         yield name, _from_safetensors(value["data"], value["dtype"].removeprefix("torch."))
     elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from _arrays(f"{name}.{key}".removeprefix("."), item)
     elif isinstance(value, int | float):
         yield name, np.array(value)
 
 
-def _from_safetensors(data: bytes, dtype: str) -> NDArray[Any]:
+def _from_safetensors(data: bytes, dtype: str) -> Array:
     """The safetensors package needs torch to read bfloat16."""
     start = 8 + int.from_bytes(data[:8], "little")
     shape = json.loads(data[8:start])["t"]["shape"]

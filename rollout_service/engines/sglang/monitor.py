@@ -4,22 +4,25 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-from collections.abc import Callable
 from typing import Any
 
-from rollout_service.core.messages import Reading
-from rollout_service.core.progress import Progress
-from rollout_service.engines.api import Api, EngineFault, Refusal, Segment
-from rollout_service.engines.clock import Clock
+from rollout_service.engines.engine import MAX_TIMEOUT_SECONDS, Engine
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.sglang.api import Segment, SglangApi
+
+LOOKS_IN_A_TIMEOUT = 8
+FIRST_READING_SECONDS = 0.1
 
 
 class Monitor:
-    def __init__(self, api: Api, clock: Clock, timeout: float) -> None:
+    """It lasts from one `connect` to the next, as the engine's `progress` does."""
+
+    def __init__(self, engine: Engine, api: SglangApi) -> None:
+        self._engine = engine
         self._api = api
-        self._clock = clock
-        self._timeout = timeout
-        self.progress = Progress(timeout)
-        self.on_reading: Callable[[Reading], float] = lambda _: 1.0  # returns the seconds until the next
+        self._clock = engine.clock
+        self._timeout = engine.timeout
+        self._progress = engine.progress
         self._waits: dict[str, asyncio.Timeout] = {}
         self._watching: asyncio.Task[None] | None = None
         self._aborts: set[asyncio.Task[None]] = set()
@@ -27,9 +30,11 @@ class Monitor:
         self.rids = map(f"{secrets.token_hex(8)}{{:016x}}".format, itertools.count())
 
     async def generate(self, body: dict[str, Any], empty_replies: int) -> Segment:
+        """`body` has a `rid` from `rids`. `empty_replies` counts those that the same sample has just had."""
         rid = body["rid"]
         tokens = 0
-        self.progress.sent(rid, body["sampling_params"]["max_new_tokens"], empty_replies, self._clock.now())
+        max_new_tokens = body["sampling_params"]["max_new_tokens"]
+        self._progress.sent(rid, max_new_tokens=max_new_tokens, empty_replies=empty_replies, now=self._clock.now())
         if not self._watching or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
         try:
@@ -45,19 +50,20 @@ class Monitor:
             raise
         finally:
             del self._waits[rid]
-            self.progress.ended(rid, tokens, self._clock.now())
+            self._progress.ended(rid, tokens, self._clock.now())
 
     def abort(self, rid: str) -> None:
         """The request comes back with the tokens that it has."""
 
         async def send() -> None:
             with contextlib.suppress(EngineFault, Refusal, TimeoutError):
-                async with asyncio.timeout(min(self._timeout, 120)):
+                async with asyncio.timeout(min(self._timeout, MAX_TIMEOUT_SECONDS)):
                     await self._api.control("abort_request", rid=rid)
 
         if rid in self._waits:
-            self.progress.aborted(rid, self._clock.now())
-            self._aborts.add(task := asyncio.create_task(send()))
+            self._progress.aborted(rid, self._clock.now())
+            task = asyncio.create_task(send())
+            self._aborts.add(task)
             task.add_done_callback(self._aborts.discard)
 
     async def _watch(self) -> None:
@@ -65,8 +71,8 @@ class Monitor:
         reading = asyncio.create_task(self._read())
         try:
             while True:
-                await asyncio.sleep(min(self._timeout / 8, 1))
-                if not self.progress:
+                await asyncio.sleep(min(self._timeout / LOOKS_IN_A_TIMEOUT, 1))
+                if not self._progress:
                     return
                 if not self._clock.halted:  # an abort during an update would lose its request's latest tokens
                     self._judge()
@@ -74,17 +80,17 @@ class Monitor:
             reading.cancel()
 
     def _judge(self) -> None:
-        for rid in self.progress.lost(self._clock.now()):
+        for rid in self._progress.lost(self._clock.now()):
             if not self._waits[rid].expired():
                 self._waits[rid].reschedule(0)
-        for rid in self.progress.in_doubt(self._clock.now()):
+        for rid in self._progress.in_doubt(self._clock.now()):
             self.abort(rid)
 
     async def _read(self) -> None:
-        seconds = 0.1
+        seconds = FIRST_READING_SECONDS
         while True:
-            await asyncio.sleep(min(seconds, self._timeout / 8))
-            if self._clock.halted or not self.progress:
+            await asyncio.sleep(min(seconds, self._timeout / LOOKS_IN_A_TIMEOUT))
+            if self._clock.halted or not self._progress:
                 continue
             try:
                 async with asyncio.timeout(self._timeout):
@@ -93,5 +99,5 @@ class Monitor:
                 seconds = 1  # without readings, each request is judged by itself
                 continue
             if not self._clock.halted:  # SGLang's counts are wrong during a pause
-                self.progress.read(reading, self._clock.now())
-                seconds = self.on_reading(reading)
+                self._progress.read(reading, self._clock.now())
+                seconds = self._engine.on_reading(reading)

@@ -6,28 +6,38 @@ waits for that. Requests have no deadline, since they hang for as long as the tr
 
 import asyncio
 
-from rollout_service.config.schema import Config
 from rollout_service.core.messages import EngineInfo, PauseMode, Weights
-from rollout_service.engines.api import EngineFault, Refusal, Segment
-from rollout_service.engines.engine import EngineSpec
+from rollout_service.engines.engine import EngineSpec, within
+from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Request, Response
+from rollout_service.engines.sglang.api import Segment
 from rollout_service.engines.sglang.sampling import TokenSampler
-from rollout_service.engines.sglang.server import UNTOUCHED, TokenEngine
+from rollout_service.engines.sglang.server import UNTOUCHED, SglangServer
 
-KEPT_LABELS = 1024
+KEPT_LABELS = 1024  # far more updates than one sample can span
+ANSWER_SECONDS = 30
+RETRY_SECONDS = 0.1
 _NO_DEADLINE = 1e7
 
 
-class ObservedEngine(TokenEngine):
-    def __init__(self, config: Config, spec: EngineSpec) -> None:
-        super().__init__(config, spec)
-        self.patience = _NO_DEADLINE
+class ObservedEngine(SglangServer):
+    def __init__(self, spec: EngineSpec) -> None:
+        super().__init__(spec)
+        self.timeout = _NO_DEADLINE
+        self._sampler = _ObservedSampler(self)
         self._versions: dict[tuple[int, str], int] = {}  # by lineage and label
 
     def version_of(self, label: str, lineage: int) -> int | None:
         return self._versions.get((lineage, label))
 
+    async def sample(self, request: Request) -> Response:
+        return await self._sampler.sample(request)
+
+    def interrupt(self, request: Request) -> None:
+        self._sampler.interrupt(request)
+
     async def load(self, weights: Weights) -> None:
+        """Loads nothing: it checks that the server has the label, and notes the version that this stands for."""
         label = await self._label()
         wanted = weights.fingerprint if weights.origin == "label" else UNTOUCHED
         if label != wanted:
@@ -49,25 +59,28 @@ class ObservedEngine(TokenEngine):
         if not self.loaded_weights or (self.loaded_weights.lineage, label) not in self._versions:
             await changed.wait()
 
-    async def _take_stock(self) -> EngineInfo:
-        self.loaded_weights, self.settings = None, await self.within(30, "answering", self.api.get("server_info"))
+    async def _inspect(self) -> EngineInfo:
+        self.loaded_weights = None
+        self.settings = await within(ANSWER_SECONDS, "answering", self.api.get("server_info"))
         return self._info()
 
-    async def _exercise(self) -> None:
+    async def _check_works(self) -> None:
         await self._label()
 
     async def _check_identity(self) -> None:
         await self._label()
 
     async def _label(self) -> str:
-        return str((await self.within(30, "answering", self.api.get("model_info"))).get("weight_version", UNTOUCHED))
+        served = await within(ANSWER_SECONDS, "answering", self.api.get("model_info"))
+        return str(served.get("weight_version", UNTOUCHED))
 
 
-class ObservedSampler(TokenSampler):
+class _ObservedSampler(TokenSampler):
     _engine: ObservedEngine
 
     async def _after_an_empty_reply(self, earlier: int) -> int:
-        await asyncio.sleep(0.1)
+        """The trainer's pauses abort requests, so no number of them is a fault."""
+        await asyncio.sleep(RETRY_SECONDS)
         return 0
 
     async def _labelled(self, segment: Segment, request: Request) -> Response | None:
@@ -76,5 +89,5 @@ class ObservedSampler(TokenSampler):
         try:
             return await super()._labelled(segment, request)
         except EngineFault:  # their label was never announced, so their version cannot be known
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(RETRY_SECONDS)
             return None

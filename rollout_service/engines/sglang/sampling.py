@@ -1,59 +1,60 @@
-"""One response from a token engine, across any number of interruptions.
+"""One response from SGLang, across any number of interruptions.
 
 A request that is aborted comes back with its tokens, and is continued from them, here or on another engine.
 """
 
 import asyncio
 import bisect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rollout_service.config.schema import SamplingConfig
-from rollout_service.engines.api import EngineFault, Refusal, Segment
+from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
-from rollout_service.engines.sglang.server import TokenEngine
-from rollout_service.records import Ids
+from rollout_service.engines.sglang.api import Segment
+from rollout_service.engines.sglang.server import SglangServer
 
 MAX_EMPTY_REPLIES = 4
+FULL_QUEUE_SECONDS = 0.25  # before asking again
+_BEYOND_INT32 = 2**31
 
 
 class TokenSampler:
-    def __init__(self, engine: TokenEngine, vocabulary: int | None, decode: Callable[[Ids], str]) -> None:
+    def __init__(self, engine: SglangServer) -> None:
         self._engine = engine
-        self._vocabulary = vocabulary or 2**31
-        self._decode = decode
-        self._rids: dict[Request, str] = {}
+        self._vocabulary = engine.spec.vocabulary or _BEYOND_INT32
+        self._decode = engine.spec.decode
+        self._rids: dict[Request, str] = {}  # of the requests that the server has
 
     async def sample(self, request: Request) -> Response:
         engine = self._engine
-        empty = 0
+        empty_replies = 0
         while True:
             # Versions never fall within a sample, though the engine that it came from may have been ahead.
-            await engine.ready_for(
-                request.lineage, int(request.begun.versions[-1]) if request.begun else request.least_version
-            )
+            least_version = int(request.begun.versions[-1]) if request.begun else request.least_version
+            await engine.ready_for(request.lineage, least_version)
             if request.interrupted:
                 raise Interrupted
             halts = engine.halts
-            left = request.sampling.max_new_tokens - request.made
-            segment = await self._ask(request, empty)
+            tokens_left = request.sampling.max_new_tokens - request.made
+            segment = await self._ask(request, empty_replies)
             if not segment or (engine.loaded_weights and engine.loaded_weights.lineage != request.lineage):
                 continue  # its queue is full, or a rewind has outrun this sample's abort
             if not len(segment.ids):
-                if halts == engine.halts and not request.interrupted:
-                    empty = await self._after_an_empty_reply(empty)
+                if halts == engine.halts and not request.interrupted:  # nothing that we did explains it
+                    empty_replies = await self._after_an_empty_reply(empty_replies)
                 continue
-            self._check(segment, left)
-            if not (part := await self._labelled(segment, request)):
+            self._check(segment, tokens_left)
+            part = await self._labelled(segment, request)
+            if not part:
                 continue
             whole = joined([request.begun, part]) if request.begun else part
-            empty = 0
-            if segment.finish == "abort" and len(segment.ids) < left:
+            empty_replies = 0
+            if segment.finish == "abort" and len(segment.ids) < tokens_left:
                 request.begun = whole
                 continue
-            if request.begun:  # a character or a stop string may straddle two pieces
+            if request.begun:  # a character or a stop string may straddle two segments
                 await asyncio.to_thread(self._read_again, whole, request.sampling)
             return whole
 
@@ -63,14 +64,15 @@ class TokenSampler:
             self._engine.monitor.abort(self._rids[request])
 
     async def _after_an_empty_reply(self, earlier: int) -> int:
+        """Returns how many there have been in a row."""
         if earlier + 1 == MAX_EMPTY_REPLIES:
             raise EngineFault(f"{MAX_EMPTY_REPLIES} replies in a row had no tokens")
         await self._engine.probe()
         return earlier + 1
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _body(self, request: Request, rid: str) -> dict[str, Any]:
         sampling = request.sampling
-        parameters: dict[str, Any] = {
+        parameters: dict[str, object] = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
@@ -82,36 +84,39 @@ class TokenSampler:
         if sampling.stop_token_ids:
             parameters["stop_token_ids"] = sampling.stop_token_ids
         ids = np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids
-        body = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
-        return body | {"return_sampling_mask": True} if self._engine.renormalizes and sampling.truncates else body
+        body = {"rid": rid, "input_ids": ids, "sampling_params": parameters, "return_logprob": True}
+        if self._engine.renormalizes and sampling.truncates:
+            body["return_sampling_mask"] = True
+        return body
 
     async def _ask(self, request: Request, empty_replies: int) -> Segment | None:
         """None if the engine's queue is full. If it stays so, the run stalls."""
         monitor = self._engine.monitor
         self._rids[request] = rid = next(monitor.rids)
         try:
-            return await monitor.generate(self._body(request) | {"rid": rid}, empty_replies)
+            return await monitor.generate(self._body(request, rid), empty_replies)
         except Refusal as refusal:
+            if refusal.status in (400, 413):  # the row is to blame
+                raise
             if refusal.status not in (429, 503):
-                raise (refusal if refusal.status in (400, 413) else EngineFault(str(refusal))) from None
+                raise EngineFault(str(refusal)) from None
         finally:
             del self._rids[request]
-        await asyncio.sleep(0.25)
+        await asyncio.sleep(FULL_QUEUE_SECONDS)
         return None
 
     def _check(self, segment: Segment, asked: int) -> None:
-        if len(segment.ids) > asked or segment.finish not in ("stop", "length", "abort"):
-            raise EngineFault(
-                f"asked for {asked} tokens, it gave {len(segment.ids)} and finished with {segment.finish!r}"
-            )
+        made = len(segment.ids)
+        if made > asked or segment.finish not in ("stop", "length", "abort"):
+            raise EngineFault(f"asked for {asked} tokens, it gave {made} and finished with {segment.finish!r}")
         if segment.largest_id >= self._vocabulary:
             raise EngineFault("it gave a token id outside the vocabulary")
 
     async def _labelled(self, segment: Segment, request: Request) -> Response | None:
-        """None if these tokens are to be made again."""
+        """Gives each token its version. None if these tokens are to be made again."""
         versions = np.empty(len(segment.ids), np.int32)
         covered = 0
-        oldest = 2**31
+        oldest = _BEYOND_INT32
         for span in segment.spans:
             version = self._engine.version_of(span.version, request.lineage)
             if span.start <= covered < span.end and version is not None:
@@ -121,23 +126,29 @@ class TokenSampler:
         if covered < len(versions) or oldest < request.least_version:
             labels = [span.version for span in segment.spans]
             raise EngineFault(f"it labelled tokens {labels}, where version {request.least_version} or later is due")
-        finish_reason: Any = "stop" if segment.finish == "stop" else "length"
         return Response(
-            segment.ids, segment.logprobs, segment.renormalized, versions, oldest, segment.text, finish_reason
+            ids=segment.ids,
+            logprobs=segment.logprobs,
+            versions=versions,
+            oldest_version=oldest,
+            text=segment.text,
+            finish_reason="stop" if segment.finish == "stop" else "length",
+            per_token=segment.per_token,
         )
 
     def _read_again(self, whole: Response, sampling: SamplingConfig) -> None:
+        """Gives the text, and the end, that the server would have given had it not been interrupted."""
         ids = whole.ids
-        whole.text = self._decode(
-            ids[:-1] if whole.finish_reason == "stop" and ids[-1] in sampling.stop_token_ids else ids
-        )
-        if not (found := [whole.text.index(stop) for stop in sampling.stop if stop in whole.text]):
+        ends_in_a_stop_token = whole.finish_reason == "stop" and ids[-1] in sampling.stop_token_ids
+        whole.text = self._decode(ids[:-1] if ends_in_a_stop_token else ids)
+        stops_at = [whole.text.index(stop) for stop in sampling.stop if stop in whole.text]
+        if not stops_at:
             return
-        ends = range(len(ids) + 1)
-        end = bisect.bisect(ends, False, key=lambda end: any(stop in self._decode(ids[:end]) for stop in sampling.stop))
-        whole.ids = ids[:end]
-        whole.logprobs = whole.logprobs[:end]
-        whole.versions = whole.versions[:end]
-        whole.renormalized = None if whole.renormalized is None else whole.renormalized[:end]
-        whole.text = whole.text[: min(found)]
+
+        def has_stopped(length: int) -> bool:
+            text = self._decode(ids[:length])
+            return any(stop in text for stop in sampling.stop)
+
+        whole.cut(bisect.bisect(range(len(ids) + 1), False, key=has_stopped))
+        whole.text = whole.text[: min(stops_at)]
         whole.finish_reason = "stop"

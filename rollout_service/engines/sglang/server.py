@@ -1,32 +1,60 @@
-"""An engine that makes tokens, and labels each with the weights that made it."""
+"""SGLang's server for language models: what it can do, and the labels by which it names the weights of each token."""
 
+import asyncio
 import contextlib
 import logging
 import uuid
 from pathlib import Path
 
 from rollout_service.core.messages import EngineInfo, Weights
-from rollout_service.engines.api import EngineFault, Refusal, Segment
-from rollout_service.engines.engine import Engine
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.server_engine import ServerEngine
+from rollout_service.engines.server_process import ServerCommand
+from rollout_service.engines.sglang.api import Segment, SglangApi
+from rollout_service.engines.sglang.command import language_server
+from rollout_service.engines.sglang.monitor import Monitor
+from rollout_service.model.files import folder_of
+from rollout_service.records import RENORMALIZED
+from rollout_service.weights.checkpoints import LanguageModelChecker
 
 UNTOUCHED = "default"  # SGLang's label for the weights that it started with
-MAX_AUTOMATIC_CONCURRENCY = 512
+MAX_AUTOMATIC_CONCURRENCY = 512  # on a GPU it reports thousands of slots, which its memory could never fill
+_SLOTS_IF_UNKNOWN = 256
 _log = logging.getLogger(__name__)
 
 
-class TokenEngine(Engine):
-    renormalizes = False
+class SglangServer(ServerEngine):
+    checker = LanguageModelChecker
+    api_class = SglangApi
+    api: SglangApi
+    monitor: Monitor  # from `connect` on
+    renormalizes = False  # whether it gives log-probs from after top-p and top-k too
+
+    def command(self, model: str) -> ServerCommand:
+        return language_server(self.spec, model)
+
+    async def starting_model(self) -> str:
+        if self.spec.url:  # it may be on another machine
+            return self.config.model
+        return str(await asyncio.to_thread(folder_of, self.config.model, with_weights=True))
+
+    async def connect(self) -> EngineInfo:
+        info = await super().connect()
+        self.monitor = Monitor(self, self.api)
+        return info
 
     def label_of(self, weights: Weights) -> str:
+        """It names the run, so that a label left on an attached server by another run is not trusted."""
         return f"{self.spec.run_id}.{weights.lineage}.{weights.version}"
 
     def version_of(self, label: str, lineage: int) -> int | None:
+        """None for a label of another run or lineage."""
         if label == UNTOUCHED:
             return self.config.start_step if lineage == 0 else None
         version = label.removeprefix(f"{self.spec.run_id}.{lineage}.")
         return int(version) if version != label and version.isdecimal() else None
 
-    async def _take_stock(self) -> EngineInfo:
+    async def _inspect(self) -> EngineInfo:
         served = await self.api.get("model_info")
         label = served.get("weight_version", UNTOUCHED)
         if self.spec.url and label == UNTOUCHED and not self.settings:
@@ -37,18 +65,18 @@ class TokenEngine(Engine):
             self.loaded_weights = Weights(self.config.start_step) if label == UNTOUCHED and not self._touched else None
         if not self.paused:
             await self._undo_leftovers()
-            await self._exercise()
+            await self._check_works()
             await self._try_renormalizing()
         return self._info()
 
     def _info(self) -> EngineInfo:
         settings = self.settings
-        states = self.settings.get("internal_states") or [{}]
-        slots = states[0].get("effective_max_running_requests_per_dp") or settings.get("max_running_requests") or 256
-        slots = min(slots * len(states), MAX_AUTOMATIC_CONCURRENCY)
-        memory = settings.get("max_total_num_tokens")  # of each data-parallel rank
+        states = settings.get("internal_states") or [{}]  # one for each data-parallel rank
+        each = states[0].get("effective_max_running_requests_per_dp") or settings.get("max_running_requests")
+        slots = min((each or _SLOTS_IF_UNKNOWN) * len(states), MAX_AUTOMATIC_CONCURRENCY)
+        memory = settings.get("max_total_num_tokens")  # of each rank
         return EngineInfo(
-            capacity=self.config.engine.concurrency or slots + slots // 16,
+            capacity=self.config.engine.concurrency or slots + slots // 16,  # a few wait there, so that no slot idles
             loaded_weights=self.loaded_weights,
             paused=self.paused,
             context=settings.get("max_req_input_len"),
@@ -57,7 +85,7 @@ class TokenEngine(Engine):
             memory=memory and memory * len(states),
         )
 
-    async def _exercise(self) -> None:
+    async def _check_works(self) -> None:
         await self._one_token()
 
     async def _check_identity(self) -> None:
@@ -82,8 +110,12 @@ class TokenEngine(Engine):
 
     async def _undo_leftovers(self) -> None:
         """A worker that died may have left the server in the middle of a pause or an update."""
-        routes = ["resume_memory_occupation"] * bool(self.settings.get("enable_memory_saver"))
-        for route in [*routes, *["end_weight_update"] * (not self.loaded_weights), "continue_generation"]:
+        routes = []
+        if self.settings.get("enable_memory_saver"):
+            routes.append("resume_memory_occupation")
+        if not self.loaded_weights:
+            routes.append("end_weight_update")
+        for route in [*routes, "continue_generation"]:
             with contextlib.suppress(Refusal):
                 await self.api.control(route)
 
@@ -93,7 +125,7 @@ class TokenEngine(Engine):
             return
         with contextlib.suppress(Refusal):
             segment = await self._one_token({"top_p": sampling.top_p, "top_k": sampling.top_k or -1}, mask=True)
-            self.renormalizes = segment.renormalized is not None
+            self.renormalizes = RENORMALIZED in segment.per_token
         if not self.renormalizes:
             _log.warning(
                 "Engine %d cannot give renormalized log-probs for these sampling settings, so samples carry only "
@@ -108,7 +140,9 @@ class TokenEngine(Engine):
             "sampling_params": {"max_new_tokens": 1, **(sampling or {})},
             "return_logprob": True,
         }
-        segment = await self.api.generate(body | ({"return_sampling_mask": True} if mask else {}))
+        if mask:
+            body["return_sampling_mask"] = True
+        segment = await self.api.generate(body)
         if not len(segment.ids) and not self.clock.halted:
             raise EngineFault(f"{self.api.url} answers, but makes no tokens")
         return segment

@@ -1,23 +1,27 @@
-"""Changing an engine's weights, and pausing it. A failure leaves it halted until a whole update succeeds."""
+"""Changing SGLang's weights, and pausing it. A failure leaves it halted until a whole update succeeds."""
 
 import asyncio
 import contextlib
 import logging
 
 from rollout_service.core.messages import PauseMode, Weights
-from rollout_service.engines.api import Refusal
-from rollout_service.engines.sglang.server import TokenEngine
+from rollout_service.engines.engine import check_unchanged
+from rollout_service.engines.errors import Refusal
+from rollout_service.engines.sglang.server import SglangServer
 from rollout_service.protocol import Rendezvous, TensorSpec
-from rollout_service.weights.checkpoints import check_unchanged
 
+RELEASE_TRIES = 20
+RELEASE_RETRY_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
 class Updates:
-    def __init__(self, engine: TokenEngine) -> None:
+    """The public methods are those of `Engine`."""
+
+    def __init__(self, engine: SglangServer) -> None:
         self._engine = engine
         self._recompute = engine.config.engine.kv_cache_on_update == "recompute"
-        self._group: str | None = None
+        self._group: str | None = None  # the name of the process group that it shares with the trainer
 
     async def load(self, weights: Weights) -> None:
         engine = self._engine
@@ -28,25 +32,21 @@ class Updates:
         await engine.api.control(
             "update_weights_from_disk", model_path=path, weight_version=label, flush_cache=self._recompute
         )
-        await check_unchanged(weights)
+        await check_unchanged(weights)  # it may have been rewritten while it was read
         await self._go_on(weights)
 
     async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> None:
-        """`meeting` is None if the engine is in the trainer's process group already."""
         api = self._engine.api
         if rendezvous:
             with contextlib.suppress(Refusal):
                 if self._group:
                     await api.control("destroy_weights_update_group", group_name=self._group)
             self._group = rendezvous.name
-            place = {
-                "master_address": rendezvous.address,
-                "master_port": rendezvous.port,
-                "group_name": rendezvous.name,
-            }
             await api.control(
                 "init_weights_update_group",
-                **place,
+                master_address=rendezvous.address,
+                master_port=rendezvous.port,
+                group_name=rendezvous.name,
                 rank_offset=rank,
                 world_size=world_size,
                 backend=rendezvous.backend,
@@ -68,7 +68,6 @@ class Updates:
         )
 
     async def end_transfer(self, weights: Weights | None) -> None:
-        """`weights` is None if the transfer broke off."""
         await self._engine.api.control("end_weight_update")
         if weights:
             await self._go_on(weights)
@@ -94,20 +93,21 @@ class Updates:
     async def _release_memory(self) -> None:
         engine = self._engine
         settings = self._engine.settings
-        for tries_left in reversed(range(20)):
+        for tries_left in reversed(range(RELEASE_TRIES)):
             try:
                 await engine.api.control("release_memory_occupation")
                 break
             except Refusal as refusal:  # SGLang can count as busy for a moment after its last reply
                 if not tries_left or refusal.status != 400:
                     raise
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(RELEASE_RETRY_SECONDS)
         if settings.get("enable_memory_saver") and not settings.get("enable_weights_cpu_backup"):
-            engine.forget_weights()
+            engine.forget_weights()  # they were freed too
         elif settings.get("device") == "cuda" and not settings.get("enable_memory_saver"):
             _log.warning("No GPU memory was released: start SGLang with engine.args.enable_memory_saver=true.")
 
     async def _halt(self) -> None:
+        """Before an update. Open requests stay in the server, with or without their KV cache."""
         engine = self._engine
         if engine.paused == "release":
             await engine.api.control("resume_memory_occupation", tags=["weights"])

@@ -1,7 +1,11 @@
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import torch
+from msgspec.structs import replace
 
-from rollout_service import Batch, Group, Sample, wire
+from rollout_service import Batch, Group, Sample, records, wire
+from rollout_service.cli import export
 
 
 def sample_of(prompt, response, advantage, trained_on=True):
@@ -39,6 +43,7 @@ def test_padded_tensors_are_aligned_to_their_tokens(batch):
         "logprobs": [[0, 0, -1, -2], [0, 0, -3, 0]],
         "advantages": [[0, 0, 0.5, 0.5], [0, 0, -0.5, 0]],
         "versions": [[-1, -1, 0, 1], [-1, -1, 0, -1]],
+        "sample_index": [0, 1],
         "rewards": [1.5, 0.5],
         "group_ids": [7, 7],
     }
@@ -57,3 +62,50 @@ def test_log_probs_cross_the_wire_bit_for_bit():
     sample.logprobs = np.random.default_rng(0).integers(0, 2**32, 1000, np.uint32).view(np.float32)
     arrived = wire.decode(wire.encode(sample), Sample).logprobs
     assert (arrived.dtype, arrived.tobytes(), arrived.flags.writeable) == (np.float32, sample.logprobs.tobytes(), True)
+
+
+def sequence_of(prompt, response, **per_token):
+    plain = sample_of(prompt, response, 0).sequences[0]
+    return replace(plain, per_token={name: np.array(*column) for name, column in per_token.items()})
+
+
+def arrived(*sequences, reward=1.0):
+    sample = records.sample_of(
+        list(sequences), group_id=7, text="", finish_reason="stop", seed=0, reward=reward, scores={}, tensors={}
+    )
+    return wire.decode(wire.encode(sample), Sample)
+
+
+def test_each_sequence_is_a_row_and_any_column_keeps_its_dtype_and_dimensions(batch):
+    branched = arrived(
+        sequence_of([1], [8, 16], experts=([[1, 2], [3, 4]], np.uint8)),
+        sequence_of([1, 2], [24], experts=([[5, 6]], np.uint8)),
+    )
+    batch.groups[0].samples = [branched, arrived(sequence_of([1], [32], experts=([[7, 8]], np.uint8)), reward=0.0)]
+    padded, packed = batch.to_torch(), batch.to_torch(packed=True)
+    assert branched.response_ids.tolist() == [24]
+    assert padded["input_ids"].tolist() == [[1, 8, 16], [1, 2, 24], [1, 32, 0]]
+    assert (padded["sample_index"].tolist(), padded["rewards"].tolist()) == ([0, 0, 1], [1, 1, 0])
+    assert padded["experts"].tolist() == [[[0, 0], [1, 2], [3, 4]], [[0, 0], [0, 0], [5, 6]], [[0, 0], [7, 8], [0, 0]]]
+    assert (packed["experts"].dtype, packed["experts"].shape) == (torch.uint8, (1, 8, 2))
+    assert packed["experts"][0, :, 0].tolist() == [0, 1, 3, 0, 0, 5, 0, 7]
+
+
+def test_renormalized_log_probs_are_a_column_and_stay_where_the_first_release_reads_them(batch):
+    sample = arrived(sequence_of([1], [8], renormalized_logprobs=([-0.5], np.float32)))
+    stored = wire.decode(wire.encode(sample), dict)
+    assert (stored["renormalized_logprobs"].tolist(), stored["per_token"]) == ([-0.5], {})
+    assert sample.sequences[0].per_token["renormalized_logprobs"].tolist() == [-0.5]
+    batch.groups[0].samples[0] = sample
+    assert "renormalized_logprobs" not in batch.to_torch()  # the other sample has none
+    del batch.groups[0].samples[1]
+    assert batch.to_torch()["renormalized_logprobs"].tolist() == [[0, -0.5]]
+
+
+def test_any_column_reaches_the_export(batch, tmp_path):
+    columns = {"experts": ([[1, 2]], np.uint8), "renormalized_logprobs": ([-0.5], np.float32)}
+    batch.groups[0].samples = [arrived(sequence_of([1], [8], **columns))]
+    export._write(tmp_path, 0, batch.groups, [])
+    [row] = pq.read_table(tmp_path / "batch-000000.parquet").to_pylist()
+    assert row["renormalized_logprobs"] == [-0.5]
+    assert row["per_token"] == [{"name": "experts", "dtype": "|u1", "shape": [1, 2], "data": bytes([1, 2])}]

@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 from rollout_service import ConfigError
 from rollout_service.config.loading import load_config
+from rollout_service.config.schema import Config
 from rollout_service.preflight import preflight
 
 MINIMAL = "model: m\nprompts:\n  - path: p.jsonl\nrewards:\n  - function: math\n"
@@ -41,6 +40,14 @@ def test_overrides_are_yaml_and_reach_into_lists(load):
         ("engine.urls=[http://127.0.0.1:1]", "set engine.kind to sglang"),
         ("engine={kind: sglang, args: {api-key: hush}}", "^engine: the service sets api_key itself[^h]*$"),
         ("engine={kind: sglang, urls: ['http://me:hush@127.0.0.1']}", "must not hold a key"),
+        ("engine=3", "^engine: expected a section with keys such as kind, replicas"),
+        ("engine.kind=[sglang]", "^engine.kind: Input should be a valid string"),
+        ("engine={kind: sglang, replica: 2}", r"^engine.replica: unknown key. Did you mean engine.replicas\?"),
+        ("engine={kind: 'my.py:Policy', replicas: 0}", "^engine.replicas: Input should be greater"),
+        ("engine={kind: sglang_diffusion, dtype: float16}", "dtype is for transformers and sglang"),
+        ("engine={kind: sglang, observe_only: true}", "observe_only is for attached servers"),
+        ("engine.gpus_per_replica=2", "above 1 needs kind sglang"),
+        ("replicas=2", r"Did you mean engine.replicas\?"),
         ("batch=3", "batch: expected a section"),
         ("prompts.5.path=x", "not a position in a list of 1"),
         ("rewards=[math, math]", "two entries are called 'math'"),
@@ -111,6 +118,9 @@ def test_hopeless_settings_are_refused_at_the_start(load, tmp_path, overrides, m
         preflight(load(MINIMAL, *overrides), tmp_path)
 
 
-def test_the_package_loads_neither_ray_nor_torch():
-    code = "import sys, rollout_service; print(sorted({'ray', 'torch', 'transformers'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+@pytest.mark.parametrize("kind", ["transformers", "sglang", "sglang_diffusion", "my.module:Policy"])
+def test_every_kind_takes_every_key_at_its_default_and_survives_json(load, kind):
+    defaults = json.dumps(load().engine.model_dump() | {"kind": kind})
+    config = load(MINIMAL, f"engine={defaults}")
+    assert (config.engine.kind, config.engine.makes_tokens) == (kind, kind in ("transformers", "sglang"))
+    assert Config.model_validate_json(config.model_dump_json()) == config

@@ -33,4 +33,4 @@ class TestTransformers(EngineContract):
         response = await rig.sample(top_k=3, max_new_tokens=1)
         best = tiny.make_model(0)(torch.tensor(PROMPT)[None].long()).logits[0, -1].detach().topk(3)
         expected = dict(zip(best.indices.tolist(), best.values.log_softmax(0).tolist(), strict=True))
-        assert response.renormalized[0] == pytest.approx(expected[response.ids[0]], abs=1e-4)
+        assert response.per_token["renormalized_logprobs"][0] == pytest.approx(expected[response.ids[0]], abs=1e-4)

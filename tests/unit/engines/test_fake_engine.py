@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
-from rollout_service.engines.api import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from tests.support import fake_engine
 from tests.support.contract import EngineContract, Rig, running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
@@ -113,14 +113,14 @@ async def test_a_folder_that_was_overwritten_is_not_loaded_under_its_old_version
     loaded = rig.engine.loaded_weights
     marked_checkpoint(tiny_model, tmp_path / "latest", 2)
     with pytest.raises(Refusal, match="has been changed"):
-        await rig.updates.load(loaded)
+        await rig.engine.load(loaded)
 
 
 async def test_there_is_no_hidden_cap_on_requests(fake, tiny_model, tmp_path):
     async with running(tiny_model, {"kind": "sglang", "urls": [fake.url]}, tmp_path) as rig:
         await rig.engine.api.control("pause_generation", mode="retract")
         samples = asyncio.gather(*(rig.sample(seed, max_new_tokens=2) for seed in range(300)))
-        while len(fake.sequences) < 300:
+        while len(fake.generations) < 300:
             await asyncio.sleep(0.05)
         await rig.engine.api.control("continue_generation")
         assert len(await samples) == 300

@@ -11,7 +11,8 @@ from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
 from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.model.dialogue import Dialogue
-from rollout_service.worker.episodes import Episodes, GenerateRequest, Prompt
+from rollout_service.worker.episodes import Episodes
+from rollout_service.worker.messages import GenerateRequest, Prompt
 from tests.support.environments import three_turns
 from tests.support.words import WORDS
 from tests.support.world import config_of
@@ -33,7 +34,14 @@ async def player_of(tiny_model):
                 text, version = say[len(requests)], len(requests)
                 requests.append(request)
                 ids = np.array([20, 0], np.int32)  # encoding the text again would give other ids
-                return Response(ids, np.full(2, -1, np.float32), None, np.full(2, version, np.int32), version, text)
+                return Response(
+                    ids=ids,
+                    logprobs=np.full(2, -1, np.float32),
+                    versions=np.full(2, version, np.int32),
+                    oldest_version=version,
+                    text=text,
+                    per_token={"experts": np.full((2, 2), 7, np.uint8)},
+                )
 
             row = json.dumps({"prompt": prompt, "answer": answer, "metadata": {}}).encode()
             work = Generate(group_id=0, row=0, evaluation=None, seeds={0: 1}, lineage=0, least_version=0)
@@ -60,11 +68,13 @@ async def test_each_turn_continues_the_very_ids_of_the_last(player_of, tmp_path)
     assert words(response.ids) == "w13 <unk> user w901 assistant w13 <unk> user w902 assistant w13 <unk>"
     assert response.versions.tolist() == [0, 0, -1, -1, -1, 1, 1, -1, -1, -1, 2, 2]
     assert response.logprobs.tolist() == [-1, -1, 0, 0, 0, -1, -1, 0, 0, 0, -1, -1]
+    experts = response.per_token["experts"]
+    assert (experts.dtype, experts.tolist()) == (np.uint8, [[0, 0] if v < 0 else [7, 7] for v in response.versions])
     assert [words(r.prompt_ids) for r in requests] == [
         words([*episode.prompt_ids, *response.ids[:end]]) for end in (0, 5, 10)
     ]
     assert len({request.seed for request in requests}) == 3
-    assert (response.oldest, episode.reward_sum.scores) == (0, {"environment": 1, "turns": 3})
+    assert (response.oldest_version, episode.reward_sum.scores) == (0, {"environment": 1, "turns": 3})
 
 
 @pytest.mark.parametrize(("limit", "asked"), [({"max_turns": 4}, [50] * 4), ({"max_tokens": 12}, [12, 7, 2])])

@@ -1,0 +1,134 @@
+"""The `engine` section: a union of one class for each kind, tagged by `kind`."""
+
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path
+
+DEFAULT_KIND = "transformers"
+_OWN_CLASS = "your own class"  # the tag of every kind that is an import path
+_SET_BY_THE_SERVICE = {"host", "port", "model_path", "model", "api_key", "admin_api_key", "weight_version"}
+_NOT_FOR_THIS_KIND = {
+    "observe_only": "observe_only is for attached servers: set kind to sglang, and give urls",
+    "urls": "urls and args are for SGLang servers: set engine.kind to sglang",
+    "args": "urls and args are for SGLang servers: set engine.kind to sglang",
+    "dtype": "dtype is for transformers and sglang: give this engine's own option in args",
+}
+
+
+def engine_url(url: str) -> str:
+    """A server's address, without a closing slash. Raises `ValueError`."""
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.query:
+        raise ValueError("must not hold a key: put it in SGLANG_API_KEY or SGLANG_ADMIN_API_KEY")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected an address such as http://127.0.0.1:30000")
+    return url.rstrip("/")
+
+
+class EngineConfig(Section):
+    """The keys of every kind. A key that only a new kind needs is a field of that kind's class."""
+
+    makes_tokens: ClassVar[bool] = False  # or else tensors, from prompts that are not tokenized
+    takes: ClassVar[set[str]] = set()  # those of observe_only, urls, args and dtype that may leave their defaults
+
+    kind: str = DEFAULT_KIND
+    replicas: Count = 1
+    urls: Annotated[list[Annotated[str, AfterValidator(engine_url)]], Listed] = []
+    observe_only: bool = False
+    gpus_per_replica: Annotated[Number, Field(ge=0)] | None = None
+    python: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    args: dict[str, Any] = {}
+    concurrency: Count | None = None
+    kv_cache_on_update: Literal["recompute", "keep"] = "recompute"
+    start_seconds: Seconds = 1200
+    gpu_wait_seconds: Annotated[Number, Field(ge=0)] = 60
+    max_restarts: Natural = 10
+
+    @property
+    def count(self) -> int:
+        """The number of engines that a run starts with."""
+        return len(self.urls) or self.replicas
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key, complaint in _NOT_FOR_THIS_KIND.items():
+            if key not in self.takes and getattr(self, key) != EngineConfig.model_fields[key].default:
+                raise ValueError(complaint)
+        if self.observe_only and not self.urls:
+            raise ValueError(_NOT_FOR_THIS_KIND["observe_only"])
+        if self.urls and self.replicas != 1:
+            raise ValueError("give either replicas (started by the service) or urls (already running), not both")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("urls names a server twice")
+        gpus = self.gpus_per_replica or 0
+        if gpus > 1 and not self._can_span(gpus):
+            raise ValueError("gpus_per_replica above 1 needs kind sglang and a whole number")
+        return self
+
+    def _can_span(self, gpus: float) -> bool:
+        return gpus % 1 == 0
+
+
+class TransformersConfig(EngineConfig):
+    makes_tokens = True
+    takes = {"dtype"}
+
+    def _can_span(self, gpus: float) -> bool:
+        return False
+
+
+class _SglangServerConfig(EngineConfig):
+    @model_validator(mode="after")
+    def _no_flag_of_the_service(self) -> Self:
+        flags = {key.strip("-").replace("-", "_") for key in self.args}
+        if taken := flags & _SET_BY_THE_SERVICE:
+            raise ValueError(f"the service sets {', '.join(sorted(taken))} itself: remove it from args")
+        return self
+
+
+class SglangConfig(_SglangServerConfig):
+    makes_tokens = True
+    takes = {"observe_only", "urls", "args", "dtype"}
+
+
+class DiffusionConfig(_SglangServerConfig):
+    takes = {"urls", "args"}
+
+
+class CustomConfig(EngineConfig):
+    """`kind` names the user's class."""
+
+    takes = {"args"}
+
+    @field_validator("kind")
+    @classmethod
+    def _names_a_class(cls, kind: str) -> str:
+        if ":" not in import_path(kind):
+            built_in = ", ".join(tag for tag in KINDS if tag != _OWN_CLASS)
+            raise ValueError(f"expected {built_in}, or your own class as file.py:Name")
+        return import_path(kind)
+
+
+KINDS: dict[str, type[EngineConfig]] = {
+    "transformers": TransformersConfig,
+    "sglang": SglangConfig,
+    "sglang_diffusion": DiffusionConfig,
+    _OWN_CLASS: CustomConfig,
+}
+
+
+def _tag_of(section: object) -> str:
+    """Pydantic asks this of settings that are not yet checked, and of a config that it writes."""
+    kind = section.get("kind", DEFAULT_KIND) if isinstance(section, dict) else getattr(section, "kind", DEFAULT_KIND)
+    return kind if isinstance(kind, str) and kind in KINDS else _OWN_CLASS
+
+
+if TYPE_CHECKING:
+    AnyEngineConfig = EngineConfig
+else:
+    _TAGGED = tuple(Annotated[section, Tag(tag)] for tag, section in KINDS.items())
+    AnyEngineConfig = Annotated[Union[_TAGGED], Discriminator(_tag_of)]  # noqa: UP007

@@ -1,0 +1,161 @@
+"""An engine behind HTTP: starting its server or attaching to it, and watching that it lives."""
+
+import asyncio
+import contextlib
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from rollout_service.core.messages import EngineInfo
+from rollout_service.core.progress import Progress
+from rollout_service.engines.api import Api
+from rollout_service.engines.engine import Engine, EngineSpec, within
+from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.server_process import ServerCommand, ServerProcess
+from rollout_service.errors import ConfigError
+
+WATCH_SECONDS = 1
+# However short or long the run's deadlines are, a server gets this long to say what it is, and to show that it lives.
+MIN_INSPECT_SECONDS = 10
+MIN_ANSWER_SECONDS = 2
+MAX_ANSWER_SECONDS = 30
+EXIT_SECONDS = 0.5  # for a server that has dropped its connections to be gone
+_POLL_SECONDS = 0.2
+
+
+class ServerEngine(Engine):
+    api_class: ClassVar[type[Api]] = Api
+    api: Api  # from `connect` on
+
+    def __init__(self, spec: EngineSpec) -> None:
+        super().__init__(spec)
+        self.settings: dict[str, Any] = {}  # as the server reports them; empty until it has been up
+        self._log_file = spec.logs / f"engine-{spec.index}.log"
+        self._process: ServerProcess | None = None
+        self._touched = False  # whether an update has begun since the server started
+        self._probing: asyncio.Task[None] | None = None
+        if spec.url:
+            self.api = self.api_class(spec.url, spec.keys)
+
+    @abstractmethod
+    def command(self, model: str) -> ServerCommand:
+        """How to start the server with this model."""
+
+    @abstractmethod
+    async def _inspect(self) -> EngineInfo:
+        """Finds out what the server can do, and sets `settings` and `loaded_weights`."""
+
+    @abstractmethod
+    async def _check_works(self) -> None:
+        """Raises unless the server works."""
+
+    @abstractmethod
+    async def _check_identity(self) -> None:
+        """Raises if the server has come back as another. It must answer during a pause."""
+
+    async def starting_model(self) -> str:
+        """What the server is to load for the first version."""
+        return self.config.model
+
+    def forget_weights(self) -> None:
+        """Call it before anything that changes them, so that a failure halfway leaves them unknown."""
+        self.loaded_weights = None
+        self._touched = True
+
+    async def connect(self) -> EngineInfo:
+        if not self.spec.url and not self._process:
+            await self._start()
+        self.progress = Progress(self.timeout)
+        try:
+            info = await within(max(self.timeout, MIN_INSPECT_SECONDS), "answering", self._inspect())
+        except Refusal as refusal:
+            if refusal.status in (401, 403):  # the keys are wrong, and will stay so
+                raise EngineUnusable(str(refusal)) from None
+            raise EngineFault(str(refusal)) from None
+        self.halt(bool(self.paused))
+        return info
+
+    async def watch(self) -> None:
+        seconds = max(min(self.timeout, MAX_ANSWER_SECONDS), MIN_ANSWER_SECONDS)
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if self._process and self._process.exit_code is not None:
+                raise EngineFault("the server exited")
+            if self.clock.halted:
+                continue
+            try:
+                async with self.clock.timeout(seconds):
+                    await self._check_identity()
+            except TimeoutError:
+                raise EngineFault(f"{self.api.url} has stopped answering") from None
+
+    async def probe(self) -> None:
+        """Callers share one probe."""
+        if not self._probing or self._probing.done():
+            self._probing = asyncio.create_task(self._probe())
+        await asyncio.shield(self._probing)
+
+    async def explain(self, fault: EngineFault) -> str:
+        """A dying server drops its connections first, and its log says more than they do."""
+        looks = 5
+        for _ in range(looks):
+            if not self._process:
+                break
+            if self._process.exit_code is not None:
+                return self._process.exit_report()
+            await asyncio.sleep(EXIT_SECONDS / looks)
+        return str(fault)
+
+    def stop(self) -> None:
+        if self._probing:
+            self._probing.cancel()
+        if self.spec.url or self._process:
+            self.api.close()
+        if self._process:
+            self._process.kill()
+            self._process = None
+            self.loaded_weights = None
+            self.paused = None
+            self._touched = False
+
+    async def _start(self) -> None:
+        seconds = self.config.engine.start_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                command = self.command(await self.starting_model())
+                self._process = ServerProcess(command, self.spec, self._log_file)
+                self.api = self.api_class(self._process.url, self._process.keys)
+                await self._until_ready(self._process)
+        except ConfigError as error:
+            raise EngineUnusable(str(error)) from None
+        except TimeoutError:
+            raise EngineUnusable(f"not ready within engine.start_seconds = {seconds:g}; see {self._log_file}") from None
+
+    async def _until_ready(self, process: ServerProcess) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if process.exit_code is not None:
+                cause = process.exit_report()
+                # One that was killed, has been up before, or lost its port to another process may do better next time.
+                if process.exit_code < 1 or self.settings or "in use" in cause:
+                    raise EngineFault(cause)
+                raise EngineUnusable(cause)
+            with contextlib.suppress(EngineFault, Refusal):
+                return await self._check_works()
+
+    async def _probe(self) -> None:
+        """The probe may wait in the engine's queue, so tokens for any other request answer it too."""
+        began = self.clock.now()
+        check = asyncio.create_task(self._check_works())
+        try:
+            async with self.clock.timeout(self.timeout):
+                while self.progress.made_tokens_at <= began:
+                    await asyncio.wait([check], timeout=_POLL_SECONDS)
+                    if check.done():
+                        return check.result()
+        except TimeoutError:
+            raise EngineFault(f"{self.api.url} did not answer a probe in {self.timeout:g} s") from None
+        except Refusal as refusal:
+            if refusal.status != 503:  # its queue is full, so it works
+                raise EngineFault(str(refusal)) from None
+        finally:
+            check.cancel()

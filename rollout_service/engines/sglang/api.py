@@ -1,0 +1,137 @@
+"""SGLang's `/generate` and `/v1/loads`, as far as a worker reads them. The embedded engine answers the same."""
+
+import asyncio
+import struct
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import orjson
+from msgspec import Meta, Struct
+
+from rollout_service.core.messages import Reading
+from rollout_service.engines.api import Api, Keys
+from rollout_service.engines.errors import EngineFault
+from rollout_service.records import RENORMALIZED, Columns, Floats, Ids
+
+LARGE_REPLY_BYTES = 2**17  # it takes about half a millisecond to read
+
+
+class Span(Struct):
+    """The tokens from `start` up to `end` were made by the weights with this label."""
+
+    version: str
+    start: int
+    end: int
+
+
+class _Token(Struct, array_like=True, gc=False):
+    logprob: float  # the id and the text that follow it are skipped
+
+
+class _Finish(Struct):
+    type: str
+    message: str | None = None
+
+
+class _Meta(Struct):
+    finish_reason: _Finish
+    output_token_logprobs: list[_Token] = []
+    output_token_sampling_logprobs: list[float] | None = None
+    weight_versions: list[Span] = []
+
+
+class _Reply(Struct):
+    meta_info: _Meta
+    text: str = ""
+    output_ids: list[int] = []
+
+
+class _RankLoad(Struct):
+    num_running_reqs: int
+    num_waiting_reqs: int
+    num_used_tokens: int
+    total_prefill_steps: int = 0
+    decode_moments: list[float] | None = None  # the first counts the steps
+
+
+class _Loads(Struct):
+    loads: Annotated[list[_RankLoad], Meta(min_length=1)]  # one for each data-parallel rank
+
+
+@dataclass(slots=True, kw_only=True)
+class Segment:
+    """The tokens of one request. A response that was interrupted has several."""
+
+    ids: Ids
+    logprobs: Floats
+    per_token: Columns
+    spans: list[Span]
+    text: str
+    finish: str  # stop, length or abort
+    largest_id: int
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_loads = msgspec.json.Decoder(_Loads).decode
+
+
+class SglangApi(Api):
+    def __init__(self, url: str, keys: Keys) -> None:
+        super().__init__(url, keys)
+        self._large_reply = asyncio.Lock()
+
+    async def generate(self, body: dict[str, Any]) -> Segment:
+        """`body` may have NumPy arrays in it."""
+        request = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        answer = await self._request("generate", request, self._keys.api)
+        if len(answer) > LARGE_REPLY_BYTES:
+            # Long samples often end together. One is read in each pass of the loop, so that all else goes on.
+            async with self._large_reply:
+                await asyncio.sleep(0)
+        try:
+            return _segment_of(_decode_reply(answer))
+        except (msgspec.DecodeError, struct.error, OverflowError) as error:
+            raise EngineFault(f"/generate gave a malformed reply, or a non-finite log-prob: {error}") from None
+
+    async def reading(self) -> Reading:
+        """The load of all the server's ranks together."""
+        try:
+            ranks = _decode_loads(await self._request("v1/loads", None, self._keys.api)).loads
+        except msgspec.DecodeError:
+            raise EngineFault("/v1/loads did not answer as SGLang does") from None
+        return Reading(
+            running=sum(rank.num_running_reqs for rank in ranks),
+            waiting=sum(rank.num_waiting_reqs for rank in ranks),
+            used_tokens=sum(rank.num_used_tokens for rank in ranks),
+            steps=sum(rank.total_prefill_steps + (rank.decode_moments or [0])[0] for rank in ranks),
+        )
+
+
+def _segment_of(reply: _Reply) -> Segment:
+    meta = reply.meta_info
+    tokens = meta.output_token_logprobs
+    # struct reads a list in half the time that NumPy takes.
+    ids = np.frombuffer(struct.pack(f"={len(reply.output_ids)}I", *reply.output_ids), np.int32)
+    logprobs = np.frombuffer(struct.pack(f"={len(tokens)}f", *[token.logprob for token in tokens]), np.float32)
+    if len(logprobs) != len(ids):  # JSON has no NaN, so each is finite
+        raise EngineFault(f"/generate gave {len(logprobs)} log-probs for {len(ids)} tokens")
+    return Segment(
+        ids=ids,
+        logprobs=logprobs,
+        per_token=_columns_of(reply),
+        spans=meta.weight_versions,
+        text=reply.text,
+        finish=meta.finish_reason.type,
+        largest_id=max(reply.output_ids, default=0),
+    )
+
+
+def _columns_of(reply: _Reply) -> Columns:
+    """Further arrays with an entry for each token. What is added here reaches the trainer under its name."""
+    columns: Columns = {}
+    sampled = reply.meta_info.output_token_sampling_logprobs
+    if sampled and len(sampled) == len(reply.output_ids):
+        columns[RENORMALIZED] = np.array(sampled, np.float32)
+    return columns

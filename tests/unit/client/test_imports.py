@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+
+def loaded_by(code):
+    heavy = "{'ray', 'torch', 'transformers', 'pydantic', 'yaml'}"
+    code = f"import sys, rollout_service\n{code}\nprint(*sorted({heavy} & set(sys.modules)))"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_the_package_loads_no_heavy_library():
+    assert loaded_by("") == []
+
+
+def test_the_built_ins_load_on_first_use():
+    assert loaded_by("rollout_service.rewards.exact_match('a', 'a'), rollout_service.filters.pass_rate") == ["pydantic"]
