@@ -3,90 +3,129 @@
 import asyncio
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from rollout_service.config.schema import Config
+import msgspec
+
+from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.core.filters import NEED_VARIANCE
-from rollout_service.environments.pool import Environments
+from rollout_service.environments.job import EnvironmentTraits, environment_pool
 from rollout_service.errors import ConfigError
 from rollout_service.model.files import ModelFiles, inspect_model
 from rollout_service.prompts.table import Table, load_table
-from rollout_service.rewards.jobs import FilterJob, RewardJob
-from rollout_service.usercode.calls import Traits
+from rollout_service.rewards.calls import RewardTraits
+from rollout_service.rewards.filter_chain import FilterJob, filter_pool
+from rollout_service.rewards.job import RewardJob, reward_pool
 from rollout_service.usercode.pool import ProcessPool
+
+T = TypeVar("T")
+MAX_VOCABULARY = 2**31  # for a model that states none: token ids are int32
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a run is given, once it has been checked."""
+
     model: ModelFiles
     tables: dict[str | None, Table]  # the evaluations by name, and the training prompts under None
     whole_groups: bool  # whether a reward scores a group at once
 
 
 def preflight(config: Config, scratch: Path) -> Inputs:
+    """Raises `ConfigError` for what cannot be used. The prompts' tables are written into `scratch`."""
     _refuse_hopeless(config)
     rewards, environment = asyncio.run(_try_functions(config))
     model = inspect_model(config.model, config.engine.makes_tokens)
-    if outside := [token for token in config.sampling.stop_token_ids if token >= (model.vocabulary or 2**31)]:
-        raise ConfigError(f"sampling.stop_token_ids: {outside[0]} is outside the vocabulary of {model.vocabulary}.")
+    for token in config.sampling.stop_token_ids:
+        if token >= (model.vocabulary or MAX_VOCABULARY):
+            raise ConfigError(f"sampling.stop_token_ids: {token} is outside the vocabulary of {model.vocabulary}.")
 
     def needs_answer(source: str) -> bool:
+        if environment.needs_answer:
+            return True
         pairs = zip(config.rewards, rewards, strict=True)
-        return environment.needs_answer or any(
-            traits.needs_answer and entry.applies_to(source) for entry, traits in pairs
-        )
+        return any(traits.needs_answer and entry.applies_to(source) for entry, traits in pairs)
 
     tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer, scratch)}
-    tables |= {entry.label: load_table([entry], needs_answer, scratch) for entry in config.evaluations}
-    return Inputs(model, tables, any(traits.whole_group for traits in rewards))
+    for evaluation in config.evaluations:
+        tables[evaluation.label] = load_table([evaluation], needs_answer, scratch)
+    return Inputs(model, tables, whole_groups=any(traits.whole_group for traits in rewards))
 
 
-async def _try_functions(config: Config) -> tuple[list[Traits], Traits]:
-    """Returns the rewards' traits, and the environment's. Users' code is imported only in a sandbox."""
-    rewards = [
-        RewardJob(config, index).traits if entry.built_in else await _traits_in(ProcessPool(config, index))
-        for index, entry in enumerate(config.rewards)
-    ]
+async def _try_functions(config: Config) -> tuple[list[RewardTraits], EnvironmentTraits]:
+    """Loads each function once. Built-ins are loaded here, and users' code only where it can be killed."""
+    rewards = []
+    for index, entry in enumerate(config.rewards):
+        if entry.built_in:
+            rewards.append(RewardJob(config, index).traits)
+        else:
+            rewards.append(await _try_pool(reward_pool(config, index), RewardTraits))
     if all(entry.built_in for entry in config.filters):
         FilterJob(config)
     else:
-        await _traits_in(ProcessPool(config, None))
-    return rewards, await _traits_in(Environments(config)) if config.environment else Traits()
+        await _try_pool(filter_pool(config), object)
+    environment = EnvironmentTraits()
+    if config.environment:
+        environment = await _try_pool(environment_pool(config), EnvironmentTraits)
+    return rewards, environment
 
 
-async def _traits_in(pool: ProcessPool | Environments) -> Traits:
+async def _try_pool(pool: ProcessPool, traits_type: type[T]) -> T:
+    """Starts the pool and closes it again. Gives its job's traits."""
     try:
         await pool.start()
-        return pool.traits
+        return msgspec.convert(pool.traits, traits_type)
     finally:
         pool.close()
 
 
 def _refuse_hopeless(config: Config) -> None:
-    size = config.batch.group_size
-    greedy = config.sampling.temperature == 0 and not config.environment
+    """Refuses settings under which every reward would be 0, or no group could pass the filters."""
     if not config.environment and not any(entry.weight for entry in config.rewards):
         raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
     for index, entry in enumerate(config.filters):
-        tests_spread = entry.function in NEED_VARIANCE and (entry.function, config.advantage) != (
-            "zero_advantage",
-            "none",
+        _check_variance_filter(config, index, entry)
+        _check_pass_rate(config, index, entry)
+        _check_score_name(config, index, entry)
+
+
+def _samples_are_identical(config: Config) -> bool:
+    """An environment may make greedy samples differ."""
+    return config.sampling.temperature == 0 and not config.environment
+
+
+def _check_variance_filter(config: Config, index: int, entry: FunctionConfig) -> None:
+    if entry.function == "zero_advantage" and config.advantage == "none":
+        return  # the advantage is the reward itself, so equal rewards may pass
+    if entry.function in NEED_VARIANCE and _samples_are_identical(config) and config.batch.group_size > 1:
+        raise ConfigError(
+            f"filters.{index}: at sampling.temperature 0 the samples of a group are all the same, so "
+            f"{entry.function} would reject every group. Raise the temperature, or remove the filter."
         )
-        if tests_spread and greedy and size > 1:
-            raise ConfigError(
-                f"filters.{index}: at sampling.temperature 0 the samples of a group are all the same, so "
-                f"{entry.function} would reject every group. Raise the temperature, or remove the filter."
-            )
-        low = entry.args.get("low", 0)
-        high = entry.args.get("high", 1)
-        if entry.function == "pass_rate" and isinstance(low, int | float) and isinstance(high, int | float):
-            rates = [0, 1] if greedy else [passed / size for passed in range(size + 1)]
-            if not any(low <= rate <= high for rate in rates):
-                raise ConfigError(
-                    f"filters.{index}: no group of {size} at this temperature can have a pass rate from {low} to "
-                    f"{high}. Widen the band, or raise batch.group_size."
-                )
-        names = [reward.label for reward in config.rewards]
-        all_known = entry.built_in and not config.environment
-        all_known = all_known and all(reward.built_in and reward.function != "remote" for reward in config.rewards)
-        if all_known and entry.args.get("score") not in (None, *names):
-            raise ConfigError(f"filters.{index}.args.score: the scores are {', '.join(names)}.")
+
+
+def _check_pass_rate(config: Config, index: int, entry: FunctionConfig) -> None:
+    if entry.function != "pass_rate":
+        return
+    low = entry.args.get("low", 0)
+    high = entry.args.get("high", 1)
+    if not isinstance(low, int | float) or not isinstance(high, int | float):
+        return  # refused when the filter is loaded
+    size = config.batch.group_size
+    possible_passes = (0, size) if _samples_are_identical(config) else range(size + 1)
+    if not any(low <= passes / size <= high for passes in possible_passes):
+        raise ConfigError(
+            f"filters.{index}: no group of {size} at this temperature can have a pass rate from {low} to "
+            f"{high}. Widen the band, or raise batch.group_size."
+        )
+
+
+def _check_score_name(config: Config, index: int, entry: FunctionConfig) -> None:
+    if not entry.built_in or config.environment:
+        return
+    if any(not reward.built_in or reward.function == "remote" for reward in config.rewards):
+        return  # these may return further scores, under any name
+    names = [reward.label for reward in config.rewards]
+    score = entry.args.get("score")
+    if score is not None and score not in names:
+        raise ConfigError(f"filters.{index}.args.score: the scores are {', '.join(names)}.")

@@ -1,9 +1,7 @@
-"""A worker's side of the user's environment: each episode lives in one process of a small pool."""
+"""A worker's side of the user's environment: each episode is pinned to one process of a pool."""
 
-import asyncio
 import contextlib
 import itertools
-import time
 from collections.abc import AsyncIterator
 from typing import Literal
 
@@ -11,13 +9,13 @@ import msgspec
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.environments.job import CLOSE_SECONDS, Move, Reaction
-from rollout_service.usercode.calls import Traits
-from rollout_service.usercode.process import CallFailed, Process, ProcessLost, assignment_of, import_failure
+from rollout_service.environments.job import Move, Reaction, environment_pool
+from rollout_service.usercode.pool import AlreadyLost, PinnedProcess
+from rollout_service.usercode.process import CallFailed, ProcessLost
 
 
 class EnvironmentFailed(Exception):
-    pass
+    """The episode cannot go on: its environment raised, timed out or gave something unusable."""
 
 
 class EpisodeLost(EnvironmentFailed):
@@ -29,74 +27,58 @@ class EpisodeLost(EnvironmentFailed):
 
 
 class Instance:
-    def __init__(self, process: Process, number: int) -> None:
+    """Stands for one episode's instance of the user's class, which lives in another process."""
+
+    def __init__(self, process: PinnedProcess, episode: int) -> None:
         self._process = process
-        self._life = process.starts
-        self._number = number
+        self._episode = episode
 
     async def move(
         self, kind: Literal["start", "step"], completion: str = "", row: bytes = b"", seed: int = 0
     ) -> Reaction:
-        if not self._alive:
-            raise EpisodeLost("the environment's process was lost", suspected=False)
+        """Calls its `start` with a row and a seed, or its `step` with a completion. Raises `EnvironmentFailed`."""
+        move = Move(episode=self._episode, kind=kind, completion=completion, seed=seed)
         try:
-            answer = await self._process.ask(wire.encode(Move(self._number, kind, completion, seed)), row)
+            answer = await self._process.call(wire.encode(move), row)
+        except AlreadyLost as error:
+            raise EpisodeLost(str(error), suspected=False) from None
         except ProcessLost as error:
-            raise EpisodeLost(f"the environment {error}", suspected=True) from None
+            raise EpisodeLost(str(error), suspected=True) from None
         except CallFailed as error:
-            raise EnvironmentFailed(f"the environment {error}") from None
+            raise EnvironmentFailed(str(error)) from None
         return msgspec.convert(answer, Reaction)
 
     def close(self) -> None:
-        if self._alive:
-            self._process.ask(wire.encode(Move(self._number, "close"))).cancel()  # nobody waits for the answer
-
-    @property
-    def _alive(self) -> bool:
-        return self._process.ready and self._process.starts == self._life
+        """Has its `close` called, and does not wait for that."""
+        self._process.notify(wire.encode(Move(self._episode, "close")))
 
 
 class Environments:
-    def __init__(self, config: Config) -> None:
-        assert config.environment
-        assignment = assignment_of(config, "environment", max(config.environment_seconds + 1, CLOSE_SECONDS + 1))
-        self._pool = [Process(assignment) for _ in range(config.environment.processes)]
-        self._solitary = Process(assignment)
-        self._solitary_free = asyncio.Lock()
-        self._numbers = itertools.count()
+    """Gives each of a worker's episodes an instance of the environment."""
 
-    @property
-    def traits(self) -> Traits:
-        return self._pool[0].traits
+    def __init__(self, config: Config) -> None:
+        self._pool = environment_pool(config)
+        self._episode_numbers = itertools.count()
 
     async def start(self) -> None:
-        try:
-            await self._pool[0].start()
-        except CallFailed as error:
-            raise import_failure("the environment", error) from None
+        """Imports the class. Raises `ConfigError` if it cannot be used."""
+        await self._pool.start()
 
     @contextlib.asynccontextmanager
     async def open(self, alone: bool) -> AsyncIterator[Instance]:
-        """`alone` gives it a process to itself, where a crash has only one cause."""
-        number = next(self._numbers)
-        async with self._solitary_free if alone else contextlib.nullcontext():
-            process = self._solitary if alone else self._pool[number % len(self._pool)]
+        """An instance for one episode. `alone` gives it a process to itself, where a crash has only one cause."""
+        async with contextlib.AsyncExitStack() as stack:
             try:
-                await asyncio.shield(process.start())
+                process = await stack.enter_async_context(self._pool.pin(alone=alone))
             except CallFailed as error:
-                raise EnvironmentFailed(f"the environment {error}") from None
-            instance = Instance(process, number)
-            try:
-                yield instance
-            finally:
-                instance.close()
+                raise EnvironmentFailed(str(error)) from None
+            instance = Instance(process, next(self._episode_numbers))
+            stack.callback(instance.close)
+            yield instance
 
     async def settle(self, seconds: float) -> None:
         """Gives the episodes' `close` methods this long to finish."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and any(process.load for process in [*self._pool, self._solitary]):
-            await asyncio.sleep(0.02)
+        await self._pool.settle(seconds)
 
     def close(self) -> None:
-        for process in [*self._pool, self._solitary]:
-            process.stop()
+        self._pool.close()

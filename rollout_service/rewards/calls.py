@@ -1,10 +1,20 @@
-"""What a worker sends to a reward's process."""
+"""What passes between a worker and a reward's process."""
 
 from typing import Any
 
 from msgspec import Struct
 
 from rollout_service.records import Ids
+
+
+class RewardTraits(Struct):
+    """What a reward function's parameters say of it. A worker sends only what the function wants."""
+
+    needs_answer: bool = False  # so a prompt without one is refused at the start
+    whole_group: bool = False  # it scores all of a group's samples in one call
+    wants_row: bool = True
+    wants_ids: bool = False
+    wants_tensors: bool = False
 
 
 class RewardSample(Struct, array_like=True):
@@ -19,6 +29,8 @@ class RewardSample(Struct, array_like=True):
 
 
 class RewardCall(Struct, array_like=True):
-    row: bytes
-    source: str
+    """Samples of one prompt, to be scored."""
+
+    row: bytes  # JSON of a `wire.Row`
+    source: str  # the label of its prompt set or evaluation
     attempts: list[RewardSample]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rollout_service.errors import describe
-from rollout_service.usercode.calls import JobError
+from rollout_service.usercode.job import JobError
 
 _WORTH_ANOTHER_TRY = (408, 429)
 

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any
+
+import msgspec
 
 from rollout_service import wire
-from rollout_service.config.schema import Config, RewardConfig
-from rollout_service.rewards.calls import RewardCall, RewardSample
+from rollout_service.config.schema import Config
+from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Scores
+from rollout_service.rewards.job import SampleResults, reward_pool
 from rollout_service.usercode.pool import ProcessPool
 from rollout_service.usercode.process import CallFailed
 
@@ -21,32 +23,41 @@ class RewardSum:
     scores: Scores = field(default_factory=dict)
 
     def add(self, label: str, weight: float, named: Scores, reserved: frozenset[str] = frozenset()) -> None:
+        """Adds one function's scores. A further score whose name is taken, or `reserved`, becomes `label.name`."""
         self.scores[label] = named.pop("reward")
         self.reward += weight * self.scores[label]
         for name, value in named.items():
-            self.scores[f"{label}.{name}" if name in self.scores or name in reserved else name] = value
+            taken = name in self.scores or name in reserved
+            self.scores[f"{label}.{name}" if taken else name] = value
 
 
 class Scorer:
+    """Scores samples with every reward that applies to them. Each reward has a pool of processes."""
+
     def __init__(self, config: Config) -> None:
-        self._rewards = [(entry, ProcessPool(config, index)) for index, entry in enumerate(config.rewards)]
+        self._rewards = [(entry, reward_pool(config, index)) for index, entry in enumerate(config.rewards)]
         self._labels = frozenset(entry.label for entry in config.rewards)
-        self._needs_one = not config.environment
+        self._needs_a_score = not config.environment  # an environment gives each sample one of its own
 
     async def start(self) -> None:
+        """Imports the functions. Raises `ConfigError` for one that cannot be used."""
         for _, pool in self._rewards:
             await pool.start()
 
     async def score(self, call: RewardCall, reward_sums: list[RewardSum]) -> None:
-        """Adds to each attempt's tally. Raises `CallFailed`."""
+        """Adds to each sample's `RewardSum`. Raises `CallFailed`."""
         for entry, pool in self._rewards:
-            if entry.applies_to(call.source):
-                self._add(entry, await self._ask(pool, call), reward_sums)
-        if self._needs_one and not all(reward_sum.scores for reward_sum in reward_sums):
+            if not entry.applies_to(call.source):
+                continue
+            results = await _ask(pool, call)
+            for scores, reward_sum in zip(results, reward_sums, strict=True):
+                if scores:
+                    reward_sum.add(entry.label, entry.weight, scores, reserved=self._labels)
+        if self._needs_a_score and not all(reward_sum.scores for reward_sum in reward_sums):
             raise CallFailed("every reward returned None for one of its samples")
 
     def gather_for(self, seconds: float) -> None:
-        """How long a sample may wait for others to be scored with."""
+        """Sets how long a sample may wait for others to be scored with, over all the rewards in turn."""
         for _, pool in self._rewards:
             pool.gather_seconds = seconds / len(self._rewards)
 
@@ -54,29 +65,28 @@ class Scorer:
         for _, pool in self._rewards:
             pool.close()
 
-    def _add(self, entry: RewardConfig, results: list[Scores | None], reward_sums: list[RewardSum]) -> None:
-        for named, reward_sum in zip(results, reward_sums, strict=True):
-            if named:
-                reward_sum.add(entry.label, entry.weight, named, self._labels)
 
-    @staticmethod
-    async def _ask(pool: ProcessPool, call: RewardCall) -> list[Scores | None]:
-        traits = pool.traits
-        attempts = [
-            RewardSample(
-                attempt.completion,
-                attempt.finish_reason,
-                attempt.version,
-                attempt.prompt_ids if traits.wants_ids else None,
-                attempt.response_ids if traits.wants_ids else None,
-                attempt.tensors if traits.wants_tensors else {},
-            )
-            for attempt in call.attempts
-        ]
+async def _ask(pool: ProcessPool, call: RewardCall) -> SampleResults:
+    traits = msgspec.convert(pool.traits, RewardTraits)  # a restarted process imports the function afresh
+    samples = [_only_wanted(sample, traits) for sample in call.attempts]
+    row = call.row if traits.wants_row else b""
 
-        def ask(some: list[RewardSample]) -> Awaitable[Any]:
-            return pool.call(wire.encode(RewardCall(b"", call.source, some)), call.row if traits.wants_row else b"")
+    def ask_about(some: list[RewardSample]) -> Awaitable[SampleResults]:
+        without_row = RewardCall(b"", call.source, some)  # the row travels beside the payload
+        return pool.call(wire.encode(without_row), row)
 
-        if traits.whole_group or len(attempts) == 1:
-            return list(await ask(attempts))
-        return [results[0] for results in await asyncio.gather(*(ask([attempt]) for attempt in attempts))]
+    if traits.whole_group or len(samples) == 1:
+        return await ask_about(samples)
+    answers = await asyncio.gather(*(ask_about([sample]) for sample in samples))
+    return [results[0] for results in answers]
+
+
+def _only_wanted(sample: RewardSample, traits: RewardTraits) -> RewardSample:
+    return RewardSample(
+        completion=sample.completion,
+        finish_reason=sample.finish_reason,
+        version=sample.version,
+        prompt_ids=sample.prompt_ids if traits.wants_ids else None,
+        response_ids=sample.response_ids if traits.wants_ids else None,
+        tensors=sample.tensors if traits.wants_tensors else {},
+    )

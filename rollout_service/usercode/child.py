@@ -1,98 +1,110 @@
-"""A sandbox's process. Sync functions run on its main thread, one call at a time; async ones run side by side."""
+"""The program of a pool's process. A sync job runs on its main thread, one call at a time; async calls overlap."""
 
 import asyncio
 import inspect
 import os
+import pkgutil
 import socket
 import sys
 import time
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from rollout_service import wire
-from rollout_service.config.schema import Config
-from rollout_service.environments.job import EnvironmentJob
 from rollout_service.errors import ConfigError, describe
-from rollout_service.rewards.jobs import FilterJob, RewardJob
-from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, JobError, Outcome, Traits, frame
+from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
+from rollout_service.usercode.job import Job, JobError, JobLoader
+
+READ_BUFFER_BYTES = 2**18
 
 
-class Job(Protocol):
-    traits: Traits
-
-    def __call__(self, payload: bytes, row: bytes, /) -> Any: ...
-
-
-def _job_for(assignment: Assignment) -> Job:
-    config = Config.model_validate_json(assignment.config)
-    if assignment.job == "reward":
-        job = RewardJob(config, assignment.index)
-        job.warm_up()
-        return job
-    return FilterJob(config) if assignment.job == "filters" else EnvironmentJob(config)
+class _ReceivedCall(NamedTuple):
+    number: int
+    payload: bytes
+    row: bytes
+    begin_by: float
 
 
-def _failure(error: BaseException) -> Outcome:
-    cause = str(error) if isinstance(error, JobError) else f"raised {describe(error)}"
-    return Outcome(error=cause.encode(errors="replace").decode())
-
-
-def _run(job: Job, payload: bytes, row: bytes) -> Outcome:
-    began = time.monotonic()
+def main() -> None:
+    link = socket.socket(fileno=os.dup(1))  # the pool gives its socket as our standard output
+    os.dup2(2, 1)  # what users' code prints must not reach the link
+    calls = _receive(link)
+    first = next(calls)
+    assignment = wire.decode(first.payload, Assignment)
+    sys.path += assignment.import_path
+    load: JobLoader = pkgutil.resolve_name(assignment.loader)
     try:
-        result = job(payload, row)
-        outcome = Outcome(asyncio.run(result) if inspect.iscoroutine(result) else result)
-    except BaseException as error:
+        job = load(**assignment.arguments)
+    except ConfigError as error:
+        _reply(link, first, Outcome(LoadReport(refusal=str(error))))
+        return
+    _reply(link, first, Outcome(LoadReport(is_async=job.is_async, traits=job.traits)))
+    if job.is_async:
+        asyncio.run(_serve_async(job, link, assignment.timeout))
+    else:
+        for call in calls:
+            _reply(link, call, _run(job, call))
+
+
+def _receive(link: socket.socket) -> Iterator[_ReceivedCall]:
+    """Yields the calls as they come, and exits when the pool hangs up."""
+    stream = link.makefile("rb", READ_BUFFER_BYTES)
+    row = b""
+    while True:
+        header = stream.read(HEADER.size)
+        if len(header) < HEADER.size:
+            sys.exit(0)
+        number, payload_size, row_size, begin_by = HEADER.unpack(header)
+        payload = stream.read(payload_size)
+        if row_size != SAME_ROW:
+            row = stream.read(row_size)
+        yield _ReceivedCall(number=number, payload=payload, row=row, begin_by=begin_by)
+
+
+def _reply(link: socket.socket, call: _ReceivedCall, outcome: Outcome) -> None:
+    link.sendall(frame(call.number, wire.encode(outcome)))
+
+
+def _run(job: Job, call: _ReceivedCall) -> Outcome:
+    began = time.monotonic()
+    if began >= call.begin_by:  # the pool may have given it to another process already
+        return Outcome(begun=False)
+    try:
+        result = job(call.payload, call.row)
+        if inspect.iscoroutine(result):  # such as from a plain decorator around an async function
+            result = asyncio.run(result)
+        outcome = Outcome(result)
+    except BaseException as error:  # users' code may call sys.exit
         outcome = _failure(error)
     outcome.seconds = time.monotonic() - began
     return outcome
 
 
 async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
+    reader, writer = await asyncio.open_connection(sock=link)
+
     async def answer(number: int, payload: bytes, row: bytes) -> None:
         try:
             async with asyncio.timeout(timeout) as deadline:
                 reply = wire.encode(Outcome(await job(payload, row)))
         except BaseException as error:
-            late = Outcome(error=f"did not return within {timeout:g} s")
-            reply = wire.encode(late if deadline.expired() else _failure(error))
+            overdue = Outcome(error=f"did not return within {timeout:g} s")
+            reply = wire.encode(overdue if deadline.expired() else _failure(error))
         writer.write(frame(number, reply))
 
-    reader, writer = await asyncio.open_connection(sock=link)
     row = b""
     async with asyncio.TaskGroup() as calls:
         while True:
-            number, length, row_size, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
-            payload = await reader.readexactly(length)
-            row = row if row_size == SAME_ROW else await reader.readexactly(row_size)
+            number, payload_size, row_size, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+            payload = await reader.readexactly(payload_size)
+            if row_size != SAME_ROW:
+                row = await reader.readexactly(row_size)
             calls.create_task(answer(number, payload, row))
 
 
-def main() -> None:
-    link = socket.socket(fileno=os.dup(1))
-    os.dup2(2, 1)  # what users' code prints must not reach the link
-    stream = link.makefile("rb", 2**18)
-
-    def receive(row: bytes) -> tuple[int, bytes, bytes, float]:
-        if len(header := stream.read(HEADER.size)) < HEADER.size:
-            sys.exit(0)
-        number, length, row_size, begin_by = HEADER.unpack(header)
-        return number, stream.read(length), row if row_size == SAME_ROW else stream.read(row_size), begin_by
-
-    number, payload, row, _ = receive(b"")
-    assignment = wire.decode(payload, Assignment)
-    sys.path += assignment.import_path
-    try:
-        job = _job_for(assignment)
-    except ConfigError as error:
-        link.sendall(frame(number, wire.encode(Outcome(error=str(error)))))
-        return
-    link.sendall(frame(number, wire.encode(Outcome(job.traits))))
-    if job.traits.is_async:
-        asyncio.run(_serve_async(job, link, assignment.timeout))
-    while True:
-        number, payload, row, begin_by = receive(row)
-        outcome = _run(job, payload, row) if time.monotonic() < begin_by else Outcome(begun=False)
-        link.sendall(frame(number, wire.encode(outcome)))
+def _failure(error: BaseException) -> Outcome:
+    cause = str(error) if isinstance(error, JobError) else f"raised {describe(error)}"
+    return Outcome(error=cause.encode(errors="replace").decode())  # a lone surrogate could not be sent
 
 
 if __name__ == "__main__":

@@ -1,124 +1,224 @@
-"""A pool of processes for code that may raise, hang or crash. Each call ends in a value or in `CallFailed`."""
+"""The one pool of processes for code that may raise, hang or crash. Each call ends in a value or in `CallFailed`.
+
+A job that keeps no state is used through `call`, which any process may answer. One that does is used through `pin`.
+"""
 
 import asyncio
+import contextlib
+import itertools
+import os
+import sys
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from typing import Any
 
-from rollout_service.config.schema import Config
-from rollout_service.usercode.calls import Traits
-from rollout_service.usercode.process import (
-    CallFailed,
-    PendingCall,
-    Process,
-    ProcessLost,
-    assignment_of,
-    import_failure,
-)
+from rollout_service.errors import ConfigError
+from rollout_service.usercode.calls import Assignment
+from rollout_service.usercode.job import JobLoader
+from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+from rollout_service.usercode.process import CallFailed, JobRefused, PendingCall, Process, ProcessLost
 
-CALLS_AT_ONCE = 64  # in each process
+CALLS_AT_ONCE = 64  # the most that one process is sent, whether side by side or as a bundle
 # Calls are gathered for at least this long, and sent this much work at a time. Waking a process costs more than most.
 BUNDLE_SECONDS = 0.01
-GROW_AFTER_SECONDS = 0.25
+GROW_AFTER_SECONDS = 0.25  # a process is added once a call has waited this long, beyond the time for gathering
+SETTLE_POLL_SECONDS = 0.02
+
+
+class AlreadyLost(ProcessLost):
+    """A pinned process died before the call was made, so the call is not to blame."""
+
+
+class PinnedProcess:
+    """A series of calls to one process. It ends with that process, since a restarted one has none of its state."""
+
+    def __init__(self, label: str, process: Process) -> None:
+        self._label = label
+        self._process = process
+        self._starts = process.starts
+
+    async def call(self, payload: bytes, row: bytes = b"") -> Any:
+        """Sent at once, and never tried again. Raises `AlreadyLost`, `ProcessLost` or a plain `CallFailed`."""
+        if not self._alive:
+            raise AlreadyLost(f"{self._label}'s process was lost")
+        try:
+            return await self._process.ask(payload, row)
+        except CallFailed as error:
+            raise type(error)(f"{self._label} {error}") from None
+
+    def notify(self, payload: bytes) -> None:
+        """Makes a call whose answer nobody waits for, if the process lives."""
+        if self._alive:
+            self._process.ask(payload).cancel()
+
+    @property
+    def _alive(self) -> bool:
+        return self._process.ready and self._process.starts == self._starts
 
 
 class ProcessPool:
-    """Runs the reward with this index, or the filter chain. It adds processes while calls have to wait."""
+    """Up to `size` processes, each with the job that `job(**arguments)` gives there. They start when they are needed.
 
-    def __init__(self, config: Config, reward: int | None) -> None:
-        entries = config.filters if reward is None else [config.rewards[reward]]
-        self.label = "the filter chain" if reward is None else f"the reward {entries[0].label}"
-        self._most = 4 if reward is None else config.rewards[reward].processes
-        timeout = max((entry.timeout_seconds or config.call_seconds for entry in entries), default=config.call_seconds)
-        self._assignment = assignment_of(config, "filters" if reward is None else "reward", timeout, reward or 0)
-        self._processes = [Process(self._assignment, self._freed)]
-        self._retries = Process(self._assignment)
-        self._retrying = asyncio.Lock()
-        self._waiting: deque[PendingCall] = deque()
-        self._starts: dict[Process, asyncio.Task[None]] = {}
+    `arguments` must be plain data, `timeout` is for one call, and `label` is the subject of error messages.
+    """
+
+    def __init__(self, *, label: str, job: JobLoader, arguments: dict[str, object], size: int, timeout: float) -> None:
+        self._label = label
+        self._size = size
+        self._assignment = Assignment(
+            loader=f"{job.__module__}:{job.__qualname__}",
+            arguments=arguments,
+            import_path=[os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)],
+            timeout=timeout,
+        )
+        self._shared = [Process(self._assignment, self._on_free)]
+        # One more process, which serves one caller at a time, so that a crash there has only one cause.
+        self._solitary = Process(self._assignment)
+        self._solitary_lock = asyncio.Lock()
+        self._pin_numbers = itertools.count()
+        self._backlog: deque[PendingCall] = deque()
+        self._starting: dict[Process, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self.gather_seconds = BUNDLE_SECONDS
+        self._closed = False
+        self.gather_seconds = BUNDLE_SECONDS  # how long a call may wait for others to be sent with
 
     @property
-    def traits(self) -> Traits:
-        return self._processes[0].traits
+    def traits(self) -> object:
+        """The job's `traits` as plain data, once the pool has started."""
+        return self._shared[0].traits
 
     async def start(self) -> None:
+        """Starts the first process. Raises `ConfigError` if the job cannot be loaded."""
         try:
-            await self._processes[0].start()
+            await self._shared[0].start()
+        except JobRefused as error:
+            raise ConfigError(str(error)) from None
         except CallFailed as error:
-            raise import_failure(self.label, error) from None
+            raise ConfigError(f"While being imported, {self._label} {error}.") from None
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
+        """The job's answer as plain data, from any process. It is tried once more if its process dies."""
         try:
             try:
                 return await self._submit(payload, row)
-            except ProcessLost:  # once more, with no other call to share the blame
-                if not self.traits.is_async:
-                    return await self._submit(payload, row)
-                async with self._retrying:
-                    await self._retries.start()
-                    return await self._retries.ask(payload, row)
+            except ProcessLost:
+                return await self._retry(payload, row)
         except CallFailed as error:
-            raise CallFailed(f"{self.label} {error}") from None
+            raise CallFailed(f"{self._label} {error}") from None
+
+    @contextlib.asynccontextmanager
+    async def pin(self, *, alone: bool) -> AsyncIterator[PinnedProcess]:
+        """One process of an async job: the shared ones in turn, or one that nobody else uses meanwhile."""
+        index = next(self._pin_numbers) % self._size
+        async with self._solitary_lock if alone else contextlib.nullcontext():
+            process = self._solitary if alone else self._shared_process(index)
+            try:
+                await asyncio.shield(process.start())  # others may be waiting for the same start
+            except CallFailed as error:
+                raise CallFailed(f"{self._label} {error}") from None
+            assert process.is_async, "a sync job's waiting calls are handed to other processes"
+            yield PinnedProcess(self._label, process)
+
+    async def settle(self, seconds: float) -> None:
+        """Gives the calls that processes have been sent this long to finish."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(process.open_calls for process in self._processes):
+            await asyncio.sleep(SETTLE_POLL_SECONDS)
 
     def close(self) -> None:
-        self._most = 0
-        for task in self._starts.values():
+        """Kills the processes."""
+        self._closed = True
+        for task in self._starting.values():
             task.cancel()
-        for process in [*self._processes, self._retries]:
+        for process in self._processes:
             process.stop()
 
+    @property
+    def _processes(self) -> list[Process]:
+        return [*self._shared, self._solitary]
+
+    def _shared_process(self, index: int) -> Process:
+        while len(self._shared) <= index:
+            self._add_process()
+        return self._shared[index]
+
+    def _add_process(self) -> None:
+        self._shared.append(Process(self._assignment, self._on_free))
+
     def _submit(self, payload: bytes, row: bytes) -> asyncio.Future[Any]:
-        self._waiting.append(call := PendingCall.of(payload, row))
+        call = PendingCall(payload, row)
+        self._backlog.append(call)
         self._dispatch_in(max(self.gather_seconds, BUNDLE_SECONDS))
         return call.answer
 
-    def _freed(self, unbegun: list[PendingCall]) -> None:
-        self._waiting.extendleft(reversed(unbegun))
+    async def _retry(self, payload: bytes, row: bytes) -> Any:
+        """Runs the call with no other to share the blame. A sync job's calls always run so."""
+        if not self._shared[0].is_async:
+            return await self._submit(payload, row)
+        async with self._solitary_lock:
+            await self._solitary.start()
+            return await self._solitary.ask(payload, row)
+
+    def _on_free(self, unbegun: list[PendingCall]) -> None:
+        self._backlog.extendleft(reversed(unbegun))
         self._dispatch()
 
     def _dispatch_in(self, seconds: float) -> None:
-        def due() -> None:
-            self._timer = None
-            self._dispatch()
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._on_timer)
 
-        self._timer = self._timer or asyncio.get_running_loop().call_later(seconds, due)
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._dispatch()
 
     def _dispatch(self) -> None:
-        if not self._waiting or not self._most:
+        if not self._backlog or self._closed:
             return
-        for process in self._processes:
-            if process.ready and (calls := self._take(self._room_in(process))):
+        for process in self._shared:
+            calls = self._take(_free_slots(process))
+            if calls:
                 process.send(calls)
-        if not self._waiting:
-            return
-        backed_up = time.monotonic() - self._waiting[0].since > GROW_AFTER_SECONDS + self.gather_seconds
-        if backed_up and len(self._processes) < self._most and not self._starts:
-            self._processes.append(Process(self._assignment, self._freed))
-        for process in self._processes:
-            if not process.ready and process not in self._starts:
-                self._starts[process] = asyncio.create_task(self._start(process))
-        self._dispatch_in(BUNDLE_SECONDS)
-
-    @staticmethod
-    def _room_in(process: Process) -> int:
-        if process.traits.is_async:
-            return CALLS_AT_ONCE - process.load
-        return 0 if process.load else max(int(BUNDLE_SECONDS / max(process.mean_seconds, BUNDLE_SECONDS / 64)), 1)
+        if self._backlog:
+            self._start_more()
+            self._dispatch_in(BUNDLE_SECONDS)
 
     def _take(self, most: int) -> list[PendingCall]:
+        """The backlog's oldest calls, less those that were cancelled."""
         calls: list[PendingCall] = []
-        while self._waiting and len(calls) < most:
-            if not (call := self._waiting.popleft()).answer.done():
+        while self._backlog and len(calls) < most:
+            call = self._backlog.popleft()
+            if not call.answer.done():
                 calls.append(call)
         return calls
 
-    async def _start(self, process: Process) -> None:
+    def _start_more(self) -> None:
+        """Restarts the processes that died, and adds one at a time while calls have to wait."""
+        waited = time.monotonic() - self._backlog[0].since
+        backed_up = waited > GROW_AFTER_SECONDS + self.gather_seconds
+        if backed_up and len(self._shared) < self._size and not self._starting:
+            self._add_process()
+        for process in self._shared:
+            if not process.ready and process not in self._starting:
+                self._starting[process] = asyncio.create_task(self._start_for_backlog(process))
+
+    async def _start_for_backlog(self, process: Process) -> None:
         try:
             await process.start()
         except CallFailed as error:  # its code could be imported before, and the calls must not wait for ever
             for call in self._take(1):
                 call.answer.set_exception(CallFailed(str(error)))
         finally:
-            del self._starts[process]
+            del self._starting[process]
+
+
+def _free_slots(process: Process) -> int:
+    """How many calls to send it. A sync job gets a bundle when it is idle, of about `BUNDLE_SECONDS` of work."""
+    if not process.ready:
+        return 0
+    if process.is_async:
+        return CALLS_AT_ONCE - process.open_calls
+    if process.open_calls:
+        return 0
+    call_seconds = max(process.mean_call_seconds, BUNDLE_SECONDS / CALLS_AT_ONCE)
+    return max(int(BUNDLE_SECONDS / call_seconds), 1)

@@ -4,90 +4,80 @@ import asyncio
 import contextlib
 import itertools
 import math
-import os
 import socket
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
 from rollout_service import wire
-from rollout_service.config.schema import Config
-from rollout_service.errors import ConfigError
 from rollout_service.usercode import lifeline
-from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, Outcome, Traits, frame
-from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
 
-IMPORT_SECONDS = 300
+IMPORT_SECONDS = 300  # for loading the job, which does not count against a call's timeout
 START_TRIES = 3
-LINE_SECONDS = 0.1  # a call that has waited this long behind another is handed back
+# A sync job does not begin a call that has waited this long behind another. After twice as long without an answer,
+# such calls are taken back for other processes, so a slow call holds up no other, and none is run twice.
+BEGIN_WITHIN_SECONDS = 0.1
+TAKE_BACK_SECONDS = 2 * BEGIN_WITHIN_SECONDS
+# An async call is timed inside its process, which harms no other call. The process is killed only when that deadline
+# has passed by this much, since its event loop must then be blocked.
+ASYNC_GRACE_SECONDS = 1
+ASYNC_CHECK_SECONDS = 0.5  # seldom, as there are no calls to take back, only a deadline
+NEWEST_CALL_WEIGHT = 0.1  # in the moving mean of a call's duration
 
 
 class CallFailed(Exception):
-    pass
+    """Users' code raised, hung, crashed or returned something unusable."""
 
 
 class ProcessLost(CallFailed):
-    """The call may not be to blame."""
+    """The process died during the call, which may not be to blame."""
+
+
+class JobRefused(CallFailed):
+    """The job's loader raised a `ConfigError`, whose message this is."""
 
 
 @dataclass(slots=True)
 class PendingCall:
+    """A call that has yet to be answered. Its value is plain data, whose shape only the job and its caller know."""
+
     payload: bytes
     row: bytes
-    answer: asyncio.Future[Any]
-    since: float
-
-    @classmethod
-    def of(cls, payload: bytes, row: bytes) -> "PendingCall":
-        return cls(payload, row, asyncio.get_running_loop().create_future(), time.monotonic())
-
-
-def assignment_of(
-    config: Config, job: Literal["reward", "filters", "environment"], timeout: float, index: int = 0
-) -> Assignment:
-    import_path = [os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
-    return Assignment(config.model_dump_json(), job, index, import_path, timeout)
-
-
-def import_failure(label: str, error: CallFailed) -> ConfigError:
-    ours = str(error).startswith(("rewards.", "filters.", "environment:"))
-    return ConfigError(str(error) if ours else f"While being imported, {label} {error}.")
+    answer: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+    since: float = field(default_factory=time.monotonic)  # when it was made, or last sent
 
 
 class Process:
-    """`freed` is called whenever it may take more, with the calls that it hands back unbegun."""
+    """The pool's handle on one child. `on_free` is called whenever it may take more, with any calls it hands back."""
 
-    def __init__(self, assignment: Assignment, freed: Callable[[list[PendingCall]], None] = lambda _: None) -> None:
+    def __init__(self, assignment: Assignment, on_free: Callable[[list[PendingCall]], None] = lambda _: None) -> None:
         self._assignment = assignment
-        self._freed = freed
-        self._numbers = itertools.count()
+        self._on_free = on_free
+        self._call_numbers = itertools.count()
         self._starting = asyncio.Lock()
-        self._calls: dict[
-            int, PendingCall | None
-        ] = {}  # in order. None: handed back, though the process has yet to say so
-        self._reading: asyncio.Task[None] | None = None
+        # In the order of sending. None stands for a call that was taken back, until the child says that it left it.
+        self._calls: dict[int, PendingCall | None] = {}
+        self._reading: asyncio.Task[None] | None = None  # None while there is no child
         self._timer: asyncio.TimerHandle | None = None
-        self._heard_at = 0.0
+        self._last_contact = 0.0  # when a frame last went either way
         self._last_row = b""
-        self.traits = Traits()
         self.ready = False
+        self.is_async = False
+        self.traits: object = None
         self.starts = 0
-        self.mean_seconds = math.inf  # of a call
+        self.mean_call_seconds = math.inf  # until one has been timed
 
     @property
-    def load(self) -> int:
+    def open_calls(self) -> int:
         return len(self._calls)
 
-    @property
-    def _look_seconds(self) -> float:
-        """An async function has no line to hand back, only a deadline."""
-        return 0.5 if self.traits.is_async else LINE_SECONDS
-
     async def start(self) -> None:
+        """Starts the child unless it runs, and waits until it has loaded its job. Raises `CallFailed`."""
         async with self._starting:
             for _ in range(START_TRIES - 1):  # being killed during the import need not be the code's fault
                 with contextlib.suppress(ProcessLost):
@@ -95,25 +85,34 @@ class Process:
             return await self._start_once()
 
     def ask(self, payload: bytes, row: bytes = b"") -> asyncio.Future[Any]:
-        self.send([call := PendingCall.of(payload, row)])
+        """Sends one call at once, and gives its answer."""
+        call = PendingCall(payload, row)
+        self.send([call])
         return call.answer
 
     def send(self, calls: list[PendingCall]) -> None:
-        self._heard_at = now = time.monotonic()
+        """Sends a bundle of calls in one write."""
+        now = time.monotonic()
+        self._last_contact = now
         frames = []
         for call in calls:
-            begin_by = now + LINE_SECONDS if self._calls and not self.traits.is_async else math.inf
-            self._calls[number := next(self._numbers)] = call
+            waits_behind_another = self._calls and not self.is_async
+            begin_by = now + BEGIN_WITHIN_SECONDS if waits_behind_another else math.inf
+            number = next(self._call_numbers)
+            self._calls[number] = call
             call.since = now
             if call.row is self._last_row or not call.row:  # a job that is given no row reads none
                 frames.append(frame(number, call.payload, SAME_ROW, begin_by))
             else:
-                frames += frame(number, call.payload, len(call.row), begin_by), call.row
+                frames.append(frame(number, call.payload, len(call.row), begin_by))
+                frames.append(call.row)
                 self._last_row = call.row
         self._writer.writelines(frames)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(2 * self._look_seconds, self._look)
+        if not self._timer:  # nothing can be taken back sooner than this
+            self._timer = asyncio.get_running_loop().call_later(2 * self._check_seconds, self._check_deadlines)
 
     def stop(self, cause: str | None = None, blame: type[CallFailed] = ProcessLost) -> None:
+        """Kills the child. Calls that it had begun fail with `blame`, and the others are handed back."""
         if not self._reading:
             return
         self._reading.cancel()
@@ -121,12 +120,13 @@ class Process:
         self.ready = False
         self._writer.close()
         lifeline.kill(self._child)
+        cause = cause or f"crashed: {lifeline.how_it_ended(self._child.returncode)}"
         unbegun = self._take_back()
         for call in self._calls.values():
             if call and not call.answer.done():
-                call.answer.set_exception(blame(cause or f"crashed: {lifeline.how_it_ended(self._child.returncode)}"))
+                call.answer.set_exception(blame(cause))
         self._calls.clear()
-        self._freed(unbegun)
+        self._on_free(unbegun)
 
     async def _start_once(self) -> None:
         if self._reading:
@@ -134,59 +134,87 @@ class Process:
         self._last_row = b""
         ours, theirs = socket.socketpair()
         with theirs:
+            # With -P, files in the working directory cannot shadow the modules that the child itself imports.
             command = [sys.executable, "-P", "-m", "rollout_service.usercode.child"]
             self._child = lifeline.spawn(command, stdout=theirs.fileno())
         reader, self._writer = await asyncio.open_connection(sock=ours)
         self._reading = asyncio.create_task(self._read(reader))
         try:
-            self.traits = msgspec.convert(await self.ask(wire.encode(self._assignment)), Traits)
+            report = msgspec.convert(await self.ask(wire.encode(self._assignment)), LoadReport)
+            if report.refusal is not None:
+                raise JobRefused(report.refusal)
         except BaseException:
             self.stop("was stopped")
             raise
+        self.is_async = report.is_async
+        self.traits = report.traits
         self.ready = True
-        self.starts = self.starts + 1
-        self.mean_seconds = math.inf
+        self.starts += 1
+        self.mean_call_seconds = math.inf
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                number, length, _, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
-                self._answered(number, wire.decode(await reader.readexactly(length), Outcome))
+                number, payload_size, _, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+                self._on_outcome(number, wire.decode(await reader.readexactly(payload_size), Outcome))
         self.stop()
 
-    def _answered(self, number: int, outcome: Outcome) -> None:
+    def _on_outcome(self, number: int, outcome: Outcome) -> None:
         call = self._calls.pop(number)
-        self._heard_at = time.monotonic()
+        self._last_contact = time.monotonic()
         if outcome.begun:
-            known = self.mean_seconds if self.mean_seconds < math.inf else outcome.seconds
-            self.mean_seconds = 0.9 * known + 0.1 * outcome.seconds
-        if call and outcome.begun and not call.answer.done():
+            self._record_duration(outcome.seconds)
+        if call and not outcome.begun:
+            self._on_free([call])
+            return
+        if call and not call.answer.done():
             if outcome.error:
                 call.answer.set_exception(CallFailed(outcome.error))
             else:
                 call.answer.set_result(outcome.value)
-        if (call and not outcome.begun) or not self._calls or self.traits.is_async:
-            self._freed([call] if call and not outcome.begun else [])
+        if self.is_async or not self._calls:
+            self._on_free([])
+
+    def _record_duration(self, seconds: float) -> None:
+        if self.mean_call_seconds == math.inf:
+            self.mean_call_seconds = seconds
+        else:
+            self.mean_call_seconds += NEWEST_CALL_WEIGHT * (seconds - self.mean_call_seconds)
 
     def _take_back(self) -> list[PendingCall]:
-        """A sync function runs the first call. The others have not begun."""
-        numbers = [] if self.traits.is_async else list(self._calls)[1:]
-        calls = [call for number in numbers if (call := self._calls[number])]
-        self._calls |= dict.fromkeys(numbers)
-        return calls
+        """The calls that have not begun: all but the first for a sync job, and none for an async one."""
+        if self.is_async:
+            return []
+        unbegun = []
+        for number, call in list(self._calls.items())[1:]:
+            if call:
+                unbegun.append(call)
+                self._calls[number] = None
+        return unbegun
 
-    def _look(self) -> None:
+    @property
+    def _check_seconds(self) -> float:
+        return ASYNC_CHECK_SECONDS if self.is_async else BEGIN_WITHIN_SECONDS
+
+    def _check_deadlines(self) -> None:
         self._timer = None
         if not self._calls:
             return
-        is_async = self.traits.is_async and self.ready
-        first = next(iter(self._calls.values()))
-        waited = time.monotonic() - (first.since if is_async and first else self._heard_at)
-        limit = self._assignment.timeout if self.ready else IMPORT_SECONDS
-        # An async function is timed inside the process; ours is the deadline for one that blocks its loop.
-        if waited > limit + is_async:
-            self.stop(f"did not return within {limit:g} s", ProcessLost if is_async else CallFailed)
+        timeout = self._assignment.timeout if self.ready else IMPORT_SECONDS
+        oldest = next(iter(self._calls.values()))
+        if self.is_async and self.ready and oldest:
+            waited = time.monotonic() - oldest.since
+            overdue = waited > timeout + ASYNC_GRACE_SECONDS
+            blame: type[CallFailed] = ProcessLost  # any of its calls may have blocked the loop
+        else:
+            waited = time.monotonic() - self._last_contact
+            overdue = waited > timeout
+            blame = CallFailed
+        if overdue:
+            self.stop(f"did not return within {timeout:g} s", blame)
             return
-        self._timer = asyncio.get_running_loop().call_later(self._look_seconds, self._look)
-        if waited > 2 * LINE_SECONDS and (unbegun := self._take_back()):
-            self._freed(unbegun)
+        self._timer = asyncio.get_running_loop().call_later(self._check_seconds, self._check_deadlines)
+        if waited > TAKE_BACK_SECONDS:
+            unbegun = self._take_back()
+            if unbegun:
+                self._on_free(unbegun)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rollout_service.errors import shorten
-from rollout_service.rewards.calls import RewardCall
-from rollout_service.usercode.calls import JobError, Traits
+from rollout_service.rewards.calls import RewardCall, RewardTraits
+from rollout_service.usercode.job import JobError
 
 Scores = dict[str, float]  # the function's own value is under "reward"
 
@@ -19,7 +19,7 @@ Scores = dict[str, float]  # the function's own value is under "reward"
 class Form:
     call: Callable[[RewardCall], Any]
     read: Callable[[Any], Scores | None]  # for one sample. None: the reward does not apply to it
-    traits: Traits
+    traits: RewardTraits
 
 
 def scores_in(result: Any, key: str = "reward", only_numbers: bool = True) -> Scores:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
 from rollout_service.errors import ConfigError
-from rollout_service.rewards.calls import RewardCall
+from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.usercode.calls import JobError, Traits
+from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import Function, check_call, wanted_of
 
 _OF_THE_ROW = ("prompt", "answer", "metadata")
@@ -38,7 +38,9 @@ def form_of(function: Function, entry: FunctionConfig) -> Form:
     needs_answer = "answer" in wanted and "answer" in declared and declared["answer"].default is inspect.Parameter.empty
     wants_tensors = "tensors" in wanted or "image" in wanted
     wants_ids = "response_ids" in wanted
-    traits = Traits(needs_answer=needs_answer, wants_row=reads_row, wants_ids=wants_ids, wants_tensors=wants_tensors)
+    traits = RewardTraits(
+        needs_answer=needs_answer, wants_row=reads_row, wants_ids=wants_ids, wants_tensors=wants_tensors
+    )
     return Form(call, scores_in, traits)
 
 

@@ -13,9 +13,8 @@ import numpy as np
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.records import Group, Ids, Sample
-from rollout_service.rewards.calls import RewardCall, RewardSample
+from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.usercode.calls import Traits
 from rollout_service.usercode.loading import Function
 
 
@@ -44,7 +43,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
         samples = [_their_sample(_their_type(), row, a, a.completion) for a in request.attempts]
         return function(args, samples if whole_group else samples[0])
 
-    traits = Traits(whole_group=whole_group, wants_ids=True)
+    traits = RewardTraits(whole_group=whole_group, wants_ids=True)
     return Form(call, lambda result: scores_in(result, args.reward_key or "reward", only_numbers=False), traits)
 
 

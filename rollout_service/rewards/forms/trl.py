@@ -6,9 +6,8 @@ from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
-from rollout_service.rewards.calls import RewardCall
+from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.usercode.calls import Traits
 from rollout_service.usercode.loading import Function, wanted_of
 
 
@@ -36,7 +35,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
         }
         return function(**{name: values[name] for name in wanted_of(function, values, entry)}, **entry.args)
 
-    traits = Traits(whole_group=True, wants_ids=True, wants_tensors="tensors" in declared)
+    traits = RewardTraits(whole_group=True, wants_ids=True, wants_tensors="tensors" in declared)
     return Form(call, lambda result: None if result is None else scores_in(result), traits)
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
-from rollout_service.rewards.calls import RewardCall
+from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
-from rollout_service.usercode.calls import Traits
 from rollout_service.usercode.loading import Function, check_call, wanted_of
 
 
@@ -27,4 +26,4 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
         }
         return function(**{name: values[name] for name in wanted}, **entry.args)
 
-    return Form(call, lambda result: scores_in(result, "score", only_numbers=False), Traits())
+    return Form(call, lambda result: scores_in(result, "score", only_numbers=False), RewardTraits())

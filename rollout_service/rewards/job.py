@@ -1,0 +1,92 @@
+"""What a reward's processes run: one function, called in the form that it expects."""
+
+import inspect
+from collections.abc import Awaitable
+from typing import Self
+
+from msgspec.structs import replace
+
+from rollout_service import rewards, wire
+from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.errors import ConfigError, shorten
+from rollout_service.rewards.calls import RewardCall
+from rollout_service.rewards.forms import native, slime, trl, verl
+from rollout_service.rewards.forms.form import Form, Scores
+from rollout_service.rewards.remote import remote
+from rollout_service.usercode.job import JobError
+from rollout_service.usercode.loading import Function, is_async, resolve
+from rollout_service.usercode.pool import ProcessPool
+
+_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | {"remote": remote}
+
+SampleResults = list[Scores | None]  # one for each sample of a call. None: the reward does not apply to it
+
+
+def reward_pool(config: Config, index: int) -> ProcessPool:
+    """For `config.rewards[index]`. Its calls take an encoded `RewardCall`, and give `SampleResults`."""
+    entry = config.rewards[index]
+    return ProcessPool(
+        label=f"the reward {entry.label}",
+        job=RewardJob.load,
+        arguments={"config_json": config.model_dump_json(), "index": index},
+        size=entry.processes,
+        timeout=entry.timeout_seconds or config.call_seconds,
+    )
+
+
+class RewardJob:
+    """Scores samples with `config.rewards[index]`. Making one imports the function, and checks its parameters."""
+
+    def __init__(self, config: Config, index: int) -> None:
+        entry = config.rewards[index]
+        if entry.function == "overlong_penalty":
+            args = {"max_tokens": config.sampling.max_new_tokens, **entry.args}
+            entry = entry.model_copy(update={"args": args})
+        try:
+            self._function = resolve(entry, _BUILT_IN)
+            self._form = _form_of(self._function, entry, config)
+        except ConfigError as error:
+            raise ConfigError(f"rewards.{index}: {error}") from None
+        self.is_async = is_async(self._function)
+        self.traits = self._form.traits
+
+    @classmethod
+    def load(cls, config_json: str, index: int) -> Self:
+        """The job of one process, ready for its first call."""
+        job = cls(Config.model_validate_json(config_json), index)
+        job._warm_up()
+        return job
+
+    def __call__(self, payload: bytes, row: bytes) -> SampleResults | Awaitable[SampleResults]:
+        call = replace(wire.decode(payload, RewardCall), row=row)
+        result = self._form.call(call)
+        if inspect.isawaitable(result):
+            return self._read_later(result, call)
+        return self._read(result, call)
+
+    def _warm_up(self) -> None:
+        """These import for seconds, which must not count against the first sample."""
+        if self._function is rewards.math:
+            rewards.math("1", "1")
+        elif self._function is rewards.reasoning_gym:
+            import reasoning_gym  # noqa: F401
+
+    async def _read_later(self, result: Awaitable[object], call: RewardCall) -> SampleResults:
+        return self._read(await result, call)
+
+    def _read(self, result: object, call: RewardCall) -> SampleResults:
+        if not self.traits.whole_group:
+            return [self._form.read(result)]
+        results = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
+        if not isinstance(results, list | tuple) or len(results) != len(call.attempts):
+            raise JobError(f"returned {shorten(repr(result), 80)}, where a list of {len(call.attempts)} is expected")
+        return [self._form.read(each) for each in results]
+
+
+def _form_of(function: Function, entry: FunctionConfig, config: Config) -> Form:
+    return (
+        slime.form_of(function, entry, config)
+        or trl.form_of(function, entry, config)
+        or verl.form_of(function, entry)
+        or native.form_of(function, entry)
+    )

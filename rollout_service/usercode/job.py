@@ -1,0 +1,27 @@
+"""What a pool's processes run. The pool knows a job by this protocol alone."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class Job(Protocol):
+    """Wraps users' code. Each process makes its own, which lives as long as the process does."""
+
+    @property
+    def is_async(self) -> bool:
+        """Whether calls give awaitables, which run side by side. Otherwise they run one at a time."""
+
+    @property
+    def traits(self) -> object:
+        """What callers need to know of the code, which they must not import. They get it as plain data."""
+
+    def __call__(self, payload: bytes, row: bytes, /) -> Any:
+        """Answers one call, with a value that `wire` can encode. If the call had no row, `row` is a stale one."""
+
+
+# A function or class that a process can import by name. It raises `ConfigError` to refuse the code that it loads.
+JobLoader = Callable[..., Job]
+
+
+class JobError(Exception):
+    """Says what users' code did wrong, in words that follow the pool's label: "returned None, where ..."."""
