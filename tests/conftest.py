@@ -55,17 +55,22 @@ async def group_scorer_of(tmp_path):
     """Runs rewards as a worker does, in their own processes. `mine.py` is the file in `tmp_path`."""
     scorers = []
 
+    def located(entry):
+        if isinstance(entry, str):
+            entry = {"function": entry}
+        return entry | {"function": entry["function"].replace("mine.py", f"{tmp_path}/mine.py")}
+
     async def group_scorer_of(*entries, **settings):
-        entries = [{"function": entry} if isinstance(entry, str) else entry for entry in entries]
-        entries = [e | {"function": e["function"].replace("mine.py", f"{tmp_path}/mine.py")} for e in entries]
-        scorers.append(scorer := Scorer(config_of(rewards=entries, **settings)))
+        scorer = Scorer(config_of(rewards=[located(entry) for entry in entries], **settings))
+        scorers.append(scorer)
         await scorer.start()
 
         async def score(completions, source="p", **row):
-            prompt_ids, response_ids = np.array([8, 9], np.int32), np.arange(3, dtype=np.int32)
-            attempts = [RewardSample(text, "stop", 7, prompt_ids, response_ids) for text in completions]
-            reward_sums, row = [RewardSum() for _ in attempts], {"prompt": "q", "answer": "a", "metadata": {}} | row
-            await scorer.score(RewardCall(json.dumps(row).encode(), source, attempts), reward_sums)
+            ids = {"prompt_ids": np.array([8, 9], np.int32), "response_ids": np.arange(3, dtype=np.int32)}
+            samples = [RewardSample(completion=text, finish_reason="stop", version=7, **ids) for text in completions]
+            reward_sums = [RewardSum() for _ in samples]
+            row = {"prompt": "q", "answer": "a", "metadata": {}} | row
+            await scorer.score(RewardCall(json.dumps(row).encode(), source, samples), reward_sums)
             return reward_sums
 
         return score

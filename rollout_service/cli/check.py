@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import tempfile
 from pathlib import Path
 
@@ -17,11 +18,14 @@ from rollout_service.rewards.scorer import RewardSum, Scorer
 from rollout_service.usercode.process import CallFailed
 from rollout_service.wire import decode_row
 
-MEASURED_PROMPTS = 50_000
-NAMED_PROMPTS = 5
+MEASURED_PROMPTS = 50_000  # the most that are tokenized, evenly spaced, so that a large set does not take long
+NAMED_PROMPTS = 5  # of those that will be skipped
+SHOWN_PROMPT_CHARACTERS = 4000
+SHOWN_ANSWER_CHARACTERS = 200
 
 
 def check(config: Config) -> int:
+    """Prints the report, and gives the exit code. Raises `ConfigError` for what a run would refuse."""
     with tempfile.TemporaryDirectory() as scratch:
         _report(config, preflight(config, Path(scratch)))
     return 0
@@ -30,12 +34,13 @@ def check(config: Config) -> int:
 def _report(config: Config, inputs: Inputs) -> None:
     sets = {name: PromptSet(table, inputs.model, config.sampling) for name, table in inputs.tables.items()}
     for name, prompts in sets.items():
-        prompts.first_usable()
+        prompts.first_usable()  # raises if there is none
         _describe(f"Evaluation {name}" if name else "Prompts", prompts)
     prompts = sets[None]
-    for rows in itertools.starmap(range, itertools.pairwise([*prompts.starts, len(prompts)])):
-        row = prompts.first_usable(rows)
-        print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{shorten(prompts.text(row), 4000)}"))
+    for start, end in itertools.pairwise([*prompts.starts, len(prompts)]):  # the rows of each source
+        row = prompts.first_usable(range(start, end))
+        text = shorten(prompts.text(row), SHOWN_PROMPT_CHARACTERS)
+        print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{text}"))
         if not inputs.model.folder:
             print("The rewards were imported, and not tried: they need an engine's tensors.")
         elif any(entry.applies_to(prompts.table.source_of(row).label) for entry in config.rewards):
@@ -44,7 +49,8 @@ def _report(config: Config, inputs: Inputs) -> None:
 
 
 def _describe(title: str, prompts: PromptSet) -> None:
-    rows = range(0, len(prompts), -(-len(prompts) // MEASURED_PROMPTS))
+    """Prints a set's size and lengths, and the first rows that will be skipped."""
+    rows = range(0, len(prompts), math.ceil(len(prompts) / MEASURED_PROMPTS))
     faults = {}
     lengths = []
     for row in rows:
@@ -53,9 +59,12 @@ def _describe(title: str, prompts: PromptSet) -> None:
         else:
             lengths.append(len(prompts.ids(row)))
     too_long = sum(fault.startswith("too long") for fault in faults.values())
-    among = f" among the {len(rows)} that were tokenized" if len(rows) < len(prompts) else ""
-    unusable = f", {len(faults) - too_long} unusable" if len(faults) > too_long else ""
-    print(f"{title}: {len(prompts)} rows, {prompts.table.duplicates} duplicates, {too_long} over-long{unusable}{among}")
+    summary = f"{title}: {len(prompts)} rows, {prompts.table.duplicates} duplicates, {too_long} over-long"
+    if len(faults) > too_long:
+        summary += f", {len(faults) - too_long} unusable"
+    if len(rows) < len(prompts):
+        summary += f" among the {len(rows)} that were tokenized"
+    print(summary)
     if any(lengths):
         print(f"  tokens: median {int(np.median(lengths))}, longest {max(lengths)}")
     for row in list(faults)[:NAMED_PROMPTS]:
@@ -63,30 +72,45 @@ def _describe(title: str, prompts: PromptSet) -> None:
 
 
 async def _try_rewards(config: Config, prompts: PromptSet, row: int, model_folder: str) -> None:
-    encoded = prompts.table.row(row)
+    """Prints the rewards of made-up completions to one prompt."""
+    encoded_row = prompts.table.row(row)
     source = prompts.table.source_of(row).label
+    answer = decode_row(encoded_row).answer
+    completions = _trial_completions(config, source, answer)
+    print(printable(f"Its answer: {shorten(repr(answer), SHOWN_ANSWER_CHARACTERS)}"))
     scorer = Scorer(config)
-    answer = decode_row(encoded).answer
-    right = answer[0] if isinstance(answer, list) and answer else answer
-    trials = {"a non-answer": "I do not know."}
-    if right is not None:
-        boxed = any(entry.function == "math" and entry.applies_to(source) for entry in config.rewards)
-        boxed = boxed and not {"#", "$"} & set(str(right))
-        trials = {"its own answer": f"\\boxed{{{right}}}" if boxed else str(right), **trials}
-    print(printable(f"Its answer: {shorten(repr(answer), 200)}"))
     try:
         await scorer.start()
         tokenizer = load_tokenizer(model_folder)
-        reward_sums = [RewardSum() for _ in trials]
-        ids = [np.array(tokenizer.encode(text, add_special_tokens=False), np.int32) for text in trials.values()]
-        attempts = [
-            RewardSample(text, "stop", 0, prompts.ids(row), each)
-            for text, each in zip(trials.values(), ids, strict=True)
+        samples = [
+            RewardSample(
+                completion=text,
+                finish_reason="stop",
+                prompt_ids=prompts.ids(row),
+                response_ids=np.array(tokenizer.encode(text, add_special_tokens=False), np.int32),
+            )
+            for text in completions.values()
         ]
-        await scorer.score(RewardCall(encoded, source, attempts), reward_sums)
-        for label, reward_sum in zip(trials, reward_sums, strict=True):
+        reward_sums = [RewardSum() for _ in samples]
+        await scorer.score(RewardCall(encoded_row, source, samples), reward_sums)
+        for label, reward_sum in zip(completions, reward_sums, strict=True):
             print(printable(f"Reward for {label}: {reward_sum.reward:g} {reward_sum.scores}"))
     except CallFailed as error:
         raise ConfigError(f"On the prompt {prompts.name(row)}, {error}") from None
     finally:
         scorer.close()
+
+
+def _trial_completions(config: Config, source: str, answer: object) -> dict[str, str]:
+    """A right completion if the prompt has an answer, and a wrong one, by what the report calls them."""
+    completions = {}
+    right = answer[0] if isinstance(answer, list) and answer else answer
+    if right is not None:
+        text = str(right)
+        scored_as_math = any(entry.function == "math" and entry.applies_to(source) for entry in config.rewards)
+        already_marked = "#" in text or "$" in text  # by GSM8K's ####, or as LaTeX
+        if scored_as_math and not already_marked:
+            text = f"\\boxed{{{text}}}"
+        completions["its own answer"] = text
+    completions["a non-answer"] = "I do not know."
+    return completions

@@ -1,4 +1,4 @@
-"""Rewards: the built-in functions, and the processes in which they and users' functions run."""
+"""Rewards: the built-in functions, which are public, and the scoring and filtering that runs users' own."""
 
 from rollout_service.rewards.built_in import (
     exact_match,

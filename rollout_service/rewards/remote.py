@@ -3,14 +3,21 @@
 import asyncio
 import functools
 import os
-from typing import Annotated, Any
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
 from rollout_service.errors import describe
 from rollout_service.usercode.job import JobError
 
-_WORTH_ANOTHER_TRY = (408, 429)
+if TYPE_CHECKING:
+    import aiohttp
+
+BACKOFF_SECONDS = 0.25  # before the second try. The waits then grow exponentially
+MAX_BACKOFF_SECONDS = 5
+KEEPALIVE_SECONDS = 2  # short, so that we drop an idle connection before its server does
+_WORTH_ANOTHER_TRY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # as is any server error
 
 
 async def remote(
@@ -25,21 +32,25 @@ async def remote(
     token_variable: str | None = None,
 ) -> Any:
     """Posts the sample as JSON, and gives what the server answers: a number, or an object with `reward`."""
-    import aiohttp
+    import aiohttp  # here, so that the processes of other rewards need not load it
 
-    if token_variable and not os.environ.get(token_variable):
-        raise JobError(f"needs the environment variable {token_variable}, which is not set")
-    headers = {"Authorization": f"Bearer {os.environ[token_variable].strip()}"} if token_variable else {}
-    body = dict(completion=completion, prompt=prompt, answer=answer, metadata=metadata, finish_reason=finish_reason)  # noqa: C408
+    headers = _authorization(token_variable)
+    body = {
+        "completion": completion,
+        "prompt": prompt,
+        "answer": answer,
+        "metadata": metadata,
+        "finish_reason": finish_reason,
+    }
     for tried in range(tries):
-        await asyncio.sleep(min(0.25 * (2**tried - 1), 5))
+        await asyncio.sleep(min(BACKOFF_SECONDS * (2**tried - 1), MAX_BACKOFF_SECONDS))
         try:
             session = _session(asyncio.get_running_loop())
             async with asyncio.timeout(seconds), session.post(url, json=body, headers=headers) as response:
-                if response.status == 200:
+                if response.status == HTTPStatus.OK:
                     return await response.json(content_type=None)
                 cause = f"the status {response.status}"
-                if response.status < 500 and response.status not in _WORTH_ANOTHER_TRY:
+                if response.status < HTTPStatus.INTERNAL_SERVER_ERROR and response.status not in _WORTH_ANOTHER_TRY:
                     break
         except TimeoutError:
             cause = f"no answer within {seconds:g} s"
@@ -48,8 +59,18 @@ async def remote(
     raise JobError(f"asked its server {tried + 1} times, and last got {cause}")
 
 
+def _authorization(token_variable: str | None) -> dict[str, str]:
+    if not token_variable:
+        return {}
+    token = os.environ.get(token_variable)
+    if not token:
+        raise JobError(f"needs the environment variable {token_variable}, which is not set")
+    return {"Authorization": f"Bearer {token.strip()}"}
+
+
 @functools.cache
-def _session(_: asyncio.AbstractEventLoop) -> Any:
+def _session(_: asyncio.AbstractEventLoop) -> "aiohttp.ClientSession":
+    """One for each event loop. It does not limit its connections, since the pool limits the calls."""
     import aiohttp
 
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS))

@@ -1,1 +1,1 @@
-"""Loading users' functions, and the killable processes in which they run."""
+"""Loading users' functions, and the one pool of killable processes in which they run."""

@@ -20,7 +20,7 @@ from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadRep
 IMPORT_SECONDS = 300  # for loading the job, which does not count against a call's timeout
 START_TRIES = 3
 # A sync job does not begin a call that has waited this long behind another. After twice as long without an answer,
-# such calls are taken back for other processes, so a slow call holds up no other, and none is run twice.
+# such calls are taken back for other processes, so that a slow call holds up no other.
 BEGIN_WITHIN_SECONDS = 0.1
 TAKE_BACK_SECONDS = 2 * BEGIN_WITHIN_SECONDS
 # An async call is timed inside its process, which harms no other call. The process is killed only when that deadline

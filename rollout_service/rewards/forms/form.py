@@ -13,32 +13,39 @@ from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.usercode.job import JobError
 
 Scores = dict[str, float]  # the function's own value is under "reward"
+MAX_SCORE = 1e30  # in magnitude: well within what float32 holds
 
 
 @dataclass
 class Form:
-    call: Callable[[RewardCall], Any]
-    read: Callable[[Any], Scores | None]  # for one sample. None: the reward does not apply to it
+    """One reward function, adapted to our calls."""
+
+    call: Callable[[RewardCall], object]  # gives what the function returns, which may be awaitable
+    read: Callable[[object], Scores | None]  # for one sample. None: the reward does not apply to it
     traits: RewardTraits
 
 
-def scores_in(result: Any, key: str = "reward", only_numbers: bool = True) -> Scores:
+def scores_in(result: object, key: str = "reward", *, only_numbers: bool = True) -> Scores:
+    """Reads a number, or a dict with the reward under `key`. Without `only_numbers`, other values are passed over."""
     if not isinstance(result, Mapping):
-        return {"reward": number(result, "returned")}
+        return {"reward": _number(result, "returned")}
     if key not in result:
         raise JobError(f"returned a dict without the key {key!r}: {shorten(repr(result), 80)}")
-    kept = {name: value for name, value in result.items() if only_numbers or name == key or _is_finite(value)}
-    scores = {str(name): number(value, f"returned, as {name!r},") for name, value in kept.items()}
-    own = scores.pop(key)
-    return scores | {"reward": own}
+    scores = {}
+    for name, value in result.items():
+        if only_numbers or name == key or _is_finite(value):
+            scores[str(name)] = _number(value, f"returned, as {name!r},")
+    reward = scores.pop(key)
+    return scores | {"reward": reward}
 
 
-def number(value: Any, context: str) -> float:
+def _number(value: Any, context: str) -> float:
     if not _is_finite(value):
         raise JobError(f"{context} {shorten(repr(value), 80)}, where a finite number is expected")
     return float(value)
 
 
 def _is_finite(value: Any) -> bool:
+    """An array or a tensor with no dimensions counts as a number."""
     is_number = isinstance(value, float | numbers.Number | np.bool_) or getattr(value, "ndim", None) == 0
-    return is_number and math.isfinite(value) and abs(float(value)) <= 1e30
+    return is_number and math.isfinite(value) and abs(float(value)) <= MAX_SCORE

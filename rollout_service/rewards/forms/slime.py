@@ -14,12 +14,14 @@ from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.records import Group, Ids, Sample
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
-from rollout_service.rewards.forms.form import Form, scores_in
+from rollout_service.rewards.forms.form import Form, Scores, scores_in
 from rollout_service.usercode.loading import Function
+
+_NO_IDS: Ids = np.empty(0, np.int32)
 
 
 class _StandIn(SimpleNamespace):
-    """For a function that imports neither framework, so that neither need be installed."""
+    """Their `Sample`, for a function that imports neither framework, so that neither need be installed."""
 
     class Status(enum.Enum):
         PENDING = "pending"
@@ -28,54 +30,63 @@ class _StandIn(SimpleNamespace):
         ABORTED = "aborted"
         FAILED = "failed"
 
-    def get_reward_value(self, args: Namespace) -> Any:
+    def get_reward_value(self, args: Namespace) -> object:
         return self.reward[args.reward_key] if args.reward_key else self.reward
 
 
 def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
-    if not (subject := _subject_of(function)):
+    """None unless the function's parameters begin with `args`, and `sample` or `samples`."""
+    subject = _subject_of(function)
+    if not subject:
         return None
     args = _args(entry, config)
     whole_group = subject == "samples"
 
-    def call(request: RewardCall) -> Any:
+    def call(request: RewardCall) -> object:
         row = wire.decode_row(request.row)
-        samples = [_their_sample(_their_type(), row, a, a.completion) for a in request.attempts]
+        sample_class = _their_sample_class()
+        samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.attempts]
         return function(args, samples if whole_group else samples[0])
 
-    traits = RewardTraits(whole_group=whole_group, wants_ids=True)
-    return Form(call, lambda result: scores_in(result, args.reward_key or "reward", only_numbers=False), traits)
+    def read(result: object) -> Scores:
+        return scores_in(result, args.reward_key or "reward", only_numbers=False)
+
+    return Form(call, read, RewardTraits(whole_group=whole_group, wants_ids=True))
 
 
-def as_our_filter(function: Function, entry: FunctionConfig, config: Config) -> Callable[[Group], Any] | None:
+def as_our_filter(function: Function, entry: FunctionConfig, config: Config) -> Callable[[Group], object] | None:
+    """One of their dynamic filters, as a function of a group. None if it is not one."""
     if _subject_of(function) != "samples":
         return None
     args = _args(entry, config)
-    return lambda group: function(args, their_samples(_their_type(), group, args.reward_key))
+    return lambda group: function(args, their_samples(_their_sample_class(), group, args.reward_key))
 
 
 def their_samples(kind: Any, group: Group, reward_key: str | None) -> list[Any]:
-    samples = [_their_sample(kind, group, sample, sample.text) for sample in group.samples]
-    for position, (theirs, ours) in enumerate(zip(samples, group.samples, strict=True)):
+    """A scored group as instances of `kind`, their `Sample` class. With a `reward_key`, each reward is a dict."""
+    samples = []
+    for position, ours in enumerate(group.samples):
+        theirs = _their_sample(kind, group, ours, ours.text)
         theirs.group_index = group.group_id
-        theirs.index = group.group_id * len(samples) + position
+        theirs.index = group.group_id * len(group.samples) + position
         theirs.reward = {reward_key: ours.reward, **ours.scores} if reward_key else ours.reward
         theirs.loss_mask = ours.loss_mask.astype(int).tolist()
         theirs.rollout_log_probs = ours.logprobs.tolist()
+        samples.append(theirs)
     return samples
 
 
 def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | RewardSample, text: str) -> Any:
-    ids: list[Ids] = [
-        np.empty(0, np.int32) if part is None else part for part in (sample.prompt_ids, sample.response_ids)
-    ]
+    """As it is before it has been scored."""
+    prompt_ids = _NO_IDS if sample.prompt_ids is None else sample.prompt_ids
+    response_ids = _NO_IDS if sample.response_ids is None else sample.response_ids
     return kind(
         prompt=row.prompt,
         label=row.answer,
         metadata=dict(row.metadata),
         response=text,
-        tokens=np.concatenate(ids).tolist(),
-        response_length=len(ids[1]),
+        tokens=np.concatenate([prompt_ids, response_ids]).tolist(),
+        response_length=len(response_ids),
         status=kind.Status.TRUNCATED if sample.finish_reason == "length" else kind.Status.COMPLETED,
         reward=None,
         index=None,
@@ -83,23 +94,30 @@ def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | RewardSampl
     )
 
 
-def _their_type() -> Any:
-    modules = (sys.modules.get(f"{framework}.utils.types") for framework in ("miles", "slime"))
-    return next((module.Sample for module in modules if module), _StandIn)
+def _their_sample_class() -> Any:
+    """The framework's own, if the user's code has imported it."""
+    for framework in ("miles", "slime"):
+        if module := sys.modules.get(f"{framework}.utils.types"):
+            return module.Sample
+    return _StandIn
 
 
 def _subject_of(function: Function) -> str | None:
+    """The name of the second parameter, if the function has their form."""
     names = list(inspect.signature(function).parameters)[:2]
     return names[1] if names in (["args", "sample"], ["args", "samples"]) else None
 
 
 def _args(entry: FunctionConfig, config: Config) -> Namespace:
     """The flags that our settings decide. The entry's `args` are the rest."""
-    known = {
+    flags = {
+        "reward_key": None,
+        "custom_rm_path": None,
+        "rm_type": None,
         "hf_checkpoint": config.model,
         "rollout_batch_size": config.batch.groups,
         "n_samples_per_prompt": config.batch.group_size,
         "rollout_temperature": config.sampling.temperature,
         "rollout_max_response_len": config.sampling.max_new_tokens,
     }
-    return Namespace(**dict.fromkeys(("reward_key", "custom_rm_path", "rm_type")) | known | entry.args)
+    return Namespace(**(flags | entry.args))

@@ -2,41 +2,55 @@
 
 import inspect
 from types import SimpleNamespace
-from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
-from rollout_service.rewards.calls import RewardCall, RewardTraits
-from rollout_service.rewards.forms.form import Form, scores_in
+from rollout_service.records import Message
+from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
+from rollout_service.rewards.forms.form import Form, Scores, scores_in
 from rollout_service.usercode.loading import Function, wanted_of
 
 
 def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
-    if "completions" not in (declared := inspect.signature(function).parameters):
+    """None unless the function takes `completions`."""
+    declared = inspect.signature(function).parameters
+    if "completions" not in declared:
         return None
     answer_fields = {source.label: source.answer_field for source in [*config.evaluations, *config.prompts]}
 
-    def call(request: RewardCall) -> Any:
+    def call(request: RewardCall) -> object:
         row = wire.decode_row(request.row)
-        attempts = request.attempts
-        columns = {"answer": row.answer, "label": row.answer, **row.metadata, "prompts": row.prompt}
-        columns[answer_fields[request.source] or "answer"] = row.answer
-        values: dict[str, Any] = {name: [value] * len(attempts) for name, value in columns.items()}
-        chat = not isinstance(row.prompt, str)
-        values |= {
-            "completions": [
-                [{"role": "assistant", "content": a.completion}] if chat else a.completion for a in attempts
-            ],
-            "completion_ids": [[] if a.response_ids is None else a.response_ids.tolist() for a in attempts],
-            "tensors": [attempt.tensors for attempt in attempts],
-            "trainer_state": SimpleNamespace(global_step=attempts[0].version),
-            "log_extra": _ignore,
-            "log_metric": _ignore,
-        }
-        return function(**{name: values[name] for name in wanted_of(function, values, entry)}, **entry.args)
+        offered = _keywords(row, request.attempts, answer_fields[request.source] or "answer")
+        return function(**{name: offered[name] for name in wanted_of(function, offered, entry)}, **entry.args)
 
     traits = RewardTraits(whole_group=True, wants_ids=True, wants_tensors="tensors" in declared)
-    return Form(call, lambda result: None if result is None else scores_in(result), traits)
+    return Form(call, _read, traits)
+
+
+def _keywords(row: wire.Row, samples: list[RewardSample], answer_field: str) -> dict[str, object]:
+    """What TRL's trainer would pass: each of the row's columns, repeated for each sample, and the samples."""
+    columns = {"answer": row.answer, "label": row.answer, **row.metadata, "prompts": row.prompt}
+    columns[answer_field] = row.answer
+    return {
+        **{name: [value] * len(samples) for name, value in columns.items()},
+        "completions": [_completion(sample, row) for sample in samples],
+        "completion_ids": [[] if sample.response_ids is None else sample.response_ids.tolist() for sample in samples],
+        "tensors": [sample.tensors for sample in samples],
+        "trainer_state": SimpleNamespace(global_step=samples[0].version),
+        "log_extra": _ignore,
+        "log_metric": _ignore,
+    }
+
+
+def _completion(sample: RewardSample, row: wire.Row) -> str | list[Message]:
+    """Text or messages, as the prompt is."""
+    if isinstance(row.prompt, str):
+        return sample.completion
+    return [{"role": "assistant", "content": sample.completion}]
+
+
+def _read(result: object) -> Scores | None:
+    return None if result is None else scores_in(result)
 
 
 def _ignore(*_: object, **__: object) -> None:

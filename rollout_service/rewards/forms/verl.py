@@ -1,7 +1,7 @@
 """verl's form: `(data_source, solution_str, ground_truth, extra_info)`, giving a number or a dict with `score`."""
 
+import functools
 import inspect
-from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
@@ -11,12 +11,13 @@ from rollout_service.usercode.loading import Function, check_call, wanted_of
 
 
 def form_of(function: Function, entry: FunctionConfig) -> Form | None:
+    """None unless the function takes `solution_str`."""
     if "solution_str" not in inspect.signature(function).parameters:
         return None
     wanted = wanted_of(function, ("data_source", "solution_str", "ground_truth", "extra_info"), entry)
     check_call(function, entry, **dict.fromkeys(wanted))
 
-    def call(request: RewardCall) -> Any:
+    def call(request: RewardCall) -> object:
         row = wire.decode_row(request.row)
         values = {
             "data_source": row.metadata.get("data_source", request.source),
@@ -26,4 +27,4 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
         }
         return function(**{name: values[name] for name in wanted}, **entry.args)
 
-    return Form(call, lambda result: scores_in(result, "score", only_numbers=False), RewardTraits())
+    return Form(call, functools.partial(scores_in, key="score", only_numbers=False), RewardTraits())
