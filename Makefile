@@ -7,12 +7,16 @@ SGLANG_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service/sglang-$(SG
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
 KILLS ?= 200
 
-.PHONY: install install-extras sglang-cpu demo demo-sglang train submit lint
+.DEFAULT_GOAL := install
+.PHONY: help install install-extras sglang-cpu demo demo-sglang train submit lint
 .PHONY: test test-slow test-operate test-adapters test-sglang chaos bench bench-fleet bench-memory bench-sglang
 
-install: .venv/installed
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-install-extras: .venv/extras-installed
+install: .venv/installed ## Install the package and its development tools into .venv (the default)
+
+install-extras: .venv/extras-installed ## Also install what lint and the longer test suites need
 
 .venv/installed: pyproject.toml deploy/constraints.txt
 	$(PYTHON) -m venv .venv
@@ -24,58 +28,58 @@ install-extras: .venv/extras-installed
 	$(PIP) --no-deps --requirement tests/adapters/frameworks.txt
 	touch $@
 
-sglang-cpu:
+sglang-cpu: ## Install an SGLang that runs on a CPU, into SGLANG_ENV
 	PYTHON=$(PYTHON) deploy/sglang-cpu/install.sh $(SGLANG_ENV) $(SGLANG_VERSION)
 
-demo: install
+demo: install ## Make two batches with a 135M model on the CPU
 	$(BIN)/rollout-service run demo --batches 2 http.port=0 $(ARGS)
 
-demo-sglang: install sglang-cpu
+demo-sglang: install sglang-cpu ## Run the demo on SGLang
 	$(WITH_SGLANG) $(BIN)/rollout-service run demo --batches 2 http.port=0 engine.kind=sglang $(ARGS)
 
-train: install
+train: install ## Train on the demo's task with GRPO, and plot runs/reward.png
 	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo demo $(ARGS) --plot runs/reward.png
 
-submit: install
+submit: install ## Submit CONFIG to a Ray cluster as a job
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/submit.sh $(CONFIG) $(ARGS)
 
-lint: install-extras
+lint: install-extras ## Check style, formatting, import layers and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
 
-test: install
+test: install ## Run the unit tests, and whole services on Ray
 	$(PYTEST) tests/service tests/unit
 
-test-slow: install-extras
+test-slow: install-extras ## Test chaos, live updates, installs, stored formats and the tutorial
 	$(PYTEST) tests/slow
 
-test-operate: install-extras
+test-operate: install-extras ## Test Ray jobs, Prometheus, the status page and the deployment files
 	$(PYTEST) tests/operate
 
-test-adapters: install-extras
+test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and reasoning-gym
 	$(PYTEST) tests/adapters
 
-test-sglang: install sglang-cpu
+test-sglang: install sglang-cpu ## Test against a real SGLang on the CPU
 	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),--ignore tests/sglang/test_diffusion.py)
 
-chaos: install
+chaos: install ## Kill parts of a training run KILLS times, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)
 
-bench: install
+bench: install ## Measure the service's own overhead
 	$(BIN)/python -m tests.bench.overhead
 	$(BIN)/python -m tests.bench.core
 	$(BIN)/python -m tests.bench.long_replies
 
-bench-fleet: install
+bench-fleet: install ## Measure throughput on simulated GPUs
 	$(BIN)/python -m tests.bench.fleet $(ARGS)
 
-bench-memory: install
+bench-memory: install ## Measure memory use, also with large samples and rows
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.large_samples
 	$(BIN)/python -m tests.bench.large_rows
 
-bench-sglang: install sglang-cpu
+bench-sglang: install sglang-cpu ## Compare with a bare client on a real SGLang, also with its KV cache full
 	$(WITH_SGLANG) $(BIN)/python -m tests.bench.bare_client
 	$(WITH_SGLANG) $(BIN)/python -m tests.bench.full_memory $(ARGS)
