@@ -1,10 +1,11 @@
-"""What can be checked with no Kubernetes and no Docker engine."""
+"""What can be checked with no Kubernetes, no Docker engine and no GitHub."""
 
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 
 import kubernetes_validate
 import pytest
@@ -64,3 +65,31 @@ def test_a_dockerfile_copies_files_that_exist_and_drops_root(name):
     text = (ROOT / f"docker/{name}.Dockerfile").read_text()
     assert all((ROOT / source).exists() for line in re.findall(r"^COPY (.*) ", text, re.M) for source in line.split())
     assert re.findall(r"^USER (.*)", text, re.M) == ["1000"]
+
+
+def test_the_workflow_fits_the_schema_of_github_and_calls_the_ci_script(tmp_path):
+    def check(path):
+        command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.github-workflows", path]
+        return subprocess.run(command).returncode
+
+    workflow = ROOT / ".github/workflows/ci.yml"
+    assert check(workflow) == 0
+    misspelt = tmp_path / "misspelt.yml"
+    misspelt.write_text(workflow.read_text().replace("timeout-minutes", "timeout"))
+    assert check(misspelt) == 1
+
+    assert yaml.safe_load(workflow.read_text())["jobs"]["ci"]["steps"][-1] == {"run": ".ci/run"}
+    assert os.access(ROOT / ".ci/run", os.X_OK)
+
+
+def make(*arguments):
+    return subprocess.check_output(["make", "--no-print-directory", *arguments], cwd=ROOT, text=True)
+
+
+def test_make_help_lists_every_target():
+    targets = re.findall(r"^(\w[\w-]*):", (ROOT / "Makefile").read_text(), re.M)
+    assert re.findall(r"^(\S+) +\S", make("help"), re.M) == targets
+
+
+def test_plain_make_installs():
+    assert make("--dry-run", "--always-make") == make("--dry-run", "--always-make", "install")
