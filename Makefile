@@ -71,6 +71,7 @@ bench: install ## Measure the service's own overhead
 	$(BIN)/python -m tests.bench.overhead
 	$(BIN)/python -m tests.bench.core
 	$(BIN)/python -m tests.bench.long_replies
+	$(BIN)/python -m tests.bench.plumbing
 
 bench-fleet: install ## Measure throughput on simulated GPUs
 	$(BIN)/python -m tests.bench.fleet $(ARGS)

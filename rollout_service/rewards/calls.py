@@ -33,4 +33,4 @@ class RewardCall(Struct, array_like=True):
 
     row: bytes  # JSON of a `wire.Row`
     source: str  # the label of its prompt set or evaluation
-    attempts: list[RewardSample]
+    samples: list[RewardSample]

@@ -78,8 +78,8 @@ class RewardJob:
         if not self.traits.whole_group:
             return [self._form.read(result)]
         results = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
-        if not isinstance(results, list | tuple) or len(results) != len(call.attempts):
-            raise JobError(f"returned {shorten(repr(result), 80)}, where a list of {len(call.attempts)} is expected")
+        if not isinstance(results, list | tuple) or len(results) != len(call.samples):
+            raise JobError(f"returned {shorten(repr(result), 80)}, where a list of {len(call.samples)} is expected")
         return [self._form.read(each) for each in results]
 
 

@@ -68,7 +68,7 @@ class Scorer:
 
 async def _ask(pool: ProcessPool, call: RewardCall) -> SampleResults:
     traits = msgspec.convert(pool.traits, RewardTraits)  # a restarted process imports the function afresh
-    samples = [_only_wanted(sample, traits) for sample in call.attempts]
+    samples = [_only_wanted(sample, traits) for sample in call.samples]
     row = call.row if traits.wants_row else b""
 
     def ask_about(some: list[RewardSample]) -> Awaitable[SampleResults]:

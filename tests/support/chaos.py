@@ -20,7 +20,7 @@ from tests.support.services import Service, eventually, title_of
 ROWS = 90
 TITLES = {
     "engine": "-m tests.support.fake_engine",
-    "sandbox": "-m rollout_service.usercode.child",
+    "usercode": "-m rollout_service.usercode.child",
     "worker": "ray::Worker",
     "assembler": "ray::Assembler",
     "queue": "ray::Queue",

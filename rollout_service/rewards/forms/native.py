@@ -35,7 +35,7 @@ def form_of(function: Function, entry: FunctionConfig) -> Form:
     )
 
     def call(request: RewardCall) -> object:
-        [sample] = request.attempts
+        [sample] = request.samples
         row = wire.decode_row(request.row) if traits.wants_row else None
         values: dict[str, object] = {}
         for name in wanted:

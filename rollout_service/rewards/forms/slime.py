@@ -45,7 +45,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     def call(request: RewardCall) -> object:
         row = wire.decode_row(request.row)
         sample_class = _their_sample_class()
-        samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.attempts]
+        samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.samples]
         return function(args, samples if whole_group else samples[0])
 
     def read(result: object) -> Scores:

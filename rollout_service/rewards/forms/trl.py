@@ -20,7 +20,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
 
     def call(request: RewardCall) -> object:
         row = wire.decode_row(request.row)
-        offered = _keywords(row, request.attempts, answer_fields[request.source] or "answer")
+        offered = _keywords(row, request.samples, answer_fields[request.source] or "answer")
         return function(**{name: offered[name] for name in wanted_of(function, offered, entry)}, **entry.args)
 
     traits = RewardTraits(whole_group=True, wants_ids=True, wants_tensors="tensors" in declared)

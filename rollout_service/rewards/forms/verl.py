@@ -21,7 +21,7 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
         row = wire.decode_row(request.row)
         values = {
             "data_source": row.metadata.get("data_source", request.source),
-            "solution_str": request.attempts[0].completion,
+            "solution_str": request.samples[0].completion,
             "ground_truth": row.answer,
             "extra_info": row.metadata.get("extra_info") or {},
         }
