@@ -10,17 +10,23 @@ from typing import Any
 from rollout_service.errors import ConfigError, describe
 
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# A fingerprint reads this many pieces of each file. Journals store it, so a change would refuse their runs.
+_FINGERPRINT_PIECES = 16
+_FINGERPRINT_PIECE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """What the service knows of a model. One that makes no tokens has only a fingerprint."""
+
     folder: str | None  # of the tokenizer
-    vocabulary: int | None
-    context: int | None
-    fingerprint: str
+    vocabulary: int | None  # the number of token ids
+    context: int | None  # in tokens
+    fingerprint: str  # of a folder's content, or else the model's name
 
 
 def folder_of(model: str, with_weights: bool) -> Path:
+    """`model` is a folder or a hub id. What the hub's cache lacks is downloaded."""
     if os.path.isdir(model):
         return Path(model)
     if model.startswith(("/", ".", "~")):
@@ -30,8 +36,8 @@ def folder_of(model: str, with_weights: bool) -> Path:
     folder = cached_folder(model, "config.json")  # a model that is in the cache needs no network
     if folder and any(folder.glob("tokenizer*")) and (not with_weights or has_weights(folder)):
         return folder
+    patterns = [*_WITHOUT_WEIGHTS, "*.safetensors"] if with_weights else _WITHOUT_WEIGHTS
     try:
-        patterns = _WITHOUT_WEIGHTS + ["*.safetensors"] * with_weights
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:
         cause = describe(error).splitlines()[0]
@@ -41,6 +47,7 @@ def folder_of(model: str, with_weights: bool) -> Path:
 
 
 def cached_folder(model: str, file: str) -> Path | None:
+    """The hub cache's folder for `model`, if it has `file`."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -51,9 +58,9 @@ def cached_folder(model: str, file: str) -> Path | None:
 
 
 def inspect_model(model: str, makes_tokens: bool = True) -> ModelFiles:
+    """Reads the model's limits from its config, and takes its fingerprint."""
     if not makes_tokens:  # only the engine knows what such a model is
-        files = sorted(filter(Path.is_file, Path(model).rglob("*"))) if os.path.isdir(model) else None
-        return ModelFiles(None, None, None, _fingerprint(b"", files) if files else model)
+        return ModelFiles(folder=None, vocabulary=None, context=None, fingerprint=_fingerprint_of_any_model(model))
     folder = folder_of(model, with_weights=False)
     try:
         config = read_config(folder)
@@ -63,10 +70,11 @@ def inspect_model(model: str, makes_tokens: bool = True) -> ModelFiles:
     fingerprint = model
     if os.path.isdir(model):
         fingerprint = _fingerprint((folder / "config.json").read_bytes(), sorted(folder.glob("*.safetensors")))
-    return ModelFiles(str(folder), config.get("vocab_size"), context, fingerprint)
+    return ModelFiles(folder=str(folder), vocabulary=config.get("vocab_size"), context=context, fingerprint=fingerprint)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """config.json, with the keys of a multimodal model's `text_config` lifted to the top."""
     config = json.loads((folder / "config.json").read_bytes())
     if not isinstance(config, dict):
         raise ValueError("not a JSON object")
@@ -74,23 +82,34 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that the folder should have. Those that its index names may be missing."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        file_by_tensor = json.loads(index.read_bytes())["weight_map"]
+        return [folder / name for name in sorted(set(file_by_tensor.values()))]
     return sorted(folder.glob("*.safetensors"))
 
 
 def has_weights(folder: Path) -> bool:
+    """Whether the folder has all of its weights."""
     files = weight_files(folder)
     return bool(files) and all(file.exists() for file in files)
+
+
+def _fingerprint_of_any_model(model: str) -> str:
+    if not os.path.isdir(model):
+        return model
+    files = sorted(path for path in Path(model).rglob("*") if path.is_file())
+    return _fingerprint(b"", files) if files else model
 
 
 def _fingerprint(config: bytes, weights: list[Path]) -> str:
     """Samples the weights, since reading them all would take minutes."""
     digest = hashlib.sha256(config)
     for path in weights:
+        size = path.stat().st_size
         with path.open("rb") as file:
-            for sixteenth in range(16):
-                file.seek(path.stat().st_size * sixteenth // 16)
-                digest.update(file.read(4096))
+            for piece in range(_FINGERPRINT_PIECES):
+                file.seek(size * piece // _FINGERPRINT_PIECES)
+                digest.update(file.read(_FINGERPRINT_PIECE_BYTES))
     return digest.hexdigest()[:16]

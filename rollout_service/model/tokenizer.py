@@ -3,11 +3,14 @@
 import functools
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, describe
 from rollout_service.records import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def hide_torch() -> None:
@@ -18,7 +21,8 @@ def hide_torch() -> None:
 
 
 @functools.cache
-def load_tokenizer(folder: str) -> Any:
+def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
+    """Loads it once in each process, and runs no code from the folder."""
     from transformers import AutoTokenizer
 
     try:
@@ -27,11 +31,14 @@ def load_tokenizer(folder: str) -> Any:
         raise ConfigError(f"model: cannot load a tokenizer from {folder}: {describe(error)}") from None
 
 
-def render(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> tuple[str, list[int]]:
+def render(
+    tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], config: PromptsConfig
+) -> tuple[str, list[int]]:
     """Returns the text that the model sees, and its ids."""
     if not is_chat(tokenizer, config) and isinstance(prompt, str):
-        text = (f"{config.system_prompt}\n\n" if config.system_prompt else "") + prompt
-        add_special_tokens = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        text = f"{config.system_prompt}\n\n{prompt}" if config.system_prompt else prompt
+        has_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
+        add_special_tokens = not has_bos
     else:
         text = apply_template(tokenizer, prompt, config)
         add_special_tokens = False  # the template has written them
@@ -39,11 +46,13 @@ def render(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -
     return text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
-def is_chat(tokenizer: Any, config: PromptsConfig) -> bool:
+def is_chat(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> bool:
+    """Whether plain text is wrapped in the chat template. Messages always are."""
     return bool(tokenizer.chat_template) if config.chat is None else config.chat
 
 
-def apply_template(tokenizer: Any, prompt: str | list[Message], config: PromptsConfig) -> str:
+def apply_template(tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], config: PromptsConfig) -> str:
+    """The text up to where the model goes on: in a new turn, or in a last message of its own."""
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -6,24 +6,30 @@ import functools
 import json
 import math
 import re
-from typing import Any
+from collections.abc import Iterator
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import shorten
 from rollout_service.records import Message
 from rollout_service.wire import Row
 
-# Braces after a LaTeX command are text: `\boxed{answer}` must not give the answer away.
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\\[A-Za-z]+\{(?!prompt\})(?!\{)|\{([A-Za-z_][\w.]*)\}")
+MAX_ROW_BYTES = 16 * 2**20
+
+Records = Iterator[tuple[str, object]]  # where in the source, such as "line 3", and what stands there
+_Record = dict[str, object]
+
+_PLACEHOLDER = re.compile(
+    r"\{\{|\}\}"  # doubled braces
+    r"|\\[A-Za-z]+\{(?!prompt\})(?!\{)"  # text, after a LaTeX command: `\boxed{answer}` must not give the answer away
+    r"|\{([A-Za-z_][\w.]*)\}"  # a field, which is the only group
+)
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-
-
-_ABSENT: Any = object()
+_ABSENT = object()  # unlike None, which is a field whose value is null
 _USUAL_ANSWER_FIELDS = ("answer", "reward_model.ground_truth", "label")  # ours, verl's and slime's
 
 
 class BadRow(Exception):
-    pass
+    """A record cannot be made into a row. The message says why, and the caller adds where."""
 
 
 class BlankRow(BadRow):
@@ -31,46 +37,55 @@ class BlankRow(BadRow):
 
 
 @functools.lru_cache(4096)
-def normal(name: str) -> str:
+def normalize(name: str) -> str:
+    """Field names match whatever their case, and whatever separates their words."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def key_column(config: PromptsConfig) -> str:
     """A top-level field that every record must have."""
     names = placeholders(config.template or "{prompt}")
-    return (config.prompt_field if "prompt" in names or not names else names[0]).partition(".")[0]
+    field = config.prompt_field if "prompt" in names or not names else names[0]
+    return field.partition(".")[0]
 
 
 @functools.cache
 def placeholders(template: str) -> list[str]:
+    """The fields that a template names."""
     return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
 
 
-def to_row(record: Any, config: PromptsConfig, needs_answer: bool) -> Row:
-    if isinstance(record, str | list):
+def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
+    """Finds the prompt and the answer. The record's other fields become the row's metadata."""
+    if isinstance(record, str | list):  # a bare prompt
         record = {key_column(config): record}
     if not isinstance(record, dict):
         raise BadRow(f"expected an object with a field {config.prompt_field!r}, not {shorten(repr(record), 40)}")
     prompt = _prompt(record, config)
-    answer_field, answer = _answer(record, config, needs_answer)
+    answer_field, answer = _answer(record, config, needed=needs_answer)
     used = (_key_in(record, config.prompt_field), _key_in(record, answer_field))
     metadata = {key: value for key, value in record.items() if key not in used}
-    if "metadata" in metadata and isinstance(nested := _parsed(metadata["metadata"]), dict):
-        del metadata["metadata"]
-        metadata |= nested
+    if "metadata" in metadata:
+        nested = _parsed(metadata["metadata"])
+        if isinstance(nested, dict):
+            del metadata["metadata"]
+            metadata |= nested
     return Row(prompt, answer, metadata)
 
 
-def _answer(record: dict[str, Any], config: PromptsConfig, needed: bool) -> tuple[str, Any]:
-    for field in (config.answer_field,) if config.answer_field else _USUAL_ANSWER_FIELDS:
-        if (answer := _as_text(_find(record, field))) is not _ABSENT:
-            return field, answer
+def _answer(record: _Record, config: PromptsConfig, *, needed: bool) -> tuple[str, object]:
+    """Returns the answer's field, and the answer."""
+    fields = (config.answer_field,) if config.answer_field else _USUAL_ANSWER_FIELDS
+    for field in fields:
+        answer = _find(record, field)
+        if answer is not _ABSENT:
+            return field, _as_text(answer)
     if needed or config.answer_field:
         raise _lacks(record, config.answer_field or "answer", "answer_field")
     return "answer", None
 
 
-def _prompt(record: dict[str, Any], config: PromptsConfig) -> str | list[Message]:
+def _prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
     template = config.template
     if template and "prompt" not in placeholders(template):
         return _fill(template, record, "")
@@ -86,19 +101,24 @@ def _prompt(record: dict[str, Any], config: PromptsConfig) -> str | list[Message
     if not isinstance(prompt, list):
         raise BadRow(f"the prompt is {shorten(repr(prompt), 60)}, where text or a list of messages is expected")
     messages = [_message(message) for message in prompt]
-    if template and (users := [message for message in messages if message["role"] == "user"]):
-        users[-1]["content"] = _fill(template, record, users[-1]["content"])
+    if template:
+        user_turns = [message for message in messages if message["role"] == "user"]
+        if user_turns:
+            user_turns[-1]["content"] = _fill(template, record, user_turns[-1]["content"])
     return messages
 
 
-def _messages_in(text: str) -> Any:
+def _messages_in(text: str) -> object:
     try:
-        return json.loads(text) if _parsed(text) is not text else ast.literal_eval(text.strip())  # pandas writes repr
+        parsed = _parsed(text)
+        if parsed is not text:
+            return parsed
+        return ast.literal_eval(text.strip())  # pandas writes repr
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise BadRow("the prompt looks like a list of messages, but is not valid JSON") from None
 
 
-def _message(message: Any) -> Message:
+def _message(message: object) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRow(f"a message needs a role and a content, but one is {shorten(repr(message), 60)}")
     content = _as_text(message.get("content"))
@@ -112,61 +132,74 @@ def _message(message: Any) -> Message:
     return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
 
 
-def _fill(template: str, record: dict[str, Any], prompt: str) -> str:
+def _fill(template: str, record: _Record, prompt: str) -> str:
     def replacement(match: re.Match[str]) -> str:
-        if not match[1]:
-            return match[0][0] if match[0] in ("{{", "}}") and "{{" in template else match[0]
-        value = prompt if match[1] == "prompt" else _as_text(_find(record, match[1]))
+        field = match[1]
+        if not field:
+            # In a template that doubles no opening brace, "}}" closes two LaTeX groups.
+            is_escape = match[0] in ("{{", "}}") and "{{" in template
+            return match[0][0] if is_escape else match[0]
+        value = prompt if field == "prompt" else _as_text(_find(record, field))
         if value is _ABSENT:
-            raise _lacks(record, match[1], "template")
+            raise _lacks(record, field, "template")
         return "" if value is None else str(value)
 
     return _PLACEHOLDER.sub(replacement, template)
 
 
-def _find(record: Any, field: str) -> Any:
-    if isinstance(record, dict) and field in record:
-        return record[field]
-    if isinstance(record, list):
+def _find(value: object, field: str) -> object:
+    """Follows a dotted name through objects and lists. Gives `_ABSENT` if it leads nowhere."""
+    if isinstance(value, dict):
+        if field in value:
+            return value[field]
+        key = _key_in(value, field)  # a column's own name may have dots
+        if key is not None:
+            return value[key]
         head, _, rest = field.partition(".")
-        item = record[int(head)] if head.isdecimal() and int(head) < len(record) else _ABSENT
+        key = _key_in(value, head) if rest else None
+        return _ABSENT if key is None else _find(_parsed(value[key]), rest)
+    if isinstance(value, list):
+        head, _, rest = field.partition(".")
+        if not head.isdecimal() or int(head) >= len(value):
+            return _ABSENT
+        item = value[int(head)]
         return _find(_parsed(item), rest) if rest else item
-    if not isinstance(record, dict):
-        return None if record is None else _ABSENT
-    if (key := _key_in(record, field)) is not None:
-        return record[key]
-    head, _, rest = field.partition(".")
-    key = _key_in(record, head) if rest else None
-    return _ABSENT if key is None else _find(_parsed(record[key]), rest)
+    return None if value is None else _ABSENT
 
 
-def _key_in(record: dict[str, Any], field: str) -> str | None:
+def _key_in(record: _Record, field: str) -> str | None:
+    """The record's own spelling of a field's name."""
     if field in record:
         return field
-    matches = [key for key in record if normal(key) == normal(field)]
+    matches = [key for key in record if normalize(key) == normalize(field)]
     if len(matches) > 1:
         raise BadRow(f"both {matches[0]!r} and {matches[1]!r} could be the field {field!r}")
     return matches[0] if matches else None
 
 
-def _parsed(value: Any) -> Any:
-    """A nested value that a table had to store as JSON text."""
+def _parsed(value: object) -> object:
+    """A nested value that a table had to store as JSON text. Any other value comes back as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("{", "[")) else value
+        return json.loads(value)
     except (ValueError, RecursionError):
         return value
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     """Numbers become the text that a CSV file would have given."""
     if isinstance(value, str):
         return value
     if isinstance(value, float):
         if not math.isfinite(value):
             return None
-        return format(decimal.Decimal(repr(value)).normalize(), "f")
-    return str(value) if isinstance(value, int | decimal.Decimal) and not isinstance(value, bool) else value
+        return format(decimal.Decimal(repr(value)).normalize(), "f")  # no exponent, and no trailing ".0"
+    if isinstance(value, int | decimal.Decimal) and not isinstance(value, bool):
+        return str(value)
+    return value
 
 
-def _lacks(record: dict[str, Any], field: str, setting: str) -> BadRow:
-    return BadRow(f"there is no field {field!r}, only {shorten(', '.join(map(repr, record)), 200)}. Check {setting}")
+def _lacks(record: _Record, field: str, setting: str) -> BadRow:
+    present = shorten(", ".join(map(repr, record)), 200)
+    return BadRow(f"there is no field {field!r}, only {present}. Check {setting}")

@@ -1,14 +1,16 @@
 """Prompts from Hugging Face `datasets`: a hub id, a folder of data files, or one that `save_to_disk` wrote."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, describe
+from rollout_service.prompts.fields import Records
+
+_SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")  # it writes the first for several splits, the second for one
 
 
-def read_records(source: PromptsConfig) -> Iterator[tuple[str, Any]]:
+def read_records(source: PromptsConfig) -> Records:
+    """The rows of one split of `source.dataset`."""
     try:
         import datasets
     except ImportError:
@@ -17,14 +19,15 @@ def read_records(source: PromptsConfig) -> Iterator[tuple[str, Any]]:
     split = source.split or "train"
     try:
         datasets.disable_progress_bars()
-        if any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json")):
+        if any(Path(name, file).exists() for file in _SAVE_TO_DISK_FILES):
             rows = datasets.load_from_disk(name)
-            if isinstance(rows, dict) and split not in rows:
-                raise LookupError(f"it has no split {split!r}, only {', '.join(rows)}")
-            rows = rows[split] if isinstance(rows, dict) else rows
+            if isinstance(rows, dict):
+                if split not in rows:
+                    raise LookupError(f"it has no split {split!r}, only {', '.join(rows)}")
+                rows = rows[split]
         else:
             rows = datasets.load_dataset(name, split=split, **source.args)
-        for number, record in enumerate(rows.with_format(None), 1):
+        for number, record in enumerate(rows.with_format(None), 1):  # plain Python values, whatever format was saved
             yield f"row {number}", record
     except Exception as error:
         raise ConfigError(f"Cannot read the dataset {name}: {describe(error)}") from None

@@ -14,20 +14,24 @@ from rollout_service.records import Ids
 from rollout_service.wire import decode_row
 
 CACHED_TOKENS = 2**24  # 64 MiB; rows beyond that are tokenized once in each epoch
+_CACHE_ENTRY_OVERHEAD = 64  # in tokens, so that the cache bounds the memory of very short rows too
+_NO_CONTEXT_LIMIT = 2**31
 _NAMED_IN_THE_LOG = 10
 _log = logging.getLogger(__name__)
 
 
 class PromptSet:
+    """Tokenizes a table's rows, and says which cannot be used. A model with no tokenizer has no ids for any."""
+
     def __init__(self, table: Table, model: ModelFiles, sampling: SamplingConfig) -> None:
         self.table = table
         self._max_new_tokens = sampling.max_new_tokens
         self._tokenizer = load_tokenizer(model.folder) if model.folder else None
         self._vocabulary = model.vocabulary or len(self._tokenizer or ())
-        self._context = model.context or 2**31
+        self._context = model.context or _NO_CONTEXT_LIMIT
         self._cache: OrderedDict[int, Ids] = OrderedDict()
         self._cached_tokens = 0
-        self._last_measured: tuple[int, int | None] = (-1, None)
+        self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length
         self.skipped: dict[int, str] = {}  # the cause, by row
 
     def __len__(self) -> int:
@@ -35,42 +39,54 @@ class PromptSet:
 
     @property
     def starts(self) -> list[int]:
+        """Each source's first row."""
         return self.table.starts
 
     def fit(self, context: int | None) -> None:
         """An engine may have been started with less context than the model has."""
-        self._context = min(self._context, context or self._context)
+        if context:
+            self._context = min(self._context, context)
         self._last_measured = (-1, None)
 
     def name(self, row: int) -> str:
+        """The row's `prompt_id`."""
         return self.table.name(row)
 
     def stored_bytes(self, row: int) -> int:
+        """What the row and its ids add to a group in the queue."""
         return self.table.size(row) + self.ids(row).nbytes
 
     def text(self, row: int) -> str:
-        return self._render(row)[0]
+        """The prompt as the model sees it."""
+        text, _ = self._render(row)
+        return text
 
     def ids(self, row: int) -> Ids:
+        """The prompt's token ids. The array is the cache's own, so it must not be changed."""
         if row not in self._cache:
-            self._cache[row] = np.array(self._render(row)[1], np.int32)
-            self._cached_tokens += len(self._cache[row]) + 64
+            _, ids = self._render(row)
+            self._cache[row] = np.array(ids, np.int32)
+            self._cached_tokens += len(ids) + _CACHE_ENTRY_OVERHEAD
             while self._cached_tokens > CACHED_TOKENS and len(self._cache) > 1:
-                self._cached_tokens -= len(self._cache.popitem(last=False)[1]) + 64
+                _, oldest = self._cache.popitem(last=False)
+                self._cached_tokens -= len(oldest) + _CACHE_ENTRY_OVERHEAD
         return self._cache[row]
 
     def length(self, row: int) -> int | None:
-        if row == self._last_measured[0]:  # admission asks several times for each group
-            return self._last_measured[1]
-        if row not in self.skipped and (cause := self.fault_of(row)):
-            self.skipped[row] = cause
-            if len(self.skipped) <= _NAMED_IN_THE_LOG:
-                _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
-        self._last_measured = row, None if row in self.skipped else len(self.ids(row))
-        return self._last_measured[1]
+        """In tokens. None for a row that cannot be used, which is then added to `skipped`."""
+        last_row, last_length = self._last_measured
+        if row == last_row:  # admission asks several times for each group
+            return last_length
+        if row not in self.skipped:
+            self._skip_if_faulty(row)
+        length = None if row in self.skipped else len(self.ids(row))
+        self._last_measured = (row, length)
+        return length
 
     def first_usable(self, rows: range | None = None) -> int:
-        for row in (rows := rows or range(len(self))):
+        """The first of `rows`, or of all, that has no fault. Raises `ConfigError` if there is none."""
+        rows = rows or range(len(self))
+        for row in rows:
             if not self.fault_of(row):
                 return row
         raise ConfigError(
@@ -78,6 +94,7 @@ class PromptSet:
         )
 
     def fault_of(self, row: int) -> str | None:
+        """Why the row cannot be used, or None if it can."""
         if row in self.table.blanks:
             return self.table.blanks[row]
         if self._tokenizer is None:
@@ -90,7 +107,8 @@ class PromptSet:
             return "it has no tokens"
         if ids.max() >= self._vocabulary:  # one such id kills an SGLang server
             return f"its token id {ids.max()} is outside the model's vocabulary of {self._vocabulary}"
-        if (limit := self.table.source_of(row).max_tokens) and len(ids) > limit:
+        limit = self.table.source_of(row).max_tokens
+        if limit and len(ids) > limit:
             return f"too long: {len(ids)} tokens, where max_tokens is {limit}"
         if len(ids) + self._max_new_tokens > self._context:
             return (
@@ -99,8 +117,14 @@ class PromptSet:
             )
         return None
 
+    def _skip_if_faulty(self, row: int) -> None:
+        if cause := self.fault_of(row):
+            self.skipped[row] = cause
+            if len(self.skipped) <= _NAMED_IN_THE_LOG:
+                _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
+
     def _render(self, row: int) -> tuple[str, list[int]]:
         prompt = decode_row(self.table.row(row)).prompt
-        return (
-            (str(prompt), []) if self._tokenizer is None else render(self._tokenizer, prompt, self.table.source_of(row))
-        )
+        if self._tokenizer is None:
+            return str(prompt), []
+        return render(self._tokenizer, prompt, self.table.source_of(row))

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -20,45 +20,58 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks
-from rollout_service.prompts.fields import BadRow, BlankRow, key_column, placeholders, to_row
+from rollout_service.prompts.fields import MAX_ROW_BYTES, BadRow, BlankRow, Records, key_column, placeholders, to_row
 from rollout_service.wire import Row
 
 MAX_NESTING = 64
+_ROW_NUMBER = re.compile("[0-9]{1,18}")  # `int` alone takes signs and spaces, and raises on very many digits
 
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of one or more sources, end to end. It is sent to the actors, and each opens the file for itself."""
+
     sources: Sequence[PromptsConfig]
     starts: list[int]  # each source's first row
     file: str
-    offsets: NDArray[np.int64]
-    duplicates: int
+    offsets: NDArray[np.int64]  # where each row starts in the file, and where the last one ends
+    duplicates: int  # rows whose prompt an earlier row has too
     blanks: dict[int, str]  # rows that have no content, and why
-    fingerprint: str
+    fingerprint: str  # of the rows' content, which a resumed run must share
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def row(self, row: int) -> bytes:
+        """The JSON of a `Row`."""
         start, end = self.offsets[row : row + 2].tolist()
         return os.pread(self._opened.fileno(), end - start, start)
 
     def size(self, row: int) -> int:
+        """In bytes."""
         return int(self.offsets[row + 1] - self.offsets[row])
 
     def row_named(self, name: str) -> int | None:
+        """The inverse of `name`. None if no row has this name."""
         label, _, number = name.rpartition(":")
-        for source, start, end in zip(self.sources, self.starts, [*self.starts[1:], len(self)], strict=True):
-            if source.label == label and re.fullmatch("[0-9]{1,18}", number) and 0 < int(number) <= end - start:
+        if not _ROW_NUMBER.fullmatch(number):
+            return None
+        ends = [*self.starts[1:], len(self)]
+        for source, start, end in zip(self.sources, self.starts, ends, strict=True):
+            if source.label == label and 0 < int(number) <= end - start:
                 return start + int(number) - 1
         return None
 
     def source_of(self, row: int) -> PromptsConfig:
-        return self.sources[bisect.bisect(self.starts, row) - 1]
+        return self.sources[self._source_index(row)]
 
     def name(self, row: int) -> str:
-        source = bisect.bisect(self.starts, row) - 1
-        return f"{self.sources[source].label}:{row - self.starts[source] + 1}"
+        """The row's `prompt_id`: its source's name and its number there, counted from 1, as in `train:17`."""
+        index = self._source_index(row)
+        return f"{self.sources[index].label}:{row - self.starts[index] + 1}"
+
+    def _source_index(self, row: int) -> int:
+        return bisect.bisect(self.starts, row) - 1
 
     @functools.cached_property
     def _opened(self) -> BinaryIO:
@@ -75,7 +88,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
-            for encoded, prompt_hash, blank in _rows(source, needs_answer(source.label)):
+            for encoded, prompt_hash, blank in _encoded_rows(source, needs_answer=needs_answer(source.label)):
                 if blank:
                     blanks[len(offsets) - 1] = blank
                 else:
@@ -84,33 +97,45 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
                 digest.update(encoded)
             if len(offsets) - 1 == starts[-1]:
                 raise ConfigError(f"{source.path or source.dataset}: has no prompts.")
-    duplicates = len(hashes) - len(np.unique(hashes))
-    return Table(sources, starts, file.name, np.array(offsets), duplicates, blanks, digest.hexdigest()[:16])
+    return Table(
+        sources=sources,
+        starts=starts,
+        file=file.name,
+        offsets=np.array(offsets),
+        duplicates=len(hashes) - len(np.unique(hashes)),
+        blanks=blanks,
+        fingerprint=digest.hexdigest()[:16],
+    )
 
 
-def _rows(source: PromptsConfig, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None]]:
+def _encoded_rows(source: PromptsConfig, *, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None]]:
+    """Yields each row's JSON, a hash of its prompt, and why it is blank if it is. Blank rows keep their numbers."""
     if source.template is not None and not placeholders(source.template):
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
     for where, record in itertools.islice(_records(source), source.limit):
         try:
-            row = to_row(record, source, needs_answer)
+            row = to_row(record, source, needs_answer=needs_answer)
             encoded = _encode(row)
         except BlankRow as blank:
             yield b"", 0, f"{blank} ({where})"
             continue
         except BadRow as error:
             raise ConfigError(f"{source.path or source.dataset or source.label}, {where}: {error}.") from None
-        unanswered = needs_answer and row.answer in (None, "", [])
         prompt_hash = hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt))
-        yield encoded, prompt_hash, f"its answer is empty ({where})" if unanswered else None
+        if needs_answer and row.answer in (None, "", []):
+            yield encoded, prompt_hash, f"its answer is empty ({where})"
+        else:
+            yield encoded, prompt_hash, None
 
 
-def _records(source: PromptsConfig) -> Iterator[tuple[str, Any]]:
+def _records(source: PromptsConfig) -> Records:
     if source.path:
         return files.read_records(source.path, key_column(source))
     if source.dataset:
         return hf_datasets.read_records(source)
-    return gym_tasks.generate(source) if source.reasoning_gym else tasks.generate(source)
+    if source.reasoning_gym:
+        return gym_tasks.generate(source)
+    return tasks.generate(source)
 
 
 def _encode(row: Row) -> bytes:
@@ -122,17 +147,22 @@ def _encode(row: Row) -> bytes:
         raise BadRow(f"cannot be written as JSON ({error})") from None
     except RecursionError:
         raise BadRow(f"is nested more than {MAX_NESTING} deep") from None
-    if len(encoded) > files.MAX_ROW_BYTES:
-        raise BadRow(f"a row may have at most {files.MAX_ROW_BYTES >> 20} MiB")
-    if encoded.count(b"{") + encoded.count(b"[") > MAX_NESTING and _too_deep([row.prompt, row.answer, row.metadata]):
+    if len(encoded) > MAX_ROW_BYTES:
+        raise BadRow(f"a row may have at most {MAX_ROW_BYTES >> 20} MiB")
+    brackets = encoded.count(b"{") + encoded.count(b"[")  # a bound on the depth, which spares most rows the walk
+    if brackets > MAX_NESTING and _is_too_deep(row):
         raise BadRow(f"is nested more than {MAX_NESTING} deep")
     return encoded
 
 
-def _too_deep(level: list[Any]) -> bool:
+def _is_too_deep(row: Row) -> bool:
+    level: list[object] = [row.prompt, row.answer, row.metadata]
     for _ in range(MAX_NESTING):
-        nests = (
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        )
-        level = [item for nest in nests for item in nest]
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, dict):
+                below += value.values()
+            elif isinstance(value, list):
+                below += value
+        level = below
     return any(isinstance(value, dict | list) for value in level)

@@ -63,7 +63,31 @@ def test_files_as_people_save_them(read, name):
     ]
 
 
+ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["no mark", "mark"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(("name", "text"), [("p.jsonl", JSONL), ("p.csv", CSV)], ids=["jsonl", "csv"])
+def test_each_unicode_encoding(read, name, text, encoding, mark):
+    assert [(row.prompt, row.answer) for row in read(name, (mark + text).encode(encoding))] == CLEAN
+
+
+@pytest.mark.parametrize("prompt", ["a", "ab", "abc", "abcd", "é", "中", "😀", "一个问题", "Привет", "a中"])
+def test_very_short_files_and_text_that_is_not_latin(read, prompt):
+    marked = [f"\ufeff{prompt}".encode(encoding) for encoding in ENCODINGS]
+    for content in [prompt.encode(), *marked]:
+        assert [row.prompt for row in read("p.txt", content, needs_answer=False)] == [prompt]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_file_with_only_a_mark_has_no_prompts(read, encoding):
+    with pytest.raises(ConfigError, match="has no prompts"):
+        read("p.txt", "\ufeff".encode(encoding))
+
+
 BROKEN = {
+    "no-bytes.jsonl": (b"", "has no prompts"),
     "empty.jsonl": ("\n", "has no prompts"),
     "header-only.csv": ("prompt,answer\n", "has no prompts"),
     "cut.jsonl": (JSONL[:-5], "line 3: not valid JSON"),
@@ -151,22 +175,25 @@ def test_quotes_in_an_unquoted_tsv_do_not_join_rows(read):
 
 def test_blank_rows_are_named_and_do_not_refuse_the_file(tmp_path):
     (tmp_path / "gaps.csv").write_text(CSV + "No answer,\n,5\n")
-    table = load_table([PromptsConfig(path=tmp_path / "gaps.csv")], bool, tmp_path)
+    table = load_table([PromptsConfig(path=tmp_path / "gaps.csv")], lambda _: True, tmp_path)
     assert table.blanks == {3: "its answer is empty (line 5)", 4: "its prompt is empty (line 6)"}
 
 
 def test_duplicates_are_counted_and_kept(tmp_path):
     (tmp_path / "twice.jsonl").write_text(JSONL * 2)
-    table = load_table([PromptsConfig(path=tmp_path / "twice.jsonl")], bool, tmp_path)
+    table = load_table([PromptsConfig(path=tmp_path / "twice.jsonl")], lambda _: True, tmp_path)
     assert (len(table), table.duplicates, table.name(3)) == (6, 3, "twice:4")
 
 
 @pytest.mark.parametrize("task", ["arithmetic", "letter_counting"])
 def test_generated_tasks_have_right_answers_and_separate_splits(task, tmp_path):
-    tables = [load_table([PromptsConfig(task=task, split=split)], bool, tmp_path) for split in ("train", "test")]
+    tables = [
+        load_table([PromptsConfig(task=task, split=split)], lambda _: True, tmp_path) for split in ("train", "test")
+    ]
     train, test = ({row.prompt: row.answer for row in map(decode_row, map(t.row, range(len(t))))} for t in tables)
     assert len(test) > 50
     assert not train.keys() & test.keys()
     for prompt, answer in train.items():
-        quoted, words = prompt.split('"'), prompt.rstrip("?").split()
+        quoted = prompt.split('"')
+        words = prompt.rstrip("?").split()
         assert int(answer) == (quoted[3].count(quoted[1]) if len(quoted) > 1 else int(words[2]) + int(words[4]))
