@@ -6,7 +6,6 @@ first moment to the last.
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 import secrets
@@ -15,7 +14,7 @@ import threading
 import time
 from collections.abc import Coroutine, Iterator
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from aiohttp import web
 
@@ -37,12 +36,17 @@ from rollout_service.usercode import lifeline
 
 T = TypeVar("T")
 WATCH_SECONDS = 1
+_LOCK_TIMEOUT_SECONDS = 2
+_LINGER_POLL_SECONDS = 0.1
+_HTTP_SHUTDOWN_SECONDS = 0.2
 _log = logging.getLogger(__name__)
 
 
 class Service:
+    """One run. Entering it locks the run folder and serves HTTP; then come `start`, `watch` and `linger`."""
+
     def __init__(
-        self, config: Config, exporting: bool = False, batches: int | None = None, keep_rejected: bool = False
+        self, config: Config, *, exporting: bool = False, batches: int | None = None, keep_rejected: bool = False
     ) -> None:
         self._config = config
         self._exporting = exporting
@@ -56,9 +60,10 @@ class Service:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-")))
-            stack.callback(lifeline.kill, lifeline.clean_up_after_us([], str(self._scratch)))
+            cleaner = lifeline.clean_up_after_us([], str(self._scratch))  # in case this process is killed
+            stack.callback(lifeline.kill, cleaner)
             self._run_dir = self._config.run_dir or self._scratch / "run"
-            stack.enter_context(lock(self._run_dir / "service.lock", patience=2))
+            stack.enter_context(lock(self._run_dir / "service.lock", _LOCK_TIMEOUT_SECONDS))
             stack.enter_context(self._serving())
             self._resources = stack.pop_all()
         return self
@@ -70,14 +75,15 @@ class Service:
     def start(self) -> None:
         """Raises at once what is wrong with the settings, the inputs or the run folder."""
         config = self._config
-        inputs = preflight(self._config, self._scratch)
+        inputs = preflight(config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
+        prompts = inputs.tables[None]
         spec = RunSpec(
             config=config,
             run_dir=self._run_dir,
             run_id=secrets.token_hex(4),
-            identity=identity_of(config, inputs.model.fingerprint, inputs.tables[None].fingerprint, self._exporting),
+            identity=identity_of(config, inputs.model.fingerprint, prompts.fingerprint, exporting=self._exporting),
             model=inputs.model,
             gpus=gpus_for_each(config.engine),
             last_step=self._last_step,
@@ -107,29 +113,33 @@ class Service:
 
     def linger(self, failure: RolloutError | None = None) -> None:
         """Stays up so that Prometheus sees the end, and so does a trainer that is in the middle of a step."""
-        gateway = self._gateway
         began = time.monotonic()
-        seconds = self._config.http.linger_seconds
-        gateway.failure = gateway.failure or failure
-        while True:
-            unaware = gateway.failure and not gateway.trainer_knows_the_end and seconds
-            expected_back = (gateway.trainer_seen_at or 0) + (2 * gateway.longest_trainer_step if unaware else 0)
-            if time.monotonic() >= max(began, expected_back) + seconds:
-                return
-            time.sleep(0.1)
+        self._gateway.failure = self._gateway.failure or failure
+        while time.monotonic() < max(began, self._trainer_expected_by()) + self._config.http.linger_seconds:
+            time.sleep(_LINGER_POLL_SECONDS)
+
+    def _trainer_expected_by(self) -> float:
+        """Its last call. One that has yet to learn of a failure is given twice its longest step to come back."""
+        gateway = self._gateway
+        last_seen = gateway.trainer_seen_at or 0
+        if gateway.failure and not gateway.trainer_knows_the_end and self._config.http.linger_seconds:
+            return last_seen + 2 * gateway.longest_trainer_step
+        return last_seen
 
     def _publish_address(self) -> None:
         """A job may land on any node, so trainers read its address from the run folder or the job's log."""
         if "/runtime_resources/" in str(self._run_dir):
             _log.warning("run_dir lies in the job's working directory, which Ray deletes. Give an absolute path.")
-        address = self._elsewhere(cluster.own_address())
+        address = routes.url_of(self._listener, cluster.own_address())
         if address != self.url:
             _log.warning("Other machines reach the service at %s", address)
+        draft = self._run_dir / "address.new"  # so that no trainer reads half an address
         with storage_errors(self._run_dir):
-            (draft := self._run_dir / "address.new").write_text(f"{address}\n")
+            draft.write_text(f"{address}\n")
             draft.replace(self._run_dir / ADDRESS_FILE)
 
     def _check(self) -> Snapshot | None:
+        """Has the supervisor look at the actors, and tells the gateway. None while they are being restarted."""
         gateway = self._gateway
         try:
             snapshot = self._on_loop(self._supervisor.check())
@@ -142,7 +152,8 @@ class Service:
             gateway.observe(snapshot)
         return snapshot
 
-    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _on_loop(self, coroutine: Coroutine[object, None, T]) -> T:
+        """Runs it on the HTTP thread. A signal that ends the wait cancels it."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
@@ -153,12 +164,13 @@ class Service:
     def _serving(self) -> Iterator[None]:
         token = token_from_environment()
         with routes.listen(self._config.http, token) as listener:
-            self._elsewhere = functools.partial(routes.url_of, listener)
+            self._listener = listener
             self.url = routes.url_of(listener)
             threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
-            runner = web.AppRunner(routes.application(self._gateway, token), access_log=None, shutdown_timeout=0.2)
+            application = routes.application(self._gateway, token)
+            runner = web.AppRunner(application, access_log=None, shutdown_timeout=_HTTP_SHUTDOWN_SECONDS)
             self._on_loop(runner.setup())
-            self._on_loop(web.SockSite(runner, listener, backlog=4096).start())
+            self._on_loop(web.SockSite(runner, listener, backlog=routes.LISTEN_BACKLOG).start())
             try:
                 yield
             finally:

@@ -1,3 +1,5 @@
+"""`python -m rollout_service.cli`, which is how `launch` starts a service."""
+
 import sys
 
 from rollout_service.cli.main import main

@@ -12,55 +12,72 @@ from rollout_service.config.loading import load_config
 from rollout_service.errors import ConfigError, RolloutError
 from rollout_service.model.tokenizer import hide_torch
 
+_INTERRUPTED = 130  # the shell's code for Ctrl-C
+
 
 def main() -> int:
+    """Runs the command in `sys.argv`, and returns its exit code."""
     parser = _parser()
-    arguments, rest = parser.parse_known_args()
-    if unknown := [word for word in rest if word.startswith("-")]:
-        parser.error(f"unknown option {unknown[0]}. Settings are given as key=value, as in batch.groups=4")
+    arguments, rest = parser.parse_known_args()  # overrides may stand after options too
+    for word in rest:
+        if word.startswith("-"):
+            parser.error(f"unknown option {word}. Settings are given as key=value, as in batch.groups=4")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     logging.basicConfig(format="%(message)s")
+    overrides = [*getattr(arguments, "overrides", ()), *rest]
     try:
-        return _dispatch(arguments, [*getattr(arguments, "overrides", ()), *rest])
+        return _dispatch(arguments, overrides)
     except RolloutError as error:
         return show_error(error)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
 
 
 def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
     if arguments.command in ("status", "add-engine", "drain-engine"):
-        from rollout_service.cli import operate
-
-        if overrides:
-            raise ConfigError(f"{arguments.command} takes no {overrides[0]!r}.")
-        if arguments.command == "status":
-            return operate.status(arguments.url)
-        if arguments.command == "add-engine":
-            return operate.add_engine(arguments.url, arguments.server)
-        return operate.drain_engine(arguments.url, arguments.engine)
+        return _operate(arguments, overrides)
     config = load_config(arguments.config, overrides)
     if arguments.command == "verify":
         from rollout_service.cli.verify import verify
 
-        return verify(config, arguments.samples, arguments.weights, arguments.version, arguments.limit)
-    hide_torch()
+        return verify(
+            config,
+            source=arguments.samples,
+            weights=arguments.weights,
+            version=arguments.version,
+            limit=arguments.limit,
+        )
+    hide_torch()  # only verify runs a model in this process
     if arguments.command == "check":
         from rollout_service.cli.check import check
 
         return check(config)
     if arguments.rejected and not arguments.out:
         raise ConfigError("--rejected adds rejected groups to an export, so it needs --out.")
-    ray_environment.confine()
+    ray_environment.confine()  # before Ray is imported
     from rollout_service.cli.run import run
 
-    return run(config, arguments.batches, arguments.out, arguments.rejected, arguments.quiet)
+    return run(config, batches=arguments.batches, out=arguments.out, rejected=arguments.rejected, quiet=arguments.quiet)
+
+
+def _operate(arguments: argparse.Namespace, overrides: list[str]) -> int:
+    from rollout_service.cli import operate
+
+    if overrides:
+        raise ConfigError(f"{arguments.command} takes no {overrides[0]!r}.")
+    if arguments.command == "status":
+        return operate.status(arguments.url)
+    if arguments.command == "add-engine":
+        return operate.add_engine(arguments.url, arguments.server)
+    return operate.drain_engine(arguments.url, arguments.engine)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rollout-service", description="The rollout layer for RL post-training.")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    # The commands that take a config.
     run = commands.add_parser("run", help="serve batches to a trainer, or make some without one")
     check = commands.add_parser("check", help="validate the config, prompts and rewards; starts no engine")
     verify = commands.add_parser("verify", help="recompute delivered log-probs with transformers, and explain any gap")
@@ -75,6 +92,8 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--weights", metavar="DIR", help="the checkpoint to compare with (default: the model)")
     verify.add_argument("--version", type=int, help="its version (default: start_step, or with --weights the newest)")
     verify.add_argument("--limit", type=_positive, default=64, metavar="N", help="how many samples (default: 64)")
+
+    # The commands that speak to a running service.
     status = commands.add_parser("status", help="summarize a running service")
     add = commands.add_parser("add-engine", help="start one more engine in a running service, or attach one")
     drain = commands.add_parser("drain-engine", help="let an engine finish its samples, then remove it")
@@ -86,6 +105,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
+    if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 on, not {text!r}")
     return int(text)

@@ -17,39 +17,55 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class _Stopped(BaseException):
-    pass
+    """Raised in the main thread by a signal. It is no `Exception`, so that nothing on its way catches it."""
 
 
-def run(config: Config, batches: int | None, out: Path | None, rejected: bool, quiet: bool) -> int:
+def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool, quiet: bool) -> int:
+    """Serves a trainer, or with `batches` or `out` takes the batches itself. Returns the exit code."""
     exporting = bool(batches or out)
     if exporting:
-        run_dir = config.run_dir or (out.absolute() / ".run" if out else None)
-        unbounded = config.batch.model_copy(update={"max_staleness": None})
-        config = config.model_copy(update={"batch": unbounded, "run_dir": run_dir})
+        config = _for_export(config, out)
     if out and config.run_dir:
         refuse_to_overwrite(out, config.run_dir)
     for number in _SIGNALS:
         signal.signal(number, _stop)
     code = 1 if exporting else 0  # being stopped is how serving ends, but it leaves an export unfinished
     try:
-        with Service(config, exporting, batches, rejected) as service:
+        with Service(config, exporting=exporting, batches=batches, keep_rejected=rejected) as service:
             try:
-                _serve(service, _in_background(service.url, out, rejected) if exporting else None, quiet)
+                consumer = _start_consumer(service.url, out, rejected=rejected) if exporting else None
+                _serve(service, consumer, quiet=quiet)
                 code = 0
                 if not exporting:
                     service.linger()
             except RolloutError as error:
                 code = show_error(error)
-                if not isinstance(error, ConfigError) and (service.started or not isinstance(error, StorageError)):
+                if _should_linger(service, error):
                     service.linger(error)
             finally:
                 _ignore_signals()
     except (_Stopped, SystemExit):  # the second is SIGTERM while Ray starts, with a handler of its own
-        print("Stopped." + (" Running again resumes." if config.run_dir else ""), file=sys.stderr)
+        print("Stopped. Running again resumes." if config.run_dir else "Stopped.", file=sys.stderr)
     return code
 
 
-def _serve(service: Service, consumer: "Future[None] | None", quiet: bool) -> None:
+def _for_export(config: Config, out: Path | None) -> Config:
+    """No weights will come, so staleness has no bound. The run is kept in the export's folder, to be resumed."""
+    run_dir = config.run_dir
+    if out and not run_dir:
+        run_dir = out.absolute() / ".run"
+    unbounded = config.batch.model_copy(update={"max_staleness": None})
+    return config.model_copy(update={"batch": unbounded, "run_dir": run_dir})
+
+
+def _should_linger(service: Service, error: RolloutError) -> bool:
+    """A mistake in the settings, or a run folder that cannot be opened, ends the command at once."""
+    if isinstance(error, StorageError):
+        return service.started
+    return not isinstance(error, ConfigError)
+
+
+def _serve(service: Service, consumer: Future[None] | None, *, quiet: bool) -> None:
     report("address", service.url.encode())
     if not quiet:
         print(f"Serving on {service.url}", file=sys.stderr, flush=True)
@@ -60,22 +76,24 @@ def _serve(service: Service, consumer: "Future[None] | None", quiet: bool) -> No
             if not quiet:
                 progress.show(snapshot)
             if consumer and consumer.done():
-                consumer.result()
+                consumer.result()  # raises what the consumer did
     finally:
         if consumer and not isinstance(sys.exception(), _Stopped):
-            consumer.exception()  # it first takes the batches that are full
+            consumer.exception()  # waits, since it first takes the batches that are full
 
 
-def _in_background(url: str, out: Path | None, rejected: bool) -> "Future[None]":
-    def work() -> None:
+def _start_consumer(url: str, out: Path | None, *, rejected: bool) -> Future[None]:
+    """Takes the batches in a daemon thread. An executor's thread would keep a stopped service from exiting."""
+    done: Future[None] = Future()
+
+    def consume_all() -> None:
         try:
             consume(url, out, rejected)
             done.set_result(None)
         except Exception as error:
             done.set_exception(error)
 
-    done: Future[None] = Future()
-    threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=consume_all, daemon=True).start()
     return done
 
 
@@ -85,5 +103,6 @@ def _stop(*_: object) -> None:
 
 
 def _ignore_signals() -> None:
+    """A second signal must not cut the cleanup short."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,5 +1,6 @@
 """What the commands print. Prompts and model output never reach the terminal as control characters."""
 
+import math
 import sys
 import time
 
@@ -10,12 +11,17 @@ from rollout_service.client.launch import report
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ConfigError, RolloutError, printable, shorten
 from rollout_service.protocol import Problem
+from rollout_service.records import Group
 
 SHOWN_GROUPS = 8
+_PROMPT_CHARACTERS = 40  # from a prompt's start
+_RESPONSE_CHARACTERS = 24  # from a response's end
+_TERMINAL_INTERVAL_SECONDS = 2
+_LOG_INTERVAL_SECONDS = 5
 
 
 def show_error(error: RolloutError) -> int:
-    """Returns the exit code."""
+    """Prints it, and passes it to `launch` if that started this process. Returns the exit code."""
     message = printable(str(error))
     print(f"{type(error).__name__}: {message}", file=sys.stderr, flush=True)
     report("error", msgspec.json.encode(Problem(type(error).__name__, message)))
@@ -23,6 +29,7 @@ def show_error(error: RolloutError) -> int:
 
 
 def show_batch(batch: Batch, with_groups: bool) -> None:
+    """Prints a line on the batch, and with `with_groups` one on each of its first groups."""
     stats = batch.stats
     rejected = "".join(f", {count} {reason}" for reason, count in stats["rejected"].items())
     lines = [
@@ -30,15 +37,20 @@ def show_batch(batch: Batch, with_groups: bool) -> None:
         f"{stats['acceptance_rate']:.0%}; reward {stats['reward_before_filter']:.2f} before filtering, "
         f"{stats['reward_after_filter']:.2f} after"
     ]
-    for group in batch.groups[: SHOWN_GROUPS * with_groups]:
-        prompt = group.prompt if isinstance(group.prompt, str) else group.prompt[-1]["content"]
-        best, worst = (pick(group.samples, key=lambda sample: sample.reward) for pick in (max, min))
-        rewards = " ".join(f"{sample.reward:.2g}" for sample in group.samples)
-        lines.append(
-            f"  group {group.group_id} {shorten(prompt, 40)!r} rewards [{rewards}] "
-            f"best {best.text[-24:]!r} worst {worst.text[-24:]!r}"
-        )
+    if with_groups:
+        lines += [_group_line(group) for group in batch.groups[:SHOWN_GROUPS]]
     print(printable("\n".join(lines)), flush=True)
+
+
+def _group_line(group: Group) -> str:
+    prompt = group.prompt if isinstance(group.prompt, str) else group.prompt[-1]["content"]
+    best = max(group.samples, key=lambda sample: sample.reward)
+    worst = min(group.samples, key=lambda sample: sample.reward)
+    rewards = " ".join(f"{sample.reward:.2g}" for sample in group.samples)
+    return (
+        f"  group {group.group_id} {shorten(prompt, _PROMPT_CHARACTERS)!r} rewards [{rewards}] "
+        f"best {best.text[-_RESPONSE_CHARACTERS:]!r} worst {worst.text[-_RESPONSE_CHARACTERS:]!r}"
+    )
 
 
 class ProgressLine:
@@ -46,19 +58,20 @@ class ProgressLine:
 
     def __init__(self) -> None:
         self._line = ""
-        self._shown_at = -float("inf")
+        self._shown_at = -math.inf
 
     def show(self, snapshot: Snapshot) -> None:
         groups = snapshot.status.groups
         rate = snapshot.rates.acceptance
+        acceptance = "" if rate is None else f"acceptance rate {rate:.0%}, "
         line = (
             f"[{snapshot.activity.replace('_', ' ')}] version {snapshot.status.version}, batch {snapshot.filling} has "
             f"{snapshot.placed} groups; {groups['open']} open, {groups['queued']} queued, {groups['delivered']} "
             f"delivered, {groups['rejected']} rejected, {groups['failed']} failed; "
-            + ("" if rate is None else f"acceptance rate {rate:.0%}, ")
-            + f"budget left {snapshot.budget_remaining}"
+            f"{acceptance}budget left {snapshot.budget_remaining}"
         )
-        if line != self._line and time.monotonic() - self._shown_at > (2 if sys.stderr.isatty() else 5):
+        interval = _TERMINAL_INTERVAL_SECONDS if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
+        if line != self._line and time.monotonic() - self._shown_at > interval:
             print(line, file=sys.stderr, flush=True)
             self._line = line
             self._shown_at = time.monotonic()

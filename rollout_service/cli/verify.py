@@ -1,15 +1,14 @@
 """`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rollout_service.client.sync import connect
 from rollout_service.config.schema import Config, SamplingConfig
@@ -17,27 +16,33 @@ from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.files import folder_of
 
+# Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.
 EXACT = 1e-3
-ROUNDING = 0.08  # mean absolute gaps: float32's noise lies below the first, bfloat16's below the second
+ROUNDING = 0.08
 TEMPERATURES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0)
 _CHUNK = 256  # positions, so that long samples fit in memory
+_MAX_GAP = 100  # a token that truncation rules out would have an infinite one
+_NOT_SAMPLED = -1  # the version of a token that an environment wrote
+_CONNECT_SECONDS = 30
 _AS_CONFIGURED = "as configured"
 
 
 @dataclass
 class _Sample:
-    prompt_ids: NDArray[Any]
-    response_ids: NDArray[Any]
-    logprobs: NDArray[Any]
-    versions: NDArray[Any]
+    prompt_ids: NDArray[np.integer]
+    response_ids: NDArray[np.integer]
+    logprobs: NDArray[np.floating]
+    versions: NDArray[np.integer]
 
 
 def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
+    """Checks up to `limit` samples from `source`, a service's address or an export. Returns the exit code."""
     if not config.engine.makes_tokens:
         raise ConfigError("verify recomputes the log-probs of tokens, and this kind of engine makes none.")
     samples = _fetch(source, limit)
-    versions = sorted({int(each) for sample in samples for each in sample.versions} - {-1})
-    version = version if version is not None else versions[-1] if weights else config.start_step
+    versions = sorted({int(each) for sample in samples for each in sample.versions} - {_NOT_SAMPLED})
+    if version is None:
+        version = versions[-1] if weights else config.start_step
     if version not in versions:
         raise ConfigError(
             f"The samples have tokens of versions {versions} only. Give one as --version, with --weights."
@@ -45,7 +50,7 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
     model = _load(weights or config.model)
     gaps: dict[str, list[torch.Tensor]] = {}
     for sample in samples:
-        for reading, gap in _gaps(model, sample, version, config.sampling):
+        for reading, gap in _gaps(model, sample, version=version, sampling=config.sampling):
             gaps.setdefault(reading, []).append(gap)
     joined = {reading: torch.cat(parts) for reading, parts in gaps.items()}
     gap = joined[_AS_CONFIGURED]
@@ -56,18 +61,20 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
 
 
 def _fetch(source: str, limit: int) -> list[_Sample]:
-    names = list(_Sample.__annotations__)
+    names = [field.name for field in fields(_Sample)]
     if "://" in source:
-        with connect(source, timeout=30) as client:  # fetching acknowledges nothing, so a trainer is not disturbed
+        # Fetching acknowledges nothing, so a trainer is not disturbed.
+        with connect(source, timeout=_CONNECT_SECONDS) as client:
             samples = client.batch(client.status().next_step).samples[:limit]
-        return [_Sample(*(getattr(sample, name) for name in names)) for sample in samples]
-    if not (files := sorted(Path(source).glob("batch-*.parquet"))):
+        return [_Sample(**{name: getattr(sample, name) for name in names}) for sample in samples]
+    files = sorted(Path(source).glob("batch-*.parquet"))
+    if not files:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
     rows = pq.read_table(files[0], columns=names).slice(0, limit).to_pylist()
-    return [_Sample(*(np.array(row[name]) for name in names)) for row in rows]
+    return [_Sample(**{name: np.array(row[name]) for name in names}) for row in rows]
 
 
-def _load(weights: str) -> Any:
+def _load(weights: str) -> PreTrainedModel:
     try:
         model = AutoModelForCausalLM.from_pretrained(folder_of(weights, with_weights=True), dtype=torch.float32)
     except (OSError, ValueError) as error:
@@ -76,35 +83,42 @@ def _load(weights: str) -> Any:
 
 
 @torch.no_grad()
-def _gaps(model: Any, sample: _Sample, version: int, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
+def _gaps(
+    model: PreTrainedModel, sample: _Sample, *, version: int, sampling: SamplingConfig
+) -> Iterator[tuple[str, torch.Tensor]]:
     """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
     chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
     if not len(chosen):
         return
-    all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]
+    all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
     for positions in chosen.split(_CHUNK):
         logits = all_logits[positions]
         tokens = ids[len(sample.prompt_ids) + positions, None]
         sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
         for reading, logprobs in _readings(logits, sampling):
-            yield reading, (logprobs.gather(1, tokens)[:, 0] - sampled).abs().clamp(max=100).cpu()
+            recomputed = logprobs.gather(1, tokens)[:, 0]
+            yield reading, (recomputed - sampled).abs().clamp(max=_MAX_GAP).cpu()
 
 
 def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each way to turn logits into log-probs, under the name of the cause that it would point to."""
     temperature = sampling.temperature or 1.0
-    yield _AS_CONFIGURED, (configured := (logits / temperature).log_softmax(-1))
+    configured = (logits / temperature).log_softmax(-1)
+    yield _AS_CONFIGURED, configured
     if sampling.truncates:
         cause = "top-p or top-k. The engine reports log-probs renormalized after truncation"
         yield cause, truncated(configured, sampling.top_p, sampling.top_k)
     for other in TEMPERATURES:
         if other != temperature:
             cause = f"temperature. The log-probs fit {other:g}, where the config says {temperature:g}"
-            hint = " (is SGLANG_RETURN_ORIGINAL_LOGPROB set on the server?)" * (other == 1)
-            yield cause + hint, (logits / other).log_softmax(-1)
+            if other == 1:
+                cause += " (is SGLANG_RETURN_ORIGINAL_LOGPROB set on the server?)"
+            yield cause, (logits / other).log_softmax(-1)
 
 
 def _explain(means: dict[str, float]) -> tuple[bool, str]:
+    """From the mean gap under each reading: whether the log-probs are fine, and a sentence on why."""
     gap = means[_AS_CONFIGURED]
     best = min(means, key=means.__getitem__)
     if gap < EXACT:

@@ -6,11 +6,12 @@ from pathlib import Path
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError
 
-Identity = dict[str, str | int | float | bool | None]
+Identity = dict[str, str | int | float | bool | None]  # the keys are journalled, and shown to users
 _STALENESS = "batch.max_staleness"
+_FINGERPRINTS = ("model", "prompts")
 
 
-def identity_of(config: Config, model: str, prompts: str, exporting: bool) -> Identity:
+def identity_of(config: Config, model: str, prompts: str, *, exporting: bool) -> Identity:
     """`model` and `prompts` are fingerprints, so that the files may move."""
     return {
         "model": model,
@@ -29,20 +30,24 @@ def identity_of(config: Config, model: str, prompts: str, exporting: bool) -> Id
 
 
 def check_same_run(stored: Identity, given: Identity, folder: Path) -> None:
+    """Raises `ConfigError`, naming each setting that has changed and may not."""
     changed = [key for key in stored if key in given and stored[key] != given[key]]
-    if _STALENESS in changed and _bound(given) > _bound(stored):
+    if _STALENESS in changed and _staleness_bound(given) > _staleness_bound(stored):
         changed.remove(_STALENESS)  # what met the old bound meets a looser one
     if changed:
-        changes = [
-            f"{key} (its content differs)" if key in ("model", "prompts") else f"{key} ({stored[key]} to {given[key]})"
-            for key in changed
-        ]
+        changes = ", ".join(_describe_change(key, stored, given) for key in changed)
         raise ConfigError(
-            f"The run stored in {folder} cannot go on with a change of {', '.join(changes)}. "
+            f"The run stored in {folder} cannot go on with a change of {changes}. "
             "Restore the setting, or use a new run_dir."
         )
 
 
-def _bound(identity: Identity) -> float:
+def _describe_change(key: str, stored: Identity, given: Identity) -> str:
+    if key in _FINGERPRINTS:
+        return f"{key} (its content differs)"
+    return f"{key} ({stored[key]} to {given[key]})"
+
+
+def _staleness_bound(identity: Identity) -> float:
     bound = identity[_STALENESS]
     return math.inf if bound is None else float(bound)

@@ -1,27 +1,29 @@
 """File locks, which the system releases when their holder dies."""
 
-import fcntl
-import time
+import contextlib
 from pathlib import Path
-from typing import TextIO
+
+import filelock
 
 from rollout_service.errors import StorageError, storage_errors
 
 
-def lock(path: Path, patience: float) -> TextIO:
-    """The lock is held until the returned file is closed."""
-    deadline = time.monotonic() + patience
+def lock(path: Path, timeout: float) -> contextlib.ExitStack:
+    """Waits up to `timeout` seconds for an `flock` on `path`. It is held until the result is closed."""
+    file_lock = filelock.FileLock(
+        path,
+        thread_local=False,  # the thread that closes it need not be the one that took it
+        fallback_to_soft=False,  # a marker file would outlive a holder that is killed
+        preserve_lock_file=True,  # or a waiter that has the file open could lock one that is gone
+    )
     with storage_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a")
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return file
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    file.close()
-                    raise StorageError(
-                        f"The run_dir {path.parent} is in use by another service. Stop that one, or use another folder."
-                    ) from None
-                time.sleep(0.05)
+        try:
+            file_lock.acquire(timeout)
+        except filelock.Timeout:
+            raise StorageError(
+                f"The run_dir {path.parent} is in use by another service. Stop that one, or use another folder."
+            ) from None
+    held = contextlib.ExitStack()
+    held.callback(file_lock.release)
+    return held

@@ -18,6 +18,8 @@ from rollout_service.errors import StorageError, storage_errors
 FORMAT = 2
 _MAGIC = b"rollout-service journal "
 FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT)
+_MAX_FIRST_LINE_BYTES = 64
+# A header is the size and checksum of the payload, then a checksum of those two.
 _SIZE_AND_SUM = struct.Struct("<QI")
 _HEADER_SUM = struct.Struct("<I")
 _HEADER_SIZE = _SIZE_AND_SUM.size + _HEADER_SUM.size
@@ -30,44 +32,55 @@ def framed(payload: bytes) -> tuple[bytes, bytes]:
 
 
 def _payload_size(header: bytes) -> int | None:
+    """None if the header is cut short or damaged."""
     head = header[: _SIZE_AND_SUM.size]
     checksum = header[_SIZE_AND_SUM.size :]
-    intact = len(header) == _HEADER_SIZE and _HEADER_SUM.pack(zlib.crc32(head)) == checksum
-    return int(_SIZE_AND_SUM.unpack(head)[0]) if intact else None
+    if len(header) != _HEADER_SIZE or _HEADER_SUM.pack(zlib.crc32(head)) != checksum:
+        return None
+    size, _ = _SIZE_AND_SUM.unpack(head)
+    return int(size)
 
 
 class Log:
+    """The journal's file. Only a `Rewrite` makes one, so its first record is never torn."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.size = 0
+        self.size = 0  # up to the end of the last whole record
         self._file: BinaryIO | None = None
 
     def read(self) -> Iterator[bytes]:
+        """Yields each payload. A torn last record is dropped, and any other damage raises `StorageError`."""
         if not self.path.exists():
             return
         with storage_errors(self.path), self.path.open("rb") as file:
-            self._check_format(file.readline(64))
+            self._check_format(file.readline(_MAX_FIRST_LINE_BYTES))
             first = file.tell()
             end = self.path.stat().st_size
-            while (start := file.tell()) < end or start == first:
+            if first == end:
+                raise self.damaged(f"at byte {first}")
+            while file.tell() < end:
+                start = file.tell()
                 header = file.read(_HEADER_SIZE)
                 size = _payload_size(header)
                 payload = b"" if size is None else file.read(size)
-                if framed(payload)[0] == header:
-                    if payload:
-                        yield payload
-                elif start == first or self._has_more(file, start, size):
-                    raise self.damaged(f"at byte {start}")
-                else:
+                expected_header, _ = framed(payload)
+                if header != expected_header:
+                    if start == first or self._has_more(file, start, size):
+                        raise self.damaged(f"at byte {start}")
                     return
+                if payload:
+                    yield payload
 
     def damaged(self, where: str) -> StorageError:
+        """The error to raise for damage at this place."""
         return StorageError(
             f"{self.path} is damaged {where}. It was left as it is: restore the folder from a backup, "
             "or start a new run_dir with start_step and model set to the trainer's checkpoint."
         )
 
     def append(self, payload: bytes) -> None:
+        """Blocks until the record is durable."""
         assert self._file
         with storage_errors(self.path):
             size = sum(map(self._file.write, framed(payload)))
@@ -75,13 +88,14 @@ class Log:
             os.fsync(self._file.fileno())
             size += sum(map(self._file.write, framed(b"")))
             self._file.flush()
-        self.size += size  # only now, since a rewrite copies the file up to here
+        self.size += size  # last of all, since a rewrite copies the file up to here
 
     def open(self) -> None:
         """For appending, once the file has been written anew."""
         if self._file:  # closing the last handle on a large file frees its blocks, which takes a while
             threading.Thread(target=close_quietly, args=(self._file,), daemon=True).start()
-        self._file, self.size = self.path.open("ab"), self.path.stat().st_size
+        self._file = self.path.open("ab")
+        self.size = self.path.stat().st_size
 
     def close(self) -> None:
         if self._file:
@@ -98,9 +112,11 @@ class Log:
     def _has_more(file: BinaryIO, start: int, size: int | None) -> bool:
         """Whether anything was written after a bad record, which a torn write rules out."""
         if size is not None:
-            return bool(file.read(_HEADER_SIZE).strip(b"\0"))
+            return bool(file.read(_HEADER_SIZE).strip(b"\0"))  # a torn write may leave zeros
+        # With the header lost, the record's end is unknown. An empty record anywhere after it shows a later sync.
         file.seek(start)
-        return framed(b"")[0] in file.read()
+        empty_record, _ = framed(b"")
+        return empty_record in file.read()
 
 
 def close_quietly(file: BinaryIO) -> None:
@@ -110,6 +126,7 @@ def close_quietly(file: BinaryIO) -> None:
 
 
 def sync_folder(folder: Path) -> None:
+    """Makes a rename in the folder durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,18 +5,20 @@ import functools
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.core.ledger import BatchRecord
+from rollout_service.core.ledger import BatchRecord, Summary
 from rollout_service.core.sharding import shards
 from rollout_service.errors import InvalidRequest, StepGone
 from rollout_service.journal.store import Store
 from rollout_service.protocol import Page, PageQuery
 from rollout_service.wire import StoredGroup
 
-PAGE_BYTES = 8 * 2**20
+PAGE_BYTES = 8 * 2**20  # a page ends with the group that takes it to this size
 LARGE_ROW_BYTES = 16 * 2**10
 
 
 class Pages:
+    """Answers a trainer's queries from the store's memory."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._shards_of = functools.lru_cache(maxsize=8)(self._shards)  # every rank asks, for each of its pages
@@ -31,7 +33,11 @@ class Pages:
                 f"Go on from there, or call rewind({query.step}, weights) to train from an older checkpoint."
             )
         batch = ledger.batches.get(query.step)
-        if not batch or (not batch.stats and (query.whole or query.rejected or query.world_size > 1)):
+        if not batch:
+            return None
+        is_full = bool(batch.stats)
+        needs_full_batch = query.whole or query.rejected or query.world_size > 1
+        if needs_full_batch and not is_full:
             return None
         remaining = self._groups(batch, query)[query.start :]
         groups = []
@@ -41,27 +47,32 @@ class Pages:
                 break
             groups.append(group if query.compact else wire.with_prompts_in_samples(group))
             size += groups[-1].size
-        if batch.stats and len(groups) == len(remaining):
-            loss_tokens = sum(ledger.queued[group_id][1].loss_tokens for group_id in batch.groups)
-            return Page(ledger.weights.lineage, groups, batch.stats, loss_tokens)
+        if is_full and len(groups) == len(remaining):
+            loss_tokens = sum(summary.loss_tokens for summary in self._summaries(batch))
+            return Page(lineage=ledger.weights.lineage, groups=groups, stats=batch.stats, loss_tokens=loss_tokens)
         return Page(ledger.weights.lineage, groups) if groups else None
 
     def _groups(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
-        store = self._store
+        stored = self._store.groups
         if query.rejected:
-            return [store.groups[group_id] for group_id in batch.dropped if group_id in store.groups]
+            return [stored[group_id] for group_id in batch.dropped if group_id in stored]
         if query.world_size == 1:
-            return [store.groups[group_id] for group_id in batch.groups]
-        size = len(store.groups[batch.groups[0]].samples)
-        members: dict[int, list[int]] = {}
-        for sample in self._shards_of(store.ledger.weights.lineage, query.step, query.world_size)[query.rank]:
-            position, index = divmod(sample, size)
+            return [stored[group_id] for group_id in batch.groups]
+        return self._share_of_rank(batch, query)
+
+    def _share_of_rank(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
+        stored = self._store.groups
+        group_size = len(stored[batch.groups[0]].samples)
+        samples_by_rank = self._shards_of(self._store.ledger.weights.lineage, query.step, query.world_size)
+        members: dict[int, list[int]] = {}  # the rank's samples in each group
+        for sample in samples_by_rank[query.rank]:
+            position, index = divmod(sample, group_size)
             members.setdefault(batch.groups[position], []).append(index)
-        return [_part_of(store.groups[group_id], indices, query.compact) for group_id, indices in members.items()]
+        return [_part_of(stored[group_id], indices, compact=query.compact) for group_id, indices in members.items()]
 
     def _shards(self, _lineage: int, step: int, world_size: int) -> list[list[int]]:
-        ledger = self._store.ledger
-        summaries = [ledger.queued[group_id][1] for group_id in ledger.batches[step].groups]
+        """The lineage is only for the cache's key: after a rewind, the same step has another batch."""
+        summaries = self._summaries(self._store.ledger.batches[step])
         lengths = [summary.prompt_tokens + length for summary in summaries for length in summary.lengths]
         if len(lengths) % world_size:
             raise InvalidRequest(
@@ -70,8 +81,12 @@ class Pages:
             )
         return shards(lengths, world_size)
 
+    def _summaries(self, batch: BatchRecord) -> list[Summary]:
+        queued = (self._store.ledger.queued[group_id] for group_id in batch.groups)
+        return [summary for _, summary in queued]
 
-def _part_of(group: StoredGroup, indices: list[int], compact: bool) -> StoredGroup:
+
+def _part_of(group: StoredGroup, indices: list[int], *, compact: bool) -> StoredGroup:
     """Many ranks have a part of each group, and few read its row. So a large one is left for them to ask for."""
     return replace(
         group,

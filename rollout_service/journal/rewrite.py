@@ -18,8 +18,9 @@ class Rewrite:
     def __init__(self, log: Log, records: Iterable[bytes]) -> None:
         self._log = log
         self._path = log.path.with_suffix(".new")
-        self._copied = log.size
-        self._unsynced = self.live_bytes = 0
+        self._copied = log.size  # how much of the old file the new one covers
+        self._unsynced = 0
+        self.live_bytes = 0  # the new file's size without what is copied, once `records` are written
         self._error: BaseException | None = None
         self._abandoned = False
         with storage_errors(log.path):
@@ -29,6 +30,7 @@ class Rewrite:
 
     @property
     def ready(self) -> bool:
+        """Whether `finish` would not have to wait for the writing thread."""
         return not self._thread.is_alive()
 
     def finish(self) -> None:
@@ -47,6 +49,7 @@ class Rewrite:
             self.abandon()
 
     def abandon(self) -> None:
+        """Stops the writing thread, and removes the new file unless it has been swapped in."""
         self._abandoned = True
         self._thread.join()
         self._path.unlink(missing_ok=True)
@@ -64,15 +67,19 @@ class Rewrite:
             self._catch_up()
             self._sync()
         except BaseException as error:
-            self._error = error
+            self._error = error  # `finish` raises it
 
     def _catch_up(self) -> None:
-        if self._copied < (end := self._log.size):
-            with self._log.path.open("rb") as old:
-                while self._copied < end and not self._abandoned:
-                    old.seek(self._copied)
-                    self._add(old.read(size := min(end - self._copied, PIECE_BYTES)))
-                    self._copied += size
+        """Copies what has been appended to the old file meanwhile."""
+        end = self._log.size
+        if self._copied >= end:
+            return
+        with self._log.path.open("rb") as old:
+            while self._copied < end and not self._abandoned:
+                size = min(end - self._copied, PIECE_BYTES)
+                old.seek(self._copied)
+                self._add(old.read(size))
+                self._copied += size
 
     def _add(self, *parts: bytes) -> None:
         self._unsynced += sum(map(self._file.write, parts))

@@ -1,1 +1,1 @@
-"""HTTP: the trainer's routes, health and metrics."""
+"""HTTP: the trainer's routes, health, metrics and the status page."""

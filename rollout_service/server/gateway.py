@@ -1,6 +1,7 @@
 """What the routes do, apart from HTTP itself. It also knows what the trainer has been told."""
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from typing import Protocol
@@ -18,10 +19,13 @@ from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
 
 CALL_WAIT_SECONDS = 2
-REMEMBERED_CALLS = 1024
+REFRESH_TIMEOUT_SECONDS = 2
+REMEMBERED_CALLS = 1024  # a client that repeats a call's id gets the first one's result
 
 
 class Backend(Protocol):
+    """What the gateway needs of the running actors."""
+
     async def snapshot(self) -> Snapshot: ...
     async def page(self, query: PageQuery) -> bytes | None: ...
     def row(self, prompt_id: str) -> bytes | None: ...
@@ -30,51 +34,58 @@ class Backend(Protocol):
 
 
 class StillRunning(Exception):
-    pass
+    """A call has not ended yet. It goes on, and the client asks again."""
 
 
 class Gateway:
+    """Stands between the routes and the backend, and answers for it before it starts and after it fails."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.backend: Backend | None = None
         self.latest: Snapshot | None = None
-        self.failure: RolloutError | None = None
-        self.restarting = False
-        self._calls: OrderedDict[str, asyncio.Task[object]] = OrderedDict()
-        self.trainer_seen_at: float | None = None
-        self.longest_trainer_step = 0.0
-        self.trainer_knows_the_end = self.trainer_left = False
+        self.failure: RolloutError | None = None  # the first error that ended the run
+        self.restarting = False  # whether the assembler and the queue are being replaced
+        self._calls: OrderedDict[str, asyncio.Task[object]] = OrderedDict()  # by id, oldest first
         self.timeline = Timeline()
         self.trainer_wait = Stopwatch()
+        # These decide how long the service stays up after the run's end.
+        self.trainer_seen_at: float | None = None
+        self.longest_trainer_step = 0.0  # in seconds between two of its calls
+        self.trainer_knows_the_end = False
+        self.trainer_left = False
 
     @property
     def activity(self) -> Activity:
-        return "failed" if self.failure else self.latest.activity if self.latest else "starting"
+        if self.failure:
+            return "failed"
+        return self.latest.activity if self.latest else "starting"
 
     def observe(self, snapshot: Snapshot) -> None:
+        """Takes in the newest snapshot, and any failure that it reports."""
         self.latest = snapshot
-        self.timeline.add(snapshot, bool(self.trainer_wait.inside))
+        self.timeline.add(snapshot, trainer_waits=self.trainer_wait.is_running)
         if snapshot.activity == "failed" and snapshot.problem:
             self.failure = self.failure or snapshot.problem.exception()
 
-    async def refresh(self) -> Snapshot | None:
-        """Falls back on the last snapshot, so that health and metrics always answer."""
-        try:
-            async with asyncio.timeout(2):
+    async def refresh(self) -> None:
+        """Asks for a new snapshot. If none comes the last one stays, so that health and metrics always answer."""
+        with contextlib.suppress(RolloutError, TimeoutError):
+            async with asyncio.timeout(REFRESH_TIMEOUT_SECONDS):
                 await self._snapshot()
-        except (RolloutError, TimeoutError):
-            pass
-        return self.latest
 
     async def status(self) -> Status:
+        """Raises until the run has begun, which is how a client waits for the start or learns why it failed."""
         snapshot = await self._snapshot()
-        if self.failure and not snapshot.status.groups["issued"]:
-            raise self._told(self.failure)
-        if snapshot.activity == "starting" and not snapshot.status.groups["issued"]:
-            raise ServiceUnavailable(f"The service is starting. Awaited: {snapshot.awaited}.")
+        if not snapshot.status.groups["issued"]:
+            if self.failure:
+                raise self._told(self.failure)
+            if snapshot.activity == "starting":
+                raise ServiceUnavailable(f"The service is starting. Awaited: {snapshot.awaited}.")
         return snapshot.status
 
     async def page(self, query: PageQuery) -> bytes:
+        """An encoded `Page`: the batch's next groups, or what they wait for. Raises if they will not come."""
         if query.rank >= query.world_size:
             raise InvalidRequest(f"rank {query.rank} is not below world_size {query.world_size}.")
         check_divisible(self.config.batch.groups, self.config.batch.group_size, query.world_size)
@@ -84,26 +95,19 @@ class Gateway:
             return await self._page(query)
 
     def row(self, prompt_id: str) -> bytes:
-        if not (row := self._backend().row(prompt_id)):
+        """The JSON of one prompt's row."""
+        row = self._backend().row(prompt_id)
+        if not row:
             raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
         return row
 
     async def shown_groups(self) -> list[ShownGroup]:
+        """The recent groups that the status page lists."""
         return await self.backend.shown_groups() if self.backend else []
-
-    async def _page(self, query: PageQuery) -> bytes:
-        if page := await self._backend().page(query):
-            return page
-        snapshot = await self._snapshot()
-        if not (error := self._dead_end(snapshot, query.step)):
-            return wire.encode(self._waiting(snapshot, query.step))
-        if page := await self._backend().page(replace(query, wait=0)):  # it may have come just before the end
-            return page
-        raise error
 
     async def call(self, call: Call) -> object:
         """Raises `StillRunning` after a short wait. The client then repeats the call, to wait on."""
-        if not isinstance(call, AddEngine | DrainEngine):
+        if not isinstance(call, AddEngine | DrainEngine):  # those come from an operator
             self._trainer_called()
         if isinstance(call, Leave):
             self.trainer_left = True
@@ -112,27 +116,39 @@ class Gateway:
             self._calls[call.id] = asyncio.create_task(self._backend().call(call))
             if len(self._calls) > REMEMBERED_CALLS:
                 self._calls.popitem(last=False)
-        await asyncio.wait([task := self._calls[call.id]], timeout=CALL_WAIT_SECONDS)
+        task = self._calls[call.id]
+        await asyncio.wait([task], timeout=CALL_WAIT_SECONDS)
         if not task.done():
             raise StillRunning
         if isinstance(task.exception(), ServiceUnavailable):
             self._calls.pop(call.id, None)  # the next assembler has not heard of it
         return task.result()
 
+    async def _page(self, query: PageQuery) -> bytes:
+        if page := await self._backend().page(query):
+            return page
+        snapshot = await self._snapshot()
+        error = self._dead_end(snapshot, query.step)
+        if not error:
+            return wire.encode(self._waiting(snapshot, query.step))
+        if page := await self._backend().page(replace(query, wait=0)):  # it may have come just before the end
+            return page
+        raise error
+
     def _backend(self) -> Backend:
-        if not self.backend:
-            raise (
-                self._told(self.failure)
-                if self.failure
-                else ServiceUnavailable("The service is starting, or stopping.")
-            )
-        return self.backend
+        if self.backend:
+            return self.backend
+        if self.failure:
+            raise self._told(self.failure)
+        raise ServiceUnavailable("The service is starting, or stopping.")
 
     async def _snapshot(self) -> Snapshot:
-        self.observe(snapshot := await self._backend().snapshot())
+        snapshot = await self._backend().snapshot()
+        self.observe(snapshot)
         return snapshot
 
     def _dead_end(self, snapshot: Snapshot, step: int) -> RolloutError | None:
+        """Why waiting for this step's batch is of no use, if it is not."""
         if self.failure:
             return self._told(self.failure)
         if snapshot.activity == "finished":
@@ -143,35 +159,39 @@ class Gateway:
         return None
 
     def _waiting(self, snapshot: Snapshot, step: int) -> Page:
+        """An empty page that says what is awaited. A wait that only the trainer can end gets a timeout."""
+        if cause := self._awaited_from_trainer(snapshot, step):
+            return Page(snapshot.lineage, waiting_for=cause, patience=self.config.budget.stall_seconds)
+        filled = f"batch {snapshot.filling} has {snapshot.placed} of {self.config.batch.groups} groups"
+        return Page(snapshot.lineage, waiting_for=f"{snapshot.awaited} ({filled})")
+
+    def _awaited_from_trainer(self, snapshot: Snapshot, step: int) -> str | None:
         status = snapshot.status
         batch = self.config.batch
-        patience = self.config.budget.stall_seconds
         if snapshot.activity == "paused":
-            cause = "resume(): the trainer has paused generation"
-        elif step > snapshot.last_weighed_step:
-            cause = (
+            return "resume(): the trainer has paused generation"
+        if step > snapshot.last_weighed_step:
+            return (
                 f"newer weights. With batch.max_staleness = {batch.max_staleness} it needs version "
                 f"{step - (batch.max_staleness or 0)}, and the current one is {status.version}: call update_weights, "
                 "or set batch.max_staleness to null if no weights will come"
             )
-        elif step > snapshot.last_queued_step:
-            holds = snapshot.last_queued_step - status.next_step + 1
-            cause = (
-                f"an acknowledgement. The queue holds {holds} batches from step {status.next_step} on: "
-                f"call ack({step - holds}) or update_weights, or raise batch.max_queued"
-                + "_bytes"
-                * (holds < batch.queue_limit)
+        if step > snapshot.last_queued_step:
+            capacity = snapshot.last_queued_step - status.next_step + 1
+            limit = "batch.max_queued_bytes" if capacity < batch.queue_limit else "batch.max_queued"
+            return (
+                f"an acknowledgement. The queue holds {capacity} batches from step {status.next_step} on: "
+                f"call ack({step - capacity}) or update_weights, or raise {limit}"
             )
-        else:
-            filled = f"batch {snapshot.filling} has {snapshot.placed} of {batch.groups} groups"
-            return Page(snapshot.lineage, waiting_for=f"{snapshot.awaited} ({filled})")
-        return Page(snapshot.lineage, waiting_for=cause, patience=patience)
+        return None
 
     def _told(self, error: RolloutError) -> RolloutError:
+        """Notes that the trainer is about to get the error that ends the run."""
         self.trainer_knows_the_end = True
-        return error.with_traceback(None)
+        return error.with_traceback(None)  # one error is raised many times, and its traceback would grow with each
 
     def _trainer_called(self) -> None:
         now = time.monotonic()
-        self.longest_trainer_step = max(self.longest_trainer_step, now - (self.trainer_seen_at or now))
+        if self.trainer_seen_at is not None:
+            self.longest_trainer_step = max(self.longest_trainer_step, now - self.trainer_seen_at)
         self.trainer_seen_at = now

@@ -1,31 +1,32 @@
 """The answer of `/health`."""
 
-from typing import Any
-
 from rollout_service.errors import without_examples
 from rollout_service.server.gateway import Gateway
 
+_MOST_ROWS_NAMED = 100
 
-def health_of(gateway: Gateway, authorized: bool) -> dict[str, Any]:
+
+def health_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
+    """The route needs no token, so a caller without one gets no text of a sample."""
     snapshot = gateway.latest
-    status, cause = _status(gateway)
+    status, cause = _status_and_cause(gateway)
     if cause and not authorized:
         cause = without_examples(cause)
-    report: dict[str, Any] = {"status": status, "cause": cause, "activity": gateway.activity}
+    report: dict[str, object] = {"status": status, "cause": cause, "activity": gateway.activity}
     if snapshot:
         report |= {
             "next_step": snapshot.status.next_step,
             "version": snapshot.status.version,
             "groups": snapshot.status.groups,
             "engines": [engine.state for engine in snapshot.engines],
-            "set_aside": snapshot.set_aside[:100],
+            "set_aside": snapshot.set_aside[:_MOST_ROWS_NAMED],
         }
     if gateway.failure:
         report["error"] = type(gateway.failure).__name__
     return report
 
 
-def _status(gateway: Gateway) -> tuple[str, str | None]:
+def _status_and_cause(gateway: Gateway) -> tuple[str, str | None]:
     snapshot = gateway.latest
     if gateway.failure:
         return "failed", f"{type(gateway.failure).__name__}: {gateway.failure}"
@@ -39,5 +40,8 @@ def _status(gateway: Gateway) -> tuple[str, str | None]:
         return "degraded", snapshot.problem.message
     for index, engine in enumerate(snapshot.engines):
         if engine.slow or (not engine.healthy and engine.state != "drained"):
-            return "degraded", f"engine {index} is {engine.state}" + (f": {engine.cause}" if engine.cause else "")
+            cause = f"engine {index} is {engine.state}"
+            if engine.cause:
+                cause += f": {engine.cause}"
+            return "degraded", cause
     return "ok", None

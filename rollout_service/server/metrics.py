@@ -2,10 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,13 +12,25 @@ from rollout_service.core.snapshot import ACTIVITIES, Snapshot
 from rollout_service.core.stats import Histogram
 from rollout_service.server.gateway import Gateway
 
-_Values = Mapping[Any, float | None] | float | None
+_Labels = tuple[str, ...]
+_ByLabels = Mapping[_Labels, float | None]  # None is unknown, and is reported as NaN
+_Values = _ByLabels | float | None
+
+# Each metric's name, its description, and the attribute of `EngineState` that it reports.
+_ENGINE_GAUGES = (
+    ("up", "1 if the engine works, and has or is loading the current weights.", "healthy"),
+    ("generating_samples", "Samples that run on the engine, or wait for a place.", "generating"),
+    ("scoring_samples", "Its samples that wait for a reward or an environment.", "scoring"),
+    ("capacity_samples", "Samples that it can run at once, as its slots and its memory allow.", "capacity"),
+    ("memory_use", "The share of its KV memory that running samples hold.", "memory_use"),
+    ("sample_speed", "Tokens a second for each of its samples.", "speed"),
+    ("slow", "1 if it is far slower than the other engines.", "slow"),
+)
 
 
 def exposition(gateway: Gateway) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_GatewayCollector(gateway))
-    return generate_latest(registry)
+    """All metrics, in Prometheus's text format."""
+    return generate_latest(_GatewayCollector(gateway))
 
 
 class _GatewayCollector(Collector):
@@ -28,26 +39,31 @@ class _GatewayCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         gateway = self._gateway
-        activities = {(name,): name == gateway.activity for name in ACTIVITIES}
-        yield _gauge("activity", "1 for what the run is doing now.", activities, "activity")
-        yield _counter(
-            "trainer_wait_seconds", "Time in which a trainer waited for a batch.", gateway.trainer_wait.seconds
-        )
+        activities: _ByLabels = {(name,): name == gateway.activity for name in ACTIVITIES}
+        waited = gateway.trainer_wait.seconds
+        yield _gauge("activity", "1 for what the run is doing now.", activities, labels=["activity"])
+        yield _counter("trainer_wait_seconds", "Time in which a trainer waited for a batch.", waited)
         if snapshot := gateway.latest:
-            for families in (_groups, _work, _engines, _evaluations):
-                yield from families(snapshot)
+            yield from _groups(snapshot)
+            yield from _samples(snapshot)
+            yield from _weights(snapshot)
+            yield from _engines(snapshot)
+            yield from _evaluations(snapshot)
 
 
 def _groups(snapshot: Snapshot) -> Iterator[Metric]:
     rates = snapshot.rates
     status = snapshot.status
-    counts = {(outcome, reason): n for outcome, reasons in snapshot.counts.items() for reason, n in reasons.items()}
-    by_set = {(name,): rate for name, rate in rates.acceptance_by_set.items()}
-    rewards = {("before_filter",): rates.reward_before_filter, ("after_filter",): rates.reward_after_filter}
-    yield _counter("groups", "Groups, by what became of them.", {("accepted", ""): 0} | counts, "outcome", "reason")
+    counts: dict[_Labels, int] = {("accepted", ""): 0}  # so that the series exists before any group is accepted
+    for outcome, reasons in snapshot.counts.items():
+        for reason, count in reasons.items():
+            counts[outcome, reason] = count
+    by_set: _ByLabels = {(name,): rate for name, rate in rates.acceptance_by_set.items()}
+    rewards: _ByLabels = {("before_filter",): rates.reward_before_filter, ("after_filter",): rates.reward_after_filter}
+    yield _counter("groups", "Groups, by what became of them.", counts, labels=["outcome", "reason"])
     yield _gauge("acceptance_rate", "Share of the last 512 scored groups that the filters kept.", rates.acceptance)
-    yield _gauge("set_acceptance_rate", "The same for each prompt set.", by_set, "set")
-    yield _gauge("reward_mean", "Mean reward of the last 512 scored groups.", rewards, "stage")
+    yield _gauge("set_acceptance_rate", "The same for each prompt set.", by_set, labels=["set"])
+    yield _gauge("reward_mean", "Mean reward of the last 512 scored groups.", rewards, labels=["stage"])
     yield _gauge(
         "resubmission_budget_remaining", "Resubmissions left for the present batch.", snapshot.budget_remaining
     )
@@ -63,65 +79,69 @@ def _groups(snapshot: Snapshot) -> Iterator[Metric]:
         )
 
 
-def _work(snapshot: Snapshot) -> Iterator[Metric]:
+def _samples(snapshot: Snapshot) -> Iterator[Metric]:
     seen = snapshot.distributions
-    tokens = {(fate,): snapshot.tokens.get(fate, 0) for fate in seen.lengths}
-    lengths = {(fate,): histogram for fate, histogram in seen.lengths.items()}
-    yield _counter("tokens", "Response tokens, by what became of their group.", tokens, "fate")
+    tokens: _ByLabels = {(fate,): snapshot.tokens.get(fate, 0) for fate in seen.lengths}
+    lengths: dict[_Labels, Histogram] = {(fate,): histogram for fate, histogram in seen.lengths.items()}
+    yield _counter("tokens", "Response tokens, by what became of their group.", tokens, labels=["fate"])
     yield _counter("generated_tokens", "Response tokens, counted as each sample is scored.", seen.generated_tokens)
-    yield _histogram("response_tokens", "Length of a response, by what became of its group.", lengths, "fate")
-    yield _histogram("staleness_steps", "A group's step minus the version of its oldest token.", {(): seen.staleness})
-    yield _histogram("reward_duration_seconds", "Time from a finished sample to its reward.", {(): seen.reward_seconds})
-    yield _histogram(
-        "weight_update_duration_seconds", "Time until an engine has new weights.", {(): snapshot.update_seconds}
-    )
+    yield _histogram("response_tokens", "Length of a response, by what became of its group.", lengths, labels=["fate"])
+    yield _histogram("staleness_steps", "A group's step minus the version of its oldest token.", seen.staleness)
+    yield _histogram("reward_duration_seconds", "Time from a finished sample to its reward.", seen.reward_seconds)
+
+
+def _weights(snapshot: Snapshot) -> Iterator[Metric]:
+    yield _histogram("weight_update_duration_seconds", "Time until an engine has new weights.", snapshot.update_seconds)
     yield _gauge("weights_version", "The current version of the weights.", snapshot.status.version)
 
 
 def _engines(snapshot: Snapshot) -> Iterator[Metric]:
-    engines = {(str(index),): engine for index, engine in enumerate(snapshot.engines) if engine.state != "drained"}
-    for name, description, attribute in (
-        ("up", "1 if the engine works, and has or is loading the current weights.", "healthy"),
-        ("generating_samples", "Samples that run on the engine, or wait for a place.", "generating"),
-        ("scoring_samples", "Its samples that wait for a reward or an environment.", "scoring"),
-        ("capacity_samples", "Samples that it can run at once, as its slots and its memory allow.", "capacity"),
-        ("memory_use", "The share of its KV memory that running samples hold.", "memory_use"),
-        ("sample_speed", "Tokens a second for each of its samples.", "speed"),
-        ("slow", "1 if it is far slower than the other engines.", "slow"),
-    ):
-        values = {labels: getattr(engine, attribute) for labels, engine in engines.items()}
-        yield _gauge(f"engine_{name}", description, values, "engine")
+    engines = {str(index): engine for index, engine in enumerate(snapshot.engines) if engine.state != "drained"}
+    for name, description, attribute in _ENGINE_GAUGES:
+        values: _ByLabels = {(index,): getattr(engine, attribute) for index, engine in engines.items()}
+        yield _gauge(f"engine_{name}", description, values, labels=["engine"])
 
 
 def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
-    if latest := {result.name: result for result in snapshot.status.evaluations}:
-        passes = {(name, str(k)): value for name, result in latest.items() for k, value in result.pass_at_k.items()}
-        rewards = {(name,): result.mean_reward for name, result in latest.items()}
-        versions = {(name,): result.version for name, result in latest.items()}
-        yield _gauge("evaluation_reward", "Mean reward on a held-out set.", rewards, "set")
-        yield _gauge("evaluation_pass_at_k", "pass@k on a held-out set.", passes, "set", "k")
-        yield _gauge("evaluation_version", "The version last evaluated.", versions, "set")
+    latest = {result.name: result for result in snapshot.status.evaluations}  # a later result replaces an earlier
+    if not latest:
+        return
+    rewards: _ByLabels = {(name,): result.mean_reward for name, result in latest.items()}
+    versions: _ByLabels = {(name,): result.version for name, result in latest.items()}
+    passes: dict[_Labels, float] = {}
+    for name, result in latest.items():
+        for k, rate in result.pass_at_k.items():
+            passes[name, str(k)] = rate
+    yield _gauge("evaluation_reward", "Mean reward on a held-out set.", rewards, labels=["set"])
+    yield _gauge("evaluation_pass_at_k", "pass@k on a held-out set.", passes, labels=["set", "k"])
+    yield _gauge("evaluation_version", "The version last evaluated.", versions, labels=["set"])
 
 
-def _gauge(name: str, description: str, values: _Values, *labels: str) -> Metric:
+def _gauge(name: str, description: str, values: _Values, *, labels: Sequence[str] = ()) -> Metric:
     return _filled(GaugeMetricFamily(f"rollout_{name}", description, labels=labels), values)
 
 
-def _counter(name: str, description: str, values: _Values, *labels: str) -> Metric:
+def _counter(name: str, description: str, values: _Values, *, labels: Sequence[str] = ()) -> Metric:
     return _filled(CounterMetricFamily(f"rollout_{name}", description, labels=labels), values)
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: _Values) -> Metric:
-    for labels, value in values.items() if isinstance(values, Mapping) else [((), values)]:
-        family.add_metric(labels, math.nan if value is None else float(value))
+    if not isinstance(values, Mapping):
+        values = {(): values}
+    for label_values, value in values.items():
+        family.add_metric(label_values, math.nan if value is None else float(value))
     return family
 
 
-def _histogram(name: str, description: str, histograms: Mapping[Any, Histogram], *labels: str) -> Metric:
+def _histogram(
+    name: str, description: str, histograms: Mapping[_Labels, Histogram] | Histogram, *, labels: Sequence[str] = ()
+) -> Metric:
+    if isinstance(histograms, Histogram):
+        histograms = {(): histograms}
     family = HistogramMetricFamily(f"rollout_{name}", description, labels=labels)
-    for values, histogram in histograms.items():
-        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-        family.add_metric(
-            values, list(zip(bounds, itertools.accumulate(histogram.counts), strict=True)), histogram.total
-        )
+    for label_values, histogram in histograms.items():
+        bounds = [str(float(bound)) for bound in histogram.bounds] + ["+Inf"]
+        cumulative_counts = itertools.accumulate(histogram.counts)
+        buckets = list(zip(bounds, cumulative_counts, strict=True))
+        family.add_metric(label_values, buckets, histogram.total)
     return family

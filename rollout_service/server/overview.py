@@ -1,24 +1,29 @@
 """What the status page and `rollout-service status` show. It has no sample text."""
 
-from typing import Any
-
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.health import health_of
 
 _STOPPED = {"finished": "The run has finished.", "failed": "The run has failed."}
 
 
-def overview_of(gateway: Gateway, authorized: bool) -> dict[str, Any]:
-    health = health_of(gateway, authorized)
-    (bottleneck, sentence) = gateway.timeline.bottleneck()
+def overview_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
+    """Until there is a snapshot, it lacks `version` and the keys after it."""
+    health = health_of(gateway, authorized=authorized)
+    bottleneck, sentence = gateway.timeline.bottleneck()
+    if gateway.activity in _STOPPED:
+        bottleneck = None
+        sentence = _STOPPED[gateway.activity]
     overview = {
-        **{key: health[key] for key in ("status", "cause", "activity")},
+        "status": health["status"],
+        "cause": health["cause"],
+        "activity": health["activity"],
         "model": gateway.config.model,
-        "bottleneck": None if health["activity"] in _STOPPED else bottleneck,
-        "sentence": _STOPPED.get(health["activity"], sentence),
+        "bottleneck": bottleneck,
+        "sentence": sentence,
         "points": list(gateway.timeline.points),
     }
-    if not (snapshot := gateway.latest):
+    snapshot = gateway.latest
+    if not snapshot:
         return overview
     return overview | {
         "version": snapshot.status.version,

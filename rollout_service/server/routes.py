@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
@@ -21,21 +22,23 @@ from rollout_service.server.metrics import exposition
 from rollout_service.server.overview import overview_of
 
 MAX_REQUEST_BYTES = 4 * 2**20
-_STATUSES: dict[type[RolloutError], int] = {
-    InvalidRequest: 400,
-    errors.WeightsRefused: 422,
-    errors.StepGone: 410,
-    errors.PromptsExhausted: 404,
-    errors.ClientSuperseded: 409,
-    errors.WeightsNeeded: 409,
+LISTEN_BACKLOG = 4096
+_STATUSES: dict[type[RolloutError], HTTPStatus] = {
+    InvalidRequest: HTTPStatus.BAD_REQUEST,
+    errors.WeightsRefused: HTTPStatus.UNPROCESSABLE_ENTITY,
+    errors.StepGone: HTTPStatus.GONE,
+    errors.PromptsExhausted: HTTPStatus.NOT_FOUND,
+    errors.ClientSuperseded: HTTPStatus.CONFLICT,
+    errors.WeightsNeeded: HTTPStatus.CONFLICT,
 }
-_PAGE_FILES = {"/": "index.html"} | {f"/page/{name}": name for name in ("page.css", "page.js", "chart.js")}
+_PAGE_FOLDER = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 _decode_call = msgspec.json.Decoder(AnyCall).decode
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def listen(config: HttpConfig, token: str | None) -> socket.socket:
+    """Opens the service's port. Without a token, only a loopback address is allowed."""
     try:
         family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
         if not token and not ipaddress.ip_address(address[0]).is_loopback:
@@ -43,7 +46,7 @@ def listen(config: HttpConfig, token: str | None) -> socket.socket:
                 f"http.host: {config.host} is reachable from other machines, so the trainer's routes need a token. "
                 f"Set {TOKEN_VARIABLE} to a secret, for the service and for the trainer."
             )
-        return socket.create_server(address, family=family, backlog=4096)
+        return socket.create_server(address, family=family, backlog=LISTEN_BACKLOG)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(
@@ -54,27 +57,31 @@ def listen(config: HttpConfig, token: str | None) -> socket.socket:
 def url_of(listener: socket.socket, own_address: str | None = None) -> str:
     """A listener on all addresses is named by `own_address`, or else by loopback."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": own_address or "127.0.0.1", "::": own_address or "::1"}.get(host, host)
+    if host == "0.0.0.0":
+        host = own_address or "127.0.0.1"
+    elif host == "::":
+        host = own_address or "::1"
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def application(gateway: Gateway, token: str | None) -> web.Application:
+    """All routes. Those that show a sample's text or change the run need the token, if there is one."""
+
     async def health(request: web.Request) -> web.Response:
         await gateway.refresh()
-        report = health_of(gateway, _authorized(request, token))
-        return _json(report, 200 if report["status"] in ("ok", "degraded") else 503)
+        report = health_of(gateway, authorized=_authorized(request, token))
+        is_up = report["status"] in ("ok", "degraded")
+        return _json(report, HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def metrics(_: web.Request) -> web.Response:
         await gateway.refresh()
         return web.Response(body=exposition(gateway), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def overview(request: web.Request) -> web.Response:
-        return _json(overview_of(gateway, _authorized(request, token)))
+        return _json(overview_of(gateway, authorized=_authorized(request, token)))
 
     async def recent(_: web.Request) -> web.Response:
-        return _json(
-            [msgspec.structs.asdict(group) | {"samples": _shown(group)} for group in await gateway.shown_groups()]
-        )
+        return _json([_shown(group) for group in await gateway.shown_groups()])
 
     async def status(_: web.Request) -> web.Response:
         return _json(await gateway.status())
@@ -89,29 +96,43 @@ def application(gateway: Gateway, token: str | None) -> web.Application:
     async def call(request: web.Request) -> web.Response:
         if request.content_type != "application/json":  # which a web page cannot send to another origin unasked
             raise InvalidRequest("A call needs the header Content-Type: application/json.")
-        return _json(await gateway.call(_decode_call(await request.read())))
+        decoded = _decode_call(await request.read())
+        return _json(await gateway.call(decoded))
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
-    app.add_routes([web.get("/v1/status", _guarded(status, token)), web.get("/v1/batch", _guarded(batch, token))])
-    app.add_routes([web.get("/v1/row", _guarded(row, token)), web.post("/v1/call", _guarded(call, token))])
-    app.add_routes([web.get("/page/overview", overview), web.get("/page/recent", _guarded(recent, token))])
-    app.add_routes(web.get(route, _page_file(name)) for route, name in _PAGE_FILES.items())
+    app.add_routes(
+        [
+            web.get("/health", health),
+            web.get("/metrics", metrics),
+            web.get("/v1/status", _guarded(status, token)),
+            web.get("/v1/batch", _guarded(batch, token)),
+            web.get("/v1/row", _guarded(row, token)),
+            web.post("/v1/call", _guarded(call, token)),
+            web.get("/", _page_file("index.html")),
+            web.get("/page/page.css", _page_file("page.css")),
+            web.get("/page/page.js", _page_file("page.js")),
+            web.get("/page/chart.js", _page_file("chart.js")),
+            web.get("/page/overview", overview),
+            web.get("/page/recent", _guarded(recent, token)),
+        ]
+    )
     return app
 
 
 def _page_file(name: str) -> _Handler:
     async def handle(_: web.Request) -> web.StreamResponse:
-        return web.FileResponse(Path(__file__).with_name("page") / name, headers=_PAGE_HEADERS)
+        return web.FileResponse(_PAGE_FOLDER / name, headers=_PAGE_HEADERS)
 
     return handle
 
 
-def _shown(group: ShownGroup) -> list[dict[str, object]]:
-    return [
-        {name: getattr(each, name) for name in ("reward", "tokens", "finish_reason", "excerpt")}
+def _shown(group: ShownGroup) -> dict[str, object]:
+    """The group, with only those fields of its samples that the page shows."""
+    samples = [
+        {"reward": each.reward, "tokens": each.tokens, "finish_reason": each.finish_reason, "excerpt": each.excerpt}
         for each in group.samples
     ]
+    return msgspec.structs.asdict(group) | {"samples": samples}
 
 
 def _authorized(request: web.Request, token: str | None) -> bool:
@@ -120,30 +141,33 @@ def _authorized(request: web.Request, token: str | None) -> bool:
 
 
 def _guarded(handler: _Handler, token: str | None) -> _Handler:
+    """Asks for the token, and turns errors into answers that the client raises as the same type."""
+
     async def handle(request: web.Request) -> web.StreamResponse:
         if not _authorized(request, token):
-            return _problem(
-                InvalidRequest(f"The token is missing or wrong. Set {TOKEN_VARIABLE}, or pass token=."), 401
-            )
+            message = f"The token is missing or wrong. Set {TOKEN_VARIABLE}, or pass token=."
+            return _problem(InvalidRequest(message), HTTPStatus.UNAUTHORIZED)
         try:
             return await handler(request)
         except StillRunning:
-            return _json(None, 202)
+            return _json(None, HTTPStatus.ACCEPTED)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            return _problem(InvalidRequest(f"Malformed request: {errors.shorten(str(error), 200)}"), 400)
+            message = f"Malformed request: {errors.shorten(str(error), 200)}"
+            return _problem(InvalidRequest(message), HTTPStatus.BAD_REQUEST)
         except web.HTTPRequestEntityTooLarge:
-            return _problem(InvalidRequest(f"A request may have at most {MAX_REQUEST_BYTES >> 20} MiB."), 413)
-        except ServiceUnavailable as error:
-            return _problem(ServiceUnavailable(str(error)), 503)
+            message = f"A request may have at most {MAX_REQUEST_BYTES >> 20} MiB."
+            return _problem(InvalidRequest(message), HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        except ServiceUnavailable as error:  # a subclass's name would mean nothing to the client
+            return _problem(ServiceUnavailable(str(error)), HTTPStatus.SERVICE_UNAVAILABLE)
         except RolloutError as error:
-            return _problem(error, _STATUSES.get(type(error), 500))
+            return _problem(error, _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR))
 
     return handle
 
 
-def _problem(error: RolloutError, status: int) -> web.Response:
+def _problem(error: RolloutError, status: HTTPStatus) -> web.Response:
     return _json(Problem.of(error), status)
 
 
-def _json(body: object, status: int = 200) -> web.Response:
+def _json(body: object, status: HTTPStatus = HTTPStatus.OK) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")

@@ -1,4 +1,9 @@
-const WIDTH = 280, HEIGHT = 130, LEFT = 38, TOP = 8, BOTTOM = 18;
+const WIDTH = 280;
+const HEIGHT = 130;
+// Margins, which hold the axes' labels.
+const LEFT = 38;
+const TOP = 8;
+const BOTTOM = 18;
 
 function shape(name, attributes, text = "") {
   const node = document.createElementNS("http://www.w3.org/2000/svg", name);
@@ -10,7 +15,8 @@ function shape(name, attributes, text = "") {
 /** Draws one line for each entry of `series`, whose values are null where unknown. The axis includes 0 and `atLeast`. */
 export function drawChart(figure, times, series, format, atLeast = 0) {
   const known = Object.values(series).flat().filter((value) => value !== null);
-  const low = Math.min(0, ...known), high = Math.max(atLeast, ...known);
+  const low = Math.min(0, ...known);
+  const high = Math.max(atLeast, ...known);
   const seconds = times.at(-1) - times[0] || 1;
   const x = (time) => LEFT + ((time - times[0]) / seconds) * (WIDTH - LEFT - 2);
   const y = (value) => TOP + (1 - (value - low) / (high - low || 1)) * (HEIGHT - TOP - BOTTOM);
@@ -26,13 +32,16 @@ export function drawChart(figure, times, series, format, atLeast = 0) {
 
   const caption = document.createElement("figcaption");
   Object.entries(series).forEach(([name, values], index) => {
-    const moves = values.map((value, at) =>
-      value === null ? "" : `${(values[at - 1] ?? null) === null ? "M" : "L"}${x(times[at])},${y(value)}`,
-    );
+    const moves = values.map((value, at) => {
+      if (value === null) return "";
+      const followsGap = (values[at - 1] ?? null) === null;
+      return `${followsGap ? "M" : "L"}${x(times[at])},${y(value)}`;
+    });
     svg.append(shape("path", { d: moves.join(""), class: `series-${index}` }));
     const label = caption.appendChild(document.createElement("span"));
     label.className = `series-${index}`;
-    label.textContent = `${(values.at(-1) ?? null) === null ? "–" : format(values.at(-1))} ${name}`;
+    const latest = values.at(-1) ?? null;
+    label.textContent = `${latest === null ? "–" : format(latest)} ${name}`;
   });
   figure.replaceChildren(svg, caption);
 }

@@ -1,7 +1,8 @@
 // Prompts and model output only ever become text nodes. Nothing here parses markup.
 import { drawChart } from "./chart.js";
 
-const REFRESH_MS = 2000, RATE_POINTS = 5;
+const REFRESH_MS = 2000;
+const RATE_POINTS = 5; // tokens a second are averaged over this many points
 const byId = (id) => document.getElementById(id);
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 const short = (value) => String(Number(value.toPrecision(2)));
@@ -75,7 +76,9 @@ function showCharts(points) {
 
 function groupView(group) {
   const rewards = group.samples.map((sample) => short(sample.reward)).join(" ");
-  const reason = group.reason ? [element("span", group.outcome === "failed" ? "failed" : inWords(group.reason), "bad"), " "] : [];
+  const failed = group.outcome === "failed";
+  const reason = [];
+  if (group.reason) reason.push(element("span", failed ? "failed" : inWords(group.reason), "bad"), " ");
   const lastLine = group.prompt.split("\n").at(-1);
   const summary = element("summary", [...reason, `${group.prompt_id} [${rewards}] `, element("span", lastLine, "quiet")]);
   const rows = group.samples.map((sample) =>
@@ -85,7 +88,7 @@ function groupView(group) {
       element("pre", sample.excerpt),
     ]),
   );
-  const cause = group.outcome === "failed" ? [element("pre", group.reason, "bad")] : [];
+  const cause = failed ? [element("pre", group.reason, "bad")] : [];
   const view = element("details", [summary, element("pre", group.prompt), ...cause, element("table", rows)]);
   view.dataset.group = group.group_id;
   return view;
@@ -100,7 +103,8 @@ function showGroups(list, groups) {
 }
 
 async function showRecent() {
-  const answer = await get("page/recent"), locked = answer.status === 401;
+  const answer = await get("page/recent");
+  const locked = answer.status === 401;
   byId("unlock").hidden = !locked;
   byId("recent").hidden = locked;
   byId("refused").textContent = locked && sessionStorage.getItem("token") ? "That token is wrong." : "";

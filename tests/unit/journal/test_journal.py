@@ -1,7 +1,11 @@
 import errno
+import fcntl
 import os
 import shutil
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec import Raw
@@ -29,7 +33,8 @@ def add_batch(store, payload=b"tokens"):
 
 
 def commit(store, entries, groups=()):
-    store.write(change := Commit(entries, list(groups)))
+    change = Commit(entries, list(groups))
+    store.write(change)
     store.apply(change)
 
 
@@ -67,6 +72,13 @@ def test_any_other_damage_is_an_error_and_is_left_as_it_is(written):
         with pytest.raises(StorageError, match="is damaged"):
             reopened(path.parent)
         assert path.read_bytes() == damaged
+
+
+def test_a_journal_without_its_first_record_is_damaged(written):
+    path, content, _ = written
+    path.write_bytes(content[: content.index(b"\n") + 1])
+    with pytest.raises(StorageError, match="is damaged at byte 26"):
+        reopened(path.parent)
 
 
 def test_a_newer_format_is_refused(written):
@@ -109,7 +121,9 @@ def test_disk_use_is_bounded_and_compaction_loses_nothing(tmp_path, monkeypatch,
 @pytest.mark.parametrize("crash", [False, True])
 def test_commits_go_on_during_a_rewrite_and_none_is_lost(tmp_path, monkeypatch, crash):
     monkeypatch.setattr(store_module, "SLACK_BYTES", 10_000)
-    store, go_on, catch_up = Store(tmp_path, IDENTITY, 0), threading.Event(), Rewrite._catch_up
+    store = Store(tmp_path, IDENTITY, 0)
+    go_on = threading.Event()
+    catch_up = Rewrite._catch_up
     monkeypatch.setattr(Rewrite, "_catch_up", lambda rewrite: go_on.wait() and catch_up(rewrite))
     while not (tmp_path / "journal.new").exists():
         add_batch(store, b"x" * 1000)
@@ -138,4 +152,46 @@ def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
 
 def test_a_second_holder_is_refused(tmp_path):
     with lock(tmp_path / "lock", 0), pytest.raises(StorageError, match="in use by another service"):
+        lock(tmp_path / "lock", 0)
+
+
+def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
+    """A service of an earlier release takes a plain flock, and keeps the file open while it waits."""
+    with (tmp_path / "lock").open("a") as file:
+        with lock(tmp_path / "lock", 0), pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(StorageError, match="in use by another service"):
+            lock(tmp_path / "lock", 0)
+
+
+def test_another_thread_may_release_the_lock(tmp_path):
+    with ThreadPoolExecutor(1) as thread:
+        held = thread.submit(lock, tmp_path / "lock", 0).result()
+        with pytest.raises(StorageError, match="in use by another service"):
+            lock(tmp_path / "lock", 0)
+        held.close()
+        lock(tmp_path / "lock", 0).close()
+
+
+def test_the_lock_of_a_killed_holder_is_free(tmp_path):
+    code = (
+        "import pathlib, sys; from rollout_service.journal.lock import lock;"
+        "held = lock(pathlib.Path(sys.argv[1]), 0); print('held', flush=True); input()"
+    )
+    command = [sys.executable, "-c", code, tmp_path / "lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"held\n"
+        with pytest.raises(StorageError, match="in use by another service"):
+            lock(tmp_path / "lock", 0)
+        holder.kill()
+    lock(tmp_path / "lock", 0).close()
+
+
+def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with pytest.raises(StorageError, match=r"Cannot use .*: Function not implemented"):
         lock(tmp_path / "lock", 0)
