@@ -1,24 +1,27 @@
 """A contract test for an engine of one's own. Call it from any test runner."""
 
 from collections.abc import Mapping
-from typing import Any
+
+import numpy as np
 
 from rollout_service import wire
-from rollout_service.engines.custom.user_engine import Output, UserEngine
+from rollout_service.engines.custom.user_engine import UserEngine
+from rollout_service.records import Message
 
 __all__ = ["check_engine"]
+_LARGEST_SEED = 2**31 - 1
 
 
 def check_engine(
     kind: str,
     model: str,
     other_weights: str,
-    prompt: Any,
+    prompt: str | list[Message],
     *,
-    answer: Any = None,
-    metadata: Mapping[str, Any] | None = None,
-    args: Mapping[str, Any] | None = None,
-    sampling_args: Mapping[str, Any] | None = None,
+    answer: object = None,
+    metadata: Mapping[str, object] | None = None,
+    args: Mapping[str, object] | None = None,
+    sampling_args: Mapping[str, object] | None = None,
 ) -> None:
     """Raises `AssertionError` if the class breaks the protocol. `other_weights` is a folder unlike `model`."""
     engine = UserEngine(kind, str(model), dict(args or {}))
@@ -29,11 +32,11 @@ def check_engine(
             output = engine.generate(row, seed, dict(sampling_args or {}))
         except TypeError as error:
             raise AssertionError(str(error)) from error
-        _require(_is_finite(output), "generate gave a log-prob that is not finite")
+        _require(bool(np.isfinite(output.logprobs).all()), "generate gave a log-prob that is not finite")
         return wire.encode(output)
 
     first = sample(1)
-    other_seed = sample(2**31 - 1)
+    other_seed = sample(_LARGEST_SEED)
     _require(first != other_seed, "two seeds gave the same sample, so a group would be all clones")
     _require(first == sample(1), "one seed gave two samples: draw all randomness from `seed`")
     engine.instance.load(str(other_weights))
@@ -47,10 +50,7 @@ def check_engine(
     raise AssertionError("load accepted a folder that does not exist")
 
 
-def _is_finite(output: Output) -> bool:
-    return bool((abs(output.logprobs) < float("inf")).all())
-
-
 def _require(condition: bool, otherwise: str) -> None:
+    """Unlike `assert`, it holds under `python -O` too."""
     if not condition:
         raise AssertionError(otherwise)

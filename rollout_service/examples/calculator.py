@@ -3,10 +3,10 @@
 import ast
 import operator
 import re
-from typing import Any
+from collections.abc import Callable
 
 INSTRUCTION = "To calculate, write <calc>EXPRESSION</calc> and wait for the result. End with the answer as a number."
-_OPERATORS: dict[type, Any] = {
+_OPERATORS: dict[type[ast.operator], Callable[[float, float], float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -15,20 +15,26 @@ _OPERATORS: dict[type, Any] = {
 
 
 class Calculator:
+    """One episode. It ends with the first turn that calls no tool, and that turn's last number is the answer."""
+
     async def start(self, prompt: str, answer: str) -> list[dict[str, str]]:
+        """Returns the opening messages."""
         self.answer = float(answer)
         self.calls = 0
         return [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": prompt}]
 
     async def step(self, completion: str) -> str | dict[str, float]:
+        """Returns text for the model's next turn, or the scores that end the episode."""
         if call := re.search(r"<calc>(.{1,200}?)</calc>", completion, re.DOTALL):
             self.calls += 1
             try:
-                return f"Result: {_value_of(ast.parse(call[1].strip(), mode='eval').body):.12g}"
+                expression = ast.parse(call[1].strip(), mode="eval").body
+                return f"Result: {_value_of(expression):.12g}"
             except (SyntaxError, ValueError, ArithmeticError):
                 return "That cannot be calculated. Use numbers, brackets and + - * /."
         numbers = re.findall(r"-?\d+(?:\.\d+)?", completion.replace(",", ""))
-        return {"reward": float(bool(numbers) and float(numbers[-1]) == self.answer), "tool_calls": self.calls}
+        is_right = bool(numbers) and float(numbers[-1]) == self.answer
+        return {"reward": 1.0 if is_right else 0.0, "tool_calls": self.calls}
 
 
 def _value_of(node: ast.expr) -> float:
@@ -39,5 +45,5 @@ def _value_of(node: ast.expr) -> float:
         case ast.UnaryOp(ast.USub(), operand):
             return -_value_of(operand)
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            return float(_OPERATORS[type(op)](_value_of(left), _value_of(right)))
+            return _OPERATORS[type(op)](_value_of(left), _value_of(right))
     raise ValueError("not arithmetic")

@@ -4,6 +4,7 @@ They start and update their engines themselves, so the service that this launche
 the trainer's pushes since it last started, and the first push is the weights that it started from.
 """
 
+import argparse
 import atexit
 import functools
 import importlib
@@ -12,6 +13,7 @@ import os
 import sys
 import urllib.request
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import rollout_service
@@ -23,6 +25,8 @@ from rollout_service.rewards.forms.slime import their_samples
 
 __all__ = ["generate_rollout"]
 CONFIG_VARIABLE = "ROLLOUT_SERVICE_CONFIG"
+_HTTP_TIMEOUT_SECONDS = 60
+# The service's settings that the trainer's flags override.
 _FLAGS = {
     "model": "hf_checkpoint",
     "batch.groups": "rollout_batch_size",
@@ -37,8 +41,11 @@ _FLAGS = {
 _sessions: dict[int, "_Session"] = {}  # by the id of their `args`, which they keep alive
 
 
-def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: bool = False) -> Any:
-    """Prompts, rewards and filters come from the service's config, so `data_source` is not used."""
+def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: object, evaluation: bool = False) -> Any:
+    """Returns the batch of step `rollout_id`, or the evaluations' rewards, in the trainer's own types.
+
+    Prompts, rewards and filters come from the service's config, so `data_source` is not used.
+    """
     if id(args) not in _sessions:
         _sessions[id(args)] = _Session(args, rollout_id)
     session = _sessions[id(args)]
@@ -46,28 +53,26 @@ def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: b
     if evaluation:
         return outputs.RolloutFnEvalOutput(data=session.evaluate())
     batch = session.batch(rollout_id)
-    kind = _module("utils.types").Sample
-    groups = [their_samples(kind, group, getattr(args, "reward_key", None)) for group in batch.groups]
-    figures = {
-        f"rollout/service/{name}": value for name, value in batch.stats.items() if isinstance(value, int | float)
-    }
-    return outputs.RolloutFnTrainOutput(samples=groups, metrics=figures)
+    sample_class = _module("utils.types").Sample
+    reward_key = getattr(args, "reward_key", None)
+    groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]
+    stats = {f"rollout/service/{name}": value for name, value in batch.stats.items() if isinstance(value, int | float)}
+    return outputs.RolloutFnTrainOutput(samples=groups, metrics=stats)
 
 
 class _Session:
-    def __init__(self, args: Any, rollout_id: int) -> None:
-        if not (path := os.environ.get(CONFIG_VARIABLE)):
+    """The service of one trainer, from its first rollout until it exits."""
+
+    def __init__(self, args: argparse.Namespace, rollout_id: int) -> None:
+        path = os.environ.get(CONFIG_VARIABLE)
+        if not path:
             raise ConfigError(f"Set {CONFIG_VARIABLE} to the service's config, in the Ray job's runtime environment.")
         self._args = args
         self._urls = _engines_behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
-        self._start = self._next = (
-            rollout_id if getattr(args, "start_rollout_id", None) is None else args.start_rollout_id
-        )
-        settings = {key: value for key, flag in _FLAGS.items() if (value := getattr(args, flag, None)) is not None}
-        settings |= {"engine.kind": "sglang", "engine.urls": self._urls, "engine.observe_only": True}
-        if getattr(args, "colocate", False) or getattr(args, "offload_rollout", False):
-            settings["batch.max_staleness"] = 0  # the engines have no memory while the trainer trains
-        overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+        start: int | None = getattr(args, "start_rollout_id", None)
+        self._start = rollout_id if start is None else start  # the step at which this trainer began
+        self._next = self._start  # the step after the last that it fetched
+        overrides = _overrides(args, self._urls)
         self._config = load_config(path, overrides)
         start_step = _first_start(self._config.run_dir, self._start)
         self.client = rollout_service.launch(path, *overrides, f"start_step={start_step}")
@@ -78,7 +83,8 @@ class _Session:
 
     def batch(self, rollout_id: int) -> rollout_service.Batch:
         label, version = self._weights()
-        if (bound := self._config.batch.max_staleness) is not None and rollout_id - version > bound:
+        bound = self._config.batch.max_staleness
+        if bound is not None and rollout_id - version > bound:
             raise ConfigError(
                 f"Rollout {rollout_id} is asked for while the engines have version {version}. "
                 f"This trainer needs batch.max_staleness of {rollout_id - version} or more."
@@ -91,31 +97,53 @@ class _Session:
         return batch
 
     def evaluate(self) -> dict[str, dict[str, list[float]]]:
-        self.client.update_weights(*self._weights())
-        results = [self.client.evaluate(entry.label) for entry in self._config.evaluations]
-        return {result.name: {"rewards": [each for group in result.rewards for each in group]} for result in results}
+        label, version = self._weights()
+        self.client.update_weights(label, version)
+        by_name = {}
+        for entry in self._config.evaluations:
+            result = self.client.evaluate(entry.label)
+            by_name[result.name] = {"rewards": [reward for group in result.rewards for reward in group]}
+        return by_name
 
     def _weights(self) -> tuple[Label, int]:
+        """The engines' label, and the version that it stands for."""
         label = str(_get(f"{self._urls[0]}/model_info").get("weight_version"))
         if not label.isdecimal():
             raise ConfigError(f"The engines' weight_version is {label!r}, not a count of the trainer's pushes.")
         # An asynchronous trainer pushes at each multiple of its interval. A synchronous one is always up to date.
-        every = getattr(self._args, "update_weights_interval", None) or 1
-        return Label(label), min(max((self._start // every + int(label) - 1) * every, self._start), self._next)
+        interval = getattr(self._args, "update_weights_interval", None) or 1
+        later_pushes = int(label) - 1
+        pushed_at = (self._start // interval + later_pushes) * interval
+        return Label(label), min(max(pushed_at, self._start), self._next)
+
+
+def _overrides(args: argparse.Namespace, engine_urls: list[str]) -> list[str]:
+    """The trainer's flags and engines, as key=value settings."""
+    settings: dict[str, object] = {}
+    for key, flag in _FLAGS.items():
+        value = getattr(args, flag, None)
+        if value is not None:
+            settings[key] = value
+    settings |= {"engine.kind": "sglang", "engine.urls": engine_urls, "engine.observe_only": True}
+    if getattr(args, "colocate", False) or getattr(args, "offload_rollout", False):
+        settings["batch.max_staleness"] = 0  # the engines have no memory while the trainer trains
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
 
 
 def _first_start(run_dir: Path | None, start: int) -> int:
     """A resumed run keeps the `start_step` that it began with."""
     if not run_dir:
         return start
+    file = run_dir / "start_rollout_id"
     with storage_errors(run_dir):
         if not (run_dir / "journal").exists():
             run_dir.mkdir(parents=True, exist_ok=True)
-            (run_dir / "start_rollout_id").write_text(str(start))
-        return int((run_dir / "start_rollout_id").read_text())
+            file.write_text(str(start))
+        return int(file.read_text())
 
 
 def _engines_behind(router: str) -> list[str]:
+    """A router lists its engines under one of two routes."""
     try:
         return [worker["url"] for worker in _get(f"{router}/workers")["workers"]]
     except (rollout_service.ServiceUnavailable, LookupError):
@@ -125,13 +153,16 @@ def _engines_behind(router: str) -> list[str]:
 def _get(url: str) -> dict[str, Any]:
     key = Keys.from_environment().api
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
+    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as answer:
+        with without_proxies.open(request, timeout=_HTTP_TIMEOUT_SECONDS) as answer:
             return dict(json.load(answer))
     except (OSError, ValueError) as error:
         raise rollout_service.ServiceUnavailable(f"{url}: {describe(error)}") from None
 
 
 @functools.cache
-def _module(name: str) -> Any:
-    return importlib.import_module(f"{'miles' if 'miles' in sys.modules else 'slime'}.{name}")
+def _module(name: str) -> ModuleType:
+    """The trainer's own module. Miles and slime have the same ones."""
+    package = "miles" if "miles" in sys.modules else "slime"
+    return importlib.import_module(f"{package}.{name}")

@@ -7,40 +7,55 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import transformers
 import trl
 
 from rollout_service import Client, ConfigError, PromptsExhausted, Status
 
 __all__ = ["GRPOTrainer"]
+_LOGGED_STATS = ("reward_before_filter", "acceptance_rate", "max_staleness")
+_REFUSED_OPTIONS = {"peft_config", "reward_funcs", "train_dataset"}
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Prompts, sampling and rewards are the service's, so it takes no `train_dataset` and no `reward_funcs`."""
 
-    def __init__(self, model: Any, rollouts: Client, args: trl.GRPOConfig, **options: Any) -> None:
+    def __init__(
+        self, model: "str | transformers.PreTrainedModel", rollouts: Client, args: trl.GRPOConfig, **options: object
+    ) -> None:
         status = rollouts.status()
         _check_fit(args, status, options)
         self._rollouts = rollouts
-        self._corrects = status.max_staleness != 0
-        self._weights = Path(args.output_dir, "rollout-weights").absolute()
-        self._next_batch: int | None = None
-        self._rewards: list[float] = []
+        self._may_be_stale = status.max_staleness != 0
+        self._weights_folder = Path(args.output_dir, "rollout-weights").absolute()
+        self._next_batch: int | None = None  # None until `train` has fetched one
+        self._rewards: list[float] = []  # of this process's share of the last batch
 
+        # TRL logs a reward function under its name.
         def service(**_: object) -> list[float]:
             return self._rewards
 
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+        # TRL draws a batch of prompts before each rollout, and `_fetch` ignores them.
         placeholders = datasets.Dataset.from_dict({"prompt": [""] * status.batch_groups})
-        super().__init__(model, service, args, placeholders, rollout_func=lambda *_: self._fetch(), **options)
+        super().__init__(
+            model=model,
+            reward_funcs=service,
+            args=args,
+            train_dataset=placeholders,
+            rollout_func=lambda *_: self._fetch(),
+            **options,
+        )
 
-    def train(self, *args: Any, **options: Any) -> Any:
+    def train(self, *args: object, **options: object) -> Any:
+        """Trains as TRL does, and then sends the last weights too."""
         self._next_batch = None
         result = super().train(*args, **options)
         if self._next_batch is not None:
             self._send_weights(self._next_batch, first=False)
         return result
 
-    def _fetch(self) -> dict[str, Any]:
+    def _fetch(self) -> dict[str, object]:
         """TRL finds a group by position, so each process takes a run of consecutive samples."""
         args = self.args
         first = self._next_batch is None
@@ -48,15 +63,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             passes = self.state.global_step * args.gradient_accumulation_steps
             self._next_batch = passes // (args.steps_per_generation * args.num_iterations)
         step = self._next_batch
-        self._next_batch = self._next_batch + 1
-        self._send_weights(step, first)
+        self._next_batch += 1
+        self._send_weights(step, first=first)
         batch = self._rollouts.batch(step)
         share = args.generation_batch_size // args.world_size
         if len(batch.samples) < args.generation_batch_size:
             raise PromptsExhausted(f"Batch {step} is the run's last, and too short for TRL. Raise `epochs`.")
-        samples = batch.samples[args.process_index * share :][:share]
+        start = args.process_index * share
+        samples = batch.samples[start : start + share]
         self._rewards = [sample.reward for sample in samples]
-        for name in ("reward_before_filter", "acceptance_rate", "max_staleness"):
+        for name in _LOGGED_STATS:
             self._metrics["train"][f"service/{name}"].append(dict(batch.stats)[name])
         return {
             "prompt_ids": [sample.prompt_ids.tolist() for sample in samples],
@@ -65,39 +81,40 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             "env_mask": [sample.loss_mask.astype(int).tolist() for sample in samples],
         }
 
-    def _send_weights(self, version: int, first: bool) -> None:
+    def _send_weights(self, version: int, *, first: bool) -> None:
+        """`first` is for the start of `train`, where a service that is ahead of the checkpoint is rewound."""
         ahead = first and self._rollouts.status().next_step > version
         self.accelerator.wait_for_everyone()
-        if not version and not ahead:
+        if version == 0 and not ahead:  # the engines started with these weights
             return
-        folder = self._weights / f"{version}{'-resumed' * first}"
+        folder = self._weights_folder / (f"{version}-resumed" if first else str(version))
         self.save_model(str(folder), _internal_call=True)
         if self.accelerator.is_main_process:
             if ahead:
                 self._rollouts.rewind(version, folder)
             else:
                 self._rollouts.update_weights(folder, version)
-            for older in set(self._weights.iterdir()) - {folder}:
+            for older in set(self._weights_folder.iterdir()) - {folder}:
                 shutil.rmtree(older)
         self.accelerator.wait_for_everyone()
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
-        output = super()._generate_and_score_completions(inputs)
-        if self._corrects:  # TRL would take stale tokens for on-policy ones. Its clipped ratio now corrects for them.
+    def _generate_and_score_completions(self, inputs: list[dict[str, object]]) -> dict[str, object]:
+        output: dict[str, object] = super()._generate_and_score_completions(inputs)
+        if self._may_be_stale:
+            # TRL would take stale tokens for on-policy ones. With this, its clipped ratio corrects for them.
             output["old_per_token_logps"] = output["sampling_per_token_logps"]
         return output
 
 
-def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, Any]) -> None:
+def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, object]) -> None:
+    """Raises one `ConfigError` that names every setting to change."""
     groups = status.batch_groups
     size = status.group_size
     problems = []
     if args.num_generations != size:
         problems.append(f"Set num_generations={size}, or the service's batch.group_size={args.num_generations}.")
     if args.generation_batch_size != groups * size:
-        each = math.gcd(share := groups * size // args.world_size, args.per_device_train_batch_size)
-        fits = f"per_device_train_batch_size={each}, gradient_accumulation_steps={share // each}"
-        fits = f"a number of processes that divides {groups * size}" if groups * size % args.world_size else fits
+        fits = _fitting_sizes(args, groups * size)
         problems.append(
             f"TRL generates {args.generation_batch_size} samples at a time, and the service {groups} groups of {size}. "
             f"Use {fits}, or the service's batch.groups={args.generation_batch_size // args.num_generations}."
@@ -106,7 +123,16 @@ def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, Any]) ->
         problems.append(f"Set temperature={status.temperature:g}, as the service samples, or log-probs would differ.")
     if args.max_steps < 1:
         problems.append("Set max_steps, since TRL has no dataset to count.")
-    if args.use_vllm or args.eval_strategy != "no" or options.keys() & {"peft_config", "reward_funcs", "train_dataset"}:
+    if args.use_vllm or args.eval_strategy != "no" or options.keys() & _REFUSED_OPTIONS:
         problems.append("Leave out use_vllm, eval_strategy, peft_config, reward_funcs and train_dataset.")
     if problems:
         raise ConfigError("\n".join(["This GRPOConfig does not fit the service.", *problems]))
+
+
+def _fitting_sizes(args: trl.GRPOConfig, samples: int) -> str:
+    """What would make TRL generate this many samples at a time."""
+    if samples % args.world_size:
+        return f"a number of processes that divides {samples}"
+    share = samples // args.world_size
+    per_device = math.gcd(share, args.per_device_train_batch_size)
+    return f"per_device_train_batch_size={per_device}, gradient_accumulation_steps={share // per_device}"
