@@ -161,7 +161,7 @@ class Gateway:
     def _waiting(self, snapshot: Snapshot, step: int) -> Page:
         """An empty page that says what is awaited. A wait that only the trainer can end gets a timeout."""
         if cause := self._awaited_from_trainer(snapshot, step):
-            return Page(snapshot.lineage, waiting_for=cause, patience=self.config.budget.stall_seconds)
+            return Page(snapshot.lineage, waiting_for=cause, timeout=self.config.budget.stall_seconds)
         filled = f"batch {snapshot.filling} has {snapshot.placed} of {self.config.batch.groups} groups"
         return Page(snapshot.lineage, waiting_for=f"{snapshot.awaited} ({filled})")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
-from rollout_service.engines.responses import Output as Output
+from rollout_service.engines.responses import Output
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.records import RESERVED_NAMES, Array
 from rollout_service.usercode.loading import check_call, resolve, wanted_of
