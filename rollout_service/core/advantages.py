@@ -4,16 +4,18 @@ import math
 from collections.abc import Sequence
 
 TOLERANCE = 1e-6  # above float32 rounding, below any difference that a reward means
+_EPSILON = 1e-6  # added to the standard deviation that advantages are divided by
 
 
 def varies(values: Sequence[float], tolerance: float = TOLERANCE) -> bool:
+    """Whether the values differ by more than rounding. The tolerance is relative for values beyond 1."""
     low = float(min(values))
     high = float(max(values))
     return high - low > tolerance * max(1.0, abs(low), abs(high))
 
 
 def advantages(rewards: Sequence[float], kind: str) -> list[float]:
-    """A lone sample has no baseline, so it keeps its reward."""
+    """`kind` is the config's `advantage`. A lone sample has no baseline, so it keeps its reward."""
     size = len(rewards)
     if kind == "none" or size == 1:
         return list(rewards)
@@ -22,5 +24,5 @@ def advantages(rewards: Sequence[float], kind: str) -> list[float]:
     mean = math.fsum(rewards) / size
     centred = [reward - mean for reward in rewards]
     deviation = math.hypot(*centred) / math.sqrt(size - 1)
-    scale = {"mean": 1.0, "leave_one_out": size / (size - 1), "normalized": 1 / (deviation + 1e-6)}[kind]
+    scale = {"mean": 1.0, "leave_one_out": size / (size - 1), "normalized": 1 / (deviation + _EPSILON)}[kind]
     return [value * scale for value in centred]

@@ -1,4 +1,4 @@
-"""What the core asks of the actor around it."""
+"""What the core asks of the actor around it. A ledger entry is a command too: it is to be journalled."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from rollout_service.errors import RolloutError
 
 @dataclass(slots=True)
 class Send:
+    """Pass the message to the engine's worker."""
+
     engine: int
     message: Generate | Abort | Recall
 
@@ -27,35 +29,37 @@ class Assemble:
 
     group_id: int
     ticket: int
-    requests: list[int]
+    requests: list[int]  # in the order of the group's samples
     advantages: list[float]
     rejected_for: str | None = None
-    kept: bool = True  # for the trainer
+    kept: bool = True  # whether it is for the trainer, as a filler is although it was rejected
 
 
 @dataclass(slots=True)
 class Judge:
-    """Run a filter chain that has users' code in it."""
+    """Run a filter chain that has users' code in it. It is answered by `Judged`."""
 
     group: Assemble
 
 
 @dataclass(slots=True)
 class Connect:
-    """Start the engine, or reach it."""
+    """Start the engine, or reach it. It is answered by `EngineConnected`."""
 
     engine: int
 
 
 @dataclass(slots=True)
 class Load:
+    """Have the engine take these weights. It is answered by `EngineAnswered`."""
+
     engine: int
     weights: Weights
 
 
 @dataclass(slots=True)
 class BeginTransfer:
-    """Have these engines receive the trainer's tensors."""
+    """Have these engines receive the trainer's tensors. Each is answered for by an `EngineAnswered`."""
 
     engines: dict[int, EngineInfo]
     weights: Weights
@@ -63,6 +67,8 @@ class BeginTransfer:
 
 @dataclass(slots=True)
 class SetPause:
+    """Pause the engine, or with None, resume it. It is answered by `EngineAnswered`."""
+
     engine: int
     mode: PauseMode | None
 
@@ -84,6 +90,8 @@ class Reply:
 
 @dataclass(slots=True)
 class Warn:
+    """Write this to the log."""
+
     text: str
 
 

@@ -1,4 +1,7 @@
-"""The trainer's calls. They take effect one at a time, in order, and each ends in a `Reply`."""
+"""The trainer's calls. They take effect one at a time, in order, and each ends in a `Reply`.
+
+An acknowledgement never waits for its turn, and an evaluation does not hold up the calls behind it once it has begun.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,9 +13,10 @@ from rollout_service.config.schema import EngineConfig
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Reply
 from rollout_service.core.evaluation import Evaluations
+from rollout_service.core.events import TrainerCall
 from rollout_service.core.fleet import Fleet
-from rollout_service.core.ledger import Acknowledged, Paused, Rewound, Updated
-from rollout_service.core.messages import Weights
+from rollout_service.core.ledger import Acknowledged, Ledger, Paused, Rewound, Updated
+from rollout_service.core.messages import PauseMode, Weights
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
 from rollout_service.protocol import Acknowledge, Evaluate, Pause, Resume, SetWeights
 
@@ -20,6 +24,7 @@ QueuedCall = SetWeights | Pause | Resume | Evaluate
 
 
 def weights_needed(fleet: Fleet) -> WeightsNeeded:
+    """The error for a fleet that is up, but cannot get the current weights."""
     version = fleet.current.version
     cause = next((engine.cause for engine in fleet.engines if engine.info and engine.cause), None)
     why = "they came as tensors" if fleet.current.origin == "tensors" else cause
@@ -31,53 +36,59 @@ def weights_needed(fleet: Fleet) -> WeightsNeeded:
 
 @dataclass
 class _Pending:
+    """A call that has not been answered."""
+
     call: QueuedCall
-    fingerprint: str
-    begun: bool = False
+    fingerprint: str  # of the weights, for a `SetWeights`
+    begun: bool = False  # whether the fleet has been told
 
 
 class Control:
+    """Checks each call, has the fleet or the evaluations carry it out, and records the outcome."""
+
     def __init__(
         self,
         *,
-        engine: EngineConfig,
+        config: EngineConfig,
+        ledger: Ledger,
         admission: Admission,
         fleet: Fleet,
         evaluations: Evaluations,
         emit: Callable[[Command], None],
     ) -> None:
-        self._engine = engine
+        self._config = config
         self._admission = admission
         self._fleet = fleet
         self._evaluations = evaluations
         self._emit = emit
-        self._ledger = admission.ledger
+        self._ledger = ledger
         self._pending: deque[_Pending] = deque()
-        self.failure: RolloutError | None = None
+        self.failure: RolloutError | None = None  # why generation has stopped for good; `Run` sets it
 
-    def acknowledge(self, call: Acknowledge) -> None:
-        self._ledger.check_lineage(call.lineage)
-        if call.step >= self._ledger.filling:
-            raise InvalidRequest(f"Step {call.step} cannot be acknowledged: its batch is not complete yet.")
-        if call.step >= self._ledger.next_step:
-            self._admission.record(Acknowledged(call.step + 1))
-            self._admission.advance()
+    def called(self, call: TrainerCall, fingerprint: str) -> None:
+        """Answers an acknowledgement. Any other call waits for `advance`."""
+        if not isinstance(call, Acknowledge):
+            self._pending.append(_Pending(call, fingerprint))
+            return
+        try:
+            self._acknowledge(call)
+            self._emit(Reply(call.id))
+        except RolloutError as error:
+            self._emit(Reply(call.id, error))
 
     def check_update(self, call: SetWeights) -> None:
         """Refuses what no file or tensor could mend."""
         if sum(origin is not None for origin in (call.path, call.label, call.rendezvous)) != 1:
             raise InvalidRequest("Weights come from one of a path, a label or a rendezvous.")
-        if self._engine.observe_only != (call.label is not None):
+        if self._config.observe_only != (call.label is not None):
             raise InvalidRequest("Weights are given as a Label if engine.observe_only is set, and only then.")
-        if call.rendezvous and not self._engine.makes_tokens:
+        if call.rendezvous and not self._config.makes_tokens:
             raise InvalidRequest("This kind of engine takes weights from a folder, not as tensors.")
         if call.id != self._ledger.last_rewind:  # which is repeated with the lineage from before it
             self._ledger.check_lineage(call.lineage)
 
-    def enqueue(self, call: QueuedCall, fingerprint: str) -> None:
-        self._pending.append(_Pending(call, fingerprint))
-
     def advance(self, now: float) -> None:
+        """Takes the calls in order, as far as one that has to wait."""
         while self._pending:
             head = self._pending[0]
             try:
@@ -87,6 +98,7 @@ class Control:
                 self._end(error)
 
     def update_ended(self, weights: Weights, refusal: str | None) -> None:
+        """The fleet has made these weights current, or gives the reason why not. Their call is the first in order."""
         call = self._pending[0].call
         previous = self._ledger.weights.version
         assert isinstance(call, SetWeights)
@@ -104,19 +116,31 @@ class Control:
         self._end(weights.lineage)
 
     def pause_refused(self, message: str) -> None:
+        """An engine cannot pause, so the pause is lifted for all of them."""
         if self._pending and self._pending[0].begun and isinstance(self._pending[0].call, Pause):
             self._end(RolloutError(message))
         self._fleet.pause = None
         self._admission.record(Paused(None))
 
+    def _acknowledge(self, call: Acknowledge) -> None:
+        self._ledger.check_lineage(call.lineage)
+        if call.step >= self._ledger.filling:
+            raise InvalidRequest(f"Step {call.step} cannot be acknowledged: its batch is not complete yet.")
+        if call.step >= self._ledger.next_step:
+            self._admission.record(Acknowledged(call.step + 1))
+            self._admission.advance()
+
     def _end(self, result: object) -> None:
+        """Answers the first call."""
         self._emit(Reply(self._pending.popleft().call.id, result))
 
     def _step(self, head: _Pending, now: float) -> bool:
         """Returns False while the call has to wait."""
         call = head.call
         if isinstance(call, SetWeights):
-            return not head.begun and self._begin_update(head, call, now)
+            if head.begun:
+                return False  # until `update_ended`
+            return self._begin_update(head, call, now)
         self._ledger.check_lineage(call.lineage)
         if isinstance(call, Evaluate):
             self._begin_evaluation(call)
@@ -125,7 +149,7 @@ class Control:
             if isinstance(call, Pause) and self._must_await_evaluation():
                 return False
             head.begun = True
-            self._fleet.pause = None if isinstance(call, Resume) else "release" if call.release_memory else "hold"
+            self._fleet.pause = _pause_mode(call)
             self._admission.record(Paused(self._fleet.pause))
             self._fleet.tick(now)
         if not self._fleet.settled:
@@ -139,21 +163,21 @@ class Control:
         if self._fleet.pause:
             raise InvalidRequest("Generation is paused, so nothing can be evaluated. Call resume() first.")
         self._evaluations.request(call.name, self._ledger.weights, call.id)
-        self._pending.popleft()
+        self._pending.popleft()  # the evaluation replies when it ends
 
     def _must_await_evaluation(self) -> bool:
+        """An evaluation runs on one version. During a pause it cannot end, so it is not waited for."""
         return self._evaluations.running and not self._fleet.pause
 
     def _begin_update(self, head: _Pending, call: SetWeights, now: float) -> bool:
+        """Returns True if the call has been answered at once, as one that is repeated is."""
         ledger = self._ledger
         if call.rewind and call.id == ledger.last_rewind:
             self._end(ledger.weights.lineage)
             return True
         ledger.check_lineage(call.lineage)
         self._check_version(call)
-        weights = Weights(call.version, ledger.weights.lineage + call.rewind, "tensors", None, head.fingerprint)
-        weights = replace(weights, origin="folder", path=call.path) if call.path else weights
-        weights = weights if call.label is None else replace(weights, origin="label", fingerprint=call.label)
+        weights = self._weights_of(call, head.fingerprint)
         if weights == ledger.weights and not self._fleet.needs_weights:
             self._end(weights.lineage)
             return True
@@ -163,6 +187,17 @@ class Control:
         head.begun = True
         self._fleet.propose(weights, now)
         return False
+
+    def _weights_of(self, call: SetWeights, fingerprint: str) -> Weights:
+        lineage = self._ledger.weights.lineage
+        if call.rewind:
+            lineage += 1
+        weights = Weights(version=call.version, lineage=lineage, origin="tensors", fingerprint=fingerprint)
+        if call.path:
+            weights = replace(weights, origin="folder", path=call.path)
+        if call.label is not None:
+            weights = replace(weights, origin="label", fingerprint=call.label)
+        return weights
 
     def _check_version(self, call: SetWeights) -> None:
         ledger = self._ledger
@@ -179,3 +214,9 @@ class Control:
                 f"Version {call.version} is older than the current one, {ledger.weights.version}. "
                 f"To go back to an older checkpoint, call rewind({call.version}, weights)."
             )
+
+
+def _pause_mode(call: Pause | Resume) -> PauseMode | None:
+    if isinstance(call, Resume):
+        return None
+    return "release" if call.release_memory else "hold"

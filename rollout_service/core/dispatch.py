@@ -3,6 +3,9 @@
 A group usually stays on one engine, for its prefix cache. When an engine crashes, any of its samples may be the cause,
 so one that has seen two faults becomes a suspect. Suspects are tried together, and a trial that meets a fault
 is halved. Only faults in a trial of its own count against a group, so a poisonous row fails alone.
+
+A request is one sample's stay at one worker. Each start has a new request number, so a late event about an earlier
+stay finds nothing, and is ignored.
 """
 
 import heapq
@@ -16,275 +19,371 @@ from rollout_service.core.messages import Abort, Generate, Recall, Scored
 from rollout_service.core.open_group import OpenGroup
 
 FAULTS_BEFORE_TRIAL = 2
-FAULTS_BEFORE_FAILING = 5
+FAULTS_BEFORE_FAILING = FAULTS_BEFORE_TRIAL + 3  # the culprit must fail alone three times
+
+# A worker's backlog must last from one report to the next, so it follows how many samples a report tells of.
+BACKLOG_FADE = 0.8  # with each report
+MIN_BACKLOG_SHARE = 1 / 8  # of the engine's places
+MAX_BACKLOG_SHARE = 2
+
+# The fullness up to which an engine is sent samples. One that has lost time already joins even a full backlog,
+# where it is due before the rest.
+FULL = 1
+FULL_FOR_A_RETRY = 2
+
+MAX_GROUP_SHARE = 1 / 4  # of an engine's slots, for the samples of a group that are sent at once
+_NO_ENGINE = -1
 
 
 @dataclass(slots=True, eq=False)
-class _Attempt:
-    work: OpenGroup
-    index: int
+class _DispatchedSample:
+    """One sample, through all the requests that it takes to make it."""
+
+    group: OpenGroup
+    index: int  # within the group
     faults: int = 0
-    engine: int = -1
-    trial: list[OpenGroup] | None = None
+    engine: int = _NO_ENGINE  # where it is, or last was
+    trial: list[OpenGroup] | None = None  # the suspects that it was last tried with
     begun: bytes = b""  # what it had when it was last moved
     host: int | None = None  # the engine that it is relayed to
 
 
 @dataclass(slots=True)
 class _EngineLoad:
-    capacity: int = 0  # its slots, or 0 while the engine takes no new work
+    """What one engine has been given, and how much more it may get."""
+
+    capacity: int = 0  # its slots, or 0 while the engine takes no new samples
     places: int = 1  # samples that it could run now, as its memory allows
-    line: float = 0  # samples that wait at the worker, so that a free place need not wait for the assembler
-    ration: float | None = None  # for a slow engine, how many more new samples it may have
+    backlog: float = 0  # samples that should wait at the worker, so that a free place need not wait for the assembler
+    quota: float | None = None  # for a slow engine, how many more new samples it may have; None for any other
     relays: bool = False  # whether any of its samples may be relayed
-    generating: set[int] = field(default_factory=set)
-    scoring: set[int] = field(default_factory=set)
+    generating: set[int] = field(default_factory=set)  # requests that have a slot or wait for one
+    scoring: set[int] = field(default_factory=set)  # requests that wait for a reward or an environment
 
     @property
-    def open(self) -> bool:
-        return self.capacity > 0 and self.ration != 0
+    def takes_samples(self) -> bool:
+        return self.capacity > 0 and self.quota != 0
 
     @property
     def healthy(self) -> bool:
-        return self.capacity > 0 and self.ration is None
+        return self.capacity > 0 and self.quota is None
 
     @property
     def fullness(self) -> float:
-        return len(self.generating) / (self.places + max(self.places // 8, int(self.line), 1))
+        """1 when it has a sample for every place, and its backlog too."""
+        backlog = max(int(self.places * MIN_BACKLOG_SHARE), int(self.backlog), 1)
+        return len(self.generating) / (self.places + backlog)
 
 
 class Dispatcher:
-    def __init__(self, emit: Callable[[Command], None], whole_groups: bool, on_policy: bool) -> None:
+    """Sends samples to the lightest engine, and follows each until it is scored or given up."""
+
+    def __init__(self, emit: Callable[[Command], None], *, whole_groups: bool, on_policy: bool) -> None:
         """With `whole_groups`, a group's samples start together and are run again together."""
         self._emit = emit
         self._whole_groups = whole_groups
         self._on_policy = on_policy
         self._loads: defaultdict[int, _EngineLoad] = defaultdict(_EngineLoad)
-        self._lightest: list[tuple[float, int]] = []  # a heap, with outdated entries left in
-        self._attempts: dict[int, _Attempt] = {}
-        self._waiting: deque[_Attempt] = deque()
-        self._suspects: dict[OpenGroup, list[_Attempt]] = {}
+        # A heap of fullness and engine. Each change of a load calls `_rank`, and `_pick` skips outdated entries.
+        self._lightest: list[tuple[float, int]] = []
+        # A sample is in one of these three until it is scored.
+        self._waiting: deque[_DispatchedSample] = deque()
+        self._sent: dict[int, _DispatchedSample] = {}  # by request
+        self._suspects: dict[OpenGroup, list[_DispatchedSample]] = {}  # a group stays here while its trial runs
         self._trials: deque[list[OpenGroup]] = deque()  # the first is running
-        self._requests = 0
+        self._last_request = 0
 
     @property
     def narrowing_down(self) -> bool:
         """Whether a fault now would bring the search for a poisonous row a step closer."""
-        return bool(self._trials) and len(self._trials[0]) > 1 and any(work.requests for work in self._trials[0])
+        if not self._trials:
+            return False
+        trial = self._trials[0]
+        return len(trial) > 1 and any(group.requests for group in trial)
 
     @property
     def has_free_places(self) -> bool:
-        return (engine := self._pick()) is not None and self._loads[engine].fullness < 1
+        """Whether any engine would be sent another sample, if there were one."""
+        engine = self._pick()
+        return engine is not None and self._loads[engine].fullness < FULL
 
     @property
     def idleness(self) -> float:
         """The share of the healthy engines' places that is empty."""
         loads = [load for load in self._loads.values() if load.healthy]
+        if not loads:
+            return 0.0
         empty = sum(max(load.places - len(load.generating), 0) for load in loads)
-        return empty / sum(load.places for load in loads) if loads else 0.0
-
-    def set_places(self, engine: int, places: int, finished: int = 0) -> None:
-        """The line must last from one report to the next, and this one told of so many `finished` samples."""
-        load = self._loads[engine]
-        load.places = places
-        load.line = min(max(finished, 0.8 * load.line), 2 * places)
-        self._rank(engine)
+        return empty / sum(load.places for load in loads)
 
     def places(self, engine: int) -> int:
+        """How many samples the engine could run now."""
         return self._loads[engine].places
 
-    def ration(self, engine: int) -> float | None:
-        return self._loads[engine].ration
+    def set_places(self, engine: int, places: int, finished: int = 0) -> None:
+        """`finished` is the number of slots that were freed since the engine's last report."""
+        load = self._loads[engine]
+        load.places = places
+        load.backlog = min(max(finished, BACKLOG_FADE * load.backlog), MAX_BACKLOG_SHARE * places)
+        self._rank(engine)
 
-    def set_ration(self, engine: int, ration: float | None) -> None:
-        if ration != self._loads[engine].ration:
-            self._loads[engine].ration = ration
+    def quota(self, engine: int) -> float | None:
+        """How many more new samples a slow engine may have. None for one that is not slow."""
+        return self._loads[engine].quota
+
+    def set_quota(self, engine: int, quota: float | None) -> None:
+        if quota != self._loads[engine].quota:
+            self._loads[engine].quota = quota
             self._rank(engine)
 
-    def generating(self, engine: int) -> int:
-        return len(self._loads[engine].generating)
-
-    def scoring(self, engine: int) -> int:
-        return len(self._loads[engine].scoring)
-
     def set_capacity(self, engine: int, capacity: int) -> None:
+        """With 0, the engine gets no new samples."""
         if capacity != self._loads[engine].capacity:
             self._loads[engine].capacity = capacity
             self._rank(engine)
 
-    def fill(self, next_work: Callable[[], OpenGroup | None]) -> None:
-        """Start samples while an engine has room, asking for another group only when none is waiting."""
+    def generating(self, engine: int) -> int:
+        """How many of its samples have a slot, or wait for one."""
+        return len(self._loads[engine].generating)
+
+    def scoring(self, engine: int) -> int:
+        """How many of its samples wait for a reward or an environment."""
+        return len(self._loads[engine].scoring)
+
+    def fill(self, next_group: Callable[[], OpenGroup | None]) -> None:
+        """Start samples until every engine is full, asking for another group only when no sample is waiting."""
         self._try_suspects()
-        while (engine := self._pick()) is not None and self._loads[engine].fullness < self._limit():
+        while True:
+            engine = self._pick()
+            if engine is None or self._loads[engine].fullness >= self._fullness_limit():
+                return
             if self._waiting:
                 self._start_waiting(engine)
-            elif work := next_work():
-                self._waiting += (_Attempt(work, index) for index in range(len(work.seeds)))
-            else:
+                continue
+            group = next_group()
+            if not group:
                 return
+            self._waiting.extend(_DispatchedSample(group, index) for index in range(len(group.seeds)))
 
-    def moved(self, request: int, in_slot: bool) -> None:
-        """The sample has left its engine slot, or wants one again for its next turn."""
-        if attempt := self._attempts.get(request):
-            load = self._loads[attempt.engine]
-            left, joined = (load.scoring, load.generating) if in_slot else (load.generating, load.scoring)
-            left.discard(request)
-            joined.add(request)
-            self._rank(attempt.engine)
+    def generated(self, request: int) -> None:
+        """The sample has left its engine slot."""
+        if sample := self._sent.get(request):
+            load = self._loads[sample.engine]
+            load.generating.discard(request)
+            load.scoring.add(request)
+            self._rank(sample.engine)
+
+    def resumed(self, request: int) -> None:
+        """The episode wants a slot again, for its next turn."""
+        if sample := self._sent.get(request):
+            load = self._loads[sample.engine]
+            load.scoring.discard(request)
+            load.generating.add(request)
+            self._rank(sample.engine)
 
     def scored(self, result: Scored) -> OpenGroup | None:
-        if not (attempt := self._release(result.request)):
+        """Adds the result to its group and returns that, or None if the request has been given up."""
+        sample = self._release(result.request)
+        if not sample:
             return None
-        attempt.work.results[attempt.index] = result
-        if attempt.work.complete:
-            self._suspects.pop(attempt.work, None)
-        return attempt.work
+        group = sample.group
+        group.results[sample.index] = result
+        if group.complete:
+            self._suspects.pop(group, None)
+        return group
 
-    def work_of(self, request: int) -> OpenGroup | None:
-        return self._attempts[request].work if request in self._attempts else None
+    def group_of(self, request: int) -> OpenGroup | None:
+        """None if the request has been given up."""
+        sample = self._sent.get(request)
+        return sample.group if sample else None
 
-    def retry(self, request: int, fault: bool = True) -> OpenGroup | None:
+    def retry(self, request: int, *, fault: bool) -> OpenGroup | None:
         """Run the sample again. Returns its group if that has had too many faults."""
-        if not (attempt := self._release(request)):
+        sample = self._release(request)
+        if not sample:
             return None
         if fault:
-            self._blame(attempt)
-        if attempt.faults < FAULTS_BEFORE_TRIAL:
-            self._waiting.appendleft(attempt)
+            self._blame(sample)
+        if sample.faults < FAULTS_BEFORE_TRIAL:
+            self._waiting.appendleft(sample)
         else:
-            self._suspects.setdefault(attempt.work, []).append(attempt)
-        return attempt.work if attempt.faults >= FAULTS_BEFORE_FAILING else None
+            self._suspects.setdefault(sample.group, []).append(sample)
+        return sample.group if sample.faults >= FAULTS_BEFORE_FAILING else None
 
     def recall(self, engine: int, chosen: Callable[[OpenGroup], bool]) -> None:
         """Asks the worker to hand back these groups' samples. It can be asked again."""
         for request in sorted(self._loads[engine].generating):
-            if chosen(self._attempts[request].work):
+            if chosen(self._sent[request].group):
                 self._emit(Send(engine, Recall(request)))
 
     def recalled(self, request: int, begun: bytes) -> None:
-        if attempt := self._release(request):
-            attempt.begun = begun
-            self._waiting.appendleft(attempt)
+        """The worker has handed the sample back. It is the next to start, from the tokens that it has."""
+        if sample := self._release(request):
+            sample.begun = begun
+            self._waiting.appendleft(sample)
 
     def relay(self, engine: int, chosen: Callable[[OpenGroup], bool]) -> None:
         """Shares these groups' further turns among the healthy engines. It is said anew each time, as hosts fail."""
         load = self._loads[engine]
-        load.relays = load.ration is not None or (load.relays and bool(load.generating or load.scoring))
+        # Relayed samples stay so after their engine has recovered, so their hosts are watched until it is empty.
+        if load.quota is not None:
+            load.relays = True
+        elif not load.generating and not load.scoring:
+            load.relays = False
         if not load.relays:
             return
         healthy = [index for index, other in self._loads.items() if other.healthy and index != engine]
         hosts = {}
         for request in sorted(load.generating | load.scoring):
-            attempt = self._attempts[request]
-            if attempt.host is not None or chosen(attempt.work):
-                if attempt.host not in healthy:
-                    attempt.host = healthy[request % len(healthy)] if healthy else None
-                hosts[request] = attempt.host
+            sample = self._sent[request]
+            if sample.host is not None or chosen(sample.group):
+                if sample.host not in healthy:
+                    sample.host = healthy[request % len(healthy)] if healthy else None
+                hosts[request] = sample.host
         if hosts:
             self._emit(Relay(engine, hosts))
 
-    def evacuate(self, engine: int, fault: bool) -> list[OpenGroup]:
+    def evacuate(self, engine: int, *, fault: bool) -> list[OpenGroup]:
         """Move every sample off an engine. Returns the groups that have had too many faults."""
         load = self._loads[engine]
+        # Newest first, since each goes to the front of those waiting.
         requests = sorted(load.generating | load.scoring, reverse=True)
         for request in requests:
             self._emit(Send(engine, Abort(request)))
-        present = set(load.generating)
+        # A sample that had left its slot cannot have caused the fault, but a whole group must stay together.
+        blamed = set(load.generating)
         if self._whole_groups:
-            present = {sibling for request in present for sibling in self._attempts[request].work.requests}
-        failed = [self.retry(request, fault and request in present) for request in requests]
-        return [work for work in dict.fromkeys(failed) if work]
+            blamed = {sibling for request in blamed for sibling in self._sent[request].group.requests}
+        failed: list[OpenGroup] = []
+        for request in requests:
+            group = self.retry(request, fault=fault and request in blamed)
+            if group and group not in failed:
+                failed.append(group)
+        return failed
 
-    def cancel(self, work: OpenGroup) -> None:
-        work.cancelled = True
-        self._suspects.pop(work, None)
-        for request in list(work.requests):
-            self._emit(Send(self._attempts[request].engine, Abort(request)))
+    def cancel(self, group: OpenGroup) -> None:
+        """Gives up the group. Those of its samples that are waiting are dropped when their turn comes."""
+        group.cancelled = True
+        self._suspects.pop(group, None)
+        for request in list(group.requests):
+            self._emit(Send(self._sent[request].engine, Abort(request)))
             self._release(request)
 
-    def _limit(self) -> float:
-        """A sample that has lost time already joins even a full worker's line, where it is due before the rest."""
-        return 2 if self._waiting and self._waiting[0].engine >= 0 else 1
+    def _fullness_limit(self) -> float:
+        if self._waiting and self._waiting[0].engine != _NO_ENGINE:
+            return FULL_FOR_A_RETRY
+        return FULL
 
     def _try_suspects(self) -> None:
-        while self._trials and not any(work in self._suspects for work in self._trials[0]):
+        """Starts the samples of the first trial, however full the engines are."""
+        while self._trials and not any(group in self._suspects for group in self._trials[0]):
             self._trials.popleft()
-        if self._suspects and not self._trials:
+        if not self._trials:
+            if not self._suspects:
+                return
             self._trials.append(list(self._suspects))
-        for work in self._trials[0] if self._trials else ():
-            attempts = self._suspects.get(work)
-            if attempts and (engine := self._pick(avoid=attempts[0].engine)) is not None:
-                for attempt in attempts:
-                    attempt.trial = self._trials[0]
-                self._start(attempts, engine)
-                attempts.clear()
+        trial = self._trials[0]
+        for group in trial:
+            samples = self._suspects.get(group)
+            if not samples:
+                continue
+            engine = self._pick_other_than(samples[0].engine)
+            if engine is not None:
+                for sample in samples:
+                    sample.trial = trial
+                self._start(samples, engine)
+                samples.clear()
 
-    def _blame(self, attempt: _Attempt) -> None:
-        if attempt.trial is None or len(attempt.trial) == 1:
-            attempt.faults += 1
-        elif self._trials and attempt.trial is self._trials[0]:
+    def _blame(self, sample: _DispatchedSample) -> None:
+        """A fault counts against the sample, or halves its trial. The first sample to tell of it does the halving."""
+        if sample.trial is None or len(sample.trial) == 1:
+            sample.faults += 1
+        elif self._trials and sample.trial is self._trials[0]:
             trial = self._trials.popleft()
-            self._trials.extendleft([trial[len(trial) // 2 :], trial[: len(trial) // 2]])
+            half = len(trial) // 2
+            self._trials.appendleft(trial[half:])
+            self._trials.appendleft(trial[:half])
 
     def _start_waiting(self, engine: int) -> None:
+        """Starts the first waiting sample, with those of its group that may go with it."""
         first = self._waiting.popleft()
-        unwanted = first.engine == engine or (first.engine >= 0 and not self._loads[engine].healthy)
-        if unwanted and (other := self._pick(avoid=first.engine)) is not None:
-            engine = other
-        load = self._loads[engine]
-        # On-policy, the whole fleet waits for the longest group, whose samples would slow each other on one engine.
-        together = 1 if self._on_policy else min(max(load.capacity // 4, 1), load.ration or math.inf)
-        attempts = [first]
-        most = math.inf if self._whole_groups else together
-        while self._waiting and self._waiting[0].work is first.work and len(attempts) < most:
-            attempts.append(self._waiting.popleft())
-        if not first.work.cancelled:
-            self._start(attempts, engine)
+        ran_before = first.engine != _NO_ENGINE
+        if ran_before and (first.engine == engine or not self._loads[engine].healthy):
+            other = self._pick_other_than(first.engine)
+            if other is not None:
+                engine = other
+        samples = [first]
+        most = self._most_at_once(self._loads[engine])
+        while self._waiting and self._waiting[0].group is first.group and len(samples) < most:
+            samples.append(self._waiting.popleft())
+        if not first.group.cancelled:
+            self._start(samples, engine)
 
-    def _start(self, attempts: list[_Attempt], engine: int) -> None:
-        work = attempts[0].work
+    def _most_at_once(self, load: _EngineLoad) -> float:
+        """How many samples of one group the engine is sent before the lightest is picked again."""
+        if self._whole_groups:
+            return math.inf
+        if self._on_policy:
+            # The whole fleet waits for the longest group, whose samples would slow each other on one engine.
+            return 1
+        return min(max(int(load.capacity * MAX_GROUP_SHARE), 1), load.quota or math.inf)
+
+    def _start(self, samples: list[_DispatchedSample], engine: int) -> None:
+        group = samples[0].group
         load = self._loads[engine]
-        order = Generate(work.group_id, work.row, work.evaluation, work.lineage, work.least_version, {})
-        for attempt in attempts:
-            self._requests += 1
-            attempt.engine = engine
-            attempt.host = None
-            self._attempts[self._requests] = attempt
-            order.seeds[self._requests] = work.seeds[attempt.index]
-            if attempt.begun:
-                order.begun[self._requests] = attempt.begun
-        work.requests.update(order.seeds)
-        load.generating.update(order.seeds)
-        if load.ration:
-            load.ration = max(load.ration - len(attempts), 0)
+        generate = Generate(
+            group_id=group.group_id,
+            row=group.row,
+            evaluation=group.evaluation,
+            lineage=group.lineage,
+            least_version=group.least_version,
+            seeds={},
+        )
+        for sample in samples:
+            self._last_request += 1
+            request = self._last_request
+            sample.engine = engine
+            sample.host = None
+            self._sent[request] = sample
+            generate.seeds[request] = group.seeds[sample.index]
+            if sample.begun:
+                generate.begun[request] = sample.begun
+        group.requests.update(generate.seeds)
+        load.generating.update(generate.seeds)
+        if load.quota:
+            load.quota = max(load.quota - len(samples), 0)
         self._rank(engine)
-        self._emit(Send(engine, order))
+        self._emit(Send(engine, generate))
 
-    def _release(self, request: int) -> _Attempt | None:
-        if attempt := self._attempts.pop(request, None):
-            attempt.work.requests.remove(request)
-            load = self._loads[attempt.engine]
+    def _release(self, request: int) -> _DispatchedSample | None:
+        """Ends the request. Returns its sample, or None if it had ended already."""
+        if sample := self._sent.pop(request, None):
+            sample.group.requests.remove(request)
+            load = self._loads[sample.engine]
             load.scoring.discard(request)
             if request in load.generating:
                 load.generating.remove(request)
-                self._rank(attempt.engine)
-        return attempt
+                self._rank(sample.engine)
+        return sample
 
     def _rank(self, engine: int) -> None:
-        if len(self._lightest) > 4 * len(self._loads) + 64:
-            self._lightest = sorted((load.fullness, index) for index, load in self._loads.items() if load.open)
-        elif self._loads[engine].open:
+        mostly_outdated = len(self._lightest) > 4 * len(self._loads) + 64
+        if mostly_outdated:  # a sorted list is a heap
+            self._lightest = sorted((load.fullness, index) for index, load in self._loads.items() if load.takes_samples)
+        elif self._loads[engine].takes_samples:
             heapq.heappush(self._lightest, (self._loads[engine].fullness, engine))
 
-    def _pick(self, avoid: int = -1) -> int | None:
-        """The lightest engine. `avoid`, or a slow engine in its place, is taken only if no other serves."""
-        if avoid >= 0:
-            others = [(load.fullness, i) for i, load in self._loads.items() if load.healthy and i != avoid]
-            if others:
-                return min(others)[1]
+    def _pick(self) -> int | None:
+        """The lightest engine that takes samples."""
         while self._lightest:
             fullness, engine = self._lightest[0]
-            if self._loads[engine].open and self._loads[engine].fullness == fullness:
+            load = self._loads[engine]
+            if load.takes_samples and load.fullness == fullness:
                 return engine
             heapq.heappop(self._lightest)
         return None
+
+    def _pick_other_than(self, avoided: int) -> int | None:
+        """The lightest healthy engine. `avoided`, or a slow engine, is taken only if there is no other."""
+        others = [(load.fullness, index) for index, load in self._loads.items() if load.healthy and index != avoided]
+        return min(others)[1] if others else self._pick()

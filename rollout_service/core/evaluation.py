@@ -10,14 +10,15 @@ from msgspec.structs import replace
 from rollout_service.config.schema import Config, EvaluationConfig
 from rollout_service.core import seeds
 from rollout_service.core.advantages import TOLERANCE
-from rollout_service.core.batching.prompt_sampler import Rows
 from rollout_service.core.commands import Command, Reply
 from rollout_service.core.messages import Weights
 from rollout_service.core.open_group import OpenGroup
+from rollout_service.core.rows import Rows
 from rollout_service.errors import InvalidRequest, RolloutError
 from rollout_service.records import Evaluation
 
-KEPT_RESULTS = 256
+KEPT_RESULTS = 256  # for `status()`
+_NO_GROUP_ID = -1  # outside the ledger's numbers, and due before every training group at a worker
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -27,13 +28,15 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 @dataclass(eq=False)
 class _Round:
+    """One pass over one held-out set, on one version."""
+
     config: EvaluationConfig
     weights: Weights
-    calls: list[str] = field(default_factory=list)
+    calls: list[str] = field(default_factory=list)  # the trainer's calls that wait for it
     next_row: int = 0
     open: set[OpenGroup] = field(default_factory=set)
-    rewards: list[list[float]] = field(default_factory=list)
-    causes: list[str] = field(default_factory=list)
+    rewards: list[list[float]] = field(default_factory=list)  # of each group that was scored
+    causes: list[str] = field(default_factory=list)  # of each group that failed
 
     def result(self) -> Evaluation | RolloutError:
         if not self.rewards:
@@ -41,7 +44,7 @@ class _Round:
             return RolloutError(f"No prompt of the evaluation {self.config.label!r} could be scored: {cause}")
         size = self.config.samples
         passed = [sum(reward >= 1 - TOLERANCE for reward in group) for group in self.rewards]
-        ks = sorted({2**power for power in range(size.bit_length())} | {size})
+        ks = sorted({2**power for power in range(size.bit_length())} | {size})  # 1, 2, 4 and so on, and all
         return Evaluation(
             name=self.config.label,
             version=self.weights.version,
@@ -54,8 +57,11 @@ class _Round:
 
 
 class Evaluations:
+    """Runs at most one round of each set at a time, when it is due or the trainer asks."""
+
     def __init__(
         self,
+        *,
         config: Config,
         sets: Mapping[str, Rows],
         emit: Callable[[Command], None],
@@ -74,7 +80,9 @@ class Evaluations:
         return bool(self._rounds)
 
     def request(self, name: str | None, weights: Weights, call: str) -> None:
-        name = next(iter(self._configs)) if name is None and len(self._configs) == 1 else name
+        """Starts a round, or joins the one that is running. `call` is answered when that ends."""
+        if name is None and len(self._configs) == 1:
+            name = next(iter(self._configs))
         if name not in self._configs:
             known = f"Name one of {', '.join(self._configs)}." if self._configs else "The config has no `evaluations`."
             raise InvalidRequest(f"There is no evaluation called {name!r}. {known}")
@@ -86,39 +94,54 @@ class Evaluations:
             if config.every and weights.version // config.every > previous_version // config.every:
                 self._rounds.setdefault(name, _Round(config, weights))
 
-    def next_work(self) -> OpenGroup | None:
+    def next_group(self) -> OpenGroup | None:
+        """The next prompt to evaluate, if any is left."""
         for name, current in list(self._rounds.items()):
             rows = self._sets[name]
-            size = current.config.samples
-            weights = current.weights
-            while (row := current.next_row) < len(rows):
+            while current.next_row < len(rows):
+                row = current.next_row
                 current.next_row += 1
                 if rows.length(row) is not None:
-                    base = seeds.derive("evaluation", self._seed, name, weights.version, weights.lineage)
-                    sample_seeds = [seeds.sample_seed(base, row * size + index) for index in range(size)]
-                    current.open.add(work := OpenGroup(-1, row, sample_seeds, weights.lineage, weights.version, name))
-                    return work
+                    return self._open_group(name, row)
             self._finish_if_done(name)
         return None
 
-    def settled(self, work: OpenGroup, cause: str | None = None) -> None:
-        assert work.evaluation
-        current = self._rounds[work.evaluation]
-        current.open.remove(work)
+    def settled(self, group: OpenGroup, cause: str | None = None) -> None:
+        """The group has been scored, or has failed with this cause."""
+        assert group.evaluation
+        current = self._rounds[group.evaluation]
+        current.open.remove(group)
         if cause:
-            self._cancel(work)
+            self._cancel(group)
             current.causes.append(cause)
         else:
-            current.rewards.append([result.reward for result in work.in_order()])
-        self._finish_if_done(work.evaluation)
+            current.rewards.append([result.reward for result in group.in_order()])
+        self._finish_if_done(group.evaluation)
 
     def abandon(self, error: RolloutError) -> None:
+        """Gives up every round. The calls that wait for them get the error."""
         for current in self._rounds.values():
-            for work in current.open:
-                self._cancel(work)
+            for group in current.open:
+                self._cancel(group)
             for call in current.calls:
                 self._emit(Reply(call, error))
         self._rounds.clear()
+
+    def _open_group(self, name: str, row: int) -> OpenGroup:
+        current = self._rounds[name]
+        weights = current.weights
+        size = current.config.samples
+        base = seeds.derive("evaluation", self._seed, name, weights.version, weights.lineage)
+        group = OpenGroup(
+            group_id=_NO_GROUP_ID,
+            row=row,
+            seeds=[seeds.sample_seed(base, row * size + index) for index in range(size)],
+            lineage=weights.lineage,
+            least_version=weights.version,
+            evaluation=name,
+        )
+        current.open.add(group)
+        return group
 
     def _finish_if_done(self, name: str) -> None:
         current = self._rounds[name]
@@ -126,6 +149,6 @@ class Evaluations:
             return
         result = self._rounds.pop(name).result()
         if isinstance(result, Evaluation):
-            self.results.append(replace(result, rewards=[]))
+            self.results.append(replace(result, rewards=[]))  # these go into every snapshot
         for call in current.calls:
             self._emit(Reply(call, result))

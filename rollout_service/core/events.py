@@ -32,7 +32,7 @@ class Called:
 
 @dataclass(slots=True)
 class UpdateProposed:
-    """Comes before the actor spends any work on the call's weights, so that a hopeless call can be refused."""
+    """Comes before the actor spends any time on the call's weights, so that a hopeless call can be refused."""
 
     call: SetWeights
 
@@ -56,6 +56,8 @@ class EngineAdded:
 
 @dataclass(slots=True)
 class DrainRequested:
+    """The engine is to get no new samples, and be retired once it has none."""
+
     engine: int
 
 
@@ -69,6 +71,8 @@ class EngineConnected:
 
 @dataclass(slots=True)
 class EngineReported:
+    """What a worker has gathered since its last report, in the order in which it happened."""
+
     engine: int
     samples: Sequence[SampleEvent]
 
@@ -79,7 +83,7 @@ class EngineAnswered:
 
     engine: int
     loaded_weights: Weights | None
-    refusal: str | None = None
+    refusal: str | None = None  # why it did not do as it was told
 
 
 @dataclass(slots=True, kw_only=True)

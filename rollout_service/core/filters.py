@@ -1,20 +1,24 @@
 """The built-in filters, and how any filter's answer becomes a reason. They read scores, never tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import Field
 
 from rollout_service.config.schema import FunctionConfig
 from rollout_service.core.advantages import TOLERANCE, varies
+from rollout_service.core.messages import Scored
 from rollout_service.errors import shorten
 from rollout_service.records import Verdict
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+_SHOWN_CHARACTERS = 60  # of a reason, which becomes a metric label, or of an answer that is none
 
 
 class ScoredSample(Protocol):
+    """What a built-in filter reads of a sample."""
+
     @property
     def reward(self) -> float: ...
     @property
@@ -26,11 +30,15 @@ class ScoredSample(Protocol):
 
 
 class ScoredGroup(Protocol):
+    """A whole `Group`, as users' filters get it, or the core's `GroupScores`."""
+
     @property
     def samples(self) -> Sequence[ScoredSample]: ...
 
 
 class SampleScores(NamedTuple):
+    """A `ScoredSample` with nothing else."""
+
     reward: float
     scores: Mapping[str, float]
     advantage: float
@@ -38,7 +46,19 @@ class SampleScores(NamedTuple):
 
 
 class GroupScores(NamedTuple):
+    """A `ScoredGroup` with nothing else."""
+
     samples: Sequence[SampleScores]
+
+    @classmethod
+    def of(cls, results: Sequence[Scored], advantages: Sequence[float]) -> "GroupScores":
+        samples = [
+            SampleScores(
+                reward=result.reward, scores=result.scores, advantage=advantage, finish_reason=result.finish_reason
+            )
+            for result, advantage in zip(results, advantages, strict=True)
+        ]
+        return cls(samples)
 
 
 def nonzero_std(group: ScoredGroup, score: str | None = None, tolerance: Fraction = TOLERANCE) -> bool:
@@ -56,7 +76,11 @@ def pass_rate(
 ) -> Verdict:
     """Keep a group if the share of samples that reach `threshold` lies between `low` and `high`, inclusive."""
     rate = sum(value >= threshold - TOLERANCE for value in _values(group, score)) / len(group.samples)
-    return Verdict(low <= rate <= high, "too_hard" if rate < low else "too_easy" if rate > high else None)
+    if rate < low:
+        return Verdict(keep=False, reason="too_hard")
+    if rate > high:
+        return Verdict(keep=False, reason="too_easy")
+    return Verdict(keep=True)
 
 
 def max_truncated(group: ScoredGroup, fraction: Fraction = 0.5) -> Verdict:
@@ -68,19 +92,20 @@ def max_truncated(group: ScoredGroup, fraction: Fraction = 0.5) -> Verdict:
 BUILT_IN: dict[str, Callable[..., bool | Verdict]] = {
     function.__name__: function for function in (nonzero_std, zero_advantage, pass_rate, max_truncated)
 }
-NEED_VARIANCE = ("nonzero_std", "zero_advantage")
+NEED_VARIANCE = ("nonzero_std", "zero_advantage")  # the filters that reject a group for its equal rewards
 
 
-def reason_of(answer: Any, entry: FunctionConfig, group: ScoredGroup) -> str | None:
+def reason_of(answer: object, entry: FunctionConfig, group: ScoredGroup) -> str | None:
     """Why the filter rejects the group, or None if it keeps it."""
     keep = getattr(answer, "keep", answer)
-    if not isinstance(keep, bool | np.bool_) and getattr(keep, "ndim", None) != 0:
-        raise TypeError(f"returned {shorten(repr(answer), 60)}, where a bool or a Verdict is expected")
+    is_scalar_array = getattr(keep, "ndim", None) == 0
+    if not isinstance(keep, bool | np.bool_) and not is_scalar_array:
+        raise TypeError(f"returned {shorten(repr(answer), _SHOWN_CHARACTERS)}, where a bool or a Verdict is expected")
     if keep:
         return None
     if entry.function in NEED_VARIANCE:
         return _why_equal(group, entry.args.get("score"))
-    return shorten(str(getattr(answer, "reason", None) or entry.label), 60)
+    return shorten(str(getattr(answer, "reason", None) or entry.label), _SHOWN_CHARACTERS)
 
 
 def _values(group: ScoredGroup, score: str | None) -> list[float]:
@@ -93,6 +118,7 @@ def _values(group: ScoredGroup, score: str | None) -> list[float]:
 
 
 def _why_equal(group: ScoredGroup, score: str | None) -> str:
+    """Tells apart groups without variance, since each kind calls for other advice. 1 is taken to mean right."""
     value = _values(group, score)[0]
     if value > TOLERANCE:
         return "all_right" if value >= 1 - TOLERANCE else "all_equal"

@@ -3,6 +3,9 @@
 The assembler and the journal each hold a `Ledger` and apply the same entries, so a resume sees what the
 assembler saw. Invariant: issued = open + queued + delivered + rejected + failed + discarded.
 A ticket is one turn of one prompt: epoch * number of prompts + row.
+
+All of this is stored. Entries and summaries are arrays tagged by their class's name, so those names and the order of
+their fields are fixed. For `Ledger` and `BatchRecord`, the names of the fields are.
 """
 
 import heapq
@@ -13,11 +16,12 @@ import numpy as np
 from msgspec import Struct, field
 
 from rollout_service.core.messages import PauseMode, Weights
-from rollout_service.core.skipping import History
+from rollout_service.core.skipping import PromptHistory
 from rollout_service.errors import ClientSuperseded
 from rollout_service.records import BatchStats
 
-REWINDABLE_GROUPS = 2**20
+REWINDABLE_GROUPS = 2**20  # the delivered groups whose tickets are kept
+_TICKET_DTYPE = "<i8"
 DropOutcome = Literal["rejected", "failed"]
 _ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
 
@@ -25,10 +29,10 @@ _ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
 class Summary(Struct, array_like=True):
     """A settled group. One that failed has only the lengths of the samples that it had finished."""
 
-    least_version: int
-    rejected_for: str | None = None
+    least_version: int  # the current one when it was admitted
+    rejected_for: str | None = None  # set in an accepted group too, if it is a filler
     mean_reward: float = 0.0
-    oldest_version: int = 0
+    oldest_version: int = 0  # of any of its tokens
     lengths: list[int] = []  # of each response
     prompt_tokens: int = 0
     loss_tokens: int = 0
@@ -36,7 +40,7 @@ class Summary(Struct, array_like=True):
 
 
 class Entry(Struct, tag=True, array_like=True):
-    pass
+    """One change to the ledger."""
 
 
 class Started(Entry):
@@ -44,18 +48,24 @@ class Started(Entry):
 
 
 class Issued(Entry):
+    """A group is opened for a ticket. Ids count up from 0, so they give the order of admission."""
+
     group_id: int
     ticket: int
-    cursor: int | None  # None for a prompt that is issued again
-    pile: int = 0
+    cursor: int | None  # the source's, after this; None for the first ticket of `Ledger.reissue`
+    source: int = 0
 
 
 class Accepted(Entry):
+    """An open group joins the queue. It has no batch until it is `Placed`."""
+
     group_id: int
     summary: Summary
 
 
 class Dropped(Entry):
+    """An open group was rejected or has failed. Its ticket is spent."""
+
     group_id: int
     outcome: DropOutcome
     reason: str
@@ -63,12 +73,16 @@ class Dropped(Entry):
 
 
 class Discarded(Entry):
+    """An open or queued group is thrown away through no fault of its own, so its ticket is issued again."""
+
     group_id: int
     reason: str
     open_tokens: int = 0  # in the finished samples of a group that is still open
 
 
 class Placed(Entry):
+    """A queued group takes the next place in the batch that is filling."""
+
     group_id: int
 
 
@@ -76,27 +90,37 @@ class Sealed(Entry):
     """The batch is full. Dropped groups from before `least_version` were surplus, and no later batch reports them."""
 
     least_version: int
-    last: bool
+    last: bool  # no batch follows, so this one reports every dropped group
 
 
 class Acknowledged(Entry):
+    """The trainer is done with every batch before `next_step`."""
+
     next_step: int
 
 
 class Updated(Entry):
+    """These weights are current. That acknowledges the batches that they were trained on."""
+
     weights: Weights
 
 
 class Rewound(Entry):
+    """The run goes back to these weights. Every group of a later batch is discarded, even a delivered one."""
+
     weights: Weights
-    call: str
+    call: str  # its id, so that a call that is repeated does not rewind twice
 
 
 class Paused(Entry):
+    """Generation is paused, or with None, goes on."""
+
     mode: PauseMode | None
 
 
 class Visited(Entry):
+    """A prompt's group was judged, and was `informative` if the filters kept it. Only skipping needs this."""
+
     row: int
     informative: bool
 
@@ -106,7 +130,7 @@ class Skipped(Entry):
 
     row: int
     cursor: int
-    pile: int = 0
+    source: int = 0
 
 
 _GroupEntry = Issued | Accepted | Dropped | Discarded | Placed
@@ -115,43 +139,51 @@ AnyEntry = Started | _GroupEntry | Sealed | _TrainerEntry | Visited | Skipped
 
 
 class BatchRecord(Struct):
+    """A batch that has not been acknowledged. All but `groups` is filled in when it is sealed."""
+
     groups: list[int] = []
-    dropped: list[int] = []
+    dropped: list[int] = []  # the rejected and failed groups that its stats cover
     stats: BatchStats | None = None
     stored_bytes: int = 0
 
 
 class Ledger(Struct):
-    weights: Weights
-    next_step: int
-    filling: int
-    starts: int = 0
-    issued: int = 0
-    cursor: int = 0
+    """Where every group and prompt stands. It changes only through `apply`."""
+
+    weights: Weights  # the current ones
+    next_step: int  # the first batch that has not been acknowledged
+    filling: int  # the first batch that is not full
+    starts: int = 0  # of an assembler
+    issued: int = 0  # groups, and so the next group's id
+    cursor: int = 0  # turns that the first source has taken, over all epochs
     reissue: list[int] = []  # a heap of tickets
     open: dict[int, int] = {}  # tickets, by group
-    queued: dict[int, tuple[int, Summary]] = {}
-    unreported: dict[int, Summary] = {}
-    batches: dict[int, BatchRecord] = {}
-    delivered: dict[int, bytes] = {}  # tickets of recent acknowledged steps, for rewinds
+    queued: dict[int, tuple[int, Summary]] = {}  # ticket and summary, by group, whether it is placed or not
+    unreported: dict[int, Summary] = {}  # dropped groups that no batch's stats cover yet
+    batches: dict[int, BatchRecord] = {}  # by step
+    delivered: dict[int, bytes] = {}  # tickets of recent acknowledged steps, oldest first, for rewinds
     counts: dict[str, dict[str, int]] = {}  # by outcome and reason; these only grow
-    last_rewind: str | None = None
+    last_rewind: str | None = None  # the id of its call
     paused: PauseMode | None = None
-    history: History = field(default_factory=History)
-    more_cursors: dict[int, int] = {}  # of the piles after the first
+    history: PromptHistory = field(default_factory=PromptHistory)
+    more_cursors: dict[int, int] = {}  # of the sources after the first
     tokens: dict[str, int] = {}  # response tokens, by fate
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
+        """That of a new run."""
         return cls(Weights(step), next_step=step, filling=step)
 
-    def cursor_of(self, pile: int) -> int:
-        return self.more_cursors.get(pile, 0) if pile else self.cursor
+    def cursor_of(self, source: int) -> int:
+        """How many turns the source's prompts have had, over all epochs."""
+        return self.more_cursors.get(source, 0) if source else self.cursor
 
     def total(self, outcome: str) -> int:
+        """How many groups have ever had this outcome, for any reason."""
         return sum(self.counts.get(outcome, {}).values())
 
     def balance(self) -> dict[str, int]:
+        """The terms of the invariant. A delivered group that was rewound counts as discarded only."""
         taken_back = self.counts.get("discarded", {}).get(_ACKNOWLEDGED_THEN_REWOUND, 0)
         closed = {outcome: self.total(outcome) for outcome in ("delivered", "rejected", "failed", "discarded")}
         closed["delivered"] -= taken_back
@@ -164,6 +196,7 @@ class Ledger(Struct):
 
     @property
     def earliest_rewind(self) -> int:
+        """The first step whose tickets are still known."""
         return next(iter(self.delivered), self.next_step)
 
     def check_lineage(self, lineage: int | None) -> None:
@@ -175,6 +208,7 @@ class Ledger(Struct):
             )
 
     def apply(self, entry: AnyEntry) -> None:
+        """The outcome depends on nothing but the ledger and the entry, so that a replay gives the same."""
         match entry:
             case Issued():
                 self._issue(entry)
@@ -205,9 +239,9 @@ class Ledger(Struct):
                 self.paused = mode
             case Visited(row, informative):
                 self.history.visit(row, informative)
-            case Skipped(row, cursor, pile):
+            case Skipped(row, cursor, source):
                 self.history.skip(row)
-                self._move_cursor(pile, cursor)
+                self._move_cursor(source, cursor)
             case Started():
                 self.starts += 1
                 for group_id in list(self.open):
@@ -220,9 +254,9 @@ class Ledger(Struct):
     def _count_tokens(self, fate: str, tokens: int) -> None:
         self.tokens[fate] = self.tokens.get(fate, 0) + tokens
 
-    def _move_cursor(self, pile: int, cursor: int) -> None:
-        if pile:
-            self.more_cursors[pile] = cursor
+    def _move_cursor(self, source: int, cursor: int) -> None:
+        if source:
+            self.more_cursors[source] = cursor
         else:
             self.cursor = cursor
 
@@ -230,11 +264,12 @@ class Ledger(Struct):
         if entry.cursor is None:
             heapq.heappop(self.reissue)
         else:
-            self._move_cursor(entry.pile, entry.cursor)
+            self._move_cursor(entry.source, entry.cursor)
         self.open[entry.group_id] = entry.ticket
         self.issued += 1
 
     def _dequeue(self, group_id: int, fate: str) -> int:
+        """Returns the group's ticket."""
         ticket, summary = self.queued.pop(group_id)
         self._count_tokens(fate, sum(summary.lengths))
         return ticket
@@ -246,19 +281,22 @@ class Ledger(Struct):
 
     def _seal(self, least_version: int, last: bool) -> None:
         batch = self.batches[self.filling]
+        # A batch reports the groups that were dropped before its last one, in order of admission.
         newest = self.issued if last else max(batch.groups)
         batch.dropped = sorted(group_id for group_id in self.unreported if group_id < newest)
         dropped = [self.unreported.pop(group_id) for group_id in batch.dropped]
         kept = [self.queued[group_id][1] for group_id in batch.groups]
         batch.stats = _stats(self.filling, kept, dropped)
-        batch.stored_bytes = sum(each.stored_bytes for each in kept)
-        self.unreported = {key: left for key, left in self.unreported.items() if left.least_version >= least_version}
+        batch.stored_bytes = sum(summary.stored_bytes for summary in kept)
+        self.unreported = {
+            group_id: summary for group_id, summary in self.unreported.items() if summary.least_version >= least_version
+        }
         self.filling += 1
 
     def _acknowledge(self, next_step: int) -> None:
         for step in range(self.next_step, next_step):
             tickets = [self._dequeue(group_id, "delivered") for group_id in self.batches.pop(step).groups]
-            self.delivered[step] = np.array(tickets, "<i8").tobytes()
+            self.delivered[step] = np.array(tickets, _TICKET_DTYPE).tobytes()
             self._count("delivered", "", len(tickets))
             if len(self.delivered) * len(tickets) > REWINDABLE_GROUPS:
                 del self.delivered[self.earliest_rewind]
@@ -269,7 +307,7 @@ class Ledger(Struct):
         for group_id in [*self.open, *self.queued]:
             self._discard(group_id, "rewind")
         for step in range(weights.version, self.next_step):
-            tickets = np.frombuffer(self.delivered.pop(step), "<i8").tolist()
+            tickets = np.frombuffer(self.delivered.pop(step), _TICKET_DTYPE).tolist()
             self.reissue += tickets
             self._count("discarded", _ACKNOWLEDGED_THEN_REWOUND, len(tickets))
         heapq.heapify(self.reissue)
@@ -281,6 +319,7 @@ class Ledger(Struct):
 
 
 def _stats(step: int, kept: list[Summary], dropped: list[Summary]) -> BatchStats:
+    """Fillers are among the `kept`, but count as rejected."""
     rejected = [summary for summary in dropped if summary.rejected_for]
     reasons = Counter(summary.rejected_for for summary in kept + rejected if summary.rejected_for)
     return BatchStats(

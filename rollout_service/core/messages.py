@@ -1,4 +1,17 @@
-"""What the assembler and the workers tell each other about samples."""
+"""What the assembler and the workers tell each other about samples.
+
+The assembler sends `Generate`, `Abort` and `Recall`. A request is one sample's stay at one worker, and a sample that is
+run again or moved has a new one. For each request, the worker reports:
+
+    Generated                  after each turn
+    Resumed                    before each turn but the first
+    then one of these          Scored, RowFailed, Faulted or Recalled
+
+After an `Abort`, or a `RowFailed` for any sample of the group, it need report nothing more, and what it does is
+ignored. `Gauges` are about the engine as a whole.
+
+The `array_like` messages travel as arrays, so their tags and the order of their fields are fixed.
+"""
 
 from typing import Literal
 
@@ -6,59 +19,62 @@ from msgspec import Struct
 
 from rollout_service.records import FinishReason
 
-PauseMode = Literal["hold", "release"]  # release: the engine gives up its GPU memory too
+PauseMode = Literal["hold", "release"]  # both stop generation; with release, the engine gives up its GPU memory too
 
 
 class Weights(Struct, frozen=True):
-    """One version of the model. `fingerprint` tells whether a folder still holds it, or names the transfer or label."""
+    """One version of the model. Two engines have the same weights only if every field is equal. It is journalled."""
 
-    version: int
-    lineage: int = 0
+    version: int  # the number of batches that they were trained on
+    lineage: int = 0  # the number of rewinds before them, since a rewind uses versions again
+    # The config's model, a checkpoint, a broadcast from the trainer, or a name for what someone else has loaded.
     origin: Literal["model", "folder", "tensors", "label"] = "model"
-    path: str | None = None
-    fingerprint: str = ""
+    path: str | None = None  # of a folder
+    fingerprint: str = ""  # tells whether a folder still has them, or names the transfer or the label
 
 
 class EngineInfo(Struct):
     """What a worker reports once its engine answers."""
 
-    capacity: int
-    loaded_weights: Weights | None
-    paused: PauseMode | None = None
-    context: int | None = None
-    ranks: int = 1
-    device: str = "cpu"
-    memory: int | None = None  # for its KV cache, in tokens
+    capacity: int  # its slots: the most requests that it is sent at once
+    loaded_weights: Weights | None  # None if they are unknown
+    paused: PauseMode | None = None  # it may have been paused under an earlier assembler
+    context: int | None = None  # the most tokens that it takes as input, if it says
+    ranks: int = 1  # its processes that take part in a broadcast of weights
+    device: str = "cpu"  # the kind that it runs on
+    memory: int | None = None  # for its KV cache, in tokens, if it says
 
 
 class Generate(Struct, array_like=True, tag=0):
-    """Make samples of one prompt, on these weights or newer ones of the same lineage."""
+    """Make and score samples of one prompt. A group may come in several of these, and at several workers."""
 
-    group_id: int
-    row: int
-    evaluation: str | None
-    lineage: int
-    least_version: int
-    seeds: dict[int, int]  # by request
-    begun: dict[int, bytes] = {}  # what another engine has made of them, as `Recalled` gave it
+    group_id: int  # the lowest is due first; -1 for an evaluation
+    row: int  # in the training prompts, or in the evaluation's
+    evaluation: str | None  # the name of the held-out set, or None for training
+    lineage: int  # the samples must wait for weights of this lineage,
+    least_version: int  # and of this version or a newer one
+    seeds: dict[int, int]  # by request, one for each sample
+    begun: dict[int, bytes] = {}  # by request: what another engine has made of it, as `Recalled` gave it
 
 
 class Abort(Struct, array_like=True, tag=1):
+    """Drop the sample. The request may have ended already."""
+
     request: int
 
 
 class Recall(Struct, array_like=True, tag=3):
-    """Stop making the sample, and hand back its tokens so far."""
+    """Stop making the sample, and hand back its tokens so far. It may be repeated, or come too late."""
 
     request: int
 
 
 class Reading(Struct):
-    """What an engine says that it is doing."""
+    """What an engine says that it is doing. It stays at the worker, for `Scheduler` and `Progress`."""
 
-    running: int
-    waiting: int
-    used_tokens: int
+    running: int  # requests, those of other clients included
+    waiting: int  # requests in its own backlog
+    used_tokens: int  # of its KV memory
     steps: float = 0  # of prefill and decoding, ever, if it counts them
 
 
@@ -69,42 +85,42 @@ class Generated(Struct, array_like=True, tag=0):
 
 
 class Scored(Struct, array_like=True, tag=1):
-    """All that the assembler learns of a sample. The tokens go straight to the queue."""
+    """All that the assembler learns of a finished sample. The tokens go straight to the queue."""
 
     request: int
-    reward: float
-    scores: dict[str, float]
+    reward: float  # the total, from which its advantage is computed
+    scores: dict[str, float]  # by name, for the filters
     finish_reason: FinishReason
-    tokens: int
-    loss_tokens: int
-    oldest_version: int
-    excerpt: str
-    stored_bytes: int = 0
-    reward_seconds: float = 0.0
+    tokens: int  # the length of the response
+    loss_tokens: int  # those of them that the loss mask keeps
+    oldest_version: int  # of the weights that made any of them
+    excerpt: str  # the two ends of the text, for the status page and for errors
+    stored_bytes: int = 0  # what the queue holds for it; 0 for an evaluation
+    reward_seconds: float = 0.0  # how long scoring took
 
 
 class RowFailed(Struct, array_like=True, tag=2):
-    """The fault lies with the prompt or its reward, so another engine would do no better."""
+    """The fault lies with the prompt or its reward, so another engine would do no better. The whole group fails."""
 
     request: int
-    reason: Literal["reward", "environment", "refused"]
-    cause: str
+    reason: Literal["reward", "environment", "refused"]  # a row that the engine has refused is set aside at once
+    cause: str  # for people to read
 
 
 class Faulted(Struct, array_like=True, tag=3):
-    """An engine that otherwise works did not produce the sample."""
+    """An engine that otherwise works did not produce the sample. It is run again, on another if there is one."""
 
     request: int
-    cause: str
+    cause: str  # for people to read
 
 
 class Gauges(Struct, array_like=True, tag=4):
     """How the engine is doing, as of the events before this one."""
 
-    places: int  # samples that it could run now
+    places: int  # samples that it could run now, with those that it does; at least 1
     speed: float = 0.0  # tokens a second for each sample; 0 while that is unknown
-    memory_use: float | None = None  # the share of its KV memory
-    progressed: bool = False  # whether it has made tokens since the last one
+    memory_use: float | None = None  # the share of its KV memory that is in use, if it says
+    progressed: bool = False  # whether it has made tokens since the last one, so that a long sample is no stall
 
 
 class Resumed(Struct, array_like=True, tag=5):
@@ -114,10 +130,10 @@ class Resumed(Struct, array_like=True, tag=5):
 
 
 class Recalled(Struct, array_like=True, tag=6):
-    """`begun` is the response so far, which only workers read. It is empty if there is none."""
+    """The answer to `Recall`. The sample goes on elsewhere, as a new request."""
 
     request: int
-    begun: bytes
+    begun: bytes  # the response so far, which only workers read; empty if there is none
 
 
 SampleEvent = Generated | Scored | RowFailed | Faulted | Gauges | Resumed | Recalled

@@ -1,28 +1,27 @@
-"""A group on its way through the engines and the batches."""
+"""A group on its way through the engines."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
-from rollout_service.core.ledger import Summary
 from rollout_service.core.messages import Scored
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class OpenGroup:
-    """Samples of one prompt, for training or for an evaluation."""
+    """Samples of one prompt, for training or for an evaluation. The dispatcher fills in the last three fields."""
 
     group_id: int
     row: int
-    seeds: list[int]
+    seeds: list[int]  # one for each sample
     lineage: int
-    least_version: int
-    evaluation: str | None = None
+    least_version: int  # the current one when it was admitted, so none of its tokens is older
+    evaluation: str | None = None  # the name of its held-out set, or None for training
     results: dict[int, Scored] = field(default_factory=dict)  # by sample, in order of arrival
-    requests: set[int] = field(default_factory=set)
+    requests: set[int] = field(default_factory=set)  # of its samples that are at a worker
     cancelled: bool = False
 
     @property
     def complete(self) -> bool:
+        """Whether every sample has been scored."""
         return len(self.results) == len(self.seeds)
 
     @property
@@ -31,28 +30,5 @@ class OpenGroup:
         return [result.tokens for result in self.results.values()]
 
     def in_order(self) -> list[Scored]:
+        """A complete group's results, in the order of its seeds."""
         return [self.results[index] for index in range(len(self.seeds))]
-
-
-class Fate(Enum):
-    OPEN = auto()
-    ACCEPTED = auto()
-    REJECTED = auto()
-    FAILED = auto()
-
-
-@dataclass(slots=True, eq=False)
-class Candidate:
-    """A training group's claim on a batch. `deadline` is the last step that it may be delivered in."""
-
-    group_id: int
-    deadline: float
-    source: int
-    work: OpenGroup | None = None  # None once it is settled and recorded
-    fate: Fate = Fate.OPEN
-    reason: str = ""
-    example: str = ""
-    summary: Summary | None = None
-    chance: float = 1.0
-    position: int = 0
-    within_budget: bool = False

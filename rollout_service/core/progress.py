@@ -11,34 +11,51 @@ from dataclasses import dataclass
 from rollout_service.core.messages import Reading
 
 FADE = 0.95  # of the speed, with each reply or reading
+IDLE_FADE = 0.01  # of the speed, when the engine has been idle: what was seen before says little
 SPEED_MARGIN = 10  # a request may run this much slower than the engine does now
+
+# Doubt is the time for which the engine has counted too few requests. The first two are shares of the timeout.
+DOUBT_BEFORE_SEARCH = 1 / 2
+MAX_DOUBT_OF_A_READING = 1 / 8  # so that one reading never starts a search
+DOUBT_RELIEF = 3  # a full count takes doubt away this many times faster than a short one adds it
 
 
 @dataclass(slots=True)
-class _Request:
+class _SentRequest:
+    """A request that has not come back."""
+
     sent: float
     max_new_tokens: int
     timeout: float
-    aborted: float = math.inf
+    aborted: float = math.inf  # when it first was; infinite until then
 
 
 class Progress:
-    """Its time must stand still while the engine is paused."""
+    """`timeout` is the longest silence that is borne. Its time must stand still while the engine is paused."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, _SentRequest] = {}  # by the engine's request id
         self.made_tokens_at = -math.inf
-        self._tokens = self._seconds = 0.0
+        # Fading sums, for the speed.
+        self._tokens = 0.0
+        self._seconds = 0.0
+        # The engine's readings.
         self._reading: Reading | None = None
-        self._read_at = self._had_a_line_at = -math.inf
-        self._changed_at = self._changed_before = -math.inf  # the last two times that the reading was a new one
+        self._read_at = -math.inf
+        self._had_a_backlog_at = -math.inf
+        self._changed_at = -math.inf  # the last time that the reading was a new one
+        self._changed_before = -math.inf  # and the time before that
         self._undisturbed = False  # whether no request has come or gone since the readings last changed
-        self._doubt = 0.0  # seconds for which the engine has counted too few requests
-        self._counted_at = self._all_there_at = self._short_since = -math.inf
-        self._searches = 0
+        # The search for requests that the engine has lost.
+        self._doubt = 0.0
+        self._counted_at = -math.inf  # the last reading that proved something
+        self._all_there_at = -math.inf  # the last time that there was no doubt
+        self._short_since = -math.inf  # when the present doubt began
+        self._searches = 0  # since there was last no doubt
 
     def __len__(self) -> int:
+        """The number of requests that are at the engine."""
         return len(self._requests)
 
     @property
@@ -48,17 +65,18 @@ class Progress:
 
     def sent(self, rid: str, max_new_tokens: int, empty_replies: int, now: float) -> None:
         """Each empty reply doubles the timeout, so that a very slow prefill gets through in the end."""
-        if not self._requests:  # what was seen before it fell idle says little
-            self._tokens *= 0.01
-            self._seconds *= 0.01
+        if not self._requests:
+            self._tokens *= IDLE_FADE
+            self._seconds *= IDLE_FADE
             self._doubt = 0.0
             self._searches = 0
             self._counted_at = now
             self._all_there_at = now
-        self._requests[rid] = _Request(now, max_new_tokens, self._timeout * 2**empty_replies)
+        self._requests[rid] = _SentRequest(now, max_new_tokens, self._timeout * 2**empty_replies)
         self._undisturbed = False
 
     def ended(self, rid: str, tokens: int, now: float) -> None:
+        """The request has come back with so many tokens, or has been given up."""
         request = self._requests.pop(rid)
         self._undisturbed = False
         if tokens:
@@ -66,31 +84,35 @@ class Progress:
             self._learn_speed(tokens, now - request.sent)
 
     def aborted(self, rid: str, now: float) -> None:
+        """The engine has been asked to abort the request, which has `timeout` to come back."""
         request = self._requests[rid]
         request.aborted = min(request.aborted, now)
 
     def read(self, reading: Reading, now: float) -> None:
+        """Takes from a reading whether the engine makes tokens, how fast, and whether it has every request."""
         last = self._reading
         self._reading = reading
         self._read_at = now
         if reading.waiting:
-            self._had_a_line_at = now
+            self._had_a_backlog_at = now
         if reading == last:  # SGLang renews it only every few steps
             return
         if last:
-            self._count(reading, last, now)
+            self._weigh_count(reading, last, now)
             grown = reading.used_tokens - last.used_tokens
             if (grown > 0 and reading.running) or reading.steps > last.steps:
                 self.made_tokens_at = now
-            if grown > 0 and self._undisturbed and reading.running == last.running > 0:
+            # Only while the same requests run is the growth of the memory all new tokens.
+            same_requests = self._undisturbed and reading.running == last.running
+            if grown > 0 and reading.running > 0 and same_requests:
                 self._learn_speed(grown, reading.running * (now - self._changed_at))
         self._changed_before = self._changed_at
         self._changed_at = now
         self._undisturbed = True
 
     def in_doubt(self, now: float) -> list[str]:
-        """The requests to abort."""
-        suspects = self._uncounted()
+        """The requests to abort. A search names its suspects only once, so the caller must act on them."""
+        suspects = self._search_for_missing()
         return [
             rid
             for rid, request in self._requests.items()
@@ -101,38 +123,40 @@ class Progress:
         """The requests that have not answered their abort."""
         return [rid for rid, request in self._requests.items() if now > request.aborted + self._timeout]
 
-    def _deadline(self, request: _Request, now: float) -> float:
+    def _deadline(self, request: _SentRequest, now: float) -> float:
+        """When the request falls into doubt: after a silence of the engine, or once it has taken far too long."""
         if now - self._read_at > self._timeout:  # it gives no readings, so only an abort shows its tokens
             return request.sent + request.timeout
         silent = max(request.sent, self.made_tokens_at) + request.timeout
         # Others' requests on the same server could hide a missing one from the count for ever.
         longest = SPEED_MARGIN * request.max_new_tokens / self.speed if self.speed else math.inf
-        return min(silent, max(request.sent, self._had_a_line_at) + request.timeout + longest)
+        return min(silent, max(request.sent, self._had_a_backlog_at) + request.timeout + longest)
 
-    def _count(self, reading: Reading, last: Reading, now: float) -> None:
+    def _weigh_count(self, reading: Reading, last: Reading, now: float) -> None:
         """SGLang does not count the requests that it is prefilling. A reading proves nothing if they may be the gap."""
         sent = [request.sent for request in self._requests.values() if request.aborted == math.inf]
         missing = len(sent) - reading.running - reading.waiting
         newcomers = sum(at >= self._changed_before for at in sent) + max(last.waiting - reading.waiting, 0)
         if 0 < missing <= newcomers:
             return
-        seconds = min(now - self._counted_at, self._timeout / 8)
+        seconds = min(now - self._counted_at, self._timeout * MAX_DOUBT_OF_A_READING)
         self._counted_at = now
         if missing > 0:
-            self._short_since = self._short_since if self._doubt else now
+            if not self._doubt:
+                self._short_since = now
             self._doubt += seconds
         else:
-            self._doubt = max(self._doubt - 3 * seconds, 0)
+            self._doubt = max(self._doubt - DOUBT_RELIEF * seconds, 0)
             if not self._doubt:
                 self._searches = 0
                 self._all_there_at = self._changed_at
 
-    def _uncounted(self) -> set[str]:
+    def _search_for_missing(self) -> set[str]:
         """The count does not say which is missing. First come those sent as it fell short, and then all older ones.
 
         Later searches grow rarer, in case this engine always counts too few.
         """
-        if self._doubt < self._timeout / 2 * 2 ** max(self._searches - 1, 0):
+        if self._doubt < self._timeout * DOUBT_BEFORE_SEARCH * 2 ** max(self._searches - 1, 0):
             return set()
         first = -math.inf if self._searches else self._all_there_at
         last = self._short_since

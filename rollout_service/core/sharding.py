@@ -8,13 +8,17 @@ from rollout_service.errors import InvalidRequest
 
 
 def check_divisible(groups: int, group_size: int, world_size: int) -> None:
+    """Refuses a batch that the ranks cannot share equally, and names the nearest sizes that they could."""
     samples = groups * group_size
     if samples % world_size == 0:
         return
     sizes = [size for size in range(1, samples + 1) if samples % size == 0]
-    near_sizes = [size for size in sizes if size < world_size][-1:] + [size for size in sizes if size > world_size][:1]
-    stride = world_size // math.gcd(world_size, group_size)
-    near_groups = [count for count in (groups // stride * stride, (groups // stride + 1) * stride) if count]
+    smaller = [size for size in sizes if size < world_size]
+    larger = [size for size in sizes if size > world_size]
+    near_sizes = smaller[-1:] + larger[:1]
+    stride = world_size // math.gcd(world_size, group_size)  # every multiple of so many groups can be shared
+    fewer_groups = groups // stride * stride
+    near_groups = [count for count in (fewer_groups, fewer_groups + stride) if count]
     raise InvalidRequest(
         f"A batch of {groups} groups of {group_size} has {samples} samples, which {world_size} ranks cannot share "
         f"equally. Use world_size {_either(near_sizes)}, or batch.groups {_either(near_groups)}."

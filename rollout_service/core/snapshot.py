@@ -12,20 +12,24 @@ Activity = Literal[
     "starting", "generating", "loading_weights", "paused", "waiting_for_trainer", "needs_weights", "finished", "failed"
 ]
 ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
+_DESCRIBED_ENGINES = 4  # at most, in one message
 
 
 class EngineState(Struct):
-    state: str
-    generating: int
-    scoring: int  # or waiting for their environment
-    capacity: int
-    version: int | None
-    cause: str | None
+    """One engine, as users see it."""
+
+    state: str  # an `EngineStatus` of the fleet, or slow
+    generating: int  # samples that have a slot, or wait for one
+    scoring: int  # samples that wait for a reward or an environment
+    capacity: int  # samples that it could run now
+    version: int | None  # None while its weights are unknown
+    cause: str | None  # why it is down, slow or without the weights
     speed: float | None = None  # tokens a second for each sample
-    memory_use: float | None = None
+    memory_use: float | None = None  # the share of its KV memory
 
     @property
     def healthy(self) -> bool:
+        """Whether it is up and lacks no weights. It may still be slow."""
         return self.state in ("serving", "loading", "paused", "draining", "slow")
 
     @property
@@ -34,41 +38,48 @@ class EngineState(Struct):
 
 
 class Snapshot(Struct):
+    """All that can be known of a run from outside the core."""
+
     status: Status
     activity: Activity
     was_up: bool  # whether any engine has been ready
     lineage: int
-    filling: int
-    placed: int
+    filling: int  # the first batch that is not full
+    placed: int  # the groups that it has
     last_weighed_step: float  # the last batch that the current weights may fill
-    last_queued_step: int  # the last batch that the queue has room for
-    counts: dict[str, dict[str, int]]
-    tokens: dict[str, int]
+    last_queued_step: int  # the last batch that the queue's limits allow
+    counts: dict[str, dict[str, int]]  # groups, by outcome and reason
+    tokens: dict[str, int]  # response tokens, by fate
     queued_bytes: int  # of the full batches
     rates: Rates
     distributions: Distributions
-    update_seconds: Histogram
-    budget_remaining: int
+    update_seconds: Histogram  # until the first engine had the weights
+    budget_remaining: int  # resubmissions
     budget_limit: int
     engines: list[EngineState]
-    set_aside: list[str]
-    skipped_prompts: int
-    history_skips: int | None  # None while skipping is off
+    set_aside: list[str]  # prompts that are no longer issued, because they fail
+    skipped_prompts: int  # those that were too long, or could not be rendered
+    history_skips: int | None  # turns that `skipping` passed over; None while skipping is off
     problem: Problem | None  # why the run has failed, or needs weights
 
     @property
     def awaited(self) -> str:
+        """What the run waits for, in words."""
         return describe_engines(self.engines)
 
 
 def describe_engines(engines: list[EngineState]) -> str:
+    """What a run with these engines waits for. If they are all idle and well, only the filters are left."""
     generating = sum(engine.generating for engine in engines)
     scoring = sum(engine.scoring for engine in engines)
-    parts = [f"{generating} samples from the engines"] if generating else []
-    parts += [f"rewards for {scoring} samples"] if scoring else []
-    parts += [
-        f"engine {index} ({engine.state}{f': {engine.cause}' if engine.cause else ''})"
-        for index, engine in enumerate(engines)
-        if engine.state not in ("serving", "drained")
-    ][:4]
+    parts = []
+    if generating:
+        parts.append(f"{generating} samples from the engines")
+    if scoring:
+        parts.append(f"rewards for {scoring} samples")
+    unready = [index for index, engine in enumerate(engines) if engine.state not in ("serving", "drained")]
+    for index in unready[:_DESCRIBED_ENGINES]:
+        engine = engines[index]
+        cause = f": {engine.cause}" if engine.cause else ""
+        parts.append(f"engine {index} ({engine.state}{cause})")
     return ", ".join(parts) or "the filters"

@@ -6,24 +6,29 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field
 
-from rollout_service.core.ledger import Summary
+from rollout_service.core.ledger import DropOutcome, Summary
 from rollout_service.core.messages import Scored
 from rollout_service.core.open_group import OpenGroup
 
-RECENT_GROUPS = 512
-SHOWN_GROUPS = 8
+RECENT_GROUPS = 512  # that `Rates` are taken over
+SHOWN_GROUPS = 8  # accepted ones, and as many others
+
+# The bounds of histograms.
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _TOKENS = tuple(2**power for power in range(3, 17))
 _STEPS = (0, 1, 2, 3, 4, 6, 8, 16)
 
 
 class Histogram(Struct):
+    """Counts of values up to and including each bound. They are not cumulative."""
+
     bounds: Sequence[float]
     counts: list[int]  # for each bound, and beyond the last
-    total: float = 0.0
+    total: float = 0.0  # the sum of the values
 
     @classmethod
     def of(cls, bounds: Sequence[float]) -> "Histogram":
+        """An empty one."""
         return cls(bounds, [0] * (len(bounds) + 1))
 
     def add(self, values: Iterable[float]) -> None:
@@ -33,6 +38,8 @@ class Histogram(Struct):
 
 
 class Distributions(Struct):
+    """Since this assembler started: responses' lengths by fate, groups' staleness in steps, and rewards' times."""
+
     lengths: dict[str, Histogram] = field(
         default_factory=lambda: {fate: Histogram.of(_TOKENS) for fate in ("delivered", "filtered", "wasted")}
     )
@@ -51,40 +58,63 @@ class Rates(Struct):
 
 
 class ShownGroup(Struct):
+    """A recent group, for the status page. The actor fills in the prompt, which the core never sees."""
+
     group_id: int
     row: int
-    outcome: str
-    reason: str | None
+    outcome: str  # accepted, rejected or failed
+    reason: str | None  # why it was rejected, or the cause of its failure
     samples: list[Scored]
     prompt_id: str = ""
     prompt: str = ""
 
 
 class RunStats:
+    """Is told of each sample and group as it ends. `sets` names the prompt sources."""
+
     def __init__(self, sets: Sequence[str]) -> None:
         self.distributions = Distributions()
         self._sets = sets
-        self._verdicts: deque[tuple[bool, float]] = deque(maxlen=RECENT_GROUPS)
+        self._verdicts: deque[tuple[bool, float]] = deque(maxlen=RECENT_GROUPS)  # whether kept, and mean reward
         self._verdicts_by_set: list[deque[bool]] = [deque(maxlen=RECENT_GROUPS) for _ in sets]
-        self._shown: dict[bool, deque[ShownGroup]] = {kept: deque(maxlen=SHOWN_GROUPS) for kept in (True, False)}
+        self._shown_accepted: deque[ShownGroup] = deque(maxlen=SHOWN_GROUPS)
+        self._shown_dropped: deque[ShownGroup] = deque(maxlen=SHOWN_GROUPS)
 
     @property
     def any_scored(self) -> bool:
+        """Whether any training group has got as far as a verdict."""
         return bool(self._verdicts)
 
     def scored(self, result: Scored) -> None:
         self.distributions.generated_tokens += result.tokens
         self.distributions.reward_seconds.add((result.reward_seconds,))
 
-    def judged(self, work: OpenGroup, source: int, summary: Summary) -> None:
+    def judged(self, group: OpenGroup, source: int, summary: Summary) -> None:
         kept = summary.rejected_for is None
         self._verdicts.append((kept, summary.mean_reward))
         self._verdicts_by_set[source].append(kept)
-        outcome = "accepted" if kept else "rejected"
-        self._shown[kept].append(ShownGroup(work.group_id, work.row, outcome, summary.rejected_for, work.in_order()))
+        shown = self._shown_accepted if kept else self._shown_dropped
+        shown.append(
+            ShownGroup(
+                group_id=group.group_id,
+                row=group.row,
+                outcome="accepted" if kept else "rejected",
+                reason=summary.rejected_for,
+                samples=group.in_order(),
+            )
+        )
 
-    def failed(self, work: OpenGroup, cause: str) -> None:
-        self._shown[False].append(ShownGroup(work.group_id, work.row, "failed", cause, list(work.results.values())))
+    def failed(self, group: OpenGroup, cause: str) -> None:
+        samples = list(group.results.values())
+        self._shown_dropped.append(
+            ShownGroup(group_id=group.group_id, row=group.row, outcome="failed", reason=cause, samples=samples)
+        )
+
+    def dropped(self, outcome: DropOutcome, lengths: list[int]) -> None:
+        self.distributions.lengths["wasted" if outcome == "failed" else "filtered"].add(lengths)
+
+    def discarded(self, lengths: list[int]) -> None:
+        self.distributions.lengths["wasted"].add(lengths)
 
     def placed(self, summary: Summary, step: int) -> None:
         self.distributions.lengths["delivered"].add(summary.lengths)
@@ -92,14 +122,15 @@ class RunStats:
 
     def rates(self) -> Rates:
         return Rates(
-            _mean([kept for kept, _ in self._verdicts]),
-            _mean([reward for _, reward in self._verdicts]),
-            _mean([reward for kept, reward in self._verdicts if kept]),
-            dict(zip(self._sets, map(_mean, self._verdicts_by_set), strict=True)),
+            acceptance=_mean([kept for kept, _ in self._verdicts]),
+            reward_before_filter=_mean([reward for _, reward in self._verdicts]),
+            reward_after_filter=_mean([reward for kept, reward in self._verdicts if kept]),
+            acceptance_by_set=dict(zip(self._sets, map(_mean, self._verdicts_by_set), strict=True)),
         )
 
     def shown(self) -> list[ShownGroup]:
-        return [group for groups in self._shown.values() for group in reversed(groups)]
+        """The accepted groups and then the others, each with the newest first."""
+        return [*reversed(self._shown_accepted), *reversed(self._shown_dropped)]
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -14,69 +14,89 @@ from rollout_service.config.schema import Config
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Warn
 from rollout_service.core.dispatch import Dispatcher
-from rollout_service.core.fleet import Fleet
+from rollout_service.core.fleet import Fleet, FleetEngine
+from rollout_service.core.ledger import Ledger
 from rollout_service.core.open_group import OpenGroup
 
+# Shares of the fleet's speed: an engine is slow from when it falls below the first until it reaches the second.
 SLOW = 1 / 3
-RECOVERED = 0.8  # shares of the fleet's speed
-SLOW_SECONDS = 5  # of work, so that a hiccup does not count
-LOOK_SECONDS = 0.5
-# A slow engine that gets no work is lent one sample now and then, for long enough to show its speed.
-TRIAL_EVERY_SECONDS = 30
-TRIAL_SECONDS = 2
+RECOVERED = 0.8
+SLOW_SECONDS = 5  # of generating, so that a hiccup does not count
+LOOK_SECONDS = 0.5  # between two looks at the fleet
+# A slow engine that gets no samples is lent one now and then, for long enough to test its speed.
+TEST_EVERY_SECONDS = 30
+TEST_SECONDS = 2
+
+MEAN_TOKENS_WEIGHT = 0.02  # of each sample in the moving mean
+MOST_TOKENS_FADE = 0.9995  # with each sample, so that the longest is forgotten in the end
+USUAL_SPEED_FADE = 0.99  # with each look
 
 
 @dataclass(slots=True)
 class _Pace:
-    speed: float
-    behind_for: float = 0.0
+    """How fast one engine is."""
+
+    speed: float  # tokens a second for each sample
+    behind_for: float = 0.0  # seconds of generating below `SLOW`
     slow: bool = False
-    tried_at: float = 0.0
+    tested_at: float = 0.0  # when its latest speed test began
 
 
 class Stragglers:
+    """Compares the engines' speeds, and tells the dispatcher which engines to spare and which samples to move."""
+
     def __init__(
         self,
+        *,
         config: Config,
+        ledger: Ledger,
         fleet: Fleet,
         dispatcher: Dispatcher,
         admission: Admission,
         emit: Callable[[Command], None],
         whole_groups: bool,
     ) -> None:
+        self._ledger = ledger
         self._fleet = fleet
         self._dispatcher = dispatcher
         self._admission = admission
         self._emit = emit
-        self._pinned = whole_groups or config.environment is not None
-        self._paces: dict[int, _Pace] = {}
+        self._pinned = whole_groups or config.environment is not None  # whether samples must stay with their worker
+        self._paces: dict[int, _Pace] = {}  # of the engines whose speed is known
         self._fleet_speed = 0.0
-        self._weighted_speeds = self._weights = 0.0
+        # Fading sums for the usual speed, in which each engine counts by the tokens that it makes.
+        self._weighted_speeds = 0.0
+        self._total_throughput = 0.0
         self._mean_tokens = 0.0
         self._most_tokens = float(config.sampling.max_new_tokens)
-        self._batch_seconds = 0.0
-        self._filling = admission.ledger.filling
-        self._filling_since = math.nan
+        self._batch_seconds = 0.0  # how long the last batch took to fill
+        self._filling = ledger.filling
+        self._filling_since: float | None = None  # None for the first batch, whose beginning was not seen
         self._looked_at = -math.inf
 
     def measured(self, engine: int, speed: float) -> None:
+        """The engine makes so many tokens a second for each sample. 0 means that it does not know."""
         if speed:
             self._paces.setdefault(engine, _Pace(speed)).speed = speed
 
     def scored(self, tokens: int) -> None:
-        self._mean_tokens += (tokens - self._mean_tokens) * (0.02 if self._mean_tokens else 1)
-        self._most_tokens = max(self._most_tokens * 0.9995, tokens)
+        """Learns how long samples are."""
+        self._mean_tokens += (tokens - self._mean_tokens) * (MEAN_TOKENS_WEIGHT if self._mean_tokens else 1)
+        self._most_tokens = max(self._most_tokens * MOST_TOKENS_FADE, tokens)
 
     def forget(self, engine: int) -> None:
+        """An engine that has gone down comes back with a clean record."""
         self._paces.pop(engine, None)
-        self._dispatcher.set_ration(engine, None)
+        self._dispatcher.set_quota(engine, None)
 
     def sample_seconds(self, engine: int) -> float:
         """How long the mean sample takes there, or 0 while that is unknown."""
         return self._mean_tokens / self._paces[engine].speed if engine in self._paces else 0.0
 
     def slowness(self, engine: int) -> str | None:
-        if not (pace := self._paces.get(engine)) or not pace.slow:
+        """How slow the engine is, in words, or None if it is not."""
+        pace = self._paces.get(engine)
+        if not pace or not pace.slow:
             return None
         return f"it makes {pace.speed:.3g} tokens a second for each sample, and the others {self._fleet_speed:.3g}"
 
@@ -85,32 +105,40 @@ class Stragglers:
             return
         self._looked_at = now
         self._time_the_batches(now)
-        working = [e.index for e in self._fleet.engines if self._fleet.state_of(e) in ("serving", "loading", "paused")]
-        self._fleet_speed = self._speed_of([index for index in working if index in self._paces])
+        self._fleet_speed = self._measure_fleet_speed()
         for engine in self._fleet.engines:
-            slow = engine.index in self._paces and self._judge(engine.index, now)
-            self._move(engine.index, engine.leaving, slow, now)
+            slow = engine.index in self._paces and self._check_pace(engine.index, now)
+            self._dispatcher.set_quota(engine.index, self._quota(engine.index, now) if slow else None)
+            self._move_samples(engine, slow, now)
 
     def _time_the_batches(self, now: float) -> None:
-        if (filled := self._admission.ledger.filling - self._filling) > 0 and not math.isnan(self._filling_since):
+        filled = self._ledger.filling - self._filling  # negative after a rewind
+        if not filled:
+            return
+        if filled > 0 and self._filling_since is not None:
             self._batch_seconds = (now - self._filling_since) / filled
-        if filled:
-            self._filling = self._filling + filled
-            self._filling_since = now
+        self._filling = self._ledger.filling
+        self._filling_since = now
 
-    def _speed_of(self, engines: list[int]) -> float:
+    def _measure_fleet_speed(self) -> float:
         """What a healthy engine makes now, but no more than it usually does: an idle one is faster than a full one."""
-        speeds = {index: self._paces[index].speed for index in engines if not self._paces[index].slow}
+        speeds = {}
+        for engine in self._fleet.engines:
+            pace = self._paces.get(engine.index)
+            if pace and not pace.slow and self._fleet.state_of(engine) in ("serving", "loading", "paused"):
+                speeds[engine.index] = pace.speed
         if not speeds:
             return 0.0
-        tokens = {index: speed * self._dispatcher.generating(index) for index, speed in speeds.items()}
-        if any(tokens.values()):
-            self._weights = self._weights * 0.99 + sum(tokens.values())
-            self._weighted_speeds = self._weighted_speeds * 0.99 + sum(speeds[i] * tokens[i] for i in speeds)
-        usual = self._weighted_speeds / self._weights if self._weights else 0.0
+        throughputs = {index: speed * self._dispatcher.generating(index) for index, speed in speeds.items()}
+        if any(throughputs.values()):
+            weighted = sum(speeds[index] * throughputs[index] for index in speeds)
+            self._weighted_speeds = self._weighted_speeds * USUAL_SPEED_FADE + weighted
+            self._total_throughput = self._total_throughput * USUAL_SPEED_FADE + sum(throughputs.values())
+        usual = self._weighted_speeds / self._total_throughput if self._total_throughput else 0.0
         return min(statistics.median_high(speeds.values()), usual)
 
-    def _judge(self, engine: int, now: float) -> bool:
+    def _check_pace(self, engine: int, now: float) -> bool:
+        """Returns whether the engine is slow, as of this look."""
         pace = self._paces[engine]
         if pace.speed >= self._fleet_speed * (RECOVERED if pace.slow else SLOW):
             pace.slow = False
@@ -119,31 +147,31 @@ class Stragglers:
             pace.behind_for += LOOK_SECONDS
             if pace.behind_for >= SLOW_SECONDS:
                 pace.slow = True
-                pace.tried_at = now - TRIAL_SECONDS
+                pace.tested_at = now - TEST_SECONDS  # as if a test had just ended, so its samples may move at once
                 self._emit(Warn(f"Engine {engine} is slow: {self.slowness(engine)}."))
         return pace.slow
 
-    def _move(self, engine: int, leaving: bool, slow: bool, now: float) -> None:
-        self._dispatcher.set_ration(engine, self._ration(engine, now) if slow else None)
-        yields = slow and now - self._paces[engine].tried_at >= TRIAL_SECONDS
+    def _move_samples(self, engine: FleetEngine, slow: bool, now: float) -> None:
+        gives_up_due_samples = slow and now - self._paces[engine.index].tested_at >= TEST_SECONDS
 
-        def chosen(work: OpenGroup) -> bool:
-            return yields and self._seconds_to_spare(self._admission.batches_to_spare(work)) <= 0
+        def must_move(group: OpenGroup) -> bool:
+            return gives_up_due_samples and self._seconds_to_spare(self._admission.batches_to_spare(group)) <= 0
 
         if self._pinned:
-            self._dispatcher.relay(engine, chosen)
-        elif leaving:
-            self._dispatcher.recall(engine, lambda _: True)
-        elif yields:
-            self._dispatcher.recall(engine, chosen)
+            self._dispatcher.relay(engine.index, must_move)
+        elif engine.leaving:
+            self._dispatcher.recall(engine.index, lambda _: True)
+        elif gives_up_due_samples:
+            self._dispatcher.recall(engine.index, must_move)
 
-    def _ration(self, engine: int, now: float) -> float:
+    def _quota(self, engine: int, now: float) -> float:
+        """How many new samples a slow engine may have: any if they would be in time, or else one for a test."""
         pace = self._paces[engine]
         if self._seconds_to_spare(self._admission.batches_to_spare_if_new) >= self.sample_seconds(engine):
             return math.inf
-        trial_is_due = self._dispatcher.ration(engine) == 1 or now - pace.tried_at > TRIAL_EVERY_SECONDS
-        if trial_is_due and not self._dispatcher.generating(engine):  # or it would keep due samples from moving
-            pace.tried_at = now  # the trial has yet to begin
+        test_is_due = self._dispatcher.quota(engine) == 1 or now - pace.tested_at > TEST_EVERY_SECONDS
+        if test_is_due and not self._dispatcher.generating(engine):  # or it would keep due samples from moving
+            pace.tested_at = now  # the test has yet to begin
             return 1
         return 0
 

@@ -10,10 +10,13 @@ import sys
 from pathlib import Path
 
 from rollout_service.config.schema import SkippingConfig
-from rollout_service.core.skipping import History
+from rollout_service.core.skipping import PromptHistory
 
 if __name__ == "__main__":
-    history, pick, ran, skipped = History(), random.Random(0), [], []
+    history = PromptHistory()
+    pick = random.Random(0)
+    ran = []
+    skipped = []
     for epoch in itertools.zip_longest(*json.loads(Path(sys.argv[1]).read_text()).values()):
         for row, rate in pick.sample(list(enumerate(epoch)), len(epoch)):
             if rate is not None and history.should_skip(row, SkippingConfig()):
@@ -23,5 +26,6 @@ if __name__ == "__main__":
                 history.visit(row, 0 < rate < 1)
                 ran.append(0 < rate < 1)
     visits = ran + skipped
-    saving, lost = len(visits) / sum(visits) / (len(ran) / sum(ran)), sum(skipped) / sum(visits)
+    saving = len(visits) / sum(visits) / (len(ran) / sum(ran))
+    lost = sum(skipped) / sum(visits)
     print(json.dumps({"times_fewer_samples": round(saving, 3), "informative_skipped": round(lost, 3)}))

@@ -12,10 +12,11 @@ from rollout_service.core import seeds
 from rollout_service.core.advantages import advantages
 from rollout_service.core.batching import diagnosis
 from rollout_service.core.batching.budget import Budget
+from rollout_service.core.batching.candidate import Candidate, Fate
 from rollout_service.core.batching.failures import Failures
 from rollout_service.core.batching.forecast import Forecast
 from rollout_service.core.batching.placement import Placement
-from rollout_service.core.batching.prompt_sampler import PromptSampler, Rows
+from rollout_service.core.batching.prompt_sampler import PromptSampler
 from rollout_service.core.batching.queue_limit import QueueLimit
 from rollout_service.core.commands import Assemble, Command, Warn
 from rollout_service.core.ledger import (
@@ -32,215 +33,287 @@ from rollout_service.core.ledger import (
     Summary,
     Visited,
 )
-from rollout_service.core.open_group import Candidate, Fate, OpenGroup
+from rollout_service.core.open_group import OpenGroup
+from rollout_service.core.rows import Rows
 from rollout_service.core.stats import RunStats
 from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, RolloutError
 
 MAX_REASONS = 32  # reasons become metric labels
+WARNED_FAILURES = 3  # in a row; later ones are not logged
+
 # Admission aims this many standard deviations beyond a batch that the trainer waits for, and short of a later one.
 # Surplus slows the groups that count, while a shortfall in a later batch is made up on the next weights.
 SURPLUS = 0.25
 SHORTFALL = 2.0
+SHORTFALL_PARTS = 3  # it aims short by at most one such part of a batch
+_ROUNDING = 1e-6  # in sums of chances
 
 
 class Admission:
+    """Follows each training group from its prompt to its batch."""
+
     def __init__(
         self,
+        *,
         config: Config,
         rows: Rows,
         ledger: Ledger,
+        stats: RunStats,
         emit: Callable[[Command], None],
         cancel: Callable[[OpenGroup], None],
-        last_step: float = math.inf,
+        last_step: float,
     ) -> None:
+        """`cancel` takes a group off the engines. No batch after `last_step` is made."""
         self._config = config
         self._rows = rows
         self._emit = emit
         self._cancel = cancel
-        self.ledger = ledger
-        self.last_step = last_step
-        self.prompt_sampler = PromptSampler(
-            config, rows, ledger, self.record, lambda source: self._placement.likely_accepted[source]
+        self._ledger = ledger
+        self._last_step = last_step
+        self._sampler = PromptSampler(
+            config=config,
+            rows=rows,
+            ledger=ledger,
+            record=self.record,
+            likely_accepted=lambda source: self._placement.likely_accepted[source],
         )
-        self._sets = [source.label for source in config.prompts]
-        self._forecasts = [Forecast(bool(config.filters)) for _ in self._sets]
-        self.queue_limit = QueueLimit(config, ledger)
-        self.stats = RunStats(self._sets)
+        self._source_names = [source.label for source in config.prompts]
+        self._forecasts = [Forecast(filtered=bool(config.filters)) for _ in self._source_names]
+        self._queue_limit = QueueLimit(config, ledger)
+        self._stats = stats
         self._failures = Failures(config.budget.max_failures_in_a_row, len(rows))
         self._reasons = set(ledger.counts.get("rejected", ()))
-        self.error: RolloutError | None = None
+        self.error: RolloutError | None = None  # why no further batch can be filled
         self.record(Started())
+        # Each start has seeds of its own, since an id whose `Issued` never reached the disk is used again.
         self._seed_base = seeds.derive("samples", config.seed, ledger.starts)
-        self._open: dict[int, Candidate] = {}
+        self._open: dict[int, Candidate] = {}  # the same groups as the ledger's `open`
         self.reset()
 
     def record(self, entry: AnyEntry) -> None:
-        self.ledger.apply(entry)
+        """Changes the ledger, and has the journal make the same change."""
+        self._ledger.apply(entry)
         self._emit(entry)
 
     def reset(self) -> None:
         """Take up the ledger as it stands, with a fresh budget: at a start, and after a rewind."""
         self.cancel_open()
-        ledger = self.ledger
+        ledger = self._ledger
         config = self._config
         self._open = {}
         self._placement = Placement()
-        fill = config.budget.on_exhausted == "fill"
-        self.budget = Budget(config.max_resubmissions, config.batch.groups, ledger.filling, len(ledger.placed), fill)
+        self._budget = Budget(
+            limit=config.max_resubmissions,
+            batch_groups=config.batch.groups,
+            step=ledger.filling,
+            placed=len(ledger.placed),
+            fill=config.budget.on_exhausted == "fill",
+        )
         placed = {group_id for batch in ledger.batches.values() for group_id in batch.groups}
         for group_id in sorted(ledger.queued.keys() - placed):
             ticket, summary = ledger.queued[group_id]
-            source = self.prompt_sampler.source_of(self.prompt_sampler.row_of(ticket))
-            candidate = Candidate(group_id, self._deadline(summary.least_version), source, fate=Fate.ACCEPTED)
+            source = self._sampler.source_of(self._sampler.row_of(ticket))
+            candidate = Candidate(
+                group_id=group_id, deadline=self._deadline(summary.least_version), source=source, fate=Fate.ACCEPTED
+            )
             self._placement.add(candidate)
             self._placement.accept(candidate)
-            self.budget.admit(candidate)
+            self._budget.admit(candidate)
         self.advance()
 
     def cancel_open(self) -> None:
+        """Takes every open group off the engines. The ledger is left as it is."""
         for candidate in self._open.values():
-            if candidate.work:
-                self._cancel(candidate.work)
-
-    @property
-    def horizon(self) -> float:
-        """The last step that a group admitted now could be delivered in."""
-        return min(self._deadline(self.ledger.weights.version), self.queue_limit.last_step)
+            if candidate.group:
+                self._cancel(candidate.group)
 
     @property
     def finished(self) -> bool:
-        return self.ledger.filling > self.last_step or (self._drained and not self.ledger.placed)
+        """Whether the last batch has been sealed."""
+        return self._ledger.filling > self._last_step or (self._exhausted and not self._ledger.placed)
 
     @property
     def busy(self) -> bool:
         """Whether there is anything to do before the trainer's next move."""
-        return bool(self._open) or (self._wants_more() and self.prompt_sampler.peek() is not None)
+        return bool(self._open) or (self._wants_more() and self._sampler.peek() is not None)
 
     @property
-    def holding(self) -> bool:
+    def held_up(self) -> bool:
         """Whether accepted groups wait for an earlier one that is due."""
-        return self._placement.has_accepted and self.ledger.filling <= self.queue_limit.last_step
+        return self._placement.has_accepted and self._ledger.filling <= self._queue_limit.last_step
 
-    def batches_to_spare(self, work: OpenGroup) -> float:
+    @property
+    def last_queued_step(self) -> int:
+        """The last batch that the queue's limits allow."""
+        return self._queue_limit.last_step
+
+    @property
+    def queued_bytes(self) -> int:
+        """The size of the full batches."""
+        return self._queue_limit.sealed_bytes
+
+    @property
+    def budget_remaining(self) -> int:
+        """The resubmissions that are left for the batch that is being charged."""
+        return self._budget.remaining
+
+    @property
+    def set_aside(self) -> list[str]:
+        """The names of the prompts that are no longer issued, because they fail."""
+        return [self._rows.name(row) for row in self._sampler.set_aside]
+
+    def batches_to_spare(self, group: OpenGroup) -> float:
         """How many batches can be filled before one waits for this group. An update waits for an evaluation."""
-        return 0 if work.evaluation else self._deadline(work.least_version) - self.ledger.filling
+        return 0 if group.evaluation else self._deadline(group.least_version) - self._ledger.filling
 
     @property
     def batches_to_spare_if_new(self) -> float:
-        return self._deadline(self.ledger.weights.version) - self.ledger.filling
+        """The same, for a group that is admitted now."""
+        return self._deadline(self._ledger.weights.version) - self._ledger.filling
 
     def admit(self) -> OpenGroup | None:
-        while self._wants_more() and (entry := self.prompt_sampler.peek()):
-            work = self._issue(entry)
-            if self.prompt_sampler.usable(work.row):
-                return work
-            self.failed(work, "refused", "it was to be issued again, but has since been skipped or set aside")
+        """Issues the next prompt. Returns None if enough groups are open, or no prompt is left."""
+        while self._wants_more():
+            entry = self._sampler.peek()
+            if entry is None:
+                break
+            group = self._issue(entry)
+            if self._sampler.usable(group.row):
+                return group
+            self.failed(group, "refused", "it was to be issued again, but has since been skipped or set aside")
         return None
 
-    def _issue(self, entry: Issued) -> OpenGroup:
-        self.record(entry)
-        size = self._config.batch.group_size
-        weights = self.ledger.weights
-        sample_seeds = [seeds.sample_seed(self._seed_base, entry.group_id * size + index) for index in range(size)]
-        work = OpenGroup(
-            entry.group_id, self.prompt_sampler.row_of(entry.ticket), sample_seeds, weights.lineage, weights.version
+    def sample_scored(self, group: OpenGroup) -> None:
+        """Revises the chance of a group that has further samples to come."""
+        candidate = self._open[group.group_id]
+        self._placement.set_chance(candidate, self._forecasts[candidate.source].chance(group))
+
+    def assembly(self, group: OpenGroup, *, rejected_for: str | None = None, kept: bool = True) -> Assemble:
+        """The command that joins a complete group's samples, with their advantages."""
+        results = group.in_order()
+        return Assemble(
+            group_id=group.group_id,
+            ticket=self._ledger.open[group.group_id],
+            requests=[result.request for result in results],
+            advantages=advantages([result.reward for result in results], self._config.advantage),
+            rejected_for=rejected_for,
+            kept=kept,
         )
-        source = self.prompt_sampler.source_of(work.row)
-        chance = self._forecasts[source].chance(work)
-        candidate = Candidate(work.group_id, self._deadline(weights.version), source, work, chance=chance)
-        self._open[work.group_id] = candidate
-        self._placement.add(candidate)
-        self.budget.admit(candidate)
-        return work
 
-    def sample_scored(self, work: OpenGroup) -> None:
-        candidate = self._open[work.group_id]
-        self._placement.set_chance(candidate, self._forecasts[candidate.source].chance(work))
-
-    def assembly(self, work: OpenGroup, rejected_for: str | None = None, kept: bool = True) -> Assemble:
-        results = work.in_order()
-        values = advantages([result.reward for result in results], self._config.advantage)
-        requests = [result.request for result in results]
-        return Assemble(work.group_id, self.ledger.open[work.group_id], requests, values, rejected_for, kept)
-
-    def judged(self, work: OpenGroup, reason: str | None) -> None:
-        candidate = self._open[work.group_id]
-        results = work.in_order()
+    def judged(self, group: OpenGroup, reason: str | None) -> None:
+        """The filters have rejected the group for this reason, or with None, accepted it."""
+        candidate = self._open[group.group_id]
         if reason is not None:
-            candidate.reason = reason = self._bounded(reason)
-            candidate.example = diagnosis.example_of(work.group_id, self._rows.name(work.row), results)
-        candidate.summary = Summary(
-            work.least_version,
-            reason,
-            math.fsum(result.reward for result in results) / len(results),
-            min(result.oldest_version for result in results),
-            [result.tokens for result in results],
-            self._rows.length(work.row) or 0,
-            sum(result.loss_tokens for result in results),
-            sum(result.stored_bytes for result in results) + self._rows.stored_bytes(work.row),
-        )
-        self._forecasts[candidate.source].learn(work, reason is None)
-        self.queue_limit.learn(candidate.summary.stored_bytes)
-        self._failures.succeeded(work.row)
-        self.prompt_sampler.restore(work.row)
+            reason = self._bounded_reason(reason)
+            candidate.reason = reason
+            candidate.example = diagnosis.example_of(group.group_id, self._rows.name(group.row), group.in_order())
+        candidate.summary = self._summary_of(group, reason)
+        self._forecasts[candidate.source].learn(group, accepted=reason is None)
+        self._queue_limit.learn(candidate.summary.stored_bytes)
+        self._failures.succeeded(group.row)
+        self._sampler.restore(group.row)
         if self._config.skipping:
-            self.record(Visited(work.row, reason is None))
-        self.stats.judged(work, candidate.source, candidate.summary)
+            self.record(Visited(group.row, informative=reason is None))
+        self._stats.judged(group, candidate.source, candidate.summary)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 
-    def failed(self, work: OpenGroup, reason: str, cause: str) -> None:
-        candidate = self._open[work.group_id]
-        prompt = self._rows.name(work.row)
+    def failed(self, group: OpenGroup, reason: str, cause: str) -> None:
+        """Gives up the group. `reason` is a label for the ledger, and `cause` is for people to read."""
+        candidate = self._open[group.group_id]
+        prompt = self._rows.name(group.row)
         candidate.reason = reason
-        candidate.summary = Summary(work.least_version, lengths=work.lengths)
-        candidate.example = f"group {work.group_id}, prompt {prompt}: {cause}"
-        self._cancel(work)
-        self.stats.failed(work, cause)
-        if self._failures.failed(work.row, reason, candidate.example) and work.row not in self.prompt_sampler.set_aside:
-            self.prompt_sampler.set_aside[work.row] = cause
+        candidate.summary = Summary(group.least_version, lengths=group.lengths)
+        candidate.example = f"group {group.group_id}, prompt {prompt}: {cause}"
+        self._cancel(group)
+        self._stats.failed(group, cause)
+        row_is_bad = self._failures.failed(group.row, reason, candidate.example)
+        if row_is_bad and group.row not in self._sampler.set_aside:
+            self._sampler.set_aside[group.row] = cause
             self._emit(Warn(f"Prompt {prompt} is set aside for the rest of this run: {cause}"))
-        elif self._failures.in_a_row <= 3:
+        elif self._failures.in_a_row <= WARNED_FAILURES:
             self._emit(Warn(f"Failed: {candidate.example}"))
         self._settle(candidate, Fate.FAILED)
 
     def advance(self) -> None:
         """Place every group whose place is certain, and see whether the run can go on."""
-        ledger = self.ledger
-        while ledger.filling <= min(self.queue_limit.last_step, self.last_step):
-            candidate = self._placement.next_in_line(self._room)
-            if candidate is None or not self.budget.covers(ledger.filling, candidate):
+        ledger = self._ledger
+        while ledger.filling <= min(self._queue_limit.last_step, self._last_step):
+            candidate = self._placement.next_to_place(self._free_places)
+            if candidate is None or not self._budget.covers(ledger.filling, candidate):
                 break
             self.record(Placed(self._placement.place_next().group_id))
-            self.stats.placed(ledger.queued[candidate.group_id][1], ledger.filling)
+            self._stats.placed(ledger.queued[candidate.group_id][1], ledger.filling)
             if len(ledger.placed) == self._config.batch.groups:
                 self._seal()
-        if ledger.placed and self._drained:
-            self._seal()
+        if ledger.placed and self._exhausted:
+            self._seal()  # a short last batch
         self.error = self.error or self._dead_end()
 
     @property
-    def _drained(self) -> bool:
-        return not self._placement and self.prompt_sampler.peek() is None and not self.prompt_sampler.barren
+    def _exhausted(self) -> bool:
+        """Whether the last epoch is over, and each of its groups has been placed or dropped."""
+        return not self._placement and self._sampler.peek() is None and not self._sampler.unusable_rows
 
     def _deadline(self, least_version: int) -> float:
+        """The last step that a group admitted on this version may be delivered in."""
         bound = self._config.batch.max_staleness
-        return min(math.inf if bound is None else least_version + bound, self.last_step)
+        return min(math.inf if bound is None else least_version + bound, self._last_step)
 
-    def _room(self, step: float) -> float:
-        return (step - self.ledger.filling + 1) * self._config.batch.groups - len(self.ledger.placed)
+    def _free_places(self, step: float) -> float:
+        """In the batches up to and including this one."""
+        return (step - self._ledger.filling + 1) * self._config.batch.groups - len(self._ledger.placed)
 
     def _wants_more(self) -> bool:
-        horizon = self.horizon
-        if horizon < self.ledger.filling or self._failures.widespread or not self.budget.covers(int(horizon)):
+        """Whether the groups that are likely to be accepted leave a place that a new group could take."""
+        deadline = self._deadline(self._ledger.weights.version)
+        horizon = min(deadline, self._queue_limit.last_step)  # the last step that it could be delivered in
+        if horizon < self._ledger.filling or self._failures.widespread or not self._budget.covers(int(horizon)):
             return False
-        places, deviation = self._placement.likely_places(self._room, horizon)
-        if horizon == self.ledger.next_step:
-            places -= SURPLUS * deviation
-        elif horizon == self._deadline(self.ledger.weights.version) != self.last_step:
-            places += min(SHORTFALL * deviation, self._config.batch.groups / 3)
-        return places < self._room(horizon) - 1e-6
+        taken, deviation = self._placement.likely_places(self._free_places, horizon)
+        if horizon == self._ledger.next_step:  # the trainer waits for it
+            taken -= SURPLUS * deviation
+        elif horizon == deadline and horizon != self._last_step:  # newer weights can complete it
+            taken += min(SHORTFALL * deviation, self._config.batch.groups / SHORTFALL_PARTS)
+        return taken < self._free_places(horizon) - _ROUNDING
 
-    def _bounded(self, reason: str) -> str:
+    def _issue(self, entry: Issued) -> OpenGroup:
+        self.record(entry)
+        size = self._config.batch.group_size
+        weights = self._ledger.weights
+        group = OpenGroup(
+            group_id=entry.group_id,
+            row=self._sampler.row_of(entry.ticket),
+            seeds=[seeds.sample_seed(self._seed_base, entry.group_id * size + index) for index in range(size)],
+            lineage=weights.lineage,
+            least_version=weights.version,
+        )
+        source = self._sampler.source_of(group.row)
+        candidate = Candidate(
+            group_id=group.group_id,
+            deadline=self._deadline(weights.version),
+            source=source,
+            group=group,
+            chance=self._forecasts[source].chance(group),
+        )
+        self._open[group.group_id] = candidate
+        self._placement.add(candidate)
+        self._budget.admit(candidate)
+        return group
+
+    def _summary_of(self, group: OpenGroup, rejected_for: str | None) -> Summary:
+        results = group.in_order()
+        return Summary(
+            least_version=group.least_version,
+            rejected_for=rejected_for,
+            mean_reward=math.fsum(result.reward for result in results) / len(results),
+            oldest_version=min(result.oldest_version for result in results),
+            lengths=[result.tokens for result in results],
+            prompt_tokens=self._rows.length(group.row) or 0,
+            loss_tokens=sum(result.loss_tokens for result in results),
+            stored_bytes=sum(result.stored_bytes for result in results) + self._rows.stored_bytes(group.row),
+        )
+
+    def _bounded_reason(self, reason: str) -> str:
         if len(self._reasons) < MAX_REASONS:
             self._reasons.add(reason)
         return reason if reason in self._reasons else "other"
@@ -252,60 +325,70 @@ class Admission:
             self._placement.set_chance(candidate, 0.0)
         else:
             self._close(candidate)
-        for accounted in self.budget.settle(candidate):
-            if accounted.work:
+        for accounted in self._budget.settle(candidate):
+            if accounted.group:  # one that stayed open for this
                 self._close(accounted)
         self.advance()
 
     def _close(self, candidate: Candidate) -> None:
-        work = candidate.work
+        """Writes a settled group's fate into the ledger."""
+        group = candidate.group
         summary = candidate.summary
-        assert work
+        assert group
         assert summary
         if candidate.fate is not Fate.FAILED:
-            self._emit(self.assembly(work, summary.rejected_for, candidate.fate is Fate.ACCEPTED))
+            self._emit(self.assembly(group, rejected_for=summary.rejected_for, kept=candidate.fate is Fate.ACCEPTED))
         if candidate.fate is Fate.ACCEPTED:
-            self.record(Accepted(work.group_id, summary))
+            self.record(Accepted(group.group_id, summary))
             self._placement.accept(candidate)
         else:
             outcome: DropOutcome = "failed" if candidate.fate is Fate.FAILED else "rejected"
-            self.record(Dropped(work.group_id, outcome, candidate.reason, summary))
-            self.stats.distributions.lengths["wasted" if outcome == "failed" else "filtered"].add(summary.lengths)
+            self.record(Dropped(group_id=group.group_id, outcome=outcome, reason=candidate.reason, summary=summary))
+            self._stats.dropped(outcome, summary.lengths)
             self._placement.remove(candidate)
-        candidate.work = candidate.summary = None
-        del self._open[work.group_id]
+        candidate.group = None
+        candidate.summary = None
+        del self._open[group.group_id]
 
     def _seal(self) -> None:
+        """Ends the batch that is filling, and discards the groups that would be too stale for the next."""
         bound = self._config.batch.max_staleness
-        step = self.ledger.filling
-        self.record(Sealed(0 if bound is None else step + 1 - bound, self._drained))
-        for candidate in self._placement.expire(step + 1):
-            lengths = candidate.work.lengths if candidate.work else self.ledger.queued[candidate.group_id][1].lengths
-            self.stats.distributions.lengths["wasted"].add(lengths)
-            self.record(Discarded(candidate.group_id, "surplus", sum(lengths) if candidate.work else 0))
-            if candidate.work:
-                self._cancel(candidate.work)
-                del self._open[candidate.group_id]
+        next_batch = self._ledger.filling + 1
+        self.record(Sealed(least_version=0 if bound is None else next_batch - bound, last=self._exhausted))
+        for candidate in self._placement.expire(next_batch):
+            self._discard_surplus(candidate)
+
+    def _discard_surplus(self, candidate: Candidate) -> None:
+        group_id = candidate.group_id
+        if group := candidate.group:
+            self._stats.discarded(group.lengths)
+            self.record(Discarded(group_id, "surplus", open_tokens=sum(group.lengths)))
+            self._cancel(group)
+            del self._open[group_id]
+        else:
+            _, summary = self._ledger.queued[group_id]
+            self._stats.discarded(summary.lengths)
+            self.record(Discarded(group_id, "surplus"))
 
     def _dead_end(self) -> RolloutError | None:
-        if self.budget.exceeded and self.ledger.filling <= self.last_step:
-            groups = self._config.batch.groups
-            return ResubmissionBudgetExceeded(diagnosis.budget_exceeded(self.budget, groups, self._sets))
-        if self._open or (self.prompt_sampler.peek() is not None and not self._failures.widespread):
-            return None
+        """The error that ends the run, if it can fill no further batch although it should."""
         failures = self._failures
-        never_scored = not self.stats.any_scored and not self.ledger.total("accepted")
-        if failures.widespread or (failures.in_a_row and (self.prompt_sampler.barren or never_scored)):
+        if self._budget.exceeded and self._ledger.filling <= self._last_step:
+            message = diagnosis.budget_exceeded(self._budget, self._config.batch.groups, self._source_names)
+            return ResubmissionBudgetExceeded(message)
+        if self._open or (self._sampler.peek() is not None and not failures.widespread):
+            return None
+        unusable = self._sampler.unusable_rows
+        never_scored = not self._stats.any_scored and not self._ledger.total("accepted")
+        if failures.widespread or (failures.in_a_row and (unusable or never_scored)):
             return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
-        if rows := self.prompt_sampler.barren:
-            causes = (cause for row, cause in self.prompt_sampler.set_aside.items() if row in rows)
-            where = (
-                f" in the set {self._sets[self.prompt_sampler.source_of(rows[0])]!r}"
-                if len(rows) < len(self._rows)
-                else ""
-            )
-            return ConfigError(
-                f"No prompt is left to issue{where}: all were skipped or set aside. "
-                f"The first cause: {next(causes, 'too long, or empty')}"
-            )
+        if unusable:
+            return self._no_prompt_left(unusable)
         return None
+
+    def _no_prompt_left(self, unusable: range) -> ConfigError:
+        source = None
+        if len(unusable) < len(self._rows):
+            source = self._source_names[self._sampler.source_of(unusable[0])]
+        causes = [cause for row, cause in self._sampler.set_aside.items() if row in unusable]
+        return ConfigError(diagnosis.no_prompt_left(source, causes))

@@ -7,23 +7,32 @@ outcome depends on the verdicts and their order of admission, never on which cam
 
 from collections import Counter, deque
 
+from rollout_service.core.batching.candidate import Candidate, Fate
 from rollout_service.core.batching.failures import ENGINE_REASONS
-from rollout_service.core.open_group import Candidate, Fate
 
 
 class Budget:
-    def __init__(self, limit: int, batch_groups: int, step: int, placed: int, fill: bool) -> None:
+    """Counts the resubmissions of one such batch at a time. `step` need not be the ledger's `filling`."""
+
+    def __init__(self, *, limit: int, batch_groups: int, step: int, placed: int, fill: bool) -> None:
+        """Batch `step` has `placed` groups already. With `fill`, rejected groups complete it once `limit` is spent."""
         self.limit = limit
         self.step = step
         self._batch_groups = batch_groups
         self._fill = fill
-        self._beyond: deque[Candidate] = deque()
-        self._admitted = self._open = 0
+        self._admitted = 0
+        self._beyond: deque[Candidate] = deque()  # admitted, but not yet within the budget
+        self._open = 0  # within the budget, and not yet settled
+        self._begin_batch()
         self.accepted = placed
-        self.charges = Counter[str]()
-        self.by_source = Counter[tuple[int, bool]]()  # and by whether they were accepted
-        self.examples: dict[str, str] = {}
+
+    def _begin_batch(self) -> None:
+        self.accepted = 0
+        self.accepted_by_source = Counter[int]()
         self._charged = 0
+        self.charges = Counter[str]()  # by reason
+        self.charges_by_source = Counter[int]()
+        self.examples: dict[str, str] = {}  # the first of each reason
 
     @property
     def remaining(self) -> int:
@@ -33,11 +42,12 @@ class Budget:
     def exceeded(self) -> bool:
         return self._charged > self.limit
 
-    def admit(self, candidate: Candidate) -> list[Candidate]:
+    def admit(self, candidate: Candidate) -> None:
+        """Must be called for every group, in the order of their ids."""
         candidate.position = self._admitted
         self._admitted += 1
         self._beyond.append(candidate)
-        return self._advance()
+        self._advance()
 
     def settle(self, candidate: Candidate) -> list[Candidate]:
         """Returns the settled groups that have now been accounted for. A filler's fate has become ACCEPTED."""
@@ -53,12 +63,15 @@ class Budget:
             return True
         if self.exceeded:
             return False
-        wanted = self._batch_groups - self._open - self.accepted
+        # Each batch can use up as many groups as it has free places and resubmissions.
+        passed = self._admitted - len(self._beyond)
+        free_places = self._batch_groups - self._open - self.accepted
         later_batches = max(step - self.step, 0) * (self._batch_groups + self.limit)
-        reach = self._admitted - len(self._beyond) + wanted + self.remaining + later_batches
+        reach = passed + free_places + self.remaining + later_batches
         return (candidate.position if candidate else self._admitted) < reach
 
     def _advance(self) -> list[Candidate]:
+        """Extends the prefix until it could fill the batch. Returns the settled groups that it took in."""
         accounted = []
         while self._beyond and self._open + self.accepted < self._batch_groups and not self.exceeded:
             candidate = self._beyond.popleft()
@@ -73,21 +86,22 @@ class Budget:
         return accounted
 
     def _account(self, candidate: Candidate) -> None:
-        filling = self._fill and not self.remaining
-        if filling and candidate.fate is Fate.REJECTED:
+        takes_fillers = self._fill and not self.remaining
+        if takes_fillers and candidate.fate is Fate.REJECTED:
             candidate.fate = Fate.ACCEPTED
+        failed_on_engines = candidate.fate is Fate.FAILED and candidate.reason in ENGINE_REASONS
         if candidate.fate is Fate.ACCEPTED:
             self.accepted += 1
-            self.by_source[candidate.source, True] += 1
-        elif not filling and not (candidate.fate is Fate.FAILED and candidate.reason in ENGINE_REASONS):
-            self._charged += 1
-            reason = "errored" if candidate.fate is Fate.FAILED else candidate.reason
-            self.charges[reason] += 1
-            self.by_source[candidate.source, False] += 1
-            self.examples.setdefault(reason, candidate.example)
+            self.accepted_by_source[candidate.source] += 1
+        elif not takes_fillers and not failed_on_engines:
+            self._charge(candidate)
         if self.accepted == self._batch_groups:
             self.step += 1
-            self.accepted = self._charged = 0
-            self.charges = Counter()
-            self.by_source = Counter()
-            self.examples = {}
+            self._begin_batch()
+
+    def _charge(self, candidate: Candidate) -> None:
+        reason = "errored" if candidate.fate is Fate.FAILED else candidate.reason
+        self._charged += 1
+        self.charges[reason] += 1
+        self.charges_by_source[candidate.source] += 1
+        self.examples.setdefault(reason, candidate.example)

@@ -1,8 +1,11 @@
-"""The words of `ResubmissionBudgetExceeded`."""
+"""The words of the errors with which admission ends a run."""
 
 from rollout_service.core.batching.budget import Budget
 from rollout_service.core.messages import Scored
 
+_SHOWN_REWARDS = 16
+_SHOWN_CHARACTERS = 60
+_SHOWN_EXAMPLES = 4
 _ALWAYS_SHOWN = ("all_wrong", "all_right", "truncated", "errored")
 _ADVICE = {
     "all_wrong": "Check that the reward can read the model's answers (`rollout-service check` tries it), "
@@ -18,36 +21,44 @@ _ADVICE = {
 
 
 def example_of(group_id: int, prompt: str, results: list[Scored]) -> str:
-    rewards = ", ".join(f"{result.reward:.3g}" for result in results[:16])
-    return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {results[0].excerpt[-60:]!r}"
+    """A rejected group in one sentence."""
+    rewards = ", ".join(f"{result.reward:.3g}" for result in results[:_SHOWN_REWARDS])
+    ending = results[0].excerpt[-_SHOWN_CHARACTERS:]
+    return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {ending!r}"
 
 
 def budget_exceeded(budget: Budget, batch_groups: int, sets: list[str]) -> str:
+    """What the budget was spent on, with examples, and advice for the commonest reason."""
     reasons = dict.fromkeys([*_ALWAYS_SHOWN, *budget.charges])
     counts = ", ".join(f"{_in_words(reason)}: {budget.charges[reason]}" for reason in reasons)
-    commonest = [reason for reason, _ in budget.charges.most_common(4)]
+    commonest = [reason for reason, _ in budget.charges.most_common(_SHOWN_EXAMPLES)]
     advice = _ADVICE.get(commonest[0], f"Loosen the filter that rejects groups as {commonest[0]!r}.")
-    return "\n".join(
-        [
-            f"Batch {budget.step} needs more than budget.max_resubmissions = {budget.limit} resubmissions: "
-            f"{budget.accepted} of {batch_groups} groups were accepted and {budget.charges.total()} were not.",
-            f"By reason: {counts}.",
-            *([_by_set(budget, sets)] if len(sets) > 1 else []),
-            *(f"Example ({_in_words(reason)}): {budget.examples[reason]}" for reason in commonest),
-            f"What to change: {advice} To go on as it is, raise budget.max_resubmissions or set "
-            "budget.on_exhausted=fill. Running again on the same run_dir resumes.",
-        ]
+    lines = [
+        f"Batch {budget.step} needs more than budget.max_resubmissions = {budget.limit} resubmissions: "
+        f"{budget.accepted} of {batch_groups} groups were accepted and {budget.charges.total()} were not.",
+        f"By reason: {counts}.",
+    ]
+    if len(sets) > 1:
+        lines.append(_by_set(budget, sets))
+    for reason in commonest:
+        lines.append(f"Example ({_in_words(reason)}): {budget.examples[reason]}")
+    lines.append(
+        f"What to change: {advice} To go on as it is, raise budget.max_resubmissions or set "
+        "budget.on_exhausted=fill. Running again on the same run_dir resumes."
     )
+    return "\n".join(lines)
 
 
 def _by_set(budget: Budget, sets: list[str]) -> str:
-    seen = budget.by_source
-    counts = [f"{name}: {seen[index, True]} accepted and {seen[index, False]} not" for index, name in enumerate(sets)]
-    worst = max(range(len(sets)), key=lambda index: seen[index, False])
+    accepted = budget.accepted_by_source
+    charged = budget.charges_by_source
+    counts = [f"{name}: {accepted[source]} accepted and {charged[source]} not" for source, name in enumerate(sets)]
+    worst = max(range(len(sets)), key=lambda source: charged[source])
     return f"The set {sets[worst]!r} used most of the budget. By set: {'; '.join(counts)}."
 
 
 def every_group_fails(failures: int, first_cause: str) -> str:
+    """For errors on every row, which do not wait for the budget."""
     return (
         f"The last {failures} groups all errored, and none is left that could succeed.\n"
         f"The first cause: {first_cause}\n"
@@ -55,5 +66,13 @@ def every_group_fails(failures: int, first_cause: str) -> str:
     )
 
 
+def no_prompt_left(source: str | None, causes: list[str]) -> str:
+    """`source` is None if this is true of all sets. `causes` are those of the rows that were set aside."""
+    where = "" if source is None else f" in the set {source!r}"
+    cause = causes[0] if causes else "too long, or empty"
+    return f"No prompt is left to issue{where}: all were skipped or set aside. The first cause: {cause}"
+
+
 def _in_words(reason: str) -> str:
+    """Users' own reasons keep their spelling."""
     return reason.replace("_", " ") if reason in _ADVICE else reason

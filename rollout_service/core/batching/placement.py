@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from rollout_service.core.open_group import Candidate
+from rollout_service.core.batching.candidate import Candidate
 
-Room = Callable[[float], float]  # the number of free places up to and including a step
+FreePlaces = Callable[[float], float]  # the number of free places up to and including a step
 _ID = attrgetter("group_id")
 _DEADLINE = attrgetter("deadline")
 
@@ -29,82 +29,91 @@ class _Cohort:
 
 
 class Placement:
+    """Each group here is open or accepted, and counts with its chance in the cohort of its deadline."""
+
     def __init__(self) -> None:
-        self.open: list[Candidate] = []  # by admission, and so by deadline
-        self._accepted: list[tuple[int, Candidate]] = []
-        self._cohorts: dict[float, _Cohort] = {}
+        self._open: list[Candidate] = []  # by admission, and so by deadline
+        self._accepted: list[tuple[int, Candidate]] = []  # a heap, by group id
+        self._cohorts: dict[float, _Cohort] = {}  # by deadline
         self.likely_accepted: defaultdict[int, float] = defaultdict(float)  # by source, with those already placed
 
     def __len__(self) -> int:
-        return len(self.open) + len(self._accepted)
+        return len(self._open) + len(self._accepted)
 
     @property
     def has_accepted(self) -> bool:
         return bool(self._accepted)
 
     def add(self, candidate: Candidate) -> None:
-        self.open.append(candidate)
-        self._weigh(candidate, 1)
+        """Takes an open group, which must be newer than all the others."""
+        self._open.append(candidate)
+        self._count(candidate, 1)
 
     def set_chance(self, candidate: Candidate, chance: float) -> None:
-        self._weigh(candidate, -1)
+        self._count(candidate, -1)
         candidate.chance = chance
-        self._weigh(candidate, 1)
+        self._count(candidate, 1)
 
     def accept(self, candidate: Candidate) -> None:
+        """The open group is certain to want a place."""
         self.remove(candidate)
         candidate.chance = 1.0
         heapq.heappush(self._accepted, (candidate.group_id, candidate))
-        self._weigh(candidate, 1)
+        self._count(candidate, 1)
 
     def remove(self, candidate: Candidate) -> None:
-        del self.open[bisect_left(self.open, candidate.group_id, key=_ID)]
-        self._weigh(candidate, -1)
+        """The open group wants no place."""
+        del self._open[bisect_left(self._open, candidate.group_id, key=_ID)]
+        self._count(candidate, -1)
 
-    def next_in_line(self, room: Room) -> Candidate | None:
+    def next_to_place(self, free_places: FreePlaces) -> Candidate | None:
         """The accepted group whose place is certain, if there is one."""
         if not self._accepted:
             return None
         candidate = self._accepted[0][1]
-        earlier = bisect_left(self.open, candidate.group_id, key=_ID)
+        earlier = bisect_left(self._open, candidate.group_id, key=_ID)
+        # For each deadline among the earlier open groups, all that are due by then must fit beside this one.
         due = 0
         while due < earlier:
-            deadline = self.open[due].deadline
-            due = bisect_right(self.open, deadline, due, earlier, key=_DEADLINE)
-            if due >= room(deadline):
+            deadline = self._open[due].deadline
+            due = bisect_right(self._open, deadline, due, earlier, key=_DEADLINE)
+            if due >= free_places(deadline):
                 return None
         return candidate
 
     def place_next(self) -> Candidate:
+        """Takes out the group that `next_to_place` gave. It goes on counting for its source."""
         candidate = self._take_next()
         self.likely_accepted[candidate.source] += 1
         return candidate
 
     def _take_next(self) -> Candidate:
         candidate = heapq.heappop(self._accepted)[1]
-        self._weigh(candidate, -1)
+        self._count(candidate, -1)
         return candidate
 
     def expire(self, step: int) -> list[Candidate]:
         """Remove the groups that cannot be delivered in `step` or later."""
-        expired = self.open[: bisect_left(self.open, step, key=_DEADLINE)]
+        expired = self._open[: bisect_left(self._open, step, key=_DEADLINE)]
         for candidate in reversed(expired):
             self.remove(candidate)
         while self._accepted and self._accepted[0][1].deadline < step:
             expired.append(self._take_next())
         return expired
 
-    def likely_places(self, room: Room, before: float) -> tuple[float, float]:
+    def likely_places(self, free_places: FreePlaces, before: float) -> tuple[float, float]:
         """How many places go to these groups before one with the deadline `before`: mean and deviation."""
-        taken = variance = 0.0
+        taken = 0.0
+        variance = 0.0
         for deadline, cohort in sorted(self._cohorts.items()):
             taken += cohort.mean
             variance += cohort.variance
             if deadline < before:
-                taken = min(taken, room(deadline))  # the rest will expire
-        return taken, math.sqrt(max(variance, 0))
+                taken = min(taken, free_places(deadline))  # the rest will expire
+        return taken, math.sqrt(max(variance, 0))  # rounding can leave it below 0
 
-    def _weigh(self, candidate: Candidate, sign: int) -> None:
+    def _count(self, candidate: Candidate, sign: int) -> None:
+        """Adds the group to the sums with a `sign` of 1, or takes it out with -1."""
         cohort = self._cohorts.setdefault(candidate.deadline, _Cohort())
         self.likely_accepted[candidate.source] += sign * candidate.chance
         cohort.groups += sign

@@ -1,13 +1,13 @@
 """Which prompt comes next: those of discarded groups first, then each row once in every epoch.
 
-Sets with weights are piles of their own, each with its own epochs. The next prompt comes from the pile that is
-furthest behind its share of the accepted groups, so a set that is often rejected is drawn more often.
+Sources with weights are drawn from separately, each with its own epochs. The next prompt comes from the one that is
+furthest behind its share of the accepted groups, so a source that is often rejected is drawn more often.
+Without weights, all rows are drawn from as one source.
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,103 +15,104 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import Config
 from rollout_service.core import seeds
 from rollout_service.core.ledger import Issued, Ledger, Skipped
+from rollout_service.core.rows import Rows
 
 
-class Rows(Protocol):
-    """What the core needs to know of a prompt set."""
+@dataclass(kw_only=True)
+class _Source:
+    """Rows that go through their epochs together."""
 
-    @property
-    def starts(self) -> Sequence[int]:
-        """Each source's first row."""
-
-    def __len__(self) -> int: ...
-
-    def name(self, row: int) -> str: ...
-
-    def stored_bytes(self, row: int) -> int:
-        """What a group keeps of its prompt: the row and the token ids."""
-
-    def length(self, row: int) -> int | None:
-        """The prompt's number of tokens, or None for one that no engine may be given."""
-
-
-@dataclass
-class _Pile:
     index: int
     rows: range
     weight: float
-    cursor: int = 0
-    epoch: int = -1
-    order: NDArray[np.intp] = field(default_factory=lambda: np.arange(0))
+    cursor: int = 0  # turns taken over all epochs. It is ahead of the ledger's by the unusable rows just passed
+    shuffled_epoch: int = -1  # the epoch that `permutation` is for
+    permutation: NDArray[np.intp] = field(default_factory=lambda: np.arange(0))
 
 
 class PromptSampler:
+    """Proposes the next prompt. Its position is the ledger's, so it moves on only when the prompt is issued."""
+
     def __init__(
         self,
+        *,
         config: Config,
         rows: Rows,
         ledger: Ledger,
         record: Callable[[Skipped], None],
         likely_accepted: Callable[[int], float],
     ) -> None:
+        """`likely_accepted` gives the number of a source's groups that have been accepted, or are expected to be."""
         self._config = config
         self._rows = rows
         self._ledger = ledger
         self._record = record
         self._likely_accepted = likely_accepted
         ends = [*rows.starts[1:], len(rows)]
-        self._piles = [
-            _Pile(index, range(rows.starts[index], ends[index]), source.weight)
-            for index, source in enumerate(config.prompts)
-            if source.weight
-        ] or [_Pile(0, range(len(rows)), 1)]
+        self._sources = [
+            _Source(index=index, rows=range(rows.starts[index], ends[index]), weight=entry.weight)
+            for index, entry in enumerate(config.prompts)
+            if entry.weight
+        ]
+        if not self._sources:
+            self._sources = [_Source(index=0, rows=range(len(rows)), weight=1)]
         self.set_aside: dict[int, str] = {}  # the cause, by row
-        self.barren: range | None = None  # rows that were all skipped or set aside
+        self.unusable_rows: range | None = None  # those of a source with no usable row, which stops all the others too
 
     def row_of(self, ticket: int) -> int:
         return ticket % len(self._rows)
 
     def source_of(self, row: int) -> int:
+        """The index of the row's entry in `prompts`, with or without weights."""
         return bisect.bisect(self._rows.starts, row) - 1
 
     def usable(self, row: int) -> bool:
+        """Whether an engine may be given the row."""
         return row not in self.set_aside and self._rows.length(row) is not None
 
     def restore(self, row: int) -> None:
-        """A row's quick failures may come in before its first slow success."""
-        if self.set_aside.pop(row, None) is not None and self.barren:
-            self.barren = None
-            for pile in self._piles:
-                pile.cursor = 0
+        """Takes back a row that was set aside: its quick failures may come in before its first slow success."""
+        cause = self.set_aside.pop(row, None)
+        if cause is not None and self.unusable_rows:
+            self.unusable_rows = None
+            for source in self._sources:
+                source.cursor = 0  # `peek` takes up the ledger's again
 
     def peek(self) -> Issued | None:
-        """The entry that would issue the next prompt, or None if there is none."""
+        """The entry that would issue the next prompt, or None if there is none. Skips on the way are recorded."""
         ledger = self._ledger
         config = self._config
         if ledger.reissue:
-            return Issued(ledger.issued, ledger.reissue[0], None)
-        pile = min(self._piles, key=lambda pile: (self._likely_accepted(pile.index) + 0.5) / pile.weight)
-        pile.cursor = max(pile.cursor, ledger.cursor_of(pile.index))
+            return Issued(group_id=ledger.issued, ticket=ledger.reissue[0], cursor=None)
+        source = min(self._sources, key=self._share_served)
+        source.cursor = max(source.cursor, ledger.cursor_of(source.index))
         unusable = 0
-        while unusable < 2 * len(pile.rows):  # from mid-epoch, it takes two to be sure of every row
-            if self.barren or (config.epochs and pile.cursor >= len(pile.rows) * config.epochs):
+        while unusable < 2 * len(source.rows):  # from mid-epoch, it takes two epochs to be sure of every row
+            if self.unusable_rows or (config.epochs and source.cursor >= len(source.rows) * config.epochs):
                 return None
-            ticket = self._top_of(pile)
-            if not self.usable(row := self.row_of(ticket)):
+            ticket = self._ticket_at_cursor(source)
+            row = self.row_of(ticket)
+            if not self.usable(row):
                 unusable += 1
             elif config.skipping and ledger.history.should_skip(row, config.skipping):
-                self._record(Skipped(row, pile.cursor + 1, pile.index))
+                self._record(Skipped(row=row, cursor=source.cursor + 1, source=source.index))
                 unusable = 0
             else:
-                return Issued(ledger.issued, ticket, pile.cursor + 1, pile.index)
-            pile.cursor += 1
-        self.barren = pile.rows
+                return Issued(group_id=ledger.issued, ticket=ticket, cursor=source.cursor + 1, source=source.index)
+            source.cursor += 1
+        self.unusable_rows = source.rows
         return None
 
-    def _top_of(self, pile: _Pile) -> int:
-        epoch, position = divmod(pile.cursor, len(pile.rows))
-        if self._config.shuffle and epoch != pile.epoch:
-            seed = seeds.derive("shuffle", self._config.seed, epoch) ^ pile.index
-            pile.epoch = epoch
-            pile.order = seeds.permutation(len(pile.rows), seed)
-        return epoch * len(self._rows) + pile.rows[int(pile.order[position]) if self._config.shuffle else position]
+    def _share_served(self, source: _Source) -> float:
+        """Its groups for each unit of weight. Half of the next one counts, so the heaviest source goes first."""
+        return (self._likely_accepted(source.index) + 0.5) / source.weight
+
+    def _ticket_at_cursor(self, source: _Source) -> int:
+        epoch, position = divmod(source.cursor, len(source.rows))
+        if self._config.shuffle:
+            if epoch != source.shuffled_epoch:
+                seed = seeds.derive("shuffle", self._config.seed, epoch) ^ source.index
+                source.shuffled_epoch = epoch
+                source.permutation = seeds.permutation(len(source.rows), seed)
+            position = int(source.permutation[position])
+        return epoch * len(self._rows) + source.rows[position]
