@@ -26,10 +26,10 @@ TICK = 0.005
 @dataclass(eq=False)
 class Sample:
     request: int
-    order: Generate
+    message: Generate
     script: Script
-    home: "Worker"
-    host: "Worker"
+    home: "Worker"  # which reports on it
+    host: "Worker"  # which is to make its next turn
     made: int = 0  # of the present turn
     turn: int = 0
     call: Call | None = None
@@ -37,23 +37,32 @@ class Sample:
 
     @property
     def due(self):
-        return self.order.group_id, self.request
+        return self.message.group_id, self.request
 
 
 class Worker:
+    """Joins the real `Scheduler` and `Progress` to a simulated engine, as a worker does to a real one."""
+
     def __init__(self, world, index):
-        self.world, self.index, workload = world, index, world.workload
+        self.world = world
+        self.index = index
+        workload = world.workload
         self.engine = SimulatedEngine(workload.hardware)
         self.scheduler = Scheduler(world.capacity, world.memory, workload.max_new_tokens)
         self.progress = Progress(min(workload.stall_seconds / 4, 120))
         self.clock = self.read_at = self.reported_at = 0.0
-        self.own, self.asking, self.events, self.doubted = {}, {}, [], []
+        self.own = {}
+        self.asking = {}
+        self.events = []
+        self.doubted = []
 
     def tick(self):
         self.engine.advance(self.world.now)
-        self.clock += 0 if self.engine.paused else TICK
+        if not self.engine.paused:
+            self.clock += TICK
         if self.progress and self.clock - self.read_at >= self.scheduler.seconds_between_readings():
-            self.read_at, reading = self.clock, self.engine.reading()
+            self.read_at = self.clock
+            reading = self.engine.reading()
             self.progress.read(reading, self.clock)
             self.scheduler.read(reading, self.progress.speed, self.clock)
             self.doubted += self.progress.in_doubt(self.clock)
@@ -61,15 +70,24 @@ class Worker:
             self.generate(self.asking.pop(due))
         if self.world.now - self.reported_at >= self.world.run.report_seconds(self.index):
             progressed = self.progress.made_tokens_at > self.clock - 1
-            gauges = Gauges(self.scheduler.places(self.clock), self.progress.speed, None, progressed)
-            events, self.events, self.reported_at = [*self.events, gauges], [], self.world.now
+            gauges = Gauges(places=self.scheduler.places(self.clock), speed=self.progress.speed, progressed=progressed)
+            events = [*self.events, gauges]
+            self.events = []
+            self.reported_at = self.world.now
             self.world.report(self.index, *events)
 
-    def begin(self, order):
-        for request, seed in order.seeds.items():
-            script = self.world.workload.script(order.row, seed)
-            self.world.scripts.setdefault(order.group_id, {})[seed] = script
-            self.own[request] = Sample(request, order, script, self, self, int(order.begun.get(request, 0)))
+    def begin(self, message):
+        for request, seed in message.seeds.items():
+            script = self.world.workload.script(message.row, seed)
+            self.world.scripts.setdefault(message.group_id, {})[seed] = script
+            self.own[request] = Sample(
+                request=request,
+                message=message,
+                script=script,
+                home=self,
+                host=self,
+                made=int(message.begun.get(request, 0)),
+            )
             self.ask(self.own[request])
 
     def context_of(self, sample):
@@ -77,27 +95,33 @@ class Worker:
         return PROMPT_TOKENS + earlier + sample.made
 
     def ask(self, sample):
-        self.asking[sample.due], sample.running_on = sample, self
+        self.asking[sample.due] = sample
+        sample.running_on = self
         self.scheduler.ask(sample.due, self.context_of(sample), self.clock)
 
     def generate(self, sample):
         def done(call):
             self.progress.ended(sample.request, call.made, self.clock)
             self.scheduler.turn_ended(sample.due, call.made, self.clock)
-            sample.made, sample.call = sample.made + call.made, None
+            sample.made += call.made
+            sample.call = None
             if call.made == call.length and sample.request in sample.home.own:
                 sample.home.turn_ended(sample)
 
-        length, limit = sample.script.turns[sample.turn] - sample.made, self.world.workload.max_new_tokens - sample.made
-        key = sample.order.row, sample.order.seeds[sample.request]
-        sample.call = Call(sample.order.row, key, self.context_of(sample), length, limit, done)
+        length = sample.script.turns[sample.turn] - sample.made
+        limit = self.world.workload.max_new_tokens - sample.made
+        key = sample.message.row, sample.message.seeds[sample.request]
+        sample.call = Call(
+            row=sample.message.row, sample=key, context=self.context_of(sample), length=length, limit=limit, done=done
+        )
         self.progress.sent(sample.request, limit, 0, self.clock)
         self.engine.submit(sample.call)
 
     def turn_ended(self, sample):
         script = sample.script
         self.events.append(Generated(sample.request))
-        sample.turn, sample.made = sample.turn + 1, 0
+        sample.turn += 1
+        sample.made = 0
         if sample.running_on is not self:
             sample.running_on.scheduler.leave(sample.due, finished=False)
         if sample.turn < len(script.turns):
@@ -106,8 +130,18 @@ class Worker:
         self.scheduler.leave(sample.due, finished=True)
         del self.own[sample.request]
         tokens = self.context_of(sample) - PROMPT_TOKENS
-        version = sample.order.least_version
-        self.events.append(Scored(sample.request, float(script.right), {}, "stop", tokens, tokens, version, ""))
+        version = sample.message.least_version
+        scored = Scored(
+            request=sample.request,
+            reward=float(script.right),
+            scores={},
+            finish_reason="stop",
+            tokens=tokens,
+            loss_tokens=tokens,
+            oldest_version=version,
+            excerpt="",
+        )
+        self.events.append(scored)
 
     def resume(self, sample):
         if sample.request in self.own:
@@ -116,7 +150,8 @@ class Worker:
 
     def interrupt(self, sample):
         """Returns whether it was in the middle of a turn."""
-        worker, in_turn = sample.running_on, bool(sample.call) or sample.due in sample.running_on.asking
+        worker = sample.running_on
+        in_turn = bool(sample.call) or sample.due in sample.running_on.asking
         if sample.call:
             worker.engine.abort(sample.call)
         worker.asking.pop(sample.due, None)
@@ -128,9 +163,11 @@ class FleetWorld(World):
     """`memory=False` hides the engines' memory from the service."""
 
     def __init__(self, workload, memory=True, last_step=math.inf, **settings):
-        self.workload, self.scripts = workload, {}
+        self.workload = workload
+        self.scripts = {}
         slots = min(workload.hardware.slots, 512)
-        settings |= {"environment": {"function": "tool.py:Tool"}} if workload.turn_tokens else {}
+        if workload.turn_tokens:
+            settings["environment"] = {"function": "tool.py:Tool"}
         config = config_of(
             workload.groups,
             workload.group_size,
@@ -152,13 +189,14 @@ class FleetWorld(World):
 
     def carry_out(self, command):
         match command:
-            case commands.Send(engine, Generate() as order):
-                self.workers[engine].begin(order)
+            case commands.Send(engine, Generate() as message):
+                self.workers[engine].begin(message)
             case commands.Send(engine, Abort(request) | Recall(request) as message):
                 worker = self.workers[engine]
                 if sample := worker.own.pop(request, None):
                     worker.interrupt(sample)
-                    worker.events += [Recalled(request, b"%d" % sample.made)] if isinstance(message, Recall) else []
+                    if isinstance(message, Recall):
+                        worker.events.append(Recalled(request, b"%d" % sample.made))
             case commands.Relay(engine, hosts):
                 home = self.workers[engine]
                 for sample in filter(None, map(home.own.get, hosts)):
@@ -182,10 +220,12 @@ class FleetWorld(World):
 
     def train(self, batches):
         """Returns the figures of `make bench-fleet`."""
-        delivered, marks = [], []
+        delivered = []
+        marks = []
         for step in range(batches):
             self.batch(step)
-            delivered += self.journal.batches[step].groups if step >= WARM_UP_BATCHES else []
+            if step >= WARM_UP_BATCHES:
+                delivered += self.journal.batches[step].groups
             marks.append((self.now, self.total("decoded"), self.total("prefilled")))
             self.wait(self.workload.train_seconds)
             self.update(step + 1)

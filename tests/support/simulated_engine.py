@@ -1,7 +1,7 @@
 """A continuous-batching engine that runs out of KV memory as SGLang does, step by step, in any caller's time.
 
 Requests start in order while they fit beside a reserve for the running ones. When memory is full, the one with the
-fewest tokens is retracted to the back of the line. Free memory holds finished requests' caches, the newest first.
+fewest tokens is retracted to the back of the backlog. Free memory holds finished requests' caches, the newest first.
 """
 
 import heapq
@@ -14,11 +14,14 @@ from rollout_service.core.messages import Reading
 from tests.support.workloads import PROMPT_TOKENS
 
 # SGLang reserves a tenth of the next 4,096 tokens for each running request. Ours stand for 8 each.
-LOOKAHEAD, RESERVE = 512, 0.1
+LOOKAHEAD = 512
+RESERVE = 0.1
 
 
 @dataclass(eq=False)
 class Call:
+    """One request. It would end after `length` tokens, while the engine knows only its `limit`."""
+
     row: int
     sample: Hashable
     context: int
@@ -31,23 +34,32 @@ class Call:
 
 class SimulatedEngine:
     def __init__(self, hardware, now=0.0):
-        self.hardware, self.slowdown, self.paused = hardware, 1, False
+        self.hardware = hardware
+        self.slowdown = 1
+        self.paused = False
         self.decoded = self.prefilled = self.aborted = 0
-        self._busy_until, self._steps, self._used = now, 0, 0
-        self._running, self._line, self._endings, self._order = set(), deque(), [], itertools.count()
-        self._cache, self._cached_tokens, self._prompts = {}, 0, set()
+        self._busy_until = now
+        self._steps = 0
+        self._used = 0
+        self._running = set()
+        self._backlog = deque()
+        self._endings = []
+        self._tie_breaker = itertools.count()
+        self._cache = {}
+        self._cached_tokens = 0
+        self._prompts = set()
 
     def reading(self):
-        return Reading(len(self._running), len(self._line), self._used)
+        return Reading(len(self._running), len(self._backlog), self._used)
 
     def made(self, call):
         return self._steps - call.first_step if call in self._running else call.made
 
     def submit(self, call):
-        self._line.append(call)
+        self._backlog.append(call)
 
     def abort(self, call):
-        if call in self._running or call in self._line:
+        if call in self._running or call in self._backlog:
             self.aborted += 1
             self._end(call)
 
@@ -56,11 +68,13 @@ class SimulatedEngine:
         self.paused = True
         for call in sorted(self._running, key=self.made):
             self._leave(call)
-            self._line.appendleft(call)
-        self._cache, self._cached_tokens, self._prompts = {}, 0, set()
+            self._backlog.appendleft(call)
+        self._cache = {}
+        self._cached_tokens = 0
+        self._prompts = set()
 
     def advance(self, now):
-        while self._busy_until < now and not self.paused and (self._running or self._line):
+        while self._busy_until < now and not self.paused and (self._running or self._backlog):
             self._step()
         self._busy_until = max(self._busy_until, now)
 
@@ -68,8 +82,9 @@ class SimulatedEngine:
         hardware = self.hardware
         seconds = self._admit() * hardware.per_prefilled_token
         while self._used + len(self._running) > hardware.memory:
-            self._leave(youngest := min(self._running, key=self.made))
-            self._line.append(youngest)
+            youngest = min(self._running, key=self.made)
+            self._leave(youngest)
+            self._backlog.append(youngest)
         count = len(self._running)
         seconds += hardware.step + hardware.per_sequence * count + hardware.per_cached_token * self._used
         self._busy_until += seconds * self.slowdown
@@ -83,17 +98,21 @@ class SimulatedEngine:
                 self._end(call)
 
     def _admit(self):
+        """Starts the requests that fit. Returns the number of tokens that had to be prefilled."""
         prefilled = 0
-        while self._line and len(self._running) < self.hardware.slots and self._fits(self._line[0]):
-            call = self._line.popleft()
-            tokens, cached = call.context + call.made, self._cache.pop(call.sample, 0)
+        while self._backlog and len(self._running) < self.hardware.slots and self._fits(self._backlog[0]):
+            call = self._backlog.popleft()
+            tokens = call.context + call.made
+            cached = self._cache.pop(call.sample, 0)
             self._cached_tokens -= cached
-            prefilled += tokens - min(max(cached, PROMPT_TOKENS * (call.row in self._prompts)), tokens)
+            if call.row in self._prompts:
+                cached = max(cached, PROMPT_TOKENS)
+            prefilled += tokens - min(cached, tokens)
             self._prompts.add(call.row)
             self._used += tokens
             call.first_step = self._steps - call.made
             self._running.add(call)
-            heapq.heappush(self._endings, (call.first_step + call.length, next(self._order), call))
+            heapq.heappush(self._endings, (call.first_step + call.length, next(self._tie_breaker), call))
             self._evict()
         self.prefilled += prefilled
         return prefilled
@@ -105,7 +124,10 @@ class SimulatedEngine:
         )
 
     def _evict(self):
-        while self._cache and (excess := self._used + self._cached_tokens - self.hardware.memory) > 0:
+        while self._cache:
+            excess = self._used + self._cached_tokens - self.hardware.memory
+            if excess <= 0:
+                return
             oldest = next(iter(self._cache))
             evicted = min(excess, self._cache[oldest])
             self._cached_tokens -= evicted
@@ -124,5 +146,5 @@ class SimulatedEngine:
             self._cached_tokens += call.context + call.made - self._cache.pop(call.sample, 0)
             self._cache[call.sample] = call.context + call.made
         else:
-            self._line.remove(call)
+            self._backlog.remove(call)
         call.done(call)

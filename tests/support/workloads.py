@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 PROMPT_TOKENS = 128
 WARM_UP_BATCHES = 3
+SHORTEST_TURN = 4  # the fleet server needs two tokens to name the sample, one for its outcome, and EOS
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class Hardware:
 
 def roofline(speedup, scale=8):
     """An 8B dense model on an 80 GB GPU that reads 2.4 TB/s and computes 500 TFLOP/s. One token stands for `scale`."""
-    weights, kv_of_a_token, bandwidth, flops = 16.4e9, 147_456, 2.4e12, 500e12
+    weights = 16.4e9
+    kv_of_a_token = 147_456
+    bandwidth = 2.4e12
+    flops = 500e12
     compute = scale * weights / flops / speedup
     return Hardware(
         slots=4096,
@@ -48,6 +52,8 @@ class Script:
 
 @dataclass(frozen=True)
 class Workload:
+    """A fleet, a batch shape, and how long and how often right the responses are."""
+
     hardware: Hardware = Hardware()
     engines: int = 4
     groups: int = 32
@@ -68,11 +74,17 @@ class Workload:
 
     @functools.lru_cache(maxsize=2**14)  # noqa: B019
     def script(self, row, sample):
-        of_row, own = random.Random(f"row {row}"), random.Random(f"sample {row} {sample}")
+        """The same for a row and a sample, whichever engine asks."""
+        of_row = random.Random(f"row {row}")
+        own = random.Random(f"sample {row} {sample}")
         pass_rate = of_row.betavariate(self.pass_rate_shape, self.pass_rate_shape)
         tokens = self.median_tokens * of_row.lognormvariate(0, 0.6) * own.lognormvariate(0, 0.45)
-        left, turns = min(max(int(tokens), 4), self.max_new_tokens), []
-        while self.turn_tokens and (turn := int(self.turn_tokens * own.lognormvariate(0, 0.5)) + 4) <= left - 4:
+        left = min(max(int(tokens), SHORTEST_TURN), self.max_new_tokens)
+        turns = []
+        while self.turn_tokens:
+            turn = int(self.turn_tokens * own.lognormvariate(0, 0.5)) + SHORTEST_TURN
+            if turn > left - SHORTEST_TURN:
+                break
             turns.append(turn)
             left -= turn
         waits = [self.tool_seconds * min(own.lognormvariate(0, 1), 20) for _ in turns]
@@ -80,7 +92,8 @@ class Workload:
 
     def least_seconds(self, script):
         """On an engine that is always full, and computes nothing twice."""
-        hardware, made = self.hardware, sum(script.turns)
+        hardware = self.hardware
+        made = sum(script.turns)
         contexts = itertools.accumulate((turn + self.tool_tokens for turn in script.turns), initial=PROMPT_TOKENS)
         read = math.fsum(turn * (context + turn / 2) for turn, context in zip(script.turns, contexts, strict=False))
         steps = max(made / hardware.slots, read / hardware.memory)

@@ -24,8 +24,12 @@ from rollout_service.protocol import Acknowledge, SetWeights
 
 
 class Rows:
+    """A prompt set of `size` rows, which have no text."""
+
     def __init__(self, size, unusable=(), starts=(0,)):
-        self.size, self.unusable, self.starts = size, set(unusable), starts
+        self.size = size
+        self.unusable = set(unusable)
+        self.starts = starts
 
     def __len__(self):
         return self.size
@@ -41,39 +45,57 @@ class Rows:
 
 
 def config_of(groups=2, group_size=2, max_staleness=1, max_queued=None, **settings):
+    """A small config that names no real model or file."""
     batch = {"groups": groups, "group_size": group_size, "max_staleness": max_staleness, "max_queued": max_queued}
     base = {"model": "m", "prompts": ["p.txt"], "rewards": ["math"], "filters": ["nonzero_std"], "shuffle": False}
     return Config.model_validate(base | {"batch": batch} | settings)
 
 
 def mixed(row, index):
+    """Rewards that differ within every group, so that the filter keeps it."""
     return float(index % 2)
 
 
 class World:
     """`reward(row, index)` gives a number, or "error", "fault" or "crash". `seconds(row, index)` is a sample's time."""
 
-    def __init__(self, config, rows=1000, reward=mixed, seconds=None, capacity=16, seed=0, **options):
-        self.config, self.random = config, random.Random(seed)
+    def __init__(
+        self, config, rows=1000, reward=mixed, seconds=None, capacity=16, seed=0, *, memory=None, last_step=math.inf
+    ):
+        self.config = config
+        self.random = random.Random(seed)
         self.rows = Rows(rows) if isinstance(rows, int) else rows
-        self.reward, self.capacity, self.options = reward, capacity, options
-        self.memory = options.get("memory")
+        self.reward = reward
+        self.capacity = capacity
+        self.memory = memory
+        self.last_step = last_step
         self.seconds = seconds or (lambda row, index: self.random.uniform(0.1, 1))
-        self.now, self.order, self.calls = 0.0, itertools.count(), itertools.count()
+        self.now = 0.0
+        self.tie_breaker = itertools.count()
+        self.calls = itertools.count()
         self.journal = ledger.Ledger.starting_at(config.start_step)
         self.loaded_weights = [Weights(config.start_step)] * config.engine.count
-        self.entries, self.replies, self.warnings, self.seeds, self.generated = [], {}, [], {}, []
-        self.oldest, self.refuses = {}, lambda engine, weights: False
+        self.entries = []  # every ledger entry so far
+        self.replies = {}
+        self.warnings = []
+        self.seeds = {}  # the group and index that each training seed was used for
+        self.generated = []  # the engine and the `Generate` of each request
+        self.oldest = {}  # the oldest version in each group's samples
+        self.refuses = lambda engine, weights: False
         self.start()
 
     def start(self):
         """Also a crash: all that is left is what the journal has."""
-        self.agenda, self.running, self.indices = [], {}, {}
-        self.sessions = [0] * len(self.loaded_weights)
+        self.agenda = []  # a heap of actions, by their time
+        self.running = {}  # the engine, by request
+        self.indices = {}  # for each group, its samples' indices by seed
+        self.sessions = [0] * len(self.loaded_weights)  # each engine's crashes, to tell which actions are outdated
         stored = wire.decode(wire.encode(self.journal), ledger.Ledger)
         held_out = {entry.label: Rows(3) for entry in self.config.evaluations}
         self.ledger = stored  # the core's own, which `journal` must equal
-        self.run = Run(self.config, self.rows, held_out, stored, self.now, self.options.get("last_step", math.inf))
+        self.run = Run(
+            config=self.config, rows=self.rows, held_out=held_out, ledger=stored, now=self.now, last_step=self.last_step
+        )
         self.later(0, self.tick)
         self.drain()
 
@@ -88,14 +110,16 @@ class World:
         self.handle(events.EngineReported(engine, samples))
 
     def later(self, seconds, action, engine=None):
+        """An action that belongs to an engine is dropped if that crashes first."""
         session = None if engine is None else self.sessions[engine]
-        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action, engine, session))
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.tie_breaker), action, engine, session))
 
     def tick(self):
         self.handle(events.Tick())
         self.later(0.5, self.tick)
 
     def step(self):
+        """Moves the clock to the next action, and takes it."""
         self.now, _, action, engine, session = heapq.heappop(self.agenda)
         if engine is None or session == self.sessions[engine]:
             action()
@@ -119,6 +143,7 @@ class World:
         return [self.journal.queued[group][0] % len(self.rows) for group in self.journal.batches[step].groups]
 
     def call(self, kind, wait=True, **fields):
+        """A trainer's call. Returns its result, or without `wait`, its id."""
         call = kind(id=str(next(self.calls)), **fields)
         self.handle(events.Called(call, call.id))
         self.drain()
@@ -142,6 +167,7 @@ class World:
         self.handle(events.EngineDown(engine=engine, cause=cause))
 
     def drain(self):
+        """Carries out the core's commands, and checks the ledger's invariant."""
         for command in self.run.take_commands(self.now):
             self.carry_out(command)
         balance = self.journal.balance()
@@ -155,9 +181,9 @@ class World:
             case commands.Send(_, Recall(request)):
                 if self.running.pop(request, None) is not None:
                     self.later(0.1, lambda: self.report(engine, Recalled(request, b"")), engine)
-            case commands.Send(_, work):
-                for request, seed in work.seeds.items():
-                    self.generate(engine, work, request, seed)
+            case commands.Send(_, message):
+                for request, seed in message.seeds.items():
+                    self.generate(engine, message, request, seed)
             case commands.Connect():
                 info = EngineInfo(self.capacity, self.loaded_weights[engine], memory=self.memory)
                 self.later(self.random.uniform(0, 1), lambda: self.handle(events.EngineConnected(engine, info)), engine)
@@ -184,13 +210,14 @@ class World:
             self.loaded_weights[engine] = weights
             self.handle(events.EngineAnswered(engine, weights))
 
-    def generate(self, engine, work, request, seed):
-        indices = self.indices.setdefault((work.evaluation, work.group_id, work.row), {})
+    def generate(self, engine, message, request, seed):
+        """Plays one sample: it waits for its weights, takes its time, and ends as `reward` says."""
+        indices = self.indices.setdefault((message.evaluation, message.group_id, message.row), {})
         index = indices.setdefault(seed, len(indices))
-        if not work.evaluation:
-            self.seeds.setdefault(seed, set()).add((work.group_id, index))
+        if not message.evaluation:
+            self.seeds.setdefault(seed, set()).add((message.group_id, index))
         self.running[request] = engine
-        self.generated.append((engine, work))
+        self.generated.append((engine, message))
 
         def begin():
             loaded_weights = self.loaded_weights[engine]
@@ -198,17 +225,17 @@ class World:
                 return
             if (
                 loaded_weights
-                and loaded_weights.lineage == work.lineage
-                and loaded_weights.version >= work.least_version
+                and loaded_weights.lineage == message.lineage
+                and loaded_weights.version >= message.least_version
             ):
-                self.later(self.seconds(work.row, index), lambda: finish(loaded_weights.version), engine)
+                self.later(self.seconds(message.row, index), lambda: finish(loaded_weights.version), engine)
             else:
                 self.later(0.1, begin, engine)
 
         def finish(version):
             if self.running.pop(request, None) is None:
                 return
-            reward = self.reward(work.row, index)
+            reward = self.reward(message.row, index)
             if reward == "crash":
                 self.crash_engine(engine)
             elif reward == "fault":
@@ -216,10 +243,19 @@ class World:
             elif reward == "error":
                 self.report(engine, Generated(request), RowFailed(request, "reward", "raised KeyError"))
             else:
-                self.oldest[work.group_id] = min(self.oldest.get(work.group_id, version), version)
+                self.oldest[message.group_id] = min(self.oldest.get(message.group_id, version), version)
                 finish_reason = "length" if reward == "truncated" else "stop"
                 reward = 0.0 if reward == "truncated" else reward
-                scored = Scored(request, reward, {"math": reward}, finish_reason, 3, 3, version, "the end")
+                scored = Scored(
+                    request=request,
+                    reward=reward,
+                    scores={"math": reward},
+                    finish_reason=finish_reason,
+                    tokens=3,
+                    loss_tokens=3,
+                    oldest_version=version,
+                    excerpt="the end",
+                )
                 self.report(engine, Generated(request), scored)
 
         begin()

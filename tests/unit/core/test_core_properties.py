@@ -29,7 +29,9 @@ def random_world(seed):
         start_step=pick.choice([0, 500]),
         shuffle=True,
     )
-    size, trouble, pass_rate = pick.choice([1, 7, 40]), pick.choice([0, 0, 0.02]), pick.choice([0, 0.2, 0.5, 0.5])
+    size = pick.choice([1, 7, 40])
+    trouble = pick.choice([0, 0, 0.02])
+    pass_rate = pick.choice([0, 0.2, 0.5, 0.5])
 
     def reward(row, index):
         if pick.random() < trouble:
@@ -59,7 +61,9 @@ def disturb(world, pick):
 
 def train(world, pick):
     """Returns the tickets that the trainer ends up having trained on, by step."""
-    trained, step, bound = {}, world.config.start_step, world.config.batch.max_staleness
+    trained = {}
+    step = world.config.start_step
+    bound = world.config.batch.max_staleness
     for _ in range(25):
         disturb(world, pick)
         world.batch(step)

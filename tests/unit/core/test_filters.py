@@ -38,7 +38,8 @@ def test_the_band_and_the_cap_give_reasons():
 
 
 def test_a_users_answer_must_be_a_bool_or_a_verdict():
-    entry, group = FunctionConfig(function="mine.py:picky"), group_of([0, 1])
+    entry = FunctionConfig(function="mine.py:picky")
+    group = group_of([0, 1])
     answers = (True, np.False_, Verdict(False, "rude"))
     assert [reason_of(answer, entry, group) for answer in answers] == [None, "picky", "rude"]
     for answer in (None, "no"):

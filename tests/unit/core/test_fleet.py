@@ -14,7 +14,7 @@ def states(world):
     return [engine.state for engine in world.run.snapshot().engines]
 
 
-def test_a_restarted_engine_gets_no_work_before_it_is_given_the_current_weights():
+def test_a_restarted_engine_gets_no_samples_before_it_is_given_the_current_weights():
     world = World(config_of(groups=20, engine={"replicas": 2}))
     world.batch(0)
     world.update(1)
@@ -95,7 +95,7 @@ def test_the_next_update_waits_for_an_evaluation():
     results = world.run.snapshot().status.evaluations
     assert [result.version for result in results] == [0, 3, 5]
     assert (results[0].mean_reward, results[0].prompts, results[0].pass_at_k[4]) == (0.5, 3, 1.0)
-    assert {work.least_version for _, work in world.generated if work.evaluation} == {0, 3, 5}
+    assert {message.least_version for _, message in world.generated if message.evaluation} == {0, 3, 5}
 
 
 def test_evaluations_stay_out_of_the_ledger():
@@ -117,7 +117,7 @@ def test_a_group_is_spread_over_the_engines_only_on_policy(max_staleness, engine
     world.update(1)
     world.batch(1 + max_staleness)
     last = world.generated[-1][1].group_id
-    assert len({engine for engine, work in world.generated if work.group_id == last}) == engines
+    assert len({engine for engine, message in world.generated if message.group_id == last}) == engines
 
 
 def test_pass_at_k():

@@ -44,13 +44,13 @@ def test_requests_on_their_way_raise_no_doubt():
     assert watch(with_requests(50), lambda now: Reading(50 - next(missing), 0, 1500 * now), 1000) == {}
 
 
-@pytest.mark.parametrize("from_the_line", [False, True])
-def test_readings_that_all_miss_a_request_being_prefilled_raise_no_doubt(from_the_line):
+@pytest.mark.parametrize("from_the_backlog", [False, True])
+def test_readings_that_all_miss_a_request_being_prefilled_raise_no_doubt(from_the_backlog):
     """SGLang 1.0.1 renews its reading at each prefill, and counts that request as neither running nor waiting."""
     progress = with_requests(1000)
 
     def reading_at(now):
-        if from_the_line:
+        if from_the_backlog:
             progress.ended(now, 500, now)
             return Reading(19, 980 - now, 9000, steps=now)
         progress.sent(-now, 32_000, 0, now - 0.5)

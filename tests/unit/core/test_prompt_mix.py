@@ -21,9 +21,16 @@ def world_of(hard_acceptance, seed=0, **settings):
     return World(config_of(8, prompts=SETS, **settings), Rows(130, starts=(0, FIRST_HARD)), reward, seed=seed)
 
 
+def train(world, steps):
+    for step in range(steps):
+        world.batch(step)
+        world.update(step + 1)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_weights_hold_among_delivered_groups_also_across_a_crash(seed):
-    world, delivered = world_of(0.2, seed), Counter()
+    world = world_of(0.2, seed)
+    delivered = Counter()
     for step in range(40):
         delivered.update("hard" if row >= FIRST_HARD else "easy" for row in world.batch(step))
         world.update(step + 1)
@@ -36,4 +43,4 @@ def test_the_weights_hold_among_delivered_groups_also_across_a_crash(seed):
 def test_a_hopeless_set_is_named():
     world = world_of(0, budget={"max_resubmissions": 50})
     with pytest.raises(ResubmissionBudgetExceeded, match="The set 'hard' used most of the budget"):
-        [(world.batch(step), world.update(step + 1)) for step in range(5)]
+        train(world, 5)

@@ -61,7 +61,7 @@ def test_under_pressure_the_episode_due_last_waits_and_the_first_does_not():
     assert scheduler.start(0) == [(2, 0), (3, 0)]
 
 
-def test_the_engine_s_count_makes_room_for_a_shared_prompt():
+def test_the_engine_s_count_frees_memory_for_a_shared_prompt():
     scheduler = taught(20)
     running = len(asked(scheduler, range(8), 4000))
     for _ in range(6):
@@ -70,7 +70,7 @@ def test_the_engine_s_count_makes_room_for_a_shared_prompt():
     assert running == 8
 
 
-def test_nothing_is_added_to_a_line_inside_the_engine():
+def test_nothing_is_added_to_a_backlog_inside_the_engine():
     scheduler = taught(20)
     asked(scheduler, range(20), 100)
     scheduler.read(Reading(15, 5, 1500), 0, 0)
