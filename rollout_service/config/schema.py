@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from rollout_service.config.engine import AnyEngineConfig, TransformersConfig
-from rollout_service.config.engine import EngineConfig as EngineConfig
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path, refuse_bool
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rollout_service.config.schema import EngineConfig
+from rollout_service.config.engine import EngineConfig
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Reply
 from rollout_service.core.evaluation import Evaluations

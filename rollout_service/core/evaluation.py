@@ -34,7 +34,7 @@ class _Round:
     weights: Weights
     calls: list[str] = field(default_factory=list)  # the trainer's calls that wait for it
     next_row: int = 0
-    open: set[OpenGroup] = field(default_factory=set)
+    open: dict[OpenGroup, None] = field(default_factory=dict)  # a set would have another order in each process
     rewards: list[list[float]] = field(default_factory=list)  # of each group that was scored
     causes: list[str] = field(default_factory=list)  # of each group that failed
 
@@ -110,7 +110,7 @@ class Evaluations:
         """The group has been scored, or has failed with this cause."""
         assert group.evaluation
         current = self._rounds[group.evaluation]
-        current.open.remove(group)
+        del current.open[group]
         if cause:
             self._cancel(group)
             current.causes.append(cause)
@@ -140,7 +140,7 @@ class Evaluations:
             least_version=weights.version,
             evaluation=name,
         )
-        current.open.add(group)
+        current.open[group] = None
         return group
 
     def _finish_if_done(self, name: str) -> None:

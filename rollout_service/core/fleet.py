@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from rollout_service.config.schema import EngineConfig
+from rollout_service.config.engine import EngineConfig
 from rollout_service.core.commands import BeginTransfer, Command, Connect, Load, Retire, SetPause, Warn
 from rollout_service.core.messages import EngineInfo, Gauges, PauseMode, Weights
 from rollout_service.core.stats import SECONDS, Histogram
