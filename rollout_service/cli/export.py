@@ -16,7 +16,7 @@ from rollout_service.client.sync import Client
 from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
 from rollout_service.journal.log import sync_folder
 from rollout_service.protocol import PageQuery, token_from_environment
-from rollout_service.records import Group, Sample, Tensors
+from rollout_service.records import RENORMALIZED, Group, Sample, Tensors
 
 _SAMPLE_COLUMNS = {
     "text": pa.string(),
@@ -108,7 +108,7 @@ def _rows(group: Group, step: int, *, accepted: bool) -> list[dict[str, object]]
 
 def _cells(sample: Sample) -> dict[str, object]:
     [sequence] = sample.sequences  # a row has a place for only one
-    further = {name: column for name, column in sequence.per_token.items() if name not in _SAMPLE_COLUMNS}
+    further = {name: column for name, column in sequence.per_token.items() if name != RENORMALIZED}
     cells = {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
     return cells | {
         "scores": _as_text(sample.scores),

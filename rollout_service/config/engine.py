@@ -10,12 +10,7 @@ from rollout_service.config.values import Count, Listed, Natural, Number, Second
 DEFAULT_KIND = "transformers"
 _OWN_CLASS = "your own class"  # the tag of every kind that is an import path
 _SET_BY_THE_SERVICE = {"host", "port", "model_path", "model", "api_key", "admin_api_key", "weight_version"}
-_NOT_FOR_THIS_KIND = {
-    "observe_only": "observe_only is for attached servers: set kind to sglang, and give urls",
-    "urls": "urls and args are for SGLang servers: set engine.kind to sglang",
-    "args": "urls and args are for SGLang servers: set engine.kind to sglang",
-    "dtype": "dtype is for transformers and sglang: give this engine's own option in args",
-}
+_FOR_SOME_KINDS = ("observe_only", "urls", "args", "dtype")
 
 
 def engine_url(url: str) -> str:
@@ -32,7 +27,8 @@ class EngineConfig(Section):
     """The keys of every kind. A key that only a new kind needs is a field of that kind's class."""
 
     makes_tokens: ClassVar[bool] = False  # or else tensors, from prompts that are not tokenized
-    takes: ClassVar[set[str]] = set()  # those of observe_only, urls, args and dtype that may leave their defaults
+    takes: ClassVar[set[str]] = set()  # those of `_FOR_SOME_KINDS` that may leave their defaults
+    spans_gpus: ClassVar[bool] = False  # whether one engine can use several
 
     kind: str = DEFAULT_KIND
     replicas: Count = 1
@@ -55,33 +51,32 @@ class EngineConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key, complaint in _NOT_FOR_THIS_KIND.items():
+        for key in _FOR_SOME_KINDS:
             if key not in self.takes and getattr(self, key) != EngineConfig.model_fields[key].default:
-                raise ValueError(complaint)
+                others = " or ".join(tag for tag, section in KINDS.items() if key in section.takes)
+                raise ValueError(f"{key} is not for this kind: remove it, or set engine.kind to {others}")
         if self.observe_only and not self.urls:
-            raise ValueError(_NOT_FOR_THIS_KIND["observe_only"])
+            raise ValueError("observe_only is for attached servers: give urls")
         if self.urls and self.replicas != 1:
             raise ValueError("give either replicas (started by the service) or urls (already running), not both")
         if len(set(self.urls)) < len(self.urls):
             raise ValueError("urls names a server twice")
         gpus = self.gpus_per_replica or 0
-        if gpus > 1 and not self._can_span(gpus):
-            raise ValueError("gpus_per_replica above 1 needs kind sglang and a whole number")
+        if gpus > 1 and not self.spans_gpus:
+            raise ValueError(f"gpus_per_replica above 1 needs kind {kinds_with('spans_gpus')}")
+        if gpus > 1 and gpus % 1:
+            raise ValueError("gpus_per_replica above 1 must be a whole number")
         return self
-
-    def _can_span(self, gpus: float) -> bool:
-        return gpus % 1 == 0
 
 
 class TransformersConfig(EngineConfig):
     makes_tokens = True
     takes = {"dtype"}
 
-    def _can_span(self, gpus: float) -> bool:
-        return False
-
 
 class _SglangServerConfig(EngineConfig):
+    spans_gpus = True
+
     @model_validator(mode="after")
     def _no_flag_of_the_service(self) -> Self:
         flags = {key.strip("-").replace("-", "_") for key in self.args}
@@ -103,6 +98,7 @@ class CustomConfig(EngineConfig):
     """`kind` names the user's class."""
 
     takes = {"args"}
+    spans_gpus = True
 
     @field_validator("kind")
     @classmethod
@@ -119,6 +115,11 @@ KINDS: dict[str, type[EngineConfig]] = {
     "sglang_diffusion": DiffusionConfig,
     _OWN_CLASS: CustomConfig,
 }
+
+
+def kinds_with(ability: Literal["makes_tokens", "spans_gpus"], value: bool = True) -> str:
+    """For an error message."""
+    return " or ".join(tag for tag, section in KINDS.items() if getattr(section, ability) == value)
 
 
 def _tag_of(section: object) -> str:

@@ -101,6 +101,8 @@ def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
 def _explain(errors: list[ErrorDetails]) -> str:
     # A misspelt key also makes the right one go missing; the typo is the one to report.
     typos = [error for error in errors if error["type"] == "extra_forbidden"]
+    # A misspelt kind makes that kind's own keys unknown, in turn.
+    typos = [error for error in errors if _dotted(error["loc"]) == "engine.kind"] or typos
     return "\n".join(_explain_one(error) for error in (typos or errors)[:MAX_ERRORS_SHOWN])
 
 

@@ -5,11 +5,14 @@ from msgspec import Raw
 
 from rollout_service import wire
 from rollout_service.core.messages import Scored
-from rollout_service.records import TokenSequence, sample_of
+from rollout_service.engines.errors import EngineUnusable
+from rollout_service.engines.responses import Response
+from rollout_service.records import RESERVED_NAMES, TokenSequence, sample_of
 from rollout_service.worker.episodes import Episode
 from rollout_service.worker.messages import GenerateRequest, Payload
 
 EXCERPT_CHARACTERS = 200  # from each end of a sample's text
+_BATCH_KEYS = RESERVED_NAMES | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
 _THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is stored once for its group
 
 
@@ -18,6 +21,7 @@ def report_of(
 ) -> tuple[Scored, Payload | None]:
     """An evaluation's sample has no payload, since only its reward is kept."""
     response = episode.response
+    _check_columns(response)
     loss_mask = response.versions >= 0
     if mask_truncated and response.finish_reason == "length":
         loss_mask[:] = False
@@ -55,6 +59,15 @@ def report_of(
         reward_seconds=reward_seconds,
     )
     return scored, payload
+
+
+def _check_columns(response: Response) -> None:
+    """Either mistake would change what the trainer gets without a word."""
+    for name, column in response.per_token.items():
+        if name in _BATCH_KEYS:
+            raise EngineUnusable(f"a per-token column may not be called {name!r}, since a batch has its own")
+        if len(column) != len(response.logprobs):
+            raise EngineUnusable(f"the column {name!r} has {len(column)} entries for {len(response.logprobs)} tokens")
 
 
 def _excerpt(text: str) -> str:
