@@ -7,6 +7,7 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.usercode.pool import AlreadyLost, ProcessPool
 from rollout_service.usercode.process import CallFailed, ProcessLost
+from tests.support.services import ROOT
 from tests.unit.usercode.toy_jobs import AsyncJob, SyncJob
 
 PID = b"os.getpid()"
@@ -14,7 +15,8 @@ CRASH = b"os._exit(3)"
 
 
 @pytest.fixture
-async def pool_of():
+async def pool_of(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # for the toy jobs, ahead of any installed package called tests
     pools = []
 
     async def pool_of(job, size=1, timeout=60, **arguments):
