@@ -11,7 +11,7 @@ from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import EnvironmentTraits, environment_pool
 from rollout_service.errors import ConfigError
-from rollout_service.model.files import ModelFiles, inspect_model
+from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model
 from rollout_service.prompts.table import Table, load_table
 from rollout_service.rewards.calls import RewardTraits
 from rollout_service.rewards.filter_chain import FilterJob, filter_pool
@@ -19,7 +19,6 @@ from rollout_service.rewards.job import RewardJob, reward_pool
 from rollout_service.usercode.pool import ProcessPool
 
 T = TypeVar("T")
-MAX_VOCABULARY = 2**31  # for a model that states none: token ids are int32
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     rewards, environment = asyncio.run(_try_functions(config))
     model = inspect_model(config.model, config.engine.makes_tokens)
     for token in config.sampling.stop_token_ids:
-        if token >= (model.vocabulary or MAX_VOCABULARY):
+        if token >= (model.vocabulary or NO_LIMIT):
             raise ConfigError(f"sampling.stop_token_ids: {token} is outside the vocabulary of {model.vocabulary}.")
 
     def needs_answer(source: str) -> bool:

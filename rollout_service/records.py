@@ -13,6 +13,7 @@ Tensors = dict[str, Array]
 Columns = dict[str, Array]  # each is as long as the response, and may have further dimensions
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+NO_VERSION = -1  # of a token that the model did not make
 RENORMALIZED = "renormalized_logprobs"
 # Keys of `Batch.to_torch` that an engine may not give a tensor of its own.
 RESERVED_NAMES = frozenset(

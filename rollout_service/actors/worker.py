@@ -22,9 +22,10 @@ from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.responses import Request, Response
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.dialogue import Dialogue
+from rollout_service.model.files import NO_LIMIT
 from rollout_service.protocol import Rendezvous, TensorSpec
 from rollout_service.rewards.scorer import Scorer
-from rollout_service.worker.episodes import ANY_CONTEXT, Episodes
+from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.messages import WorkerMessage
 from rollout_service.worker.runner import Runner, WorkerParts
 
@@ -120,7 +121,7 @@ class Worker:
                 raise EngineUnusable(str(error)) from None
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
-        self._episodes.context = info.context or self._context or ANY_CONTEXT
+        self._episodes.context = info.context or self._context or NO_LIMIT
         session.runner = Runner(self._parts, info, session.end)
         session.tasks.start(self._engine.watch())
         return info

@@ -15,6 +15,7 @@ from rollout_service.config.schema import Config, SamplingConfig
 from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.files import folder_of
+from rollout_service.records import NO_VERSION
 
 # Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.
 EXACT = 1e-3
@@ -22,7 +23,6 @@ ROUNDING = 0.08
 TEMPERATURES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0)
 _CHUNK = 256  # positions, so that long samples fit in memory
 _MAX_GAP = 100  # a token that truncation rules out would have an infinite one
-_NOT_SAMPLED = -1  # the version of a token that an environment wrote
 _CONNECT_SECONDS = 30
 _AS_CONFIGURED = "as configured"
 
@@ -40,7 +40,7 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
     if not config.engine.makes_tokens:
         raise ConfigError("verify recomputes the log-probs of tokens, and this kind of engine makes none.")
     samples = _fetch(source, limit)
-    versions = sorted({int(each) for sample in samples for each in sample.versions} - {_NOT_SAMPLED})
+    versions = sorted({int(each) for sample in samples for each in sample.versions} - {NO_VERSION})
     if version is None:
         version = versions[-1] if weights else config.start_step
     if version not in versions:

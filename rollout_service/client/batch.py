@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rollout_service.errors import InvalidRequest
-from rollout_service.records import Array, BatchStats, Group, Sample, Tensors, TokenSequence, shared_names
+from rollout_service.records import NO_VERSION, Array, BatchStats, Group, Sample, Tensors, TokenSequence, shared_names
 
 if TYPE_CHECKING:
     import torch
-
-_NO_VERSION = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +60,7 @@ def _row(sequence: TokenSequence, advantage: float, columns: list[str]) -> Tenso
     row["loss_mask"] = after_prompt(sequence.loss_mask)
     row["logprobs"] = after_prompt(sequence.logprobs)
     row["advantages"] = after_prompt(np.full(len(sequence.logprobs), advantage, np.float32))
-    row["versions"] = after_prompt(sequence.versions, _NO_VERSION)
+    row["versions"] = after_prompt(sequence.versions, NO_VERSION)
     return row | {name: after_prompt(sequence.per_token[name]) for name in columns}
 
 
@@ -75,7 +73,7 @@ def _packed(rows: list[Tensors]) -> Tensors:
 def _padded(rows: list[Tensors], pad_id: int) -> Tensors:
     lengths = np.array([len(row["logprobs"]) for row in rows])
     present = np.arange(lengths.max()) < lengths[:, None]
-    fills = {"input_ids": pad_id, "versions": _NO_VERSION}
+    fills = {"input_ids": pad_id, "versions": NO_VERSION}
     arrays = {"attention_mask": present.astype(np.int64)}
     for name, first in rows[0].items():
         arrays[name] = np.full((*present.shape, *first.shape[1:]), fills.get(name, 0), first.dtype)

@@ -1,5 +1,6 @@
 """The `engine` section: a union of one class for each kind, tagged by `kind`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union
 from urllib.parse import urlsplit
 
@@ -52,9 +53,7 @@ class EngineConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in _FOR_SOME_KINDS:
-            if key not in self.takes and getattr(self, key) != EngineConfig.model_fields[key].default:
-                others = " or ".join(tag for tag, section in KINDS.items() if key in section.takes)
-                raise ValueError(f"{key} is not for this kind: remove it, or set engine.kind to {others}")
+            self._check_takes(key)
         if self.observe_only and not self.urls:
             raise ValueError("observe_only is for attached servers: give urls")
         if self.urls and self.replicas != 1:
@@ -63,10 +62,15 @@ class EngineConfig(Section):
             raise ValueError("urls names a server twice")
         gpus = self.gpus_per_replica or 0
         if gpus > 1 and not self.spans_gpus:
-            raise ValueError(f"gpus_per_replica above 1 needs kind {kinds_with('spans_gpus')}")
+            raise ValueError(f"gpus_per_replica above 1 needs kind {kinds_that(lambda kind: kind.spans_gpus)}")
         if gpus > 1 and gpus % 1:
             raise ValueError("gpus_per_replica above 1 must be a whole number")
         return self
+
+    def _check_takes(self, key: str) -> None:
+        if key not in self.takes and getattr(self, key) != EngineConfig.model_fields[key].default:
+            others = kinds_that(lambda kind: key in kind.takes)
+            raise ValueError(f"{key} is not for this kind: remove it, or set engine.kind to {others}")
 
 
 class TransformersConfig(EngineConfig):
@@ -117,9 +121,9 @@ KINDS: dict[str, type[EngineConfig]] = {
 }
 
 
-def kinds_with(ability: Literal["makes_tokens", "spans_gpus"], value: bool = True) -> str:
+def kinds_that(fit: Callable[[type[EngineConfig]], bool]) -> str:
     """For an error message."""
-    return " or ".join(tag for tag, section in KINDS.items() if getattr(section, ability) == value)
+    return " or ".join(tag for tag, section in KINDS.items() if fit(section))
 
 
 def _tag_of(section: object) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
-from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_with
+from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path, refuse_bool
 
 
@@ -222,11 +222,10 @@ class Config(Section):
         if len({source.weight is None for source in self.prompts}) > 1:
             raise ValueError("prompts: give every set a weight, or none")
         if self.environment and not self.engine.makes_tokens:
-            raise ValueError(
-                f"environment: it takes turns in tokens, so engine.kind must be {kinds_with('makes_tokens')}"
-            )
+            kinds = kinds_that(lambda kind: kind.makes_tokens)
+            raise ValueError(f"environment: it takes turns in tokens, so engine.kind must be {kinds}")
         if self.sampling.args and self.engine.makes_tokens:
-            raise ValueError(f"sampling.args is for engine.kind {kinds_with('makes_tokens', value=False)}")
+            raise ValueError(f"sampling.args is for engine.kind {kinds_that(lambda kind: not kind.makes_tokens)}")
         for key in ("prompts", "rewards", "evaluations"):
             labels = [entry.label for entry in getattr(self, key)]
             if twice := next((label for label in labels if labels.count(label) > 1), None):

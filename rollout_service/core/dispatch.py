@@ -165,20 +165,14 @@ class Dispatcher:
                 return
             self._waiting.extend(_DispatchedSample(group, index) for index in range(len(group.seeds)))
 
-    def generated(self, request: int) -> None:
-        """The sample has left its engine slot."""
+    def moved(self, request: int, *, in_slot: bool) -> None:
+        """The sample has left its engine slot, or wants one again for its next turn."""
         if sample := self._sent.get(request):
             load = self._loads[sample.engine]
-            load.generating.discard(request)
-            load.scoring.add(request)
-            self._rank(sample.engine)
-
-    def resumed(self, request: int) -> None:
-        """The episode wants a slot again, for its next turn."""
-        if sample := self._sent.get(request):
-            load = self._loads[sample.engine]
-            load.scoring.discard(request)
-            load.generating.add(request)
+            left = load.scoring if in_slot else load.generating
+            joined = load.generating if in_slot else load.scoring
+            left.discard(request)
+            joined.add(request)
             self._rank(sample.engine)
 
     def scored(self, result: Scored) -> OpenGroup | None:

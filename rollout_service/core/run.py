@@ -232,7 +232,7 @@ class Run:
         for event in samples:
             match event:
                 case Generated(request):
-                    self._dispatcher.generated(request)
+                    self._dispatcher.moved(request, in_slot=False)
                     self._fleet.generated(engine)
                     freed_slots += 1
                     progressed = True
@@ -240,7 +240,7 @@ class Run:
                     self._scored(event)
                     progressed = True
                 case Resumed(request):
-                    self._dispatcher.resumed(request)
+                    self._dispatcher.moved(request, in_slot=True)
                     freed_slots -= 1
                 case Gauges():
                     self._fleet.gauged(engine, event)

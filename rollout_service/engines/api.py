@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollout_service.engines import variables
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.http import HttpPool
 from rollout_service.errors import describe, shorten
@@ -24,8 +25,8 @@ class Keys:
     def from_environment(cls) -> "Keys":
         """Those of attached servers."""
         return cls(
-            api=os.environ.get("SGLANG_API_KEY", "").strip() or None,
-            admin=os.environ.get("SGLANG_ADMIN_API_KEY", "").strip() or None,
+            api=os.environ.get(variables.API_KEY, "").strip() or None,
+            admin=os.environ.get(variables.ADMIN_KEY, "").strip() or None,
         )
 
     def scrub(self, text: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollout_service.config.schema import SamplingConfig
-from rollout_service.records import Columns, FinishReason, Floats, Ids, Tensors, shared_names
+from rollout_service.records import NO_VERSION, Columns, FinishReason, Floats, Ids, Tensors, shared_names
 
 
 class Interrupted(Exception):
@@ -19,7 +19,7 @@ class Response:
 
     ids: Ids
     logprobs: Floats
-    versions: Ids  # -1 for a token that the model did not make
+    versions: Ids
     oldest_version: int  # of the tokens that it made
     text: str
     finish_reason: FinishReason = "stop"
@@ -83,7 +83,7 @@ def not_sampled(ids: Ids, text: str, like: Response) -> Response:
     return Response(
         ids=ids,
         logprobs=np.zeros(len(ids), np.float32),
-        versions=np.full(len(ids), -1, np.int32),
+        versions=np.full(len(ids), NO_VERSION, np.int32),
         oldest_version=like.oldest_version,
         text=text,
         per_token={name: np.zeros((len(ids), *each.shape[1:]), each.dtype) for name, each in like.per_token.items()},

@@ -18,9 +18,9 @@ from pathlib import Path
 from rollout_service.engines.api import Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable
+from rollout_service.engines.variables import ADMIN_KEY, API_KEY
 from rollout_service.usercode import lifeline
 
-KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # every kind of server is given its key under SGLang's name
 LOG_BYTES = 8 * 2**20
 QUOTED_LINES = 8  # of the log, in the report of an exit
 QUOTED_CHARACTERS = 300  # of each
@@ -56,7 +56,7 @@ class ServerProcess:
         words = [python, "-m", command.module]
         for name, value in {"port": command.port, **command.flags}.items():
             words += _flag(name, value)
-        environment = _environment(command, spec, python) | {KEY_VARIABLE: key}
+        environment = _environment(command, spec, python) | {ADMIN_KEY: key}
         self._process = lifeline.spawn(words, environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         self._logging = threading.Thread(target=self._copy_output, daemon=True)
         self._logging.start()
@@ -124,7 +124,7 @@ def _flag(name: str, value: object) -> list[str]:
 
 def _environment(command: ServerCommand, spec: EngineSpec, python: str) -> dict[str, str]:
     variables: dict[str, str | None] = dict(os.environ)
-    variables["SGLANG_API_KEY"] = None  # it is for attached servers
+    variables[API_KEY] = None  # it is for attached servers
     variables["PYTHONDONTWRITEBYTECODE"] = None  # bytecode makes a restart faster
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", "")])
     if not spec.gpus:

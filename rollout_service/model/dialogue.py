@@ -9,7 +9,7 @@ import numpy as np
 
 from rollout_service.config.schema import Config, PromptsConfig
 from rollout_service.errors import describe
-from rollout_service.model.files import folder_of
+from rollout_service.model.files import NO_LIMIT, folder_of
 from rollout_service.model.tokenizer import apply_template, is_chat, load_tokenizer, render
 from rollout_service.records import Ids, Message
 
@@ -30,7 +30,7 @@ class Dialogue:
 
     def __init__(self, config: Config, vocabulary: int | None) -> None:
         self._model = config.model
-        self._vocabulary = vocabulary or 2**31
+        self._vocabulary = vocabulary or NO_LIMIT
         self._lock = threading.RLock()
         self._loaded: Tokenizer | None = None
         self._added_tokens: dict[int, str] = {}

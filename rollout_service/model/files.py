@@ -9,6 +9,7 @@ from typing import Any
 
 from rollout_service.errors import ConfigError, describe
 
+NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # A fingerprint reads this many pieces of each file. Journals store it, so a change would refuse their runs.
 _FINGERPRINT_PIECES = 16

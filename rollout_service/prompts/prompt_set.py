@@ -7,7 +7,7 @@ import numpy as np
 
 from rollout_service.config.schema import SamplingConfig
 from rollout_service.errors import ConfigError, describe, printable
-from rollout_service.model.files import ModelFiles
+from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.prompts.table import Table
 from rollout_service.records import Ids
@@ -15,7 +15,6 @@ from rollout_service.wire import decode_row
 
 CACHED_TOKENS = 2**24  # 64 MiB; rows beyond that are tokenized once in each epoch
 _CACHE_ENTRY_OVERHEAD = 64  # in tokens, so that the cache bounds the memory of very short rows too
-_NO_CONTEXT_LIMIT = 2**31
 _NAMED_IN_THE_LOG = 10
 _log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class PromptSet:
         self._max_new_tokens = sampling.max_new_tokens
         self._tokenizer = load_tokenizer(model.folder) if model.folder else None
         self._vocabulary = model.vocabulary or len(self._tokenizer or ())
-        self._context = model.context or _NO_CONTEXT_LIMIT
+        self._context = model.context or NO_LIMIT
         self._cache: OrderedDict[int, Ids] = OrderedDict()
         self._cached_tokens = 0
         self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length

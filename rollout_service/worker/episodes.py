@@ -12,13 +12,13 @@ from rollout_service.core import seeds
 from rollout_service.engines.responses import Request, Response, joined, not_sampled
 from rollout_service.environments.pool import EnvironmentFailed, Environments, EpisodeLost, Instance
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
+from rollout_service.model.files import NO_LIMIT
 from rollout_service.records import Ids
 from rollout_service.rewards.scorer import RewardSum
 from rollout_service.worker.messages import GenerateRequest
 
 Turn = Callable[[Request], Awaitable[Response]]
 LOSSES_BEFORE_ISOLATION = 3
-ANY_CONTEXT = 2**31  # where neither the engine nor the model states one
 
 
 @dataclass(slots=True, kw_only=True)
@@ -36,7 +36,7 @@ class Episodes:
         self._limits = config.environment
         self._dialogue = dialogue
         self.environments = Environments(config) if config.environment else None
-        self.context = ANY_CONTEXT
+        self.context = NO_LIMIT
         # Both are by evaluation, which is None for training.
         self._sampling: dict[str | None, SamplingConfig] = {None: config.sampling}
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}

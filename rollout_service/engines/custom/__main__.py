@@ -17,9 +17,8 @@ import msgspec
 from aiohttp import web
 
 from rollout_service import wire
-from rollout_service.engines.custom.engine import ARGS_VARIABLE
+from rollout_service.engines import variables
 from rollout_service.engines.custom.user_engine import UserEngine
-from rollout_service.engines.server_process import KEY_VARIABLE
 from rollout_service.errors import ConfigError, describe
 from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
 
@@ -68,12 +67,12 @@ def main() -> None:
     flags = parser.parse_args()
     sys.path += [os.getcwd(), *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
     try:
-        engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ[ARGS_VARIABLE]))
+        engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ[variables.CUSTOM_ARGS]))
     except ConfigError as error:
         sys.exit(f"engine.kind: {error}")
     calls = queue.SimpleQueue[_Call]()
     loop = asyncio.new_event_loop()
-    app = _application(engine, f"Bearer {os.environ[KEY_VARIABLE]}", calls)
+    app = _application(engine, f"Bearer {os.environ[variables.ADMIN_KEY]}", calls)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", int(flags.port)).start())

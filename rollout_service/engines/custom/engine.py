@@ -5,11 +5,10 @@ import json
 import msgspec
 
 from rollout_service import wire
+from rollout_service.engines import variables
 from rollout_service.engines.responses import Output, Request
 from rollout_service.engines.server_process import ServerCommand, free_ports
 from rollout_service.engines.tensor_engine import TensorEngine
-
-ARGS_VARIABLE = "_ROLLOUT_ENGINE_ARGS"  # engine.args may have secrets, which a command line would show
 
 
 class CustomEngine(TensorEngine):
@@ -18,7 +17,7 @@ class CustomEngine(TensorEngine):
             module="rollout_service.engines.custom",
             port=free_ports(),
             flags={"model-path": model, "kind": self.config.engine.kind},
-            environment={ARGS_VARIABLE: json.dumps(self.config.engine.args)},
+            environment={variables.CUSTOM_ARGS: json.dumps(self.config.engine.args)},
             key_on_every_route=True,
         )
 

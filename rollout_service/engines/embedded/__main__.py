@@ -4,9 +4,9 @@ import argparse
 import asyncio
 import os
 
+from rollout_service.engines import variables
 from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Server, serve
-from rollout_service.engines.server_process import KEY_VARIABLE
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model-path", required=True)
@@ -18,5 +18,5 @@ flags = parser.parse_args()
 model = TransformersModel(
     path=flags.model_path, device=flags.device, dtype=flags.dtype, slots=flags.max_running_requests
 )
-server = Server(model, os.environ.get(KEY_VARIABLE))
+server = Server(model, os.environ.get(variables.ADMIN_KEY))
 asyncio.run(serve(server, server.application(), flags.port))

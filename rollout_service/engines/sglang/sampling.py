@@ -14,16 +14,16 @@ from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
 from rollout_service.engines.sglang.api import Segment
 from rollout_service.engines.sglang.server import SglangServer
+from rollout_service.model.files import NO_LIMIT
 
 MAX_EMPTY_REPLIES = 4
 FULL_QUEUE_SECONDS = 0.25  # before asking again
-_BEYOND_INT32 = 2**31
 
 
 class TokenSampler:
     def __init__(self, engine: SglangServer) -> None:
         self._engine = engine
-        self._vocabulary = engine.spec.vocabulary or _BEYOND_INT32
+        self._vocabulary = engine.spec.vocabulary or NO_LIMIT
         self._decode = engine.spec.decode
         self._rids: dict[Request, str] = {}  # of the requests that the server has
 
@@ -116,7 +116,7 @@ class TokenSampler:
         """Gives each token its version. None if these tokens are to be made again."""
         versions = np.empty(len(segment.ids), np.int32)
         covered = 0
-        oldest = _BEYOND_INT32
+        oldest = NO_LIMIT
         for span in segment.spans:
             version = self._engine.version_of(span.version, request.lineage)
             if span.start <= covered < span.end and version is not None:
