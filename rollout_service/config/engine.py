@@ -11,7 +11,7 @@ from rollout_service.config.values import Count, Listed, Natural, Number, Second
 DEFAULT_KIND = "transformers"
 _OWN_CLASS = "your own class"  # the tag of every kind that is an import path
 _SET_BY_THE_SERVICE = {"host", "port", "model_path", "model", "api_key", "admin_api_key", "weight_version"}
-_FOR_SOME_KINDS = ("observe_only", "urls", "args", "dtype")
+_FOR_SOME_KINDS = ("observe_only", "urls", "args", "dtype", "lora", "seeds", "renormalized_logprobs")
 
 
 def engine_url(url: str) -> str:
@@ -22,6 +22,14 @@ def engine_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("expected an address such as http://127.0.0.1:30000")
     return url.rstrip("/")
+
+
+class LoraConfig(Section):
+    """Makes room in each engine for PEFT adapters."""
+
+    max_rank: Count
+    target_modules: Annotated[list[str], Listed] = []  # by default, as `weights/adapters.py` chooses
+    alpha: Annotated[Number, Field(gt=0)] | None = None  # for tensors that come without their adapter's config
 
 
 class EngineConfig(Section):
@@ -39,6 +47,9 @@ class EngineConfig(Section):
     python: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     args: dict[str, Any] = {}
+    lora: LoraConfig | None = None
+    seeds: bool = True  # whether SGLang is sent them
+    renormalized_logprobs: bool = True  # whether SGLang is asked for them
     concurrency: Count | None = None
     kv_cache_on_update: Literal["recompute", "keep"] = "recompute"
     start_seconds: Seconds = 1200
@@ -75,7 +86,7 @@ class EngineConfig(Section):
 
 class TransformersConfig(EngineConfig):
     makes_tokens = True
-    takes = {"dtype"}
+    takes = {"dtype", "lora"}
 
 
 class _SglangServerConfig(EngineConfig):
@@ -91,7 +102,7 @@ class _SglangServerConfig(EngineConfig):
 
 class SglangConfig(_SglangServerConfig):
     makes_tokens = True
-    takes = {"observe_only", "urls", "args", "dtype"}
+    takes = {"observe_only", "urls", "args", "dtype", "lora", "seeds", "renormalized_logprobs"}
 
 
 class DiffusionConfig(_SglangServerConfig):

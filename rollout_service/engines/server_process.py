@@ -52,11 +52,12 @@ class ServerProcess:
         self._command = command
         self._log = log
         self._last_lines: collections.deque[str] = collections.deque(maxlen=QUOTED_LINES)
-        python = _interpreter(spec.config.engine.python or command.python or sys.executable)
-        words = [python, "-m", command.module]
+        self.python = _interpreter(spec.config.engine.python or command.python or sys.executable)
+        self.environment = _environment(command, spec, self.python)
+        words = [self.python, "-m", command.module]
         for name, value in {"port": command.port, **command.flags}.items():
             words += _flag(name, value)
-        environment = _environment(command, spec, python) | {ADMIN_KEY: key}
+        environment = self.environment | {ADMIN_KEY: key}
         self._process = lifeline.spawn(words, environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         self._logging = threading.Thread(target=self._copy_output, daemon=True)
         self._logging.start()

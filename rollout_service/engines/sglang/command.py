@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.server_process import ServerCommand, free_ports
+from rollout_service.engines.sglang.lora import lora_flags
 
 PYTHON_VARIABLE = "ROLLOUT_SGLANG_PYTHON"
 _ON_A_CPU = {
@@ -30,6 +31,7 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
         "log-level-http": "warning",
         # Its warm-up is a greedy request that may come after ours, and would change what their seeds draw.
         "skip-server-warmup": True,
+        **lora_flags(spec, model),
     }
     if not spec.gpus:
         flags |= _ON_A_CPU
