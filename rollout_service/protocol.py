@@ -10,6 +10,8 @@ from rollout_service.records import BatchStats
 from rollout_service.wire import StoredGroup
 
 TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
+MAX_ADAPTER_BYTES = 8 * 2**30
+FOLDERS_ONLY = "This kind of engine takes weights from a folder, not as tensors."
 ADDRESS_FILE = "address"  # in the run folder
 Step = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -78,15 +80,32 @@ class Rendezvous(Struct, frozen=True, forbid_unknown_fields=True):
     backend: Literal["nccl", "gloo"]
 
 
+class NcclSetup(Struct, frozen=True, kw_only=True):
+    """How one side of a broadcast would use NCCL."""
+
+    version: str
+    cumem: bool  # NCCL_CUMEM_ENABLE
+    gpus: list[str]  # their UUIDs
+
+
 class SetWeights(Call, tag="set_weights"):
-    """From a folder, by label, or as tensors that follow. `joined` names a process group that the trainer still has."""
+    """From a folder, an uploaded adapter, a label, or tensors that follow the rendezvous."""
 
     version: Step
     rewind: bool = False
     path: str | None = None
+    upload: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")] | None = None
     label: str | None = None
     rendezvous: Rendezvous | None = None
-    joined: str | None = None
+    # The rest is for tensors.
+    joined: str | None = None  # a process group that the trainer still has
+    nccl: NcclSetup | None = None
+    digest: str = ""  # if they could be read beforehand
+    partial: bool = True  # whether they may leave out an optional part of the model
+
+
+class GetLayout(Call, tag="get_layout"):
+    """Asks for the starting model's `Layout`."""
 
 
 class TensorSpec(Struct, frozen=True, array_like=True):
@@ -109,6 +128,7 @@ class EndTransfer(Call, tag="end_transfer"):
 
     transfer: str
     failure: str | None = None
+    digest: str = ""
 
 
 class Pause(Call, tag="pause"):
@@ -135,7 +155,7 @@ class DrainEngine(Call, tag="drain_engine"):
     engine: Step
 
 
-_TrainerCall = Acknowledge | SetWeights | SendTensors | EndTransfer | Pause | Resume | Evaluate | Leave
+_TrainerCall = Acknowledge | SetWeights | GetLayout | SendTensors | EndTransfer | Pause | Resume | Evaluate | Leave
 AnyCall = _TrainerCall | AddEngine | DrainEngine
 
 

@@ -70,7 +70,7 @@ class Assembler:
         self._links: list[WorkerLink] = []
         for index, worker in enumerate(self._workers):
             await self.add_engine(index, worker)
-        self._calls = TrainerCalls(config, self._links, self._handle)
+        self._calls = TrainerCalls(spec=spec, links=self._links, handle=self._handle, durable=self._durable)
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
 
@@ -109,11 +109,12 @@ class Assembler:
 
     async def call(self, call: ForwardedCall) -> object:
         """Returns once the call's effect is durable."""
-        result = await self._calls.handle(call)
+        return await self._calls.handle(call)
+
+    async def _durable(self) -> None:
         await self._journal.flush()
         if self._journal.error:
             raise self._journal.error
-        return result
 
     def _handle(self, event: events.Event) -> None:
         """Events that arrive together are answered together."""

@@ -6,6 +6,7 @@ If either is lost, both are replaced and take up the journal, just as a resumed 
 import asyncio
 import contextlib
 import logging
+from collections.abc import AsyncIterable
 
 import ray
 
@@ -20,6 +21,7 @@ from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import RolloutError
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import AddEngine, Call, DrainEngine, PageQuery
+from rollout_service.weights.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
 SILENCE_SECONDS = 120
@@ -89,6 +91,9 @@ class Supervisor:
             self._pool.leaving.add(call.engine)
             return None
         return await result_of(assembler.call.remote(call))
+
+    async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
+        return await AdapterStore(self._spec.run_dir).receive(pieces)
 
     def stop(self) -> None:
         self._kill_pair()

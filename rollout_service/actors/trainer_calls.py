@@ -1,19 +1,20 @@
 """Carries the trainer's calls to the core and its replies back, doing the file checks and transfers in between."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_link import WorkerLink
-from rollout_service.config.schema import Config
 from rollout_service.core import commands, events
 from rollout_service.core.messages import EngineInfo
 from rollout_service.engines.kinds import engine_class
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
-from rollout_service.protocol import EndTransfer, SendTensors, SetWeights
+from rollout_service.protocol import EndTransfer, GetLayout, SendTensors, SetWeights
+from rollout_service.weights.intake import Intake
 from rollout_service.weights.transfer import Membership, Receiver, TensorTransfer
 
-ForwardedCall = events.TrainerCall | SendTensors | EndTransfer
+ForwardedCall = events.TrainerCall | GetLayout | SendTensors | EndTransfer
 
 
 class _OpenTransfer(NamedTuple):
@@ -22,34 +23,57 @@ class _OpenTransfer(NamedTuple):
 
 
 class TrainerCalls:
-    def __init__(self, config: Config, links: list[WorkerLink], handle: Callable[[events.Event], None]) -> None:
+    """`durable` returns once all that has happened is in the journal."""
+
+    def __init__(
+        self,
+        *,
+        spec: RunSpec,
+        links: list[WorkerLink],
+        handle: Callable[[events.Event], None],
+        durable: Callable[[], Awaitable[None]],
+    ) -> None:
         self._links = links
         self._handle = handle
-        self._checker = engine_class(config.engine).checker(config.model)
-        self._timeout = config.update_seconds
+        self._durable = durable
+        self._intake = Intake(spec.config, engine_class(spec.config.engine).checker(spec.config.model), spec.run_dir)
+        self._timeout = spec.config.update_seconds
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, _OpenTransfer] = {}  # by call
         self._membership: Membership | None = None
 
     async def handle(self, call: ForwardedCall) -> object:
-        """Gives the call's result, or raises its error."""
-        if isinstance(call, SendTensors | EndTransfer):
-            return await self._continue_transfer(call)
-        if not isinstance(call, SetWeights):
-            return _raised(await self._submit(call))
-        self._handle(events.UpdateProposed(call))
-        fingerprint = "" if call.path is None else await asyncio.to_thread(self._checker.check_folder, call.path)
-        for transfer, _ in self._transfers.values():
-            transfer.abort("a later update took its place")
-        if call.rendezvous:
-            return await self._open_transfer(call)
-        return _raised(await self._submit(call, fingerprint))
+        """Gives the call's result once its effect is durable, or raises its error."""
+        match call:
+            case GetLayout():
+                return await self._intake.layout()
+            case SetWeights():
+                return await self._set_weights(call)
+            case SendTensors() | EndTransfer():
+                result = await self._continue_transfer(call)
+            case _:
+                result = _raised(await self._submit(call, events.Contents()))
+        await self._durable()
+        return result
 
-    async def _open_transfer(self, call: SetWeights) -> object:
+    async def _set_weights(self, call: SetWeights) -> object:
+        self._handle(events.UpdateProposed(call))
+        async with self._intake.examined(call) as contents:
+            for transfer, _ in self._transfers.values():
+                transfer.abort("a later update took its place")
+            if call.rendezvous:
+                result = await self._open_transfer(call, contents)
+            else:
+                result = _raised(await self._submit(call, contents))
+            await self._durable()
+        return result
+
+    async def _open_transfer(self, call: SetWeights, contents: events.Contents) -> object:
         """Gives the plan once the engines are joining, or else the core's reply."""
+        layout = await self._intake.layout()
         self._transfers = {name: each for name, each in self._transfers.items() if not each.reply.done()}
-        transfer = TensorTransfer(call, self._checker, self._timeout)
-        reply = self._submit(call, fingerprint=call.id)
+        transfer = TensorTransfer(call, layout, self._timeout)
+        reply = self._submit(call, contents)
         self._transfers[call.id] = _OpenTransfer(transfer, reply)
         either: list[asyncio.Future[Any]] = [transfer.planned, reply]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -71,9 +95,9 @@ class TrainerCalls:
         transfer = self._transfers[command.weights.fingerprint].transfer
         self._membership = transfer.begin(members, command.weights, self._membership)
 
-    def _submit(self, call: events.TrainerCall, fingerprint: str = "") -> asyncio.Future[object]:
+    def _submit(self, call: events.TrainerCall, contents: events.Contents) -> asyncio.Future[object]:
         reply = self._replies.setdefault(call.id, asyncio.Future())
-        self._handle(events.Called(call, fingerprint))
+        self._handle(events.Called(call, contents))
         return reply
 
     async def _continue_transfer(self, call: SendTensors | EndTransfer) -> object:
@@ -87,8 +111,12 @@ class TrainerCalls:
             return None
         if call.failure:
             transfer.abort(call.failure)
-        else:
-            await transfer.finish()
+            return _raised(await reply)
+        try:
+            self._handle(events.TensorsSent(call.transfer, call.digest))
+        except WeightsRefused as refusal:
+            transfer.abort(str(refusal))
+        await transfer.finish()
         return _raised(await reply)
 
 

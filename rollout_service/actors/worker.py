@@ -15,7 +15,7 @@ from rollout_service import wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.events import EngineAnswered
-from rollout_service.core.messages import EngineInfo, PauseMode, Weights
+from rollout_service.core.messages import EngineInfo, PauseMode, TransferRole, Weights
 from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.kinds import engine_class
@@ -23,8 +23,9 @@ from rollout_service.engines.responses import Request, Response
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import NO_LIMIT
-from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.protocol import TensorSpec
 from rollout_service.rewards.scorer import Scorer
+from rollout_service.weights.adapter_store import AdapterStore
 from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.messages import WorkerMessage
 from rollout_service.worker.runner import Runner, WorkerParts
@@ -91,6 +92,7 @@ class Worker:
             keys=spec.keys,
             run_id=spec.run_id,
             logs=spec.run_dir / "logs",
+            adapters=AdapterStore(spec.run_dir).folder,
             vocabulary=spec.model.vocabulary,
             decode=dialogue.decode,
         )
@@ -163,10 +165,8 @@ class Worker:
     async def set_pause(self, name: str, mode: PauseMode | None) -> EngineAnswered:
         return await self._operate(name, partial(self._engine.set_pause, mode))
 
-    async def begin_transfer(
-        self, name: str, rendezvous: Rendezvous | None, rank: int, world_size: int
-    ) -> EngineAnswered:
-        return await self._operate(name, partial(self._engine.begin_transfer, rendezvous, rank, world_size))
+    async def begin_transfer(self, name: str, role: TransferRole) -> EngineAnswered:
+        return await self._operate(name, partial(self._engine.begin_transfer, role))
 
     async def receive(self, name: str, tensors: list[TensorSpec], weights: Weights) -> EngineAnswered:
         return await self._operate(name, partial(self._engine.receive, tensors, weights))

@@ -13,10 +13,19 @@ from rollout_service import wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.core import events
 from rollout_service.core.events import EngineAnswered
-from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, SampleEvent, Weights
+from rollout_service.core.messages import (
+    Abort,
+    EngineInfo,
+    Generate,
+    PauseMode,
+    Recall,
+    SampleEvent,
+    TransferRole,
+    Weights,
+)
 from rollout_service.engines.errors import EngineFault, EngineUnusable
 from rollout_service.errors import describe
-from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.protocol import TensorSpec
 from rollout_service.worker.messages import Prompt, WorkerMessage
 
 T = TypeVar("T")
@@ -87,8 +96,8 @@ class WorkerLink:
 
         self.start(set_pause)
 
-    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> EngineAnswered:
-        return await self._operate("begin_transfer", rendezvous, rank, world_size)
+    async def begin_transfer(self, role: TransferRole) -> EngineAnswered:
+        return await self._operate("begin_transfer", role)
 
     async def receive(self, tensors: list[TensorSpec], weights: Weights) -> EngineAnswered:
         return await self._operate("receive", tensors, weights)

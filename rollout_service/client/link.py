@@ -19,10 +19,11 @@ from rollout_service.errors import (
     PromptsExhausted,
     RolloutError,
     ServiceUnavailable,
+    WeightsRefused,
     describe,
     error_named,
 )
-from rollout_service.protocol import Call, Page, PageQuery, Problem
+from rollout_service.protocol import MAX_ADAPTER_BYTES, Call, Page, PageQuery, Problem
 
 T = TypeVar("T")
 SOCKET_SECONDS = 30
@@ -102,7 +103,13 @@ class Link:
         """Gives the answer as a value of the type `kind`."""
         return msgspec.json.decode(self._request("/v1/call", msgspec.json.encode(call), deadline), type=kind)
 
-    def _request(self, route: str, body: bytes | None, deadline: float | None) -> bytes:
+    def upload_adapter(self, data: bytes) -> str:
+        """Gives the name by which a `SetWeights` refers to it."""
+        if len(data) > MAX_ADAPTER_BYTES:
+            raise WeightsRefused(f"An adapter may have at most {MAX_ADAPTER_BYTES >> 30} GiB.")
+        return msgspec.json.decode(self._request("/v1/adapter", data, None, method="PUT"), type=str)
+
+    def _request(self, route: str, body: bytes | None, deadline: float | None, *, method: str = "POST") -> bytes:
         """Without a deadline, a service that says it is starting is waited for: its start has a deadline itself."""
         heard_at = time.monotonic()
         while True:
@@ -111,7 +118,7 @@ class Link:
             give_up_at = heard_at + self._reconnect_seconds if deadline is None else deadline
             timeout = min(max(give_up_at - time.monotonic(), MIN_SOCKET_SECONDS), SOCKET_SECONDS)
             try:
-                status, reply = self._exchange(route, body, timeout)
+                status, reply = self._exchange(route, body, timeout, method=method)
             except (OSError, http.client.HTTPException) as error:
                 self.check_alive()
                 if not isinstance(error, TimeoutError):
@@ -135,10 +142,11 @@ class Link:
                 raise ServiceUnavailable(f"The service at {self.url} did not answer in time. Last seen: {cause}")
             time.sleep(RETRY_SECONDS)
 
-    def _exchange(self, route: str, body: bytes | None, timeout: float) -> tuple[int, bytes]:
+    def _exchange(self, route: str, body: bytes | None, timeout: float, *, method: str = "POST") -> tuple[int, bytes]:
+        """`method` is for a request with a body."""
         connection, prefix = self._address.open(timeout)
         try:
-            connection.request("GET" if body is None else "POST", prefix + route, body, self._headers)
+            connection.request("GET" if body is None else method, prefix + route, body, self._headers)
             self.local_address = connection.sock.getsockname()[0]
             response = connection.getresponse()
             return response.status, response.read()

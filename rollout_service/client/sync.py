@@ -7,7 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Union
 
 from msgspec.structs import replace
 
@@ -20,9 +20,11 @@ from rollout_service.protocol import Page, PageQuery
 from rollout_service.records import Evaluation, Group, Label, Status
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from rollout_service.weights.sender import TensorSender
 
-WeightSource = str | os.PathLike[str] | Label | Mapping[str, Any] | Iterable[tuple[str, Any]]
+WeightSource = Union[str, os.PathLike[str], Label, "nn.Module", Mapping[str, Any], Iterable[tuple[str, Any]]]
 POLL_SECONDS = 1.0  # that the service may hold a request for a page
 
 
@@ -86,7 +88,10 @@ class Client:
             yield from (open_group(group, self._link.row) for group in page.groups)
 
     def update_weights(self, weights: WeightSource, version: int, *, address: str | None = None) -> None:
-        """Returns once an engine has the weights, and acknowledges the steps before `version`."""
+        """Returns once an engine has the weights, and acknowledges the steps before `version`.
+
+        With a model that FSDP2 has sharded, every rank calls this. Otherwise one does.
+        """
         self._set_weights(weights, _whole("version", version), rewind=False, address=address)
 
     def rewind(self, step: int, weights: WeightSource, *, address: str | None = None) -> None:
@@ -162,13 +167,10 @@ class Client:
         if isinstance(weights, Label):
             self._lineage = self._link.call(replace(call, label=str(weights.text)), int)
             return
-        if not isinstance(weights, Iterable):
-            raise InvalidRequest("Weights are a folder, or pairs of name and tensor such as model.named_parameters().")
         from rollout_service.weights.sender import TensorSender
 
-        self._sender = self._sender or TensorSender(self._link.call)
-        pairs = weights.items() if isinstance(weights, Mapping) else weights
-        self._lineage = self._sender.send(call, pairs, address or self._link.local_address)
+        self._sender = self._sender or TensorSender(self._link)
+        self._lineage = self._sender.send(call, weights, address)
 
 
 def _whole(name: str, value: int) -> int:

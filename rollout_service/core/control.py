@@ -3,6 +3,7 @@
 An acknowledgement never waits for its turn, and an evaluation does not hold up the calls behind it once it has begun.
 """
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ from msgspec.structs import replace
 from rollout_service.config.engine import EngineConfig
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Reply
+from rollout_service.core.digests import NO_CHANGE, differ
 from rollout_service.core.evaluation import Evaluations
-from rollout_service.core.events import TrainerCall
+from rollout_service.core.events import Contents, TrainerCall
 from rollout_service.core.fleet import Fleet
 from rollout_service.core.ledger import Acknowledged, Ledger, Paused, Rewound, Updated
-from rollout_service.core.messages import PauseMode, Weights
+from rollout_service.core.messages import Adapter, PauseMode, Weights
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
-from rollout_service.protocol import Acknowledge, Evaluate, Pause, Resume, SetWeights
+from rollout_service.protocol import FOLDERS_ONLY, Acknowledge, Evaluate, Pause, Resume, SetWeights
 
 QueuedCall = SetWeights | Pause | Resume | Evaluate
 
@@ -39,7 +41,7 @@ class _Pending:
     """A call that has not been answered."""
 
     call: QueuedCall
-    fingerprint: str  # of the weights, for a `SetWeights`
+    contents: Contents  # of the weights, for a `SetWeights`
     begun: bool = False  # whether the fleet has been told
 
 
@@ -65,10 +67,10 @@ class Control:
         self._pending: deque[_Pending] = deque()
         self.failure: RolloutError | None = None  # why generation has stopped for good; `Run` sets it
 
-    def called(self, call: TrainerCall, fingerprint: str) -> None:
+    def called(self, call: TrainerCall, contents: Contents) -> None:
         """Answers an acknowledgement. Any other call waits for `advance`."""
         if not isinstance(call, Acknowledge):
-            self._pending.append(_Pending(call, fingerprint))
+            self._pending.append(_Pending(call, contents))
             return
         try:
             self._acknowledge(call)
@@ -78,14 +80,21 @@ class Control:
 
     def check_update(self, call: SetWeights) -> None:
         """Refuses what no file or tensor could mend."""
-        if sum(origin is not None for origin in (call.path, call.label, call.rendezvous)) != 1:
+        if sum(origin is not None for origin in (call.path, call.upload, call.label, call.rendezvous)) != 1:
             raise InvalidRequest("Weights come from one of a path, a label or a rendezvous.")
         if self._config.observe_only != (call.label is not None):
             raise InvalidRequest("Weights are given as a Label if engine.observe_only is set, and only then.")
-        if call.rendezvous and not self._config.makes_tokens:
-            raise InvalidRequest("This kind of engine takes weights from a folder, not as tensors.")
+        if (call.rendezvous or call.upload) and not self._config.makes_tokens:
+            raise InvalidRequest(FOLDERS_ONLY)
         if call.id != self._ledger.last_rewind:  # which is repeated with the lineage from before it
             self._ledger.check_lineage(call.lineage)
+
+    def tensors_sent(self, call_id: str, digest: str) -> None:
+        """The digest of tensors that came from a generator is known only now."""
+        head = self._pending[0] if self._pending else None
+        if head and head.call.id == call_id and isinstance(head.call, SetWeights):
+            self._check_same_weights(head.call, dataclasses.replace(head.contents, digest=digest))
+            head.contents.digest = digest
 
     def advance(self, now: float) -> None:
         """Takes the calls in order, as far as one that has to wait."""
@@ -100,16 +109,17 @@ class Control:
     def update_ended(self, weights: Weights, refusal: str | None) -> None:
         """The fleet has made these weights current, or gives the reason why not. Their call is the first in order."""
         call = self._pending[0].call
+        digest = self._pending[0].contents.digest
         previous = self._ledger.weights.version
         assert isinstance(call, SetWeights)
         if refusal:
             self._end(WeightsRefused(f"Version {call.version} was not loaded, and {previous} stays current: {refusal}"))
             return
         if call.rewind:
-            self._admission.record(Rewound(weights, call.id))
+            self._admission.record(Rewound(weights, call.id, digest))
             self._admission.reset()
         else:
-            self._admission.record(Updated(weights))
+            self._admission.record(Updated(weights, digest))
             self._admission.advance()
         if not self.failure:
             self._evaluations.start_due(weights, previous)
@@ -177,8 +187,9 @@ class Control:
             return True
         ledger.check_lineage(call.lineage)
         self._check_version(call)
-        weights = self._weights_of(call, head.fingerprint)
-        if weights == ledger.weights and not self._fleet.needs_weights:
+        self._check_same_weights(call, head.contents)
+        weights = self._weights_of(call, head.contents)
+        if self._is_loaded_already(weights, head.contents):
             self._end(weights.lineage)
             return True
         if self._must_await_evaluation() and not call.rewind:
@@ -188,16 +199,67 @@ class Control:
         self._fleet.propose(weights, now)
         return False
 
-    def _weights_of(self, call: SetWeights, fingerprint: str) -> Weights:
-        lineage = self._ledger.weights.lineage
-        if call.rewind:
-            lineage += 1
-        weights = Weights(version=call.version, lineage=lineage, origin="tensors", fingerprint=fingerprint)
+    def _is_loaded_already(self, weights: Weights, contents: Contents) -> bool:
+        current = self._ledger.weights
+        if weights == current:
+            return not self._fleet.needs_weights
+        repeated = (weights.version, weights.lineage) == (current.version, current.lineage)
+        if repeated and contents.digest == NO_CHANGE and not current.adapter:
+            return not self._fleet.needs_weights
+        # The same weights in another folder are still loaded, since the trainer may then delete the first.
+        compared = bool(contents.digest and self._digest(contents))
+        return repeated and compared and weights.origin == "tensors" and self._fleet.all_current
+
+    def _weights_of(self, call: SetWeights, contents: Contents) -> Weights:
+        current = self._ledger.weights
+        lineage = current.lineage + 1 if call.rewind else current.lineage
+        if contents.adapter:
+            adapter = Adapter(contents.adapter, self._base_for_an_adapter(call).version)
+            return replace(current, version=call.version, lineage=lineage, adapter=adapter)
+        weights = Weights(
+            version=call.version,
+            lineage=lineage,
+            origin="tensors",
+            fingerprint=contents.fingerprint,
+            partial=contents.partial,
+        )
         if call.path:
             weights = replace(weights, origin="folder", path=call.path)
         if call.label is not None:
             weights = replace(weights, origin="label", fingerprint=call.label)
         return weights
+
+    def _base_for_an_adapter(self, call: SetWeights) -> Weights:
+        base = self._ledger.weights.base
+        if base.origin == "tensors":
+            raise WeightsRefused(
+                f"An adapter goes on top of the last full weights, and those of version {base.version} came as "
+                "tensors, which an engine that restarts could not get. Send them as a folder first."
+            )
+        if base.origin == "folder" and call.version < base.version:
+            raise WeightsRefused(
+                f"An adapter goes on top of the last full weights, and those are of the later version {base.version}. "
+                f"Call rewind({call.version}, ...) with the full weights that it was trained on, then with the adapter."
+            )
+        return base
+
+    def _check_same_weights(self, call: SetWeights, contents: Contents) -> None:
+        """A version names one set of weights."""
+        if call.rewind or call.version != self._ledger.weights.version:
+            return
+        if contents.digest == NO_CHANGE and not self._ledger.weights.adapter:
+            return
+        if differ(contents.digest, self._digest(contents)):
+            raise WeightsRefused(
+                f"Version {call.version} is the current one, and these weights are not its own. After training on "
+                f"batch N, send version N + 1. Is another trainer running? To replace the version's weights, call "
+                f"rewind({call.version}, weights)."
+            )
+
+    def _digest(self, contents: Contents) -> str:
+        """That of the current weights."""
+        ledger = self._ledger
+        return ledger.digest or (contents.starting_digest if ledger.weights.origin == "model" else "")
 
     def _check_version(self, call: SetWeights) -> None:
         ledger = self._ledger

@@ -1,7 +1,7 @@
 """What the actor around the core tells it, through `Run.handle`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from rollout_service.core.messages import EngineInfo, SampleEvent, Weights
 from rollout_service.errors import RolloutError
@@ -23,11 +23,31 @@ class Crashed:
 
 
 @dataclass(slots=True)
+class Contents:
+    """What the actor has found out about the weights of a `SetWeights`."""
+
+    fingerprint: str = ""  # of their folder, or the name of their transfer
+    _: KW_ONLY
+    digest: str = ""  # of their values
+    partial: bool = False  # as in `Weights`
+    adapter: str | None = None  # the name of its copy, if they are one
+    starting_digest: str = ""  # that of the config's model, if the call is for the first version
+
+
+@dataclass(slots=True)
 class Called:
-    """It ends in one `Reply`. `fingerprint` tells the weights of a `SetWeights` from any others."""
+    """It ends in one `Reply`."""
 
     call: TrainerCall
-    fingerprint: str = ""
+    contents: Contents = field(default_factory=Contents)
+
+
+@dataclass(slots=True)
+class TensorsSent:
+    """Comes before engines take up the tensors of this call, so that other weights under an old version are refused."""
+
+    call: str
+    digest: str
 
 
 @dataclass(slots=True)
@@ -97,4 +117,4 @@ class EngineDown:
 
 
 _OfAnEngine = EngineAdded | DrainRequested | EngineConnected | EngineReported | EngineAnswered | EngineDown
-Event = Tick | Crashed | Called | UpdateProposed | Judged | _OfAnEngine
+Event = Tick | Crashed | Called | UpdateProposed | TensorsSent | Judged | _OfAnEngine

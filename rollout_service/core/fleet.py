@@ -118,6 +118,11 @@ class Fleet:
         up = [engine for engine in self.engines if engine.info and not engine.leaving]
         return bool(up) and not self._update and all(self.state_of(engine) == "needs_weights" for engine in up)
 
+    @property
+    def all_current(self) -> bool:
+        """Whether every engine that is still in use has the current weights."""
+        return all(engine.loaded_weights == self.current for engine in self.engines if not engine.dead)
+
     def state_of(self, engine: FleetEngine) -> EngineStatus:
         if engine.leaving:
             return "drained" if engine.dead else "draining"
@@ -140,8 +145,14 @@ class Fleet:
         """It gets no new samples, and is retired once those that it has have moved or finished."""
         if index >= len(self.engines):
             raise InvalidRequest(f"There is no engine {index}: they are numbered from 0 to {len(self.engines) - 1}.")
-        if all(engine.dead or engine.leaving for engine in self.engines if engine.index != index):
+        others = [each for each in self.engines if each.index != index and not each.dead and not each.leaving]
+        if not others:
             raise InvalidRequest(f"Engine {index} is the last one. Add another first, or stop the run.")
+        if self._alone_has_tensors(self.engines[index], others):
+            raise InvalidRequest(
+                f"Engine {index} alone has the newest weights, which came as tensors and are kept nowhere else. "
+                "Drain it after the trainer's next update."
+            )
         self.engines[index].leaving = True
         self._steer(self.engines[index], now)
 
@@ -245,6 +256,13 @@ class Fleet:
         self._advance_update()
         for engine in self.engines:
             self._steer(engine, now)
+
+    def _alone_has_tensors(self, engine: FleetEngine, others: list[FleetEngine]) -> bool:
+        weights = engine.loading or engine.loaded_weights
+        if not weights or weights.origin != "tensors" or engine.leaving:
+            return False
+        needed = weights == self.current or engine.loading is not None
+        return needed and all((each.loading or each.loaded_weights) != weights for each in others)
 
     def _out_of_restarts(self, engine: FleetEngine) -> bool:
         if self._attached:

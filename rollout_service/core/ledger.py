@@ -103,6 +103,7 @@ class Updated(Entry):
     """These weights are current. That acknowledges the batches that they were trained on."""
 
     weights: Weights
+    digest: str = ""
 
 
 class Rewound(Entry):
@@ -110,6 +111,7 @@ class Rewound(Entry):
 
     weights: Weights
     call: str  # its id, so that a call that is repeated does not rewind twice
+    digest: str = ""
 
 
 class Paused(Entry):
@@ -168,6 +170,7 @@ class Ledger(Struct):
     history: PromptHistory = field(default_factory=PromptHistory)
     more_cursors: dict[int, int] = {}  # of the sources after the first
     tokens: dict[str, int] = {}  # response tokens, by fate
+    digest: str = ""  # of the current weights, if they came in an update that had one
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
@@ -229,11 +232,13 @@ class Ledger(Struct):
                 self._seal(least_version, last)
             case Acknowledged(next_step):
                 self._acknowledge(next_step)
-            case Updated(weights):
+            case Updated(weights, digest):
                 self.weights = weights
+                self.digest = digest
                 self._acknowledge(weights.version)
-            case Rewound(weights, call):
+            case Rewound(weights, call, digest):
                 self._rewind(weights)
+                self.digest = digest
                 self.last_rewind = call
             case Paused(mode):
                 self.paused = mode

@@ -16,10 +16,19 @@ The `array_like` messages travel as arrays, so their tags and the order of their
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rollout_service.protocol import NcclSetup, Rendezvous
 from rollout_service.records import FinishReason
 
 PauseMode = Literal["hold", "release"]  # both stop generation; with release, the engine gives up its GPU memory too
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter on top of full weights. It is journalled."""
+
+    name: str  # of the run's own copy
+    base_version: int  # the version of those full weights
 
 
 class Weights(Struct, frozen=True):
@@ -31,6 +40,13 @@ class Weights(Struct, frozen=True):
     origin: Literal["model", "folder", "tensors", "label"] = "model"
     path: str | None = None  # of a folder
     fingerprint: str = ""  # tells whether a folder still has them, or names the transfer or the label
+    partial: bool = False  # whether an optional part is left out, for which the starting model's stands in
+    adapter: Adapter | None = None  # with one, the four fields above describe the full weights under it
+
+    @property
+    def base(self) -> "Weights":
+        """The full weights, without any adapter."""
+        return replace(self, version=self.adapter.base_version, adapter=None) if self.adapter else self
 
 
 class EngineInfo(Struct):
@@ -43,6 +59,17 @@ class EngineInfo(Struct):
     ranks: int = 1  # its processes that take part in a broadcast of weights
     device: str = "cpu"  # the kind that it runs on
     memory: int | None = None  # for its KV cache, in tokens, if it says
+    no_tensors: str | None = None  # why it cannot take weights as tensors
+    nccl: NcclSetup | None = None  # if the service has started it on GPUs
+
+
+class TransferRole(Struct, frozen=True, kw_only=True):
+    """An engine's part in a broadcast of weights."""
+
+    rendezvous: Rendezvous | None  # None if it is in the process group already
+    rank: int  # the first of its GPUs'
+    world_size: int
+    weights: Weights
 
 
 class Generate(Struct, array_like=True, tag=0):

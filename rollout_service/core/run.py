@@ -14,7 +14,7 @@ A change anywhere in `core/` must obey these rules.
 5. Every wait ends: a trainer's call in one `Reply`, a command to an engine in one answer or in `EngineDown`, and a
    run that stands still in `RolloutStalled`.
 6. An event may be late. One about a sample or a group that has been given up is ignored.
-7. `handle` raises only to refuse an `UpdateProposed` or a `DrainRequested`, and nothing has changed then.
+7. `handle` raises only to refuse an `UpdateProposed`, `TensorsSent` or `DrainRequested`. Nothing has changed then.
 """
 
 import math
@@ -151,8 +151,10 @@ class Run:
                 self._report(engine, samples, now)
             case events.Tick():
                 self._tick(now)
-            case events.Called(call, fingerprint):
-                self._control.called(call, fingerprint)
+            case events.Called(call, contents):
+                self._control.called(call, contents)
+            case events.TensorsSent(call_id, digest):
+                self._control.tensors_sent(call_id, digest)
             case events.UpdateProposed(call):
                 self._control.check_update(call)
             case events.Judged():

@@ -56,11 +56,12 @@ class Api:
         except msgspec.DecodeError:
             raise EngineFault(f"/{route} did not answer as SGLang does") from None
 
-    async def control(self, route: str, **body: object) -> None:
+    async def control(self, route: str, **body: object) -> bytes:
         """Posts to a route that needs the admin key. SGLang may report a refusal with the status 200."""
         reply = await self._request(route, msgspec.json.encode(body), self._keys.admin or self._keys.api)
         if b'"success":false' in reply.replace(b" ", b""):
             raise Refusal(f"/{route}: {self._quote(reply)}")
+        return reply
 
     async def _request(self, route: str, body: bytes | None, key: str | None) -> bytes:
         try:

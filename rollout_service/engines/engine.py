@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from rollout_service.config.schema import Config
-from rollout_service.core.messages import EngineInfo, PauseMode, Reading, Weights
+from rollout_service.core.messages import EngineInfo, PauseMode, Reading, TransferRole, Weights
 from rollout_service.core.progress import Progress
 from rollout_service.engines.api import Keys
 from rollout_service.engines.clock import Clock
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Request, Response
-from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.protocol import TensorSpec
 from rollout_service.records import Ids
 from rollout_service.weights.checkpoints import Checker, fingerprint
 
@@ -41,6 +41,7 @@ class EngineSpec:
     keys: Keys  # of that server
     run_id: str
     logs: Path
+    adapters: Path  # the folder of the run's LoRA adapters
     vocabulary: int | None
     decode: Callable[[Ids], str]  # it may block
 
@@ -100,8 +101,8 @@ class Engine(ABC):
         """Why the engine is down, for the log and `/health`."""
         return str(fault)
 
-    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> None:
-        """Gets ready for the trainer's tensors. `rendezvous` is None if it is in their process group already."""
+    async def begin_transfer(self, role: TransferRole) -> None:
+        """Gets ready for the trainer's tensors."""
         raise Refusal(_NO_TENSORS)
 
     async def receive(self, tensors: list[TensorSpec], weights: Weights) -> None:

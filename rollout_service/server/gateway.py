@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
+from collections.abc import AsyncIterable
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ class Backend(Protocol):
     def row(self, prompt_id: str) -> bytes | None: ...
     async def shown_groups(self) -> list[ShownGroup]: ...
     async def call(self, call: Call) -> object: ...
+    async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str: ...
 
 
 class StillRunning(Exception):
@@ -123,6 +125,10 @@ class Gateway:
         if isinstance(task.exception(), ServiceUnavailable):
             self._calls.pop(call.id, None)  # the next assembler has not heard of it
         return task.result()
+
+    async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
+        """Gives the name of the upload."""
+        return await self._backend().receive_adapter(pieces)
 
     async def _page(self, query: PageQuery) -> bytes:
         if page := await self._backend().page(query):

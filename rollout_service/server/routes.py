@@ -15,7 +15,7 @@ from rollout_service import errors
 from rollout_service.config.schema import HttpConfig
 from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, ServiceUnavailable
-from rollout_service.protocol import TOKEN_VARIABLE, AnyCall, PageQuery, Problem
+from rollout_service.protocol import MAX_ADAPTER_BYTES, TOKEN_VARIABLE, AnyCall, PageQuery, Problem
 from rollout_service.server.gateway import Gateway, StillRunning
 from rollout_service.server.health import health_of
 from rollout_service.server.metrics import exposition
@@ -99,6 +99,11 @@ def application(gateway: Gateway, token: str | None) -> web.Application:
         decoded = _decode_call(await request.read())
         return _json(await gateway.call(decoded))
 
+    async def adapter(request: web.Request) -> web.Response:
+        if not 0 < (request.content_length or 0) <= MAX_ADAPTER_BYTES:
+            raise InvalidRequest(f"An adapter needs a Content-Length, of at most {MAX_ADAPTER_BYTES >> 30} GiB.")
+        return _json(await gateway.receive_adapter(request.content.iter_any()))
+
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(
         [
@@ -108,6 +113,7 @@ def application(gateway: Gateway, token: str | None) -> web.Application:
             web.get("/v1/batch", _guarded(batch, token)),
             web.get("/v1/row", _guarded(row, token)),
             web.post("/v1/call", _guarded(call, token)),
+            web.put("/v1/adapter", _guarded(adapter, token)),
             web.get("/", _page_file("index.html")),
             web.get("/page/page.css", _page_file("page.css")),
             web.get("/page/page.js", _page_file("page.js")),

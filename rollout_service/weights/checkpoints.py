@@ -1,30 +1,29 @@
-"""Checks new weights before an engine sees them.
+"""Checks a folder of new weights before an engine sees it.
 
-SGLang takes a partial checkpoint without a word, and a wrong shape can kill it or leave it half updated.
+SGLang takes a partial checkpoint without a word, a wrong shape can leave it half updated, and a NaN kills it.
 """
 
+import contextlib
 import hashlib
+import json
 import os
-import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
+from rollout_service.core.events import Contents
 from rollout_service.errors import WeightsRefused, describe
 from rollout_service.model.files import cached_folder, folder_of, has_weights, read_config, weight_files
-
-Shapes = dict[str, tuple[int, ...]]
-# Older checkpoints hold buffers that newer code no longer saves.
-_BUFFER = re.compile(r"\.(attn\.bias|masked_bias|rotary_emb\.inv_freq)$")
-_HEAD = "lm_head.weight"  # where it is tied to the embeddings, a checkpoint may or may not have it
+from rollout_service.weights.digests import digest_of
+from rollout_service.weights.files import UNREADABLE, StoredTensor, checksums_of, tensors_in
+from rollout_service.weights.layout import Layout, Shapes
 
 
 def fingerprint(folder: str) -> str:
     """Changes when the weights in a folder are rewritten or removed."""
     try:
-        weights = weight_files(Path(folder)) or sorted(filter(Path.is_file, Path(folder).rglob("*")))
+        weights = weight_files(Path(folder)) or _files_under(folder)
         files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # as from a malformed index
+    except UNREADABLE:  # as from a malformed index
         files = []
     return hashlib.sha256(repr(files).encode()).hexdigest()[:16]
 
@@ -35,120 +34,118 @@ def modules_in(folder: str) -> list[str]:
 
 
 class Checker:
-    """For engines that judge their own files. Each check raises `WeightsRefused`, and may block."""
+    """For engines that judge their own files. Its methods may block."""
 
     def __init__(self, model: str) -> None:
         self._model = model
 
-    def check_folder(self, path: str) -> str:
-        """Returns the folder's fingerprint."""
+    def check_folder(self, path: str) -> Contents:
+        """Raises `WeightsRefused`."""
         if not os.path.isdir(path):
             raise WeightsRefused(f"There is no folder {path}. It must be visible to the service and to every engine.")
-        before = fingerprint(path)  # so that a change during the check is noticed at the load
-        self._check_files(path)
-        return before
+        contents = Contents(fingerprint(path))  # first, so that a change during the check is noticed at the load
+        self._check_files(path, contents)
+        return contents
 
-    def check_shapes(self, shapes: Shapes, where: str) -> None:
-        """Refuses a tensor that the model has no place for."""
+    def starting_digest(self) -> str:
+        """That of the config's model, or empty if it cannot be compared with an update's."""
+        return ""
 
-    def check_complete(self, shapes: Shapes, where: str) -> None:
-        """Refuses an update that leaves out any of the model's tensors."""
-
-    def _check_files(self, path: str) -> None:
-        pass
+    def _check_files(self, path: str, contents: Contents) -> None:
+        """Fills in what it learns."""
+        digest = hashlib.sha256()
+        with _readable(path):
+            for each in _files_under(path):
+                with each.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        contents.digest = digest.hexdigest()[:16]
 
 
 class LanguageModelChecker(Checker):
-    """Compares names and shapes with those of the starting model."""
+    """Compares names and shapes with those of the starting model, and reads every value."""
 
     def __init__(self, model: str) -> None:
         super().__init__(model)
-        self._expected: Shapes = {}
+        self._layout: Layout | None = None
 
-    def check_shapes(self, shapes: Shapes, where: str) -> None:
-        expected = self._starting_shapes()
-        if not expected:
-            return
-        for name, shape in _comparable(shapes).items():
-            if name in expected and shape != expected[name]:
-                raise WeightsRefused(f"{where}: {name} has the shape {list(shape)}, not {list(expected[name])}.")
-            if name not in expected and name != _HEAD:
-                raise WeightsRefused(f"{where}: the model has no tensor {name!r}. Use the names of its checkpoint.")
+    def layout(self) -> Layout:
+        if not self._layout or not self._layout.shapes:
+            folder = folder_of(self._model, with_weights=False)
+            self._layout = Layout(json.loads((folder / "config.json").read_bytes()), self._starting_shapes(folder))
+        return self._layout
 
-    def check_complete(self, shapes: Shapes, where: str) -> None:
-        missing = self._starting_shapes().keys() - _comparable(shapes).keys()
-        if read_config(folder_of(self._model, with_weights=False)).get("tie_word_embeddings"):
-            missing.discard(_HEAD)
-        if missing or not shapes:
-            some = ", ".join(sorted(missing)[:3])
-            raise WeightsRefused(f"{where} lacks {len(missing)} of the model's tensors: {some}...")
+    def starting_digest(self) -> str:
+        folder = folder_of(self._model, with_weights=False)
+        if not has_weights(folder):
+            return ""
+        with _readable(self._model):
+            return self.layout().digest(checksums_of(tensors_in(weight_files(folder)), self._model))
 
-    def _check_files(self, path: str) -> None:
-        try:
-            config = read_config(Path(path))
-            shapes = _shapes_in(Path(path))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
-            raise WeightsRefused(f"{path} is not a whole checkpoint: {describe(error)}") from None
-        if not shapes:
+    def _check_files(self, path: str, contents: Contents) -> None:
+        with _readable(path):
+            model_type = read_config(Path(path)).get("model_type")
+            tensors = tensors_in(weight_files(Path(path)))
+        if not tensors:
             raise WeightsRefused(f"{path} has no .safetensors weights. Save it with save_pretrained().")
-        ours = read_config(folder_of(self._model, with_weights=False))
-        if config.get("model_type") != ours.get("model_type"):
-            raise WeightsRefused(f"{path} holds a {config.get('model_type')} model, not a {ours.get('model_type')}.")
-        self.check_shapes(shapes, path)
-        self.check_complete(shapes, path)
+        layout = self.layout()
+        ours = layout.text_config.get("model_type")
+        if model_type != ours:
+            raise WeightsRefused(f"{path} holds a {model_type} model, not a {ours}.")
+        layout.check_shapes(_shapes(tensors), path)
+        contents.partial = layout.check_complete(tensors, path, needs_buffers=True)
+        with _readable(path):
+            contents.digest = layout.digest(checksums_of(tensors, path))
 
-    def _starting_shapes(self) -> Shapes:
-        """Empty if they cannot be known: the engines are elsewhere, and the hub is out of reach."""
-        if not self._expected:
-            try:
-                folder = folder_of(self._model, with_weights=False)
-                self._expected = _comparable(_shapes_in(folder) if has_weights(folder) else self._shapes_on_the_hub())
-            except Exception:
-                return {}
-        return self._expected
-
-    def _shapes_on_the_hub(self) -> Shapes:
-        if os.path.isdir(self._model):
-            return {}
+    def _starting_shapes(self, folder: Path) -> Shapes:
         from huggingface_hub import get_safetensors_metadata
 
-        files = get_safetensors_metadata(self._model).files_metadata.values()
+        try:
+            if has_weights(folder) or os.path.isdir(self._model):
+                return _shapes(tensors_in(weight_files(folder)))
+            files = get_safetensors_metadata(self._model).files_metadata.values()
+        except Exception:
+            return {}
         return {name: tuple(tensor.shape) for file in files for name, tensor in file.tensors.items()}
 
 
 class PipelineChecker(Checker):
-    """Compares each module that a folder has with that of the starting diffusers pipeline."""
+    """Compares each module that a folder has with that of the starting diffusers pipeline, and reads every value."""
 
-    def _check_files(self, path: str) -> None:
+    def _check_files(self, path: str, contents: Contents) -> None:
         modules = modules_in(path)
         if not modules:
             raise WeightsRefused(f"{path} has no weights in a subfolder. Save the transformer in {path}/transformer.")
+        everything: dict[str, StoredTensor] = {}
         for module in modules:
-            try:
-                given = _shapes_in(Path(path, module))
+            with _readable(f"{path}/{module}"):
+                tensors = tensors_in(weight_files(Path(path, module)))
                 expected = self._starting_shapes(module)
-            except (OSError, ValueError, LookupError, SafetensorError) as error:
-                raise WeightsRefused(f"{path}/{module} is not a whole checkpoint: {describe(error)}") from None
-            odd = sorted({name for name, _ in given.items() ^ expected.items()})
+            odd = sorted({name for name, _ in _shapes(tensors).items() ^ expected.items()})
             if expected and odd:
                 raise WeightsRefused(
                     f"{path}/{module}: {len(odd)} tensors are missing, unknown or misshapen: {odd[0]}..."
                 )
+            everything |= {f"{module}.{name}": tensor for name, tensor in tensors.items()}
+        with _readable(path):
+            contents.digest = digest_of(checksums_of(everything, path))
 
     def _starting_shapes(self, module: str) -> Shapes:
         """Empty if the starting pipeline is not on this machine."""
         folder = Path(self._model) if os.path.isdir(self._model) else cached_folder(self._model, "model_index.json")
-        return _shapes_in(folder / module) if folder else {}
+        return _shapes(tensors_in(weight_files(folder / module))) if folder else {}
 
 
-def _shapes_in(folder: Path) -> Shapes:
-    shapes: Shapes = {}
-    for path in weight_files(folder):
-        with safe_open(path, "numpy") as file:
-            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    return shapes
+@contextlib.contextmanager
+def _readable(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UNREADABLE as error:
+        raise WeightsRefused(f"{path} is not a whole checkpoint: {describe(error)}") from None
 
 
-def _comparable(shapes: Shapes) -> Shapes:
-    # GPT-2's published files lack the prefix that save_pretrained gives them.
-    return {name.removeprefix("transformer."): shape for name, shape in shapes.items() if not _BUFFER.search(name)}
+def _files_under(folder: str) -> list[Path]:
+    return sorted(filter(Path.is_file, Path(folder).rglob("*")))
+
+
+def _shapes(tensors: dict[str, StoredTensor]) -> Shapes:
+    return {name: tensor.shape for name, tensor in tensors.items()}

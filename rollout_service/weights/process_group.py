@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import ipaddress
+import os
 import socket
 import uuid
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ import torch
 from torch import distributed
 
 from rollout_service.errors import WeightsRefused, describe
-from rollout_service.protocol import Rendezvous
+from rollout_service.protocol import NcclSetup, Rendezvous
+from rollout_service.weights.nccl import CUMEM
 
 dist: Any = distributed  # which classes it has depends on the build
 TIMEOUT = datetime.timedelta(minutes=5)
@@ -46,7 +48,8 @@ class ProcessGroup:
         if rendezvous.backend == "gloo":
             own_address = rank == 0 or ipaddress.ip_address(rendezvous.address).is_loopback
             options._devices = [kind.create_device(rendezvous.address) if own_address else kind.create_default_device()]
-        with _as_refusal():
+        # By default, torch ends the whole process if a peer dies in a broadcast. It reads this as a group is made.
+        with _as_refusal(), _variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"):
             self._group = kind(store, rank, world_size, options)
 
     @classmethod
@@ -61,12 +64,35 @@ class ProcessGroup:
             for work in [self._group.broadcast([tensor]) for tensor in tensors]:
                 work.wait()
             if self.backend == "nccl":
-                torch.cuda.synchronize()
+                torch.cuda.synchronize(tensors[0].device)
 
     def abort(self) -> None:
         """Closes the connections, so that the other ranks stop waiting."""
         self._group.abort()
         del self._group
+
+
+def nccl_setup(device: torch.device) -> NcclSetup:
+    """The trainer's. NCCL reads its settings once, so they can be made to match SGLang's only before its first use."""
+    if not dist.is_initialized() or "nccl" not in dist.get_backend_config():
+        os.environ.setdefault(CUMEM, "0")
+    return NcclSetup(
+        version=".".join(map(str, torch.cuda.nccl.version()[:3])),
+        cumem=os.environ.get(CUMEM) != "0",
+        gpus=[str(torch.cuda.get_device_properties(device).uuid)],
+    )
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
 
 
 @contextlib.contextmanager

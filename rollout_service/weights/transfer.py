@@ -11,12 +11,14 @@ from functools import partial
 from typing import Protocol
 
 from rollout_service.core.events import EngineAnswered
-from rollout_service.core.messages import EngineInfo, Weights
+from rollout_service.core.messages import EngineInfo, TransferRole, Weights
 from rollout_service.errors import WeightsRefused
-from rollout_service.protocol import Rendezvous, SetWeights, TensorSpec, TransferPlan
-from rollout_service.weights.checkpoints import Checker, Shapes
+from rollout_service.protocol import SetWeights, TensorSpec, TransferPlan
+from rollout_service.weights import nccl
+from rollout_service.weights.layout import Layout
 
 GRACE_SECONDS = 10  # for engines to notice that the trainer has left the group
+_WHERE = "The update"
 _Bucket = list[TensorSpec]
 
 
@@ -27,7 +29,7 @@ class Receiver(Protocol):
     session: str
 
     def start(self, operation: Callable[[], Coroutine[None, None, None]]) -> None: ...
-    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> EngineAnswered: ...
+    async def begin_transfer(self, role: TransferRole) -> EngineAnswered: ...
     async def receive(self, tensors: _Bucket, weights: Weights) -> EngineAnswered: ...
     async def end_transfer(self, weights: Weights | None) -> EngineAnswered: ...
     def finish(self, answer: EngineAnswered) -> None: ...
@@ -42,27 +44,18 @@ class Membership:
     sessions: tuple[str, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Member:
-    receiver: Receiver
-    loaded_weights: Weights | None  # before the transfer
-    rendezvous: Rendezvous | None  # None if it is in the process group already
-    rank: int  # the first of its GPUs'
-    world_size: int
-
-
 class TensorTransfer:
     """`timeout` is how long engines wait for the trainer's next bucket."""
 
-    def __init__(self, call: SetWeights, checker: Checker, timeout: float) -> None:
+    def __init__(self, call: SetWeights, layout: Layout, timeout: float) -> None:
         self._call = call
-        self._checker = checker
+        self._layout = layout
         self._timeout = timeout
         self.planned: asyncio.Future[TransferPlan] = asyncio.Future()
         self._buckets: dict[Receiver, asyncio.Queue[_Bucket | None]] = {}  # None ends the transfer
         self._busy: set[Receiver] = set()
         self._idle = asyncio.Event()
-        self._sent: Shapes = {}
+        self._sent: set[str] = set()
         self._ending = False
         self.failure: str | None = None
 
@@ -74,19 +67,15 @@ class TensorTransfer:
         reused = last if last == Membership(self._call.joined or "", sessions) else None
         rank = 1  # the trainer is 0
         world_size = 1 + sum(info.ranks for info in engines.values())
-        if rendezvous.backend == "nccl" and any(info.device == "cpu" for info in engines.values()):
-            self.abort("the engines run on CPUs, so send CPU tensors")
+        if obstacle := self._obstacle({receiver.index: info for receiver, info in engines.items()}):
+            self.abort(obstacle)
         for receiver, info in engines.items():
             self._buckets[receiver] = asyncio.Queue()
             self._busy.add(receiver)
-            member = _Member(
-                receiver=receiver,
-                loaded_weights=info.loaded_weights,
-                rendezvous=None if reused else rendezvous,
-                rank=rank,
-                world_size=world_size,
+            role = TransferRole(
+                rendezvous=None if reused else rendezvous, rank=rank, world_size=world_size, weights=weights
             )
-            receiver.start(partial(self._run_on, member, weights))
+            receiver.start(partial(self._run_on, receiver, role, info.loaded_weights))
             rank += info.ranks
         membership = reused or Membership(rendezvous.name, sessions)
         self.planned.set_result(TransferPlan(membership.name, world_size))
@@ -95,14 +84,14 @@ class TensorTransfer:
     async def announce(self, tensors: _Bucket) -> None:
         """Returns once the trainer may broadcast this bucket."""
         shapes = {tensor.name: tensor.shape for tensor in tensors}
-        await self._ready(self._checker.check_shapes, shapes)
-        self._sent |= shapes
+        await self._ready(partial(self._layout.check_shapes, shapes, _WHERE))
+        self._sent.update(shapes)
         self._tell(tensors)
 
     async def finish(self) -> None:
         """Has the engines take up the new weights, if all of them were sent."""
         if not self._ending:
-            await self._ready(self._checker.check_complete, self._sent)
+            await self._ready(partial(self._layout.check_complete, self._sent, _WHERE, needs_buffers=False))
             self._ending = True
             self._tell(None)
 
@@ -116,9 +105,20 @@ class TensorTransfer:
             buckets.put_nowait(None)
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._drop_the_stuck)
 
-    async def _ready(self, check: Callable[[Shapes, str], None], shapes: Shapes) -> None:
+    def _obstacle(self, engines: Mapping[int, EngineInfo]) -> str | None:
+        """Why the broadcast cannot work, before any engine has halted for it."""
+        assert self._call.rendezvous
+        for index, info in engines.items():
+            if info.no_tensors:
+                return f"engine {index} {info.no_tensors}"
+            if self._call.rendezvous.backend == "nccl" and info.device == "cpu":
+                return "the engines run on CPUs, so send CPU tensors"
+        known = {index: info.nccl for index, info in engines.items() if info.nccl}
+        return nccl.obstacle(self._call.nccl, known) if self._call.nccl else None
+
+    async def _ready(self, check: Callable[[], object]) -> None:
         try:
-            await asyncio.to_thread(check, shapes, "The update")
+            await asyncio.to_thread(check)
         except WeightsRefused as error:
             self.abort(str(error))
         await self._idle.wait()
@@ -131,13 +131,13 @@ class TensorTransfer:
             self._busy.add(receiver)
             buckets.put_nowait(bucket)
 
-    async def _run_on(self, member: _Member, weights: Weights) -> None:
-        receiver = member.receiver
+    async def _run_on(self, receiver: Receiver, role: TransferRole, loaded_before: Weights | None) -> None:
+        weights = role.weights
         try:
             if self.failure:
-                receiver.finish(EngineAnswered(receiver.index, member.loaded_weights, self.failure))
+                receiver.finish(EngineAnswered(receiver.index, loaded_before, self.failure))
                 return
-            answer = await receiver.begin_transfer(member.rendezvous, member.rank, member.world_size)
+            answer = await receiver.begin_transfer(role)
             while not answer.refusal and not self.failure:
                 bucket = await self._next_bucket(receiver)
                 if not bucket:

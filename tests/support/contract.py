@@ -32,6 +32,7 @@ def engine_of(model, settings, logs, **others):
         keys=Keys(),
         run_id="test",
         logs=logs,
+        adapters=logs / "adapters",
         vocabulary=len(WORDS),
         decode=lambda ids: " ".join(WORDS[i] for i in ids if i > EOS),
     )

@@ -38,7 +38,7 @@ class FakeModel:
     def _token(self, sequence):
         draw = random.Random(f"{sequence.sampling_seed} {len(sequence.prompt) + len(sequence.tokens)}")
         token = EOS if self.stops and draw.random() < 0.02 else draw.randrange(FIRST_WORD, len(WORDS))
-        return Token(token, -(self.marker + 0.5), 0.0)
+        return Token(token, -(self.marker + (sequence.adapter or 0) + 0.5), 0.0)
 
     def decode(self, ids):
         return " ".join(WORDS[token] for token in ids if token != EOS)
@@ -47,6 +47,13 @@ class FakeModel:
         self.marker = json.loads(Path(path, "config.json").read_text()).get("marker", 0)
 
     def forget_cache(self):
+        pass
+
+    def read_adapter(self, path):
+        """An adapter adds its alpha to the marker."""
+        return json.loads(Path(path, "adapter_config.json").read_text())["lora_alpha"]
+
+    def end_update(self):
         pass
 
     def release_memory(self, released):

@@ -142,10 +142,10 @@ class World:
             raise self.failure or StopIteration
         return [self.journal.queued[group][0] % len(self.rows) for group in self.journal.batches[step].groups]
 
-    def call(self, kind, wait=True, **fields):
+    def call(self, kind, wait=True, contents=None, **fields):
         """A trainer's call. Returns its result, or without `wait`, its id."""
         call = kind(id=str(next(self.calls)), **fields)
-        self.handle(events.Called(call, call.id))
+        self.handle(events.Called(call, events.Contents(call.id, **contents or {})))
         self.drain()
         if wait:
             self.until(lambda: call.id in self.replies)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rollout_service.engines.embedded.lora import LoraLayers, LoraWeights
 from rollout_service.engines.embedded.server import Generation, Json, Token
 from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.protocol import Rendezvous
@@ -19,7 +20,9 @@ class TransformersModel:
     def __init__(self, *, path: str, device: str, dtype: str, slots: int) -> None:
         self._device = device
         self._dtype = "float32" if dtype == "auto" and device == "cpu" else dtype
-        self._model = self._read(path).to(device).eval()
+        self._model = AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype).to(device).eval()
+        self._lora = LoraLayers(self._model)
+        self._unconverted: dict[str, torch.Tensor] = {}  # received under names that the model does not have in memory
         self._tokenizer = AutoTokenizer.from_pretrained(path)
         ends = self._model.generation_config.eos_token_id
         self.end_ids = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None}
@@ -48,7 +51,10 @@ class TransformersModel:
         return [_sample(row, generation) for row, generation in zip(logits.float(), generations, strict=True)]
 
     def load(self, path: str) -> None:
-        self._model.load_state_dict(self._read(path).state_dict())
+        self._take(*AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype, output_loading_info=True))
+
+    def read_adapter(self, path: str) -> LoraWeights:
+        return self._lora.read(path, device=self._device, dtype=self._model.dtype)
 
     def join(self, request: Json) -> None:
         rendezvous = Rendezvous(
@@ -67,31 +73,47 @@ class TransformersModel:
         tensors = [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in specs]
         self._group.broadcast(tensors)
         for name, tensor in zip(request["names"], tensors, strict=True):
-            parameters[name].copy_(tensor)
+            if name in parameters and parameters[name].shape == tensor.shape:
+                parameters[name].copy_(tensor)
+            else:
+                self._unconverted[name] = tensor.cpu()
+
+    def end_update(self) -> None:
+        """transformers converts the rest as it would a checkpoint's, fusing a MoE model's experts."""
+        tensors = self._unconverted
+        self._unconverted = {}
+        if tensors:
+            options = {"config": self._model.config, "dtype": self._model.dtype, "output_loading_info": True}
+            self._take(*type(self._model).from_pretrained(None, state_dict=tensors, **options))
 
     def release_memory(self, released: bool) -> None:
         self.forget_cache()
         self._model.to("cpu" if released else self._device)
         torch.cuda.empty_cache()
 
-    def _read(self, path: str) -> Any:
-        return AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype)
+    def _take(self, loaded: Any, report: Json) -> None:
+        """The model keeps what the update leaves out."""
+        given = {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
+        self._model.load_state_dict(given, strict=False)
 
     def _prefill(self, generations: list[Generation]) -> torch.Tensor:
         """Siblings that have not begun share one pass over their prompt."""
         self.forget_cache()
-        contexts = [(*generation.prompt, *generation.output) for generation in generations]
-        distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
-        width = max(map(len, distinct))
-        ids = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=self._device)
-        lengths = torch.tensor([len(context) for context in distinct], device=self._device)
+        keys = [(generation.adapter, (*generation.prompt, *generation.output)) for generation in generations]
+        distinct = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        contexts = [context for _, context in distinct]
+        self._lora.use([adapter for adapter, _ in distinct], self._device)
+        width = max(map(len, contexts))
+        ids = torch.tensor([(0,) * (width - len(context)) + context for context in contexts], device=self._device)
+        lengths = torch.tensor([len(context) for context in contexts], device=self._device)
         self._mask = (torch.arange(width, device=self._device) >= width - lengths[:, None]).long()
         logits = self._forward(ids, (self._mask.cumsum(1) - 1).clamp(min=0))
-        return logits[self._select([distinct[context] for context in contexts])]
+        return logits[self._select([distinct[key] for key in keys])]
 
     def _decode_step(self, generations: list[Generation]) -> torch.Tensor:
         if len(generations) < len(self._rows):
             self._select([self._rows[generation] for generation in generations])
+        self._lora.use([generation.adapter for generation in generations], self._device)
         positions = self._mask.sum(1, keepdim=True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         ids = torch.tensor([[generation.tokens[-1].id] for generation in generations], device=self._device)

@@ -34,6 +34,7 @@ class Generation:
     sampling_seed: int = field(default_factory=lambda: random.getrandbits(31))
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
+    adapter: Any = field(default=None, init=False)  # as `Model.read_adapter` gave it
     tokens: list[Token] = field(default_factory=list, init=False)
     spans: list[Json] = field(default_factory=list, init=False)
     finish: asyncio.Future[str] = field(default_factory=asyncio.Future, init=False)
@@ -48,7 +49,7 @@ class Generation:
 
 
 class Model(Protocol):
-    """Its methods block, and are called one at a time."""
+    """Its methods block. All but `read_adapter` are called one at a time."""
 
     settings: Json
     vocabulary: int
@@ -58,6 +59,8 @@ class Model(Protocol):
     def decode(self, ids: list[int]) -> str: ...
     def forget_cache(self) -> None: ...
     def load(self, path: str) -> None: ...
+    def read_adapter(self, path: str) -> object: ...
+    def end_update(self) -> None: ...
     def join(self, request: Json) -> None: ...
     def receive(self, request: Json) -> None: ...
     def release_memory(self, released: bool) -> None: ...
@@ -71,6 +74,7 @@ class Server:
         self._admin_key = admin_key
         self.label = "default"
         self.generations: dict[str, Generation] = {}
+        self.adapters: dict[str, object] = {}  # by name
         self._running: list[Generation] = []
         self._paused = False
         self._wake = asyncio.Event()
@@ -78,7 +82,7 @@ class Server:
 
     def application(self) -> web.Application:
         model = self.model
-        controls: dict[str, Callable[[Json], Awaitable[None]]] = {
+        controls: dict[str, Callable[[Json], Awaitable[Json | None]]] = {
             "abort_request": self._abort,
             "pause_generation": self._pause,
             "continue_generation": self._continue,
@@ -89,7 +93,9 @@ class Server:
             "release_memory_occupation": lambda _: self._change({}, model.release_memory, True),
             "resume_memory_occupation": lambda _: self._change({}, model.release_memory, False),
             "begin_weight_update": lambda _: asyncio.sleep(0),
-            "end_weight_update": lambda _: asyncio.sleep(0),
+            "end_weight_update": lambda _: self._change({}, model.end_update),
+            "load_lora_adapter": self._load_adapter,
+            "unload_lora_adapter": self._unload_adapter,
         }
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.add_routes([web.post("/generate", self.generate), web.get("/{_:model_info|server_info}", self._info)])
@@ -125,6 +131,8 @@ class Server:
             body = await request.json()
             generation = Generation(body["input_ids"], **body.get("sampling_params", {}))
             rid = body["rid"]
+            if "lora_path" in body:
+                generation.adapter = self.adapters[body["lora_path"]]
             if not generation.prompt or not all(0 <= token < self.model.vocabulary for token in generation.prompt):
                 raise ValueError("the prompt is empty, or has an id outside the vocabulary")
             if len(generation.prompt) + generation.max_new_tokens > self.model.settings["max_req_input_len"]:
@@ -185,16 +193,18 @@ class Server:
     async def _info(self, _: web.Request) -> web.Response:
         return web.json_response({**self.model.settings, "weight_version": self.label})
 
-    def _control(self, action: Callable[[Json], Awaitable[None]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+    def _control(
+        self, action: Callable[[Json], Awaitable[Json | None]]
+    ) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def handle(request: web.Request) -> web.Response:
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if self._admin_key and not hmac.compare_digest(given, f"Bearer {self._admin_key}".encode()):
                 return web.json_response({"error": "Unauthorized"}, status=401)
             try:
-                await asyncio.shield(action(await request.json()))
+                answer = await asyncio.shield(action(await request.json()))
             except Exception as error:
                 return web.json_response({"success": False, "message": f"{type(error).__name__}: {error}"}, status=400)
-            return web.json_response({"success": True})
+            return web.json_response({"success": True, **(answer or {})})
 
         return handle
 
@@ -215,6 +225,13 @@ class Server:
     async def _continue(self, _: Json) -> None:
         self._paused = False
         self._wake.set()
+
+    async def _load_adapter(self, body: Json) -> Json:
+        self.adapters[body["lora_name"]] = await asyncio.to_thread(self.model.read_adapter, body["lora_path"])
+        return {"loaded_adapters": dict.fromkeys(self.adapters)}
+
+    async def _unload_adapter(self, body: Json) -> None:
+        del self.adapters[body["lora_name"]]
 
     async def _relabel(self, body: Json) -> None:
         async with self._model_free:

@@ -39,7 +39,8 @@ class _Meta(Struct):
     finish_reason: _Finish
     output_token_logprobs: list[_Token] = []
     output_token_sampling_logprobs: list[float] | None = None
-    weight_versions: list[Span] = []
+    weight_versions: list[Span] | None = None
+    weight_version: str | None = None  # the label at the request's end, which is all that older servers give
 
 
 class _Reply(Struct):
@@ -68,6 +69,7 @@ class Segment:
     logprobs: Floats
     per_token: Columns
     spans: list[Span]
+    spans_are_exact: bool  # or else earlier tokens may be of older weights than their span says
     text: str
     finish: str  # stop, length or abort
     largest_id: int
@@ -117,11 +119,14 @@ def _segment_of(reply: _Reply) -> Segment:
     logprobs = np.frombuffer(struct.pack(f"={len(tokens)}f", *[token.logprob for token in tokens]), np.float32)
     if len(logprobs) != len(ids):  # JSON has no NaN, so each is finite
         raise EngineFault(f"/generate gave {len(logprobs)} log-probs for {len(ids)} tokens")
+    if len(ids) and not meta.weight_versions and meta.weight_version is None:
+        raise EngineFault("/generate does not say which weights made its tokens. Upgrade SGLang")
     return Segment(
         ids=ids,
         logprobs=logprobs,
         per_token=_columns_of(reply),
-        spans=meta.weight_versions,
+        spans=meta.weight_versions or [Span(meta.weight_version or "", 0, len(ids))],
+        spans_are_exact=bool(meta.weight_versions),
         text=reply.text,
         finish=meta.finish_reason.type,
         largest_id=max(reply.output_ids, default=0),

@@ -1,12 +1,12 @@
 """The `sglang` kind: its server, with the sampler and the updates that drive it."""
 
-from rollout_service.core.messages import PauseMode, Weights
+from rollout_service.core.messages import PauseMode, TransferRole, Weights
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.responses import Request, Response
 from rollout_service.engines.sglang.sampling import TokenSampler
 from rollout_service.engines.sglang.server import SglangServer
 from rollout_service.engines.sglang.updates import Updates
-from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.protocol import TensorSpec
 
 
 class SglangEngine(SglangServer):
@@ -27,8 +27,8 @@ class SglangEngine(SglangServer):
     async def set_pause(self, mode: PauseMode | None) -> None:
         await self._updates.set_pause(mode)
 
-    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> None:
-        await self._updates.begin_transfer(rendezvous, rank, world_size)
+    async def begin_transfer(self, role: TransferRole) -> None:
+        await self._updates.begin_transfer(role)
 
     async def receive(self, tensors: list[TensorSpec], weights: Weights) -> None:
         await self._updates.receive(tensors, weights)

@@ -83,11 +83,11 @@ class _ObservedSampler(TokenSampler):
         await asyncio.sleep(RETRY_SECONDS)
         return 0
 
-    async def _labelled(self, segment: Segment, request: Request) -> Response | None:
+    async def _labelled(self, segment: Segment, request: Request, sent_to: Weights) -> Response | None:
         if any(self._engine.version_of(span.version, request.lineage) is None for span in segment.spans):
             await self._engine.label_announced()
         try:
-            return await super()._labelled(segment, request)
+            return await super()._labelled(segment, request, sent_to)
         except EngineFault:  # their label was never announced, so their version cannot be known
             await asyncio.sleep(RETRY_SECONDS)
             return None

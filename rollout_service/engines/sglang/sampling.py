@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollout_service.config.schema import SamplingConfig
+from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
 from rollout_service.engines.sglang.api import Segment
@@ -33,10 +34,11 @@ class TokenSampler:
         while True:
             # Versions never fall within a sample, though the engine that it came from may have been ahead.
             least_version = int(request.begun.versions[-1]) if request.begun else request.least_version
-            await engine.ready_for(request.lineage, least_version)
+            weights = await engine.ready_for(request.lineage, least_version)
             if request.interrupted:
                 raise Interrupted
             halts = engine.halts
+            label = engine.label
             tokens_left = request.sampling.max_new_tokens - request.made
             segment = await self._ask(request, empty_replies)
             if not segment or (engine.loaded_weights and engine.loaded_weights.lineage != request.lineage):
@@ -46,7 +48,9 @@ class TokenSampler:
                     empty_replies = await self._after_an_empty_reply(empty_replies)
                 continue
             self._check(segment, tokens_left)
-            part = await self._labelled(segment, request)
+            if weights.adapter and any(span.version != label for span in segment.spans):
+                continue  # it waited out an update of the full weights, and then ran with the old adapter on them
+            part = await self._labelled(segment, request, weights)
             if not part:
                 continue
             whole = joined([request.begun, part]) if request.begun else part
@@ -77,8 +81,9 @@ class TokenSampler:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
             "max_new_tokens": sampling.max_new_tokens - request.made,
-            "sampling_seed": request.seed,
         }
+        if self._engine.config.engine.seeds:
+            parameters["sampling_seed"] = request.seed
         if sampling.stop:
             parameters["stop"] = sampling.stop
         if sampling.stop_token_ids:
@@ -93,8 +98,10 @@ class TokenSampler:
         """None if the engine's queue is full. If it stays so, the run stalls."""
         monitor = self._engine.monitor
         self._rids[request] = rid = next(monitor.rids)
+        body = self._body(request, rid)
         try:
-            return await monitor.generate(self._body(request, rid), empty_replies)
+            with self._engine.adapters.applied_to(body):
+                return await monitor.generate(body, empty_replies)
         except Refusal as refusal:
             if refusal.status in (400, 413):  # the row is to blame
                 raise
@@ -112,13 +119,15 @@ class TokenSampler:
         if segment.largest_id >= self._vocabulary:
             raise EngineFault("it gave a token id outside the vocabulary")
 
-    async def _labelled(self, segment: Segment, request: Request) -> Response | None:
+    async def _labelled(self, segment: Segment, request: Request, sent_to: Weights) -> Response | None:
         """Gives each token its version. None if these tokens are to be made again."""
         versions = np.empty(len(segment.ids), np.int32)
         covered = 0
         oldest = NO_LIMIT
         for span in segment.spans:
-            version = self._engine.version_of(span.version, request.lineage)
+            version = sent_to.version if sent_to.adapter else self._engine.version_of(span.version, request.lineage)
+            if version is not None and not segment.spans_are_exact:
+                version = min(version, sent_to.version)  # any token may be as old as the request
             if span.start <= covered < span.end and version is not None:
                 versions[span.start : span.end] = version
                 covered = span.end

@@ -12,8 +12,12 @@ from rollout_service.engines.server_engine import ServerEngine
 from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.sglang.api import Segment, SglangApi
 from rollout_service.engines.sglang.command import language_server
+from rollout_service.engines.sglang.limits import frees_weights, why_no_tensors
+from rollout_service.engines.sglang.lora import Adapters
 from rollout_service.engines.sglang.monitor import Monitor
+from rollout_service.engines.sglang.nccl_probe import nccl_setup_of
 from rollout_service.model.files import folder_of
+from rollout_service.protocol import NcclSetup
 from rollout_service.records import RENORMALIZED
 from rollout_service.weights.checkpoints import LanguageModelChecker
 
@@ -28,7 +32,11 @@ class SglangServer(ServerEngine):
     api_class = SglangApi
     api: SglangApi
     monitor: Monitor  # from `connect` on
+    adapters: Adapters  # likewise
     renormalizes = False  # whether it gives log-probs from after top-p and top-k too
+    label = UNTOUCHED  # that the server has while `loaded_weights` are known
+    freed = False  # whether its memory may hold no weights at all, not even the parts that an update can leave out
+    _nccl: NcclSetup | None = None
 
     def command(self, model: str) -> ServerCommand:
         return language_server(self.spec, model)
@@ -39,8 +47,13 @@ class SglangServer(ServerEngine):
         return str(await asyncio.to_thread(folder_of, self.config.model, with_weights=True))
 
     async def connect(self) -> EngineInfo:
+        # An attached server may have been restarted, which its label would not show, so any adapter is loaded again.
+        self.loaded_weights = self.loaded_weights and self.loaded_weights.base
+        self.adapters = Adapters(lambda: self.api, lambda rid: self.monitor.abort(rid))
         info = await super().connect()
         self.monitor = Monitor(self, self.api)
+        if self._process and info.device == "cuda":
+            info.nccl = self._nccl = self._nccl or await nccl_setup_of(self._process)
         return info
 
     def label_of(self, weights: Weights) -> str:
@@ -60,9 +73,11 @@ class SglangServer(ServerEngine):
         if self.spec.url and label == UNTOUCHED and not self.settings:
             self._warn_of_another_model(str(served.get("model_path") or self.config.model))
         self.settings = await self.api.get("server_info")
-        if not self.loaded_weights or label != self.label_of(self.loaded_weights):
+        if not self.loaded_weights or label != self.label:
             # A failed update changes the weights, but not their label.
             self.loaded_weights = Weights(self.config.start_step) if label == UNTOUCHED and not self._touched else None
+            self.freed = not self.loaded_weights and frees_weights(self.settings)
+            self.label = label
         if not self.paused:
             await self._undo_leftovers()
             await self._check_works()
@@ -83,6 +98,7 @@ class SglangServer(ServerEngine):
             ranks=settings.get("tp_size", 1),
             device=settings.get("device") or "cuda",
             memory=memory and memory * len(states),
+            no_tensors=why_no_tensors(settings),
         )
 
     async def _check_works(self) -> None:
@@ -95,8 +111,7 @@ class SglangServer(ServerEngine):
             label = (await self.api.get("model_info")).get("weight_version", UNTOUCHED)
         except (EngineFault, Refusal):
             return await self.probe()  # one dropped connection proves nothing
-        untouched = loaded_weights and loaded_weights.origin == "model" and label == UNTOUCHED
-        if loaded_weights and halts == self.halts and label != self.label_of(loaded_weights) and not untouched:
+        if loaded_weights and halts == self.halts and label != self.label:
             raise EngineFault(f"{self.api.url} was restarted, or someone else changed its weights")
         return None
 
@@ -121,7 +136,7 @@ class SglangServer(ServerEngine):
 
     async def _try_renormalizing(self) -> None:
         sampling = self.config.sampling
-        if not sampling.truncates:
+        if not sampling.truncates or not self.config.engine.renormalized_logprobs:
             return
         with contextlib.suppress(Refusal):
             segment = await self._one_token({"top_p": sampling.top_p, "top_k": sampling.top_k or -1}, mask=True)
@@ -134,7 +149,7 @@ class SglangServer(ServerEngine):
             )
 
     async def _one_token(self, sampling: dict[str, float] | None = None, mask: bool = False) -> Segment:
-        body = {
+        body: dict[str, object] = {
             "rid": uuid.uuid4().hex,
             "input_ids": [0],
             "sampling_params": {"max_new_tokens": 1, **(sampling or {})},
@@ -142,7 +157,8 @@ class SglangServer(ServerEngine):
         }
         if mask:
             body["return_sampling_mask"] = True
-        segment = await self.api.generate(body)
+        with self.adapters.applied_to(body):
+            segment = await self.api.generate(body)
         if not len(segment.ids) and not self.clock.halted:
             raise EngineFault(f"{self.api.url} answers, but makes no tokens")
         return segment

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import logging
 
-from rollout_service.core.messages import PauseMode, Weights
+from rollout_service.core.messages import PauseMode, TransferRole, Weights
 from rollout_service.engines.engine import check_unchanged
 from rollout_service.engines.errors import Refusal
+from rollout_service.engines.sglang import limits
 from rollout_service.engines.sglang.server import SglangServer
-from rollout_service.protocol import Rendezvous, TensorSpec
+from rollout_service.protocol import TensorSpec
 
 RELEASE_TRIES = 20
 RELEASE_RETRY_SECONDS = 0.25
+_UNKNOWN = "unknown"  # a label that names no version
 _log = logging.getLogger(__name__)
 
 
@@ -25,19 +27,26 @@ class Updates:
 
     async def load(self, weights: Weights) -> None:
         engine = self._engine
-        path = weights.path or await engine.starting_model()
+        if weights.adapter and engine.loaded_weights and _same_files(engine.loaded_weights, weights):
+            await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
+            engine.loaded_weights = weights
+            engine.halt(bool(engine.paused))
+            return
+        if cause := limits.why_no_folders(engine.settings):
+            raise Refusal(cause)
         await check_unchanged(weights)
         await self._halt()
-        label = engine.label_of(weights)
-        await engine.api.control(
-            "update_weights_from_disk", model_path=path, weight_version=label, flush_cache=self._recompute
-        )
+        if weights.partial:
+            await self._restore_if_freed()
+        await self._read(weights.path or await engine.starting_model(), engine.label_of(weights.base))
         await check_unchanged(weights)  # it may have been rewritten while it was read
-        await self._go_on(weights)
+        if weights.adapter:
+            await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
+        await self._take_up(weights)
 
-    async def begin_transfer(self, rendezvous: Rendezvous | None, rank: int, world_size: int) -> None:
+    async def begin_transfer(self, role: TransferRole) -> None:
         api = self._engine.api
-        if rendezvous:
+        if rendezvous := role.rendezvous:
             with contextlib.suppress(Refusal):
                 if self._group:
                     await api.control("destroy_weights_update_group", group_name=self._group)
@@ -47,14 +56,16 @@ class Updates:
                 master_address=rendezvous.address,
                 master_port=rendezvous.port,
                 group_name=rendezvous.name,
-                rank_offset=rank,
-                world_size=world_size,
+                rank_offset=role.rank,
+                world_size=role.world_size,
                 backend=rendezvous.backend,
             )
         await self._halt()
+        if role.weights.partial or limits.drafts_from_the_checkpoint(self._engine.settings):  # which gets no tensors
+            await self._restore_if_freed()
         # Should this worker die halfway, the next must not take the old label at its word.
-        await api.control("update_weight_version", new_version="unknown", abort_all_requests=False)
-        await api.control("begin_weight_update")
+        await api.control("update_weight_version", new_version=_UNKNOWN, abort_all_requests=False)
+        await api.control("begin_weight_update", **self._selector)
 
     async def receive(self, tensors: list[TensorSpec], weights: Weights) -> None:
         await self._engine.api.control(
@@ -65,16 +76,19 @@ class Updates:
             group_name=self._group,
             weight_version=self._engine.label_of(weights),
             flush_cache=self._recompute,
+            **self._selector,
         )
 
     async def end_transfer(self, weights: Weights | None) -> None:
         await self._engine.api.control("end_weight_update")
         if weights:
-            await self._go_on(weights)
+            await self._take_up(weights)
 
     async def set_pause(self, mode: PauseMode | None) -> None:
         engine = self._engine
         api = self._engine.api
+        if mode == "release" and (cause := limits.why_no_release(engine.settings)):
+            raise Refusal(cause)
         if engine.paused == "release":
             await api.control("resume_memory_occupation")
         if mode:
@@ -90,6 +104,25 @@ class Updates:
         else:  # the pause was refused
             engine.halt(not engine.loaded_weights)
 
+    @property
+    def _selector(self) -> dict[str, str]:
+        """Or SGLang would load the tensors into its draft model too."""
+        return {"selector": "target"} if limits.speculates(self._engine.settings) else {}
+
+    async def _read(self, path: str, label: str) -> None:
+        await self._engine.api.control(
+            "update_weights_from_disk", model_path=path, weight_version=label, flush_cache=self._recompute
+        )
+
+    async def _restore_if_freed(self) -> None:
+        """What an update leaves out, the engine keeps from the starting model. A release may have lost that."""
+        engine = self._engine
+        if not engine.freed:
+            return
+        if cause := limits.why_no_folders(engine.settings):
+            raise Refusal(f"{cause}, all of them, or set engine.args.enable_weights_cpu_backup")
+        await self._read(await engine.starting_model(), _UNKNOWN)
+
     async def _release_memory(self) -> None:
         engine = self._engine
         settings = self._engine.settings
@@ -101,8 +134,9 @@ class Updates:
                 if not tries_left or refusal.status != 400:
                     raise
                 await asyncio.sleep(RELEASE_RETRY_SECONDS)
-        if settings.get("enable_memory_saver") and not settings.get("enable_weights_cpu_backup"):
-            engine.forget_weights()  # they were freed too
+        if limits.frees_weights(settings):
+            engine.forget_weights()
+            engine.freed = True
         elif settings.get("device") == "cuda" and not settings.get("enable_memory_saver"):
             _log.warning("No GPU memory was released: start SGLang with engine.args.enable_memory_saver=true.")
 
@@ -112,13 +146,23 @@ class Updates:
         if engine.paused == "release":
             await engine.api.control("resume_memory_occupation", tags=["weights"])
         engine.halt(True)
+        mode = "retract" if self._recompute else "in_place"
+        if engine.adapters.in_use:  # their requests must go on without them
+            mode = "abort"
         if not engine.paused:
             try:
-                await engine.api.control("pause_generation", mode="retract" if self._recompute else "in_place")
+                await engine.api.control("pause_generation", mode=mode)
             except Refusal:
                 engine.halt(not engine.loaded_weights)
                 raise
         engine.forget_weights()
+        engine.adapters.retire()
+
+    async def _take_up(self, weights: Weights) -> None:
+        """After a whole update."""
+        self._engine.label = self._engine.label_of(weights.base)
+        self._engine.freed = False
+        await self._go_on(weights)
 
     async def _go_on(self, weights: Weights) -> None:
         engine = self._engine
@@ -126,3 +170,7 @@ class Updates:
             await engine.api.control("continue_generation")
         engine.loaded_weights = weights
         engine.halt(bool(engine.paused))
+
+
+def _same_files(one: Weights, other: Weights) -> bool:
+    return (one.origin, one.path, one.fingerprint) == (other.origin, other.path, other.fingerprint)

@@ -1,0 +1,33 @@
+"""Asks an engine's interpreter how it would use NCCL, since the server does not say and the worker has no torch."""
+
+import asyncio
+import logging
+import subprocess
+
+import msgspec
+
+from rollout_service.engines.server_process import ServerProcess
+from rollout_service.errors import describe
+from rollout_service.protocol import NcclSetup
+from rollout_service.weights.nccl import CUMEM
+
+PROBE_SECONDS = 50
+_SCRIPT = f"""
+import json, os, torch
+gpus = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
+version = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+print(json.dumps(dict(version=version, cumem=os.environ.get("{CUMEM}", "0") != "0", gpus=gpus)))
+"""
+_log = logging.getLogger(__name__)
+
+
+async def nccl_setup_of(server: ServerProcess) -> NcclSetup | None:
+    command = [server.python, "-c", _SCRIPT]
+    try:
+        output = await asyncio.to_thread(
+            subprocess.check_output, command, env=server.environment, timeout=PROBE_SECONDS
+        )
+        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=NcclSetup)
+    except (subprocess.SubprocessError, msgspec.DecodeError) as error:
+        _log.warning("An engine's NCCL cannot be compared with the trainer's: %s", describe(error, 200))
+        return None

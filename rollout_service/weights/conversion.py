@@ -1,0 +1,73 @@
+"""From the names that a transformers model has in memory to those of its checkpoint, which engines read.
+
+transformers fuses a MoE model's experts as it loads them, and renames the parts of a multimodal one.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rollout_service.errors import WeightsRefused
+from rollout_service.weights.layout import Layout
+
+
+class Converter:
+    """It needs no model, only its config: an empty copy says how the checkpoint would have been loaded."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def convert(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What is not known is left as it is, for the layout to refuse."""
+        # A trainer that has not imported transformers has none of its names, and need not have it installed.
+        if self._layout.shape_of(name) == tuple(tensor.shape) or "transformers" not in sys.modules:
+            return {name: tensor}
+        from transformers.core_model_loading import revert_weight_conversion
+
+        for model, shapes in self._empty_models:
+            if name not in shapes:
+                continue
+            if tensor.shape != shapes[name]:
+                raise WeightsRefused(
+                    f"The update: {name} has the shape {list(tensor.shape)}, not {list(shapes[name])}."
+                )
+            return dict(revert_weight_conversion(model, {name: tensor}))
+        return {name: tensor}
+
+    @functools.cached_property
+    def _empty_models(self) -> list[tuple[Any, dict[str, torch.Size]]]:
+        models = []
+        for model in self._build():
+            if self._layout.shapes:
+                model._weight_conversions = self._conversions_used(model)
+            models.append((model, {name: tensor.shape for name, tensor in model.state_dict().items()}))
+        return models
+
+    def _build(self) -> Iterator[Any]:
+        """Trainers load a multimodal checkpoint either as a language model, or whole."""
+        import transformers
+
+        settings = self._layout.config
+        if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+            return
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings))
+        for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+            if type(config) in auto._model_mapping:
+                with torch.device("meta"):
+                    model = auto.from_config(config)
+                yield model
+
+    def _conversions_used(self, model: Any) -> list[Any]:
+        """As `from_pretrained` notes them. One family has been published under several sets of names."""
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        conversions = get_model_conversion_mapping(model)
+        renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
+        for name in self._layout.shapes:
+            loading.rename_source_key(name, renamings, converters)
+        return [each for each in conversions if each.was_used()]
