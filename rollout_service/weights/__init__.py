@@ -1,1 +1,1 @@
-"""One weight update, from the trainer to the engines' door: checking a checkpoint, and broadcasting tensors."""
+"""One weight update, from the trainer to the engines' door: checks, names, adapters and the broadcast."""

@@ -10,6 +10,8 @@ BROKEN = {
     "cut short": "not a whole checkpoint",
     "partial": "lacks 20 of the model's tensors",
     "wrong shape": "has the shape",
+    "one missing": "lacks 1 of the model's tensors: model.norm.weight",
+    "a NaN": r"up_proj\.weight has a NaN",
     "wrong names": "has no tensor 'module.",
 }
 
@@ -27,6 +29,12 @@ def broken_checkpoint(kind, folder):
             file.write_bytes(file.read_bytes()[:-100])
         case "partial":
             save_file({"lm_head.weight": tensors["lm_head.weight"]}, file)
+        case "one missing":
+            del tensors["model.norm.weight"]
+            save_file(tensors, file)
+        case "a NaN":
+            tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] = float("nan")
+            save_file(tensors, file)
         case "wrong names":
             save_file({f"module.{name}": tensor for name, tensor in tensors.items()}, file)
     return folder

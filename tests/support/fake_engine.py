@@ -73,6 +73,22 @@ class FakeEngine(Server):
         super().__init__(FakeModel(path, **options), admin_key)
         self.fault, self.requests, self.most_at_once = None, [], 0
         self.has_loads = True
+        self.hidden = []  # fields that an older SGLang's replies lack
+        self.controls = []  # the route and the body of each call
+
+    def _control(self, action):
+        handle = super()._control(action)
+
+        async def recorded(request):
+            self.controls.append((request.path[1:], await request.json()))
+            return await handle(request)
+
+        return recorded
+
+    def _reply(self, *arguments):
+        reply = super()._reply(*arguments)
+        meta = reply["meta_info"] | {"weight_version": self.label}
+        return reply | {"meta_info": {name: value for name, value in meta.items() if name not in self.hidden}}
 
     async def generate(self, request):
         body = await request.json()

@@ -2,11 +2,14 @@
 
 import psutil
 import pytest
+import torch
 
 import rollout_service
 from rollout_service import WeightsNeeded, WeightsRefused
+from rollout_service.weights import buckets
 from tests.support import tiny
 from tests.support.broken import BROKEN, broken_checkpoint
+from tests.support.families import with_adapter
 from tests.support.services import settings_in, title_of
 
 
@@ -73,11 +76,42 @@ class LiveUpdates:
         assert (run.client.status().version, run.client.status().next_step) == (before.version, before.next_step)
         run.check()
 
-    def test_after_a_failed_tensor_update_only_a_whole_one_helps(self, run):
+    def test_tensors_that_are_refused_change_nothing(self, run, monkeypatch):
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", 1000)
+        run.send(tiny.make_model(1).state_dict(), 1)  # which no engine could get back, had it halted
+        good = tiny.make_model(2).state_dict()
+        for words, tensors in {
+            "lacks 18": dict(list(good.items())[:3]),
+            "has no tensor 'extra'": good | {"extra": torch.ones(2)},
+            "has the shape": good | {"lm_head.weight": torch.ones(2, 2)},
+            "has a NaN": good | {"lm_head.weight": good["lm_head.weight"] / 0},
+            "Set engine.lora": with_adapter(tiny.make_model(1), 1),
+        }.items():
+            with pytest.raises(WeightsRefused, match=words):
+                run.send(tensors, 2)
+        run.check()
+
+    def test_a_version_names_one_set_of_weights(self, run, checkpoints):
+        for current in (tiny.make_model(1), checkpoints[1]):
+            run.send(current, 1)
+            version = run.client.status().version
+            for other in (checkpoints[2], tiny.make_model(2)):
+                with pytest.raises(WeightsRefused, match=f"Version {version} is the current one"):
+                    run.client.update_weights(other, version)
+            for same in (tiny.make_model(1), checkpoints[1]):
+                run.client.update_weights(same, version)
+            run.check()
+
+    @pytest.mark.parametrize("fault", ["lacks 12", "not its own"])
+    def test_after_a_generator_has_failed_halfway_only_a_whole_update_helps(self, run, monkeypatch, fault):
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", 1000)
         run.send(tiny.make_model(1).state_dict(), 1)
         version = run.client.status().version
-        with pytest.raises(WeightsRefused, match="lacks 18"):
-            run.send(list(tiny.make_model(2).named_parameters())[:3], 2)
+        run.client.batch(version)
+        tensors = list(tiny.make_model(2).named_parameters())
+        sent, claimed = (tensors[:9], version + 1) if fault == "lacks 12" else (tensors, version)
+        with pytest.raises(WeightsRefused, match=fault):
+            run.client.update_weights(iter(sent), claimed)
         run.client.ack(version)
         with pytest.raises(WeightsNeeded, match=f"version={version}"):
             run.client.batch(version + 1)

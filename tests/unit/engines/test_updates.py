@@ -1,0 +1,202 @@
+"""What a worker asks of SGLang in updates, under settings that the real server has only on GPUs or in old releases."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from rollout_service.core.messages import Adapter, TransferRole, Weights
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.sglang.lora import MAX_IN_USE
+from rollout_service.protocol import TensorSpec
+from rollout_service.weights.checkpoints import fingerprint
+from tests.support.contract import running
+from tests.support.fake_engine import FakeEngine, marked_checkpoint
+
+EAGLE = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "draft", "model_path": "target"}
+MTP = EAGLE | {"speculative_draft_model_path": "target"}
+
+
+@pytest.fixture
+def fake(tiny_model):
+    with FakeEngine(tiny_model) as fake:
+        fake.model.stops = False
+        yield fake
+
+
+@pytest.fixture
+def attach(fake, tiny_model, tmp_path):
+    def attach(settings=None, sampling=None, **engine):
+        fake.model.settings |= settings or {}
+        return running(tiny_model, {"kind": "sglang", "urls": [fake.url]} | engine, tmp_path, sampling=sampling or {})
+
+    return attach
+
+
+def routes(fake):
+    return [route for route, _ in fake.controls]
+
+
+def folders_read(fake):
+    return [body["model_path"] for route, body in fake.controls if route == "update_weights_from_disk"]
+
+
+def role_for(weights):
+    return TransferRole(rendezvous=None, rank=1, world_size=2, weights=weights)
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def load_adapter(rig, version):
+    """With the fake, its tokens have the log-prob -(version + 0.5)."""
+    folder = rig.engine.spec.adapters / str(version)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": version}))
+    await rig.engine.load(Weights(version, adapter=Adapter(str(version), 0)))
+    rig.version = version
+
+
+async def begin_sample(rig, fake):
+    """One that is still open when this returns, and until `fake.fault` is cleared."""
+    fake.fault = None
+    before = set(fake.generations)
+    sample = asyncio.ensure_future(rig.sample(max_new_tokens=400))
+    await until(lambda: any(each.tokens for rid, each in fake.generations.copy().items() if rid not in before))
+    fake.fault = "freeze"
+    return sample
+
+
+async def test_adapters_pause_nothing_and_each_is_unloaded_after_its_last_request(attach, fake):
+    async with attach(lora={"max_rank": 4}) as rig:
+        fake.controls.clear()
+        samples = []
+        for version in range(1, MAX_IN_USE + 2):
+            await load_adapter(rig, version)
+            samples.append(await begin_sample(rig, fake))
+        await until(lambda: len(fake.adapters) == MAX_IN_USE)
+        fake.fault = None
+        responses = await asyncio.gather(*samples)
+        await until(lambda: len(fake.adapters) == 1)
+    assert "pause_generation" not in routes(fake)
+    assert [sorted(set(each.versions)) for each in responses] == [[1, 4], [2], [3], [4]]
+    assert all((each.logprobs == -(each.versions + 0.5)).all() and len(each.ids) == 400 for each in responses)
+
+
+async def test_full_weights_end_the_use_of_adapters(attach, fake, tiny_model, tmp_path):
+    async with attach(lora={"max_rank": 4}) as rig:
+        await load_adapter(rig, 1)
+        sample = await begin_sample(rig, fake)
+        await rig.load(marked_checkpoint(tiny_model, tmp_path / "full", 2))
+        fake.fault = None
+        response = await sample
+        await until(lambda: not fake.adapters)
+    assert set(response.versions) == {1, 2}
+    assert (response.logprobs == -(response.versions + 0.5)).all()
+
+
+async def test_a_server_that_has_lost_its_adapter_is_at_fault_and_one_left_behind_is_unloaded(attach, fake):
+    async with attach(lora={"max_rank": 4}) as rig:
+        await load_adapter(rig, 1)
+        fake.adapters = {"rollout-of-a-dead-worker": 9, "someone-elses": 9}
+        with pytest.raises(EngineFault, match="lost its adapter"):
+            await rig.sample()
+        with pytest.raises(EngineFault, match="lost its adapter"):
+            await rig.engine.probe()
+        assert (await rig.engine.connect()).loaded_weights == Weights(0)
+        await load_adapter(rig, 1)
+        assert set((await rig.sample()).logprobs) == {-1.5}
+        await until(lambda: len(fake.adapters) == 2)
+        assert "someone-elses" in fake.adapters
+
+
+@pytest.mark.parametrize(
+    ("partial", "backup", "restored"), [(True, False, True), (False, False, False), (True, True, False)]
+)
+async def test_what_an_update_leaves_out_comes_back_after_a_release(
+    attach, fake, tiny_model, partial, backup, restored
+):
+    weights = Weights(1, origin="folder", path=f"{tiny_model}/", fingerprint=fingerprint(tiny_model), partial=partial)
+    first = [str(tiny_model)] if restored else []
+    async with attach({"enable_memory_saver": True, "enable_weights_cpu_backup": backup}) as rig:
+        await rig.engine.set_pause("release")
+        await rig.engine.load(weights)
+        await rig.engine.set_pause(None)
+        await rig.engine.load(replace(weights, version=2))
+        assert folders_read(fake) == [*first, weights.path, weights.path]
+        fake.controls.clear()
+        await rig.engine.set_pause("release")
+        await rig.engine.begin_transfer(role_for(Weights(3, origin="tensors", partial=partial)))
+        assert folders_read(fake) == first
+
+
+@pytest.mark.parametrize("settings", [EAGLE, MTP])
+async def test_tensors_go_to_the_target_model_alone(attach, fake, settings):
+    async with attach(settings) as rig:
+        await rig.engine.begin_transfer(role_for(Weights(1)))
+        with contextlib.suppress(Refusal):  # the fake takes none
+            await rig.engine.receive([TensorSpec("a", "float32", (1,))], Weights(1))
+    selectors = {route: body.get("selector") for route, body in fake.controls}
+    assert (selectors["begin_weight_update"], selectors["update_weights_from_distributed"]) == ("target", "target")
+
+
+async def test_what_would_ruin_a_draft_model_is_refused_while_the_engine_serves_on(attach, fake, tiny_model):
+    async with attach(EAGLE | {"enable_memory_saver": True}) as rig:
+        with pytest.raises(Refusal, match="Send the weights as tensors"):
+            await rig.engine.load(Weights(1, origin="folder", path=str(tiny_model)))
+        with pytest.raises(Refusal, match="enable_draft_weights_cpu_backup"):
+            await rig.engine.set_pause("release")
+        assert len((await rig.sample()).ids)
+    assert "pause_generation" not in routes(fake)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"dp_size": 2}, "data parallel"),
+        ({"pp_size": 2}, "pipeline"),
+        ({"dp_size": 2, "enable_dp_attention": True}, ""),
+    ],
+)
+async def test_an_engine_says_why_it_can_take_no_tensors(attach, settings, words):
+    async with attach(settings) as rig:
+        assert words in rig.info.no_tensors if words else rig.info.no_tensors is None
+
+
+@pytest.mark.parametrize("on", [True, False])
+async def test_seeds_and_the_sampling_mask_can_be_turned_off(attach, fake, on):
+    async with attach(sampling={"top_k": 5}, seeds=on, renormalized_logprobs=on) as rig:
+        await rig.sample(top_k=5)
+    [body] = fake.requests
+    assert ("sampling_seed" in body["sampling_params"], "return_sampling_mask" in body) == (on, on)
+
+
+@pytest.mark.parametrize("observed", [True, False])
+async def test_without_spans_no_token_is_given_a_newer_version_than_its_own(
+    attach, fake, tiny_model, tmp_path, observed
+):
+    async def update(version):
+        folder = marked_checkpoint(tiny_model, tmp_path / str(version), version)
+        if not observed:
+            return await rig.load(folder)
+        await rig.engine.api.control("update_weights_from_disk", model_path=str(folder), weight_version=str(version))
+        rig.version = version
+        return await rig.engine.load(Weights(version, origin="label", fingerprint=str(version)))
+
+    fake.hidden = ["weight_versions"]
+    async with attach(observe_only=observed) as rig:
+        await update(1)
+        sample = await begin_sample(rig, fake)
+        await update(2)
+        fake.fault = None
+        spanning = await sample
+        assert (set(spanning.logprobs), set(spanning.versions)) == ({-1.5, -2.5}, {1})
+        assert set((await rig.sample()).versions) == {2}
+        fake.hidden = ["weight_versions", "weight_version"]
+        with pytest.raises(EngineFault, match="does not say which weights"):
+            await rig.sample()
