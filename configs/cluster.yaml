@@ -4,7 +4,7 @@ engine:
   kind: sglang
   replicas: 4
   gpus_per_replica: 2               # tensor parallel, on one node
-  gpu_wait_seconds: 600             # for nodes that are still joining
+  gpu_wait_seconds: 600             # for nodes that are still joining, or that an autoscaler has to start
 prompts:
   - path: /mnt/rollouts/train.jsonl # read on the job's node only
     template: '{prompt} Put the final answer in \boxed{}.'

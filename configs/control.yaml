@@ -2,6 +2,7 @@
 model: random                       # whatever the engine's class takes
 engine:
   kind: rollout_service.examples.gaussian_policy:GaussianPolicy
+  gpus_per_replica: 0
   args: {task: Pendulum-v1}
 prompts:
   - task: arithmetic                # any text will do: it only seeds the starting state

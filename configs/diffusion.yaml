@@ -2,6 +2,7 @@
 model: stabilityai/stable-diffusion-3-medium-diffusers
 engine:
   kind: sglang_diffusion
+  gpus: [4, 5, 6, 7]                # on one machine, whose other GPUs are the trainer's
   replicas: 4
 prompts:
   - path: prompts.txt               # one a line

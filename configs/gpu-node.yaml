@@ -1,7 +1,8 @@
-# One node whose first four GPUs generate: CUDA_VISIBLE_DEVICES=0,1,2,3 rollout-service run configs/gpu-node.yaml
+# One node whose last four GPUs generate: rollout-service run configs/gpu-node.yaml. See docs/gpus.md.
 model: Qwen/Qwen2.5-7B-Instruct
 engine:
   kind: sglang
+  gpus: [4, 5, 6, 7]                # start the trainer with CUDA_VISIBLE_DEVICES=0,1,2,3
   replicas: 4                       # one GPU each
   args: {mem_fraction_static: 0.85} # any flag of SGLang's
 prompts:

@@ -1,13 +1,17 @@
 """All that can be checked before an engine starts: the model's files, users' functions and the prompts."""
 
 import asyncio
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from rollout_service.actors import ray_environment
+from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.sglang_flags import context_length, model_overrides
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import EnvironmentTraits, environment_pool
 from rollout_service.errors import ConfigError
@@ -19,6 +23,7 @@ from rollout_service.rewards.job import RewardJob, reward_pool
 from rollout_service.usercode.pool import ProcessPool
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,10 @@ class Inputs:
 def preflight(config: Config, scratch: Path) -> Inputs:
     """Raises `ConfigError` for what cannot be used. The prompts' tables are written into `scratch`."""
     _refuse_hopeless(config)
+    _check_gpus(config.engine)
     rewards, environment = asyncio.run(_try_functions(config))
-    model = inspect_model(config.model, config.engine.makes_tokens)
+    model = _served_model(config)
+    _warn_of_quantization(config.engine, model)
     for token in config.sampling.stop_token_ids:
         if token >= (model.vocabulary or NO_LIMIT):
             raise ConfigError(f"sampling.stop_token_ids: {token} is outside the vocabulary of {model.vocabulary}.")
@@ -49,6 +56,53 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     for evaluation in config.evaluations:
         tables[evaluation.label] = load_table([evaluation], needs_answer, scratch)
     return Inputs(model, tables, whole_groups=any(traits.whole_group for traits in rewards))
+
+
+def _check_gpus(engine: EngineConfig) -> None:
+    """Whether they exist is left to the run, since `check` may be on another machine."""
+    if not engine.gpus:
+        return
+    if ray_environment.has_cluster():
+        raise ConfigError(
+            "engine.gpus is for one machine, but this run joins a Ray cluster, which chooses the GPUs. Remove it, and "
+            "start each Ray node with CUDA_VISIBLE_DEVICES. Or set RAY_ADDRESS=local, outside a Ray job."
+        )
+    if idle := len(engine.gpus) - engine.gpus_needed:
+        _log.warning(
+            "%d of the %d GPUs in engine.gpus will be idle, with engine.replicas %d and gpus_per_replica %g.",
+            idle,
+            len(engine.gpus),
+            engine.replicas,
+            engine.gpus_wanted,
+        )
+
+
+def _served_model(config: Config) -> ModelFiles:
+    """With the context that the engines' flags give it."""
+    engine = config.engine
+    model = inspect_model(config.model, engine.makes_tokens, model_overrides(engine.flags))
+    context = context_length(engine.flags)
+    if context and context > (model.context or NO_LIMIT) and not engine.urls:
+        _log.warning(
+            "engine.args.context_length is %d, but the model's context is %d. SGLang refuses that, unless "
+            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1 is set. YaRN extends a context: see docs/prompts.md.",
+            context,
+            model.context,
+        )
+    return replace(model, context=context or model.context, attached=bool(engine.urls))
+
+
+def _warn_of_quantization(engine: EngineConfig, model: ModelFiles) -> None:
+    """Quantizing replaces SGLang's parameters by ones that have no loader."""
+    method = engine.flags.get("quantization")
+    if method and method != "unquant":
+        cause = f"engine.args.quantization is {method}"
+    elif model.quantization:
+        cause = f"The model's checkpoint is quantized ({model.quantization})"
+    else:
+        return
+    if not engine.observe_only:  # or updates are the trainer's own matter
+        _log.warning("%s, so updates of its weights will probably fail. To train it, serve it unquantized.", cause)
 
 
 async def _try_functions(config: Config) -> tuple[list[RewardTraits], EnvironmentTraits]:

@@ -18,10 +18,9 @@ from typing import Self, TypeVar
 
 from aiohttp import web
 
-from rollout_service.actors import cluster
+from rollout_service.actors import cluster, gpus, ray_environment
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
-from rollout_service.actors.worker_pool import gpus_for_each
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.engines.api import Keys
@@ -75,9 +74,12 @@ class Service:
     def start(self) -> None:
         """Raises at once what is wrong with the settings, the inputs or the run folder."""
         config = self._config
+        if config.engine.gpus and not ray_environment.has_cluster():  # where `preflight` refuses them
+            gpus.show_only(config.engine.gpus)  # first, since loading a reward may put a model on a GPU
         inputs = preflight(config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
+        allocation = gpus.allocate(config.engine)
         prompts = inputs.tables[None]
         spec = RunSpec(
             config=config,
@@ -85,7 +87,8 @@ class Service:
             run_id=secrets.token_hex(4),
             identity=identity_of(config, inputs.model.fingerprint, prompts.fingerprint, exporting=self._exporting),
             model=inputs.model,
-            gpus=gpus_for_each(config.engine),
+            gpus=allocation.each,
+            reservations=allocation.reservations,
             last_step=self._last_step,
             keep_rejected=self._keep_rejected,
             whole_groups=inputs.whole_groups,

@@ -34,7 +34,9 @@ def connected_ray() -> Iterator[dict[str, str]]:
         except Exception as error:
             raise ServiceUnavailable(f"Ray did not start: {describe(error)}") from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has installed its own
-        yield {} if ray_environment.has_cluster() else {"HOME": os.environ["HOME"]}
+        # Other nodes have environments of their own, and a private Ray has another home.
+        names = ["NCCL_CUMEM_ENABLE"] if ray_environment.has_cluster() else ["HOME"]
+        yield {name: os.environ[name] for name in names if name in os.environ}
 
 
 def _start_private_ray(stack: contextlib.ExitStack) -> None:

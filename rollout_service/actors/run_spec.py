@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ray.util.placement_group import PlacementGroup
+
 from rollout_service.config.paths import relocated
 from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
@@ -22,6 +24,7 @@ class RunSpec:
     identity: Identity
     model: ModelFiles
     gpus: float  # for each engine
+    reservations: list[PlacementGroup]  # of those GPUs, for the engines that the run starts with
     last_step: float  # infinite, but for --batches
     keep_rejected: bool  # for an export
     whole_groups: bool  # whether a reward scores a group at once

@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Iterable
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rollout_service.actors import cluster, ray_environment
+from rollout_service.actors import cluster, gpus, ray_environment
 from rollout_service.actors.calls import Actor, ActorLost, result_of
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker import Worker
-from rollout_service.config.engine import EngineConfig, engine_url
-from rollout_service.errors import EngineFailed, InvalidRequest
+from rollout_service.config.engine import engine_url
+from rollout_service.errors import InvalidRequest
 
 STOP_SECONDS = 5
 
@@ -26,8 +25,9 @@ class WorkerPool:
         self.leaving: set[int] = set()  # kept here too, since it must outlive an assembler
         self._urls: list[str | None] = []
         self._reservations: list[PlacementGroup | None] = []
+        urls = spec.config.engine.urls
         for index in range(spec.config.engine.count):
-            self._start(spec.config.engine.urls[index] if spec.config.engine.urls else None)
+            self._start(urls[index] if urls else None, spec.reservations[index] if spec.gpus else None)
 
     def add(self, url: str | None) -> int:
         """Starts one more worker, and returns its engine's number. `url` is the server that it is to attach to."""
@@ -39,9 +39,9 @@ class WorkerPool:
             raise InvalidRequest(f"The server's address: {error}.") from None
         if url and any(worker and url == used for worker, used in zip(self.workers, self._urls, strict=True)):
             raise InvalidRequest(f"{url} is an engine of this run already.")
-        if lack := _shortage(1, self._spec.gpus):
-            raise InvalidRequest(f"{lack} Add a node first.")
-        self._start(url)
+        if lack := gpus.shortage(1, self._spec.gpus):
+            raise InvalidRequest(f"{lack} {self._way_to_more_gpus()}")
+        self._start(url, gpus.reserve(self._spec.gpus) if self._spec.gpus else None)
         return len(self.workers) - 1
 
     async def dismiss(self, indices: Iterable[int]) -> None:
@@ -58,13 +58,17 @@ class WorkerPool:
         for index in range(len(self.workers)):
             self._release(index)
 
-    def _start(self, url: str | None) -> None:
-        """A placement group holds an engine's GPUs while its worker restarts, and moves if their node is lost."""
-        gpus = self._spec.gpus
+    def _way_to_more_gpus(self) -> str:
+        if ray_environment.has_cluster():
+            return "Add a node first."
+        if chosen := self._spec.config.engine.gpus:
+            return f"The run has only engine.gpus {chosen}. Add to that, and start it again."
+        return "The run has only the GPUs that were visible when it started."
+
+    def _start(self, url: str | None, reservation: PlacementGroup | None) -> None:
         index = len(self.workers)
-        reservation = ray.util.placement_group([{"GPU": gpus}]) if gpus else None
         strategy = PlacementGroupSchedulingStrategy(reservation, 0) if reservation else "SPREAD"
-        worker = cluster.remote(Worker, num_gpus=gpus, max_restarts=-1, scheduling_strategy=strategy)
+        worker = cluster.remote(Worker, num_gpus=self._spec.gpus, max_restarts=-1, scheduling_strategy=strategy)
         self.workers.append(worker(self._spec, index, url))
         self._urls.append(url)
         self._reservations.append(reservation)
@@ -78,33 +82,3 @@ class WorkerPool:
             ray.util.remove_placement_group(reservation)
         self.workers[index] = None
         self.leaving.add(index)
-
-
-def gpus_for_each(config: EngineConfig) -> float:
-    """Waits for a cluster that may still be growing, and then says what it lacks."""
-    gpus = config.gpus_per_replica
-    if config.urls:
-        return 0
-    if gpus is None:
-        has_gpus = bool(ray.cluster_resources().get("GPU"))
-        gpus = 1 if has_gpus and config.args.get("device") != "cpu" else 0
-    deadline = time.monotonic() + (config.gpu_wait_seconds if ray_environment.has_cluster() else 0)
-    while lack := _shortage(config.replicas, gpus):
-        if time.monotonic() > deadline:
-            raise EngineFailed(
-                f"{lack} Lower engine.replicas or engine.gpus_per_replica, or raise engine.gpu_wait_seconds."
-            )
-        time.sleep(1)
-    return gpus
-
-
-def _shortage(engines: int, gpus: float) -> str | None:
-    if not gpus:
-        return None
-    free = [node.get("GPU", 0) for node in ray._private.state.available_resources_per_node().values()]  # noqa: SLF001
-    if sum(int(count / gpus + 1e-9) for count in free) >= engines:  # an engine's GPUs are on one node
-        return None
-    return (
-        f"{engines} engines with {gpus:g} GPUs each need {engines * gpus:g} GPUs, but the cluster has {sum(free):g} "
-        f"free (at most {max(free, default=0):g} on one node) of {ray.cluster_resources().get('GPU', 0):g}."
-    )

@@ -4,12 +4,15 @@ import asyncio
 import itertools
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, printable, shorten
+from rollout_service.model.files import ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer
 from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
@@ -32,7 +35,9 @@ def check(config: Config) -> int:
 
 
 def _report(config: Config, inputs: Inputs) -> None:
-    sets = {name: PromptSet(table, inputs.model, config.sampling) for name, table in inputs.tables.items()}
+    _describe_engines(config.engine, inputs.model)
+    model = replace(inputs.model, attached=False)  # no server is asked
+    sets = {name: PromptSet(table, model, config.sampling) for name, table in inputs.tables.items()}
     for name, prompts in sets.items():
         prompts.first_usable()  # raises if there is none
         _describe(f"Evaluation {name}" if name else "Prompts", prompts)
@@ -46,6 +51,15 @@ def _report(config: Config, inputs: Inputs) -> None:
         elif any(entry.applies_to(prompts.table.source_of(row).label) for entry in config.rewards):
             asyncio.run(_try_rewards(config, prompts, row, inputs.model.folder))
     print("OK")
+
+
+def _describe_engines(engine: EngineConfig, model: ModelFiles) -> None:
+    """Prints what the config does not say outright."""
+    if engine.gpus or engine.gpus_wanted > 1:
+        among = f", from {engine.gpus}" if engine.gpus else ""
+        print(f"Engines: {engine.replicas} with {engine.gpus_wanted:g} GPUs each{among}")
+    if model.attached and model.context:
+        print(f"Context: taken as {model.context} tokens, from the model or engine.args. A run asks the servers.")
 
 
 def _describe(title: str, prompts: PromptSet) -> None:

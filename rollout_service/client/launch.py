@@ -30,10 +30,15 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
     `config` is a file or the settings themselves. Without `http.port`, a free port is taken.
     """
     # Only here, since a trainer that calls `connect` need not have their libraries.
+    from rollout_service.config.launchers import without_launcher
     from rollout_service.config.loading import load_config
     from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
 
-    settings = load_config(config, overrides).model_dump(mode="json", exclude_unset=True)
+    loaded = load_config(config, overrides)
+    inherited = without_launcher(os.environ)
+    if loaded.engine.gpus:
+        inherited.pop("CUDA_VISIBLE_DEVICES", None)  # these are the trainer's
+    settings = loaded.model_dump(mode="json", exclude_unset=True)
     settings["http"] = {"port": 0, "linger_seconds": _UNTIL_CLOSED, **settings.get("http", {})}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -41,7 +46,7 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
         command = [sys.executable, "-P", "-m", "rollout_service.cli", "run", str(folder / "config.json"), "--quiet"]
         # So that the child finds the modules that this process would.
         import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        environment = {**os.environ, REPORT_VARIABLE: str(folder), IMPORT_PATH_VARIABLE: import_path}
+        environment = {**inherited, REPORT_VARIABLE: str(folder), IMPORT_PATH_VARIABLE: import_path}
         process = lifeline.spawn(command, environment)
         stack.callback(_stop, process)
         while not (folder / "address").exists():

@@ -1,11 +1,20 @@
 """The `engine` section: a union of one class for each kind, tagged by `kind`."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from rollout_service.config.sglang_flags import (
+    Parallelism,
+    context_length,
+    model_overrides,
+    named_flags,
+    plain_name,
+    size_of,
+)
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path
 
 DEFAULT_KIND = "transformers"
@@ -22,6 +31,13 @@ def engine_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("expected an address such as http://127.0.0.1:30000")
     return url.rstrip("/")
+
+
+def _gpu_numbers(value: object) -> object:
+    """A number alone could mean one GPU or so many."""
+    if isinstance(value, int | str):
+        raise ValueError("expected a list of the GPUs' numbers, such as [4, 5, 6, 7]")
+    return [] if value is None else value
 
 
 class LoraConfig(Section):
@@ -43,6 +59,7 @@ class EngineConfig(Section):
     replicas: Count = 1
     urls: Annotated[list[Annotated[str, AfterValidator(engine_url)]], Listed] = []
     observe_only: bool = False
+    gpus: Annotated[list[Natural], BeforeValidator(_gpu_numbers)] = []  # the machine's own numbers
     gpus_per_replica: Annotated[Number, Field(ge=0)] | None = None
     python: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -61,6 +78,33 @@ class EngineConfig(Section):
         """The number of engines that a run starts with."""
         return len(self.urls) or self.replicas
 
+    @property
+    def gpus_wanted(self) -> float:
+        """For each engine, where there are GPUs."""
+        if self.urls:
+            return 0
+        if self.gpus_per_replica is not None:
+            return self.gpus_per_replica
+        return 0 if self.args.get("device") == "cpu" else self._gpus_by_args()
+
+    @property
+    def gpus_needed(self) -> int:
+        """For all replicas. A share of a GPU cannot be made up from two."""
+        if 0 < self.gpus_wanted < 1:
+            return math.ceil(self.replicas / int(1 / self.gpus_wanted + 1e-9))
+        return self.replicas * int(self.gpus_wanted)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Those of SGLang's language server, each under its main name. Other kinds have none."""
+        return {}
+
+    def _gpus_by_args(self) -> int:
+        return 1
+
+    def _check_args(self) -> None:
+        """A kind raises `ValueError` here for what it cannot use."""
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in _FOR_SOME_KINDS:
@@ -76,7 +120,23 @@ class EngineConfig(Section):
             raise ValueError(f"gpus_per_replica above 1 needs kind {kinds_that(lambda kind: kind.spans_gpus)}")
         if gpus > 1 and gpus % 1:
             raise ValueError("gpus_per_replica above 1 must be a whole number")
+        self._check_args()
+        if self.gpus:
+            self._check_gpus()
         return self
+
+    def _check_gpus(self) -> None:
+        if self.urls:
+            raise ValueError("gpus is for engines that the service starts, and urls are already running: remove one")
+        if len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("gpus names a GPU twice: for two engines on each, set gpus_per_replica to 0.5")
+        if not self.gpus_wanted:
+            raise ValueError("gpus has no use on a CPU: remove it, or else gpus_per_replica 0 or args.device")
+        if self.gpus_needed > len(self.gpus):
+            raise ValueError(
+                f"{self.replicas} replicas with {self.gpus_wanted:g} GPUs each need {self.gpus_needed}, but gpus names "
+                f"{len(self.gpus)}: add to it, or lower replicas or gpus_per_replica"
+            )
 
     def _check_takes(self, key: str) -> None:
         if key not in self.takes and getattr(self, key) != EngineConfig.model_fields[key].default:
@@ -94,7 +154,7 @@ class _SglangServerConfig(EngineConfig):
 
     @model_validator(mode="after")
     def _no_flag_of_the_service(self) -> Self:
-        flags = {key.strip("-").replace("-", "_") for key in self.args}
+        flags = set(map(plain_name, self.args))
         if taken := flags & _SET_BY_THE_SERVICE:
             raise ValueError(f"the service sets {', '.join(sorted(taken))} itself: remove it from args")
         return self
@@ -104,9 +164,38 @@ class SglangConfig(_SglangServerConfig):
     makes_tokens = True
     takes = {"observe_only", "urls", "args", "dtype", "lora", "seeds", "renormalized_logprobs"}
 
+    @property
+    def flags(self) -> dict[str, Any]:
+        return named_flags(self.args)
+
+    def _gpus_by_args(self) -> int:
+        return Parallelism.of(self.flags).gpus
+
+    def _check_args(self) -> None:
+        flags = self.flags
+        model_overrides(flags)
+        context_length(flags)
+        if not self.gpus_wanted:
+            return
+        Parallelism.of(flags).tp_on(self.gpus_wanted)
+        for name, default in {"base_gpu_id": 0, "gpu_id_step": 1}.items():
+            if str(flags.get(name) or default) != str(default):
+                raise ValueError(f"an engine sees only its own GPUs: remove args.{name}, and choose them with gpus")
+
 
 class DiffusionConfig(_SglangServerConfig):
     takes = {"urls", "args"}
+
+    def _given_gpus(self) -> int | None:
+        return size_of({plain_name(key): value for key, value in self.args.items()}, "num_gpus")
+
+    def _gpus_by_args(self) -> int:
+        return self._given_gpus() or 1
+
+    def _check_args(self) -> None:
+        given = self._given_gpus()
+        if given and self.gpus_wanted and given != max(self.gpus_wanted, 1):
+            raise ValueError(f"args.num_gpus is {given}, but gpus_per_replica is {self.gpus_wanted:g}: remove one")
 
 
 class CustomConfig(EngineConfig):

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollout_service.config.launchers import without_launcher
 from rollout_service.engines.api import Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable
@@ -26,6 +27,10 @@ QUOTED_LINES = 8  # of the log, in the report of an exit
 QUOTED_CHARACTERS = 300  # of each
 # Above Ray's ports, and below the ephemeral ones, which connections take while a model loads.
 _PORTS = range(20000, 32000)
+_FOR_BROADCASTS = {
+    "TORCH_DIST_USE_NCCL2": "0",  # SGLang's choice of torch's two NCCL backends
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # a trainer that dies in a broadcast ends the group, and not the engine
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +120,12 @@ def _interpreter(python: str) -> str:
     return os.path.abspath(found)
 
 
+def _is_our_interpreter(python: str) -> bool:
+    """Virtual environments link to one file, so the folder counts too."""
+    same_folder = os.path.samefile(os.path.dirname(python), os.path.dirname(sys.executable))
+    return same_folder and os.path.samefile(python, sys.executable)
+
+
 def _flag(name: str, value: object) -> list[str]:
     if value is None or isinstance(value, bool):
         return [f"--{name}"] if value else []
@@ -124,7 +135,9 @@ def _flag(name: str, value: object) -> list[str]:
 
 
 def _environment(command: ServerCommand, spec: EngineSpec, python: str) -> dict[str, str]:
-    variables: dict[str, str | None] = dict(os.environ)
+    variables: dict[str, str | None] = {**without_launcher(os.environ)}
+    if not _is_our_interpreter(python):  # it would import packages that were built for ours
+        variables |= {"PYTHONPATH": None, "PYTHONHOME": None}
     variables[API_KEY] = None  # it is for attached servers
     variables["PYTHONDONTWRITEBYTECODE"] = None  # bytecode makes a restart faster
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", "")])
@@ -133,5 +146,8 @@ def _environment(command: ServerCommand, spec: EngineSpec, python: str) -> dict[
         variables["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // 2 // spec.config.engine.replicas, 1))
         variables["TORCHDYNAMO_DISABLE"] = "1"
         variables.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    elif spec.config.engine.makes_tokens:  # these kinds take tensors by NCCL
+        variables |= _FOR_BROADCASTS
+        variables.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default; the trainer must have the same
     variables |= command.environment
     return {name: value for name, value in variables.items() if value is not None}

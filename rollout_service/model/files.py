@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # A fingerprint reads this many pieces of each file. Journals store it, so a change would refuse their runs.
 _FINGERPRINT_PIECES = 16
 _FINGERPRINT_PIECE_BYTES = 4096
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length", "max_seq_len")
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")  # transformers 5's name, and the earlier one
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class ModelFiles:
     vocabulary: int | None  # the number of token ids
     context: int | None  # in tokens
     fingerprint: str  # of a folder's content, or else the model's name
+    quantization: str | None = None  # the method, if the checkpoint is quantized
+    attached: bool = False  # whether others start its servers, which may then have any context
 
 
 def folder_of(model: str, with_weights: bool) -> Path:
@@ -58,28 +63,79 @@ def cached_folder(model: str, file: str) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) else None
 
 
-def inspect_model(model: str, makes_tokens: bool = True) -> ModelFiles:
-    """Reads the model's limits from its config, and takes its fingerprint."""
+def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str, Any] | None = None) -> ModelFiles:
+    """Reads the model's limits from its config, and takes its fingerprint. `overrides` is as for `read_config`."""
     if not makes_tokens:  # only the engine knows what such a model is
         return ModelFiles(folder=None, vocabulary=None, context=None, fingerprint=_fingerprint_of_any_model(model))
     folder = folder_of(model, with_weights=False)
     try:
-        config = read_config(folder)
-    except (OSError, ValueError) as error:
+        config = read_config(folder, overrides)
+        context = context_of(config)
+    except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"model: cannot read config.json in {folder}: {describe(error)}") from None
-    context = config.get("max_position_embeddings") or config.get("n_positions")
     fingerprint = model
     if os.path.isdir(model):
         fingerprint = _fingerprint((folder / "config.json").read_bytes(), sorted(folder.glob("*.safetensors")))
-    return ModelFiles(folder=str(folder), vocabulary=config.get("vocab_size"), context=context, fingerprint=fingerprint)
+    return ModelFiles(
+        folder=str(folder),
+        vocabulary=config.get("vocab_size"),
+        context=context,
+        fingerprint=fingerprint,
+        quantization=_quantization_of(config, folder),
+    )
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """config.json, with the keys of a multimodal model's `text_config` lifted to the top."""
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """config.json, with the keys of a multimodal model's `text_config` lifted to the top.
+
+    `overrides` changes it as SGLang's `json_model_override_args` does.
+    """
     config = json.loads((folder / "config.json").read_bytes())
     if not isinstance(config, dict):
         raise ValueError("not a JSON object")
+    return _lifted(_overridden(config, overrides or {}))
+
+
+def context_of(config: Mapping[str, Any]) -> int | None:
+    """The most tokens that a model with this config.json takes, with RoPE scaling such as YaRN. None if unstated."""
+    config = _lifted(config)
+    stated: int | None = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
+    rope = _rope_of(config)
+    # Other kinds of scaling state the extended context, and so does Gemma 3.
+    extends = rope["rope_type"] in ("yarn", "linear", "dynamic") and "gemma3" not in config.get("model_type", "")
+    if not stated or not extends:
+        return stated
+    original = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(original * float(rope.get("factor") or 1)))
+
+
+def _lifted(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, **(config.get("text_config") or {})}
+
+
+def _rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = {**(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    return {"rope_type": rope.get("type", "default"), **rope}
+
+
+def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    changed = dict(config)
+    for key, value in overrides.items():
+        if key == "text_config" and isinstance(value, dict):
+            changed[key] = {**(config.get(key) or {}), **value}
+            if rope := next((value[name] for name in _ROPE_KEYS if name in value), None):
+                changed[key] |= dict.fromkeys(_ROPE_KEYS, rope)
+        elif key in _ROPE_KEYS:
+            changed |= dict.fromkeys(_ROPE_KEYS, value and {**_rope_of(changed), **value})
+        else:
+            changed[key] = value
+    return changed
+
+
+def _quantization_of(config: Mapping[str, Any], folder: Path) -> str | None:
+    if section := config.get("quantization_config") or config.get("compression_config"):
+        return str(section.get("quant_method", "an unnamed method"))
+    return "modelopt" if (folder / "hf_quant_config.json").exists() else None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -27,7 +27,9 @@ class PromptSet:
         self._max_new_tokens = sampling.max_new_tokens
         self._tokenizer = load_tokenizer(model.folder) if model.folder else None
         self._vocabulary = model.vocabulary or len(self._tokenizer or ())
-        self._context = model.context or NO_LIMIT
+        self._model_context = model.context or NO_LIMIT
+        self._engine_context: int | None = None  # the smallest that an engine has reported
+        self._context = NO_LIMIT if model.attached else self._model_context
         self._cache: OrderedDict[int, Ids] = OrderedDict()
         self._cached_tokens = 0
         self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length
@@ -42,9 +44,11 @@ class PromptSet:
         return self.table.starts
 
     def fit(self, context: int | None) -> None:
-        """An engine may have been started with less context than the model has."""
-        if context:
-            self._context = min(self._context, context)
+        """Takes an engine's own context, if it says, in place of the model's. A prompt must fit every engine."""
+        self._engine_context = min(context or self._model_context, self._engine_context or NO_LIMIT)
+        if self._engine_context > self._context:
+            self.skipped.clear()  # they are measured again
+        self._context = self._engine_context
         self._last_measured = (-1, None)
 
     def name(self, row: int) -> str:

@@ -13,7 +13,18 @@ import pytest
 import rollout_service
 from tests.support import fake_engine
 from tests.support.fake_engine import marked_checkpoint
-from tests.support.services import BIN, ROOT, Service, attached, eventually, ray_head, ray_node, settings_in
+from tests.support.services import (
+    BIN,
+    MARK,
+    ROOT,
+    Service,
+    attached,
+    eventually,
+    ray_head,
+    ray_node,
+    settings_in,
+    title_of,
+)
 
 NODE = "ROLLOUT_TEST_NODE"
 
@@ -98,6 +109,7 @@ def test_engines_are_placed_on_gpus_and_the_run_outlives_a_node(head, tiny_model
 
     variables, mark = head[0], tmp_path.name
     engine = {"kind": "sglang", "python": fake_engine.interpreter(tmp_path), "replicas": 2, "gpus_per_replica": 2}
+    engine["gpu_wait_seconds"] = 60
     service = Service(tmp_path, tiny_model, variables, engine=engine, batch={"max_staleness": 0})
     with contextlib.ExitStack() as nodes:
         first = join("a")
@@ -121,6 +133,47 @@ def test_engines_are_placed_on_gpus_and_the_run_outlives_a_node(head, tiny_model
             assert places("support.fake_engine") == [("b", "0,1", True), ("c", "0,1", True)]
             train(2)
             assert client.status().groups["failed"] == 0
+
+
+def test_a_cluster_with_no_gpu_runs_on_cpus_after_the_wait_and_says_so(tiny_model, tmp_path):
+    engine = {"kind": "sglang", "python": fake_engine.interpreter(tmp_path), "gpu_wait_seconds": 1}
+    with (
+        ray_head("--num-gpus=0", "--include-dashboard=false") as (variables, _),
+        Service(tmp_path, tiny_model, variables, engine=engine) as service,
+    ):
+        service.connect().batch(0)
+        assert "Waiting up to 1 s for more. For a cluster of CPUs" in service.output
+        assert "The cluster has no GPU, so the engines run on CPUs" in service.output
+        servers = [title for title in map(title_of, psutil.process_iter()) if f"--model-path {tiny_model} " in title]
+        assert {"--device cpu" in title for title in servers} == {True}
+
+
+def test_a_late_node_is_asked_for_and_waited_for(tiny_model, tmp_path):
+    engine = {"kind": "sglang", "python": fake_engine.interpreter(tmp_path), "args": {"data_parallel_size": 2}}
+    engine["gpu_wait_seconds"] = 3600
+    with ray_head("--num-gpus=0") as (variables, _):
+
+        def demand():
+            """What an autoscaler is told."""
+            report = subprocess.run([BIN / "ray", "status"], env=os.environ | variables, capture_output=True, text=True)
+            return "{'GPU': 2.0} * 1" in report.stdout.partition("Pending Demands")[2]
+
+        service = Service(tmp_path, tiny_model, variables | {"NCCL_CUMEM_ENABLE": "1"}, engine=engine)
+        with service.start():
+            eventually(demand)
+            assert service.stop() == 0  # a signal ends the wait
+        eventually(lambda: not demand())
+
+        with service.start():
+            eventually(demand)
+            node = variables | {MARK: service.mark}
+            with ray_node(node, sys.executable, ROOT / "tests/support/ray_worker_node.py"):
+                service.connect().batch(0)
+                [server] = [p for p in service.processes("support.fake_engine") if "lifeline" not in title_of(p)]
+                assert "--device" not in server.cmdline()
+                environment = server.environ()
+                assert (environment["CUDA_VISIBLE_DEVICES"], environment["NCCL_CUMEM_ENABLE"]) == ("0,1", "1")
+                service.stop()
 
 
 def nodes_of_actors(head):

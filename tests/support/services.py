@@ -53,6 +53,7 @@ def settings_in(folder, model, rows=200, code=PARITY, **changes):
     (folder / "train.jsonl").write_text("\n".join(lines))
     settings = {
         "model": str(model),
+        "engine": {"gpu_wait_seconds": 0},  # the shared Ray will get no GPU
         "prompts": [{"path": str(folder / "train.jsonl")}],
         "sampling": {"max_new_tokens": 8},
         "rewards": [{"function": f"{folder}/mine.py:parity"}],

@@ -3,11 +3,14 @@
 import os
 import secrets
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
+from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.server_process import ServerCommand, free_ports
 from rollout_service.engines.sglang.lora import lora_flags
+from rollout_service.model.files import context_of, read_config
 
 PYTHON_VARIABLE = "ROLLOUT_SGLANG_PYTHON"
 _ON_A_CPU = {
@@ -20,11 +23,11 @@ _ON_A_CPU = {
     "max-total-tokens": 16384,
     "max-running-requests": 64,
 }
-_PARALLELISM = {"tp", "tp-size", "tensor-parallel-size", "dp-size", "pp-size"}
 
 
 def language_server(spec: EngineSpec, model: str) -> ServerCommand:
-    """Several GPUs are used for tensor parallelism, unless `engine.args` divides them."""
+    """The GPUs that data and pipeline parallelism leave are used for tensor parallelism."""
+    given = spec.config.engine.flags
     flags: dict[str, object] = {
         "model-path": model,
         "dtype": spec.config.engine.dtype,
@@ -35,9 +38,16 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
     }
     if not spec.gpus:
         flags |= _ON_A_CPU
-    elif spec.gpus > 1 and not _users_flags(spec).keys() & _PARALLELISM:
-        flags["tp-size"] = int(spec.gpus)
-    return _command(spec, module="sglang.launch_server", port=free_ports(), flags=flags)
+    flags |= _with_dashes(given)
+    if spec.gpus and (tp := Parallelism.of(given).tp_on(spec.gpus)) > 1:
+        flags["tp-size"] = tp
+    variables = {}
+    if context := _extended_context(given, model):
+        flags["context-length"] = context
+        variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
+    if given.get("enable_symm_mem"):  # SGLang would set it unseen, and the trainer must have the same
+        variables["NCCL_CUMEM_ENABLE"] = "1"
+    return _command(spec, module="sglang.launch_server", port=free_ports(), flags=flags, variables=variables)
 
 
 def diffusion_server(spec: EngineSpec, model: str) -> ServerCommand:
@@ -52,14 +62,28 @@ def diffusion_server(spec: EngineSpec, model: str) -> ServerCommand:
         flags["num-gpus"] = max(int(spec.gpus), 1)
     else:
         flags["sleep-on-idle"] = True
-    return _command(spec, module="sglang.multimodal_gen.runtime.launch_server", port=port, flags=flags)
+    flags |= _with_dashes(spec.config.engine.args)
+    return _command(spec, module="sglang.multimodal_gen.runtime.launch_server", port=port, flags=flags, variables={})
 
 
-def _users_flags(spec: EngineSpec) -> dict[str, object]:
-    return {key.strip("-").replace("_", "-"): value for key, value in spec.config.engine.args.items()}
+def _with_dashes(args: Mapping[str, object]) -> dict[str, object]:
+    return {key.strip("-").replace("_", "-"): value for key, value in args.items()}
 
 
-def _command(spec: EngineSpec, *, module: str, port: int, flags: dict[str, object]) -> ServerCommand:
+def _extended_context(given: Mapping[str, object], model: str) -> int | None:
+    """SGLang applies YaRN, but refuses the longer context if the config names the original one."""
+    config = read_config(Path(model), model_overrides(given))
+    longest = context_of(config)
+    stated = config.get("max_position_embeddings")
+    if not longest or not stated:
+        return None
+    wanted = context_length(given) or longest
+    return wanted if stated < wanted <= longest else None
+
+
+def _command(
+    spec: EngineSpec, *, module: str, port: int, flags: dict[str, object], variables: dict[str, str]
+) -> ServerCommand:
     rendezvous_file = Path(tempfile.gettempdir(), f"rollout-engine-{secrets.token_hex(8)}")
     defaults = {"SGLANG_HOST_IP": "127.0.0.1"}  # or SGLang aims a socket at a public address
     if not spec.gpus:  # with a file to meet in, torch opens no port on the machine's other addresses
@@ -69,9 +93,9 @@ def _command(spec: EngineSpec, *, module: str, port: int, flags: dict[str, objec
     return ServerCommand(
         module=module,
         port=port,
-        flags={"host": "127.0.0.1", **flags, **_users_flags(spec)},
+        flags={"host": "127.0.0.1", **flags},
         python=os.environ.get(PYTHON_VARIABLE),
-        environment=environment,
+        environment={**environment, **variables},
         scratch_file=rendezvous_file,
         if_not_installed="Install rollout-service[sglang], or set engine.python to an interpreter that has it",
     )
