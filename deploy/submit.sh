@@ -9,9 +9,9 @@ settings=$(mktemp)
 trap 'rm -f "$settings"' EXIT
 python3 - >"$settings" <<'END'
 import json, os
-names = ("ROLLOUT_SERVICE_TOKEN", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "HF_TOKEN")
-secrets = {name: os.environ[name] for name in names if os.environ.get(name)}
-print(json.dumps({"env_vars": secrets, "excludes": [".git", ".venv", "runs"]}))
+names = ("ROLLOUT_SERVICE_TOKEN", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "HF_TOKEN", "NCCL_CUMEM_ENABLE")
+variables = {name: os.environ[name] for name in names if os.environ.get(name)}
+print(json.dumps({"env_vars": variables, "excludes": [".git", ".venv", "runs"]}))
 END
 
 ray job submit --address "${RAY_API_SERVER_ADDRESS:-http://127.0.0.1:8265}" --working-dir . \

@@ -1,6 +1,6 @@
 # The service with SGLang, for every pod of a RayJob. From the repository's root: docker build -f docker/gpu.Dockerfile .
-# SGLang compiles kernels when it starts, so it needs the image with nvcc.
-FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
+# SGLang compiles kernels when it starts, so it needs the image with nvcc, of the CUDA that its torch is built for.
+FROM nvidia/cuda:13.2.1-devel-ubuntu24.04
 
 # wget is for KubeRay's probes.
 RUN apt-get update \

@@ -7,7 +7,7 @@ spec:
   entrypoint: rollout-service run /etc/rollouts/config.yaml
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
-  backoffLimit: 0  # a run that raised would raise again. Apply it anew to resume.
+  backoffLimit: 0  # a run that raised would raise again. To resume: kubectl delete rayjob rollouts, then apply it.
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}  # KubeRay makes Ray's token, and gives it to every pod
