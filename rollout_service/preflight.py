@@ -11,7 +11,7 @@ import msgspec
 from rollout_service.actors import ray_environment
 from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config, FunctionConfig
-from rollout_service.config.sglang_flags import context_length, model_overrides
+from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import EnvironmentTraits, environment_pool
 from rollout_service.errors import ConfigError
@@ -60,6 +60,10 @@ def preflight(config: Config, scratch: Path) -> Inputs:
 
 def _check_gpus(engine: EngineConfig) -> None:
     """Whether they exist is left to the run, since `check` may be on another machine."""
+    if engine.flags and engine.gpus_wanted and (idle := Parallelism.of(engine.flags).idle_of(engine.gpus_wanted)):
+        _log.warning(
+            "With the sizes in engine.args, %d of each engine's %g GPUs will be idle.", idle, engine.gpus_wanted
+        )
     if not engine.gpus:
         return
     if ray_environment.has_cluster():

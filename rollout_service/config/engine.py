@@ -177,9 +177,9 @@ class SglangConfig(_SglangServerConfig):
         context_length(flags)
         if not self.gpus_wanted:
             return
-        Parallelism.of(flags).tp_on(self.gpus_wanted)
+        idle = Parallelism.of(flags).idle_of(self.gpus_wanted)
         for name, default in {"base_gpu_id": 0, "gpu_id_step": 1}.items():
-            if str(flags.get(name) or default) != str(default):
+            if str(flags.get(name) or default) != str(default) and not idle:
                 raise ValueError(f"an engine sees only its own GPUs: remove args.{name}, and choose them with gpus")
 
 
@@ -194,7 +194,7 @@ class DiffusionConfig(_SglangServerConfig):
 
     def _check_args(self) -> None:
         given = self._given_gpus()
-        if given and self.gpus_wanted and given != max(self.gpus_wanted, 1):
+        if given and self.gpus_wanted and given > max(self.gpus_wanted, 1):
             raise ValueError(f"args.num_gpus is {given}, but gpus_per_replica is {self.gpus_wanted:g}: remove one")
 
 

@@ -108,10 +108,10 @@ class Parallelism:
         return max((self.tp or self.attention_dp) * self.dp * self.pp // self.nodes, 1)
 
     def tp_on(self, gpus: float) -> int:
-        """The tensor-parallel size that uses exactly these GPUs. Raises `ValueError` if there is none."""
+        """The tensor-parallel size that uses the most of these GPUs. Raises `ValueError` if they are too few."""
         ranks = max(int(gpus), 1) * self.nodes  # a share of a GPU holds one rank
         tp = self.tp or max(ranks // (self.dp * self.pp), 1)
-        if tp * self.dp * self.pp != ranks:
+        if tp * self.dp * self.pp > ranks:
             raise ValueError(self._mismatch(gpus))
         if tp % self.attention_dp:
             raise ValueError(
@@ -122,10 +122,14 @@ class Parallelism:
             raise ValueError("SGLang cannot combine args.dp_size with attn_dp_size: use replicas in place of dp_size")
         return tp
 
+    def idle_of(self, gpus: float) -> int:
+        """How many of these GPUs the server leaves unused."""
+        return max(int(gpus), 1) - max(self.tp_on(gpus) * self.dp * self.pp // self.nodes, 1)
+
     def _mismatch(self, gpus: float) -> str:
         sizes = {"tp_size": self.tp, "dp_size": self.dp, "pp_size": self.pp}
         product = " * ".join(f"{name} {size}" for name, size in sizes.items() if size and size > 1) or "tp_size 1"
-        need = str(self.tp * self.dp * self.pp) if self.tp else f"a multiple of {self.dp * self.pp}"
+        need = str(self.tp * self.dp * self.pp) if self.tp else f"at least {self.dp * self.pp}"
         nodes = f" on each of nnodes {self.nodes}" if self.nodes > 1 else ""
         return (
             f"with {product} in args an engine uses {need} GPUs, but gpus_per_replica is {gpus:g}{nodes}: "

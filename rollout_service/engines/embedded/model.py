@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rollout_service.engines.embedded.lora import LoraLayers, LoraWeights
 from rollout_service.engines.embedded.server import Generation, Json, Token
 from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.model.files import context_of
 from rollout_service.protocol import Rendezvous
 from rollout_service.weights.process_group import ProcessGroup
 
@@ -27,7 +28,7 @@ class TransformersModel:
         ends = self._model.generation_config.eos_token_id
         self.end_ids = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None}
         self.vocabulary = self._model.get_input_embeddings().num_embeddings
-        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2**20)
+        context = context_of(self._model.config.to_dict()) or 2**20
         memory = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
         self.settings: Json = {"device": device, "max_running_requests": slots, "max_req_input_len": context, **memory}
         self._group: ProcessGroup | None = None

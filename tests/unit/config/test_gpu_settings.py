@@ -23,11 +23,9 @@ def engine_of(text):
         ("kind: sglang, gpus: [4], args: {device: cpu}", "no use on a CPU"),
         ("kind: sglang, gpus: [4], urls: ['http://127.0.0.1:1']", "urls are already running"),
         ("kind: sglang, gpus: [4, 5], args: {tp: 4}", "4 GPUs each need 4, but gpus names 2"),
-        ("kind: sglang, gpus_per_replica: 4, args: {tp: 2}", "with tp_size 2 in args an engine uses 2 GPUs, but .* 4"),
-        ("kind: sglang, gpus_per_replica: 4, args: {tp: 1}", "with tp_size 1 in args an engine uses 1 GPUs"),
         ("kind: sglang, gpus_per_replica: 4, args: {tp: 4, dp: 2}", r"tp_size 4 \* dp_size 2 in args .* 8 GPUs"),
-        ("kind: sglang, gpus_per_replica: 4, args: {pp_size: 3}", "a multiple of 3 GPUs"),
-        ("kind: sglang, gpus_per_replica: 0.5, args: {dp: 2}", "a multiple of 2 GPUs, but gpus_per_replica is 0.5"),
+        ("kind: sglang, gpus_per_replica: 4, args: {pp_size: 5}", "at least 5 GPUs"),
+        ("kind: sglang, gpus_per_replica: 0.5, args: {dp: 2}", "at least 2 GPUs, but gpus_per_replica is 0.5"),
         ("kind: sglang, gpus_per_replica: 4, args: {attn_dp_size: 3}", "size 3 must divide .* which is 4"),
         ("kind: sglang, args: {attn_dp_size: 2, dp: 2}", "cannot combine"),
         ("kind: sglang, args: {tp: 2, tensor-parallel-size: 4}", "tp_size two values"),
@@ -87,6 +85,14 @@ def test_check_gives_the_engines_gpus_and_those_left_idle(checked):
     assert "Engines: 1 with 2 GPUs each, from [4, 5, 6]" in output
     assert "1 of the 3 GPUs in engine.gpus will be idle" in output
     assert "idle" not in checked(gpus=[4, 5], replicas=2)
+
+
+@pytest.mark.parametrize(
+    ("args", "idle"), [({"tp": 2}, 2), ({"pp": 3}, 1), ({"tp": 2, "base_gpu_id": 2}, 2), ({"dp": 2}, 0)]
+)
+def test_sizes_that_leave_gpus_idle_still_run(checked, args, idle):
+    said = checked(gpus_per_replica=4, args=args)
+    assert f"{idle} of each engine's 4 GPUs will be idle" in said if idle else "be idle" not in said
 
 
 def test_gpus_cannot_be_chosen_in_a_cluster(checked, monkeypatch):
