@@ -87,7 +87,7 @@ def check_family(family, engine, folder, lora=True):
         run.client.update_weights(wrapped(families.trained(start, 3)).named_parameters(), version=3)  # the same again
 
         if lora:
-            run.send(families.with_adapter(model, 4, exclude_modules=".*vision_tower.*"))
+            run.send(families.with_adapter(families.trained(start, 3), 4, exclude_modules=".*vision_tower.*"))
             run.check()
 
 
