@@ -56,6 +56,8 @@ class Page(Struct):
     waiting_for: str | None = None
     # Seconds that a call should wait, when only the trainer can end the wait.
     timeout: float | None = field(default=None, name="patience")
+    # Of every rank's sequences, on a shard's last page. From these, ranks agree on a number of micro-batches.
+    lengths_by_rank: list[list[int]] | None = None
 
 
 class Call(Struct, kw_only=True, forbid_unknown_fields=True, tag_field="call"):

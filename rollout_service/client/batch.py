@@ -1,15 +1,34 @@
 """A batch, and its tensors. docs/trainers.md lists them."""
 
+import numbers
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from rollout_service.client.micro_batches import plan
 from rollout_service.errors import InvalidRequest
 from rollout_service.records import NO_VERSION, Array, BatchStats, Group, Sample, Tensors, TokenSequence, shared_names
 
 if TYPE_CHECKING:
     import torch
+
+_NO_SAMPLE = -1  # a filler's `sample_index` and `group_ids`
+_FILLER_TOKENS = 2  # so that a trainer's shift by one leaves something
+
+
+class _Member(NamedTuple):
+    """A sequence, with its sample and that sample's place in the batch."""
+
+    sample_index: int
+    sample: Sample
+    sequence: TokenSequence
+
+    @property
+    def tokens(self) -> int:
+        return len(self.sequence.prompt_ids) + len(self.sequence.logprobs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +39,8 @@ class Batch:
     groups: list[Group]
     stats: BatchStats
     loss_tokens: int
+    # Of every rank's sequences, if this is a shard. None if the service is too old to tell.
+    _lengths_by_rank: Sequence[Sequence[int]] | None = ()
 
     @property
     def samples(self) -> list[Sample]:
@@ -30,21 +51,65 @@ class Batch:
         self, *, packed: bool = False, pad_id: int = 0, device: "str | torch.device" = "cpu"
     ) -> "dict[str, torch.Tensor]":
         """A row for each sequence: prompt, then response, with every per-token value at its own token's position."""
-        samples = self.samples
-        indexed = [(index, sequence) for index, sample in enumerate(samples) for sequence in sample.sequences]
-        columns = shared_names([sequence.per_token for _, sequence in indexed])
-        rows = [_row(sequence, samples[index].advantage, columns) for index, sequence in indexed]
-        arrays = _packed(rows) if packed else _padded(rows, pad_id)
-        owners = [samples[index] for index, _ in indexed]
-        arrays["sample_index"] = np.array([index for index, _ in indexed], np.int64)
-        arrays["rewards"] = np.array([sample.reward for sample in owners], np.float32)
-        arrays["group_ids"] = np.array([sample.group_id for sample in owners], np.int64)
-        for name in dict.fromkeys(name for sample in owners for name in sample.tensors):
-            arrays[name] = _stacked(name, [sample.tensors.get(name) for sample in owners])
-        return {name: _as_torch(array).to(device) for name, array in arrays.items()}
+        members = self._members()
+        return _tensors(members, _columns_of(members), packed=packed, pad_id=pad_id, device=device)
+
+    def micro_batches(
+        self, max_tokens: int, *, device: "str | torch.device" = "cpu"
+    ) -> "Iterator[dict[str, torch.Tensor]]":
+        """Packed tensors of about equal size, and equally many on every rank. A longer sequence goes alone.
+
+        A rank that has too few sequences gets fillers, which have no loss tokens and a `sample_index` of -1.
+        """
+        if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
+            raise InvalidRequest(f"max_tokens must be a whole number from 1 on, not {max_tokens!r}.")
+        if self._lengths_by_rank is None:
+            raise InvalidRequest("This service is too old to give all ranks equally many micro-batches. Upgrade it.")
+        members = self._members()
+        columns = _columns_of(members)
+        places = plan([member.tokens for member in members], self._lengths_by_rank, max_tokens)
+        parts = ([members[place] for place in part] or [_filler(members[0], max_tokens)] for part in places)
+        return (_tensors(part, columns, packed=True, device=device) for part in parts)
+
+    def _members(self) -> list[_Member]:
+        samples = enumerate(self.samples)
+        return [_Member(index, sample, sequence) for index, sample in samples for sequence in sample.sequences]
 
     def __repr__(self) -> str:
         return f"Batch(step={self.step}, groups={self.groups})"
+
+
+def _columns_of(members: list[_Member]) -> list[str]:
+    return shared_names([member.sequence.per_token for member in members])
+
+
+def _filler(like: _Member, max_tokens: int) -> _Member:
+    """A short prompt with no response. It has the keys and dtypes of a real sequence."""
+    real = like.sequence
+    ids = np.concatenate([real.prompt_ids, real.response_ids])
+    sequence = TokenSequence(
+        prompt_ids=ids[: min(_FILLER_TOKENS, max_tokens)],
+        response_ids=real.response_ids[:0],
+        logprobs=real.logprobs[:0],
+        versions=real.versions[:0],
+        loss_mask=real.loss_mask[:0],
+        per_token={name: column[:0] for name, column in real.per_token.items()},
+    )
+    return _Member(_NO_SAMPLE, replace(like.sample, group_id=_NO_SAMPLE, reward=0.0), sequence)
+
+
+def _tensors(
+    members: list[_Member], columns: list[str], *, packed: bool, pad_id: int = 0, device: "str | torch.device"
+) -> "dict[str, torch.Tensor]":
+    rows = [_row(member.sequence, member.sample.advantage, columns) for member in members]
+    arrays = _packed(rows) if packed else _padded(rows, pad_id)
+    owners = [member.sample for member in members]
+    arrays["sample_index"] = np.array([member.sample_index for member in members], np.int64)
+    arrays["rewards"] = np.array([sample.reward for sample in owners], np.float32)
+    arrays["group_ids"] = np.array([sample.group_id for sample in owners], np.int64)
+    for name in dict.fromkeys(name for sample in owners for name in sample.tensors):
+        arrays[name] = _stacked(name, [sample.tensors.get(name) for sample in owners])
+    return {name: _as_torch(array).to(device) for name, array in arrays.items()}
 
 
 def _row(sequence: TokenSequence, advantage: float, columns: list[str]) -> Tensors:

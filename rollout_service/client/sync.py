@@ -76,9 +76,15 @@ class Client:
             whole=True,
         )
         pages = list(self._pages(query, timeout))
-        assert pages[-1].stats
-        groups = [open_group(group, self._link.row) for page in pages for group in page.groups]
-        return Batch(step=query.step, groups=groups, stats=pages[-1].stats, loss_tokens=pages[-1].loss_tokens)
+        last = pages[-1]
+        assert last.stats
+        return Batch(
+            step=query.step,
+            groups=[open_group(group, self._link.row) for page in pages for group in page.groups],
+            stats=last.stats,
+            loss_tokens=last.loss_tokens,
+            _lengths_by_rank=last.lengths_by_rank if query.world_size > 1 else (),
+        )
 
     def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:
         """The groups of a batch, each as soon as its place is certain."""

@@ -1,7 +1,10 @@
 """The trainer's view of the store: a batch, or one rank's share of it, a page at a time."""
 
 import functools
+from typing import Any, NamedTuple
 
+import msgspec
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from rollout_service import wire
@@ -14,6 +17,21 @@ from rollout_service.wire import StoredGroup
 
 PAGE_BYTES = 8 * 2**20  # a page ends with the group that takes it to this size
 LARGE_ROW_BYTES = 16 * 2**10
+
+
+class _Shards(NamedTuple):
+    """For each rank: its samples' places in the batch, and the lengths of their sequences."""
+
+    samples: list[list[int]]
+    lengths: list[list[int]]
+
+
+class _Lengths(Struct):
+    """A stored sample or sequence, with each array's length in its place. The other fields are skipped unread."""
+
+    prompt_ids: Any
+    logprobs: Any
+    earlier_sequences: list["_Lengths"] = []
 
 
 class Pages:
@@ -48,8 +66,14 @@ class Pages:
             groups.append(group if query.compact else wire.with_prompts_in_samples(group))
             size += groups[-1].size
         if is_full and len(groups) == len(remaining):
-            loss_tokens = sum(summary.loss_tokens for summary in self._summaries(batch))
-            return Page(lineage=ledger.weights.lineage, groups=groups, stats=batch.stats, loss_tokens=loss_tokens)
+            is_shard = query.world_size > 1 and not query.rejected
+            return Page(
+                lineage=ledger.weights.lineage,
+                groups=groups,
+                stats=batch.stats,
+                loss_tokens=sum(summary.loss_tokens for summary in self._summaries(batch)),
+                lengths_by_rank=self._shards_for(query).lengths if is_shard else None,
+            )
         return Page(ledger.weights.lineage, groups) if groups else None
 
     def _groups(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
@@ -63,23 +87,26 @@ class Pages:
     def _share_of_rank(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
         stored = self._store.groups
         group_size = len(stored[batch.groups[0]].samples)
-        samples_by_rank = self._shards_of(self._store.ledger.weights.lineage, query.step, query.world_size)
         members: dict[int, list[int]] = {}  # the rank's samples in each group
-        for sample in samples_by_rank[query.rank]:
+        for sample in self._shards_for(query).samples[query.rank]:
             position, index = divmod(sample, group_size)
             members.setdefault(batch.groups[position], []).append(index)
         return [_part_of(stored[group_id], indices, compact=query.compact) for group_id, indices in members.items()]
 
-    def _shards(self, _lineage: int, step: int, world_size: int) -> list[list[int]]:
+    def _shards_for(self, query: PageQuery) -> _Shards:
+        return self._shards_of(self._store.ledger.weights.lineage, query.step, query.world_size)
+
+    def _shards(self, _lineage: int, step: int, world_size: int) -> _Shards:
         """The lineage is only for the cache's key: after a rewind, the same step has another batch."""
-        summaries = self._summaries(self._store.ledger.batches[step])
-        lengths = [summary.prompt_tokens + length for summary in summaries for length in summary.lengths]
+        groups = [self._store.groups[group_id] for group_id in self._store.ledger.batches[step].groups]
+        lengths = [_sequence_lengths(sample, group) for group in groups for sample in group.samples]
         if len(lengths) % world_size:
             raise InvalidRequest(
                 f"The run's last batch is short: {world_size} ranks cannot share its {len(lengths)} samples "
                 "equally. Fetch it whole, or acknowledge it unread."
             )
-        return shards(lengths, world_size)
+        samples = shards([sum(each) for each in lengths], world_size)
+        return _Shards(samples, [[length for sample in shard for length in lengths[sample]] for shard in samples])
 
     def _summaries(self, batch: BatchRecord) -> list[Summary]:
         queued = (self._store.ledger.queued[group_id] for group_id in batch.groups)
@@ -94,3 +121,21 @@ def _part_of(group: StoredGroup, indices: list[int], *, compact: bool) -> Stored
         samples=[group.samples[i] for i in indices],
         advantages=[group.advantages[i] for i in indices],
     )
+
+
+def _sequence_lengths(sample: Raw, group: StoredGroup) -> list[int]:
+    """The ledger's lengths will not do: an episode may have a prompt of its own, and several sequences."""
+    last = _decode_lengths(sample)
+    if not last.prompt_ids and group.prompt_ids is not None:
+        last.prompt_ids = len(group.prompt_ids)
+    return [sequence.prompt_ids + sequence.logprobs for sequence in [*last.earlier_sequences, last]]
+
+
+def _array_length(_code: int, array: memoryview) -> int:
+    _dtype, shape, _data = _decode_array(array)
+    return shape[0]
+
+
+# As `wire` encodes an array. A `Raw` copies nothing, so a batch of gigabytes does not hold up the queue.
+_decode_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], Raw]).decode
+_decode_lengths = msgspec.msgpack.Decoder(_Lengths, ext_hook=_array_length).decode
