@@ -67,6 +67,7 @@ class _Session:
         path = os.environ.get(CONFIG_VARIABLE)
         if not path:
             raise ConfigError(f"Set {CONFIG_VARIABLE} to the service's config, in the Ray job's runtime environment.")
+        _check_top_p(args)
         self._args = args
         self._urls = _engines_behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
         start: int | None = getattr(args, "start_rollout_id", None)
@@ -115,6 +116,16 @@ class _Session:
         later_pushes = int(label) - 1
         pushed_at = (self._start // interval + later_pushes) * interval
         return Label(label), min(max(pushed_at, self._start), self._next)
+
+
+def _check_top_p(args: argparse.Namespace) -> None:
+    """slime trains on each token's top-p set, and asserts that samples have it. Miles has no such field."""
+    top_p = getattr(args, "rollout_top_p", None)
+    if top_p not in (None, 1) and hasattr(_module("utils.types").Sample, "rollout_top_p_token_ids"):
+        raise ConfigError(
+            f"With --rollout-top-p {top_p:g} this trainer needs each token's top-p set (rollout_top_p_token_ids), "
+            "which the service does not keep. Use --rollout-top-p 1."
+        )
 
 
 def _overrides(args: argparse.Namespace, engine_urls: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from miles.rollout.base_types import RolloutFnConstructorInput, RolloutFnEvalInp
 from miles.rollout.inference_rollout.compatibility import call_rollout_function, load_rollout_function
 from miles.utils.types import Sample
 
-from rollout_service import ResubmissionBudgetExceeded
+from rollout_service import ConfigError, ResubmissionBudgetExceeded
 from rollout_service.trainers import slime
 from tests.support.docs import code_in
 from tests.support.fake_engine import marked_checkpoint
@@ -106,3 +106,13 @@ def test_its_loader_takes_our_function_through_pushes_an_evaluation_and_a_resume
 def test_its_filter_with_groups_of_one_raises_where_miles_loops_for_ever(trainer_of):
     with trainer_of(group_size=1) as (call, _, _), pytest.raises(ResubmissionBudgetExceeded, match="zero_std_0"):
         call(RolloutFnTrainInput(0))
+
+
+def test_top_p_is_refused_at_the_start_only_where_samples_must_have_its_token_sets(monkeypatch):
+    monkeypatch.setenv("ROLLOUT_SERVICE_CONFIG", "config.yaml")
+    args = Namespace(rollout_top_p=0.9)
+    slime._check_top_p(args)
+    monkeypatch.setattr(Sample, "rollout_top_p_token_ids", None, raising=False)  # as slime's class has it
+    slime._check_top_p(Namespace(rollout_top_p=1.0))
+    with pytest.raises(ConfigError, match="Use --rollout-top-p 1"):
+        slime.generate_rollout(args, 0, None)
