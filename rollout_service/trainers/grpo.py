@@ -1,102 +1,201 @@
-"""GRPO in plain torch, on the public client alone: python -m rollout_service.trainers.grpo demo --plot reward.png"""
+"""GRPO in plain torch, on the public client alone: python -m rollout_service.trainers.grpo demo --plot reward.png
+
+Under torchrun it shards the model with FSDP2. Every rank runs the same code, on its own share of each batch.
+"""
 
 import argparse
-import inspect
+import contextlib
+import math
 import shutil
 import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import transformers
 
 import rollout_service
+from rollout_service import Batch, Client, ConfigError, WeightsNeeded
+from rollout_service.records import BatchStats
+from rollout_service.trainers import saving
+from rollout_service.trainers.loading import load_policy
+from rollout_service.trainers.options import parse_options
 from rollout_service.trainers.plot import plot
+from rollout_service.trainers.policy import Policy
+from rollout_service.trainers.ranks import Ranks, joined_ranks
 
-GROUPS_AT_ONCE = 8  # in one forward and backward pass
+T = TypeVar("T")
 MAX_IMPORTANCE_WEIGHT = 2.0
 MAX_GRADIENT_NORM = 1.0
 
 
-def backward(model: transformers.PreTrainedModel, batch: rollout_service.Batch, temperature: float) -> None:
-    """Adds the gradient of the batch's loss, a mean over its tokens, to the model's."""
-    tensors = batch.to_torch(device=model.device)
-    group_size = len(batch.groups[0].samples)
-    first = min(len(sample.prompt_ids) for sample in batch.samples)  # no earlier token has a loss
-    # Models differ in what they call their KV cache.
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    for rows in torch.arange(len(batch.samples)).split(GROUPS_AT_ONCE * group_size):
-        ids = tensors["input_ids"][rows]
-        attention_mask = tensors["attention_mask"][rows]
-        sampled_logprobs = tensors["logprobs"][rows, first:]
-        advantages = tensors["advantages"][rows, first:]
-        loss_mask = tensors["loss_mask"][rows, first:]
+def backward(policy: Policy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
+    """Adds the gradient of the whole batch's loss, a mean over its tokens, to the model's.
 
-        # A group's samples share their prompt, so it is read once for all of them.
-        cache = model(ids[::group_size, : first - 1], use_cache=True, logits_to_keep=1)[cache_name]
-        cache.batch_repeat_interleave(group_size)
-        logits = model(ids[:, first - 1 : -1], attention_mask=attention_mask[:, :-1], **{cache_name: cache}).logits
-        # The service's log-probs are after temperature, so these must be too.
-        targets = ids[:, first:, None]
-        logprobs = (logits.float() / temperature).log_softmax(-1).gather(-1, targets)[..., 0]
-
+    Returns the mean gap between the trainer's log-probs and the sampled ones.
+    """
+    tokens = max(batch.loss_tokens, 1)
+    gap = 0.0
+    for tensors in batch.micro_batches(max_tokens, device=ranks.device):
+        logprobs = policy(tensors)
+        log_ratio = logprobs.detach() - tensors["logprobs"][tensors["loss_mask"]]
         # Stale tokens came from older weights. Weighing each by how much likelier it has become corrects for that.
-        importance = (logprobs.detach() - sampled_logprobs).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
-        loss = -(importance * advantages * logprobs * loss_mask).sum() / max(batch.loss_tokens, 1)
-        loss.backward()
+        importance = log_ratio.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
+        loss = -(importance * tensors["advantages"][tensors["loss_mask"]] * logprobs).sum() / tokens
+        # FSDP averages the ranks' gradients, and it is their sum that is wanted.
+        (loss * ranks.world_size).backward()
+        gap += log_ratio.abs().sum().item() / tokens
+    return sum(ranks.gather(gap))
 
 
-def train(
-    rollouts: rollout_service.Client, options: argparse.Namespace, checkpoints: Path
-) -> list[rollout_service.Batch]:
-    """The training loop: take a batch, make one optimizer step, send the weights. Returns the batches."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
-    model.get_input_embeddings().requires_grad_(False)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
-    batches = []
-    for step in range(options.steps):
-        if step % options.evaluate_every == 0:
-            print(f"version {step}: held-out reward {rollouts.evaluate().mean_reward:.2f}")
-        batch = rollouts.batch(step)
-        batches.append(batch)
-        backward(model, batch, options.temperature)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        if options.tensors:
-            rollouts.update_weights(model.named_parameters(), version=step + 1)
-        else:
-            model.save_pretrained(checkpoints / str(step + 1))
-            rollouts.update_weights(checkpoints / str(step + 1), version=step + 1)
-            shutil.rmtree(checkpoints / str(step), ignore_errors=True)  # only the current version is ever loaded
-        reward = batch.stats["reward_before_filter"]
-        accepted = batch.stats["acceptance_rate"]
-        print(f"step {step}: reward {reward:.2f} before filtering, {accepted:.0%} of groups accepted")
-    print(f"version {options.steps}: held-out reward {rollouts.evaluate().mean_reward:.2f}")
-    return batches
+class ReferenceTrainer:
+    """One rank's side of the training loop."""
+
+    def __init__(self, rollouts: Client, options: argparse.Namespace, ranks: Ranks, folder: Path) -> None:
+        self._rollouts = rollouts
+        self._options = options
+        self._ranks = ranks
+        self._folder = folder
+        self._policy = load_policy(options, ranks)
+        trained = [weight for weight in self._policy.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
+        self._max_tokens = options.max_tokens
+        if not self._policy.can_pack(ranks.device):
+            ranks.print("This model carries state from one packed sequence to the next, so each goes alone.")
+            self._max_tokens = 1
+
+    def train(self) -> dict[int, BatchStats]:
+        """Takes a batch, makes one optimizer step and sends the weights, for each step that is left."""
+        options = self._options
+        ranks = self._ranks
+        start = self._resume()
+        stats = {}
+        for step in range(start, options.steps):
+            if options.evaluate_every and step % options.evaluate_every == 0:
+                self._evaluate(step)
+            batch = self._fetch(step)
+            gap = backward(self._policy, batch, self._max_tokens, ranks)
+            torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRADIENT_NORM)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+            version = step + 1
+            if options.output and (version % options.save_every == 0 or version == options.steps):
+                saving.save_checkpoint(self._policy, self._optimizer, self._folder / "checkpoints", version, ranks)
+            began = time.monotonic()
+            self._send(version)
+            stats[step] = batch.stats
+            ranks.print(
+                f"step {step}: reward {batch.stats['reward_before_filter']:.2f} before filtering, "
+                f"{batch.stats['acceptance_rate']:.0%} of groups accepted, log-prob gap {gap:.4f}, "
+                f"update {time.monotonic() - began:.2f} s"
+            )
+        if options.evaluate_every:
+            self._evaluate(max(start, options.steps))
+        if options.output:
+            saving.save_pretrained(self._policy, self._folder / "model", ranks)
+        return stats
+
+    def _resume(self) -> int:
+        """Brings the model and the service to the last checkpoint, and returns its step."""
+        checkpoints = self._folder / "checkpoints"
+        step = saving.last_checkpoint(checkpoints)
+        if step:
+            saving.load_checkpoint(self._policy, self._optimizer, checkpoints, step, self._ranks)
+            self._optimizer.param_groups[0]["lr"] = self._options.lr  # the flag counts, not the checkpoint's
+            self._ranks.print(f"Resuming from step {step}.")
+        # The first rank's answer, since all must take the same branch.
+        next_step = self._ranks.gather(self._rollouts.status().next_step)[0]
+        if next_step > step and not self._options.output:
+            raise ConfigError(f"The service is at step {next_step}. Give that run's --output, or use a new run_dir.")
+        if next_step > step:
+            self._send(step, rewind=True)
+        elif step:  # the trainer may have died between saving and sending
+            self._send(step)
+        return step
+
+    def _fetch(self, step: int) -> Batch:
+        ranks = self._ranks
+        return self._mending(lambda: self._rollouts.batch(step, rank=ranks.rank, world_size=ranks.world_size), step)
+
+    def _evaluate(self, version: int) -> None:
+        result = self._mending(lambda: self._rollouts.evaluate() if self._ranks.is_first else None, version)
+        if result:
+            self._ranks.print(f"version {version}: held-out reward {result.mean_reward:.2f}")
+
+    def _mending(self, call: Callable[[], T], version: int) -> T:
+        """Engines that restart have lost any tensors. If one rank hears of that, all must help to send them again."""
+        while True:
+            results = []
+            with contextlib.suppress(WeightsNeeded):
+                results.append(call())
+            if all(self._ranks.gather(bool(results))):
+                return results[0]
+            self._ranks.print(f"The engines have lost version {version}, so it is sent again.")
+            self._send(version)
+
+    def _send(self, version: int, *, rewind: bool = False) -> None:
+        def send(weights: torch.nn.Module | Path) -> None:
+            if rewind:
+                self._rollouts.rewind(version, weights)
+            else:
+                self._rollouts.update_weights(weights, version)
+
+        if self._options.tensors:
+            send(self._policy.model)
+            return
+        # A new name each time, since the current version's folder must stay as it is.
+        folder = self._folder / "weights" / f"{version}-{uuid.uuid4().hex[:8]}"
+        saving.save_pretrained(self._policy, folder, self._ranks)
+        if self._ranks.is_first:
+            send(folder)
+            for other in folder.parent.iterdir():
+                if not other.name.startswith(f"{version}-"):
+                    shutil.rmtree(other)
+        self._ranks.wait_for_all()
+
+
+@contextlib.contextmanager
+def rollouts_for(options: argparse.Namespace, ranks: Ranks) -> Iterator[Client]:
+    """The first rank launches the service, unless one is running. The others connect to it."""
+    with contextlib.ExitStack() as stack:
+        launched = None
+        if ranks.is_first and not options.connect:
+            launched = stack.enter_context(rollout_service.launch(*options.config, *_settings(options)))
+        url = ranks.gather(launched.url if launched else options.connect)[0]
+        rollouts = launched or stack.enter_context(rollout_service.connect(url))
+        temperature = rollouts.status().temperature
+        if not math.isclose(temperature, options.temperature):
+            raise ConfigError(f"Give --temperature {temperature:g}, as the service samples, or log-probs would differ.")
+        yield rollouts
+        ranks.wait_for_all()  # before the first stops the service
+
+
+def _settings(options: argparse.Namespace) -> list[str]:
+    """The service must sample from the model, and at the temperature, that the loss assumes."""
+    settings = [f"model={options.model}", f"sampling.temperature={options.temperature}"]
+    if options.lora_rank:
+        settings.append(f"engine.lora.max_rank={options.lora_rank}")
+    if options.output and not any(word.startswith("run_dir=") for word in options.config):
+        settings.append(f"run_dir={options.output.absolute() / 'rollouts'}")
+    return settings
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", nargs="+", help="a config with one evaluation, then any key=value overrides")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--temperature", type=float, default=1.0)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--evaluate-every", type=int, default=5)
-    parser.add_argument("--lr", type=float, default=1e-5)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--tensors", action="store_true", help="send weights by torch.distributed, not as folders")
-    parser.add_argument("--plot", type=Path)
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     transformers.logging.disable_progress_bar()
     if options.device == "cpu":
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # the engine has the other half
-    # The service must sample from the model, and at the temperature, that the loss assumes.
-    shared = [f"model={options.model}", f"sampling.temperature={options.temperature}"]
-    with tempfile.TemporaryDirectory() as folder, rollout_service.launch(*options.config, *shared) as rollouts:
-        batches = train(rollouts, options, Path(folder))
-        if options.plot:
-            plot(batches, rollouts.status().evaluations, options.plot)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        joined_ranks(options.device) as ranks,
+        rollouts_for(options, ranks) as rollouts,
+    ):
+        stats = ReferenceTrainer(rollouts, options, ranks, options.output or Path(scratch)).train()
+        if options.plot and ranks.is_first:
+            plot(stats, rollouts.status().evaluations, options.plot)
 
 
 if __name__ == "__main__":

@@ -2,20 +2,21 @@
 
 from pathlib import Path
 
-from rollout_service import Batch, Evaluation
+from rollout_service import Evaluation
+from rollout_service.records import BatchStats
 
 
-def plot(batches: list[Batch], evaluations: list[Evaluation], path: Path) -> None:
+def plot(stats: dict[int, BatchStats], evaluations: list[Evaluation], path: Path) -> None:
     """Saves a chart of held-out reward, and of training reward before and after filtering."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    steps = [batch.step for batch in batches]
+    steps = list(stats)
     versions = [evaluation.version for evaluation in evaluations]
     axes.plot(versions, [evaluation.mean_reward for evaluation in evaluations], "o-", label="held-out")
-    axes.plot(steps, [batch.stats["reward_before_filter"] for batch in batches], label="before filtering")
-    axes.plot(steps, [batch.stats["reward_after_filter"] for batch in batches], "--", label="after filtering")
+    axes.plot(steps, [stats[step]["reward_before_filter"] for step in steps], label="before filtering")
+    axes.plot(steps, [stats[step]["reward_after_filter"] for step in steps], "--", label="after filtering")
     axes.set(xlabel="step", ylabel="mean reward", ylim=(0, 1))
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")

@@ -1,0 +1,83 @@
+"""The log-probs that a transformers model gives the tokens of a micro-batch."""
+
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
+
+from rollout_service import ConfigError
+from rollout_service.trainers.prefixes import merge_prefixes
+
+# Logits are made for this many tokens at a time. For 32,000 tokens and a vocabulary of 150,000 they would take 19 GB.
+LOGITS_AT_ONCE = 1024
+_LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+
+
+class Policy(torch.nn.Module):
+    """The root for FSDP, so that the head's weights are whole while it makes logits in parts."""
+
+    def __init__(self, model: transformers.PreTrainedModel, temperature: float, dtype: torch.dtype) -> None:
+        """`model` may be wrapped by PEFT. `dtype` is the one to compute in."""
+        super().__init__()
+        self.model = model
+        self._temperature = temperature
+        self._dtype = dtype
+        config = model.config.get_text_config()
+        if scales := [key for key in _LOGIT_SCALES if getattr(config, key, None) not in (None, 1)]:
+            raise ConfigError(f"This model scales its logits by {scales[0]}. Add that to Policy._logprobs.")
+        self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        # A mask of our own would override a window, and only sdpa takes it as it is.
+        layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
+        sees_all = layer_types == {"full_attention"} and not getattr(config, "sliding_window", None)
+        self._merges_prefixes = sees_all and config._attn_implementation == "sdpa"  # noqa: SLF001
+
+    def forward(self, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        """The log-prob of each token where `loss_mask` is set, in float32."""
+        ids = tensors["input_ids"]
+        # From positions that begin again, transformers keeps sequences apart, provided that there is no cache.
+        inputs = {"input_ids": ids, "position_ids": tensors["position_ids"]}
+        scored = tensors["loss_mask"][0].nonzero()[:, 0]
+        predictors = scored - 1  # a token is predicted at the one before it
+        if self._merges_prefixes and len(tensors["cu_seqlens"]) > 2:  # a sequence that is alone needs no mask
+            tree = merge_prefixes(ids, tensors["cu_seqlens"])
+            inputs = {
+                "input_ids": tree.input_ids,
+                "position_ids": tree.position_ids,
+                "attention_mask": tree.attention_mask,
+            }
+            predictors = tree.places[predictors]
+        with torch.autocast(ids.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            hidden = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0, predictors]
+            parts = zip(hidden.split(LOGITS_AT_ONCE), ids[0, scored].split(LOGITS_AT_ONCE), strict=True)
+            # The backward pass makes each part's logits again, so that none are kept.
+            return torch.cat([checkpoint(self._logprobs, *part, use_reentrant=False) for part in parts])
+
+    def can_pack(self, device: torch.device) -> bool:
+        """Whether a packed sequence is unaffected by the one before it. With linear attention it is not.
+
+        Configs say this in many ways, so it is tried: no gradient may reach the first sequence from the second.
+        """
+        tensors = {
+            "input_ids": torch.arange(10, 18, device=device)[None],
+            "position_ids": torch.arange(4, device=device).repeat(1, 2),
+            "loss_mask": torch.arange(8, device=device)[None] > 4,
+            "cu_seqlens": torch.tensor([0, 4, 8]),
+        }
+        embeddings: list[torch.Tensor] = []
+
+        def keep(_module: torch.nn.Module, _inputs: object, output: torch.Tensor) -> torch.Tensor:
+            embeddings.append(output.detach().requires_grad_())
+            return embeddings[0].clone()
+
+        with self.model.get_input_embeddings().register_forward_hook(keep):
+            self(tensors).sum().backward()
+        self.zero_grad()
+        gradient = embeddings[0].grad
+        assert gradient is not None
+        return not gradient[0, :4].any()
+
+    def _logprobs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = self.model.get_output_embeddings()(hidden).float()
+        if self._softcap:
+            logits = (logits / self._softcap).tanh() * self._softcap
+        # The service's log-probs are after temperature, so these must be too.
+        return -torch.nn.functional.cross_entropy(logits / self._temperature, targets, reduction="none")
