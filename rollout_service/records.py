@@ -183,3 +183,4 @@ class Status(Struct, frozen=True):
     group_size: int
     max_staleness: int | None
     temperature: float
+    max_new_tokens: int | None = None  # None from a service of the first release

@@ -111,6 +111,7 @@ class RunView:
             group_size=batch.group_size,
             max_staleness=batch.max_staleness,
             temperature=self._config.sampling.temperature,
+            max_new_tokens=self._config.sampling.max_new_tokens,
         )
 
     def _problem(self, activity: Activity) -> Problem | None:

@@ -3,18 +3,22 @@
 import math
 import os
 import shutil
+import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import datasets
 import transformers
 import trl
+from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
-from rollout_service import Client, ConfigError, PromptsExhausted, Status
+from rollout_service import Client, ConfigError, PromptsExhausted, RolloutError, Status
 
 __all__ = ["GRPOTrainer"]
+T = TypeVar("T")
 _LOGGED_STATS = ("reward_before_filter", "acceptance_rate", "max_staleness")
-_REFUSED_OPTIONS = {"peft_config", "reward_funcs", "train_dataset"}
+_REFUSED_OPTIONS = {"reward_funcs", "train_dataset"}
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -82,21 +86,47 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         }
 
     def _send_weights(self, version: int, *, first: bool) -> None:
-        """`first` is for the start of `train`, where a service that is ahead of the checkpoint is rewound."""
-        ahead = first and self._rollouts.status().next_step > version
-        self.accelerator.wait_for_everyone()
-        if version == 0 and not ahead:  # the engines started with these weights
+        """Every process calls this. `first` is for the start of `train`, where the service may have other weights."""
+        rewind = False
+        if first:
+            status = self._on_main_process(self._rollouts.status)
+            # The engines start without an adapter, and a checkpoint may be from the middle of a generation batch.
+            has_others = status.version >= version and (version > 0 or is_peft_model(self.model))
+            rewind = status.next_step > version or has_others
+        if version == 0 and not rewind:  # the engines started with these weights
             return
-        folder = self._weights_folder / (f"{version}-resumed" if first else str(version))
-        self.save_model(str(folder), _internal_call=True)
-        if self.accelerator.is_main_process:
-            if ahead:
+        # A new name each time, since the current version's folder must stay as it is.
+        folder = self._weights_folder / f"{version}-{uuid.uuid4().hex[:8]}"
+        if self.is_fsdp_enabled:  # where `save_model` writes nothing, unless checkpoints are whole too
+            self._save(str(folder), state_dict=self.accelerator.get_state_dict(self.model))
+        else:
+            self.save_model(str(folder), _internal_call=True)
+
+        def send() -> None:
+            if rewind:
                 self._rollouts.rewind(version, folder)
             else:
                 self._rollouts.update_weights(folder, version)
-            for older in set(self._weights_folder.iterdir()) - {folder}:
-                shutil.rmtree(older)
-        self.accelerator.wait_for_everyone()
+            for other in self._weights_folder.iterdir():
+                if not other.name.startswith(f"{version}-"):
+                    shutil.rmtree(other)
+
+        self._on_main_process(send)
+        if rewind and not self.accelerator.is_main_process:
+            self._rollouts._lineage = None  # noqa: SLF001 - or an earlier `train` would leave it superseded
+
+    def _on_main_process(self, call: Callable[[], T]) -> T:
+        """Every process waits for the call, and gets its result or its error."""
+        outcome: list[T | RolloutError | None] = [None]
+        if self.accelerator.is_main_process:
+            try:
+                outcome = [call()]
+            except RolloutError as error:
+                outcome = [error]
+        [result] = broadcast_object_list(outcome)
+        if isinstance(result, RolloutError):
+            raise result
+        return cast(T, result)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, object]]) -> dict[str, object]:
         output: dict[str, object] = super()._generate_and_score_completions(inputs)
@@ -121,10 +151,15 @@ def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, object])
         )
     if not math.isclose(args.temperature, status.temperature):
         problems.append(f"Set temperature={status.temperature:g}, as the service samples, or log-probs would differ.")
+    length = status.max_new_tokens
+    if args.loss_type == "dr_grpo" and length is not None and args.max_completion_length != length:
+        problems.append(
+            f"Set max_completion_length={length}, the service's sampling.max_new_tokens: dr_grpo divides by it."
+        )
     if args.max_steps < 1:
         problems.append("Set max_steps, since TRL has no dataset to count.")
     if args.use_vllm or args.eval_strategy != "no" or options.keys() & _REFUSED_OPTIONS:
-        problems.append("Leave out use_vllm, eval_strategy, peft_config, reward_funcs and train_dataset.")
+        problems.append("Leave out use_vllm, eval_strategy, reward_funcs and train_dataset.")
     if problems:
         raise ConfigError("\n".join(["This GRPOConfig does not fit the service.", *problems]))
 

@@ -1,12 +1,19 @@
 """TRL's real GRPOTrainer."""
 
+import copy
+import json
+
+import peft
 import pytest
 import torch
+import transformers
 import trl
 
 import rollout_service
 from rollout_service.trainers.trl import GRPOTrainer
+from tests.support import tiny
 from tests.support.docs import code_in
+from tests.support.loopback_torchrun import torchrun
 from tests.support.services import settings_in
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
@@ -31,6 +38,11 @@ def test_it_trains_from_the_service_resumes_and_refuses_what_does_not_fit(tiny_m
             GRPOTrainer(str(tiny_model), client, args_in(tmp_path, num_generations=2, gradient_accumulation_steps=3))
         assert "num_generations=4" in str(refusal.value)
         assert "per_device_train_batch_size=8, gradient_accumulation_steps=2" in str(refusal.value)
+        with pytest.raises(rollout_service.ConfigError, match="Set max_completion_length=8"):
+            GRPOTrainer(str(tiny_model), client, args_in(tmp_path, loss_type="dr_grpo"))
+        GRPOTrainer(str(tiny_model), client, args_in(tmp_path, loss_type="dr_grpo", max_completion_length=8))
+        with pytest.raises(rollout_service.RolloutError, match=r"engine\.lora"):
+            GRPOTrainer(str(tiny_model), client, args_in(tmp_path), peft_config=peft.LoraConfig()).train()
 
         (trainer := Watched(str(tiny_model), client, args_in(tmp_path, save_steps=2))).train()
         newest = [max(sample.versions.max() for sample in batch.samples) for batch, _ in trainer.seen]
@@ -45,6 +57,34 @@ def test_it_trains_from_the_service_resumes_and_refuses_what_does_not_fit(tiny_m
         (resumed := Watched(str(tiny_model), client, args_in(tmp_path))).train(str(tmp_path / "checkpoint-2"))
         assert [batch.step for batch, _ in resumed.seen] == [2, 3]
         assert {version for sample in resumed.seen[0][0].samples for version in sample.versions} == {2}
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora"])
+def test_two_processes_share_each_batch_and_resume(service_of, tiny_model, tmp_path, kind):
+    engine = {"kind": "transformers", "lora": {"max_rank": 4} if kind == "lora" else None}
+    with service_of(engine=engine, batch={"max_staleness": 0}) as service, service.connect() as client:
+        torchrun(2, "-m", "tests.adapters.trl_process", service.url, tiny_model, tmp_path, kind)
+        assert client.status().version == 3
+    for process in range(2):
+        notes = json.loads((tmp_path / f"notes-{process}.json").read_text())
+        assert [note["step"] for note in notes] == [0, 1, 2, 2]
+        assert max(note["gap"] for note in notes) < 1e-4  # so the engine had the weights that TRL had
+        assert max(note["advantage_error"] for note in notes) < 1e-3
+
+
+def test_a_peft_model_that_was_trained_before_makes_the_first_batch(tiny_model, tmp_path):
+    config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny_model), config)
+    before = copy.deepcopy(model)
+    with rollout_service.launch(settings_in(tmp_path, tiny_model, engine={"lora": {"max_rank": 4}})) as client:
+        (trainer := Watched(model, client, args_in(tmp_path, max_steps=1, beta=0.1))).train()
+    [(batch, _)] = trainer.seen
+    sample = batch.samples[0]
+    ids = torch.tensor([*sample.prompt_ids, *sample.response_ids]).long()
+    logits = before(input_ids=ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(logits)), ids[len(sample.prompt_ids) :]]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert sample.logprobs != pytest.approx(tiny.recomputed(0, sample.prompt_ids, sample.response_ids), abs=1e-2)
 
 
 def test_the_example_in_the_docs_learns(tiny_model, tmp_path, monkeypatch, capsys):
