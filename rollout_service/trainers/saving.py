@@ -12,8 +12,6 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from rollout_service.trainers.policy import Policy
 from rollout_service.trainers.ranks import Ranks
 
-_TRAINED_ONLY = state_dict.StateDictOptions(ignore_frozen_params=True, strict=False)
-
 
 def last_checkpoint(folder: Path) -> int:
     """The step that the newest whole checkpoint starts from, or 0. torch writes `.metadata` last."""
@@ -32,9 +30,7 @@ def load_checkpoint(policy: Policy, optimizer: torch.optim.Optimizer, folder: Pa
     """The number of ranks may have changed since it was saved."""
     state = _state(policy, optimizer)
     load(state, checkpoint_id=folder / str(step), no_dist=ranks.world_size == 1)
-    state_dict.set_state_dict(
-        policy, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=_TRAINED_ONLY
-    )
+    state_dict.set_optimizer_state_dict(policy, optimizer, state["optimizer"])
 
 
 def save_pretrained(policy: Policy, folder: Path, ranks: Ranks) -> None:
@@ -44,10 +40,13 @@ def save_pretrained(policy: Policy, folder: Path, ranks: Ranks) -> None:
     options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=is_lora)
     weights = state_dict.get_model_state_dict(model, options=options)
     if ranks.is_first:
-        model.save_pretrained(folder, state_dict=weights)
+        # Gathering has made copies of tied weights, which transformers would no longer know for one.
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        model.save_pretrained(folder, state_dict={name: weights[name] for name in weights if name not in tied})
     ranks.wait_for_all()
 
 
 def _state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    model_state, optimizer_state = state_dict.get_state_dict(policy, optimizer, options=_TRAINED_ONLY)
-    return {"model": model_state, "optimizer": optimizer_state}
+    """Loading fills these very tensors."""
+    trained = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
+    return {"model": trained, "optimizer": state_dict.get_optimizer_state_dict(policy, optimizer)}
