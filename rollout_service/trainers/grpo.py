@@ -24,7 +24,7 @@ from rollout_service.trainers import saving
 from rollout_service.trainers.loading import load_policy
 from rollout_service.trainers.options import parse_options
 from rollout_service.trainers.plot import plot
-from rollout_service.trainers.policy import Policy
+from rollout_service.trainers.policy import TokenPolicy
 from rollout_service.trainers.ranks import Ranks, joined_ranks
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ MAX_IMPORTANCE_WEIGHT = 2.0
 MAX_GRADIENT_NORM = 1.0
 
 
-def backward(policy: Policy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
+def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
     """Adds the gradient of the whole batch's loss, a mean over its tokens, to the model's.
 
     Returns the mean gap between the trainer's log-probs and the sampled ones.

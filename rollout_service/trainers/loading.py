@@ -7,7 +7,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from rollout_service.trainers.policy import Policy
+from rollout_service.trainers.policy import TokenPolicy
 from rollout_service.trainers.ranks import Ranks
 
 LORA_ALPHA = 32  # with one alpha, the best learning rate hardly depends on the rank
@@ -15,7 +15,7 @@ _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 
 
-def load_policy(options: argparse.Namespace, ranks: Ranks) -> Policy:
+def load_policy(options: argparse.Namespace, ranks: Ranks) -> TokenPolicy:
     """Trained weights are float32, since most steps are too small for bfloat16. The others have `options.dtype`."""
     dtype = getattr(torch, options.dtype)
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -35,7 +35,7 @@ def load_policy(options: argparse.Namespace, ranks: Ranks) -> Policy:
         for layer in layers:
             layer.training = True  # which checkpointing asks for. Its parts stay without dropout
 
-    policy = Policy(model, options.temperature, dtype)
+    policy = TokenPolicy(model, options.temperature, dtype)
     mesh = init_device_mesh(ranks.device.type, (ranks.world_size,)) if ranks.world_size > 1 else None
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for module in [*layers, policy]:  # one at a time, so that no GPU ever holds the whole model

@@ -12,7 +12,7 @@ LOGITS_AT_ONCE = 1024
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 
 
-class Policy(torch.nn.Module):
+class TokenPolicy(torch.nn.Module):
     """The root for FSDP, so that the head's weights are whole while it makes logits in parts."""
 
     def __init__(self, model: transformers.PreTrainedModel, temperature: float, dtype: torch.dtype) -> None:
@@ -23,7 +23,7 @@ class Policy(torch.nn.Module):
         self._dtype = dtype
         config = model.config.get_text_config()
         if scales := [key for key in _LOGIT_SCALES if getattr(config, key, None) not in (None, 1)]:
-            raise ConfigError(f"This model scales its logits by {scales[0]}. Add that to Policy._logprobs.")
+            raise ConfigError(f"This model scales its logits by {scales[0]}. Add that to TokenPolicy._logprobs.")
         self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
         # A mask of our own would override a window, and only sdpa takes it as it is.
         layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])

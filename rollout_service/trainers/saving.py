@@ -9,7 +9,7 @@ from torch.distributed.checkpoint import state_dict
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from rollout_service.trainers.policy import Policy
+from rollout_service.trainers.policy import TokenPolicy
 from rollout_service.trainers.ranks import Ranks
 
 
@@ -18,7 +18,9 @@ def last_checkpoint(folder: Path) -> int:
     return max((int(file.parent.name) for file in folder.glob("*/.metadata")), default=0)
 
 
-def save_checkpoint(policy: Policy, optimizer: torch.optim.Optimizer, folder: Path, step: int, ranks: Ranks) -> None:
+def save_checkpoint(
+    policy: TokenPolicy, optimizer: torch.optim.Optimizer, folder: Path, step: int, ranks: Ranks
+) -> None:
     """Each rank writes its own shards. Older checkpoints are then removed."""
     save(_state(policy, optimizer), checkpoint_id=folder / str(step), no_dist=ranks.world_size == 1)
     if ranks.is_first:
@@ -26,14 +28,16 @@ def save_checkpoint(policy: Policy, optimizer: torch.optim.Optimizer, folder: Pa
             shutil.rmtree(older)
 
 
-def load_checkpoint(policy: Policy, optimizer: torch.optim.Optimizer, folder: Path, step: int, ranks: Ranks) -> None:
+def load_checkpoint(
+    policy: TokenPolicy, optimizer: torch.optim.Optimizer, folder: Path, step: int, ranks: Ranks
+) -> None:
     """The number of ranks may have changed since it was saved."""
     state = _state(policy, optimizer)
     load(state, checkpoint_id=folder / str(step), no_dist=ranks.world_size == 1)
     state_dict.set_optimizer_state_dict(policy, optimizer, state["optimizer"])
 
 
-def save_pretrained(policy: Policy, folder: Path, ranks: Ranks) -> None:
+def save_pretrained(policy: TokenPolicy, folder: Path, ranks: Ranks) -> None:
     """The model or its adapter. The first rank gathers it in main memory, and writes it."""
     model = policy.model
     is_lora = hasattr(model, "peft_config")
@@ -46,7 +50,7 @@ def save_pretrained(policy: Policy, folder: Path, ranks: Ranks) -> None:
     ranks.wait_for_all()
 
 
-def _state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _state(policy: TokenPolicy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Loading fills these very tensors."""
     trained = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
     return {"model": trained, "optimizer": state_dict.get_optimizer_state_dict(policy, optimizer)}

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,7 +15,7 @@ from rollout_service.trainers import grpo, saving
 from rollout_service.trainers.options import parse_options
 from rollout_service.trainers.ranks import Ranks
 from tests.support.loopback_torchrun import torchrun
-from tests.support.services import eventually, settings_in
+from tests.support.services import settings_in, title_of
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 ALONE = Ranks(0, 1, torch.device("cpu"))
@@ -65,7 +66,7 @@ def test_ranks_send_tensors_to_a_running_service_and_rewind_it_to_their_checkpoi
         assert resumed._resume() == 2
         torch.testing.assert_close(resumed._optimizer.state_dict()["state"], first._optimizer.state_dict()["state"])
 
-        # It dies in the middle of its last checkpoint, after its engine was lost.
+        # Its engine is lost, and the tensors with it.
         shutil.copytree(output / "checkpoints/2", tmp_path / "kept")
         fetch = resumed._fetch
 
@@ -73,9 +74,9 @@ def test_ranks_send_tensors_to_a_running_service_and_rewind_it_to_their_checkpoi
             if step == 3:
                 client.pause()
                 client.rewind(3, resumed._policy.model)  # so that no batch is ready
-                [engine] = service.processes("engines.embedded")[:1]
+                ours = psutil.Process().children(recursive=True)
+                [engine] = [each for each in ours if "rollout_service.engines.embedded" in title_of(each).split()[:4]]
                 engine.kill()
-                eventually(lambda: service.health()["activity"] != "paused" or not engine.is_running())
                 client.resume()
             return fetch(step)
 
@@ -83,6 +84,8 @@ def test_ranks_send_tensors_to_a_running_service_and_rewind_it_to_their_checkpoi
         resumed.train()
         printed = capsys.readouterr().out
         assert (steps_in(printed), "have lost version 3" in printed) == ([2, 3], True)
+
+        # As if it had died while it wrote its last checkpoint.
         (output / "checkpoints/4/.metadata").unlink()
         shutil.copytree(tmp_path / "kept", output / "checkpoints/2")
         assert saving.last_checkpoint(output / "checkpoints") == 2
