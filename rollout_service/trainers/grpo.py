@@ -54,7 +54,7 @@ def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks) -
 class ReferenceTrainer:
     """One rank's side of the training loop."""
 
-    def __init__(self, rollouts: Client, options: argparse.Namespace, ranks: Ranks, folder: Path) -> None:
+    def __init__(self, rollouts: Client, options: argparse.Namespace, ranks: Ranks, *, folder: Path) -> None:
         self._rollouts = rollouts
         self._options = options
         self._ranks = ranks
@@ -96,6 +96,8 @@ class ReferenceTrainer:
             self._evaluate(max(start, options.steps))
         if options.output:
             saving.save_pretrained(self._policy, self._folder / "model", ranks)
+            if ranks.is_first:
+                transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(self._folder / "model")
         return stats
 
     def _resume(self) -> int:
@@ -193,7 +195,8 @@ def main() -> None:
         joined_ranks(options.device) as ranks,
         rollouts_for(options, ranks) as rollouts,
     ):
-        stats = ReferenceTrainer(rollouts, options, ranks, options.output or Path(scratch)).train()
+        trainer = ReferenceTrainer(rollouts, options, ranks, folder=options.output or Path(scratch))
+        stats = trainer.train()
         if options.plot and ranks.is_first:
             plot(stats, rollouts.status().evaluations, options.plot)
 

@@ -46,7 +46,9 @@ def save_pretrained(policy: TokenPolicy, folder: Path, ranks: Ranks) -> None:
     if ranks.is_first:
         # Gathering has made copies of tied weights, which transformers would no longer know for one.
         tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-        model.save_pretrained(folder, state_dict={name: weights[name] for name in weights if name not in tied})
+        weights = {name: weight for name, weight in weights.items() if name not in tied}
+        further = {"save_embedding_layers": False} if is_lora else {}  # or PEFT asks the hub, at every step
+        model.save_pretrained(folder, state_dict=weights, **further)
     ranks.wait_for_all()
 
 

@@ -32,7 +32,7 @@ def steps_in(printed):
 
 def trainer_of(client, model, folder, *flags):
     words = ["--connect", client.url, "--model", model, "--evaluate-every", 0, "--lr", 1e-3, *flags]
-    return grpo.ReferenceTrainer(client, parse_options(None, list(map(str, words))), ALONE, folder)
+    return grpo.ReferenceTrainer(client, parse_options(None, list(map(str, words))), ALONE, folder=folder)
 
 
 def test_two_ranks_launch_a_service_and_one_process_resumes_their_lora_run(tiny_model, tmp_path):
