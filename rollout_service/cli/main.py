@@ -37,6 +37,8 @@ def main() -> int:
 def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
     if arguments.command in ("status", "add-engine", "drain-engine"):
         return _operate(arguments, overrides)
+    if arguments.command == "selftest":
+        return _selftest(arguments.config, overrides)
     config = load_config(arguments.config, overrides)
     if arguments.command == "verify":
         from rollout_service.cli.verify import verify
@@ -48,7 +50,7 @@ def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
             version=arguments.version,
             limit=arguments.limit,
         )
-    hide_torch()  # only verify runs a model in this process
+    hide_torch()  # only verify and selftest run a model in this process
     if arguments.command == "check":
         from rollout_service.cli.check import check
 
@@ -59,6 +61,14 @@ def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
     from rollout_service.cli.run import run
 
     return run(config, batches=arguments.batches, out=arguments.out, rejected=arguments.rejected, quiet=arguments.quiet)
+
+
+def _selftest(source: str | None, overrides: list[str]) -> int:
+    from rollout_service.cli.selftest.command import selftest
+
+    if source and "=" in source and not Path(source).is_file():  # with no config, the first override takes its place
+        return selftest(None, [source, *overrides])
+    return selftest(source, overrides)
 
 
 def _operate(arguments: argparse.Namespace, overrides: list[str]) -> int:
@@ -81,8 +91,11 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="serve batches to a trainer, or make some without one")
     check = commands.add_parser("check", help="validate the config, prompts and rewards; starts no engine")
     verify = commands.add_parser("verify", help="recompute delivered log-probs with transformers, and explain any gap")
+    selftest = commands.add_parser("selftest", help="try generation, weight updates and memory release on this machine")
+    selftest.add_argument("config", nargs="?", help="a YAML file (default: a tiny model that is made on the spot)")
     for command in (run, check, verify):
         command.add_argument("config", help="a YAML file, or `demo`")
+    for command in (run, check, verify, selftest):
         command.add_argument("overrides", nargs="*", metavar="key=value", help="as in batch.groups=4")
     run.add_argument("--batches", type=_positive, metavar="N", help="make N batches with no trainer, then stop")
     run.add_argument("--out", type=Path, metavar="DIR", help="write the batches to DIR as Parquet, with no trainer")

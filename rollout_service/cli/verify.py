@@ -1,6 +1,6 @@
 """`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from rollout_service.config.schema import Config, SamplingConfig
 from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.files import folder_of
-from rollout_service.records import NO_VERSION
+from rollout_service.records import NO_VERSION, Sample
 
 # Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.
 EXACT = 1e-3
@@ -24,7 +24,8 @@ TEMPERATURES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0)
 _CHUNK = 256  # positions, so that long samples fit in memory
 _MAX_GAP = 100  # a token that truncation rules out would have an infinite one
 _CONNECT_SECONDS = 30
-_AS_CONFIGURED = "as configured"
+AS_CONFIGURED = "as configured"
+Gaps = dict[str, torch.Tensor]  # for each token, under each reading of the log-probs
 
 
 @dataclass
@@ -47,17 +48,33 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
         raise ConfigError(
             f"The samples have tokens of versions {versions} only. Give one as --version, with --weights."
         )
-    model = _load(weights or config.model)
-    gaps: dict[str, list[torch.Tensor]] = {}
-    for sample in samples:
-        for reading, gap in _gaps(model, sample, version=version, sampling=config.sampling):
-            gaps.setdefault(reading, []).append(gap)
-    joined = {reading: torch.cat(parts) for reading, parts in gaps.items()}
-    gap = joined[_AS_CONFIGURED]
+    gaps = gaps_of(_load(weights or config.model), samples, version=version, sampling=config.sampling)
+    gap = gaps[AS_CONFIGURED]
     print(f"{len(gap)} tokens of version {version}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
-    fine, verdict = _explain({reading: float(each.mean()) for reading, each in joined.items()})
+    fine, verdict = _explain(gaps)
     print(verdict)
     return 0 if fine else 1
+
+
+def gaps_of(
+    model: PreTrainedModel, samples: Iterable[_Sample | Sample], *, version: int, sampling: SamplingConfig
+) -> Gaps:
+    """Compares the log-probs of this version's tokens with the model's."""
+    gaps: dict[str, list[torch.Tensor]] = {}
+    for sample in samples:
+        for reading, gap in _gaps(model, sample, version=version, sampling=sampling):
+            gaps.setdefault(reading, []).append(gap)
+    return {reading: torch.cat(parts) for reading, parts in gaps.items()}
+
+
+def misreading(gaps: Gaps) -> str | None:
+    """The cause of the gap, if another reading than the configured one explains it."""
+    means = {reading: float(each.mean()) for reading, each in gaps.items()}
+    gap = means[AS_CONFIGURED]
+    best = min(means, key=means.__getitem__)
+    if gap >= EXACT and means[best] < min(gap / 2, ROUNDING):
+        return f"{best}. Read that way, the mean gap is {means[best]:.2g}."
+    return None
 
 
 def _fetch(source: str, limit: int) -> list[_Sample]:
@@ -84,7 +101,7 @@ def _load(weights: str) -> PreTrainedModel:
 
 @torch.no_grad()
 def _gaps(
-    model: PreTrainedModel, sample: _Sample, *, version: int, sampling: SamplingConfig
+    model: PreTrainedModel, sample: _Sample | Sample, *, version: int, sampling: SamplingConfig
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
@@ -93,7 +110,7 @@ def _gaps(
         return
     all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
     for positions in chosen.split(_CHUNK):
-        logits = all_logits[positions]
+        logits = all_logits[positions].float()
         tokens = ids[len(sample.prompt_ids) + positions, None]
         sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
         for reading, logprobs in _readings(logits, sampling):
@@ -105,7 +122,7 @@ def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[
     """Each way to turn logits into log-probs, under the name of the cause that it would point to."""
     temperature = sampling.temperature or 1.0
     configured = (logits / temperature).log_softmax(-1)
-    yield _AS_CONFIGURED, configured
+    yield AS_CONFIGURED, configured
     if sampling.truncates:
         cause = "top-p or top-k. The engine reports log-probs renormalized after truncation"
         yield cause, truncated(configured, sampling.top_p, sampling.top_k)
@@ -117,14 +134,13 @@ def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[
             yield cause, (logits / other).log_softmax(-1)
 
 
-def _explain(means: dict[str, float]) -> tuple[bool, str]:
-    """From the mean gap under each reading: whether the log-probs are fine, and a sentence on why."""
-    gap = means[_AS_CONFIGURED]
-    best = min(means, key=means.__getitem__)
+def _explain(gaps: Gaps) -> tuple[bool, str]:
+    """Whether the log-probs are fine, and a sentence on why."""
+    gap = float(gaps[AS_CONFIGURED].mean())
     if gap < EXACT:
         return True, "The log-probs match."
-    if means[best] < min(gap / 2, ROUNDING):
-        return False, f"Likely cause: {best}. Read that way, the mean gap is {means[best]:.2g}."
+    if cause := misreading(gaps):
+        return False, f"Likely cause: {cause}"
     if gap < ROUNDING:
         return True, (
             "Likely cause: dtype. A gap of this size is usual for an engine in bfloat16 or float16. "

@@ -1,0 +1,196 @@
+"""The checks. Each returns what it found, or raises `CheckFailed` or `CheckSkipped`.
+
+Between two checks the engines have the reference model's weights. Each update takes both to other ones.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from rollout_service.actors.ray_environment import has_cluster
+from rollout_service.cli.selftest.adapter import RandomAdapter
+from rollout_service.cli.selftest.comparison import Comparison
+from rollout_service.cli.selftest.gpus import EngineGpus, check_freed
+from rollout_service.cli.selftest.reference import Reference
+from rollout_service.cli.selftest.report import CheckSkipped, advising
+from rollout_service.cli.selftest.settings import server_flag
+from rollout_service.cli.selftest.trial_run import TrialRun
+from rollout_service.config.schema import Config
+from rollout_service.records import Sample
+
+MAX_ADAPTER_DOUBLINGS = 12
+_IF_NO_START = "see the end of the engine's log, and check engine.python, engine.args and that the GPUs are free."
+_IF_ON_A_CLUSTER = " On a Ray cluster, TMPDIR must be a folder that every node has."
+_IF_NO_TOKENS = "see the engine's log. If it is only slow, raise budget.stall_seconds."
+_IF_NO_FOLDER = "remove what changes the weights as they load from engine.args, such as quantization, or send tensors."
+_IF_NO_RELEASE = "on SGLang, try engine.args.enable_weights_cpu_backup=true. Or give the trainer GPUs of its own."
+_IF_NO_UPDATE_IN_RELEASE = "if the folder update passed, call resume() before update_weights()."
+_IF_NO_ADAPTER = "check engine.lora against the model's layers, or merge the adapter and send full weights."
+_IF_NO_GLOO = "send weights as a folder. If the engines cannot connect, check GLOO_SOCKET_IFNAME."
+_IF_NO_NCCL = "send weights as a folder, or as CPU tensors. To see what NCCL does, run again with NCCL_DEBUG=INFO."
+
+
+class Checks:
+    """Its checks are to be made in the order in which they stand here."""
+
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self._config = config
+        self._scratch = scratch
+        self._gpus = EngineGpus([])
+        self._run: TrialRun | None = None
+        self._starts = 0
+        self._samples: list[Sample] = []  # the latest of the present run
+        self._generates = False
+        self._comparison: Comparison | None = None  # once the starting weights have matched
+        self._why_no_comparison = "the log-probs are wrong before any update."
+
+    @property
+    def deadline_seconds(self) -> float:
+        """For the next check. It lies beyond the service's own deadlines, whose errors say more."""
+        starting = 0 if self._samples else self._config.engine.start_seconds
+        return starting + 2 * self._config.update_seconds
+
+    def after_failure(self) -> None:
+        """The engines' weights are unknown now, so the next check starts new ones."""
+        self.close()
+        self._samples = []
+        if self._comparison and self._comparison.reference.changed:
+            self._comparison.reference.switch()
+
+    def close(self) -> None:
+        if self._run:
+            self._run.client.close()
+            self._run = None
+
+    def start(self) -> str:
+        self._start()
+        return "an engine is ready"
+
+    def generate(self) -> str:
+        if not self._run:
+            raise CheckSkipped("no engine started.")
+        with advising(_IF_NO_TOKENS):
+            self._samples = self._run.fresh_samples()
+        self._generates = True
+        return f"{sum(len(sample.response_ids) for sample in self._samples)} tokens in {len(self._samples)} samples"
+
+    def logprobs(self) -> str:
+        self._generating_run()
+        try:
+            comparison = Comparison(self._config, Reference(self._config, self._scratch))
+        except CheckSkipped:
+            self._why_no_comparison = "transformers does not have the model."
+            raise
+        found = comparison.at_the_start(self._samples)
+        self._comparison = comparison
+        return found
+
+    def update_by_folder(self) -> str:
+        reference = self._compared().reference
+        reference.check_disk()
+        return self._switch_weights(lambda run: run.update(reference.folder()), _IF_NO_FOLDER)
+
+    def release(self) -> str:
+        run = self._generating_run()
+        with advising(_IF_NO_RELEASE):
+            running = self._gpus.taken()
+            run.client.pause(release_memory=True)
+            released = self._gpus.taken()
+            run.client.resume()
+            self._samples = run.fresh_samples()
+        if self._comparison:
+            found = self._comparison.after_release(self._samples, _IF_NO_RELEASE)
+        else:
+            found = "it generates again, with log-probs that were not compared"
+        engine = self._config.engine
+        if not running:
+            return f"no GPU memory to measure; {found}"
+        if engine.kind == "sglang" and not server_flag(engine, "enable_memory_saver"):
+            raise CheckSkipped(f"SGLang frees nothing without engine.args.enable_memory_saver=true; {found}")
+        return f"{check_freed(running, released)}; {found}"
+
+    def update_while_released(self) -> str:
+        reference = self._compared().reference
+        reference.check_disk()
+
+        def send(run: TrialRun) -> None:
+            run.client.pause(release_memory=True)
+            run.update(reference.folder())
+            run.client.resume()
+
+        return self._switch_weights(send, _IF_NO_UPDATE_IN_RELEASE)
+
+    def load_adapter(self) -> str:
+        comparison = self._compared()
+        self._generating_run()
+        assert self._config.engine.lora
+        with contextlib.closing(RandomAdapter(comparison.reference.model, self._config.engine.lora)) as adapter:
+            for _ in range(MAX_ADAPTER_DOUBLINGS):
+                if comparison.tells_apart(comparison.gap(self._samples)):
+                    break
+                adapter.scale(2)
+            folder = adapter.save(self._scratch / "adapter")
+            return self._update(lambda run: run.update(folder), adapter.close, _IF_NO_ADAPTER)
+
+    def update_by_tensors(self) -> str:
+        reference = self._compared().reference
+        self._generating_run()
+        on_gpus = self._gpus.taken()
+        spare = self._gpus.spare() if on_gpus else None
+        if spare is None:
+            found = self._switch_weights(lambda run: run.update(_tensors(reference.model, "cpu")), _IF_NO_GLOO)
+            why = "this process has no GPU apart from the engines'" if on_gpus else "the engines have no GPU here"
+            return f"by gloo, and NCCL is untried, since {why}; {found}"
+        torch.cuda.set_device(spare)  # or CUDA would open the first GPU too, which an engine may have
+        found = self._switch_weights(lambda run: run.update(_tensors(reference.model, f"cuda:{spare}")), _IF_NO_NCCL)
+        return f"by NCCL from cuda:{spare}; {found}"
+
+    def _start(self) -> TrialRun:
+        self._starts += 1
+        with advising(_IF_NO_START + _IF_ON_A_CLUSTER if has_cluster() else _IF_NO_START):
+            self._run = TrialRun(self._config, self._scratch / "runs" / f"start-{self._starts}")
+        return self._run
+
+    def _generating_run(self) -> TrialRun:
+        if not self._generates:
+            raise CheckSkipped("no engine generates.")
+        if self._run:
+            return self._run
+        run = self._start()
+        with advising(_IF_NO_TOKENS):
+            self._samples = run.fresh_samples()
+        return run
+
+    def _compared(self) -> Comparison:
+        if not self._generates:
+            raise CheckSkipped("no engine generates.")
+        if not self._comparison:
+            raise CheckSkipped(self._why_no_comparison)
+        return self._comparison
+
+    def _switch_weights(self, send: Callable[[TrialRun], None], way_out: str) -> str:
+        reference = self._compared().reference
+        self._generating_run()
+        reference.switch()
+        return self._update(send, reference.switch, way_out)
+
+    def _update(self, send: Callable[[TrialRun], None], undo: Callable[[], None], way_out: str) -> str:
+        """Has the engines follow the reference model, which has just been changed. `undo` would change it back."""
+        comparison = self._compared()
+        run = self._generating_run()
+        if_ignored = comparison.gap(self._samples)
+        if not comparison.tells_apart(if_ignored):
+            undo()
+            raise CheckSkipped(f"new weights move these log-probs by only {if_ignored:.2g}, which proves nothing.")
+        with advising(way_out):
+            send(run)
+            self._samples = run.fresh_samples()
+        return f"{comparison.after_update(self._samples, undo, way_out)}, old weights {if_ignored:.2g}"
+
+
+def _tensors(model: torch.nn.Module, device: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """One at a time, so that the model need not fit on the GPU."""
+    for name, parameter in model.named_parameters():
+        yield name, parameter.data.to(device)

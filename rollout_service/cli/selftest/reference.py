@@ -1,0 +1,123 @@
+"""The model in transformers, which stands in for the trainer. It stays on the CPU, since the GPUs may all be taken."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from rollout_service.cli.selftest.report import CheckSkipped
+from rollout_service.cli.selftest.settings import server_flag
+from rollout_service.config.schema import Config
+from rollout_service.errors import describe
+from rollout_service.model.files import folder_of, read_config, weight_files
+
+FLOAT32_UP_TO_BYTES = 4 * 2**30  # a larger checkpoint is computed in its own dtype
+VECTOR_CHANGE = 0.25  # the most by which an entry of a norm or a bias changes, as a share of it
+_SHARD_SIZE = "2GB"  # a shard is copied as it is written
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Reference:
+    """It holds the starting weights or the changed ones, and switches between them exactly, with no second copy.
+
+    Every parameter differs between the two, so that an update is wrong if it misses any:
+
+    - Matrices are negated. In most transformers the signs cancel if all are, so a trained model stays as well
+      conditioned as it was, and its rounding errors as small. One that keeps its sign wrecks it.
+    - The embeddings and the head are shifted by one token, which makes it another model.
+    - Vectors are scaled, entry by entry.
+    """
+
+    def __init__(self, config: Config, scratch: Path) -> None:
+        """Raises `CheckSkipped` for a model that cannot be loaded here."""
+        self._starting_folder = folder_of(config.model, with_weights=True)
+        self._changed_folder = scratch / "changed-model"
+        self._saved = False
+        self.model = _load(self._starting_folder, config)
+        self.changed = False
+        generator = torch.Generator().manual_seed(0)
+        vectors = (parameter for parameter in self.model.parameters() if parameter.ndim < 2)
+        self._other_vectors = {vector: _scaled(vector, generator) for vector in vectors}
+
+    def switch(self) -> None:
+        """From the starting weights to the changed ones, or back."""
+        self.changed = not self.changed
+        for parameter in self.model.parameters():
+            if parameter in self._other_vectors:
+                other = self._other_vectors[parameter]
+                self._other_vectors[parameter] = parameter.data
+                parameter.data = other
+            else:
+                parameter.data.neg_()
+        # A set, since the two may be tied.
+        for table in {self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight}:
+            table.data = table.data.roll(1 if self.changed else -1, dims=0)
+
+    def check_disk(self) -> None:
+        """Raises `CheckSkipped` if `folder` would find no room for the changed weights."""
+        needed = sum(parameter.nbytes for parameter in self.model.parameters())
+        free = shutil.disk_usage(self._changed_folder.parent).free
+        if not self._saved and free < 1.1 * needed:
+            raise CheckSkipped(
+                f"a checkpoint takes {needed / 2**30:.1f} GiB, and the temporary folder has {free / 2**30:.1f} free. "
+                "Set TMPDIR to a larger disk."
+            )
+
+    def folder(self) -> Path:
+        """A checkpoint of the present weights."""
+        if not self.changed:
+            return self._starting_folder
+        if not self._saved:
+            self.model.save_pretrained(self._changed_folder, max_shard_size=_SHARD_SIZE)
+            self._saved = True
+        return self._changed_folder
+
+
+def _load(folder: Path, config: Config) -> PreTrainedModel:
+    if read_config(folder).get("quantization_config"):
+        raise CheckSkipped("the checkpoint is quantized. Name the model that it was made from, as model=...")
+    size = sum(file.stat().st_size for file in weight_files(folder))
+    in_float32 = size <= FLOAT32_UP_TO_BYTES or config.engine.dtype == "float32"
+    # Twice the model, since transformers copies fused experts to load and to save them.
+    _check_memory(4 * size if in_float32 else 2 * size)
+    try:
+        architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        overrides = server_flag(config.engine, "json_model_override_args") or {}
+        _override(architecture, json.loads(overrides) if isinstance(overrides, str) else overrides)
+        dtype = torch.float32 if in_float32 else "auto"
+        return AutoModelForCausalLM.from_pretrained(folder, config=architecture, dtype=dtype, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise CheckSkipped(f"transformers cannot load the model: {describe(error)}") from None
+
+
+def _check_memory(needed: int) -> None:
+    available = psutil.virtual_memory().available
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
+    if limit.isdecimal():  # in a container, psutil reports the host's
+        available = min(available, int(limit))
+    if available < needed:
+        raise CheckSkipped(
+            f"transformers needs up to {needed / 2**30:.1f} GiB of host memory for this model, and "
+            f"{available / 2**30:.1f} are available. Name a smaller one of its family, as model=..."
+        )
+
+
+def _override(architecture: PreTrainedConfig, overrides: dict[str, Any]) -> None:
+    """As SGLang applies them. This is how YaRN is turned on, which changes every log-prob."""
+    for key, value in overrides.items():
+        current = getattr(architecture, key, None)
+        if isinstance(current, PreTrainedConfig):
+            current.update(value)
+        elif key in ("rope_scaling", "rope_parameters") and current and value:
+            architecture.rope_parameters = current | value
+        else:
+            setattr(architecture, key, value)
+
+
+def _scaled(vector: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    factors = 1 + VECTOR_CHANGE * (2 * torch.rand(vector.shape, generator=generator) - 1)
+    return (vector.data * factors).bfloat16().to(vector.dtype)  # so that an engine in bfloat16 need not round it

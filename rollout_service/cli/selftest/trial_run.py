@@ -1,0 +1,78 @@
+"""One service, driven through the client that trainers use."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollout_service.client.launch import launch
+from rollout_service.client.link import Link
+from rollout_service.client.sync import WeightSource
+from rollout_service.config.schema import Config
+from rollout_service.errors import EngineFailed
+from rollout_service.protocol import token_from_environment
+from rollout_service.records import Sample
+
+_POLL_SECONDS = 0.1
+_RECONNECT_SECONDS = 10
+_STDERR = 2
+
+
+class TrialRun:
+    """Making one returns once an engine is ready. Its run folder and its logs are in `folder`."""
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        with _stderr_to(folder / "service.log"):  # the service inherits it, and would repeat each error there
+            self.client = launch(config.model_dump(mode="json", exclude_unset=True) | {"run_dir": str(folder)})
+        self._link = Link(self.client.url, token_from_environment(), _RECONNECT_SECONDS)
+        self._step = 0
+        self.version = 0
+
+    def update(self, weights: WeightSource) -> None:
+        """Sends the next version."""
+        self.client.batch(self._step)  # a version counts the batches trained on
+        self.client.update_weights(weights, version=self.version + 1)
+        self.version += 1
+
+    def fresh_samples(self) -> list[Sample]:
+        """A batch that is begun now, with every engine on the current version."""
+        self.client.batch(self._step)
+        self._wait_for_engines()
+        self.client.ack(self._step)
+        self._step += 1
+        samples = self.client.batch(self._step).samples
+        self._wait_for_engines()  # the others make up for an engine that dies
+        versions = {int(version) for sample in samples for version in sample.versions}
+        if versions != {self.version}:
+            raise EngineFailed(f"The tokens have the versions {sorted(versions)}, where {self.version} is due.")
+        return samples
+
+    def _wait_for_engines(self) -> None:
+        """`launch` and `update_weights` wait for only one, and a run goes on without those that fail."""
+        self.client.status()  # which brings the overview up to date
+        while True:
+            overview = self._link.get("/page/overview", dict[str, Any])
+            if overview["status"] == "failed":
+                raise EngineFailed(overview["cause"])
+            for index, engine in enumerate(overview["engines"]):
+                if engine["state"] in ("dead", "needs_weights"):
+                    raise EngineFailed(f"Engine {index} does not serve version {self.version}: {engine['cause']}")
+            serving = all(engine["state"] in ("serving", "slow") for engine in overview["engines"])
+            if serving and overview["version"] == self.version:
+                return
+            time.sleep(_POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def _stderr_to(path: Path) -> Iterator[None]:
+    original = os.dup(_STDERR)
+    with path.open("w") as file:
+        os.dup2(file.fileno(), _STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(original, _STDERR)
+        os.close(original)
