@@ -14,10 +14,10 @@ from rollout_service.cli.selftest.adapter import RandomAdapter
 from rollout_service.cli.selftest.comparison import Comparison
 from rollout_service.cli.selftest.gpus import EngineGpus, check_freed
 from rollout_service.cli.selftest.reference import Reference
-from rollout_service.cli.selftest.report import CheckSkipped, advising
-from rollout_service.cli.selftest.settings import server_flag
-from rollout_service.cli.selftest.trial_run import TrialRun
+from rollout_service.cli.selftest.report import MESSAGE_CHARACTERS, CheckFailed, CheckSkipped
+from rollout_service.cli.selftest.trial_run import TrialRun, end_of_log
 from rollout_service.config.schema import Config
+from rollout_service.errors import RolloutError, describe
 from rollout_service.records import Sample
 
 MAX_ADAPTER_DOUBLINGS = 12
@@ -38,11 +38,12 @@ class Checks:
     def __init__(self, config: Config, scratch: Path) -> None:
         self._config = config
         self._scratch = scratch
-        self._gpus = EngineGpus([])
+        self._gpus = EngineGpus(config.engine.gpus)
         self._run: TrialRun | None = None
         self._starts = 0
         self._samples: list[Sample] = []  # the latest of the present run
         self._generates = False
+        self._in_doubt = False  # whether the engines' weights may differ from the reference model's
         self._comparison: Comparison | None = None  # once the starting weights have matched
         self._why_no_comparison = "the log-probs are wrong before any update."
 
@@ -53,7 +54,9 @@ class Checks:
         return starting + 2 * self._config.update_seconds
 
     def after_failure(self) -> None:
-        """The engines' weights are unknown now, so the next check starts new ones."""
+        """If the engines' weights are unknown now, the next check starts new ones."""
+        if not self._in_doubt:
+            return
         self.close()
         self._samples = []
         if self._comparison and self._comparison.reference.changed:
@@ -71,9 +74,10 @@ class Checks:
     def generate(self) -> str:
         if not self._run:
             raise CheckSkipped("no engine started.")
-        with advising(_IF_NO_TOKENS):
+        with self._driving(_IF_NO_TOKENS):
             self._samples = self._run.fresh_samples()
         self._generates = True
+        self._in_doubt = False
         return f"{sum(len(sample.response_ids) for sample in self._samples)} tokens in {len(self._samples)} samples"
 
     def logprobs(self) -> str:
@@ -94,7 +98,7 @@ class Checks:
 
     def release(self) -> str:
         run = self._generating_run()
-        with advising(_IF_NO_RELEASE):
+        with self._driving(_IF_NO_RELEASE):
             running = self._gpus.taken()
             run.client.pause(release_memory=True)
             released = self._gpus.taken()
@@ -104,10 +108,11 @@ class Checks:
             found = self._comparison.after_release(self._samples, _IF_NO_RELEASE)
         else:
             found = "it generates again, with log-probs that were not compared"
+        self._in_doubt = False
         engine = self._config.engine
         if not running:
             return f"no GPU memory to measure; {found}"
-        if engine.kind == "sglang" and not server_flag(engine, "enable_memory_saver"):
+        if engine.kind == "sglang" and not engine.flags.get("enable_memory_saver"):
             raise CheckSkipped(f"SGLang frees nothing without engine.args.enable_memory_saver=true; {found}")
         return f"{check_freed(running, released)}; {found}"
 
@@ -149,8 +154,8 @@ class Checks:
 
     def _start(self) -> TrialRun:
         self._starts += 1
-        with advising(_IF_NO_START + _IF_ON_A_CLUSTER if has_cluster() else _IF_NO_START):
-            self._run = TrialRun(self._config, self._scratch / "runs" / f"start-{self._starts}")
+        with self._driving(_IF_NO_START + _IF_ON_A_CLUSTER if has_cluster() else _IF_NO_START):
+            self._run = TrialRun(self._config, self._run_folder)
         return self._run
 
     def _generating_run(self) -> TrialRun:
@@ -159,7 +164,7 @@ class Checks:
         if self._run:
             return self._run
         run = self._start()
-        with advising(_IF_NO_TOKENS):
+        with self._driving(_IF_NO_TOKENS):
             self._samples = run.fresh_samples()
         return run
 
@@ -173,6 +178,7 @@ class Checks:
     def _switch_weights(self, send: Callable[[TrialRun], None], way_out: str) -> str:
         reference = self._compared().reference
         self._generating_run()
+        self._in_doubt = True
         reference.switch()
         return self._update(send, reference.switch, way_out)
 
@@ -183,11 +189,31 @@ class Checks:
         if_ignored = comparison.gap(self._samples)
         if not comparison.tells_apart(if_ignored):
             undo()
+            self._in_doubt = False
             raise CheckSkipped(f"new weights move these log-probs by only {if_ignored:.2g}, which proves nothing.")
-        with advising(way_out):
+        with self._driving(way_out):
             send(run)
             self._samples = run.fresh_samples()
-        return f"{comparison.after_update(self._samples, undo, way_out)}, old weights {if_ignored:.2g}"
+        found = comparison.after_update(self._samples, undo, way_out)
+        self._in_doubt = False
+        return f"{found}, old weights {if_ignored:.2g}"
+
+    @property
+    def _run_folder(self) -> Path:
+        return self._scratch / "runs" / f"start-{self._starts}"
+
+    @contextlib.contextmanager
+    def _driving(self, way_out: str) -> Iterator[None]:
+        """For calls to the service. Adds the way out to its errors."""
+        self._in_doubt = True
+        try:
+            yield
+        except RolloutError as error:
+            cause = describe(error, MESSAGE_CHARACTERS)
+            log = end_of_log(self._run_folder)
+            if log and log.splitlines()[-1] not in cause:
+                cause += f"\n{log}"
+            raise CheckFailed(cause, way_out) from None
 
 
 def _tensors(model: torch.nn.Module, device: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,11 +1,13 @@
 """The order of the checks, and the folders that they need."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
 import transformers
 
 from rollout_service.cli.selftest.checks import Checks
@@ -22,6 +24,8 @@ _PREFIX = "rollout-selftest-"
 def selftest(source: str | None, overrides: Sequence[str]) -> int:
     """Prints the versions and a line for each check. Returns the exit code."""
     transformers.logging.disable_progress_bar()
+    # Half the cores at most: OpenMP threads collapse when the engines want theirs.
+    torch.set_num_threads(min(torch.get_num_threads(), max((os.cpu_count() or 1) // 2, 1)))
     with _scratch() as scratch:
         with storage_errors(scratch):
             config = trial_config(source, overrides, scratch)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from rollout_service.cli.selftest.reference import Reference
 from rollout_service.cli.selftest.report import CheckFailed
-from rollout_service.cli.selftest.settings import server_flag
 from rollout_service.cli.verify import AS_CONFIGURED, EXACT, ROUNDING, Gaps, gaps_of, misreading
 from rollout_service.config.schema import Config
 from rollout_service.records import Sample
@@ -21,7 +20,7 @@ class Comparison:
         self._sampling = config.sampling
         self.reference = reference
         engine = config.engine
-        quantized = server_flag(engine, "quantization") or server_flag(engine, "kv_cache_dtype") not in (None, "auto")
+        quantized = engine.flags.get("quantization") or engine.flags.get("kv_cache_dtype") not in (None, "auto")
         noise = 1 / min(config.sampling.temperature or 1, 1)  # a low temperature magnifies the logits' errors
         if quantized:
             noise *= 3

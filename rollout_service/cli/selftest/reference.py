@@ -1,6 +1,5 @@
 """The model in transformers, which stands in for the trainer. It stays on the CPU, since the GPUs may all be taken."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from rollout_service.cli.selftest.report import CheckSkipped
-from rollout_service.cli.selftest.settings import server_flag
 from rollout_service.config.schema import Config
+from rollout_service.config.sglang_flags import model_overrides
 from rollout_service.errors import describe
 from rollout_service.model.files import folder_of, read_config, weight_files
 
@@ -86,8 +85,7 @@ def _load(folder: Path, config: Config) -> PreTrainedModel:
     _check_memory(4 * size if in_float32 else 2 * size)
     try:
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        overrides = server_flag(config.engine, "json_model_override_args") or {}
-        _override(architecture, json.loads(overrides) if isinstance(overrides, str) else overrides)
+        _override(architecture, model_overrides(config.engine.flags))
         dtype = torch.float32 if in_float32 else "auto"
         return AutoModelForCausalLM.from_pretrained(folder, config=architecture, dtype=dtype, trust_remote_code=False)
     except (OSError, ValueError) as error:

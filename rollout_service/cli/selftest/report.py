@@ -1,7 +1,6 @@
 """A line for each check, and the deadline that ends one which hangs."""
 
 import collections
-import contextlib
 import faulthandler
 import os
 import shutil
@@ -10,13 +9,13 @@ import tempfile
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from rollout_service.errors import RolloutError, describe, printable
+from rollout_service.errors import describe, printable
 
 _INDENT = " " * 6
-_MESSAGE_CHARACTERS = 4000  # enough for the end of an engine's log
+MESSAGE_CHARACTERS = 4000  # enough for the end of an engine's log
 
 
 class CheckFailed(Exception):
@@ -29,15 +28,6 @@ class CheckFailed(Exception):
 
 class CheckSkipped(Exception):
     """Its message says why the check cannot be made here."""
-
-
-@contextlib.contextmanager
-def advising(way_out: str) -> Iterator[None]:
-    """Adds the way out to an error of the service's."""
-    try:
-        yield
-    except RolloutError as error:
-        raise CheckFailed(describe(error, _MESSAGE_CHARACTERS), way_out) from None
 
 
 class Report:
@@ -104,4 +94,4 @@ def _outcome_of(check: Callable[[], str]) -> tuple[str, str]:
     except CheckFailed as failure:
         return "FAIL", f"{failure}\nWay out: {failure.way_out}"
     except Exception as error:
-        return "FAIL", f"{describe(error, _MESSAGE_CHARACTERS)}\nWay out: report this as a bug."
+        return "FAIL", f"{describe(error, MESSAGE_CHARACTERS)}\nWay out: report this as a bug."

@@ -57,11 +57,6 @@ def trial_config(source: str | None, overrides: Sequence[str], scratch: Path) ->
     )
 
 
-def server_flag(engine: EngineConfig, name: str) -> Any:
-    """The value in `engine.args` of the flag `name`, however that is spelled there."""
-    return {key.strip("-").replace("-", "_"): value for key, value in engine.args.items()}.get(name)
-
-
 def _refuse_untestable(engine: EngineConfig) -> None:
     if not engine.makes_tokens:
         raise ConfigError(
@@ -79,8 +74,8 @@ def _engine_section(engine: EngineConfig, *, with_memory_saver: bool) -> dict[st
     section = engine.model_dump(exclude_unset=True)
     section["max_restarts"] = 0  # a restart would hide a crash
     section["kv_cache_on_update"] = "recompute"  # or log-probs would rightly differ from the new weights'
-    unset = engine.kind == "sglang" and server_flag(engine, "enable_memory_saver") is None
-    if with_memory_saver and unset and engine.gpus_per_replica != 0 and list_gpus():
+    unset = engine.kind == "sglang" and "enable_memory_saver" not in engine.flags
+    if with_memory_saver and unset and engine.gpus_wanted and list_gpus():
         section["args"] = engine.args | {"enable_memory_saver": True}
     return section
 

@@ -11,7 +11,8 @@ from rollout_service.client.launch import launch
 from rollout_service.client.link import Link
 from rollout_service.client.sync import WeightSource
 from rollout_service.config.schema import Config
-from rollout_service.errors import EngineFailed
+from rollout_service.engines.server_process import QUOTED_CHARACTERS, QUOTED_LINES
+from rollout_service.errors import EngineFailed, shorten
 from rollout_service.protocol import token_from_environment
 from rollout_service.records import Sample
 
@@ -64,6 +65,16 @@ class TrialRun:
             if serving and overview["version"] == self.version:
                 return
             time.sleep(_POLL_SECONDS)
+
+
+def end_of_log(folder: Path) -> str:
+    """Of the first of a run's logs that has a traceback. The service may know only that a connection was lost."""
+    for log in sorted(folder.rglob("*.log")):
+        text = log.read_text(errors="replace")
+        if "Traceback (most recent call last)" in text:
+            last_lines = [shorten(line, QUOTED_CHARACTERS) for line in text.splitlines()[-QUOTED_LINES:]]
+            return "\n".join([f"{log.name} ends:", *last_lines])
+    return ""
 
 
 @contextlib.contextmanager
