@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from rollout_service.cli.selftest.report import CheckSkipped
 from rollout_service.config.engine import LoraConfig
 from rollout_service.errors import describe
+from rollout_service.weights.adapters import target_modules
 
-_DEFAULT_TARGETS = ["q_proj", "v_proj"]
+_VISION = r".*\.(vision\w*|visual)\..*"  # its layers have the same names, and engines take no adapter there
 _FIRST_STRENGTH = 1 / 16  # of PEFT's own random weights
 
 
@@ -25,7 +26,8 @@ class RandomAdapter:
         settings = peft.LoraConfig(
             r=lora.max_rank,
             lora_alpha=lora.max_rank,
-            target_modules=lora.target_modules or _DEFAULT_TARGETS,
+            target_modules=target_modules(lora, model.config.get_text_config().to_dict()),
+            exclude_modules=_VISION if hasattr(model.config, "vision_config") else None,
             init_lora_weights=False,  # random, where the usual ones change nothing
         )
         torch.manual_seed(0)

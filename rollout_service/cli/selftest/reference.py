@@ -12,7 +12,7 @@ from rollout_service.cli.selftest.report import CheckSkipped
 from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import model_overrides
 from rollout_service.errors import describe
-from rollout_service.model.files import folder_of, read_config, weight_files
+from rollout_service.model.files import folder_of, inspect_model, weight_files
 
 FLOAT32_UP_TO_BYTES = 4 * 2**30  # a larger checkpoint is computed in its own dtype
 VECTOR_CHANGE = 0.25  # the most by which an entry of a norm or a bias changes, as a share of it
@@ -77,7 +77,7 @@ class Reference:
 
 
 def _load(folder: Path, config: Config) -> PreTrainedModel:
-    if read_config(folder).get("quantization_config"):
+    if inspect_model(config.model).quantization:
         raise CheckSkipped("the checkpoint is quantized. Name the model that it was made from, as model=...")
     size = sum(file.stat().st_size for file in weight_files(folder))
     in_float32 = size <= FLOAT32_UP_TO_BYTES or config.engine.dtype == "float32"

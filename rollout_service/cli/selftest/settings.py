@@ -13,7 +13,7 @@ from rollout_service.config.loading import load_config
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError
 
-MAX_NEW_TOKENS = 24
+MAX_NEW_TOKENS = 24  # enough for a steady mean, and few enough for a large model on a CPU
 MIN_GROUPS = 4
 # They can go on in many ways. A token that is certain has a log-prob of 0 at any temperature.
 _OPENINGS = (
@@ -42,12 +42,11 @@ def trial_config(source: str | None, overrides: Sequence[str], scratch: Path) ->
         save_tiny_model(tiny)
     groups = max(MIN_GROUPS, 2 * given.engine.replicas)  # so that every engine makes some
     _write_prompts(prompts, groups)
-    max_new_tokens = min(given.sampling.max_new_tokens, MAX_NEW_TOKENS)
     return load_config(
         {
             "model": given.model,
             "engine": _engine_section(given.engine, with_memory_saver=not source),
-            "sampling": given.sampling.model_dump(exclude_unset=True) | {"max_new_tokens": max_new_tokens},
+            "sampling": given.sampling.model_dump(exclude_unset=True) | {"max_new_tokens": MAX_NEW_TOKENS},
             "budget": {"stall_seconds": given.budget.stall_seconds},
             "prompts": [{"path": str(prompts), "chat": False}],
             "rewards": _REWARDS,
