@@ -66,7 +66,7 @@ class Comparison:
         if old_gap <= self.limit:
             cause = f"The engine ignored the update: its log-probs are still the old weights' (gap {old_gap:.2g})."
         else:
-            cause = f"They are not the old weights' either (gap {old_gap:.2g}): the update was applied only in part."
+            cause = f"Nor do the old weights fit (gap {old_gap:.2g}): the update was applied only in part, or wrongly."
         raise CheckFailed(f"{text}. {cause}", way_out)
 
     def after_release(self, samples: list[Sample], way_out: str) -> str:

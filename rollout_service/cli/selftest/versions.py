@@ -25,7 +25,9 @@ def version_lines(config: Config) -> list[str]:
     lines.append(f"Machine: {platform.platform()}, {_gpus()}")
     if variables := [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]:
         lines.append(f"Set:     {' '.join(variables)}")
-    settings = engine.model_dump(include={"replicas", "gpus", "gpus_per_replica", "dtype", "lora"}, exclude_defaults=True)
+    settings = engine.model_dump(
+        include={"replicas", "gpus", "gpus_per_replica", "dtype", "lora"}, exclude_defaults=True
+    )
     shown = [f"{key} {value}" for key, value in (settings | {"args": list(engine.args)}).items() if value]
     return [*lines, f"Trying:  {', '.join([f'{config.model} on {engine.kind}', *shown])}"]
 
