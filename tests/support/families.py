@@ -24,14 +24,15 @@ _TEXT = {
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LINEAR_ATTENTION = {
     "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
 _GEMMA = _TEXT | {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 32}
-_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+_SIGLIP = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _TEXT),
@@ -39,7 +40,7 @@ FAMILIES = {
     "qwen3_moe": ("Qwen3MoeForCausalLM", _TEXT | _EXPERTS),
     "qwen3_next": (
         "Qwen3NextForCausalLM",
-        _TEXT | _EXPERTS | _LINEAR_ATTENTION | {"shared_expert_intermediate_size": 32, "full_attention_interval": 2},
+        _TEXT | _EXPERTS | _LINEAR_ATTENTION | {"shared_expert_intermediate_size": 32},
     ),
     "qwen3_5": (
         "Qwen3_5ForConditionalGeneration",
@@ -55,7 +56,7 @@ FAMILIES = {
         "Gemma3ForConditionalGeneration",
         {
             "text_config": _GEMMA,
-            "vision_config": _SIGLIP | {"image_size": 28, "patch_size": 14},
+            "vision_config": _SIGLIP | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
             "mm_tokens_per_image": 4,
             "eos_token_id": EOS,
         },
@@ -73,10 +74,13 @@ def published(family, folder):
     tiny.save_model(folder, 0)
     torch.manual_seed(0)
     kind(kind.config_class(**sizes)).save_pretrained(folder)
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     if family in _UNUSED:
-        file = folder / "model.safetensors"
-        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-        save_file(tensors | {_UNUSED[family]: torch.ones(64)}, file, {"format": "pt"})
+        tensors[_UNUSED[family]] = torch.ones(64)
+    if family == "gemma3":  # published before transformers dropped this level
+        tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in tensors.items()}
+    save_file(tensors, file, {"format": "pt"})
     return folder
 
 

@@ -65,9 +65,9 @@ def wrapped(model):
     return torch.compile(torch.nn.DataParallel(model))
 
 
-def check_family(family, engine, folder, lora=True):
+def check_family(family, engine, folder):
     start = families.published(family, folder / "start")
-    with serving(folder, start, engine | ({"lora": {"max_rank": 8}} if lora else {})) as run:
+    with serving(folder, start, engine | {"lora": {"max_rank": 8}}) as run:
         run.check()
         run.client.update_weights(families.trained(start, 0), version=0)  # as trainers do when they begin
 
@@ -86,9 +86,9 @@ def check_family(family, engine, folder, lora=True):
         run.check()
         run.client.update_weights(wrapped(families.trained(start, 3)).named_parameters(), version=3)  # the same again
 
-        if lora:
-            run.send(families.with_adapter(families.trained(start, 3), 4, exclude_modules=".*vision_tower.*"))
-            run.check()
+        outside_the_tower = r"(?!.*vision_tower).*\.(q_proj|v_proj|o_proj)"
+        run.send(families.with_adapter(families.trained(start, 3), 4, target_modules=outside_the_tower))
+        run.check()
 
 
 def check_fsdp(engine, folder):
