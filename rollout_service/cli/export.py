@@ -13,8 +13,8 @@ from rollout_service import wire
 from rollout_service.cli.terminal import show_batch
 from rollout_service.client.link import Link
 from rollout_service.client.sync import Client
+from rollout_service.disk import sync_path
 from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
-from rollout_service.journal.log import sync_folder
 from rollout_service.protocol import PageQuery, token_from_environment
 from rollout_service.records import RENORMALIZED, Group, Sample, Tensors
 
@@ -97,7 +97,7 @@ def _write(out: Path, step: int, accepted: list[Group], rejected: list[Group]) -
             file.flush()
             os.fsync(file.fileno())
         draft.replace(out / f"batch-{step:06}.parquet")
-        sync_folder(out)
+        sync_path(out)
 
 
 def _rows(group: Group, step: int, *, accepted: bool) -> list[dict[str, object]]:

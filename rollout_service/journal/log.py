@@ -123,12 +123,3 @@ def close_quietly(file: BinaryIO) -> None:
     """On a full disk, closing fails for the write that has been reported already."""
     with contextlib.suppress(OSError):
         file.close()
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes a rename in the folder durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

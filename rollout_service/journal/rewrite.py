@@ -5,8 +5,9 @@ import threading
 from collections.abc import Iterable
 from typing import BinaryIO
 
+from rollout_service.disk import sync_path
 from rollout_service.errors import storage_errors
-from rollout_service.journal.log import FIRST_LINE, Log, close_quietly, framed, sync_folder
+from rollout_service.journal.log import FIRST_LINE, Log, close_quietly, framed
 
 # Synced in pieces, because a sync of the live file can wait for whatever else has yet to reach the disk.
 PIECE_BYTES = 8 * 2**20
@@ -43,7 +44,7 @@ class Rewrite:
                 self._catch_up()
                 self._sync()
                 self._path.replace(self._log.path)
-                sync_folder(self._path.parent)
+                sync_path(self._path.parent)
                 self._log.open()
         finally:
             self.abandon()

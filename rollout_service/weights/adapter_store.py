@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import os
 import shutil
 import time
 import uuid
@@ -14,6 +13,7 @@ from safetensors.numpy import save
 
 from rollout_service.core.digests import NO_CHANGE
 from rollout_service.core.events import Contents
+from rollout_service.disk import sync_path
 from rollout_service.errors import storage_errors
 from rollout_service.weights.adapters import CONFIG_FILE, WEIGHTS_FILE, PlainAdapter
 from rollout_service.weights.digests import digest_of
@@ -68,16 +68,8 @@ class AdapterStore:
         draft.mkdir(parents=True)
         for file, data in files.items():
             (draft / file).write_bytes(data)
-            _sync(draft / file)
-        _sync(draft)
+            sync_path(draft / file)
+        sync_path(draft)
         draft.rename(self.folder / name)
-        _sync(self.folder)
-        _sync(self.folder.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_path(self.folder)
+        sync_path(self.folder.parent)

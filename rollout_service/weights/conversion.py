@@ -14,6 +14,12 @@ from rollout_service.errors import WeightsRefused
 from rollout_service.weights.layout import Layout
 
 
+def _transformers_converts() -> bool:
+    """A trainer that has not imported it has none of its names. Before 5.8 it lacks what we call."""
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and [int(part) for part in transformers.__version__.split(".")[:2]] >= [5, 8]
+
+
 class Converter:
     """It needs no model, only its config: an empty copy says how the checkpoint would have been loaded."""
 
@@ -22,8 +28,7 @@ class Converter:
 
     def convert(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         """What is not known is left as it is, for the layout to refuse."""
-        # A trainer that has not imported transformers has none of its names, and need not have it installed.
-        if self._layout.shape_of(name) == tuple(tensor.shape) or "transformers" not in sys.modules:
+        if self._layout.shape_of(name) == tuple(tensor.shape) or not _transformers_converts():
             return {name: tensor}
         from transformers.core_model_loading import revert_weight_conversion
 

@@ -1,9 +1,11 @@
 """From what a trainer hands over to what is broadcast."""
 
+import sys
+
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from rollout_service import InvalidRequest, WeightsRefused
 from rollout_service.weights import buckets
@@ -34,8 +36,7 @@ def test_a_checkpoint_with_fused_experts_is_sent_fused(tmp_path):
 
 def test_gemma_3_is_sent_under_the_names_that_it_was_published_with(tmp_path):
     file = families.published("gemma3", tmp_path) / "model.safetensors"
-    renamed = {n.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for n, t in load_file(file).items()}
-    save_file(renamed, file, {"format": "pt"})
+    assert any(name.startswith("vision_tower.vision_model.") for name in load_file(file))
     assert same(sent(families.trained(tmp_path, 0).named_parameters(), tmp_path), tmp_path)
 
 
@@ -67,3 +68,11 @@ def test_what_is_no_set_of_weights_is_refused(tiny_model):
         sent([*model.named_parameters()] * 2, tiny_model)
     with pytest.raises(InvalidRequest, match="meta device"):
         sent(model.to("meta"), tiny_model)
+
+
+def test_a_tied_model_is_sent_from_a_transformers_that_has_no_conversions(tmp_path, monkeypatch):
+    model = families.trained(families.published("qwen3", tmp_path), 0)
+    assert model.config.tie_word_embeddings
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    monkeypatch.setitem(sys.modules, "transformers.core_model_loading", None)
+    assert same(sent(model.state_dict(), tmp_path), tmp_path)
