@@ -53,7 +53,7 @@ def test_the_ending_of_the_next_run_is_raised_too(link, between):
 def test_a_late_answer_from_before_the_ending_does_not_repeat_it(link):
     def a_call_meets_the_ending():
         problem = {"error": "RolloutStalled", "message": "no tokens"}
-        link._exchange = lambda *_: (500, json.dumps(problem).encode())
+        link._exchange = lambda *_, **__: (500, json.dumps(problem).encode())
         next_call_raises(link, RolloutStalled)
 
     sees(link, RUNNING, meanwhile=a_call_meets_the_ending)
