@@ -2,7 +2,9 @@
 
 import asyncio
 import hmac
+import os
 import random
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -249,4 +251,9 @@ async def serve(server: Server, app: web.Application, port: int) -> None:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
-    await server.run()
+    try:
+        await server.run()
+    except Exception:
+        # Users are shown the log's last lines. An orderly exit would fill them with asyncio's complaints.
+        traceback.print_exc()
+        os._exit(1)
