@@ -10,16 +10,18 @@ import msgspec
 
 from rollout_service.actors import ray_environment
 from rollout_service.config.engine import EngineConfig
-from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.schema import Config, FunctionConfig, PlayerConfig, RewardConfig
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.core.filters import NEED_VARIANCE
-from rollout_service.environments.job import EnvironmentTraits, environment_pool
+from rollout_service.environments.job import environment_pool
 from rollout_service.errors import ConfigError
 from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model
+from rollout_service.model.parsing import configured_parser
 from rollout_service.prompts.table import Table, load_table
 from rollout_service.rewards.calls import RewardTraits
 from rollout_service.rewards.filter_chain import FilterJob, filter_pool
 from rollout_service.rewards.job import RewardJob, reward_pool
+from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.pool import ProcessPool
 
 T = TypeVar("T")
@@ -39,7 +41,9 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     """Raises `ConfigError` for what cannot be used. The prompts' tables are written into `scratch`."""
     _refuse_hopeless(config)
     _check_gpus(config.engine)
-    rewards, environment = asyncio.run(_try_functions(config))
+    if config.parser:
+        configured_parser(config.parser)
+    rewards, players = asyncio.run(_try_functions(config))
     model = _served_model(config)
     _warn_of_quantization(config.engine, model)
     for token in config.sampling.stop_token_ids:
@@ -47,10 +51,9 @@ def preflight(config: Config, scratch: Path) -> Inputs:
             raise ConfigError(f"sampling.stop_token_ids: {token} is outside the vocabulary of {model.vocabulary}.")
 
     def needs_answer(source: str) -> bool:
-        if environment.needs_answer:
-            return True
-        pairs = zip(config.rewards, rewards, strict=True)
-        return any(traits.needs_answer and entry.applies_to(source) for entry, traits in pairs)
+        entries: list[RewardConfig | PlayerConfig] = [*config.rewards, *config.players]
+        traits: list[RewardTraits | PlayerTraits] = [*rewards, *players]
+        return any(each.needs_answer and entry.applies_to(source) for entry, each in zip(entries, traits, strict=True))
 
     tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer, scratch)}
     for evaluation in config.evaluations:
@@ -109,7 +112,7 @@ def _warn_of_quantization(engine: EngineConfig, model: ModelFiles) -> None:
         _log.warning("%s, so updates of its weights will probably fail. To train it, serve it unquantized.", cause)
 
 
-async def _try_functions(config: Config) -> tuple[list[RewardTraits], EnvironmentTraits]:
+async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[PlayerTraits]]:
     """Loads each function once. Built-ins are loaded here, and users' code only where it can be killed."""
     rewards = []
     for index, entry in enumerate(config.rewards):
@@ -121,10 +124,8 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], Environmen
         FilterJob(config)
     else:
         await _try_pool(filter_pool(config), object)
-    environment = EnvironmentTraits()
-    if config.environment:
-        environment = await _try_pool(environment_pool(config), EnvironmentTraits)
-    return rewards, environment
+    pools = [environment_pool(config, index) for index in range(len(config.environment))]
+    return rewards, [await _try_pool(pool, PlayerTraits) for pool in pools]
 
 
 async def _try_pool(pool: ProcessPool, traits_type: type[T]) -> T:
@@ -138,7 +139,7 @@ async def _try_pool(pool: ProcessPool, traits_type: type[T]) -> T:
 
 def _refuse_hopeless(config: Config) -> None:
     """Refuses settings under which every reward would be 0, or no group could pass the filters."""
-    if not config.environment and not any(entry.weight for entry in config.rewards):
+    if not any(player.function for player in config.players) and not any(entry.weight for entry in config.rewards):
         raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
     for index, entry in enumerate(config.filters):
         _check_variance_filter(config, index, entry)
@@ -147,8 +148,8 @@ def _refuse_hopeless(config: Config) -> None:
 
 
 def _samples_are_identical(config: Config) -> bool:
-    """An environment may make greedy samples differ."""
-    return config.sampling.temperature == 0 and not config.environment
+    """An environment or an agent may make greedy samples differ."""
+    return config.sampling.temperature == 0 and not config.players
 
 
 def _check_variance_filter(config: Config, index: int, entry: FunctionConfig) -> None:
@@ -178,7 +179,7 @@ def _check_pass_rate(config: Config, index: int, entry: FunctionConfig) -> None:
 
 
 def _check_score_name(config: Config, index: int, entry: FunctionConfig) -> None:
-    if not entry.built_in or config.environment:
+    if not entry.built_in or config.players:
         return
     if any(not reward.built_in or reward.function == "remote" for reward in config.rewards):
         return  # these may return further scores, under any name

@@ -53,6 +53,7 @@ class Sample(Struct, kw_only=True, eq=False):
     renormalized_logprobs: Floats | None = None
     tensors: Tensors = {}
     # The fields above are all that the first release's clients read, and all that its journals have.
+    messages: list[Message] = []
     _per_token: Columns = field(default={}, name="per_token")
     _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
 

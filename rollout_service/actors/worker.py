@@ -83,7 +83,7 @@ class Worker:
         spec.enter_process()
         self._config = config = spec.config_here()
         self._index = index
-        dialogue = Dialogue(config, spec.model.vocabulary)
+        dialogue = Dialogue(config, spec.model)
         engine_spec = EngineSpec(
             config=config,
             index=index,
@@ -116,8 +116,7 @@ class Worker:
         async with self._engine_free:
             try:
                 await self._scorer.start()
-                if self._episodes.environments:
-                    await self._episodes.environments.start()
+                await self._episodes.start()
                 info = await self._engine.connect()
             except ConfigError as error:
                 raise EngineUnusable(str(error)) from None
@@ -182,9 +181,7 @@ class Worker:
         self._scorer.close()
         await asyncio.sleep(0.1)  # for the aborts to reach a server that stays
         self._engine.stop()
-        if environments := self._episodes.environments:
-            await environments.settle(CLOSE_SECONDS)
-            environments.close()
+        await self._episodes.close(CLOSE_SECONDS)
 
     async def _operate(self, name: str, operation: partial[Coroutine[None, None, None]]) -> EngineAnswered:
         """One at a time, and within a deadline."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rollout_service.config.schema import Config
 from rollout_service.config.values import Section
@@ -39,15 +40,25 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
     def folder_or_id(name: str) -> str:
         return str(find(name)) if os.path.isdir(find(name)) else name
 
-    ways: dict[str, Callable[[str], object]] = {"path": find, "dataset": folder_or_id, "function": code, "kind": code}
+    def script(word: str) -> str:
+        """Any other word of a command may only happen to be the name of a file."""
+        is_script = word.startswith("./") or word.endswith((".py", ".sh", ".js"))
+        return str(find(word)) if is_script and os.path.isfile(find(word)) else word
+
+    ways: dict[str, Callable[[Any], object]] = {
+        "path": find,
+        "dataset": folder_or_id,
+        "function": code,
+        "kind": code,
+        "tools": lambda names: list(map(code, names)),
+        "command": lambda words: list(map(script, words)),
+    }
 
     def located(section: Section) -> Section:
         paths = {key: way(getattr(section, key)) for key, way in ways.items() if getattr(section, key, None)}
         return section.model_copy(update=paths)
 
     update: dict[str, object] = {"model": folder_or_id(config.model), "engine": located(config.engine)}
-    for key in ("prompts", "evaluations", "rewards", "filters"):
+    for key in ("prompts", "evaluations", "rewards", "filters", "environment", "agent"):
         update[key] = [located(entry) for entry in getattr(config, key)]
-    if config.environment:
-        update["environment"] = located(config.environment)
     return config.model_copy(update=update)

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_val
 from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path, refuse_bool
 
+_CodeName = Annotated[str, AfterValidator(import_path)]
+
 
 def _switch(value: object) -> object:
     """`true` turns a section on with its defaults, and `false` turns it off."""
@@ -78,6 +80,8 @@ class SamplingConfig(Section):
     max_new_tokens: Count = 1024
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], Listed] = []
     stop_token_ids: list[Natural] = []
+    keep_stop_text: bool = False
+    keep_special_tokens: bool = False
     args: dict[str, Any] = {}
 
     @property
@@ -89,7 +93,7 @@ class SamplingConfig(Section):
 class FunctionConfig(Section):
     """A built-in by its name, or a user's function as `file.py:name` or `module:name`."""
 
-    function: Annotated[str, AfterValidator(import_path)]
+    function: _CodeName
     args: dict[str, Any] = {}
     timeout_seconds: Seconds | None = None
 
@@ -121,10 +125,53 @@ class RewardConfig(FunctionConfig):
         return not self.sets or source in self.sets
 
 
-class EnvironmentConfig(FunctionConfig):
-    max_turns: Count = 8
+class PlayerConfig(Section):
+    """Users' code that plays episodes with the model: an environment or an agent."""
+
+    function: _CodeName | None = None
+    args: dict[str, Any] = {}
+    sets: Annotated[list[str], Listed] = []
+    timeout_seconds: Seconds | None = None
+    max_turns: Count
     max_tokens: Count | None = None
+
+    @property
+    def code(self) -> FunctionConfig | None:
+        return FunctionConfig(function=self.function, args=self.args) if self.function else None
+
+    def applies_to(self, source: str) -> bool:
+        return not self.sets or source in self.sets
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) else value
+
+
+class EnvironmentConfig(PlayerConfig):
+    tools: Annotated[list[_CodeName], Listed] = []
+    max_turns: Count = 8
     processes: Count = 1
+
+    @model_validator(mode="after")
+    def _has_code(self) -> Self:
+        if not self.function and (self.args or not self.tools):
+            raise ValueError("give function (a class with start and step), or only tools (Python functions)")
+        return self
+
+
+class AgentConfig(PlayerConfig):
+    command: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
+    max_turns: Count = 100
+    host: str = "127.0.0.1"
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if bool(self.function) == bool(self.command):
+            raise ValueError("give either function (as file.py:name) or command (a list of words)")
+        if self.command and self.args:
+            raise ValueError("args are for a function; put a command's in its list")
+        return self
 
 
 class BatchConfig(Section):
@@ -166,7 +213,9 @@ class Config(Section):
     prompts: Annotated[list[PromptsConfig], Listed, Field(min_length=1)]
     sampling: SamplingConfig = SamplingConfig()
     rewards: Annotated[list[RewardConfig], Listed] = []
-    environment: EnvironmentConfig | None = None
+    environment: Annotated[list[EnvironmentConfig], Listed] = []
+    agent: Annotated[list[AgentConfig], Listed] = []
+    parser: str | dict[str, Any] | None = None
     filters: Annotated[list[FunctionConfig], Listed] = []
     advantage: Literal["normalized", "mean", "leave_one_out", "none"] = "normalized"
     mask_truncated: bool = False
@@ -198,32 +247,49 @@ class Config(Section):
         return max(self.budget.stall_seconds, 60)
 
     @property
-    def environment_seconds(self) -> float:
-        """For all of an environment's calls in one episode."""
-        return (self.environment and self.environment.timeout_seconds) or self.budget.stall_seconds / 2
+    def players(self) -> list[PlayerConfig]:
+        return [*self.environment, *self.agent]
+
+    def player_of(self, source: str) -> PlayerConfig | None:
+        """None for a set whose samples have one turn."""
+        return next((player for player in self.players if player.applies_to(source)), None)
+
+    def seconds_for(self, player: PlayerConfig) -> float:
+        """For all of its own work in one episode."""
+        return player.timeout_seconds or self.budget.stall_seconds / 2
 
     @model_validator(mode="after")
     def _every_set_is_scored(self) -> Self:
-        if not self.rewards and not self.environment:
-            raise ValueError("rewards: this setting is required, unless an environment gives the reward")
+        scorers: list[RewardConfig | PlayerConfig] = [*self.rewards, *(each for each in self.players if each.function)]
+        if not scorers:
+            raise ValueError("rewards: this setting is required, unless an environment or an agent returns the reward")
         labels = [source.label for source in [*self.prompts, *self.evaluations]]
-        for index, reward in enumerate(self.rewards):
-            if unknown := [name for name in reward.sets if name not in labels]:
-                raise ValueError(f"rewards.{index}.sets: there is no set {unknown[0]!r}, only {', '.join(labels)}")
-        if self.environment:  # it scores every set
-            return self
+        for key in ("rewards", "environment", "agent"):
+            for index, entry in enumerate(getattr(self, key)):
+                if unknown := [name for name in entry.sets if name not in labels]:
+                    raise ValueError(f"{key}.{index}.sets: there is no set {unknown[0]!r}, only {', '.join(labels)}")
         for label in labels:
-            if not any(reward.applies_to(label) for reward in self.rewards):
+            if not any(entry.applies_to(label) for entry in scorers):
                 raise ValueError(f"rewards: none applies to the set {label!r}: add it to a reward's `sets`")
+        return self
+
+    @model_validator(mode="after")
+    def _episodes_can_be_played(self) -> Self:
+        if self.players and not self.engine.makes_tokens:
+            key = "environment" if self.environment else "agent"
+            kinds = kinds_that(lambda kind: kind.makes_tokens)
+            raise ValueError(f"{key}: it takes turns in tokens, so engine.kind must be {kinds}")
+        for source in [*self.prompts, *self.evaluations]:
+            if sum(player.applies_to(source.label) for player in self.players) > 1:
+                raise ValueError(f"The set {source.label!r} has several agents or environments: give each its `sets`")
+            if isinstance(self.player_of(source.label), AgentConfig) and source.assistant_prefix:
+                raise ValueError(f"The set {source.label!r} has an agent, which must write any assistant_prefix itself")
         return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len({source.weight is None for source in self.prompts}) > 1:
             raise ValueError("prompts: give every set a weight, or none")
-        if self.environment and not self.engine.makes_tokens:
-            kinds = kinds_that(lambda kind: kind.makes_tokens)
-            raise ValueError(f"environment: it takes turns in tokens, so engine.kind must be {kinds}")
         if self.sampling.args and self.engine.makes_tokens:
             raise ValueError(f"sampling.args is for engine.kind {kinds_that(lambda kind: not kind.makes_tokens)}")
         for key in ("prompts", "rewards", "evaluations"):

@@ -124,13 +124,15 @@ class Scored(Struct, array_like=True, tag=1):
     excerpt: str  # the two ends of the text, for the status page and for errors
     stored_bytes: int = 0  # what the queue holds for it; 0 for an evaluation
     reward_seconds: float = 0.0  # how long scoring took
+    sequences: int = 1
+    malformed_calls: int = 0  # turns with a tool call that could not be read
 
 
 class RowFailed(Struct, array_like=True, tag=2):
     """The fault lies with the prompt or its reward, so another engine would do no better. The whole group fails."""
 
     request: int
-    reason: Literal["reward", "environment", "refused"]  # a row that the engine has refused is set aside at once
+    reason: Literal["reward", "environment", "agent", "refused"]  # a row that is refused is set aside at once
     cause: str  # for people to read
 
 

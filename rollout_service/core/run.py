@@ -84,7 +84,7 @@ class Run:
         self._config = config
         self._commands: list[Command] = []
         self._emit = self._commands.append
-        self._stats = RunStats([source.label for source in config.prompts])
+        self._stats = RunStats([source.label for source in config.prompts], self._emit)
         self._dispatcher = Dispatcher(self._emit, whole_groups=whole_groups, on_policy=config.batch.max_staleness == 0)
         self._admission = Admission(
             config=config,

@@ -154,7 +154,7 @@ class Scheduler:
         if sample.live:
             self._forget_cache(sample)
         if finished:
-            self._growth.ended(sample.tokens - sample.prompt)
+            self._growth.ended(max(sample.tokens - sample.prompt, 0))  # an agent may have shortened its context
 
     def read(self, load: Reading, speed: float, now: float) -> None:
         """Corrects the estimate by the engine's own count, which knows of shared prefixes and retractions."""

@@ -2,21 +2,24 @@
 
 import bisect
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct, field
 
+from rollout_service.core.commands import Warn
 from rollout_service.core.ledger import DropOutcome, Summary
 from rollout_service.core.messages import Scored
 from rollout_service.core.open_group import OpenGroup
 
 RECENT_GROUPS = 512  # that `Rates` are taken over
 SHOWN_GROUPS = 8  # accepted ones, and as many others
+MANY_SEQUENCES = 3  # in one sample: worth a warning
 
 # The bounds of histograms.
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _TOKENS = tuple(2**power for power in range(3, 17))
 _STEPS = (0, 1, 2, 3, 4, 6, 8, 16)
+_SEQUENCES = (1, 2, 4, 8, 16, 32)
 
 
 class Histogram(Struct):
@@ -45,7 +48,9 @@ class Distributions(Struct):
     )
     staleness: Histogram = field(default_factory=lambda: Histogram.of(_STEPS))
     reward_seconds: Histogram = field(default_factory=lambda: Histogram.of(SECONDS))
+    sequences: Histogram = field(default_factory=lambda: Histogram.of(_SEQUENCES))  # of each sample
     generated_tokens: int = 0
+    malformed_calls: int = 0
 
 
 class Rates(Struct):
@@ -72,9 +77,11 @@ class ShownGroup(Struct):
 class RunStats:
     """Is told of each sample and group as it ends. `sets` names the prompt sources."""
 
-    def __init__(self, sets: Sequence[str]) -> None:
+    def __init__(self, sets: Sequence[str], emit: Callable[[Warn], None]) -> None:
         self.distributions = Distributions()
         self._sets = sets
+        self._emit = emit
+        self._warned_of_sequences = False
         self._verdicts: deque[tuple[bool, float]] = deque(maxlen=RECENT_GROUPS)  # whether kept, and mean reward
         self._verdicts_by_set: list[deque[bool]] = [deque(maxlen=RECENT_GROUPS) for _ in sets]
         self._shown_accepted: deque[ShownGroup] = deque(maxlen=SHOWN_GROUPS)
@@ -88,6 +95,16 @@ class RunStats:
     def scored(self, result: Scored) -> None:
         self.distributions.generated_tokens += result.tokens
         self.distributions.reward_seconds.add((result.reward_seconds,))
+        self.distributions.sequences.add((result.sequences,))
+        self.distributions.malformed_calls += result.malformed_calls
+        if result.sequences >= MANY_SEQUENCES and not self._warned_of_sequences:
+            self._warned_of_sequences = True
+            self._emit(
+                Warn(
+                    f"A sample has {result.sequences} sequences, and the trainer computes each one's whole context. "
+                    "Its agent rewrites or branches the conversation: see docs/agents.md."
+                )
+            )
 
     def judged(self, group: OpenGroup, source: int, summary: Summary) -> None:
         kept = summary.rejected_for is None

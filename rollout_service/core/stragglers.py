@@ -61,7 +61,7 @@ class Stragglers:
         self._dispatcher = dispatcher
         self._admission = admission
         self._emit = emit
-        self._pinned = whole_groups or config.environment is not None  # whether samples must stay with their worker
+        self._pinned = whole_groups or bool(config.players)  # whether samples must stay with their worker
         self._paces: dict[int, _Pace] = {}  # of the engines whose speed is known
         self._fleet_speed = 0.0
         # Fading sums for the usual speed, in which each engine counts by the tokens that it makes.

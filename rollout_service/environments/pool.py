@@ -3,15 +3,15 @@
 import contextlib
 import itertools
 from collections.abc import AsyncIterator
-from typing import Literal
 
 import msgspec
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.environments.job import Move, Reaction, environment_pool
-from rollout_service.usercode.pool import AlreadyLost, PinnedProcess
-from rollout_service.usercode.process import CallFailed, ProcessLost
+from rollout_service.environments.job import Move, Opening, Reaction, environment_pool
+from rollout_service.model.tools import ToolCall
+from rollout_service.usercode.pool import PinnedProcess
+from rollout_service.usercode.process import CallFailed, Culprit, ProcessLost
 
 
 class EnvironmentFailed(Exception):
@@ -19,7 +19,7 @@ class EnvironmentFailed(Exception):
 
 
 class EpisodeLost(EnvironmentFailed):
-    """Its process died. `suspected` if it had a call running then."""
+    """Its process died. `suspected` if its own code was running then."""
 
     def __init__(self, message: str, suspected: bool) -> None:
         super().__init__(message)
@@ -27,37 +27,37 @@ class EpisodeLost(EnvironmentFailed):
 
 
 class Instance:
-    """Stands for one episode's instance of the user's class, which lives in another process."""
+    """Stands for one episode's instance of the user's class, in another process. It raises `EnvironmentFailed`."""
 
     def __init__(self, process: PinnedProcess, episode: int) -> None:
         self._process = process
         self._episode = episode
 
-    async def move(
-        self, kind: Literal["start", "step"], completion: str = "", row: bytes = b"", seed: int = 0
-    ) -> Reaction:
-        """Calls its `start` with a row and a seed, or its `step` with a completion. Raises `EnvironmentFailed`."""
-        move = Move(episode=self._episode, kind=kind, completion=completion, seed=seed)
-        try:
-            answer = await self._process.call(wire.encode(move), row)
-        except AlreadyLost as error:
-            raise EpisodeLost(str(error), suspected=False) from None
-        except ProcessLost as error:
-            raise EpisodeLost(str(error), suspected=True) from None
-        except CallFailed as error:
-            raise EnvironmentFailed(str(error)) from None
-        return msgspec.convert(answer, Reaction)
+    async def start(self, row: bytes, seed: int) -> Opening:
+        return msgspec.convert(await self._move(Move(episode=self._episode, kind="start", seed=seed), row), Opening)
+
+    async def step(self, completion: str, calls: list[ToolCall]) -> Reaction:
+        move = Move(episode=self._episode, kind="step", completion=completion, calls=calls)
+        return msgspec.convert(await self._move(move), Reaction)
 
     def close(self) -> None:
         """Has its `close` called, and does not wait for that."""
         self._process.notify(wire.encode(Move(self._episode, "close")))
 
+    async def _move(self, move: Move, row: bytes = b"") -> object:
+        try:
+            return await self._process.call(wire.encode(move), row)
+        except ProcessLost as error:
+            raise EpisodeLost(str(error), suspected=isinstance(error, Culprit)) from None
+        except CallFailed as error:
+            raise EnvironmentFailed(str(error)) from None
+
 
 class Environments:
     """Gives each of a worker's episodes an instance of the environment."""
 
-    def __init__(self, config: Config) -> None:
-        self._pool = environment_pool(config)
+    def __init__(self, config: Config, index: int) -> None:
+        self._pool = environment_pool(config, index)
         self._episode_numbers = itertools.count()
 
     async def start(self) -> None:

@@ -1,23 +1,29 @@
-"""An environment's messages as token ids. Only they are encoded, so earlier turns keep the ids that were sampled."""
+"""A worker's one door to the tokenizer: messages as token ids, and a turn's ids as text."""
 
 import asyncio
+import functools
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from rollout_service.config.schema import Config, PromptsConfig
+from rollout_service.config.schema import Config, PromptsConfig, SamplingConfig
 from rollout_service.errors import describe
-from rollout_service.model.files import NO_LIMIT, folder_of
-from rollout_service.model.tokenizer import apply_template, is_chat, load_tokenizer, render
+from rollout_service.model import text
+from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of
+from rollout_service.model.parsing import Parsed, Parser, parser_for
+from rollout_service.model.template import ChatTemplate, any_of
+from rollout_service.model.tokenizer import is_chat, load_tokenizer, render
+from rollout_service.model.tools import Tool, ToolCall
 from rollout_service.records import Ids, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_MARK = "\ue000reply\ue000"  # private-use characters, which no template or message has
 SHORT = 4000  # characters to encode, or tokens to decode: about a millisecond's work
+PROMPT_END_TOKENS = 32  # enough for the header of the model's turn
 T = TypeVar("T")
 
 
@@ -28,67 +34,133 @@ class UnusableMessages(Exception):
 class Dialogue:
     """Apart from `run`, its methods block, and may be called from any thread."""
 
-    def __init__(self, config: Config, vocabulary: int | None) -> None:
-        self._model = config.model
-        self._vocabulary = vocabulary or NO_LIMIT
+    def __init__(self, config: Config, model: ModelFiles) -> None:
+        self._config = config
+        self._vocabulary = model.vocabulary or NO_LIMIT
+        self._tags = model.tags
         self._lock = threading.RLock()
-        self._loaded: Tokenizer | None = None
-        self._added_tokens: dict[int, str] = {}
+        self._is_loaded = False
+        self._templates: dict[int, ChatTemplate] = {}  # by the id of a prompt set, since two may share a name
+        self._parsers: dict[int, Parser] = {}
 
     async def run(self, call: Callable[[], T], length: int) -> T:
         """Calls its methods on a text of this length, in a thread unless that is sure to be over at once."""
-        if self._loaded is None or length > SHORT or not self._lock.acquire(blocking=False):
+        if not self._is_loaded or length > SHORT or not self._lock.acquire(blocking=False):
             return await asyncio.to_thread(call)
         try:
             return call()
         finally:
             self._lock.release()
 
+    def template(self, source: PromptsConfig) -> ChatTemplate:
+        with self._lock:
+            if id(source) not in self._templates:
+                self._templates[id(source)] = ChatTemplate(self._tokenizer, source, self._end_ids)
+            return self._templates[id(source)]
+
+    def parser(self, source: PromptsConfig) -> Parser:
+        """Raises `ConfigError` if the config names one that cannot be used."""
+        with self._lock:
+            if id(source) not in self._parsers:
+                self._parsers[id(source)] = parser_for(self.template(source), self._config.parser)
+            return self._parsers[id(source)]
+
     def decode(self, ids: Ids) -> str:
         """The text, without special tokens."""
         with self._lock:
-            return str(self._tokenizer().decode(ids.tolist(), skip_special_tokens=True))
+            return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=True))
 
-    def opening(self, messages: str | list[Message], source: PromptsConfig) -> Ids:
-        """An episode's first prompt, rendered as a row of that set would be."""
-        return self._checked(lambda tokenizer: render(tokenizer, messages, source)[1])
+    def spell(self, ids: Ids, sampling: SamplingConfig) -> text.Spelled:
+        with self._lock:
+            return text.spell(self._tokenizer, ids.tolist(), sampling, self._end_ids)
 
-    def continuation(self, messages: str | list[Message], source: PromptsConfig, last_token: int) -> Ids:
-        """What stands between the model's last token and its next turn."""
+    def may_hide_tags(self, ids: Ids, sampling: SamplingConfig) -> bool:
+        """Whether `with_tags` may differ from an engine's text. It needs no tokenizer."""
+        if sampling.stop_token_ids or any(map(text.CLOSING_TAG.search, sampling.stop)):
+            return True
+        return any(tag in ids for tag in self._tags)
 
-        def encode(tokenizer: "Tokenizer") -> list[int]:
-            if isinstance(messages, str) and not is_chat(tokenizer, source):
-                return _encode(tokenizer, messages)
-            new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-            earlier = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
-            _, found, text = apply_template(tokenizer, [*earlier, *new], source).partition(_MARK)
-            if not found:
-                raise ValueError("the chat template leaves out the assistant's earlier turns")
-            # A turn that ended by itself already has the template's closing token.
-            closer = self._added_tokens.get(last_token)
-            if closer and text.lstrip().startswith(closer):
-                text = text.lstrip().removeprefix(closer)
-            return _encode(tokenizer, text)
+    def with_tags(self, ids: Ids, sampling: SamplingConfig) -> str:
+        """A turn's text with tags such as </think> and </answer>, though they are special tokens or have stopped it."""
+        with self._lock:
+            hidden = [token for token in self._special_tokens if token not in self._tags]
+            body, stop = self.spell(ids[~np.isin(ids, hidden)], sampling)
+        return body + stop if text.CLOSING_TAG.search(stop) else body
+
+    def parse(
+        self, context: Ids, spelled: text.Spelled, source: PromptsConfig, *, tools: list[Tool], find_calls: bool
+    ) -> Parsed:
+        """The turn that followed this context. The parser sees the stop string, since that may close a call."""
+        with self._lock:
+            prompt_end = str(self._tokenizer.decode(context[-PROMPT_END_TOKENS:].tolist()))
+            parser = self.parser(source)
+        parsed = parser.parse(spelled.body + spelled.stop, prompt_end=prompt_end, tools=tools, find_calls=find_calls)
+        parsed.content = parsed.content.removesuffix(spelled.stop)
+        if not parsed.malformed and not self._config.sampling.keep_special_tokens:
+            parsed.content = self._without_special_tokens(parsed.content)
+        if parsed.calls or parsed.reasoning:
+            parsed.content = parsed.content.strip()
+        return parsed
+
+    def opening(self, messages: str | list[Message], source: PromptsConfig, tools: list[Tool]) -> Ids:
+        """A first prompt, rendered as a row of that set would be."""
+
+        def encode() -> list[int]:
+            prompt = messages if isinstance(messages, str) else self.template(source).prepared(messages)
+            return render(self._tokenizer, prompt, source, tools)[1]
 
         return self._checked(encode)
 
-    def _checked(self, encode: Callable[["Tokenizer"], list[int]]) -> Ids:
+    def continuation(
+        self,
+        messages: str | list[Message],
+        source: PromptsConfig,
+        *,
+        last_token: int,
+        calls: list[ToolCall],
+        tools: list[Tool],
+    ) -> Ids:
+        """What stands between the model's last token and its next turn. `calls` are those that it has just made."""
+
+        def encode() -> list[int]:
+            if isinstance(messages, str) and not is_chat(self._tokenizer, source):
+                between = messages
+            else:
+                new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+                between = self.template(source).between(calls, last_token, new, tools)
+            return list(self._tokenizer.encode(between, add_special_tokens=False, verbose=False))
+
+        return self._checked(encode)
+
+    def _checked(self, encode: Callable[[], list[int]]) -> Ids:
         try:
             with self._lock:
-                ids = encode(self._tokenizer())
+                ids = encode()
         except Exception as error:  # chat templates are programs, and raise what they like
             raise UnusableMessages(f"cannot be rendered: {describe(error)}") from None
         if max(ids, default=0) >= self._vocabulary:  # one such id kills an SGLang server
             raise UnusableMessages(f"have the token id {max(ids)}, which the model lacks")
         return np.array(ids, np.int32)
 
+    @functools.cached_property
+    def _folder(self) -> Path:
+        return folder_of(self._config.model, with_weights=False)
+
+    @functools.cached_property
     def _tokenizer(self) -> "Tokenizer":
-        if self._loaded is None:
-            tokenizer = load_tokenizer(str(folder_of(self._model, with_weights=False)))
-            self._added_tokens = {token: str(text) for token, text in tokenizer.added_tokens_decoder.items()}
-            self._loaded = tokenizer
-        return self._loaded
+        tokenizer = load_tokenizer(str(self._folder))
+        self._is_loaded = True
+        return tokenizer
 
+    @functools.cached_property
+    def _end_ids(self) -> frozenset[int]:
+        eos = self._tokenizer.eos_token_id
+        return end_ids_of(self._folder).union(() if eos is None else [eos])
 
-def _encode(tokenizer: "Tokenizer", text: str) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {token: str(added) for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
+
+    @functools.cached_property
+    def _without_special_tokens(self) -> Callable[[str], str]:
+        return functools.partial(any_of(list(self._special_tokens.values())).sub, "")

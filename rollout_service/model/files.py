@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout_service.errors import ConfigError, describe
+from rollout_service.model.text import special_tags
 
 NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -29,6 +30,7 @@ class ModelFiles:
     fingerprint: str  # of a folder's content, or else the model's name
     quantization: str | None = None  # the method, if the checkpoint is quantized
     attached: bool = False  # whether others start its servers, which may then have any context
+    tags: tuple[int, ...] = ()  # the special tokens that come in pairs, such as <think> and </think>
 
 
 def folder_of(model: str, with_weights: bool) -> Path:
@@ -82,6 +84,7 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
         context=context,
         fingerprint=fingerprint,
         quantization=_quantization_of(config, folder),
+        tags=special_tags(folder),
     )
 
 
@@ -94,6 +97,18 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
     if not isinstance(config, dict):
         raise ValueError("not a JSON object")
     return _lifted(_overridden(config, overrides or {}))
+
+
+def end_ids_of(folder: Path) -> frozenset[int]:
+    """The tokens at which an engine ends a response, beside the tokenizer's own EOS."""
+    configs = [read_config(folder)]
+    if (folder / "generation_config.json").exists():
+        configs.append(json.loads((folder / "generation_config.json").read_bytes()))
+    ids: set[int | None] = set()
+    for config in configs:
+        ends = config.get("eos_token_id")
+        ids.update(ends if isinstance(ends, list) else [ends])
+    return frozenset(token for token in ids if token is not None)
 
 
 def context_of(config: Mapping[str, Any]) -> int | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, describe
+from rollout_service.model.tools import Tool
 from rollout_service.records import Message
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
 
 
 def render(
-    tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], config: PromptsConfig
+    tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], config: PromptsConfig, tools: list[Tool]
 ) -> tuple[str, list[int]]:
     """Returns the text that the model sees, and its ids."""
     if not is_chat(tokenizer, config) and isinstance(prompt, str):
@@ -40,7 +41,7 @@ def render(
         has_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
         add_special_tokens = not has_bos
     else:
-        text = apply_template(tokenizer, prompt, config)
+        text = apply_template(tokenizer, prompt, config, tools=tools)
         add_special_tokens = False  # the template has written them
     text += config.assistant_prefix or ""
     return text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -51,8 +52,15 @@ def is_chat(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> bool
     return bool(tokenizer.chat_template) if config.chat is None else config.chat
 
 
-def apply_template(tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], config: PromptsConfig) -> str:
-    """The text up to where the model goes on: in a new turn, or in a last message of its own."""
+def apply_template(
+    tokenizer: "PreTrainedTokenizerBase",
+    prompt: str | list[Message],
+    config: PromptsConfig,
+    *,
+    tools: list[Tool] | None,
+    go_on: bool = True,
+) -> str:
+    """With `go_on`, the text up to where the model goes on: in a new turn, or in a last message of its own."""
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -60,4 +68,8 @@ def apply_template(tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Mess
         messages = [{"role": "system", "content": config.system_prompt}, *messages]
     begun = messages[-1]["role"] == "assistant"
     options = {"add_generation_prompt": not begun, "continue_final_message": begun, **config.chat_template_args}
+    if not go_on:
+        options |= {"add_generation_prompt": False, "continue_final_message": False}
+    if tools:
+        options["tools"] = tools
     return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))

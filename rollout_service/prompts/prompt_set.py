@@ -9,6 +9,7 @@ from rollout_service.config.schema import SamplingConfig
 from rollout_service.errors import ConfigError, describe, printable
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer, render
+from rollout_service.model.tools import tools_in
 from rollout_service.prompts.table import Table
 from rollout_service.records import Ids
 from rollout_service.wire import decode_row
@@ -33,6 +34,7 @@ class PromptSet:
         self._cache: OrderedDict[int, Ids] = OrderedDict()
         self._cached_tokens = 0
         self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length
+        self._warned_of_tools = False
         self.skipped: dict[int, str] = {}  # the cause, by row
 
     def __len__(self) -> int:
@@ -127,7 +129,21 @@ class PromptSet:
                 _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
 
     def _render(self, row: int) -> tuple[str, list[int]]:
-        prompt = decode_row(self.table.row(row)).prompt
+        fields = decode_row(self.table.row(row))
         if self._tokenizer is None:
-            return str(prompt), []
-        return render(self._tokenizer, prompt, self.table.source_of(row))
+            return str(fields.prompt), []
+        try:
+            tools = tools_in(fields.metadata)
+        except ValueError as error:
+            self._warn_of_tools(row, str(error))
+            tools = []
+        text, ids = render(self._tokenizer, fields.prompt, self.table.source_of(row), tools)
+        if tools and tools[0]["function"]["name"] not in text:
+            self._warn_of_tools(row, "no chat template renders them")
+        return text, ids
+
+    def _warn_of_tools(self, row: int, cause: str) -> None:
+        """Once. The row is still used, since its environment may read that field for itself."""
+        if not self._warned_of_tools:
+            self._warned_of_tools = True
+            _log.warning("The model is not shown the `tools` of the prompt %s: %s.", self.name(row), printable(cause))

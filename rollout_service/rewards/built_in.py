@@ -18,6 +18,8 @@ MATH_VERIFY_SECONDS = 5  # to read or compare one expression, after which it cou
 # "A: 72" at the start of a line, or "#### 72"
 _MARKED_ANSWER = re.compile(r"^[ \t]*A:[ \t]*(\S.*)$|(?<!#)####[ \t]*(\S.*)$", re.MULTILINE)
 _PLAIN_NUMBER = re.compile(r"\$?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\.?")  # such as "$1,234.50."
+_THINKING_END = re.compile(r"</think>|\[/THINK\]")
+_LAST_TAG = re.compile(r"</\w+>\s*\Z")  # such as a stop string
 _PROSE_OR_DOLLAR = re.compile(r"[A-Za-z]{2,} | [A-Za-z]{2,}|\$")
 
 _GymScorer = Callable[[str, dict[str, Any]], float]  # of the given answer, and the task's entry
@@ -29,7 +31,7 @@ def math(completion: str, answer: Any) -> float:
 
     # math-verify times itself with signals, which only the main thread gets.
     seconds = MATH_VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None
-    given = parse(_final_answer(_after_thinking(completion)), parsing_timeout=seconds)
+    given = parse(_final_answer(_LAST_TAG.sub("", _after_thinking(completion))), parsing_timeout=seconds)
     for text in _accepted(answer):
         # As mathematics a word is a product of letters, which any of its anagrams would equal.
         is_word = len(text) > 2 and text.isalpha()
@@ -102,7 +104,7 @@ def _gym_scorer(task: str) -> _GymScorer:
 
 
 def _after_thinking(completion: str) -> str:
-    return completion.rpartition("</think>")[2]
+    return _THINKING_END.split(completion)[-1]
 
 
 def _accepted(answer: object) -> list[str]:

@@ -15,6 +15,14 @@ class RewardTraits(Struct):
     wants_row: bool = True
     wants_ids: bool = False
     wants_tensors: bool = False
+    wants_tagged: bool = False
+
+
+class EpisodeTokens(Struct, array_like=True):
+    """How many the model made in all its turns, and how many it could have."""
+
+    sampled: int
+    limit: int
 
 
 class RewardSample(Struct, array_like=True):
@@ -26,6 +34,8 @@ class RewardSample(Struct, array_like=True):
     prompt_ids: Ids | None = None
     response_ids: Ids | None = None
     tensors: dict[str, Any] = {}
+    tagged: str | None = None  # the completion with the tags that it lacks, if any
+    episode_tokens: EpisodeTokens | None = None  # None for a single turn
 
 
 class RewardCall(Struct, array_like=True):

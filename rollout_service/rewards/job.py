@@ -10,7 +10,7 @@ from rollout_service import rewards, wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.rewards.calls import RewardCall
-from rollout_service.rewards.forms import native, slime, trl, verl
+from rollout_service.rewards.forms import built_in, native, slime, trl, verl
 from rollout_service.rewards.forms.form import Form, Scores
 from rollout_service.rewards.remote import remote
 from rollout_service.usercode.job import JobError
@@ -39,9 +39,6 @@ class RewardJob:
 
     def __init__(self, config: Config, index: int) -> None:
         entry = config.rewards[index]
-        if entry.function == "overlong_penalty":
-            args = {"max_tokens": config.sampling.max_new_tokens, **entry.args}
-            entry = entry.model_copy(update={"args": args})
         try:
             self._function = resolve(entry, _BUILT_IN)
             self._form = _form_of(self._function, entry, config)
@@ -85,7 +82,8 @@ class RewardJob:
 
 def _form_of(function: Function, entry: FunctionConfig, config: Config) -> Form:
     return (
-        slime.form_of(function, entry, config)
+        built_in.form_of(function, entry, config)
+        or slime.form_of(function, entry, config)
         or trl.form_of(function, entry, config)
         or verl.form_of(function, entry)
         or native.form_of(function, entry)

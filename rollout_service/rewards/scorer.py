@@ -37,7 +37,6 @@ class Scorer:
     def __init__(self, config: Config) -> None:
         self._rewards = [(entry, reward_pool(config, index)) for index, entry in enumerate(config.rewards)]
         self._labels = frozenset(entry.label for entry in config.rewards)
-        self._needs_a_score = not config.environment  # an environment gives each sample one of its own
 
     async def start(self) -> None:
         """Imports the functions. Raises `ConfigError` for one that cannot be used."""
@@ -53,7 +52,7 @@ class Scorer:
             for scores, reward_sum in zip(results, reward_sums, strict=True):
                 if scores:
                     reward_sum.add(entry.label, entry.weight, scores, reserved=self._labels)
-        if self._needs_a_score and not all(reward_sum.scores for reward_sum in reward_sums):
+        if not all(reward_sum.scores for reward_sum in reward_sums):
             raise CallFailed("every reward returned None for one of its samples")
 
     def gather_for(self, seconds: float) -> None:
@@ -89,4 +88,6 @@ def _only_wanted(sample: RewardSample, traits: RewardTraits) -> RewardSample:
         prompt_ids=sample.prompt_ids if traits.wants_ids else None,
         response_ids=sample.response_ids if traits.wants_ids else None,
         tensors=sample.tensors if traits.wants_tensors else {},
+        tagged=sample.tagged if traits.wants_tagged else None,
+        episode_tokens=sample.episode_tokens,
     )

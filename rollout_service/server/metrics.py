@@ -88,6 +88,8 @@ def _samples(snapshot: Snapshot) -> Iterator[Metric]:
     yield _histogram("response_tokens", "Length of a response, by what became of its group.", lengths, labels=["fate"])
     yield _histogram("staleness_steps", "A group's step minus the version of its oldest token.", seen.staleness)
     yield _histogram("reward_duration_seconds", "Time from a finished sample to its reward.", seen.reward_seconds)
+    yield _histogram("sample_sequences", "Token sequences in a sample.", seen.sequences)
+    yield _counter("malformed_tool_calls", "Turns with a tool call that could not be read.", seen.malformed_calls)
 
 
 def _weights(snapshot: Snapshot) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """The program of a pool's process. A sync job runs on its main thread, one call at a time; async calls overlap."""
 
 import asyncio
+import contextvars
 import inspect
 import os
 import pkgutil
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from rollout_service import wire
 from rollout_service.errors import ConfigError, describe
+from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
 from rollout_service.usercode.job import Job, JobError, JobLoader
 
@@ -28,6 +30,7 @@ class _ReceivedCall(NamedTuple):
 def main() -> None:
     link = socket.socket(fileno=os.dup(1))  # the pool gives its socket as our standard output
     os.dup2(2, 1)  # what users' code prints must not reach the link
+    mark = receive_mark(link)
     calls = _receive(link)
     first = next(calls)
     assignment = wire.decode(first.payload, Assignment)
@@ -40,7 +43,8 @@ def main() -> None:
         return
     _reply(link, first, Outcome(LoadReport(is_async=job.is_async, traits=job.traits)))
     if job.is_async:
-        asyncio.run(_serve_async(job, link, assignment.timeout))
+        with asyncio.Runner(loop_factory=lambda: MarkingLoop(mark)) as runner:
+            runner.run(_serve_async(job, link, assignment.timeout))
     else:
         for call in calls:
             _reply(link, call, _run(job, call))
@@ -99,7 +103,9 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
             payload = await reader.readexactly(payload_size)
             if row_size != SAME_ROW:
                 row = await reader.readexactly(row_size)
-            calls.create_task(answer(number, payload, row))
+            context = contextvars.copy_context()
+            context.run(present_call.set, number)
+            calls.create_task(answer(number, payload, row), context=context)
 
 
 def _failure(error: BaseException) -> Outcome:

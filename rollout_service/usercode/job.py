@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from msgspec import Struct
+
 
 class Job(Protocol):
     """Wraps users' code. Each process makes its own, which lives as long as the process does."""
@@ -21,6 +23,12 @@ class Job(Protocol):
 
 # A function or class that a process can import by name. It raises `ConfigError` to refuse the code that it loads.
 JobLoader = Callable[..., Job]
+
+
+class PlayerTraits(Struct):
+    """What the parameters of an environment or an agent say of it."""
+
+    needs_answer: bool = False  # so a prompt without one is refused at the start
 
 
 class JobError(Exception):

@@ -25,15 +25,24 @@ def resolve(entry: FunctionConfig, built_in: Mapping[str, Function]) -> Function
     """The function or class that the entry names. It imports users' code, so call it where that can be killed."""
     if entry.built_in:
         return _find_built_in(entry, built_in)
-    where, _, name = entry.function.rpartition(":")
+    found = find(entry.function)
+    if not callable(found):
+        where, _, name = entry.function.rpartition(":")
+        raise ConfigError(f"{where} has no function called {name!r}.")
+    return found
+
+
+def find(path: str) -> object:
+    """What `file.py:name` or `module:name` stands for, or None if the module has no such name."""
+    where, _, name = path.rpartition(":")
+    if not where:
+        raise ConfigError(f"write {path!r} as file.py:name or module:name.")
     try:
         found: object = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except BaseException as error:  # a script may call sys.exit
         raise ConfigError(f"cannot import {where}: {describe(error)}") from None
     for part in name.split("."):
         found = getattr(found, part, None)
-    if not callable(found):
-        raise ConfigError(f"{where} has no function called {name!r}.")
     return found
 
 

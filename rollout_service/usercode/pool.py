@@ -17,17 +17,14 @@ from rollout_service.errors import ConfigError
 from rollout_service.usercode.calls import Assignment
 from rollout_service.usercode.job import JobLoader
 from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
-from rollout_service.usercode.process import CallFailed, JobRefused, PendingCall, Process, ProcessLost
+from rollout_service.usercode.process import CallFailed, Culprit, JobRefused, PendingCall, Process, ProcessLost
 
 CALLS_AT_ONCE = 64  # the most that one process is sent, whether side by side or as a bundle
 # Calls are gathered for at least this long, and sent this much work at a time. Waking a process costs more than most.
 BUNDLE_SECONDS = 0.01
 GROW_AFTER_SECONDS = 0.25  # a process is added once a call has waited this long, beyond the time for gathering
 SETTLE_POLL_SECONDS = 0.02
-
-
-class AlreadyLost(ProcessLost):
-    """A pinned process died before the call was made, so the call is not to blame."""
+LOSSES_BEFORE_ISOLATION = 3  # of shared processes, for work that was not seen to cause them
 
 
 class PinnedProcess:
@@ -39,9 +36,9 @@ class PinnedProcess:
         self._starts = process.starts
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
-        """Sent at once, and never tried again. Raises `AlreadyLost`, `ProcessLost` or a plain `CallFailed`."""
+        """Sent at once, and never tried again. Raises `Culprit`, `ProcessLost` or a plain `CallFailed`."""
         if not self._alive:
-            raise AlreadyLost(f"{self._label}'s process was lost")
+            raise ProcessLost(f"{self._label}'s process was lost")
         try:
             return await self._process.ask(payload, row)
         except CallFailed as error:
@@ -98,12 +95,9 @@ class ProcessPool:
             raise ConfigError(f"While being imported, {self._label} {error}.") from None
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
-        """The job's answer as plain data, from any process. It is tried once more if its process dies."""
+        """The job's answer as plain data, from any process. It is tried again if its process dies."""
         try:
-            try:
-                return await self._submit(payload, row)
-            except ProcessLost:
-                return await self._retry(payload, row)
+            return await self._call_until_blamed(payload, row)
         except CallFailed as error:
             raise CallFailed(f"{self._label} {error}") from None
 
@@ -152,10 +146,16 @@ class ProcessPool:
         self._dispatch_in(max(self.gather_seconds, BUNDLE_SECONDS))
         return call.answer
 
-    async def _retry(self, payload: bytes, row: bytes) -> Any:
-        """Runs the call with no other to share the blame. A sync job's calls always run so."""
-        if not self._shared[0].is_async:
-            return await self._submit(payload, row)
+    async def _call_until_blamed(self, payload: bytes, row: bytes) -> Any:
+        """The last try has no other call to share the blame with. A sync job's calls always run so."""
+        for _ in range(LOSSES_BEFORE_ISOLATION):
+            try:
+                return await self._submit(payload, row)
+            except Culprit:
+                break
+            except ProcessLost:
+                if not self._shared[0].is_async:
+                    return await self._submit(payload, row)
         async with self._solitary_lock:
             await self._solitary.start()
             return await self._solitary.ask(payload, row)

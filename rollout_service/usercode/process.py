@@ -15,6 +15,7 @@ import msgspec
 
 from rollout_service import wire
 from rollout_service.usercode import lifeline
+from rollout_service.usercode.blame import share_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
 
 IMPORT_SECONDS = 300  # for loading the job, which does not count against a call's timeout
@@ -36,6 +37,10 @@ class CallFailed(Exception):
 
 class ProcessLost(CallFailed):
     """The process died during the call, which may not be to blame."""
+
+
+class Culprit(ProcessLost):
+    """Of an async job's calls, this one was running when the process died or hung."""
 
 
 class JobRefused(CallFailed):
@@ -122,9 +127,10 @@ class Process:
         lifeline.kill(self._child)
         cause = cause or f"crashed: {lifeline.how_it_ended(self._child.returncode)}"
         unbegun = self._take_back()
-        for call in self._calls.values():
+        for number, call in self._calls.items():
             if call and not call.answer.done():
-                call.answer.set_exception(blame(cause))
+                was_running = number and number == self._mark[0]
+                call.answer.set_exception(Culprit(cause) if was_running else blame(cause))
         self._calls.clear()
         self._on_free(unbegun)
 
@@ -133,6 +139,7 @@ class Process:
             return
         self._last_row = b""
         ours, theirs = socket.socketpair()
+        self._mark = share_mark(ours)
         with theirs:
             # With -P, files in the working directory cannot shadow the modules that the child itself imports.
             command = [sys.executable, "-P", "-m", "rollout_service.usercode.child"]

@@ -8,8 +8,8 @@ from rollout_service.core.messages import Scored
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response
 from rollout_service.records import RESERVED_NAMES, TokenSequence, sample_of
-from rollout_service.worker.episodes import Episode
 from rollout_service.worker.messages import GenerateRequest, Payload
+from rollout_service.worker.transcript import Branch, Episode
 
 EXCERPT_CHARACTERS = 200  # from each end of a sample's text
 _BATCH_KEYS = RESERVED_NAMES | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
@@ -20,23 +20,18 @@ def report_of(
     episode: Episode, wanted: GenerateRequest, request: int, *, mask_truncated: bool, reward_seconds: float
 ) -> tuple[Scored, Payload | None]:
     """An evaluation's sample has no payload, since only its reward is kept."""
-    response = episode.response
-    _check_columns(response)
-    loss_mask = response.versions >= 0
+    response = episode.last.response
+    sequences = [_sequence_of(branch, mask_truncated) for branch in episode.branches]
     if mask_truncated and response.finish_reason == "length":
-        loss_mask[:] = False
+        for sequence in sequences:
+            sequence.loss_mask[:] = False
     payload = None
     if not wanted.generate.evaluation:
-        sequence = TokenSequence(
-            prompt_ids=_THE_GROUPS if episode.prompt_ids is wanted.prompt.ids else episode.prompt_ids,
-            response_ids=response.ids,
-            logprobs=response.logprobs,
-            versions=response.versions,
-            loss_mask=loss_mask,
-            per_token=response.per_token,
-        )
+        prompt_ids = episode.last.prompt_ids
+        if prompt_ids is wanted.prompt.ids or np.array_equal(prompt_ids, wanted.prompt.ids):
+            sequences[-1].prompt_ids = _THE_GROUPS
         sample = sample_of(
-            [sequence],
+            sequences,
             group_id=wanted.generate.group_id,
             text=response.text,
             finish_reason=response.finish_reason,
@@ -45,20 +40,40 @@ def report_of(
             scores=episode.reward_sum.scores,
             tensors=response.tensors,
         )
+        sample.messages = episode.messages
         payload = Payload(wanted.generate.group_id, request, Raw(wire.encode(sample)))
     scored = Scored(
         request=request,
         reward=episode.reward_sum.reward,
         scores=episode.reward_sum.scores,
         finish_reason=response.finish_reason,
-        tokens=len(loss_mask),
-        loss_tokens=int(np.count_nonzero(loss_mask)),
-        oldest_version=response.oldest_version,
+        tokens=sum(len(sequence.loss_mask) for sequence in sequences),
+        loss_tokens=sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
+        oldest_version=episode.oldest_version,
         excerpt=_excerpt(response.text),
         stored_bytes=len(payload.sample) if payload else 0,
         reward_seconds=reward_seconds,
+        sequences=len(sequences),
+        malformed_calls=episode.malformed_calls,
     )
     return scored, payload
+
+
+def _sequence_of(branch: Branch, mask_truncated: bool) -> TokenSequence:
+    response = branch.response
+    _check_columns(response)
+    loss_mask = response.versions >= 0
+    if mask_truncated:
+        for turn in branch.cut_turns:
+            loss_mask[turn] = False
+    return TokenSequence(
+        prompt_ids=branch.prompt_ids,
+        response_ids=response.ids,
+        logprobs=response.logprobs,
+        versions=response.versions,
+        loss_mask=loss_mask,
+        per_token=response.per_token,
+    )
 
 
 def _check_columns(response: Response) -> None:

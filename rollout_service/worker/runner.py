@@ -7,6 +7,7 @@ and its samples succeed or are run again together.
 import asyncio
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -32,11 +33,12 @@ from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.episodes import Episode, Episodes
+from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.gate import Gate
 from rollout_service.worker.messages import GenerateRequest, Prompt, WorkerMessage
 from rollout_service.worker.outbox import Bundle, Outbox
 from rollout_service.worker.results import report_of
+from rollout_service.worker.transcript import Episode
 from rollout_service.worker.turns import Host, Turns
 
 FAULTY_GROUPS_IN_A_ROW = 4  # one may be a bad row; this many is a bad engine
@@ -66,6 +68,7 @@ class Runner:
         self._prompt: Prompt | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its report
         self._playing: dict[int, Due] = {}  # by request, until its last turn has ended
+        self._open_turns: Counter[int] = Counter()  # by request: an agent may have several
         self._guests: set[asyncio.Task[Response]] = set()  # turns of other workers' samples
         self._out_of_slot: set[int] = set()  # as far as the assembler has been told
         self._faulty_rows: set[int] = set()
@@ -187,27 +190,36 @@ class Runner:
 
     async def _turn(self, wanted: GenerateRequest, request: int, turn_request: Request) -> Response:
         if request in self._out_of_slot:
+            self._out_of_slot.remove(request)
             self._outbox.add(Resumed(request))
         if begun := wanted.generate.begun.pop(request, None):
             turn_request.begun = wire.decode(begun, Response)
+        self._open_turns[request] += 1
         try:
             response = await self._turns.take(self._playing[request], turn_request)
         except Interrupted:
             self._outbox.add(Recalled(request, wire.encode(turn_request.begun) if turn_request.begun else b""))
             raise
-        self._out_of_slot.add(request)
-        self._outbox.add(Generated(request))
+        finally:
+            self._open_turns[request] -= 1
+            if not self._open_turns[request]:
+                del self._open_turns[request]
+        if request not in self._open_turns:
+            self._out_of_slot.add(request)
+            self._outbox.add(Generated(request))
         return response
 
     async def _score(self, wanted: GenerateRequest, requests: list[int], episodes: list[Episode]) -> None:
         samples = [
             RewardSample(
                 completion=episode.completion,
-                finish_reason=episode.response.finish_reason,
-                version=episode.response.oldest_version,
-                prompt_ids=episode.prompt_ids,
-                response_ids=episode.response.ids,
-                tensors=episode.response.tensors,
+                finish_reason=episode.last.response.finish_reason,
+                version=episode.oldest_version,
+                prompt_ids=episode.last.prompt_ids,
+                response_ids=episode.last.response.ids,
+                tensors=episode.last.response.tensors,
+                tagged=episode.tagged,
+                episode_tokens=episode.tokens,
             )
             for episode in episodes
         ]

@@ -31,6 +31,8 @@ class Turns:
 
     async def take(self, due: Due, request: Request) -> Response:
         """Raises `Interrupted` if the sample is recalled. `request.begun` then has its tokens."""
+        if due in self._open:
+            return await self._beside(due, request)
         self._open[due] = request
         try:
             while True:
@@ -73,6 +75,13 @@ class Turns:
         if host != self._hosts.get(due) or (host and due not in self._relayed):
             self._hosts[due] = host
             self.interrupt(due)
+
+    async def _beside(self, due: Due, request: Request) -> Response:
+        """An agent has asked for several turns at once. The further ones stay where they begin."""
+        if host := self._hosts.get(due):
+            with contextlib.suppress(EngineFault):
+                return await host.take_turn(due[0], request)
+        return await self.take_for_another(due[0], request)
 
     async def _here(self, due: Due, request: Request) -> Response:
         before = request.made

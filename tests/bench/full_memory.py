@@ -47,7 +47,7 @@ def prompt_ids(source, scratch):
     """The service's prompts, in its order. A bare client that repeated a few would gain from the prefix cache."""
     config, tokenizer = PromptsConfig(**source, limit=1000), load_tokenizer(str(folder_of(MODEL, with_weights=True)))
     table = load_table([config], lambda _: False, scratch)
-    return [render(tokenizer, decode_row(table.row(row)).prompt, config)[1] for row in range(len(table))]
+    return [render(tokenizer, decode_row(table.row(row)).prompt, config, [])[1] for row in range(len(table))]
 
 
 async def bare(url, prompts, concurrency, seconds):

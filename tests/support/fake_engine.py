@@ -40,7 +40,7 @@ class FakeModel:
         token = EOS if self.stops and draw.random() < 0.02 else draw.randrange(FIRST_WORD, len(WORDS))
         return Token(token, -(self.marker + (sequence.adapter or 0) + 0.5), 0.0)
 
-    def decode(self, ids):
+    def decode(self, ids, special=False):
         return " ".join(WORDS[token] for token in ids if token != EOS)
 
     def load(self, path):

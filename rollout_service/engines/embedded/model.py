@@ -41,8 +41,8 @@ class TransformersModel:
         self._cache: Any = None
         self._mask = torch.empty(0)
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: list[int], special: bool = False) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=not special))
 
     @torch.no_grad()
     def step(self, generations: list[Generation]) -> list[Token]:

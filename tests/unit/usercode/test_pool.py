@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.usercode.pool import AlreadyLost, ProcessPool
-from rollout_service.usercode.process import CallFailed, ProcessLost
+from rollout_service.usercode.pool import ProcessPool
+from rollout_service.usercode.process import CallFailed, Culprit, ProcessLost
 from tests.support.services import ROOT
 from tests.unit.usercode.toy_jobs import AsyncJob, SyncJob
 
@@ -97,15 +97,20 @@ async def test_a_pin_that_is_alone_shares_its_process_with_nobody(pool_of):
     assert await next_alone == solitary_pid
 
 
-async def test_a_pin_ends_with_its_process_and_tells_whether_it_had_a_call_running(pool_of):
+async def test_a_pin_ends_with_its_process_and_tells_which_call_was_running(pool_of):
     pool = await pool_of(AsyncJob)
     async with pool.pin(alone=False) as guilty, pool.pin(alone=False) as idle:
-        with pytest.raises(ProcessLost, match="the toy crashed") as raised:
+        waiting = asyncio.ensure_future(idle.call(b"asyncio.sleep(600)"))
+        await idle.call(b"7")
+        await idle.call(b"7")
+        with pytest.raises(Culprit, match="the toy crashed"):
             await guilty.call(CRASH)
-        assert not isinstance(raised.value, AlreadyLost)
+        with pytest.raises(ProcessLost) as innocent:
+            await waiting
+        assert not isinstance(innocent.value, Culprit)
         async with pool.pin(alone=False) as fresh:
             assert await fresh.call(b"7") == 7
-        with pytest.raises(AlreadyLost, match="the toy's process was lost"):
+        with pytest.raises(ProcessLost, match="the toy's process was lost"):
             await idle.call(b"7")
 
 

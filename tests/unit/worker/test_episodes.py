@@ -11,6 +11,7 @@ from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
 from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.model.dialogue import Dialogue
+from rollout_service.model.files import inspect_model
 from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.messages import GenerateRequest, Prompt
 from tests.support.environments import three_turns
@@ -24,8 +25,8 @@ async def player_of(tiny_model):
 
     async def player_of(environment, say=("w5 w6",) * 9):
         config = config_of(model=str(tiny_model), environment=environment, sampling={"max_new_tokens": 50})
-        started.append(episodes := Episodes(config, Dialogue(config, len(WORDS))))
-        await episodes.environments.start()
+        started.append(episodes := Episodes(config, Dialogue(config, inspect_model(str(tiny_model)))))
+        await episodes.start()
 
         async def play(prompt, answer=None):
             requests = []
@@ -49,12 +50,12 @@ async def player_of(tiny_model):
                 GenerateRequest(work, Prompt(np.array([1], np.int32), row, "p")), 1, turn
             ), requests
 
-        play.settle = episodes.environments.settle
+        play.settle = episodes.close
         return play
 
     yield player_of
     for episodes in started:
-        episodes.environments.close()
+        await episodes.close(0)
 
 
 def words(ids):
@@ -63,15 +64,15 @@ def words(ids):
 
 async def test_each_turn_continues_the_very_ids_of_the_last(player_of, tmp_path):
     episode, requests = await (await player_of(three_turns(tmp_path)))("w1")
-    response = episode.response
-    assert words(episode.prompt_ids) == "<s> system w900 user w1 assistant"
+    response = episode.last.response
+    assert words(episode.last.prompt_ids) == "<s> system w900 user w1 assistant"
     assert words(response.ids) == "w13 <unk> user w901 assistant w13 <unk> user w902 assistant w13 <unk>"
     assert response.versions.tolist() == [0, 0, -1, -1, -1, 1, 1, -1, -1, -1, 2, 2]
     assert response.logprobs.tolist() == [-1, -1, 0, 0, 0, -1, -1, 0, 0, 0, -1, -1]
     experts = response.per_token["experts"]
     assert (experts.dtype, experts.tolist()) == (np.uint8, [[0, 0] if v < 0 else [7, 7] for v in response.versions])
     assert [words(r.prompt_ids) for r in requests] == [
-        words([*episode.prompt_ids, *response.ids[:end]]) for end in (0, 5, 10)
+        words([*episode.last.prompt_ids, *response.ids[:end]]) for end in (0, 5, 10)
     ]
     assert len({request.seed for request in requests}) == 3
     assert (response.oldest_version, episode.reward_sum.scores) == (0, {"environment": 1, "turns": 3})
@@ -81,7 +82,7 @@ async def test_each_turn_continues_the_very_ids_of_the_last(player_of, tmp_path)
 async def test_a_limit_cuts_an_episode_off_after_a_turn_of_the_model(player_of, tmp_path, limit, asked):
     episode, requests = await (await player_of(three_turns(tmp_path, **limit)))("w806")
     assert [request.sampling.max_new_tokens for request in requests] == asked
-    assert (episode.response.finish_reason, episode.reward_sum.reward, words(episode.response.ids[-1:])) == (
+    assert (episode.last.response.finish_reason, episode.reward_sum.reward, words(episode.last.response.ids[-1:])) == (
         "length",
         0,
         "<unk>",

@@ -5,9 +5,9 @@ from rollout_service import Batch, Group, Sample, wire
 from rollout_service.core.messages import Generate
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response, joined
-from rollout_service.worker.episodes import Episode
 from rollout_service.worker.messages import GenerateRequest, Prompt
 from rollout_service.worker.results import report_of
+from rollout_service.worker.transcript import Branch, Episode
 
 
 def response_of(tokens, **per_token):
@@ -20,8 +20,8 @@ def response_of(tokens, **per_token):
 def delivered(response):
     prompt = np.array([1], np.int32)
     generate = Generate(group_id=0, row=0, evaluation=None, lineage=0, least_version=0, seeds={5: 1})
-    wanted = GenerateRequest(generate, Prompt(prompt.copy(), b"", "p"))
-    episode = Episode(prompt_ids=prompt, response=response, completion="")
+    wanted = GenerateRequest(generate, Prompt(prompt + 1, b"", "p"))
+    episode = Episode(branches=[Branch(prompt, response)], completion="")
     _, payload = report_of(episode, wanted, 5, mask_truncated=False, reward_seconds=0)
     samples = [wire.decode(payload.sample, Sample)]
     group = Group(group_id=0, prompt_id="", source="", epoch=0, prompt="", answer=None, metadata={}, samples=samples)

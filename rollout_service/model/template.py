@@ -1,0 +1,203 @@
+"""What a chat template puts between a turn of the model and the next.
+
+Earlier turns are never rendered again. The template is given a short conversation in which a stand-in takes the
+place of the model's turn, and what follows the stand-in is kept.
+"""
+
+import contextlib
+import enum
+import functools
+import json
+import os
+import re
+from typing import TYPE_CHECKING
+
+from rollout_service.config.schema import PromptsConfig
+from rollout_service.model.tokenizer import apply_template
+from rollout_service.model.tools import Tool, ToolCall, tool_call, with_parsed_arguments, with_results_named
+from rollout_service.records import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+# Words that no template has, and that none escapes.
+_TURN_END = "zq7turnend7qz"
+_NEXT_MESSAGE = "zq7nextmessage7qz"
+_QUESTION: Message = {"role": "user", "content": "zq7question7qz"}
+
+EXAMPLE_ARGUMENTS = {"city": "Le Havre", "days": 3}
+_EXAMPLE_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Where."},
+        "days": {"type": "integer", "description": "For how long."},
+    },
+    "required": ["city"],
+}
+EXAMPLE_TOOL: Tool = {
+    "type": "function",
+    "function": {"name": "tide_table", "description": "Gives the tides.", "parameters": _EXAMPLE_PARAMETERS},
+}
+EXAMPLE_CALL = tool_call("call00001", "tide_table", json.dumps(EXAMPLE_ARGUMENTS))
+
+
+class _StandIn(enum.Enum):
+    """Where the mark of a turn's end can be put."""
+
+    CALLS = enum.auto()  # in its last call
+    CONTENT_AND_CALLS = enum.auto()  # in its content, for a template that looks at calls and does not write them
+    CONTENT = enum.auto()
+
+
+class ChatTemplate:
+    """With one prompt set's options. `end_ids` are the tokens with which the model may end a turn.
+
+    Templates are programs, so the methods raise what those like.
+    """
+
+    def __init__(self, tokenizer: "Tokenizer", source: PromptsConfig, end_ids: frozenset[int]) -> None:
+        self.tokenizer = tokenizer
+        self.added_tokens = {token: str(text) for token, text in tokenizer.added_tokens_decoder.items()}
+        self._source = source
+        self._end_ids = end_ids
+        self._ends = any_of([tokenizer.decode([token]) for token in end_ids])
+        self._already_written = functools.cache(self._written_by_the_model)
+
+    def render(self, messages: list[Message], tools: list[Tool] | None, *, go_on: bool = True) -> str:
+        """Up to where the model goes on. Without `go_on`, a last message of its own is closed."""
+        return apply_template(self.tokenizer, self.prepared(messages), self._source, tools=tools, go_on=go_on)
+
+    def prepared(self, messages: list[Message]) -> list[Message]:
+        """From the API's form into the one that this template reads."""
+        return [self._prepared(message) for message in with_results_named(messages, [])]
+
+    def between(self, calls: list[ToolCall], last_token: int, new: list[Message], tools: list[Tool] | None) -> str:
+        """The text after a turn that made these calls and ended with this token, up to the model's next."""
+        results = [message for message in new if message["role"] == "tool"]
+        if not calls and new[0]["role"] == "tool":  # an environment may have read the calls itself
+            calls = [
+                tool_call(result.get("tool_call_id", f"call{number:05}"), result.get("name", "tool"), "{}")
+                for number, result in enumerate(results)
+            ]
+        if calls:
+            with contextlib.suppress(Exception):  # such as from a template that takes one call at a time
+                return self._after(self._stand_in_for_calls, calls, last_token=last_token, new=new, tools=tools)
+        return self._after(_StandIn.CONTENT, [], last_token=last_token, new=new, tools=tools)
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        """Whether tools' schemas reach the model."""
+        return EXAMPLE_TOOL["function"]["name"] in self.render([_QUESTION], [EXAMPLE_TOOL])
+
+    def example_call(self) -> str | None:
+        """What the model would write to make `EXAMPLE_CALL`. None if the template writes no calls."""
+        if self._stand_in_for_calls is not _StandIn.CALLS:
+            return None
+        prompt = self.render([_QUESTION], [EXAMPLE_TOOL])
+        turn = {"role": "assistant", "content": "", "tool_calls": [EXAMPLE_CALL]}
+        whole = self.render([_QUESTION, turn], [EXAMPLE_TOOL], go_on=False)
+        text = whole.removeprefix(prompt).rpartition(_QUESTION["content"])[2]
+        end = self.first_end(text, text.rfind("Havre"))
+        return text[: end.start()] if end else text
+
+    def first_end(self, text: str, start: int = 0) -> re.Match[str] | None:
+        """The first token in the text that ends a turn."""
+        return self._ends.search(text, start) or self._closer.search(text, start)
+
+    def _prepared(self, message: Message) -> Message:
+        calls = message.get("tool_calls")
+        if calls and not self._takes_arguments_as_text:
+            message = message | {"tool_calls": list(map(with_parsed_arguments, calls))}
+        if message.get("reasoning_content") and not (calls and message["content"]):  # gpt-oss refuses all three
+            message = {"thinking": message["reasoning_content"], **message}
+        return message
+
+    def _after(
+        self, kind: _StandIn, calls: list[ToolCall], *, last_token: int, new: list[Message], tools: list[Tool] | None
+    ) -> str:
+        if any(message["role"] == "tool" for message in new):
+            self._already_written(kind, "tool", None)  # it raises if a result would be lost
+        added = last_token if last_token in self.added_tokens or last_token in self._end_ids else None
+        written = self._already_written(kind, new[0]["role"], added)
+        text = self.render([_QUESTION, _stand_in(kind, calls), *new], tools).partition(_TURN_END)[2]
+        if not text.startswith(written):
+            raise ValueError("the chat template ends a turn in a way that depends on the later messages")
+        return text[len(written) :]
+
+    def _written_by_the_model(self, kind: _StandIn, role: str, last_token: int | None) -> str:
+        """The start of the seam, for which the turn's own tokens stand. So a turn is closed once, in its own way."""
+        seam = self._seam(kind, role)
+        closer = self.first_end(seam)
+        if last_token is not None:
+            ending = self.tokenizer.decode([last_token])
+            if ending in seam[: closer.end() if closer else None]:
+                return seam[: seam.index(ending) + len(ending)]
+        if closer and last_token in self._end_ids and self._closes_turns:
+            return seam[: closer.end()]
+        if kind is not _StandIn.CALLS:
+            return ""
+        if closer:
+            return seam[: closer.start()]
+        return os.path.commonprefix([seam, self._alone(kind)])  # noqa: RUF071 (these are not paths)
+
+    def _seam(self, kind: _StandIn, role: str) -> str:
+        """From the stand-in's mark to the content of a next message with this role."""
+        messages = [_QUESTION, _stand_in(kind, [EXAMPLE_CALL]), {"role": role, "content": _NEXT_MESSAGE}]
+        tools = None if kind is _StandIn.CONTENT else [EXAMPLE_TOOL]
+        _, found, text = self.render(messages, tools).partition(_TURN_END)
+        if not found:
+            raise ValueError("the chat template leaves out the assistant's earlier turns")
+        seam, found, _ = text.partition(_NEXT_MESSAGE)
+        if not found:
+            raise ValueError(f"the chat template leaves out a message with the role {role!r}")
+        return seam
+
+    def _alone(self, kind: _StandIn) -> str:
+        """What follows the stand-in's mark when no message does."""
+        messages = [_QUESTION, _stand_in(kind, [EXAMPLE_CALL])]
+        return self.render(messages, [EXAMPLE_TOOL], go_on=False).partition(_TURN_END)[2]
+
+    @functools.cached_property
+    def _closes_turns(self) -> bool:
+        """GLM's does not: there a turn ends with the header of the next message."""
+        return bool(self._alone(_StandIn.CONTENT).strip())
+
+    @functools.cached_property
+    def _closer(self) -> re.Pattern[str]:
+        """The first added token after a plain turn. The model may never write it, as with gpt-oss's <|end|>."""
+        first = any_of(list(self.added_tokens.values())).search(self._seam(_StandIn.CONTENT, "user"))
+        return any_of([first[0]] if first else [])
+
+    @functools.cached_property
+    def _stand_in_for_calls(self) -> _StandIn:
+        with contextlib.suppress(Exception):
+            if self._alone(_StandIn.CALLS):
+                return _StandIn.CALLS
+        return _StandIn.CONTENT_AND_CALLS
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """DeepSeek V3's adds them to a string."""
+        turn = {"role": "assistant", "content": "", "tool_calls": [with_parsed_arguments(EXAMPLE_CALL)]}
+        try:
+            apply_template(self.tokenizer, [_QUESTION, turn], self._source, tools=[EXAMPLE_TOOL], go_on=False)
+        except Exception as error:
+            return isinstance(error, TypeError)
+        return False
+
+
+def _stand_in(kind: _StandIn, calls: list[ToolCall]) -> Message:
+    """It has the turn's own calls, without their arguments, since results refer to them."""
+    if kind is _StandIn.CONTENT:
+        return {"role": "assistant", "content": _TURN_END}
+    emptied = [tool_call(call["id"], call["function"]["name"], "{}") for call in calls]
+    if kind is _StandIn.CONTENT_AND_CALLS:
+        return {"role": "assistant", "content": _TURN_END, "tool_calls": emptied}
+    emptied[-1]["function"]["arguments"] = json.dumps({"last": _TURN_END})
+    return {"role": "assistant", "content": "", "tool_calls": emptied}
+
+
+def any_of(texts: list[str]) -> re.Pattern[str]:
+    """A pattern for these texts. Tokens that are only white space are left out."""
+    longest_first = sorted(filter(str.strip, texts), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -1,0 +1,85 @@
+"""Tools and calls of them, in the form of OpenAI's chat API, which chat templates read too."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_service.errors import shorten
+from rollout_service.records import Message
+
+Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
+ToolCall = dict[str, Any]  # {"id", "type": "function", "function": {"name", "arguments"}}, with the arguments as JSON
+
+
+def tool_of(schema: object) -> Tool:
+    """Takes a schema as any of the three APIs writes it. Raises `ValueError` for anything else."""
+    function = schema.get("function") or schema if isinstance(schema, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"{shorten(repr(schema), 60)} is not a function's schema")
+    parameters = function.get("parameters") or function.get("input_schema") or {"type": "object", "properties": {}}
+    if not isinstance(parameters, Mapping):
+        raise ValueError(f"the parameters of {function['name']} are not a JSON schema")
+    described = {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def tools_in(metadata: Mapping[str, Any]) -> list[Tool]:
+    """Those of a row's field `tools`. Raises `ValueError` if that holds something else."""
+    value = next((value for key, value in metadata.items() if key.strip().casefold() == "tools"), None)
+    if isinstance(value, str) and value.strip():  # as a table stores it
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise ValueError(f"{shorten(repr(value), 60)} is not JSON") from None
+    if not value or isinstance(value, str):
+        return []
+    return [tool_of(_without_nulls(each)) for each in (value if isinstance(value, list) else [value])]
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> Message:
+    message: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def with_parsed_arguments(call: ToolCall) -> ToolCall:
+    """As most templates want it. Arguments that are not JSON stay text."""
+    try:
+        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+    except (ValueError, TypeError, RecursionError):
+        return call
+
+
+def with_results_named(messages: list[Message], calls: list[ToolCall]) -> list[Message]:
+    """Gives each tool's result both the id and the name of its call. `calls` are those before the first message."""
+    named = []
+    unanswered = list(calls)
+    for message in messages:
+        if message["role"] == "assistant":
+            unanswered = list(message.get("tool_calls") or ())
+        elif message["role"] == "tool" and unanswered:
+            call = next((call for call in unanswered if _answers(message, call)), unanswered[0])
+            unanswered.remove(call)
+            message = {"name": call["function"]["name"], **message, "tool_call_id": call.get("id", "")}
+        named.append(message)
+    return named
+
+
+def _answers(result: Message, call: ToolCall) -> bool:
+    if "tool_call_id" in result:
+        return bool(result["tool_call_id"] == call.get("id"))
+    return bool(result.get("name") == call["function"]["name"])
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every schema the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,47 @@
+"""The built-in rewards that know more of a sample than our own form offers: its hidden tags, or its episode."""
+
+from msgspec.structs import replace
+
+from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.rewards import built_in
+from rollout_service.rewards.calls import RewardCall, RewardTraits
+from rollout_service.rewards.forms import native
+from rollout_service.rewards.forms.form import Form, scores_in
+from rollout_service.usercode.loading import Function, check_call
+
+
+def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
+    """None for any other function."""
+    if function is built_in.overlong_penalty:
+        return _overlong_penalty(entry, config)
+    if function in (built_in.math, built_in.reasoning_gym, built_in.regex):
+        return _with_tags(native.form_of(function, entry), or_without=function is built_in.regex)
+    return None
+
+
+def _with_tags(form: Form, *, or_without: bool) -> Form:
+    """A pattern may have been written for either text."""
+
+    def call(request: RewardCall) -> object:
+        [sample] = request.samples
+        if sample.tagged is None:
+            return form.call(request)
+        score = form.call(replace(request, samples=[replace(sample, completion=sample.tagged)]))
+        return form.call(request) if or_without and not score else score
+
+    return Form(call, form.read, replace(form.traits, wants_tagged=True))
+
+
+def _overlong_penalty(entry: FunctionConfig, config: Config) -> Form:
+    """What an environment or a tool has said is not the model's length."""
+    default = {} if "max_tokens" in entry.args else {"max_tokens": None}
+    check_call(built_in.overlong_penalty, entry, None, **default)
+
+    def call(request: RewardCall) -> object:
+        [sample] = request.samples
+        assert sample.response_ids is not None
+        episode = sample.episode_tokens
+        args = {"max_tokens": episode.limit if episode else config.sampling.max_new_tokens, **entry.args}
+        return built_in.overlong_penalty(range(episode.sampled) if episode else sample.response_ids, **args)
+
+    return Form(call, scores_in, RewardTraits(wants_row=False, wants_ids=True))

@@ -1,0 +1,51 @@
+"""Which of an async job's calls was running when its process died or hung.
+
+The process keeps that call's number in a few bytes that it shares with the pool, so they outlast a crash.
+"""
+
+import asyncio
+import contextvars
+import mmap
+import socket
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+_NO_CALL = 0  # a process's first call only loads its job
+_BYTES = 8
+present_call = contextvars.ContextVar("present_call", default=_NO_CALL)
+
+
+def share_mark(link: socket.socket) -> memoryview:
+    """The pool's side. Its one item is the number."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(_BYTES)
+        socket.send_fds(link, [b"m"], [file.fileno()])
+        return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("Q")
+
+
+def receive_mark(link: socket.socket) -> memoryview:
+    """The process's side."""
+    [descriptor] = socket.recv_fds(link, 1, 1)[1]
+    with open(descriptor, "r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("Q")
+
+
+class MarkingLoop(asyncio.SelectorEventLoop):
+    """Sets the mark around each step of a task."""
+
+    def __init__(self, mark: memoryview) -> None:
+        super().__init__()
+        self._mark = mark
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: contextvars.Context | None = None
+    ) -> asyncio.Handle:
+        return super().call_soon(self._marked, callback, args, context=context)
+
+    def _marked(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._mark[0] = present_call.get()
+        try:
+            callback(*args)
+        finally:
+            self._mark[0] = _NO_CALL
