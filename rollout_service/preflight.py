@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from rollout_service.actors import ray_environment
+from rollout_service.agents.job import agent_pool
 from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config, FunctionConfig, PlayerConfig, RewardConfig
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
@@ -125,6 +126,7 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[Playe
     else:
         await _try_pool(filter_pool(config), object)
     pools = [environment_pool(config, index) for index in range(len(config.environment))]
+    pools += [agent_pool(config, index) for index in range(len(config.agent))]
     return rewards, [await _try_pool(pool, PlayerTraits) for pool in pools]
 
 

@@ -97,7 +97,8 @@ class Worker:
             decode=dialogue.decode,
         )
         self._engine = engine_class(config.engine)(engine_spec)
-        self._episodes = Episodes(config, dialogue)
+        agent_log = engine_spec.logs / f"agents-{index}.log"
+        self._episodes = Episodes(config, dialogue, agent_log=agent_log, address=ray.util.get_node_ip_address())
         self._scorer = Scorer(config)
         self._context = spec.model.context
         self._parts = WorkerParts(

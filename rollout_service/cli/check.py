@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rollout_service.cli.check_episodes import NON_ANSWER, check_episodes
 from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, printable, shorten
@@ -46,6 +47,8 @@ def _report(config: Config, inputs: Inputs) -> None:
         row = prompts.first_usable(range(start, end))
         text = shorten(prompts.text(row), SHOWN_PROMPT_CHARACTERS)
         print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{text}"))
+        if config.player_of(prompts.table.source_of(row).label):
+            check_episodes(config, model, prompts, row)
         if not inputs.model.folder:
             print("The rewards were imported, and not tried: they need an engine's tensors.")
         elif any(entry.applies_to(prompts.table.source_of(row).label) for entry in config.rewards):
@@ -126,5 +129,5 @@ def _trial_completions(config: Config, source: str, answer: object) -> dict[str,
         if scored_as_math and not already_marked:
             text = f"\\boxed{{{text}}}"
         completions["its own answer"] = text
-    completions["a non-answer"] = "I do not know."
+    completions["a non-answer"] = NON_ANSWER
     return completions

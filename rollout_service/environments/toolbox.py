@@ -58,11 +58,7 @@ class Toolbox:
         if not (function := self._functions.get(name)):
             return f"Error: there is no tool {name}."
         try:
-            result: Any = (
-                function(**arguments) if is_async(function) else await asyncio.to_thread(function, **arguments)
-            )
-            if inspect.isawaitable(result):
-                result = await result
+            result = await (function(**arguments) if is_async(function) else asyncio.to_thread(function, **arguments))
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         except Exception as error:

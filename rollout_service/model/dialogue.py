@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 SHORT = 4000  # characters to encode, or tokens to decode: about a millisecond's work
 PROMPT_END_TOKENS = 32  # enough for the header of the model's turn
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 class UnusableMessages(Exception):
@@ -40,6 +42,7 @@ class Dialogue:
         self._tags = model.tags
         self._lock = threading.RLock()
         self._is_loaded = False
+        self._warned_of_tools = False
         self._templates: dict[int, ChatTemplate] = {}  # by the id of a prompt set, since two may share a name
         self._parsers: dict[int, Parser] = {}
 
@@ -96,6 +99,7 @@ class Dialogue:
             parser = self.parser(source)
         parsed = parser.parse(spelled.body + spelled.stop, prompt_end=prompt_end, tools=tools, find_calls=find_calls)
         parsed.content = parsed.content.removesuffix(spelled.stop)
+        parsed.stop = spelled.stop
         if not parsed.malformed and not self._config.sampling.keep_special_tokens:
             parsed.content = self._without_special_tokens(parsed.content)
         if parsed.calls or parsed.reasoning:
@@ -107,7 +111,22 @@ class Dialogue:
 
         def encode() -> list[int]:
             prompt = messages if isinstance(messages, str) else self.template(source).prepared(messages)
+            if tools and not self._warned_of_tools and (cause := self.why_no_tools(source)):
+                self._warned_of_tools = True
+                _log.warning("The environment has tools, but %s.", cause)
             return render(self._tokenizer, prompt, source, tools)[1]
+
+        return self._checked(encode)
+
+    def agents_opening(self, messages: list[Message], source: PromptsConfig, tools: list[Tool]) -> Ids:
+        """As `opening`. An agent cannot know what the template leaves out, so that is refused."""
+
+        def encode() -> list[int]:
+            if tools and (cause := self.why_no_tools(source)):
+                raise UnusableMessages(f"come with tools, but {cause}")
+            if any(message["role"] == "tool" for message in messages):
+                self.template(source).check_results()
+            return render(self._tokenizer, self.template(source).prepared(messages), source, tools)[1]
 
         return self._checked(encode)
 
@@ -132,10 +151,21 @@ class Dialogue:
 
         return self._checked(encode)
 
+    def why_no_tools(self, source: PromptsConfig) -> str | None:
+        """None if the model is shown tools, and its calls can be read."""
+        with self._lock:
+            if not is_chat(self._tokenizer, source) or not self.template(source).shows_tools:
+                return "the chat template does not show them to the model"
+        if not self.parser(source).reads_calls:
+            return "the model's format for calls is not known: set `parser`"
+        return None
+
     def _checked(self, encode: Callable[[], list[int]]) -> Ids:
         try:
             with self._lock:
                 ids = encode()
+        except UnusableMessages:
+            raise
         except Exception as error:  # chat templates are programs, and raise what they like
             raise UnusableMessages(f"cannot be rendered: {describe(error)}") from None
         if max(ids, default=0) >= self._vocabulary:  # one such id kills an SGLang server

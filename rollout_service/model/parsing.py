@@ -26,6 +26,7 @@ class Parsed:
     reasoning: str = ""
     calls: list[ParsedCall] = field(default_factory=list)
     malformed: bool = False  # whether the content holds what was meant as a call
+    stop: str = ""  # the stop string that ended the turn, which is not in the content
 
 
 class Parser:

@@ -87,11 +87,22 @@ class ChatTemplate:
     @functools.cached_property
     def shows_tools(self) -> bool:
         """Whether tools' schemas reach the model."""
-        return EXAMPLE_TOOL["function"]["name"] in self.render([_QUESTION], [EXAMPLE_TOOL])
+        with contextlib.suppress(Exception):
+            return EXAMPLE_TOOL["function"]["name"] in self.render([_QUESTION], [EXAMPLE_TOOL])
+        return False
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether a message's `tool_calls` reach the text."""
+        return self._stand_in_for_calls is _StandIn.CALLS
+
+    def check_results(self) -> None:
+        """Raises if the template refuses tools' results, or leaves them out."""
+        self.between([EXAMPLE_CALL], -1, [{"role": "tool", "content": _NEXT_MESSAGE}], [EXAMPLE_TOOL])
 
     def example_call(self) -> str | None:
         """What the model would write to make `EXAMPLE_CALL`. None if the template writes no calls."""
-        if self._stand_in_for_calls is not _StandIn.CALLS:
+        if not self.writes_calls:
             return None
         prompt = self.render([_QUESTION], [EXAMPLE_TOOL])
         turn = {"role": "assistant", "content": "", "tool_calls": [EXAMPLE_CALL]}
@@ -115,8 +126,8 @@ class ChatTemplate:
     def _after(
         self, kind: _StandIn, calls: list[ToolCall], *, last_token: int, new: list[Message], tools: list[Tool] | None
     ) -> str:
-        if any(message["role"] == "tool" for message in new):
-            self._already_written(kind, "tool", None)  # it raises if a result would be lost
+        for role in {"tool", "system"}.intersection(message["role"] for message in new):
+            self._already_written(kind, role, None)  # it raises if such a message would be lost, or moved to the top
         added = last_token if last_token in self.added_tokens or last_token in self._end_ids else None
         written = self._already_written(kind, new[0]["role"], added)
         text = self.render([_QUESTION, _stand_in(kind, calls), *new], tools).partition(_TURN_END)[2]

@@ -30,6 +30,7 @@ class _ReceivedCall(NamedTuple):
 def main() -> None:
     link = socket.socket(fileno=os.dup(1))  # the pool gives its socket as our standard output
     os.dup2(2, 1)  # what users' code prints must not reach the link
+    os.register_at_fork(after_in_child=lambda: _let_go_of(link))
     mark = receive_mark(link)
     calls = _receive(link)
     first = next(calls)
@@ -48,6 +49,12 @@ def main() -> None:
     else:
         for call in calls:
             _reply(link, call, _run(job, call))
+
+
+def _let_go_of(link: socket.socket) -> None:
+    """A fork that held it would hide this process's death from the pool."""
+    if link.fileno() >= 0:
+        os.close(link.detach())
 
 
 def _receive(link: socket.socket) -> Iterator[_ReceivedCall]:

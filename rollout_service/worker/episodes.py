@@ -1,9 +1,15 @@
-"""Plays each sample as its prompt set has it: in one turn, or with an environment."""
+"""Plays each sample as its prompt set has it: in one turn, with an environment, or by an agent."""
 
-from rollout_service.config.schema import Config, EnvironmentConfig, PromptsConfig, SamplingConfig
+import asyncio
+from pathlib import Path
+
+from rollout_service.agents.pool import AgentFailed, Agents, output_log
+from rollout_service.config.schema import AgentConfig, Config, EnvironmentConfig, PromptsConfig, SamplingConfig
 from rollout_service.environments.pool import Environments
-from rollout_service.model.dialogue import Dialogue
+from rollout_service.errors import ConfigError
+from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.model.files import NO_LIMIT
+from rollout_service.worker.agent_episode import play_agent
 from rollout_service.worker.environment_episode import play_environment
 from rollout_service.worker.messages import GenerateRequest
 from rollout_service.worker.sampler import Sampler, TakeTurn
@@ -11,12 +17,14 @@ from rollout_service.worker.transcript import Branch, Episode
 
 
 class Episodes:
-    """It owns the processes of users' environments."""
+    """It owns the processes of users' environments and agents. `address` is where other machines reach this one."""
 
-    def __init__(self, config: Config, dialogue: Dialogue) -> None:
+    def __init__(self, config: Config, dialogue: Dialogue, *, agent_log: Path, address: str) -> None:
         self._config = config
         self._dialogue = dialogue
         self._environments = [Environments(config, index) for index in range(len(config.environment))]
+        log = output_log(agent_log)
+        self._agents = [Agents(config, index, log=log, address=address) for index in range(len(config.agent))]
         self.context = NO_LIMIT
         # Both are by evaluation, which is None for training.
         self._sampling: dict[str | None, SamplingConfig] = {None: config.sampling}
@@ -30,6 +38,11 @@ class Episodes:
         """Imports users' code. Raises `ConfigError` if it cannot be used."""
         for environments in self._environments:
             await environments.start()
+        for agents in self._agents:
+            await agents.start()
+        for source in self._sources.values():
+            if isinstance(self._config.player_of(source.label), AgentConfig):
+                await asyncio.to_thread(self._try_template, source)
 
     async def play(self, wanted: GenerateRequest, seed: int, take_turn: TakeTurn) -> Episode:
         sampler = Sampler(
@@ -44,6 +57,8 @@ class Episodes:
         player = self._config.player_of(wanted.prompt.source)
         if isinstance(player, EnvironmentConfig):
             return await play_environment(self._environments[self._config.environment.index(player)], player, sampler)
+        if isinstance(player, AgentConfig):
+            return await self._play_agent(player, sampler)
         response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling)
         branch = Branch(wanted.prompt.ids, response)
         return Episode(branches=[branch], completion=response.text, tagged=await sampler.with_tags(response.ids))
@@ -53,3 +68,21 @@ class Episodes:
         for environments in self._environments:
             await environments.settle(seconds / len(self._environments))
             environments.close()
+        for agents in self._agents:
+            await agents.close()
+
+    async def _play_agent(self, entry: AgentConfig, sampler: Sampler) -> Episode:
+        agents = self._agents[self._config.agent.index(entry)]
+        episode = await play_agent(agents, entry, sampler, seconds=self._config.seconds_for(entry))
+        has_rewards = any(reward.applies_to(sampler.source.label) for reward in self._config.rewards)
+        if not episode.reward_sum.scores and not has_rewards:
+            raise AgentFailed("the agent returned no reward, and the config has no `rewards` for its prompt set")
+        return episode
+
+    def _try_template(self, source: PromptsConfig) -> None:
+        """This loads the tokenizer too, which an agent's first request should not wait for."""
+        try:
+            self._dialogue.agents_opening([{"role": "user", "content": ""}], source, [])
+        except UnusableMessages as error:
+            raise ConfigError(f"agent: its messages {error}.") from None
+        self._dialogue.parser(source)

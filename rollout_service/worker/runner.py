@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rollout_service import wire
+from rollout_service.agents.pool import AgentFailed
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import (
     Abort,
@@ -145,6 +146,8 @@ class Runner:
             self._outbox.add(RowFailed(requests[0], "reward", str(failure)))
         except EnvironmentFailed as failure:
             self._outbox.add(RowFailed(requests[0], "environment", str(failure)))
+        except AgentFailed as failure:
+            self._outbox.add(RowFailed(requests[0], "agent", str(failure)))
         except Exception as fault:
             self._on_fault(fault)
         finally:

@@ -20,12 +20,13 @@ from tests.support.world import config_of
 
 
 @pytest.fixture
-async def player_of(tiny_model):
+async def player_of(tiny_model, tmp_path):
     started = []
 
     async def player_of(environment, say=("w5 w6",) * 9):
         config = config_of(model=str(tiny_model), environment=environment, sampling={"max_new_tokens": 50})
-        started.append(episodes := Episodes(config, Dialogue(config, inspect_model(str(tiny_model)))))
+        dialogue = Dialogue(config, inspect_model(str(tiny_model)))
+        started.append(episodes := Episodes(config, dialogue, agent_log=tmp_path / "log", address=""))
         await episodes.start()
 
         async def play(prompt, answer=None):

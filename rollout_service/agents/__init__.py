@@ -1,0 +1,1 @@
+"""Users' agents: their processes, the chat routes that they call, and the tree of a conversation."""

@@ -1,0 +1,79 @@
+"""What the APIs share."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Protocol, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
+from rollout_service.model.tools import Tool, tool_of
+
+Json = dict[str, Any]
+Event = tuple[str | None, Json | str]  # of a stream: its name, and its data
+Content = str | list[Json] | None
+TokenLimit = Annotated[int, Meta(ge=1)] | None
+B = TypeVar("B", bound=Struct)
+
+# The run's settings win over these.
+_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"}
+_PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty"}
+# These change nothing that an agent can rely on.
+_HINTS = {"model", "metadata", "user", "safety_identifier", "service_tier", "store", "parallel_tool_calls"}
+_CACHING = {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
+_IGNORED = _SAMPLING | _PENALTIES | _HINTS | _CACHING
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+class Api(Protocol):
+    """A module of this package."""
+
+    def read(self, body: Json) -> ChatRequest:
+        """Raises `ApiError`, or `msgspec.ValidationError`."""
+
+    def write(self, reply: ChatReply, model: str) -> Json: ...
+
+    def events(self, written: Json, body: Json) -> Iterator[Event]:
+        """What `write` gave, as a stream."""
+
+    def error(self, error: ApiError) -> Json: ...
+
+
+def fields_of(body: Json, kind: type[B], ignored: set[str], defaults: Mapping[str, object]) -> B:
+    """Refuses by name any other field that asks for something. `defaults` are values that ask for nothing."""
+    for name in sorted(body.keys() - _IGNORED - ignored - set(kind.__struct_fields__)):
+        if body[name] and body[name] != defaults.get(name):
+            raise unsupported(name)
+    return msgspec.convert(body, kind)
+
+
+def text_of(content: Content, between: str = "\n") -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.get("type") not in _TEXT_PARTS:
+            raise unsupported("content", f" of the type {part.get('type')!r}")
+    return between.join(msgspec.convert([part.get("text") for part in content], list[str]))
+
+
+def tools_of(schemas: list[Json] | None, own_type: str) -> list[Tool]:
+    """`own_type` is the API's word for a tool that the client runs."""
+    for schema in schemas or ():
+        if (schema.get("type") or own_type) != own_type:
+            raise unsupported("tools", f" of the type {schema['type']!r}")
+    try:
+        return [tool_of(schema) for schema in schemas or ()]
+    except ValueError as error:
+        raise ApiError(f"tools: {error}.", param="tools") from None
+
+
+def may_call(tool_choice: object) -> bool:
+    """Forcing a call would change the policy. A demand for any call is left to the prompt, as many agents send one."""
+    if tool_choice not in (None, "auto", "required", "any", "none"):
+        raise unsupported("tool_choice", " that names a tool")
+    return tool_choice != "none"
+
+
+def openai_error(error: ApiError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}

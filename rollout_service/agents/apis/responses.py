@@ -1,0 +1,170 @@
+"""OpenAI's /v1/responses."""
+
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from rollout_service.agents.apis import api
+from rollout_service.agents.apis.api import Content, Event, Json, TokenLimit
+from rollout_service.agents.exchange import ChatReply, ChatRequest, unsupported
+from rollout_service.model.tools import assistant_message, tool_call
+from rollout_service.records import Message
+
+_IGNORED = {"reasoning", "stream_options", "client_metadata"}
+_DEFAULTS = {"truncation": "disabled", "include": ["reasoning.encrypted_content"]}  # the reasoning is given as text
+_ID_PREFIX = "resp_"
+
+error = api.openai_error
+
+
+class _Said(Struct, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class _Thought(Struct):
+    text: str
+
+
+class _Reasoning(Struct, tag="reasoning"):
+    content: list[_Thought] | None = None
+    summary: list[_Thought] | None = None
+
+
+class _Call(Struct, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _Result(Struct, tag="function_call_output"):
+    call_id: str
+    output: Content
+
+
+_Item = _Said | _Reasoning | _Call | _Result
+
+
+class _Text(Struct):
+    format: Json | None = None
+
+
+class _Body(Struct):
+    input: str | list[Json] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    max_output_tokens: TokenLimit = None
+    text: _Text | None = None
+    stream: bool | None = None
+
+
+def read(body: Json) -> ChatRequest:
+    """As `Api.read`."""
+    fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
+    if fields.text and fields.text.format not in (None, {"type": "text"}):
+        raise unsupported("text.format")
+    items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
+    return ChatRequest(
+        messages=_messages(msgspec.convert([{"type": "message"} | item for item in items], list[_Item])),
+        tools=api.tools_of(fields.tools, "function"),
+        may_call=api.may_call(fields.tool_choice),
+        max_tokens=fields.max_output_tokens,
+        stream=bool(fields.stream),
+        instructions=fields.instructions or "",
+        previous_id=fields.previous_response_id and fields.previous_response_id.removeprefix(_ID_PREFIX),
+    )
+
+
+def write(reply: ChatReply, model: str) -> Json:
+    cut = reply.finish == "length"
+    return {
+        "id": _ID_PREFIX + reply.id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "incomplete" if cut else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+        "error": None,
+        "output": list(_output(reply)),
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": reply.tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": reply.prompt_tokens + reply.tokens,
+        },
+    }
+
+
+def events(written: Json, body: Json) -> Iterator[Event]:
+    """As `Api.events`."""
+    begun: Json = written | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    for index, item in enumerate(written["output"]):
+        steps += [(name, data | {"output_index": index}) for name, data in _steps_of(item)]
+    steps.append((written["status"], {"response": written}))
+    for number, (name, data) in enumerate(steps):
+        yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number, **data}
+
+
+def _messages(items: list[_Item]) -> list[Message]:
+    """One turn of the model is several items: its reasoning, its text and each call."""
+    messages: list[Message] = []
+
+    def turn() -> Message:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append(assistant_message("", "", []))
+        return messages[-1]
+
+    for item in items:
+        match item:
+            case _Reasoning():
+                if reasoning := "\n".join(thought.text for thought in item.content or item.summary or ()):
+                    turn()["reasoning_content"] = reasoning
+            case _Said("assistant", content):
+                turn()["content"] += api.text_of(content, between="")
+            case _Call():
+                turn().setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
+            case _Result(call_id, output):
+                messages.append({"role": "tool", "content": api.text_of(output), "tool_call_id": call_id})
+            case _Said(role, content):
+                messages.append({"role": "system" if role == "developer" else role, "content": api.text_of(content)})
+    return messages
+
+
+def _output(reply: ChatReply) -> Iterator[Json]:
+    if reply.reasoning:
+        thought = {"type": "reasoning_text", "text": reply.reasoning}
+        yield {"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": [thought]}
+    if reply.content or not reply.calls:
+        text = {"type": "output_text", "text": reply.content, "annotations": []}
+        status = "incomplete" if reply.finish == "length" else "completed"
+        yield {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": status, "content": [text]}
+    for call in reply.calls:
+        ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
+        yield {"type": "function_call", **ids, **call["function"], "status": "completed"}
+
+
+def _steps_of(item: Json) -> Iterator[tuple[str, Json]]:
+    place = {"item_id": item["id"]}
+    if item["type"] == "function_call":
+        yield "output_item.added", {"item": item | {"arguments": "", "status": "in_progress"}}
+        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
+    else:
+        [part] = item["content"]
+        place["content_index"] = 0
+        yield "output_item.added", {"item": item | {"content": [], "status": "in_progress"}}
+        yield "content_part.added", place | {"part": part | {"text": ""}}
+        yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
+        yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", place | {"part": part}
+    yield "output_item.done", {"item": item}

@@ -1,0 +1,147 @@
+"""A worker's side of one agent: its routes, and a process for each episode."""
+
+import asyncio
+import contextlib
+import logging.handlers
+import os
+import secrets
+import signal
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import msgspec
+
+from rollout_service import wire
+from rollout_service.agents.job import AgentResult, Launch, agent_pool
+from rollout_service.agents.keeper import STOP_SECONDS, TICKET_BYTES, Ending
+from rollout_service.agents.routes import Answer, Routes
+from rollout_service.config.schema import Config
+from rollout_service.errors import describe, printable
+from rollout_service.usercode.lifeline import how_it_ended
+from rollout_service.usercode.process import CallFailed
+
+CALL_BACK_SECONDS = 60  # for a keeper that has been forked
+LOG_FILE_BYTES = 2**24
+LAST_OUTPUT_CHARACTERS = 300  # in a failure's cause
+_Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class AgentFailed(Exception):
+    """The episode cannot go on: its agent raised, crashed, timed out or gave something unusable."""
+
+
+def output_log(path: Path) -> logging.Logger:
+    """For what agents print. It and the file before it have at most `LOG_FILE_BYTES` each."""
+    logging.raiseExceptions = False  # a log that cannot be written must not stop the run
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    log = logging.Logger("agents")
+    log.addHandler(logging.handlers.RotatingFileHandler(path, maxBytes=LOG_FILE_BYTES, backupCount=1, delay=True))
+    return log
+
+
+class AgentProcess:
+    """`result` is done when the agent and all that it started have ended."""
+
+    def __init__(self, link: _Link, keeper: int, log: logging.Logger, name: str) -> None:
+        self._reader, self._writer = link
+        self._keeper = keeper
+        self._log = log
+        self._name = name
+        self._writer.write(b"!")
+        self.result = asyncio.create_task(self._wait())
+
+    def stop(self) -> None:
+        """It does not wait."""
+        if not self._writer.is_closing():
+            with contextlib.suppress(OSError):
+                self._writer.write_eof()
+
+    async def _wait(self) -> AgentResult:
+        try:
+            ending = wire.decode(await self._reader.read(), Ending)
+        except (ConnectionError, msgspec.DecodeError):
+            with contextlib.suppress(OSError):
+                os.killpg(self._keeper, signal.SIGKILL)
+            return AgentResult(error="lost its process, which was killed from outside")
+        finally:
+            self._writer.close()
+        output = printable(ending.log.decode(errors="replace").strip())
+        if output:
+            self._log.info("--- %s\n%s", self._name, output)
+        if ending.result:
+            return wire.decode(ending.result, AgentResult)
+        last_words = f": {output[-LAST_OUTPUT_CHARACTERS:]}" if output else ""
+        return AgentResult(error=how_it_ended(ending.code) + last_words if ending.code else None)
+
+
+class Agents:
+    """For `config.agent[index]`. `address` is where other machines reach this one."""
+
+    def __init__(self, config: Config, index: int, *, log: logging.Logger, address: str) -> None:
+        self._entry = config.agent[index]
+        self._pool = agent_pool(config, index)
+        self._routes = Routes(config.model)
+        self._log = log
+        self._host = address if self._entry.host in ("0.0.0.0", "::") else self._entry.host
+        self._door: asyncio.Server | None = None  # for keepers
+        self._expected: dict[bytes, asyncio.Future[_Link]] = {}  # by ticket
+        self._running: set[asyncio.Task[AgentResult]] = set()
+
+    async def start(self) -> None:
+        """Imports the agent, and opens the routes. Raises `ConfigError`. It may be called again."""
+        await self._pool.start()
+        if not self._door:
+            port = await self._routes.start(self._entry.host)
+            self._url = f"http://[{self._host}]:{port}" if ":" in self._host else f"http://{self._host}:{port}"
+            self._door = await asyncio.start_server(self._admit, "127.0.0.1", 0, backlog=4096)
+
+    @contextlib.asynccontextmanager
+    async def open(self, answer: Answer, *, row: bytes, seed: int, name: str) -> AsyncIterator[AgentProcess]:
+        """Runs the agent until the block ends. `name` is the episode's, in the log. Raises `AgentFailed`."""
+        with self._routes.open(answer) as key:
+            link, keeper = await self._fork(key, row, seed)
+            process = AgentProcess(link, keeper, self._log, name)
+            self._running.add(process.result)
+            process.result.add_done_callback(self._running.discard)
+            try:
+                yield process
+            finally:
+                process.stop()
+
+    async def close(self) -> None:
+        """Waits for the agents that have been stopped."""
+        self._pool.close()
+        if self._door:
+            self._door.close()
+        if self._running:
+            await asyncio.wait(self._running, timeout=STOP_SECONDS + 1)
+        await self._routes.close()
+
+    async def _fork(self, key: str, row: bytes, seed: int) -> tuple[_Link, int]:
+        assert self._door
+        ticket = secrets.token_bytes(TICKET_BYTES)
+        port = self._door.sockets[0].getsockname()[1]
+        launch = Launch(port=port, ticket=ticket, url=self._url, host=self._host, key=key, seed=seed)
+        self._expected[ticket] = called = asyncio.get_running_loop().create_future()
+        try:
+            keeper = await self._pool.call(wire.encode(launch), row)
+            async with asyncio.timeout(CALL_BACK_SECONDS):
+                return await called, keeper
+        except BaseException as error:
+            if called.done() and not called.cancelled():
+                called.result()[1].close()
+            if isinstance(error, CallFailed | TimeoutError):
+                raise AgentFailed(f"the agent's process did not start: {describe(error)}") from None
+            raise
+        finally:
+            del self._expected[ticket]
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """A keeper that is no longer expected ends when it is hung up on."""
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            called = self._expected.get(await reader.readexactly(TICKET_BYTES))
+            if called and not called.done():
+                called.set_result((reader, writer))
+                return
+        writer.close()

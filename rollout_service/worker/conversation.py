@@ -1,0 +1,212 @@
+"""Answers one agent's requests, each with a turn that goes on from the tokens of the turn before it."""
+
+import asyncio
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Literal
+
+from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
+from rollout_service.agents.tree import Node, Tree, marks_of
+from rollout_service.config.schema import AgentConfig
+from rollout_service.model.dialogue import UnusableMessages
+from rollout_service.model.files import NO_LIMIT
+from rollout_service.model.parsing import Parsed
+from rollout_service.model.tools import Tool, assistant_message
+from rollout_service.records import Ids, Message
+from rollout_service.worker.sampler import Sampler
+from rollout_service.worker.transcript import Turn, context_of
+
+_OVER = "The episode is over."
+
+
+@dataclass(slots=True, kw_only=True)
+class _Made:
+    """A turn, whether or not the agent has got it."""
+
+    node: Node[Turn]
+    reply: ChatReply
+    marks: list[bytes]  # of its request
+    malformed: bool
+    has_instructions: bool
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """It goes on when its client hangs up, since a retry may follow."""
+
+    made: asyncio.Task[_Made]
+    waiters: int = 0
+    delivered: bool = False
+
+
+class Conversation:
+    """Only turns that reached the agent are kept. `over` is done when a limit is reached, or the engine has failed."""
+
+    def __init__(self, entry: AgentConfig, sampler: Sampler) -> None:
+        self._entry = entry
+        self._sampler = sampler
+        self._tree = Tree[Turn]()
+        self._attempts: dict[object, list[_Attempt]] = {}  # by what was asked
+        self._delivered: dict[str, _Made] = {}  # by the reply's id, in order
+        self._numbers = itertools.count()
+        self._tokens_left = entry.max_tokens or NO_LIMIT
+        self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.last_refusal: ApiError | None = None  # unless a turn has been delivered since
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [made.node.turn for made in self._delivered.values()]
+
+    @property
+    def messages(self) -> list[Message]:
+        """Up to the last turn."""
+        return next(reversed(self._delivered.values())).node.messages
+
+    @property
+    def malformed_calls(self) -> int:
+        return sum(made.malformed for made in self._delivered.values())
+
+    async def answer(self, request: ChatRequest) -> ChatReply:
+        """Raises `ApiError`."""
+        if self.over.done():
+            raise ApiError(_OVER)
+        try:
+            attempt = self._attempt_for(request)
+            attempt.waiters += 1
+            try:
+                await asyncio.wait([attempt.made])
+            finally:
+                attempt.waiters -= 1
+            return self._deliver(attempt)
+        except ApiError as error:
+            self.last_refusal = error
+            raise
+
+    async def close(self) -> None:
+        """Aborts the turns that are still being made."""
+        self.over.cancel()
+        running = [each.made for same in self._attempts.values() for each in same if not each.made.done()]
+        for task in running:
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+    def _attempt_for(self, request: ChatRequest) -> _Attempt:
+        """The same request is a retry if its client says so, or left before the reply. Otherwise it wants another."""
+        messages = self._messages_of(request)
+        marks = marks_of(messages, request.tools)
+        same = self._attempts.setdefault((marks[-1], request.max_tokens, request.may_call, *request.stop), [])
+        if abandoned := [each for each in same if not each.delivered and not each.waiters]:
+            return abandoned[0]
+        if not same or not request.is_retry:
+            same.append(_Attempt(asyncio.create_task(self._make(request, messages, marks))))
+            same[-1].made.add_done_callback(self._end_on_a_fault)
+        return same[-1]
+
+    def _messages_of(self, request: ChatRequest) -> list[Message]:
+        messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        if request.previous_id:
+            if not (previous := self._delivered.get(request.previous_id)):
+                code = "previous_response_not_found"
+                raise ApiError("This episode has no such response.", code=code, param="previous_response_id")
+            messages += previous.node.messages[previous.has_instructions :]
+        messages += request.messages
+        if not messages or messages[-1].get("tool_calls"):
+            raise ApiError("The messages are empty, or end in a tool call that has no result.", param="messages")
+        return messages
+
+    def _end_on_a_fault(self, task: asyncio.Task[_Made]) -> None:
+        fault = None if task.cancelled() else task.exception()
+        if fault and not isinstance(fault, ApiError) and not self.over.done():
+            self.over.set_exception(fault)
+
+    def _deliver(self, attempt: _Attempt) -> ChatReply:
+        if attempt.made.cancelled() or self.over.done():
+            raise ApiError(_OVER)
+        made = attempt.made.result()
+        if not attempt.delivered:
+            attempt.delivered = True
+            self._delivered[made.reply.id] = made
+            self._tree.add(made.node, made.marks, made.reply.stop_string)
+            made.marks = []
+        self.last_refusal = None
+        return made.reply
+
+    async def _make(self, request: ChatRequest, messages: list[Message], marks: list[bytes]) -> _Made:
+        sampler = self._sampler
+        parent, added = await self._encode(self._tree.parent_of(messages, marks), messages, request.tools)
+        context = context_of(parent.turn if parent else None, added)
+        if len(context) >= sampler.context:
+            raise ContextFull(len(context), sampler.context)
+        number = next(self._numbers)
+        self._tokens_left -= len(added) if parent else 0
+        if number >= self._entry.max_turns or self._tokens_left < 1:
+            if not self.over.done():
+                self.over.set_result(None)
+            raise ApiError(_OVER)
+        limits = (sampler.sampling.max_new_tokens, self._tokens_left, sampler.context - len(context))
+        sampling = sampler.sampling_with(
+            max_new_tokens=min(request.max_tokens or NO_LIMIT, *limits),
+            stop=[*sampler.sampling.stop, *filter(None, request.stop)],
+        )
+        response = await sampler.sample(context, number, sampling)
+        self._tokens_left -= len(response.ids)
+        find_calls = request.may_call and bool(request.tools)
+        parsed = await sampler.parse(context, response.ids, sampling, tools=request.tools, find_calls=find_calls)
+        if sampling.keep_stop_text and parsed.stop not in request.stop and not parsed.calls:
+            parsed.content += parsed.stop
+        reply = ChatReply(
+            id=f"{sampler.seed:08x}{number:04x}",
+            content=parsed.content,
+            reasoning=parsed.reasoning,
+            calls=sampler.calls_in(parsed, number),
+            finish="length" if response.finish_reason == "length" else _finish_of(parsed, request),
+            stop_string=parsed.stop if parsed.stop and parsed.stop in request.stop else None,
+            prompt_tokens=len(context),
+            tokens=len(response.ids),
+        )
+        seen = [*parent.messages, *messages[len(parent.messages) :]] if parent else list(messages)
+        begun = seen.pop()["content"] if seen[-1]["role"] == "assistant" else ""
+        seen.append(assistant_message(begun + reply.content, reply.reasoning, reply.calls))
+        return _Made(
+            node=Node(seen, Turn(parent=parent.turn if parent else None, added=added, response=response)),
+            reply=reply,
+            marks=marks,
+            malformed=parsed.malformed,
+            has_instructions=bool(request.instructions),
+        )
+
+    async def _encode(
+        self, parent: Node[Turn] | None, messages: list[Message], tools: list[Tool]
+    ) -> tuple[Node[Turn] | None, Ids]:
+        """What to add to the parent's tokens. If the template cannot go on from those, all is rendered afresh."""
+        dialogue = self._sampler.dialogue
+        source = self._sampler.source
+        if parent:
+            new = messages[len(parent.messages) :]
+            calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
+            last_token = int(parent.turn.response.ids[-1])
+            encode = functools.partial(dialogue.continuation, new, source, last_token=last_token, calls=calls)
+            try:
+                return parent, await dialogue.run(lambda: encode(tools=tools), len(str(new)))
+            except UnusableMessages:
+                pass
+        try:
+            merged = _with_one_system_message(messages)
+            return None, await dialogue.run(lambda: dialogue.agents_opening(merged, source, tools), len(str(merged)))
+        except UnusableMessages as error:
+            raise ApiError(f"The messages {error}.", param="messages") from None
+
+
+def _finish_of(parsed: Parsed, request: ChatRequest) -> Literal["end", "calls", "stop_string"]:
+    if parsed.calls:
+        return "calls"
+    return "stop_string" if parsed.stop and parsed.stop in request.stop else "end"
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Agents often begin with several, and many templates take only one."""
+    first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    merged = [{"role": "system", "content": "\n\n".join(message["content"] for message in first)}] if first else []
+    return merged + messages[len(first) :]
