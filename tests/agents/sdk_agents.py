@@ -1,7 +1,9 @@
 """Agents as their SDKs' and frameworks' own manuals would write them. Each adds 2 and 3, and then 4 and 5."""
 
 import json
+import os
 
+os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="true", HF_HUB_OFFLINE="1")
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
 ADD = {"name": "add", "description": "Adds two numbers."}
 

@@ -10,13 +10,11 @@ from tests.support.chat_models import save_chat_model
 from tests.support.scripted_engine import ScriptedEngine, trained_turns
 from tests.support.services import BIN, ROOT, Service, attached
 
-OFFLINE = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "true",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "HF_HUB_OFFLINE": "1",
-    "MSWEA_COST_TRACKING": "ignore_errors",
-    "MSWEA_CONFIGURED": "true",
-}
+MINI = [
+    *("env", "LITELLM_LOCAL_MODEL_COST_MAP=True", "MSWEA_COST_TRACKING=ignore_errors", "MSWEA_CONFIGURED=true"),
+    *(str(BIN / "mini"), "--yolo", "--exit-immediately", "--model", "openai/any"),
+    *("--task", "Task of mini_swe_agent: add."),
+]
 FUNCTIONS = {
     f"{name}{'_stream' * stream}": (name, {"stream": stream})
     for name in ("openai_chat", "openai_responses", "anthropic_messages", "openai_agents")
@@ -62,8 +60,7 @@ def played(cluster, tmp_path_factory):
         (folder / f"{name}.jsonl").write_text(json.dumps({"prompt": f"Task of {name}: add."}))
     file = ROOT / "tests/agents/sdk_agents.py"
     agents = [{"function": f"{file}:{to}", "args": args, "sets": name} for name, (to, args) in FUNCTIONS.items()]
-    mini = [BIN / "mini", "--yolo", "--exit-immediately", "--model", "openai/any", "--output", folder / "mini.json"]
-    agents.append({"command": [*map(str, mini), "--task", "Task of mini_swe_agent: add."], "sets": "mini_swe_agent"})
+    agents.append({"command": ["env", f"MSWEA_GLOBAL_CONFIG_DIR={folder}", *MINI], "sets": "mini_swe_agent"})
     with ScriptedEngine(model, say) as engine:
         settings = {
             "engine": attached(engine),
@@ -74,8 +71,7 @@ def played(cluster, tmp_path_factory):
             "filters": [],
             "batch": {"groups": len(AGENTS), "group_size": 1, "max_staleness": 0},
         }
-        variables = cluster | OFFLINE | {"MSWEA_GLOBAL_CONFIG_DIR": str(folder)}
-        with Service(folder, model, variables, **settings) as service, service.connect() as client:
+        with Service(folder, model, cluster, **settings) as service, service.connect() as client:
             groups = client.batch(0).groups
             assert "Failed" not in service.output
         turns = collections.defaultdict(list)

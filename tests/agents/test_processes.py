@@ -1,0 +1,198 @@
+"""An agent's process: what it is given, how it ends, and what it leaves behind."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from rollout_service import ConfigError
+from rollout_service.agents import pool
+from rollout_service.agents.pool import AgentFailed
+from rollout_service.engines.errors import EngineFault
+from tests.support.chat_models import save_chat_model
+from tests.support.services import ROOT, eventually
+
+TOYS = str(ROOT / "tests/agents/toy_agents.py")
+
+
+def toy(**settings):
+    return {"function": f"{TOYS}:solve", **settings}
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def pids_in(folder):
+    await asyncio.to_thread(eventually, (folder / "pids").exists)
+    return list(map(int, (folder / "pids").read_text().split()))
+
+
+async def assert_all_end(folder):
+    pids = await pids_in(folder)
+    await asyncio.to_thread(eventually, lambda: not any(map(is_alive, pids)), 30)
+
+
+async def test_a_function_returns_scores_or_its_answer_or_nothing(stage_of):
+    stage = await stage_of(agent=toy())
+    sample = await stage.play()
+    assert (sample.reward, sample.scores, sample.text) == (1, {"agent": 1, "seed": 1}, "Hello.")
+    for result, completion in (("42", "42"), (None, "Hello.")):
+        await stage.play(result=result)
+        assert (stage.episode.completion, stage.episode.reward_sum.scores) == (completion, {})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "metadata", "cause"),
+    [
+        ("raise", {}, "the agent raised KeyError: 'no such tool'"),
+        ("crash", {}, "the agent exited with code 3: last words"),
+        ("hang", {}, "the agent took more than its timeout_seconds, 2 s"),
+        ("Go.", {"result": [1]}, r"the agent returned \[1\], where a finite number is expected"),
+        ("Go.", {"result": "42"}, "the agent returned no reward, and the config has no `rewards`"),
+    ],
+)
+async def test_a_failure_has_its_cause_and_leaves_no_child(stage_of, tmp_path, prompt, metadata, cause):
+    timeout = 2 if prompt == "hang" else 100
+    stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}, timeout_seconds=timeout), rewards=[])
+    with pytest.raises(AgentFailed, match=cause):
+        await stage.play(prompt, **metadata)
+    await assert_all_end(tmp_path)
+    assert (tmp_path / "cleaned").exists() == (prompt == "hang")
+
+
+async def test_an_aborted_episode_leaves_no_child(stage_of, tmp_path):
+    stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}))
+    playing = asyncio.create_task(stage.play("hang"))
+    assert all(map(is_alive, await pids_in(tmp_path)))
+    playing.cancel()
+    await assert_all_end(tmp_path)
+
+
+async def test_a_worker_that_is_killed_leaves_no_child(chat_model, tmp_path):
+    program = f"""
+import asyncio, pathlib
+from tests.agents.conftest import Stage
+async def main():
+    agent = {toy(args={"folder": str(tmp_path)})}
+    stage = Stage(pathlib.Path("{chat_model}"), pathlib.Path("{tmp_path}"), ["Hello."], agent=agent)
+    await stage.episodes.start()
+    await stage.play("hang")
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as worker:
+        try:
+            await pids_in(tmp_path)
+        finally:
+            worker.kill()
+    await assert_all_end(tmp_path)
+
+
+async def test_episodes_outlive_the_process_that_they_were_forked_from(stage_of, tmp_path):
+    (meeting := tmp_path / "meeting").mkdir()
+    stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}))
+    first = asyncio.create_task(stage.play("wait", 2, meeting=str(meeting)))
+    psutil.Process((await pids_in(tmp_path))[0]).parent().parent().kill()
+    second = await stage.play("wait", 2, meeting=str(meeting))
+    assert ((await first).reward, second.reward) == (1, 1)
+
+
+async def test_the_loss_of_its_keeper_fails_an_episode_and_ends_the_agent(stage_of, tmp_path):
+    stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}))
+    playing = asyncio.create_task(stage.play("hang"))
+    agent, _, daemon = await pids_in(tmp_path)
+    psutil.Process(agent).parent().kill()
+    os.kill(daemon, signal.SIGKILL)  # only the keeper could have found it
+    with pytest.raises(AgentFailed, match="killed from outside"):
+        await playing
+    await assert_all_end(tmp_path)
+
+
+async def test_waiting_for_the_model_does_not_count_against_the_timeout(stage_of):
+    stage = await stage_of(agent=toy(timeout_seconds=2))
+    stage.before_turn = lambda: asyncio.sleep(2.5)
+    assert (await stage.play()).reward == 1
+
+
+async def test_an_engines_fault_is_not_the_agents(stage_of):
+    async def fail():
+        raise EngineFault("down")
+
+    stage = await stage_of(agent=toy())
+    stage.before_turn = fail
+    with pytest.raises(EngineFault):
+        await stage.play()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "limit", "turns"),
+    [("forever", {"max_turns": 4}, 4), ("forever", {"max_tokens": 50}, 2), ("grow", {}, 3)],
+)
+async def test_a_limit_or_a_full_context_cuts_the_episode_off(stage_of, prompt, limit, turns):
+    stage = await stage_of(agent=toy(**limit))
+    sample = await stage.play(prompt)
+    assert (sample.finish_reason, sample.scores, len(sample.messages)) == ("length", {"agent": 0}, 2 * turns)
+
+
+async def test_an_agent_that_never_asks_the_model_fails(stage_of):
+    with pytest.raises(AgentFailed, match="got no turn of the model"):
+        await (await stage_of(agent=toy())).play("silent")
+
+
+async def test_logs_are_bounded_and_keep_the_end(stage_of, monkeypatch):
+    monkeypatch.setattr(pool, "LOG_FILE_BYTES", 100_000)
+    stage = await stage_of(agent=toy())
+    for _ in range(3):
+        await stage.play("flood")
+    assert stage.log.read_text().startswith("--- group 0, seed 1\n")
+    assert stage.log.read_text().endswith("line 199999 of a flood\n")
+    assert [file.stat().st_size < 100_000 for file in stage.log.parent.glob("agents.log*")] == [True, True]
+
+
+async def test_episodes_do_not_share_random_numbers(stage_of):
+    stage = await stage_of(agent=toy())
+    assert (await stage.play("random")).reward != (await stage.play("random")).reward
+
+
+async def test_hundreds_are_open_at_once(stage_of, tmp_path):
+    (meeting := tmp_path / "meeting").mkdir()
+    stage = await stage_of(agent=toy())
+    samples = await asyncio.gather(*(stage.play("wait", 200, meeting=str(meeting)) for _ in range(200)))
+    assert [sample.reward for sample in samples] == [1] * 200
+
+
+async def test_a_command_gets_the_row_and_fails_by_its_exit_code(stage_of):
+    stage = await stage_of(agent={"command": [sys.executable, TOYS]})
+    sample = await stage.play("Gö; $(x)", 0, level=2)
+    assert [message["content"] for message in sample.messages] == ["Gö; $(x)", "Hello."]
+    assert "{'prompt': 'Gö; $(x)', 'answer': 0, 'metadata': {'level': 2}, 'seed': 1}" in stage.log.read_text()
+    with pytest.raises(AgentFailed, match="exited with code 7: the row is"):
+        await stage.play("Go.", 7)
+
+
+@pytest.mark.parametrize(
+    ("agent", "cause"),
+    [
+        ({"command": ["no-such-program"]}, "there is no program 'no-such-program'"),
+        ({"function": f"{TOYS}:start_children"}, "missing a required argument: 'folder'.*An agent is given base_url"),
+        ({"function": f"{TOYS}:nothing"}, "has no function called 'nothing'"),
+        (toy(host="192.0.2.1"), "cannot listen on 192.0.2.1"),
+    ],
+)
+async def test_an_agent_that_cannot_run_is_refused_at_the_start(stage_of, agent, cause):
+    with pytest.raises(ConfigError, match=cause):
+        await stage_of(agent=agent)
+
+
+async def test_a_model_without_a_chat_template_is_refused_at_the_start(stage_of, tmp_path):
+    model = save_chat_model(tmp_path / "model")
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    with pytest.raises(ConfigError, match="the model has no chat template"):
+        await stage_of(model=model, agent=toy())

@@ -1,0 +1,72 @@
+"""Agents that need no SDK, and misbehave as their prompt says."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+
+def ask(*texts):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
+    request = urllib.request.Request(
+        os.environ["OPENAI_BASE_URL"] + "/chat/completions",
+        json.dumps({"messages": messages}).encode(),
+        {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]},
+    )
+    with urllib.request.urlopen(request) as reply:
+        return json.load(reply)["choices"][0]["message"]["content"]
+
+
+def start_children(folder):
+    """One of them is a daemon: in a session of its own, with no parent, and deaf to SIGTERM."""
+    child = subprocess.Popen(["sleep", "600"])
+    daemon = "trap '' TERM; sleep 600 >/dev/null & echo $!"
+    orphan = subprocess.check_output(["sh", "-c", daemon], start_new_session=True, text=True)
+    Path(folder, "new").write_text(f"{os.getpid()} {child.pid} {orphan}")
+    Path(folder, "new").rename(Path(folder, "pids"))
+
+
+def solve(prompt, answer, metadata, seed, folder=""):
+    if prompt == "silent":
+        return 1.0
+    history = [prompt, ask(prompt)]
+    if folder:
+        start_children(folder)
+    match prompt:
+        case "raise":
+            raise KeyError("no such tool")
+        case "crash":
+            print("last words", file=sys.stderr)
+            os._exit(3)
+        case "hang":
+            try:
+                time.sleep(600)
+            finally:
+                Path(folder, "cleaned").touch()
+        case "flood":
+            for line in range(200_000):
+                print(f"line {line} of a flood")
+        case "forever" | "grow":
+            while True:
+                history.append("x" * 1500 if prompt == "grow" else "More.")
+                history.append(ask(*history))
+        case "random":
+            return np.random.random()
+        case "wait":
+            Path(metadata["meeting"], str(os.getpid())).touch()
+            while len(os.listdir(metadata["meeting"])) < answer:
+                time.sleep(0.2)
+    return metadata.get("result", {"reward": 1, "seed": seed})
+
+
+if __name__ == "__main__":
+    row = json.load(sys.stdin)
+    print("the row is", row)
+    ask(row["prompt"])
+    sys.exit(row["answer"])
