@@ -8,8 +8,8 @@ WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
 KILLS ?= 200
 
 .DEFAULT_GOAL := install
-.PHONY: help install install-extras sglang-cpu demo demo-sglang train submit lint
-.PHONY: test test-slow test-operate test-adapters test-sglang chaos bench bench-fleet bench-memory bench-sglang
+.PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent submit lint
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang chaos bench bench-fleet bench-memory bench-sglang
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -24,7 +24,7 @@ install-extras: .venv/extras-installed ## Also install what lint and the longer 
 	touch $@
 
 .venv/extras-installed: .venv/installed tests/requirements.txt tests/adapters/frameworks.txt
-	$(PIP) --no-warn-conflicts --editable '.[trl,datasets,reasoning-gym,control]' --requirement tests/requirements.txt
+	$(PIP) --no-warn-conflicts --editable '.[trl,datasets,reasoning-gym,control,openai]' --requirement tests/requirements.txt
 	$(PIP) --no-deps --requirement tests/adapters/frameworks.txt
 	touch $@
 
@@ -40,6 +40,10 @@ demo-sglang: install sglang-cpu ## Run the demo on SGLang
 train: install ## Train on the demo's task with GRPO, and plot runs/reward.png
 	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo demo $(ARGS) --plot runs/reward.png
 
+train-agent: install ## Train the example agent, and plot runs/agent.png
+	$(PIP) openai
+	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo configs/agent.yaml $(ARGS) --plot runs/agent.png
+
 submit: install ## Submit CONFIG to a Ray cluster as a job
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/submit.sh $(CONFIG) $(ARGS)
 
@@ -54,6 +58,9 @@ test: install ## Run the unit tests, and whole services on Ray
 
 test-slow: install-extras ## Test chaos, live updates, installs, stored formats and the tutorial
 	$(PYTEST) tests/slow
+
+test-agents: install-extras ## Test agents: the chat routes, SDKs and frameworks, tools and chat templates
+	$(PYTEST) tests/agents
 
 test-operate: install-extras ## Test Ray jobs, Prometheus, the status page and the deployment files
 	$(PYTEST) tests/operate

@@ -126,7 +126,7 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[Playe
     else:
         await _try_pool(filter_pool(config), object)
     pools = [environment_pool(config, index) for index in range(len(config.environment))]
-    pools += [agent_pool(config, index) for index in range(len(config.agent))]
+    pools += map(agent_pool, config.agent)
     return rewards, [await _try_pool(pool, PlayerTraits) for pool in pools]
 
 

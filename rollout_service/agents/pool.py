@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import logging.handlers
 import os
 import secrets
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import msgspec
 
 from rollout_service import wire
-from rollout_service.agents.job import AgentResult, Launch, agent_pool
+from rollout_service.agents.function import Access, AgentResult
+from rollout_service.agents.job import Launch, agent_pool
 from rollout_service.agents.keeper import STOP_SECONDS, TICKET_BYTES, Ending
 from rollout_service.agents.routes import Answer, Routes
-from rollout_service.config.schema import Config
+from rollout_service.agents.shared import run_shared, shared_pool
+from rollout_service.config.schema import AgentConfig
 from rollout_service.errors import describe, printable
 from rollout_service.usercode.lifeline import how_it_ended
 from rollout_service.usercode.process import CallFailed
@@ -40,14 +43,13 @@ def output_log(path: Path) -> logging.Logger:
     return log
 
 
-class AgentProcess:
+class _Forked:
     """`result` is done when the agent and all that it started have ended."""
 
-    def __init__(self, link: _Link, keeper: int, log: logging.Logger, name: str) -> None:
+    def __init__(self, link: _Link, keeper: int, log: Callable[[str], None]) -> None:
         self._reader, self._writer = link
         self._keeper = keeper
         self._log = log
-        self._name = name
         self._writer.write(b"!")
         self.result = asyncio.create_task(self._wait())
 
@@ -63,25 +65,28 @@ class AgentProcess:
         except (ConnectionError, msgspec.DecodeError):
             with contextlib.suppress(OSError):
                 os.killpg(self._keeper, signal.SIGKILL)
-            return AgentResult(error="lost its process, which was killed from outside")
+            return AgentResult(error="lost its process, which was killed from outside", killed=True)
         finally:
             self._writer.close()
-        output = printable(ending.log.decode(errors="replace").strip())
-        if output:
-            self._log.info("--- %s\n%s", self._name, output)
+        output = ending.log.decode(errors="replace").strip()
         if ending.result:
-            return wire.decode(ending.result, AgentResult)
-        last_words = f": {output[-LAST_OUTPUT_CHARACTERS:]}" if output else ""
-        return AgentResult(error=how_it_ended(ending.code) + last_words if ending.code else None)
+            result = wire.decode(ending.result, AgentResult)
+            self._log(f"{output}\n{result.trace}")
+            return result
+        self._log(output)
+        last_words = f": {printable(output[-LAST_OUTPUT_CHARACTERS:])}" if output else ""
+        error = how_it_ended(ending.code) + last_words if ending.code else None
+        return AgentResult(error=error, killed=ending.code == -signal.SIGKILL)
 
 
 class Agents:
-    """For `config.agent[index]`. `address` is where other machines reach this one."""
+    """`model` is the name that replies carry, and `address` is where other machines reach this one."""
 
-    def __init__(self, config: Config, index: int, *, log: logging.Logger, address: str) -> None:
-        self._entry = config.agent[index]
-        self._pool = agent_pool(config, index)
-        self._routes = Routes(config.model)
+    def __init__(self, entry: AgentConfig, *, model: str, log: logging.Logger, address: str) -> None:
+        self._entry = entry
+        self._pool = agent_pool(entry)
+        self._shared = shared_pool(entry) if entry.processes else None
+        self._routes = Routes(model)
         self._log = log
         self._host = address if self._entry.host in ("0.0.0.0", "::") else self._entry.host
         self._door: asyncio.Server | None = None  # for keepers
@@ -90,22 +95,34 @@ class Agents:
 
     async def start(self) -> None:
         """Imports the agent, and opens the routes. Raises `ConfigError`. It may be called again."""
-        await self._pool.start()
+        await (self._shared or self._pool).start()
         if not self._door:
             port = await self._routes.start(self._entry.host)
             self._url = f"http://[{self._host}]:{port}" if ":" in self._host else f"http://{self._host}:{port}"
             self._door = await asyncio.start_server(self._admit, "127.0.0.1", 0, backlog=4096)
 
     @contextlib.asynccontextmanager
-    async def open(self, answer: Answer, *, row: bytes, seed: int, name: str) -> AsyncIterator[AgentProcess]:
-        """Runs the agent until the block ends. `name` is the episode's, in the log. Raises `AgentFailed`."""
+    async def open(
+        self, answer: Answer, *, row: bytes, seed: int, name: str, alone: bool
+    ) -> AsyncIterator[asyncio.Task[AgentResult]]:
+        """Runs the agent until the block ends. `name` is the episode's, in the log. Raises `AgentFailed`.
+
+        `alone` gives it a process of its own, though the config lets episodes share one.
+        """
         with self._routes.open(answer) as key:
-            link, keeper = await self._fork(key, row, seed)
-            process = AgentProcess(link, keeper, self._log, name)
+            access = Access(self._url, key, seed)
+            if self._shared and not alone:
+                async with run_shared(self._shared, access, row) as result:
+                    yield result
+                    if result.done():
+                        self._write_log(name, result.result().trace)
+                return
+            link, keeper = await self._fork(access, row)
+            process = _Forked(link, keeper, functools.partial(self._write_log, name))
             self._running.add(process.result)
             process.result.add_done_callback(self._running.discard)
             try:
-                yield process
+                yield process.result
             finally:
                 process.stop()
 
@@ -116,13 +133,19 @@ class Agents:
             self._door.close()
         if self._running:
             await asyncio.wait(self._running, timeout=STOP_SECONDS + 1)
+        if self._shared:
+            await self._shared.settle(STOP_SECONDS)
+            self._shared.close()
         await self._routes.close()
 
-    async def _fork(self, key: str, row: bytes, seed: int) -> tuple[_Link, int]:
+    def _write_log(self, name: str, text: str) -> None:
+        if text := text.strip():
+            self._log.info("--- %s\n%s", name, printable(text))
+
+    async def _fork(self, access: Access, row: bytes) -> tuple[_Link, int]:
         assert self._door
         ticket = secrets.token_bytes(TICKET_BYTES)
-        port = self._door.sockets[0].getsockname()[1]
-        launch = Launch(port=port, ticket=ticket, url=self._url, host=self._host, key=key, seed=seed)
+        launch = Launch(self._door.sockets[0].getsockname()[1], ticket, access)
         self._expected[ticket] = called = asyncio.get_running_loop().create_future()
         try:
             keeper = await self._pool.call(wire.encode(launch), row)

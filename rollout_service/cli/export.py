@@ -16,20 +16,22 @@ from rollout_service.client.sync import Client
 from rollout_service.disk import sync_path
 from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
 from rollout_service.protocol import PageQuery, token_from_environment
-from rollout_service.records import RENORMALIZED, Group, Sample, Tensors
+from rollout_service.records import RENORMALIZED, Group, Sample, Tensors, TokenSequence
 
-_SAMPLE_COLUMNS = {
-    "text": pa.string(),
-    "reward": pa.float64(),
-    "advantage": pa.float64(),
-    "finish_reason": pa.string(),
-    "seed": pa.int64(),
+_SEQUENCE_COLUMNS = {
     "prompt_ids": pa.list_(pa.int32()),
     "response_ids": pa.list_(pa.int32()),
     "logprobs": pa.list_(pa.float32()),
     "renormalized_logprobs": pa.list_(pa.float32()),
     "versions": pa.list_(pa.int32()),
     "loss_mask": pa.list_(pa.bool_()),
+}
+_SAMPLE_COLUMNS = {
+    "text": pa.string(),
+    "reward": pa.float64(),
+    "advantage": pa.float64(),
+    "finish_reason": pa.string(),
+    "seed": pa.int64(),
 }
 _GROUP_COLUMNS = {
     "group_id": pa.int64(),
@@ -44,9 +46,16 @@ _OTHER_COLUMNS = {"step": pa.int64(), "accepted": pa.bool_()} | dict.fromkeys(
 _TENSOR = pa.struct(
     {"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()}
 )
-_COLUMNS = (
-    _OTHER_COLUMNS | _GROUP_COLUMNS | _SAMPLE_COLUMNS | dict.fromkeys(("tensors", "per_token"), pa.large_list(_TENSOR))
-)
+_COLUMNS = {
+    **_OTHER_COLUMNS,
+    **_GROUP_COLUMNS,
+    **_SAMPLE_COLUMNS,
+    **_SEQUENCE_COLUMNS,
+    "tensors": pa.large_list(_TENSOR),
+    "per_token": pa.large_list(_TENSOR),
+    "messages": pa.large_string(),
+    "earlier_sequences": pa.large_list(pa.struct(_SEQUENCE_COLUMNS | {"per_token": pa.large_list(_TENSOR)})),
+}
 SCHEMA = pa.schema(_COLUMNS, metadata={"rollout_service_format": "1"})
 
 
@@ -107,14 +116,21 @@ def _rows(group: Group, step: int, *, accepted: bool) -> list[dict[str, object]]
 
 
 def _cells(sample: Sample) -> dict[str, object]:
-    [sequence] = sample.sequences  # a row has a place for only one
-    further = {name: column for name, column in sequence.per_token.items() if name != RENORMALIZED}
-    cells = {name: getattr(sample, name) for name in _SAMPLE_COLUMNS}
-    return cells | {
+    *earlier, last = map(_sequence_cells, sample.sequences)
+    return {
+        **{name: getattr(sample, name) for name in _SAMPLE_COLUMNS},
+        **last,
         "scores": _as_text(sample.scores),
         "tensors": _arrays(sample.tensors),
-        "per_token": _arrays(further),
+        "messages": _as_text(sample.messages or None),
+        "earlier_sequences": earlier,
     }
+
+
+def _sequence_cells(sequence: TokenSequence) -> dict[str, object]:
+    further = dict(sequence.per_token)
+    cells = {name: getattr(sequence, name) for name in _SEQUENCE_COLUMNS if name != RENORMALIZED}
+    return cells | {RENORMALIZED: further.pop(RENORMALIZED, None), "per_token": _arrays(further)}
 
 
 def _arrays(arrays: Tensors) -> list[dict[str, object]]:

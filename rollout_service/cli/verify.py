@@ -83,11 +83,13 @@ def _fetch(source: str, limit: int) -> list[_Sample]:
         # Fetching acknowledges nothing, so a trainer is not disturbed.
         with connect(source, timeout=_CONNECT_SECONDS) as client:
             samples = client.batch(client.status().next_step).samples[:limit]
-        return [_Sample(**{name: getattr(sample, name) for name in names}) for sample in samples]
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
+        return [_Sample(**{name: getattr(sequence, name) for name in names}) for sequence in sequences]
     files = sorted(Path(source).glob("batch-*.parquet"))
     if not files:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
-    rows = pq.read_table(files[0], columns=names).slice(0, limit).to_pylist()
+    rows = pq.ParquetFile(files[0]).read([*names, "earlier_sequences"]).slice(0, limit).to_pylist()
+    rows += [sequence for row in rows for sequence in row.get("earlier_sequences", ())]  # older exports have none
     return [_Sample(**{name: np.array(row[name]) for name in names}) for row in rows]
 
 

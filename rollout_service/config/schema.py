@@ -163,6 +163,7 @@ class EnvironmentConfig(PlayerConfig):
 class AgentConfig(PlayerConfig):
     command: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     max_turns: Count = 100
+    processes: Count | None = None
     host: str = "127.0.0.1"
 
     @model_validator(mode="after")
@@ -171,6 +172,8 @@ class AgentConfig(PlayerConfig):
             raise ValueError("give either function (as file.py:name) or command (a list of words)")
         if self.command and self.args:
             raise ValueError("args are for a function; put a command's in its list")
+        if self.command and self.processes:
+            raise ValueError("processes is for an async function; a command has a process for each episode")
         return self
 
 

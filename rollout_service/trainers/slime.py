@@ -22,6 +22,7 @@ from rollout_service.config.loading import load_config
 from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
 from rollout_service.rewards.forms.slime import their_samples
+from rollout_service.trainers.sequences import refuse_several_sequences
 
 __all__ = ["generate_rollout"]
 CONFIG_VARIABLE = "ROLLOUT_SERVICE_CONFIG"
@@ -53,6 +54,7 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     if evaluation:
         return outputs.RolloutFnEvalOutput(data=session.evaluate())
     batch = session.batch(rollout_id)
+    refuse_several_sequences(batch, "this adapter")
     sample_class = _module("utils.types").Sample
     reward_key = getattr(args, "reward_key", None)
     groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]

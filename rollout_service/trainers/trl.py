@@ -14,6 +14,7 @@ import trl
 from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
 from rollout_service import Client, ConfigError, PromptsExhausted, RolloutError, Status
+from rollout_service.trainers.sequences import refuse_several_sequences
 
 __all__ = ["GRPOTrainer"]
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._next_batch += 1
         self._send_weights(step, first=first)
         batch = self._rollouts.batch(step)
+        refuse_several_sequences(batch, "TRL")
         share = args.generation_batch_size // args.world_size
         if len(batch.samples) < args.generation_batch_size:
             raise PromptsExhausted(f"Batch {step} is the run's last, and too short for TRL. Raise `epochs`.")

@@ -4,12 +4,14 @@ import asyncio
 from typing import Any
 
 from rollout_service.agents.exchange import ChatReply, ChatRequest, ContextFull
-from rollout_service.agents.job import AgentResult
+from rollout_service.agents.function import AgentResult
 from rollout_service.agents.pool import AgentFailed, Agents
 from rollout_service.config.schema import AgentConfig
 from rollout_service.worker.conversation import Conversation
 from rollout_service.worker.sampler import Sampler
 from rollout_service.worker.transcript import Episode, episode_of
+
+TRIES = 3  # of an episode whose process is killed from outside, or by another episode
 
 
 class _OwnTime:
@@ -46,11 +48,14 @@ class _OwnTime:
 
 async def play_agent(agents: Agents, entry: AgentConfig, sampler: Sampler, *, seconds: float) -> Episode:
     """Raises `AgentFailed`, or what the engine did."""
-    conversation = Conversation(entry, sampler)
-    try:
-        result = await _run(agents, conversation, sampler, seconds=seconds)
-    finally:
-        await conversation.close()
+    for number in range(TRIES):
+        conversation = Conversation(entry, sampler)
+        try:
+            result = await _run(agents, conversation, sampler, seconds=seconds, alone=number > 0)
+        finally:
+            await conversation.close()
+        if not result or not result.killed:
+            break
     refusal = conversation.last_refusal
     if result and result.error and conversation.turns and isinstance(refusal, ContextFull):
         result = None  # it does not handle a full context, which is the policy's doing
@@ -72,19 +77,22 @@ async def play_agent(agents: Agents, entry: AgentConfig, sampler: Sampler, *, se
     return episode
 
 
-async def _run(agents: Agents, conversation: Conversation, sampler: Sampler, *, seconds: float) -> AgentResult | None:
+async def _run(
+    agents: Agents, conversation: Conversation, sampler: Sampler, *, seconds: float, alone: bool
+) -> AgentResult | None:
     """None if a limit has cut the episode off."""
     own_time = _OwnTime(seconds, conversation)
     name = f"group {sampler.wanted.generate.group_id}, seed {sampler.seed}"
-    async with agents.open(own_time.answer, row=sampler.wanted.prompt.row, seed=sampler.seed, name=name) as process:
+    row = sampler.wanted.prompt.row
+    async with agents.open(own_time.answer, row=row, seed=sampler.seed, name=name, alone=alone) as result:
         own_time.release()
         try:
-            ends: list[asyncio.Future[Any]] = [process.result, conversation.over, own_time.used_up]
+            ends: list[asyncio.Future[Any]] = [result, conversation.over, own_time.used_up]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             own_time.hold()
         if conversation.over.done():
             return conversation.over.result()
-        if process.result.done():
-            return process.result.result()
+        if result.done():
+            return result.result()
         raise AgentFailed(f"the agent took more than its timeout_seconds, {seconds:g} s, apart from the model's time")

@@ -1,8 +1,6 @@
 """An agent's process: what it is given, how it ends, and what it leaves behind."""
 
 import asyncio
-import os
-import signal
 import subprocess
 import sys
 
@@ -14,6 +12,7 @@ from rollout_service.agents import pool
 from rollout_service.agents.pool import AgentFailed
 from rollout_service.engines.errors import EngineFault
 from tests.support.chat_models import save_chat_model
+from tests.support.scripted_engine import trained_turns
 from tests.support.services import ROOT, eventually
 
 TOYS = str(ROOT / "tests/agents/toy_agents.py")
@@ -104,15 +103,20 @@ async def test_episodes_outlive_the_process_that_they_were_forked_from(stage_of,
     assert ((await first).reward, second.reward) == (1, 1)
 
 
-async def test_the_loss_of_its_keeper_fails_an_episode_and_ends_the_agent(stage_of, tmp_path):
+async def test_an_episode_that_is_killed_from_outside_begins_again_twice(stage_of, tmp_path):
     stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}))
     playing = asyncio.create_task(stage.play("hang"))
-    agent, _, daemon = await pids_in(tmp_path)
-    psutil.Process(agent).parent().kill()
-    os.kill(daemon, signal.SIGKILL)  # only the keeper could have found it
-    with pytest.raises(AgentFailed, match="killed from outside"):
+    started = []
+    for victim in ("agent", "keeper", "agent"):
+        started += (pids := await pids_in(tmp_path))
+        (tmp_path / "pids").unlink()
+        agent, _, daemon = map(psutil.Process, pids)
+        if victim == "keeper":
+            daemon.kill()  # only the keeper could have found it
+        (agent.parent() if victim == "keeper" else agent).kill()
+    with pytest.raises(AgentFailed, match="was killed by signal 9"):
         await playing
-    await assert_all_end(tmp_path)
+    await asyncio.to_thread(eventually, lambda: not any(map(is_alive, started)), 30)
 
 
 async def test_waiting_for_the_model_does_not_count_against_the_timeout(stage_of):
@@ -168,6 +172,23 @@ async def test_hundreds_are_open_at_once(stage_of, tmp_path):
     assert [sample.reward for sample in samples] == [1] * 200
 
 
+async def test_async_episodes_may_share_a_process_and_one_that_fails_harms_no_other(stage_of, tmp_path):
+    stage = await stage_of(agent={"function": f"{TOYS}:solve_async", "processes": 1, "timeout_seconds": 3})
+    plays = (stage.play(prompt, log=str(tmp_path / "log")) for prompt in ("Go.", "raise", "hang", "Go."))
+    first, raised, hung, last = await asyncio.gather(*plays, return_exceptions=True)
+    assert first.reward == last.reward  # their process's id
+    assert ("raised KeyError" in str(raised), "timeout_seconds" in str(hung)) == (True, True)
+    await asyncio.to_thread(eventually, (tmp_path / "cleaned").exists)
+
+
+async def test_after_a_crash_of_a_shared_process_each_episode_has_its_own(stage_of, tmp_path):
+    stage = await stage_of(agent={"function": f"{TOYS}:solve_async", "processes": 1})
+    plays = (stage.play(prompt, log=str(tmp_path / "log")) for prompt in ("crash", "bystander"))
+    crashed, bystander = await asyncio.gather(*plays, return_exceptions=True)
+    assert "exited with code 3" in str(crashed)
+    assert len(trained_turns(bystander.sequences)) == 1
+
+
 async def test_a_command_gets_the_row_and_fails_by_its_exit_code(stage_of):
     stage = await stage_of(agent={"command": [sys.executable, TOYS]})
     sample = await stage.play("Gö; $(x)", 0, level=2)
@@ -183,6 +204,7 @@ async def test_a_command_gets_the_row_and_fails_by_its_exit_code(stage_of):
         ({"command": ["no-such-program"]}, "there is no program 'no-such-program'"),
         ({"function": f"{TOYS}:start_children"}, "missing a required argument: 'folder'.*An agent is given base_url"),
         ({"function": f"{TOYS}:nothing"}, "has no function called 'nothing'"),
+        (toy(processes=1), "is for an async function that takes base_url and api_key"),
         (toy(host="192.0.2.1"), "cannot listen on 192.0.2.1"),
     ],
 )

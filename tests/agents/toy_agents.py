@@ -1,5 +1,6 @@
 """Agents that need no SDK, and misbehave as their prompt says."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -11,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 
-def ask(*texts):
+def ask(*texts, access=None, **fields):
+    url, key = access or (os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"])
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
     request = urllib.request.Request(
-        os.environ["OPENAI_BASE_URL"] + "/chat/completions",
-        json.dumps({"messages": messages}).encode(),
-        {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]},
+        url + "/chat/completions",
+        json.dumps({"messages": messages, **fields}).encode(),
+        {"Authorization": "Bearer " + key},
     )
     with urllib.request.urlopen(request) as reply:
         return json.load(reply)["choices"][0]["message"]["content"]
@@ -63,6 +65,30 @@ def solve(prompt, answer, metadata, seed, folder=""):
             while len(os.listdir(metadata["meeting"])) < answer:
                 time.sleep(0.2)
     return metadata.get("result", {"reward": 1, "seed": seed})
+
+
+async def solve_async(base_url, api_key, prompt, metadata):
+    """For shared processes. It logs each try."""
+    await asyncio.to_thread(ask, prompt, access=(base_url, api_key))
+    log = Path(metadata["log"])
+    with log.open("a") as file:
+        print(prompt, os.getpid(), file=file)
+    match prompt:
+        case "raise":
+            raise KeyError("no such tool")
+        case "hang":
+            try:
+                await asyncio.sleep(600)
+            finally:
+                log.with_name("cleaned").touch()
+        case "crash":
+            while "bystander" not in log.read_text():
+                await asyncio.sleep(0.02)
+            os._exit(3)
+        case "bystander":
+            while log.read_text().count("crash") < 2:
+                await asyncio.sleep(0.02)
+    return os.getpid()
 
 
 if __name__ == "__main__":

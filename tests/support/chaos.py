@@ -15,17 +15,27 @@ import psutil
 
 from tests.support import fake_engine, tiny
 from tests.support.chaos_trainer import MAX_STALENESS, history, read_record
-from tests.support.services import Service, eventually, title_of
+from tests.support.services import ROOT, Service, eventually, title_of
 
 ROWS = 90
+AGENT_ROWS = range(60, ROWS)
 TITLES = {
     "engine": "-m tests.support.fake_engine",
     "usercode": "-m rollout_service.usercode.child",
+    "agent": "-m rollout_service.usercode.child",  # forked from one of those
     "worker": "ray::Worker",
     "assembler": "ray::Assembler",
     "queue": "ray::Queue",
 }
 CODE = """
+import time
+from tests.agents.toy_agents import ask
+
+def agent(prompt, seed):
+    first = ask(prompt)
+    time.sleep(0.3)
+    ask(prompt, first if seed % 2 else "w1", "w2")
+
 def parity(response_ids):
     return float(response_ids[0] % 2)
 
@@ -40,8 +50,10 @@ class Chaos:
         self.service = Service(
             folder,
             model,
-            rows=ROWS,
-            code=CODE,
+            rows=AGENT_ROWS.start,
+            code=f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n{CODE}",
+            prompts=[{"path": str(folder / name)} for name in ("train.jsonl", "agent.jsonl")],
+            agent={"function": f"{folder}/mine.py:agent", "sets": "agent"},
             filters=[f"{folder}/mine.py:two_in_three"],
             engine={
                 "kind": "sglang",
@@ -52,6 +64,8 @@ class Chaos:
             sampling={"max_new_tokens": 100},
             batch={"max_staleness": MAX_STALENESS},
         )
+        lines = (json.dumps({"prompt": f"w{row}", "row": row}) for row in AGENT_ROWS)
+        (folder / "agent.jsonl").write_text("\n".join(lines))
         self.seen, self.kills = set(), Counter()
 
     def start_trainer(self):
@@ -89,7 +103,9 @@ class Chaos:
         self.kills[kind] += 1
 
     def victims(self, kind):
-        return [each for each in self.service.processes(TITLES[kind]) if "lifeline" not in title_of(each)]
+        found = [each for each in self.service.processes(TITLES[kind]) if "lifeline" not in title_of(each)]
+        pids = {each.pid for each in found}
+        return [each for each in found if (parent_of(each) in pids) == (kind == "agent")]
 
     def run(self, kills):
         self.service.start()
@@ -128,6 +144,11 @@ class Chaos:
             "processes_seen": len(self.seen),
             **audit(read_record(self.folder), epochs, ledger),
         }
+
+
+def parent_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.ppid()
 
 
 def audit(record, epochs, ledger):

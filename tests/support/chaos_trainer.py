@@ -58,9 +58,9 @@ def main(folder, url, model, seed):
                 batch = client.batch(step)
             except rollout_service.PromptsExhausted:
                 return
-            for sample in batch.samples:
-                assert np.array_equal(sample.logprobs, -(line + sample.versions + 0.5)), "wrong weights"
-                assert step - MAX_STALENESS <= sample.versions.min() <= sample.versions.max() <= step, "too stale"
+            for group in batch.groups:
+                for sample in group.samples:
+                    check(sample, group.source, step=step, line=line)
             groups = [[group.group_id, group.epoch, group.metadata["row"], digest(group)] for group in batch.groups]
             note("fetch", step, groups)
             time.sleep(pick.uniform(0, 0.2))
@@ -69,8 +69,20 @@ def main(folder, url, model, seed):
             client.update_weights(weights(step), version=step)
 
 
+def check(sample, source, *, step, line):
+    turns = 0
+    for sequence in sample.sequences:
+        versions = sequence.versions[sequence.loss_mask]
+        assert np.array_equal(sequence.logprobs[sequence.loss_mask], -(line + versions + 0.5)), "wrong weights"
+        assert step - MAX_STALENESS <= versions.min() <= versions.max() <= step, "too stale"
+        turns += np.count_nonzero(np.diff([0, *sequence.loss_mask.astype(int)]) == 1)
+    expected = (2, 2 - sample.seed % 2) if source == "agent" else (1, 1)  # with an even seed it rewrites its history
+    assert (turns, len(sample.sequences)) == expected, "a turn was lost or repeated"
+
+
 def digest(group):
-    return hashlib.sha256(b"".join(sample.response_ids.tobytes() for sample in group.samples)).hexdigest()[:12]
+    ids = [sequence.response_ids for sample in group.samples for sequence in sample.sequences]
+    return hashlib.sha256(np.concatenate(ids).tobytes()).hexdigest()[:12]
 
 
 if __name__ == "__main__":

@@ -1,0 +1,124 @@
+"""Agents and environments through the command line and a whole service."""
+
+import json
+import subprocess
+
+import pyarrow.parquet as pq
+import pytest
+
+import rollout_service
+from rollout_service.model.template import EXAMPLE_TOOL
+from rollout_service.trainers.sequences import refuse_several_sequences
+from tests.support.chat_models import save_chat_model
+from tests.support.docs import code_in
+from tests.support.scripted_engine import ScriptedEngine, trained_turns
+from tests.support.services import BIN, ROOT, Service, attached, eventually, settings_in
+
+TOOLS = ROOT / "tests/agents/toy_tools.py"
+BRANCHING = f"""
+import concurrent.futures, sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.agents.toy_agents import ask
+
+def solve(prompt, seed):
+    if prompt == "fail":
+        raise KeyError("no such tool")
+    first = ask(prompt)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(lambda way: ask(prompt, first, way), ["left", "right", "back"]))
+    return seed % 7
+"""
+
+
+def check(folder, model, **settings):
+    settings_in(folder, model, rows=["Go."], **{"rewards": [], "filters": []} | settings)
+    done = subprocess.run([BIN / "rollout-service", "check", folder / "config.yaml"], capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_check_compares_an_episode_with_the_template_and_plays_the_manuals_agent(chat_model, tmp_path):
+    [code] = code_in("agents.md", "A function", "python")
+    [shown] = code_in("agents.md", "Trying it", "text")
+    status, output = check(tmp_path, chat_model, code=code, agent=f"{tmp_path}/mine.py:solve")
+    assert (status, shown in output) == (0, True), output
+
+
+def test_check_says_that_a_template_has_no_place_for_tools(tmp_path):
+    status, output = check(tmp_path, save_chat_model(tmp_path / "model", "phi4"), environment=f"{TOOLS}:Talks")
+    assert "Tools cannot be used: the chat template does not show them to the model." in output
+    assert "An episode cannot have a tool's result: it cannot be rendered" in output
+    assert (status, "an episode was still going" in output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"environment": f"{TOOLS}:NeverStarts"}, "the environment raised ConnectionError: no sandbox"),
+        ({"environment": f"{TOOLS}:Talks", "parser": "qwen"}, "parser: there is no 'qwen', only hermes"),
+    ],
+)
+def test_check_fails_where_a_run_would(chat_model, tmp_path, settings, cause):
+    status, output = check(tmp_path, chat_model, **settings)
+    assert (status, cause in output) == (2, True), output
+
+
+def test_check_shows_a_rows_tools(chat_model, tmp_path):
+    (tmp_path / "tools.jsonl").write_text(json.dumps({"prompt": "Go.", "answer": "6", "tools": [EXAMPLE_TOOL]}))
+    _, output = check(tmp_path, chat_model, prompts=[{"path": str(tmp_path / "tools.jsonl")}], rewards=["exact_match"])
+    assert '"name": "tide_table"' in output
+
+
+@pytest.fixture
+def mixed(chat_model, cluster, tmp_path):
+    """A service whose three sets have an agent, an environment and neither."""
+    for name in ("talk", "plain"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+    with ScriptedEngine(chat_model, lambda _, seed: f"the {seed}") as engine:
+        settings = {
+            "engine": attached(engine),
+            "prompts": [{"path": str(tmp_path / f"{name}.jsonl")} for name in ("train", "talk", "plain")],
+            "agent": {"function": f"{tmp_path}/mine.py:solve", "sets": "train"},
+            "environment": {"function": f"{TOOLS}:Talks", "sets": "talk"},
+            "rewards": [{"function": "regex", "args": {"pattern": "the"}, "sets": "plain"}],
+            "filters": [],
+            "epochs": 1,
+            "sampling": {"max_new_tokens": 20},
+            "batch": {"groups": 3, "group_size": 2},
+        }
+        yield Service(tmp_path, chat_model, cluster, rows=["fail", "Go."], code=BRANCHING, **settings), engine
+
+
+def test_samples_of_several_sequences_reach_shards_and_micro_batches(mixed):
+    service, engine = mixed
+    with service, service.connect() as client:
+        batch = client.batch(0)
+        shards = [client.batch(0, rank=rank, world_size=2) for rank in range(2)]
+        eventually(lambda: service.metrics().get(("rollout_groups_total", "failed", "agent")) == 1)
+        metrics = service.metrics()
+    by_set = {group.source: group.samples for group in batch.groups}
+    assert {name: len(samples[0].sequences) for name, samples in by_set.items()} == {"train": 3, "talk": 1, "plain": 1}
+    assert {name: len(samples[0].messages) for name, samples in by_set.items()} == {"train": 4, "talk": 6, "plain": 0}
+    turns = [turn for sample in batch.samples for turn in trained_turns(sample.sequences)]
+    assert (len(set(turns)), set(turns) <= set(engine.sampled)) == (2 * (4 + 3 + 1), True)
+    trained = sum(int(tensors["loss_mask"].sum()) for shard in shards for tensors in shard.micro_batches(200))
+    assert trained == batch.loss_tokens == sum(len(ids) for _, ids in turns)
+    tensors = batch.to_torch()
+    assert tensors["rewards"].tolist() == [batch.samples[index].reward for index in tensors["sample_index"]]
+    assert (metrics["rollout_sample_sequences_sum",], metrics["rollout_sample_sequences_count",]) == (10, 6)
+    assert service.output.count("A sample has 3 sequences") == 1
+    assert "the agent raised KeyError: 'no such tool'" in service.output
+    assert "Traceback" in (service.folder / "run/logs/agents-0.log").read_text()
+    with pytest.raises(rollout_service.ConfigError, match="train:2 has 3 sequences, and TRL takes one"):
+        refuse_several_sequences(batch, "TRL")
+
+
+def test_an_export_has_every_sequence_and_the_messages(mixed, tmp_path):
+    service, engine = mixed
+    assert service.start("--batches", 1, "--out", tmp_path / "out").process.wait(200) == 0
+    rows = pq.read_table(tmp_path / "out/batch-000000.parquet").to_pylist()
+    for row in rows:
+        assert len(row["earlier_sequences"]) == (2 if row["source"] == "train" else 0)
+        assert (row["messages"] is None) == (row["source"] == "plain")
+        for sequence in row["earlier_sequences"]:
+            assert (tuple(sequence["prompt_ids"]), tuple(sequence["response_ids"])) in engine.sampled
+    assert {json.loads(row["messages"])[0]["content"] for row in rows if row["messages"]} == {"Go.", "talk"}
