@@ -9,7 +9,7 @@ KILLS ?= 200
 
 .DEFAULT_GOAL := install
 .PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang chaos bench bench-fleet bench-memory bench-sglang
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang chaos bench bench-agents bench-fleet bench-memory bench-sglang
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -42,7 +42,7 @@ train: install ## Train on the demo's task with GRPO, and plot runs/reward.png
 
 train-agent: install ## Train the example agent, and plot runs/agent.png
 	$(PIP) openai
-	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo configs/agent.yaml $(ARGS) --plot runs/agent.png
+	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo configs/agent.yaml --steps 10 $(ARGS) --plot runs/agent.png
 
 submit: install ## Submit CONFIG to a Ray cluster as a job
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/submit.sh $(CONFIG) $(ARGS)
@@ -79,6 +79,9 @@ bench: install ## Measure the service's own overhead
 	$(BIN)/python -m tests.bench.core
 	$(BIN)/python -m tests.bench.long_replies
 	$(BIN)/python -m tests.bench.plumbing
+
+bench-agents: install-extras ## Measure what an agent's episode costs
+	$(BIN)/python -m tests.bench.agents
 
 bench-fleet: install ## Measure throughput on simulated GPUs
 	$(BIN)/python -m tests.bench.fleet $(ARGS)

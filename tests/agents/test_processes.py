@@ -78,7 +78,7 @@ async def test_an_aborted_episode_leaves_no_child(stage_of, tmp_path):
 async def test_a_worker_that_is_killed_leaves_no_child(chat_model, tmp_path):
     program = f"""
 import asyncio, pathlib
-from tests.agents.conftest import Stage
+from tests.support.stage import Stage
 async def main():
     agent = {toy(args={"folder": str(tmp_path)})}
     stage = Stage(pathlib.Path("{chat_model}"), pathlib.Path("{tmp_path}"), ["Hello."], agent=agent)
