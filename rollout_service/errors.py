@@ -97,5 +97,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def encodable(text: str) -> str:
+    """Without lone surrogates, which could not be sent."""
+    return text.encode(errors="replace").decode()
+
+
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."

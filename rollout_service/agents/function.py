@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
-from rollout_service.errors import ConfigError, describe
+from rollout_service.errors import ConfigError, describe, encodable
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.usercode.job import JobError, PlayerTraits
 from rollout_service.usercode.loading import check_call, is_async, is_required, resolve, wanted_of
@@ -61,7 +61,7 @@ class AgentFunction:
 def result_of(returned: object) -> AgentResult:
     """Raises `JobError` for what an agent may not return."""
     if returned is None or isinstance(returned, str):
-        return AgentResult(answer=returned and _encodable(returned))
+        return AgentResult(answer=returned and encodable(returned))
     return AgentResult(scores=scores_in(returned))
 
 
@@ -69,8 +69,4 @@ def failure_of(error: BaseException) -> AgentResult:
     if isinstance(error, JobError):
         return AgentResult(error=str(error))
     trace = "".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]
-    return AgentResult(error=_encodable(f"raised {describe(error)}"), trace=_encodable(trace))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()  # a lone surrogate could not be sent
+    return AgentResult(error=encodable(f"raised {describe(error)}"), trace=encodable(trace))

@@ -86,8 +86,11 @@ class _Keeper:
             os.close(self._link.detach())
             os.dup2(self._agents_output, 1)
             os.dup2(self._agents_output, 2)
-            with open(result, "wb") as file:
-                file.write(run())
+            pid = os.getpid()
+            returned = run()
+            if os.getpid() == pid:  # and not in a fork of the agent's own
+                with open(result, "wb") as file:
+                    file.write(returned)
             sys.stdout.flush()
             os._exit(0)
         finally:

@@ -7,6 +7,7 @@ import logging.handlers
 import os
 import secrets
 import signal
+import socket
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -69,7 +70,7 @@ class _Forked:
         finally:
             self._writer.close()
         output = ending.log.decode(errors="replace").strip()
-        if ending.result:
+        with contextlib.suppress(msgspec.DecodeError):  # there is none, or it was killed while it wrote
             result = wire.decode(ending.result, AgentResult)
             self._log(f"{output}\n{result.trace}")
             return result
@@ -88,7 +89,9 @@ class Agents:
         self._shared = shared_pool(entry) if entry.processes else None
         self._routes = Routes(model)
         self._log = log
-        self._host = address if self._entry.host in ("0.0.0.0", "::") else self._entry.host
+        self._host = entry.host
+        if entry.host == "0.0.0.0":  # the service's own Ray knows only loopback
+            self._host = socket.gethostname() if address.startswith("127.") else address
         self._door: asyncio.Server | None = None  # for keepers
         self._expected: dict[bytes, asyncio.Future[_Link]] = {}  # by ticket
         self._running: set[asyncio.Task[AgentResult]] = set()

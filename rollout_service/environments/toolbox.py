@@ -1,8 +1,10 @@
 """Plain Python functions as a model's tools."""
 
 import asyncio
+import functools
 import inspect
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
@@ -58,9 +60,18 @@ class Toolbox:
         if not (function := self._functions.get(name)):
             return f"Error: there is no tool {name}."
         try:
-            result = await (function(**arguments) if is_async(function) else asyncio.to_thread(function, **arguments))
+            result = await (function(**arguments) if is_async(function) else _in_a_thread(function, arguments))
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return f"Error: {describe(error)}"
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+async def _in_a_thread(function: Function, arguments: dict[str, object]) -> object:
+    """One of its own: in a pool, calls would wait behind slow ones, and those that hang would use it up."""
+    thread = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, functools.partial(function, **arguments))
+    finally:
+        thread.shutdown(wait=False)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 SHORT = 4000  # characters to encode, or tokens to decode: about a millisecond's work
+CHARACTERS_IN_A_TOKEN = 10  # more than most texts have
 PROMPT_END_TOKENS = 32  # enough for the header of the model's turn
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -118,15 +119,19 @@ class Dialogue:
 
         return self._checked(encode)
 
-    def agents_opening(self, messages: list[Message], source: PromptsConfig, tools: list[Tool]) -> Ids:
-        """As `opening`. An agent cannot know what the template leaves out, so that is refused."""
+    def agents_opening(
+        self, messages: list[Message], source: PromptsConfig, tools: list[Tool], *, limit: int = NO_LIMIT
+    ) -> Ids:
+        """An agent cannot know what the template leaves out, so that is refused. `limit` is as for `continuation`."""
 
         def encode() -> list[int]:
             if tools and (cause := self.why_no_tools(source)):
                 raise UnusableMessages(f"come with tools, but {cause}")
             if any(message["role"] == "tool" for message in messages):
                 self.template(source).check_results()
-            return render(self._tokenizer, self.template(source).prepared(messages), source, tools)[1]
+            if any(message["role"] == "system" for message in messages[1:]):
+                self.template(source).check_later_system_messages()
+            return self._encode(self.template(source).render(messages, tools), limit)
 
         return self._checked(encode)
 
@@ -138,8 +143,12 @@ class Dialogue:
         last_token: int,
         calls: list[ToolCall],
         tools: list[Tool],
+        limit: int = NO_LIMIT,
     ) -> Ids:
-        """What stands between the model's last token and its next turn. `calls` are those that it has just made."""
+        """What stands between the model's last token and its next turn. `calls` are those that it has just made.
+
+        Of a text with far more tokens than `limit`, it may give only the first, and then more than `limit`.
+        """
 
         def encode() -> list[int]:
             if isinstance(messages, str) and not is_chat(self._tokenizer, source):
@@ -147,7 +156,7 @@ class Dialogue:
             else:
                 new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
                 between = self.template(source).between(calls, last_token, new, tools)
-            return list(self._tokenizer.encode(between, add_special_tokens=False, verbose=False))
+            return self._encode(between, limit)
 
         return self._checked(encode)
 
@@ -159,6 +168,15 @@ class Dialogue:
         if not self.parser(source).reads_calls:
             return "the model's format for calls is not known: set `parser`"
         return None
+
+    def _encode(self, text: str, limit: int) -> list[int]:
+        """A tool may return megabytes, which would hold the tokenizer for seconds."""
+        characters = CHARACTERS_IN_A_TOKEN * limit
+        while True:
+            ids: list[int] = self._tokenizer.encode(text[:characters], add_special_tokens=False, verbose=False)
+            if characters >= len(text) or len(ids) > 2 * limit:
+                return ids
+            characters *= 2
 
     def _checked(self, encode: Callable[[], list[int]]) -> Ids:
         try:

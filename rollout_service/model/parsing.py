@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rollout_service.errors import ConfigError
 from rollout_service.model.formats import FORMATS, Format, response_template
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, ChatTemplate
-from rollout_service.model.tools import Tool
+from rollout_service.model.tools import Tool, with_references_resolved
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as models' own response templates name it
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
@@ -72,7 +72,9 @@ class Parser:
     def _read(self, text: str, template: object, *, prompt_end: str, tools: list[Tool] | None) -> Parsed:
         from transformers.utils.chat_parsing import parse_response
 
-        message = parse_response(text, template, prefix=prompt_end, tools=tools)
+        message = parse_response(
+            text, template, prefix=prompt_end, tools=tools and list(map(with_references_resolved, tools))
+        )
         calls: list[ParsedCall] = []
         for found in message.get("tool_calls", ()):
             calls += map(_checked, found if isinstance(found, list) else [found])

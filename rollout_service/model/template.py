@@ -100,6 +100,12 @@ class ChatTemplate:
         """Raises if the template refuses tools' results, or leaves them out."""
         self.between([EXAMPLE_CALL], -1, [{"role": "tool", "content": _NEXT_MESSAGE}], [EXAMPLE_TOOL])
 
+    def check_later_system_messages(self) -> None:
+        """Raises if the template refuses one after the first turn, or leaves it out."""
+        later = [{"role": "assistant", "content": _TURN_END}, {"role": "system", "content": _NEXT_MESSAGE}]
+        if _NEXT_MESSAGE not in self.render([_QUESTION, *later, _QUESTION], None):
+            raise ValueError("the chat template leaves out a system message that is not the first")
+
     def example_call(self) -> str | None:
         """What the model would write to make `EXAMPLE_CALL`. None if the template writes no calls."""
         if not self.writes_calls:
@@ -119,7 +125,7 @@ class ChatTemplate:
         calls = message.get("tool_calls")
         if calls and not self._takes_arguments_as_text:
             message = message | {"tool_calls": list(map(with_parsed_arguments, calls))}
-        if message.get("reasoning_content") and not (calls and message["content"]):  # gpt-oss refuses all three
+        if message.get("reasoning_content") and not (calls and message.get("content")):  # gpt-oss refuses all three
             message = {"thinking": message["reasoning_content"], **message}
         return message
 
@@ -143,13 +149,19 @@ class ChatTemplate:
             ending = self.tokenizer.decode([last_token])
             if ending in seam[: closer.end() if closer else None]:
                 return seam[: seam.index(ending) + len(ending)]
-        if closer and last_token in self._end_ids and self._closes_turns:
+        if closer and last_token in self._end_ids and self._closes_turns and not self._opens_a_result(closer[0]):
             return seam[: closer.end()]
         if kind is not _StandIn.CALLS:
             return ""
         if closer:
             return seam[: closer.start()]
         return os.path.commonprefix([seam, self._alone(kind)])  # noqa: RUF071 (these are not paths)
+
+    def _opens_a_result(self, end: str) -> bool:
+        """As Gemma 4's <|tool_response> does, which also ends a turn. Such a token has a twin that closes."""
+        letters = re.sub(r"\W", "", end)
+        twins = [token for token in self.added_tokens.values() if re.sub(r"\W", "", token) == letters]
+        return len(twins) > 1 and not self._closer.fullmatch(end)
 
     def _seam(self, kind: _StandIn, role: str) -> str:
         """From the stand-in's mark to the content of a next message with this role."""

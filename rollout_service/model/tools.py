@@ -23,6 +23,26 @@ def tool_of(schema: object) -> Tool:
     return {"type": "function", "function": described}
 
 
+def with_references_resolved(tool: Tool) -> Tool:
+    """Far enough that each parameter has its type: formats that write values as bare text are read by that."""
+    parameters = tool["function"]["parameters"]
+    definitions = parameters.get("$defs") or parameters.get("definitions")
+    if not isinstance(definitions, dict) or not isinstance(parameters.get("properties"), dict):
+        return tool
+
+    def resolved(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(resolved, schema))
+        if not isinstance(schema, dict):
+            return schema
+        if "$ref" in schema:
+            return definitions.get(str(schema["$ref"]).rpartition("/")[2], schema)
+        return {key: resolved(value) for key, value in schema.items()}
+
+    with_types = parameters | {"properties": resolved(parameters["properties"])}
+    return tool | {"function": tool["function"] | {"parameters": with_types}}
+
+
 def tools_in(metadata: Mapping[str, Any]) -> list[Tool]:
     """Those of a row's field `tools`. Raises `ValueError` if that holds something else."""
     value = next((value for key, value in metadata.items() if key.strip().casefold() == "tools"), None)
@@ -53,7 +73,7 @@ def with_parsed_arguments(call: ToolCall) -> ToolCall:
     """As most templates want it. Arguments that are not JSON stay text."""
     try:
         return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-    except (ValueError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return call
 
 
@@ -67,7 +87,7 @@ def with_results_named(messages: list[Message], calls: list[ToolCall]) -> list[M
         elif message["role"] == "tool" and unanswered:
             call = next((call for call in unanswered if _answers(message, call)), unanswered[0])
             unanswered.remove(call)
-            message = {"name": call["function"]["name"], **message, "tool_call_id": call.get("id", "")}
+            message = {"name": _name_of(call), **message, "tool_call_id": call.get("id", "")}
         named.append(message)
     return named
 
@@ -75,7 +95,12 @@ def with_results_named(messages: list[Message], calls: list[ToolCall]) -> list[M
 def _answers(result: Message, call: ToolCall) -> bool:
     if "tool_call_id" in result:
         return bool(result["tool_call_id"] == call.get("id"))
-    return bool(result.get("name") == call["function"]["name"])
+    return bool(result.get("name") == _name_of(call))
+
+
+def _name_of(call: ToolCall) -> object:
+    """An environment may write a call flat, as many templates allow."""
+    return call.get("function", call).get("name")
 
 
 def _without_nulls(value: Any) -> Any:

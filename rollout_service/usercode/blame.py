@@ -1,6 +1,7 @@
 """Which of an async job's calls was running when its process died or hung.
 
-The process keeps that call's number in a few bytes that it shares with the pool, so they outlast a crash.
+The process keeps that call's number in a few bytes that it shares with the pool, so they outlast a crash. A second
+number is that of the call which last began work in a thread, while that work lasts.
 """
 
 import asyncio
@@ -9,15 +10,17 @@ import mmap
 import socket
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _NO_CALL = 0  # a process's first call only loads its job
-_BYTES = 8
+_BYTES = 16
 present_call = contextvars.ContextVar("present_call", default=_NO_CALL)
 
 
 def share_mark(link: socket.socket) -> memoryview:
-    """The pool's side. Its one item is the number."""
+    """The pool's side. Its items are the two numbers."""
     with tempfile.TemporaryFile() as file:
         file.truncate(_BYTES)
         socket.send_fds(link, [b"m"], [file.fileno()])
@@ -32,7 +35,7 @@ def receive_mark(link: socket.socket) -> memoryview:
 
 
 class MarkingLoop(asyncio.SelectorEventLoop):
-    """Sets the mark around each step of a task."""
+    """Sets the mark around each step of a task, and around work in a thread."""
 
     def __init__(self, mark: memoryview) -> None:
         super().__init__()
@@ -42,6 +45,23 @@ class MarkingLoop(asyncio.SelectorEventLoop):
         self, callback: Callable[..., object], *args: Any, context: contextvars.Context | None = None
     ) -> asyncio.Handle:
         return super().call_soon(self._marked, callback, args, context=context)
+
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Executor | None, func: Callable[..., T], *args: Any
+    ) -> asyncio.Future[T]:
+        number = present_call.get()
+
+        def marked() -> T:
+            self._mark[1] = number
+            try:
+                return func(*args)
+            finally:
+                if self._mark[1] == number:
+                    self._mark[1] = _NO_CALL
+
+        if executor and not isinstance(executor, ThreadPoolExecutor):
+            return super().run_in_executor(executor, func, *args)
+        return super().run_in_executor(executor, marked)
 
     def _marked(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
         self._mark[0] = present_call.get()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollout_service import wire
-from rollout_service.errors import ConfigError, describe
+from rollout_service.errors import ConfigError, describe, encodable
 from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
 from rollout_service.usercode.job import Job, JobError, JobLoader
@@ -117,7 +117,7 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
 
 def _failure(error: BaseException) -> Outcome:
     cause = str(error) if isinstance(error, JobError) else f"raised {describe(error)}"
-    return Outcome(error=cause.encode(errors="replace").decode())  # a lone surrogate could not be sent
+    return Outcome(error=encodable(cause))
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ class Process:
         unbegun = self._take_back()
         for number, call in self._calls.items():
             if call and not call.answer.done():
-                was_running = number and number == self._mark[0]
+                was_running = number and number in self._mark
                 call.answer.set_exception(Culprit(cause) if was_running else blame(cause))
         self._calls.clear()
         self._on_free(unbegun)

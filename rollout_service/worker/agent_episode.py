@@ -1,6 +1,7 @@
 """One episode that a user's agent plays through the chat routes."""
 
 import asyncio
+import time
 from typing import Any
 
 from rollout_service.agents.exchange import ChatReply, ChatRequest, ContextFull
@@ -22,6 +23,7 @@ class _OwnTime:
         self._conversation = conversation
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
+        self._since = 0.0  # when that was set
         self._holds = 1  # until it has started
         self.used_up: asyncio.Future[None] = self._loop.create_future()
 
@@ -35,15 +37,15 @@ class _OwnTime:
     def hold(self) -> None:
         self._holds += 1
         if self._timer:
-            self._seconds_left = self._timer.when() - self._loop.time()
+            self._seconds_left -= time.monotonic() - self._since
             self._timer.cancel()
             self._timer = None
 
     def release(self) -> None:
         self._holds -= 1
         if not self._holds:
-            # uvloop's handle for a delay of 0 has no `when`.
-            self._timer = self._loop.call_later(max(self._seconds_left, 0.01), self.used_up.cancel)
+            self._since = time.monotonic()
+            self._timer = self._loop.call_later(max(self._seconds_left, 0), self.used_up.cancel)
 
 
 async def play_agent(agents: Agents, entry: AgentConfig, sampler: Sampler, *, seconds: float) -> Episode:

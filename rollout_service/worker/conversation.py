@@ -9,6 +9,7 @@ from typing import Literal
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
 from rollout_service.agents.tree import Node, Tree, marks_of
 from rollout_service.config.schema import AgentConfig
+from rollout_service.engines.errors import Refusal
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.files import NO_LIMIT
 from rollout_service.model.parsing import Parsed
@@ -49,7 +50,8 @@ class Conversation:
         self._tree = Tree[Turn]()
         self._attempts: dict[object, list[_Attempt]] = {}  # by what was asked
         self._delivered: dict[str, _Made] = {}  # by the reply's id, in order
-        self._numbers = itertools.count()
+        self._granted: set[asyncio.Task[object]] = set()  # their token limits are held back from `_tokens_left`
+        self._turns_begun = 0
         self._tokens_left = entry.max_tokens or NO_LIMIT
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.last_refusal: ApiError | None = None  # unless a turn has been delivered since
@@ -139,30 +141,30 @@ class Conversation:
         context = context_of(parent.turn if parent else None, added)
         if len(context) >= sampler.context:
             raise ContextFull(len(context), sampler.context)
-        number = next(self._numbers)
-        self._tokens_left -= len(added) if parent else 0
-        if number >= self._entry.max_turns or self._tokens_left < 1:
-            if not self.over.done():
-                self.over.set_result(None)
-            raise ApiError(_OVER)
-        limits = (sampler.sampling.max_new_tokens, self._tokens_left, sampler.context - len(context))
-        sampling = sampler.sampling_with(
-            max_new_tokens=min(request.max_tokens or NO_LIMIT, *limits),
-            stop=[*sampler.sampling.stop, *filter(None, request.stop)],
-        )
-        response = await sampler.sample(context, number, sampling)
-        self._tokens_left -= len(response.ids)
+        most = min(request.max_tokens or NO_LIMIT, sampler.sampling.max_new_tokens, sampler.context - len(context))
+        number, granted = await self._grant(most, added=len(added) if parent else 0)
+        stop = [*sampler.sampling.stop, *filter(None, request.stop)]
+        sampling = sampler.sampling_with(max_new_tokens=granted, stop=stop)
+        self._tokens_left -= granted
+        try:
+            response = await sampler.sample(context, number, sampling)
+            self._tokens_left -= len(response.ids)
+        except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
+            raise ApiError(f"The engine refused the request: {refusal}") from None
+        finally:
+            self._tokens_left += granted
         find_calls = request.may_call and bool(request.tools)
         parsed = await sampler.parse(context, response.ids, sampling, tools=request.tools, find_calls=find_calls)
-        if sampling.keep_stop_text and parsed.stop not in request.stop and not parsed.calls:
+        own_stop = parsed.stop if parsed.stop and parsed.stop in request.stop else None
+        if sampling.keep_stop_text and not own_stop and not parsed.calls:
             parsed.content += parsed.stop
         reply = ChatReply(
             id=f"{sampler.seed:08x}{number:04x}",
             content=parsed.content,
             reasoning=parsed.reasoning,
             calls=sampler.calls_in(parsed, number),
-            finish="length" if response.finish_reason == "length" else _finish_of(parsed, request),
-            stop_string=parsed.stop if parsed.stop and parsed.stop in request.stop else None,
+            finish="length" if response.finish_reason == "length" else _finish_of(parsed, own_stop),
+            stop_string=own_stop,
             prompt_tokens=len(context),
             tokens=len(response.ids),
         )
@@ -177,32 +179,51 @@ class Conversation:
             has_instructions=bool(request.instructions),
         )
 
+    async def _grant(self, most: int, *, added: int) -> tuple[int, int]:
+        """The turn's number and token limit. Near a limit it waits for the turns that are being made."""
+        while self._granted and (self._turns_begun == self._entry.max_turns or self._tokens_left - added < most):
+            await asyncio.wait(self._granted, return_when=asyncio.FIRST_COMPLETED)
+        self._tokens_left -= added
+        if self._turns_begun == self._entry.max_turns or self._tokens_left < 1:
+            if not self.over.done():
+                self.over.set_result(None)
+            raise ApiError(_OVER)
+        task = asyncio.current_task()
+        assert task
+        self._granted.add(task)
+        task.add_done_callback(self._granted.discard)
+        self._turns_begun += 1
+        return self._turns_begun - 1, min(most, self._tokens_left)
+
     async def _encode(
         self, parent: Node[Turn] | None, messages: list[Message], tools: list[Tool]
     ) -> tuple[Node[Turn] | None, Ids]:
         """What to add to the parent's tokens. If the template cannot go on from those, all is rendered afresh."""
         dialogue = self._sampler.dialogue
         source = self._sampler.source
+        limit = self._sampler.context
         if parent:
             new = messages[len(parent.messages) :]
             calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
             last_token = int(parent.turn.response.ids[-1])
             encode = functools.partial(dialogue.continuation, new, source, last_token=last_token, calls=calls)
             try:
-                return parent, await dialogue.run(lambda: encode(tools=tools), len(str(new)))
+                return parent, await dialogue.run(lambda: encode(tools=tools, limit=limit), len(str(new)))
             except UnusableMessages:
                 pass
         try:
             merged = _with_one_system_message(messages)
-            return None, await dialogue.run(lambda: dialogue.agents_opening(merged, source, tools), len(str(merged)))
+            return None, await dialogue.run(
+                lambda: dialogue.agents_opening(merged, source, tools, limit=limit), len(str(merged))
+            )
         except UnusableMessages as error:
             raise ApiError(f"The messages {error}.", param="messages") from None
 
 
-def _finish_of(parsed: Parsed, request: ChatRequest) -> Literal["end", "calls", "stop_string"]:
+def _finish_of(parsed: Parsed, own_stop: str | None) -> Literal["end", "calls", "stop_string"]:
     if parsed.calls:
         return "calls"
-    return "stop_string" if parsed.stop and parsed.stop in request.stop else "end"
+    return "stop_string" if own_stop else "end"
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:

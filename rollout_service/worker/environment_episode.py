@@ -86,6 +86,7 @@ async def _continuation(
         last_token=int(turn.response.ids[-1]),
         calls=calls,
         tools=opening.tools,
+        limit=sampler.context,
     )
     return await sampler.dialogue.run(encode, len(str(messages)))
 

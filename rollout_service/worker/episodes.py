@@ -23,8 +23,10 @@ class Episodes:
         self._config = config
         self._dialogue = dialogue
         self._environments = [Environments(config, index) for index in range(len(config.environment))]
-        log = output_log(agent_log)
-        self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
+        self._agents: list[Agents] = []
+        if config.agent:
+            log = output_log(agent_log)
+            self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
         self.context = NO_LIMIT
         # Both are by evaluation, which is None for training.
         self._sampling: dict[str | None, SamplingConfig] = {None: config.sampling}

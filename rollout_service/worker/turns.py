@@ -45,6 +45,9 @@ class Turns:
                         raise
                     request.interrupted = False  # it was stopped to go on with another engine
                     self._gate.leave(due)
+        except BaseException:
+            self._gate.leave(due)  # the sample may ask again, as an agent's that begins anew does
+            raise
         finally:
             del self._open[due]
 

@@ -112,6 +112,30 @@ def test_samples_of_several_sequences_reach_shards_and_micro_batches(mixed):
         refuse_several_sequences(batch, "TRL")
 
 
+def test_agents_that_are_killed_in_the_middle_of_a_turn_give_their_slots_back(service_of, fake, tmp_path):
+    code = f"""
+import os, pathlib, sys, threading
+sys.path.insert(0, {str(ROOT)!r})
+from tests.agents.toy_agents import ask
+
+def solve(prompt, seed):
+    first_try = pathlib.Path({str(tmp_path)!r}, str(seed))
+    if not first_try.exists():
+        first_try.touch()
+        threading.Timer(0.3, os.kill, [os.getpid(), 9]).start()
+        ask(prompt)
+        threading.Event().wait()
+    return float(bool(ask(prompt, max_tokens=2)))
+"""
+    fake.model.stops = False
+    settings = {"sampling": {"max_new_tokens": 900}, "batch": {"groups": 1, "max_staleness": 0}, "filters": []}
+    engine = attached(fake) | {"concurrency": 2}
+    service = service_of(code=code, agent=f"{tmp_path}/mine.py:solve", rewards=[], engine=engine, **settings)
+    with service, service.connect() as client:
+        assert [len(sample.response_ids) for sample in client.batch(0, timeout=60).samples] == [2] * 4
+    assert "is down" not in service.output
+
+
 def test_an_export_has_every_sequence_and_the_messages(mixed, tmp_path):
     service, engine = mixed
     assert service.start("--batches", 1, "--out", tmp_path / "out").process.wait(200) == 0

@@ -92,8 +92,25 @@ async def test_tools_that_cannot_be_used_are_refused(stage_of, environment, caus
         await stage_of(environment=environment)
 
 
-async def test_only_the_episode_that_crashed_a_process_ends_up_alone(stage_of, tmp_path):
-    stage = await stage_of(environment={"function": f"{TOYS}:Crashes", "timeout_seconds": 30})
+async def test_tools_that_hang_hold_up_no_other(stage_of):
+    def say(context, _):
+        return call("hang") if "Hang." in context else call("divide", a=1)
+
+    stage = await stage_of(
+        say, environment={"tools": [f"{TOYS}:hang", f"{TOYS}:divide"], "timeout_seconds": 1, "max_turns": 2}
+    )
+    hung = await asyncio.gather(*(stage.play("Hang.") for _ in range(40)), return_exceptions=True)
+    assert {type(each) for each in hung} == {EnvironmentFailed}
+    assert (await stage.play()).messages[2]["content"] == "1.0"
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+async def test_only_the_episode_that_crashed_a_process_ends_up_alone(stage_of, tmp_path, in_a_thread):
+    def say(context, _):
+        return call("crash", log=str(tmp_path / "log")) if in_a_thread and "culprit" in context else "Hello."
+
+    environment = {"function": f"{TOYS}:Crashes", "tools": f"{TOYS}:crash", "timeout_seconds": 30}
+    stage = await stage_of(say, environment=environment, sampling={"max_new_tokens": 500})
     plays = [stage.play(prompt, log=str(tmp_path / "log")) for prompt in ["culprit", *["innocent"] * 20]]
     culprit, *innocent = await asyncio.gather(*plays, return_exceptions=True)
     assert isinstance(culprit, EnvironmentFailed)

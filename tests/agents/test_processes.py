@@ -145,6 +145,24 @@ async def test_a_limit_or_a_full_context_cuts_the_episode_off(stage_of, prompt, 
     assert (sample.finish_reason, sample.scores, len(sample.messages)) == ("length", {"agent": 0}, 2 * turns)
 
 
+@pytest.mark.parametrize(("limit", "tokens"), [({"max_turns": 3}, 3 * 7), ({"max_tokens": 24}, 24)])
+async def test_parallel_requests_keep_to_the_limits_and_lose_no_turn(stage_of, limit, tokens):
+    stage = await stage_of(agent=toy(**limit))
+    stage.before_turn = lambda: asyncio.sleep(0.3)
+    sample = await stage.play("parallel")
+    assert (sample.finish_reason, stage.scored.loss_tokens) == ("length", tokens)
+    assert sorted(trained_turns(sample.sequences)) == sorted(stage.sampled)
+
+
+async def test_an_agent_may_fork(stage_of):
+    assert (await (await stage_of(agent=toy())).play("fork")).reward == 1
+
+
+async def test_refused_requests_do_not_keep_an_agent_from_its_timeout(stage_of):
+    with pytest.raises(AgentFailed, match="timeout_seconds"):
+        await (await stage_of(agent=toy(timeout_seconds=0.5))).play("insist")
+
+
 async def test_an_agent_that_never_asks_the_model_fails(stage_of):
     with pytest.raises(AgentFailed, match="got no turn of the model"):
         await (await stage_of(agent=toy())).play("silent")

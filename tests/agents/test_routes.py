@@ -11,6 +11,7 @@ import pytest
 
 from rollout_service.agents import routes
 from rollout_service.config.schema import AgentConfig
+from rollout_service.engines.errors import Refusal
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.worker.conversation import Conversation
 from tests.support.chat_models import save_chat_model
@@ -153,6 +154,31 @@ async def test_tools_that_the_template_would_drop_are_refused(clients_of, tmp_pa
     result = [*HI, {"role": "assistant", "content": "Hello."}, {"role": "tool", "content": "5"}]
     with pytest.raises(openai.BadRequestError, match="leaves out a message with the role"):
         await clients.chat(result)
+
+
+async def test_a_system_message_that_the_template_would_drop_is_refused(clients_of, tmp_path):
+    clients = await clients_of(model=save_chat_model(tmp_path / "model", "gptoss"))
+    with pytest.raises(openai.BadRequestError, match="leaves out a system message"):
+        await clients.chat(
+            [*HI, {"role": "assistant", "content": "Hello."}, {"role": "developer", "content": "No."}, *HI]
+        )
+
+
+async def test_what_the_engine_refuses_is_the_agents_to_handle(clients_of):
+    async def refuse():
+        raise Refusal("too many stop strings")
+
+    clients = await clients_of()
+    clients.stage.before_turn = refuse
+    with pytest.raises(openai.BadRequestError, match="too many stop strings"):
+        await clients.chat()
+    assert not clients.conversation.over.done()
+
+
+async def test_of_a_huge_message_only_the_start_is_tokenized(clients_of):
+    clients = await clients_of()
+    with pytest.raises(openai.BadRequestError, match=r"resulted in 40\d\d\d tokens"):
+        await clients.chat([{"role": "user", "content": "x" * 20_000_000}])
 
 
 async def test_a_key_opens_its_own_episode_and_dies_with_it(clients_of):

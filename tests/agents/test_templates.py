@@ -8,6 +8,7 @@ import pytest
 
 from rollout_service.model.rehearsal import rehearse
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, EXAMPLE_TOOL
+from rollout_service.model.tools import tool_of
 from tests.support.chat_models import TEMPLATES, dialogue_of, save_chat_model
 
 # The others are TRL's own variants, or take only lists of parts as content.
@@ -59,6 +60,24 @@ def test_a_familys_call_is_read_and_no_part_of_one_vanishes(family, name, tmp_pa
     assert (cut.malformed, cut.calls, "Le Hav" in cut.content) == (True, [], True)
 
 
+def test_a_parameter_that_a_schema_refers_to_is_read_by_its_type(tmp_path):
+    dialogue, source = dialogue_of(save_chat_model(tmp_path, "qwen3_coder"))
+    point = {"$ref": "#/$defs/Point"}
+    properties = {"to": point, "via": {"anyOf": [point, {"type": "null"}]}}
+    tool = tool_of({"name": "move", "parameters": {"$defs": {"Point": {"type": "object"}}, "properties": properties}})
+    parameters = "".join(f'<parameter={name}>\n{{"x": 1}}\n</parameter>\n' for name in properties)
+    text = f"<tool_call>\n<function=move>\n{parameters}</function>\n</tool_call>"
+    [call] = dialogue.parser(source).parse(text, prompt_end="", tools=[tool]).calls
+    assert json.loads(call.arguments) == {"to": {"x": 1}, "via": {"x": 1}}
+
+
+def test_an_environment_may_write_a_call_flat(tmp_path):
+    dialogue, source = dialogue_of(save_chat_model(tmp_path))
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
+    ids = dialogue.opening([{"role": "user", "content": "Hi"}, turn, {"role": "tool", "content": "1"}], source, [])
+    assert '{"name": "add", "arguments": {"a": 1}}' in dialogue.decode(ids)
+
+
 def test_the_config_may_name_the_parser(tmp_path):
     dialogue, source = dialogue_of(save_chat_model(tmp_path, "qwen3"), parser="glm")
     text = "<tool_call>tide_table<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>"
@@ -77,6 +96,8 @@ def test_the_config_may_name_the_parser(tmp_path):
         ("gptoss", "<|return|>", "user", "<|start|>user<|message|>6<|end|>"),
         ("cohere2", "<|END_OF_TURN_TOKEN|>", "user", "<|START_OF_TURN_TOKEN|><|USER_TOKEN|>6"),
         ("glm5", "<|observation|>", "tool", "<tool_response>6</tool_response><|assistant|>"),
+        ("gemma4", "<turn|>", "tool", "<|tool_response>response:tide_table{"),
+        ("gemma4", "<eos>", "user", "\n<|turn>user"),
         ("gemma4", "<|tool_response>", "tool", "response:tide_table{"),
     ],
 )

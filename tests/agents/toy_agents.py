@@ -1,12 +1,14 @@
 """Agents that need no SDK, and misbehave as their prompt says."""
 
 import asyncio
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +60,17 @@ def solve(prompt, answer, metadata, seed, folder=""):
             while True:
                 history.append("x" * 1500 if prompt == "grow" else "More.")
                 history.append(ask(*history))
+        case "fork":
+            if not os.fork():
+                sys.exit(0)
+            os.wait()
+        case "insist":
+            while True:
+                with contextlib.suppress(OSError):
+                    ask("x" * 5000)
+        case "parallel":
+            with ThreadPoolExecutor(4) as threads:
+                list(threads.map(ask, "abcd"))
         case "random":
             return np.random.random()
         case "wait":

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from pathlib import Path
 
 from rollout_service.model.template import EXAMPLE_TOOL
@@ -14,6 +15,16 @@ def divide(a: float, b: float = 1) -> float:
 
 async def shout(text: str) -> str:
     return text.upper()
+
+
+def hang():
+    time.sleep(600)
+
+
+def crash(log: str):
+    while Path(log).read_text().count("innocent") < 20:
+        time.sleep(0.02)
+    os._exit(1)
 
 
 TOOLS = [divide, shout]

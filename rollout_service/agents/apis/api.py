@@ -75,5 +75,4 @@ def may_call(tool_choice: object) -> bool:
 
 
 def openai_error(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    return {"error": {"message": str(error), "type": "invalid_request_error", "param": error.param, "code": error.code}}

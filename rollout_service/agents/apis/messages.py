@@ -124,7 +124,7 @@ def error(error: ApiError) -> Json:
     message = str(error)
     if isinstance(error, ContextFull):
         message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
-    return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message}}
+    return {"type": "error", "error": {"type": _ERROR_TYPES[error.status], "message": message}}
 
 
 def _blocks_in(message: _Message) -> list[_Block]:
