@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from rollout_service.agents.apis import chat, messages, responses
-from rollout_service.agents.apis.api import Api, Event, Json
+from rollout_service.agents.apis.api import ChatApi, Event, Json
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest
 from rollout_service.errors import ConfigError
 
@@ -18,7 +18,7 @@ Answer = Callable[[ChatRequest], Coroutine[None, None, ChatReply]]  # it is canc
 
 MAX_BODY_BYTES = 2**25
 PING_SECONDS = 5  # of silence in a stream, which clients and proxies may take for a dead one
-_APIS: dict[str, Api] = {
+_APIS: dict[str, ChatApi] = {
     "/v1/chat/completions": chat,
     "/v1/responses": responses,
     "/v1/messages": messages,
@@ -70,7 +70,7 @@ class Routes:
             raise ApiError("The API key is not that of an open episode.", status=401, code="invalid_api_key")
         return answer
 
-    async def _complete(self, api: Api, request: web.Request) -> web.StreamResponse:
+    async def _complete(self, api: ChatApi, request: web.Request) -> web.StreamResponse:
         try:
             self._episode_of(request)  # before the body is read
             body, asked = await _read(api, request)
@@ -82,7 +82,7 @@ class Routes:
             return _json(api.error(error), error.status)
 
     async def _stream(
-        self, api: Api, request: web.Request, *, body: Json, reply: asyncio.Task[ChatReply]
+        self, api: ChatApi, request: web.Request, *, body: Json, reply: asyncio.Task[ChatReply]
     ) -> web.StreamResponse:
         """The turn is sent when it is whole. An error that comes before the first ping has its own status."""
         stream = web.StreamResponse(headers=_STREAM_HEADERS)
@@ -106,7 +106,7 @@ class Routes:
 
     async def _other(self, request: web.Request) -> web.Response:
         """The list of models has the fields of both makers' APIs."""
-        api: Api = messages if "Anthropic-Version" in request.headers else chat
+        api: ChatApi = messages if "Anthropic-Version" in request.headers else chat
         try:
             self._episode_of(request)
             if request.method != "GET" or request.path not in ("/v1/models", "/v1/v1/models"):
@@ -118,7 +118,7 @@ class Routes:
         return _json({"object": "list", "data": [as_openai | as_anthropic], "has_more": False})
 
 
-async def _read(api: Api, request: web.Request) -> tuple[Json, ChatRequest]:
+async def _read(api: ChatApi, request: web.Request) -> tuple[Json, ChatRequest]:
     try:
         body = msgspec.json.decode(await request.read(), type=Json)
         asked = api.read(body)

@@ -14,7 +14,7 @@ ToolCall = dict[str, Any]  # {"id", "type": "function", "function": {"name", "ar
 def tool_of(schema: object) -> Tool:
     """Takes a schema as any of the three APIs writes it. Raises `ValueError` for anything else."""
     function = schema.get("function") or schema if isinstance(schema, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    if not isinstance(function, Mapping) or not isinstance(function.get("name") or None, str):
         raise ValueError(f"{shorten(repr(schema), 60)} is not a function's schema")
     parameters = function.get("parameters") or function.get("input_schema") or {"type": "object", "properties": {}}
     if not isinstance(parameters, Mapping):

@@ -25,7 +25,7 @@ _IGNORED = _SAMPLING | _PENALTIES | _HINTS | _CACHING
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-class Api(Protocol):
+class ChatApi(Protocol):
     """A module of this package."""
 
     def read(self, body: Json) -> ChatRequest:

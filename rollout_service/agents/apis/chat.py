@@ -50,7 +50,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """As `Api.read`."""
+    """As `ChatApi.read`."""
     fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
     return ChatRequest(
         messages=list(map(_message, fields.messages)),
@@ -81,7 +81,7 @@ def write(reply: ChatReply, model: str) -> Json:
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """As `Api.events`."""
+    """As `ChatApi.events`."""
     [choice] = written["choices"]
     chunk = {key: written[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     delta = dict(choice["message"])

@@ -66,7 +66,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """As `Api.read`."""
+    """As `ChatApi.read`."""
     fields = api.fields_of(body, _Body, _IGNORED, {})
     if fields.output_config and fields.output_config.get("format"):
         raise unsupported("output_config.format")
@@ -106,7 +106,7 @@ def write(reply: ChatReply, model: str) -> Json:
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """As `Api.events`."""
+    """As `ChatApi.events`."""
     ending = {key: written[key] for key in ("stop_reason", "stop_sequence")}
     begun: Json = written | dict.fromkeys(ending) | {"content": [], "usage": written["usage"] | {"output_tokens": 0}}
     steps: list[tuple[str, Json]] = [("message_start", {"message": begun})]

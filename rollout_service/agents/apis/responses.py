@@ -64,7 +64,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """As `Api.read`."""
+    """As `ChatApi.read`."""
     fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
     if fields.text and fields.text.format not in (None, {"type": "text"}):
         raise unsupported("text.format")
@@ -105,7 +105,7 @@ def write(reply: ChatReply, model: str) -> Json:
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """As `Api.events`."""
+    """As `ChatApi.events`."""
     begun: Json = written | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(written["output"]):
