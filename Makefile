@@ -24,7 +24,7 @@ install-extras: .venv/extras-installed ## Also install what lint and the longer 
 	touch $@
 
 .venv/extras-installed: .venv/installed tests/requirements.txt tests/adapters/frameworks.txt
-	$(PIP) --no-warn-conflicts --editable '.[trl,datasets,reasoning-gym,control,openai]' --requirement tests/requirements.txt
+	$(PIP) --no-warn-conflicts --editable '.[trl,datasets,reasoning-gym,control,openai,tensorboard,wandb]' --requirement tests/requirements.txt
 	$(PIP) --no-deps --requirement tests/adapters/frameworks.txt
 	touch $@
 

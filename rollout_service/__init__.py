@@ -1,7 +1,6 @@
 """The rollout layer for RL post-training. Importing it loads only msgspec and NumPy. See docs/api.md."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from rollout_service.client.asynchronous import AsyncClient, connect_async
@@ -28,6 +27,7 @@ from rollout_service.records import Evaluation, Group, Label, Sample, Status, To
 
 if TYPE_CHECKING:
     from rollout_service import filters, rewards
+    from rollout_service.history.reader import RunHistory, open_run
 
 __all__ = [
     "AsyncClient",
@@ -45,6 +45,7 @@ __all__ = [
     "ResubmissionBudgetExceeded",
     "RolloutError",
     "RolloutStalled",
+    "RunHistory",
     "Sample",
     "ServiceUnavailable",
     "Status",
@@ -58,12 +59,15 @@ __all__ = [
     "connect_async",
     "filters",
     "launch",
+    "open_run",
     "rewards",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """These two load on first use, since they need libraries that a trainer's environment may lack."""
+def __getattr__(name: str) -> object:
+    """These load on first use, since they need libraries that a trainer's environment may lack."""
     if name in ("filters", "rewards"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("RunHistory", "open_run"):
+        return getattr(importlib.import_module(f"{__name__}.history.reader"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,6 +16,7 @@ from rollout_service.config.sglang_flags import Parallelism, context_length, mod
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import environment_pool
 from rollout_service.errors import ConfigError
+from rollout_service.history.loggers import check_loggers
 from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model
 from rollout_service.model.parsing import configured_parser
 from rollout_service.prompts.table import Table, load_table
@@ -42,6 +43,7 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     """Raises `ConfigError` for what cannot be used. The prompts' tables are written into `scratch`."""
     _refuse_hopeless(config)
     _check_gpus(config.engine)
+    check_loggers(config)
     if config.parser:
         configured_parser(config.parser)
     rewards, players = asyncio.run(_try_functions(config))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from rollout_service.errors import RolloutError, error_named
-from rollout_service.records import BatchStats
+from rollout_service.records import BatchStats, Metrics
 from rollout_service.wire import StoredGroup
 
 TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
@@ -49,7 +49,7 @@ class PageQuery(Struct, forbid_unknown_fields=True):
 
 
 class Page(Struct):
-    """The next groups of a batch. `stats` comes with its last page."""
+    """The next groups of a batch. `stats` and `metrics` come with its last page."""
 
     lineage: int
     groups: list[StoredGroup] = []
@@ -60,6 +60,7 @@ class Page(Struct):
     timeout: float | None = field(default=None, name="patience")
     # Of every rank's sequences, on a shard's last page. From these, ranks agree on a number of micro-batches.
     lengths_by_rank: list[list[int]] | None = None
+    metrics: Metrics = {}
 
 
 class Call(Struct, kw_only=True, forbid_unknown_fields=True, tag_field="call"):

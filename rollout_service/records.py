@@ -12,6 +12,7 @@ Floats = NDArray[np.float32]
 Tensors = dict[str, Array]
 Columns = dict[str, Array]  # each is as long as the response, and may have further dimensions
 Message = dict[str, Any]
+Metrics = dict[str, float]
 FinishReason = Literal["stop", "length"]
 NO_VERSION = -1  # of a token that the model did not make
 RENORMALIZED = "renormalized_logprobs"
@@ -54,6 +55,7 @@ class Sample(Struct, kw_only=True, eq=False):
     tensors: Tensors = {}
     # The fields above are all that the first release's clients read, and all that its journals have.
     messages: list[Message] = []
+    notes: dict[str, str] = {}
     _per_token: Columns = field(default={}, name="per_token")
     _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
 

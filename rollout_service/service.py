@@ -24,17 +24,24 @@ from rollout_service.actors.supervisor import Supervisor
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.engines.api import Keys
-from rollout_service.errors import RolloutError, storage_errors
+from rollout_service.errors import RolloutError, StorageError, storage_errors
+from rollout_service.history.folder import HistoryFolder
+from rollout_service.history.loggers import Loggers
 from rollout_service.journal.identity import identity_of
 from rollout_service.journal.lock import lock
 from rollout_service.preflight import preflight
 from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
+from rollout_service.server.figures import Figures
 from rollout_service.server.gateway import Gateway
+from rollout_service.server.overview import Overview, overview_of, store_overview, stored_overview
+from rollout_service.server.status_page import StatusPage
 from rollout_service.usercode import lifeline
 
 T = TypeVar("T")
 WATCH_SECONDS = 1
+STORE_SECONDS = 5  # between two writes of the overview
+_LAST_WORD_SECONDS = 3  # in which an open page learns how the run ended, and fetches its last samples
 _LOCK_TIMEOUT_SECONDS = 2
 _LINGER_POLL_SECONDS = 0.1
 _HTTP_SHUTDOWN_SECONDS = 0.2
@@ -52,6 +59,10 @@ class Service:
         self._keep_rejected = keep_rejected
         self._last_step = math.inf if batches is None else config.start_step + batches - 1
         self._gateway = Gateway(config)
+        self._history: HistoryFolder | None = None
+        self._earlier_figures: Figures | None = None
+        self._stored_at = -math.inf
+        self._stopped_at = -math.inf
         self._loop = asyncio.new_event_loop()
         self._resources = contextlib.ExitStack()
         self.started = False
@@ -63,6 +74,9 @@ class Service:
             stack.callback(lifeline.kill, cleaner)
             self._run_dir = self._config.run_dir or self._scratch / "run"
             stack.enter_context(lock(self._run_dir / "service.lock", _LOCK_TIMEOUT_SECONDS))
+            if self._config.history:
+                self._history = HistoryFolder(self._run_dir)
+                self._earlier_figures = stored_overview(self._history).figures
             stack.enter_context(self._serving())
             self._resources = stack.pop_all()
         return self
@@ -98,6 +112,8 @@ class Service:
         self._supervisor = Supervisor(spec, inputs.tables)
         self._resources.callback(self._supervisor.stop)
         self._check()
+        self._loggers = self._resources.enter_context(contextlib.closing(Loggers(config, self._run_dir)))
+        self._resources.callback(self._complete_history)
         self._gateway.backend = self._supervisor
         self.started = True
 
@@ -105,6 +121,9 @@ class Service:
         """Yields until the run has ended and the trainer has had all its batches. Raises why the run failed."""
         while True:
             snapshot = self._check()
+            self._loggers.catch_up()
+            if time.monotonic() - self._stored_at > STORE_SECONDS:
+                self._store_overview()
             if self._gateway.failure:
                 raise self._gateway.failure
             if snapshot:
@@ -118,6 +137,8 @@ class Service:
         """Stays up so that Prometheus sees the end, and so does a trainer that is in the middle of a step."""
         began = time.monotonic()
         self._gateway.failure = self._gateway.failure or failure
+        if self.started:
+            self._store_overview()
         while time.monotonic() < max(began, self._trainer_expected_by()) + self._config.http.linger_seconds:
             time.sleep(_LINGER_POLL_SECONDS)
 
@@ -128,6 +149,26 @@ class Service:
         if gateway.failure and not gateway.trainer_knows_the_end and self._config.http.linger_seconds:
             return last_seen + 2 * gateway.longest_trainer_step
         return last_seen
+
+    def _overview(self) -> Overview:
+        return overview_of(self._gateway, self._earlier_figures)
+
+    def _store_overview(self) -> None:
+        async def on_the_gateways_thread() -> Overview:
+            return self._overview()
+
+        self._stored_at = time.monotonic()
+        if self._history:
+            store_overview(self._on_loop(on_the_gateways_thread()), self._history)
+
+    def _complete_history(self) -> None:
+        if snapshot := self._on_loop(self._supervisor.complete_history()):
+            self._loop.call_soon_threadsafe(self._gateway.observe, snapshot)
+        self._gateway.stopped = True
+        self._stopped_at = time.monotonic()
+        self._store_overview()
+        with contextlib.suppress(StorageError):  # which has ended the run, and been reported
+            self._loggers.catch_up()
 
     def _publish_address(self) -> None:
         """A job may land on any node, so trainers read its address from the run folder or the job's log."""
@@ -170,11 +211,14 @@ class Service:
             self._listener = listener
             self.url = routes.url_of(listener)
             threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
-            application = routes.application(self._gateway, token)
+            page = StatusPage(self._overview, self._history)
+            application = routes.application(self._gateway, page, token)
             runner = web.AppRunner(application, access_log=None, shutdown_timeout=_HTTP_SHUTDOWN_SECONDS)
             self._on_loop(runner.setup())
             self._on_loop(web.SockSite(runner, listener, backlog=routes.LISTEN_BACKLOG).start())
             try:
                 yield
             finally:
+                if time.monotonic() - page.polled_at < _LAST_WORD_SECONDS:
+                    time.sleep(max(self._stopped_at + _LAST_WORD_SECONDS - time.monotonic(), 0))
                 self._on_loop(runner.cleanup())

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import time
 
-from msgspec.structs import replace
-
 from rollout_service import wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
@@ -18,7 +16,6 @@ from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Generate
 from rollout_service.core.run import Run
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
@@ -83,13 +80,6 @@ class Assembler:
             raise self._journal.error
         return snapshot
 
-    async def shown_groups(self) -> list[ShownGroup]:
-        table = self._tables[None]
-        return [
-            replace(group, prompt_id=table.name(group.row), prompt=_as_text(table.row(group.row)))
-            for group in self._run.shown_groups()
-        ]
-
     async def add_engine(self, index: int, worker: Actor | None) -> None:
         """`worker` is None for an engine that has been drained."""
         if index < len(self._links):
@@ -141,8 +131,11 @@ class Assembler:
                 workers = {request: None if at is None else self._links[at].worker for request, at in hosts.items()}
                 self._links[engine].relay(workers)
             case commands.Assemble():
-                if command.kept or self._spec.keep_rejected:
-                    self._journal.add(self._assembly(command))
+                if command.kept or self._spec.keep_rejected or self._spec.config.history:
+                    self._journal.changes.assemblies.append(self._assembly(command))
+            case commands.RecordFailure() | commands.RecordHeldOut() | commands.RecordEvaluation():
+                if self._spec.config.history:
+                    self._record(command)
             case commands.Judge(group):
                 self._tasks.start(self._judge(group))
             case commands.Retire(engine):
@@ -160,6 +153,17 @@ class Assembler:
             case commands.Warn(text):
                 _log.warning("%s", printable(text))
             case _:  # a ledger entry
+                self._journal.add(command)
+
+    def _record(self, command: commands.ForTheHistory) -> None:
+        match command:
+            case commands.RecordFailure():
+                prompts = self._sets[None]
+                row = command.ticket % len(prompts)
+                self._journal.changes.failures.append((command, None if row in prompts.skipped else prompts.ids(row)))
+            case commands.RecordHeldOut():
+                self._journal.add_held_out(command, self._sets[command.evaluation].ids(command.row))
+            case commands.RecordEvaluation():
                 self._journal.add(command)
 
     def _connected(self, info: EngineInfo) -> None:
@@ -194,10 +198,3 @@ class Assembler:
             error = RolloutError(f"The assembler met an unexpected error: {describe(error)}")
         # No commands are taken here: that may be what crashed.
         self._run.handle(events.Crashed(error), time.monotonic())
-
-
-def _as_text(row: bytes) -> str:
-    """A prompt for the status page. Of a long one, the end says most."""
-    prompt = wire.decode_row(row).prompt
-    text = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
-    return text if len(text) <= 1000 else f"{text[:300]} [...] {text[-700:]}"

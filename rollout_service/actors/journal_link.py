@@ -5,9 +5,11 @@ import contextlib
 
 from rollout_service import wire
 from rollout_service.actors.calls import Actor, result_of
-from rollout_service.actors.queue import Assembly
+from rollout_service.actors.queue import Changes
+from rollout_service.core.commands import RecordEvaluation, RecordHeldOut
 from rollout_service.core.ledger import AnyEntry, Issued, Sealed
 from rollout_service.errors import RolloutError
+from rollout_service.records import Ids
 
 GATHER_SECONDS = 0.5  # when nobody waits for the write
 
@@ -15,24 +17,28 @@ GATHER_SECONDS = 0.5  # when nobody waits for the write
 class JournalLink:
     def __init__(self, queue: Actor) -> None:
         self._queue = queue
-        self._entries: list[AnyEntry] = []
-        self._assemblies: list[Assembly] = []
+        self.changes = Changes()  # groups that are put here go with the next entry
         self._due = asyncio.Event()
         self._urgent = asyncio.Event()
         self._next_write = asyncio.Event()  # each is set once its write has ended
         self._writing: asyncio.Event | None = None
         self.error: RolloutError | None = None
 
-    def add(self, item: AnyEntry | Assembly) -> None:
+    def add(self, item: AnyEntry | RecordEvaluation) -> None:
         """A full batch is written at once, since a trainer may be waiting for it."""
-        if isinstance(item, Assembly):
-            self._assemblies.append(item)
-            return
-        self._entries.append(item)
+        if isinstance(item, RecordEvaluation):
+            self.changes.evaluations.append(item)
+        else:
+            self.changes.entries.append(item)
         if not isinstance(item, Issued):  # a crash forgets the work with the issue, so it can wait
             self._due.set()
         if isinstance(item, Sealed):
             self._urgent.set()
+
+    def add_held_out(self, group: RecordHeldOut, prompt_ids: Ids) -> None:
+        """No entry follows it, and the queue should not hold a whole evaluation's samples."""
+        self.changes.held_out.append((group, prompt_ids))
+        self._due.set()
 
     async def flush(self) -> None:
         """Returns once all that was added is durable, or `error` is set."""
@@ -49,9 +55,8 @@ class JournalLink:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(GATHER_SECONDS):
                     await self._urgent.wait()
-            changes = wire.encode((self._entries, self._assemblies))
-            self._entries = []
-            self._assemblies = []
+            changes = wire.encode(self.changes)
+            self.changes = Changes()
             self._writing = self._next_write
             self._next_write = asyncio.Event()
             self._due.clear()

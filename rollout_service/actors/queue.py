@@ -1,14 +1,22 @@
-"""The trainer queue actor: holds samples until their group is settled, writes the journal, and serves batches."""
+"""The trainer queue actor: holds samples until their group is settled, writes journal and history, serves batches."""
 
 import asyncio
 import contextlib
+import math
+import time
+from collections.abc import Iterator
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from rollout_service import wire
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.core.commands import Assemble
+from rollout_service.core.commands import Assemble, RecordEvaluation, RecordFailure, RecordHeldOut
 from rollout_service.core.ledger import AnyEntry
+from rollout_service.history.columns import SettledGroup
+from rollout_service.history.recorder import Recorder
+from rollout_service.history.writer import HeldOutGroup
+from rollout_service.journal.follower import EndedEvaluation
 from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
 from rollout_service.prompts.table import Table
@@ -25,20 +33,44 @@ class Assembly(Struct, array_like=True):
     prompt_ids: Ids
 
 
+class Changes(Struct):
+    """What the assembler has decided since its last write. The last three are for the history."""
+
+    entries: list[AnyEntry] = []
+    assemblies: list[Assembly] = []
+    failures: list[tuple[RecordFailure, Ids | None]] = []  # each with its prompt, if that can be rendered
+    held_out: list[tuple[RecordHeldOut, Ids]] = []
+    evaluations: list[RecordEvaluation] = []
+
+
 class Queue:
     def __init__(self, spec: RunSpec, tables: dict[str | None, Table]) -> None:
         spec.enter_process()
         self._spec = spec
-        self._prompts = tables[None]
+        self._tables = tables
         self._staged: dict[int, dict[int, Raw]] = {}  # by group and request
+        self._staged_held_out: dict[tuple[str, int], dict[int, Raw]] = {}  # by evaluation and row, and request
+        self._asked_at: dict[int, float] = {}  # by step: when the trainer first asked for a batch that is not full
         self._changed = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._recorder: Recorder | None = None
+        if spec.config.history:
+            self._recorder = Recorder(spec.run_dir, spec.config.history.max_bytes)
 
     async def open(self) -> bytes:
         """Returns the ledger."""
         spec = self._spec
-        self._store = await asyncio.to_thread(Store, spec.run_dir, spec.identity, spec.config.start_step)
+        self._store = await asyncio.to_thread(
+            Store, spec.run_dir, spec.identity, spec.config.start_step, self._recorder
+        )
         self._pages = Pages(self._store)
         return wire.encode(self._store.ledger)
+
+    async def close(self) -> None:
+        """Returns once the history is complete."""
+        if self._recorder:
+            await self._writing.acquire()  # for good: no batch may be made that the history would lack
+            await asyncio.to_thread(self._recorder.close)
 
     async def ping(self) -> None:
         pass
@@ -46,28 +78,51 @@ class Queue:
     async def store(self, payloads: bytes) -> None:
         """Stages a worker's samples. Those of a group that has been closed meanwhile are dropped."""
         for payload in wire.decode(payloads, list[Payload]):
-            if not self._is_closed(payload.group_id):  # a copy, or one sample would keep its whole bundle in memory
-                self._staged.setdefault(payload.group_id, {})[payload.request] = payload.sample.copy()
+            sample = payload.sample.copy()  # or one sample would keep its whole bundle in memory
+            if payload.held_out:
+                self._staged_held_out.setdefault(payload.held_out, {})[payload.request] = sample
+            elif not self._is_closed(payload.group_id):
+                self._staged.setdefault(payload.group_id, {})[payload.request] = sample
 
     async def group(self, assembly: bytes) -> bytes | None:
         """A complete group, for users' filters. None if it has been discarded meanwhile."""
         wanted = wire.decode(assembly, Assembly)
         return wire.encode(self._assemble(wanted)) if wanted.command.group_id in self._staged else None
 
-    async def commit(self, changes: bytes) -> None:
+    async def commit(self, encoded: bytes) -> None:
         """The assembler makes one such call at a time."""
-        entries, assemblies = wire.decode(changes, tuple[list[AnyEntry], list[Assembly]])
-        commit = Commit(entries, [self._assemble(assembly) for assembly in assemblies])
-        await asyncio.to_thread(self._store.write, commit)
+        async with self._writing:
+            await self._commit(wire.decode(encoded, Changes))
+
+    async def _commit(self, changes: Changes) -> None:
+        journalled = [each for each in changes.assemblies if each.command.kept or self._spec.keep_rejected]
+        now = time.time()
+        commit = Commit(
+            entries=changes.entries,
+            groups=[self._assemble(assembly) for assembly in journalled],
+            time=now,
+            waits={step: time.monotonic() - asked_at for step, asked_at in self._asked_at.items()},
+            evaluations=[EndedEvaluation(each.result, each.lineage, now) for each in changes.evaluations],
+        )
+        await asyncio.to_thread(self._write, commit)
+        if self._recorder:
+            for happening in self._for_the_history(changes):
+                self._recorder.tell(happening)
+        lineage = self._store.ledger.weights.lineage
         self._store.apply(commit)
+        ledger = self._store.ledger
         for group_id in [group_id for group_id in self._staged if self._is_closed(group_id)]:
             del self._staged[group_id]
+        for step in [step for step in self._asked_at if step < ledger.filling or lineage != ledger.weights.lineage]:
+            del self._asked_at[step]
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def page(self, query: PageQuery) -> bytes | None:
         """Waits up to `query.wait` for an encoded `Page`."""
         page = self._pages.page(query)
+        if query.step == self._store.ledger.filling:
+            self._asked_at.setdefault(query.step, time.monotonic())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(query.wait):
                 while not page:
@@ -78,17 +133,44 @@ class Queue:
     def _is_closed(self, group_id: int) -> bool:
         return group_id < self._store.ledger.issued and group_id not in self._store.ledger.open
 
+    def _write(self, commit: Commit) -> None:
+        if self._recorder:
+            self._recorder.wait_for_room()
+        self._store.write(commit)
+
     def _assemble(self, assembly: Assembly) -> StoredGroup:
         command = assembly.command
-        epoch, row = divmod(command.ticket, len(self._prompts))
-        return StoredGroup(
-            group_id=command.group_id,
-            prompt_id=self._prompts.name(row),
-            source=self._prompts.source_of(row).label,
-            epoch=epoch,
-            row=self._prompts.row(row),
-            samples=[self._staged[command.group_id][request] for request in command.requests],
-            advantages=command.advantages,
-            rejected_for=command.rejected_for,
-            prompt_ids=assembly.prompt_ids,
-        )
+        samples = [self._staged[command.group_id][request] for request in command.requests]
+        group = _group_of(self._tables[None], command.group_id, command.ticket, samples, assembly.prompt_ids)
+        return replace(group, advantages=command.advantages, rejected_for=command.rejected_for)
+
+    def _for_the_history(self, changes: Changes) -> Iterator[SettledGroup | HeldOutGroup]:
+        """The groups that no trainer gets. The journal tells it of the others."""
+        for assembly in changes.assemblies:
+            if not assembly.command.kept:
+                yield SettledGroup(self._assemble(assembly), "rejected", assembly.command.rejected_for)
+        for failure, prompt_ids in changes.failures:
+            samples = list(self._staged.get(failure.group_id, {}).values())
+            group = _group_of(self._tables[None], failure.group_id, failure.ticket, samples, prompt_ids)
+            yield SettledGroup(group, "failed", reason=failure.reason, cause=failure.cause)
+        for held_out, prompt_ids in changes.held_out:
+            staged = self._staged_held_out.pop((held_out.evaluation, held_out.row), {})
+            samples = [staged[request] for request in held_out.requests if request in staged]
+            group = _group_of(self._tables[held_out.evaluation], held_out.row, held_out.row, samples, prompt_ids)
+            settled = SettledGroup(group, "failed" if held_out.cause else "evaluated", cause=held_out.cause)
+            yield HeldOutGroup(settled, held_out.weights, held_out.first)
+
+
+def _group_of(prompts: Table, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None) -> StoredGroup:
+    """It has no advantages yet."""
+    epoch, row = divmod(ticket, len(prompts))
+    return StoredGroup(
+        group_id=group_id,
+        prompt_id=prompts.name(row),
+        source=prompts.source_of(row).label,
+        epoch=epoch,
+        row=prompts.row(row),
+        samples=samples,
+        advantages=[math.nan] * len(samples),
+        prompt_ids=prompt_ids,
+    )

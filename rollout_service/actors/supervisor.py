@@ -17,7 +17,6 @@ from rollout_service.actors.queue import Queue
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_pool import WorkerPool
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import RolloutError
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import AddEngine, Call, DrainEngine, PageQuery
@@ -25,6 +24,7 @@ from rollout_service.weights.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
 SILENCE_SECONDS = 120
+HISTORY_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
@@ -75,9 +75,6 @@ class Supervisor:
         row = self._prompts.row_named(prompt_id)
         return None if row is None else self._prompts.row(row)
 
-    async def shown_groups(self) -> list[ShownGroup]:
-        return list(await result_of(self._alive(self._assembler).shown_groups.remote()))
-
     async def call(self, call: Call) -> object:
         assembler = self._alive(self._assembler)
         if isinstance(call, AddEngine):
@@ -94,6 +91,15 @@ class Supervisor:
 
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
         return await AdapterStore(self._spec.run_dir).receive(pieces)
+
+    async def complete_history(self) -> Snapshot | None:
+        """Before `stop`. It gives the last snapshot. What is not written by the deadline is made up on a resume."""
+        snapshot = None
+        with contextlib.suppress(RolloutError, TimeoutError):
+            async with asyncio.timeout(HISTORY_SECONDS):
+                snapshot = await self.snapshot()
+                await result_of(self._alive(self._queue).close.remote())
+        return snapshot
 
     def stop(self) -> None:
         self._kill_pair()

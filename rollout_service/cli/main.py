@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollout_service.actors import ray_environment
 from rollout_service.cli.terminal import show_error
-from rollout_service.config.loading import load_config
+from rollout_service.config.loading import load_config, load_http_config
 from rollout_service.errors import ConfigError, RolloutError
 from rollout_service.model.tokenizer import hide_torch
 
@@ -37,6 +37,10 @@ def main() -> int:
 def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
     if arguments.command in ("status", "add-engine", "drain-engine"):
         return _operate(arguments, overrides)
+    if arguments.command == "view":
+        from rollout_service.cli.view import view
+
+        return view(arguments.run_dir.expanduser(), load_http_config(overrides))
     if arguments.command == "selftest":
         return _selftest(arguments.config, overrides)
     config = load_config(arguments.config, overrides)
@@ -106,8 +110,12 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--version", type=int, help="its version (default: start_step, or with --weights the newest)")
     verify.add_argument("--limit", type=_positive, default=64, metavar="N", help="how many samples (default: 64)")
 
+    view = commands.add_parser("view", help="serve the status page of a run that has stopped")
+    view.add_argument("run_dir", type=Path)
+    view.add_argument("overrides", nargs="*", metavar="key=value", help="http.port (default: a free one), http.host")
+
     # The commands that speak to a running service.
-    status = commands.add_parser("status", help="summarize a running service")
+    status = commands.add_parser("status", help="say what the status page does")
     add = commands.add_parser("add-engine", help="start one more engine in a running service, or attach one")
     drain = commands.add_parser("drain-engine", help="let an engine finish its samples, then remove it")
     for command in (status, add, drain):

@@ -46,7 +46,7 @@ def _group_line(group: Group) -> str:
     prompt = group.prompt if isinstance(group.prompt, str) else group.prompt[-1]["content"]
     best = max(group.samples, key=lambda sample: sample.reward)
     worst = min(group.samples, key=lambda sample: sample.reward)
-    rewards = " ".join(f"{sample.reward:.2g}" for sample in group.samples)
+    rewards = " ".join(f"{sample.reward:.7g}" for sample in group.samples)
     return (
         f"  group {group.group_id} {shorten(prompt, _PROMPT_CHARACTERS)!r} rewards [{rewards}] "
         f"best {best.text[-_RESPONSE_CHARACTERS:]!r} worst {worst.text[-_RESPONSE_CHARACTERS:]!r}"

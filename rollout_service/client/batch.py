@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,7 +10,17 @@ from msgspec.structs import replace
 
 from rollout_service.client.micro_batches import plan
 from rollout_service.errors import InvalidRequest
-from rollout_service.records import NO_VERSION, Array, BatchStats, Group, Sample, Tensors, TokenSequence, shared_names
+from rollout_service.records import (
+    NO_VERSION,
+    Array,
+    BatchStats,
+    Group,
+    Metrics,
+    Sample,
+    Tensors,
+    TokenSequence,
+    shared_names,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -33,12 +43,13 @@ class _Member(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One step's groups. `stats` and `loss_tokens` are those of the whole batch, also on a rank that has a part."""
+    """One step's groups. `stats`, `metrics` and `loss_tokens` are the whole batch's, also on a rank that has a part."""
 
     step: int
     groups: list[Group]
     stats: BatchStats
     loss_tokens: int
+    metrics: Metrics = field(default_factory=dict)
     # Of every rank's sequences, if this is a shard. None if the service is too old to tell.
     _lengths_by_rank: Sequence[Sequence[int]] | None = ()
 

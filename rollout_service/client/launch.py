@@ -40,6 +40,7 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
         inherited.pop("CUDA_VISIBLE_DEVICES", None)  # these are the trainer's
     settings = loaded.model_dump(mode="json", exclude_unset=True)
     settings["http"] = {"port": 0, "linger_seconds": _UNTIL_CLOSED, **settings.get("http", {})}
+    settings["history"] = settings.get("history", True) or bool(loaded.history)  # null would mean the default
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "config.json").write_bytes(msgspec.json.encode(settings))

@@ -85,6 +85,7 @@ class Client:
             groups=[open_group(group, self._link.row) for page in pages for group in page.groups],
             stats=last.stats,
             loss_tokens=last.loss_tokens,
+            metrics=last.metrics,
             _lengths_by_rank=last.lengths_by_rank if query.world_size > 1 else (),
         )
 

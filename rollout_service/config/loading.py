@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from rollout_service.config.engine import KINDS
 from rollout_service.config.parsing import parse
 from rollout_service.config.paths import with_absolute_paths
-from rollout_service.config.schema import Config
+from rollout_service.config.schema import Config, HttpConfig
 from rollout_service.errors import ConfigError, shorten
 
 MAX_CONFIG_BYTES = 2**20
@@ -42,6 +42,19 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     except ValidationError as error:
         raise ConfigError(_explain(error.errors())) from None
     return with_absolute_paths(config, folder)
+
+
+def load_http_config(overrides: Sequence[str]) -> HttpConfig:
+    """For a command that has no other settings. The port is a free one, unless it is given."""
+    settings: dict[str, Any] = {"http": {"port": 0}}
+    for override in overrides:
+        if not override.startswith(("http.host=", "http.port=")):
+            raise ConfigError(f"Only http.host and http.port can be set here, not {override!r}.")
+        _override(settings, override)
+    try:
+        return HttpConfig.model_validate(settings["http"])
+    except ValidationError as error:
+        raise ConfigError(_explain([each | {"loc": ("http", *each["loc"])} for each in error.errors()])) from None
 
 
 def _locate(path: Path) -> Path:

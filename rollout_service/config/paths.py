@@ -18,8 +18,9 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
             return (folder / given).absolute()
         return given.absolute()
 
-    run_dir = config.run_dir and Path(os.path.expanduser(config.run_dir)).absolute()
-    return _mapped(config, find).model_copy(update={"run_dir": run_dir})
+    outputs = {"run_dir": config.run_dir, "tensorboard": config.tensorboard}
+    absolute = {key: Path(os.path.expanduser(path)).absolute() for key, path in outputs.items() if path}
+    return _mapped(config, find).model_copy(update=absolute)
 
 
 def relocated(config: Config, old: Path, new: Path) -> Config:

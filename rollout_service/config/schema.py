@@ -9,6 +9,7 @@ from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, k
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path, refuse_bool
 
 _CodeName = Annotated[str, AfterValidator(import_path)]
+_Bytes = Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)]
 
 
 def _switch(value: object) -> object:
@@ -182,7 +183,7 @@ class BatchConfig(Section):
     group_size: Count = 8
     max_staleness: Natural | None = 1
     max_queued: Count | None = None
-    max_queued_bytes: Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)] = ByteSize(4 * 2**30)
+    max_queued_bytes: _Bytes = ByteSize(4 * 2**30)
 
     @property
     def queue_limit(self) -> int:
@@ -200,6 +201,24 @@ class BudgetConfig(Section):
 class SkippingConfig(Section):
     below: Annotated[Number, Field(ge=0, le=1)] = 0.25
     max_in_a_row: Annotated[Count, Field(le=255)] = 5  # a byte for each prompt counts them
+
+
+class HistoryConfig(Section):
+    max_bytes: _Bytes = ByteSize(20 * 2**30)
+
+
+class WandbConfig(Section):
+    """Arguments of `wandb.init`."""
+
+    project: Annotated[str, Field(min_length=1)]
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _project_alone(cls, value: object) -> object:
+        return {"project": value} if isinstance(value, str) else value
 
 
 class HttpConfig(Section):
@@ -232,6 +251,9 @@ class Config(Section):
     start_step: Natural = 0
     http: HttpConfig = HttpConfig()
     run_dir: Path | None = None
+    history: Annotated[HistoryConfig | None, BeforeValidator(_switch)] = HistoryConfig()
+    tensorboard: Path | None = None
+    wandb: WandbConfig | None = None
 
     @property
     def max_resubmissions(self) -> int:
@@ -306,6 +328,8 @@ class Config(Section):
             )
         if self.skipping and not self.filters:
             raise ValueError("skipping learns from what the filters reject, so it needs one, such as nonzero_std")
+        if (self.tensorboard or self.wandb) and not self.history:
+            raise ValueError("tensorboard and wandb are fed from the history, so history must be on")
         if self.sampling.top_k == 1:
             raise ValueError("sampling.top_k: 1 is greedy decoding with ill-defined log-probs: use temperature 0")
         return self

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rollout_service.core.ledger import AnyEntry
 from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, Weights
 from rollout_service.errors import RolloutError
+from rollout_service.records import Evaluation
 
 
 @dataclass(slots=True)
@@ -40,6 +41,36 @@ class Judge:
     """Run a filter chain that has users' code in it. It is answered by `Judged`."""
 
     group: Assemble
+
+
+@dataclass(slots=True, kw_only=True)
+class RecordFailure:
+    """For the history: the group has failed, with whichever of its samples the queue holds."""
+
+    group_id: int
+    ticket: int
+    reason: str
+    cause: str
+
+
+@dataclass(slots=True, kw_only=True)
+class RecordHeldOut:
+    """For the history: a group of an evaluation has been scored, or has failed with this cause."""
+
+    evaluation: str
+    weights: Weights
+    row: int
+    requests: list[int]  # of its samples that were scored
+    cause: str | None
+    first: bool  # of its round, so that what is left of an abandoned one can go
+
+
+@dataclass(slots=True)
+class RecordEvaluation:
+    """For the history: a round has ended."""
+
+    result: Evaluation
+    lineage: int
 
 
 @dataclass(slots=True)
@@ -96,4 +127,5 @@ class Warn:
 
 
 _ForAnEngine = Send | Relay | Connect | Load | BeginTransfer | SetPause | Retire
-Command = AnyEntry | _ForAnEngine | Assemble | Judge | Reply | Warn
+ForTheHistory = RecordFailure | RecordHeldOut | RecordEvaluation
+Command = AnyEntry | _ForAnEngine | ForTheHistory | Assemble | Judge | Reply | Warn

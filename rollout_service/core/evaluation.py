@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rollout_service.config.schema import Config, EvaluationConfig
 from rollout_service.core import seeds
 from rollout_service.core.advantages import TOLERANCE
-from rollout_service.core.commands import Command, Reply
+from rollout_service.core.commands import Command, RecordEvaluation, RecordHeldOut, Reply
 from rollout_service.core.messages import Weights
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
@@ -111,6 +111,16 @@ class Evaluations:
         assert group.evaluation
         current = self._rounds[group.evaluation]
         del current.open[group]
+        self._emit(
+            RecordHeldOut(
+                evaluation=group.evaluation,
+                weights=current.weights,
+                row=group.row,
+                requests=[group.results[index].request for index in sorted(group.results)],
+                cause=cause,
+                first=not current.rewards and not current.causes,
+            )
+        )
         if cause:
             self._cancel(group)
             current.causes.append(cause)
@@ -150,5 +160,6 @@ class Evaluations:
         result = self._rounds.pop(name).result()
         if isinstance(result, Evaluation):
             self.results.append(replace(result, rewards=[]))  # these go into every snapshot
+            self._emit(RecordEvaluation(self.results[-1], current.weights.lineage))
         for call in current.calls:
             self._emit(Reply(call, result))

@@ -27,7 +27,7 @@ _ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
 
 
 class Summary(Struct, array_like=True):
-    """A settled group. One that failed has only the lengths of the samples that it had finished."""
+    """A settled group. One that failed has only its prompt, and the lengths of the samples that it had finished."""
 
     least_version: int  # the current one when it was admitted
     rejected_for: str | None = None  # set in an accepted group too, if it is a filler
@@ -37,6 +37,15 @@ class Summary(Struct, array_like=True):
     prompt_tokens: int = 0
     loss_tokens: int = 0
     stored_bytes: int = 0
+    # The rest is for metrics and the history. The first release's journals lack it.
+    prompt_id: str = ""
+    source: str = ""
+    rewards: list[float] = []
+    scores: dict[str, tuple[float, int]] = {}  # by name: the sum, and how many samples have it
+    truncated: int = 0  # samples
+    turns: int = 0
+    sampled_tokens: int = 0
+    surprisal: float = 0.0
 
 
 class Entry(Struct, tag=True, array_like=True):

@@ -121,11 +121,14 @@ class Scored(Struct, array_like=True, tag=1):
     tokens: int  # the length of the response
     loss_tokens: int  # those of them that the loss mask keeps
     oldest_version: int  # of the weights that made any of them
-    excerpt: str  # the two ends of the text, for the status page and for errors
-    stored_bytes: int = 0  # what the queue holds for it; 0 for an evaluation
+    excerpt: str  # the two ends of the text, for errors
+    stored_bytes: int = 0  # what the queue holds for it
     reward_seconds: float = 0.0  # how long scoring took
     sequences: int = 1
     malformed_calls: int = 0  # turns with a tool call that could not be read
+    turns: int = 1
+    sampled_tokens: int = 0  # those that the model made
+    surprisal: float = 0.0  # minus the sum of their log-probs
 
 
 class RowFailed(Struct, array_like=True, tag=2):

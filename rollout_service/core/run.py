@@ -5,11 +5,11 @@ A change anywhere in `core/` must obey these rules.
 1. No I/O. There are no files, sockets, threads or clocks here, and no chance that is not derived from the run's seed.
    The same events at the same times give the same commands, which is what lets tests play hours in a second.
 2. One door. An actor calls `handle`, carries out what `take_commands` gives, in order, and decides nothing itself.
-   If it needs to know something, that goes into a command or a snapshot. The only other questions are
-   `report_seconds` and `shown_groups`.
+   If it needs to know something, that goes into a command or a snapshot. The only other question is
+   `report_seconds`.
 3. What must survive a crash is a ledger entry. `Admission.record` applies it and emits it, and the journal applies the
    same entry. All else is lost with the assembler, so it must be something that a new `Run` can do without.
-4. Ids, lengths, versions and scores only. Tokens and rows pass the core by, but for an excerpt to show, and the
+4. Ids, lengths, versions and scores only. Tokens and rows pass the core by, but for an excerpt for errors, and the
    unread bytes of a sample that moves to another engine.
 5. Every wait ends: a trainer's call in one `Reply`, a command to an engine in one answer or in `EngineDown`, and a
    run that stands still in `RolloutStalled`.
@@ -45,7 +45,7 @@ from rollout_service.core.messages import (
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.core.stats import RunStats, ShownGroup
+from rollout_service.core.stats import RunStats
 from rollout_service.core.stragglers import Stragglers
 from rollout_service.core.view import RunView
 from rollout_service.core.watchdog import Watchdog
@@ -188,10 +188,6 @@ class Run:
     def snapshot(self, skipped_prompts: int = 0) -> Snapshot:
         """The run as it stands. `skipped_prompts`, which only the prompt set knows, is passed through."""
         return self._view.snapshot(skipped_prompts)
-
-    def shown_groups(self) -> list[ShownGroup]:
-        """The latest groups that were accepted, and that were not, for the status page."""
-        return self._stats.shown()
 
     def report_seconds(self, engine: int) -> float:
         """How long a worker may gather events. A report costs as much CPU as several samples.

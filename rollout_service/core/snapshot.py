@@ -4,7 +4,8 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from rollout_service.core.stats import Distributions, Histogram, Rates
+from rollout_service.core.stats import Distributions, Histogram, LastBatch, Rates
+from rollout_service.core.streaks import Streak
 from rollout_service.protocol import Problem
 from rollout_service.records import Status
 
@@ -52,6 +53,8 @@ class Snapshot(Struct):
     tokens: dict[str, int]  # response tokens, by fate
     queued_bytes: int  # of the full batches
     rates: Rates
+    last_batch: LastBatch | None
+    streak: Streak | None
     distributions: Distributions
     update_seconds: Histogram  # until the first engine had the weights
     budget_remaining: int  # resubmissions

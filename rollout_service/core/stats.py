@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct, field
 
 from rollout_service.core.commands import Warn
-from rollout_service.core.ledger import DropOutcome, Summary
+from rollout_service.core.ledger import BatchRecord, DropOutcome, Summary
 from rollout_service.core.messages import Scored
-from rollout_service.core.open_group import OpenGroup
+from rollout_service.core.streaks import Streaks
+from rollout_service.core.summaries import mean_scores
+from rollout_service.records import BatchStats
 
 RECENT_GROUPS = 512  # that `Rates` are taken over
-SHOWN_GROUPS = 8  # accepted ones, and as many others
 MANY_SEQUENCES = 3  # in one sample: worth a warning
 
 # The bounds of histograms.
@@ -56,22 +57,20 @@ class Distributions(Struct):
 class Rates(Struct):
     """Over the last scored groups. Each is None until there is one."""
 
+    groups: int
     acceptance: float | None
     reward_before_filter: float | None
     reward_after_filter: float | None
     acceptance_by_set: dict[str, float | None]
+    scores_before_filter: dict[str, float]
+    scores_after_filter: dict[str, float]
 
 
-class ShownGroup(Struct):
-    """A recent group, for the status page. The actor fills in the prompt, which the core never sees."""
+class LastBatch(Struct):
+    """The newest that this assembler has filled."""
 
-    group_id: int
-    row: int
-    outcome: str  # accepted, rejected or failed
-    reason: str | None  # why it was rejected, or the cause of its failure
-    samples: list[Scored]
-    prompt_id: str = ""
-    prompt: str = ""
+    step: int
+    stats: BatchStats
 
 
 class RunStats:
@@ -79,18 +78,18 @@ class RunStats:
 
     def __init__(self, sets: Sequence[str], emit: Callable[[Warn], None]) -> None:
         self.distributions = Distributions()
-        self._sets = sets
+        self.streaks = Streaks()
+        self.last_batch: LastBatch | None = None
         self._emit = emit
         self._warned_of_sequences = False
-        self._verdicts: deque[tuple[bool, float]] = deque(maxlen=RECENT_GROUPS)  # whether kept, and mean reward
-        self._verdicts_by_set: list[deque[bool]] = [deque(maxlen=RECENT_GROUPS) for _ in sets]
-        self._shown_accepted: deque[ShownGroup] = deque(maxlen=SHOWN_GROUPS)
-        self._shown_dropped: deque[ShownGroup] = deque(maxlen=SHOWN_GROUPS)
+        self._recent: deque[Summary] = deque(maxlen=RECENT_GROUPS)
+        self._verdicts_by_set: dict[str, deque[bool]] = {name: deque(maxlen=RECENT_GROUPS) for name in sets}
+        self._rates: Rates | None = None
 
     @property
     def any_scored(self) -> bool:
         """Whether any training group has got as far as a verdict."""
-        return bool(self._verdicts)
+        return bool(self._recent)
 
     def scored(self, result: Scored) -> None:
         self.distributions.generated_tokens += result.tokens
@@ -106,26 +105,18 @@ class RunStats:
                 )
             )
 
-    def judged(self, group: OpenGroup, source: int, summary: Summary) -> None:
-        kept = summary.rejected_for is None
-        self._verdicts.append((kept, summary.mean_reward))
-        self._verdicts_by_set[source].append(kept)
-        shown = self._shown_accepted if kept else self._shown_dropped
-        shown.append(
-            ShownGroup(
-                group_id=group.group_id,
-                row=group.row,
-                outcome="accepted" if kept else "rejected",
-                reason=summary.rejected_for,
-                samples=group.in_order(),
-            )
-        )
+    def judged(self, summary: Summary) -> None:
+        self._recent.append(summary)
+        self._verdicts_by_set[summary.source].append(summary.rejected_for is None)
+        self._rates = None
+        self.streaks.judged(summary)
 
-    def failed(self, group: OpenGroup, cause: str) -> None:
-        samples = list(group.results.values())
-        self._shown_dropped.append(
-            ShownGroup(group_id=group.group_id, row=group.row, outcome="failed", reason=cause, samples=samples)
-        )
+    def failed(self, reason: str, cause: str) -> None:
+        self.streaks.failed(reason, cause)
+
+    def sealed(self, step: int, batch: BatchRecord) -> None:
+        assert batch.stats
+        self.last_batch = LastBatch(step, batch.stats)
 
     def dropped(self, outcome: DropOutcome, lengths: list[int]) -> None:
         self.distributions.lengths["wasted" if outcome == "failed" else "filtered"].add(lengths)
@@ -138,16 +129,18 @@ class RunStats:
         self.distributions.staleness.add((step - summary.oldest_version,))
 
     def rates(self) -> Rates:
-        return Rates(
-            acceptance=_mean([kept for kept, _ in self._verdicts]),
-            reward_before_filter=_mean([reward for _, reward in self._verdicts]),
-            reward_after_filter=_mean([reward for kept, reward in self._verdicts if kept]),
-            acceptance_by_set=dict(zip(self._sets, map(_mean, self._verdicts_by_set), strict=True)),
-        )
-
-    def shown(self) -> list[ShownGroup]:
-        """The accepted groups and then the others, each with the newest first."""
-        return [*reversed(self._shown_accepted), *reversed(self._shown_dropped)]
+        if not self._rates:  # every waiting rank asks for a snapshot each second
+            kept = [group for group in self._recent if group.rejected_for is None]
+            self._rates = Rates(
+                groups=len(self._recent),
+                acceptance=len(kept) / len(self._recent) if self._recent else None,
+                reward_before_filter=_mean([group.mean_reward for group in self._recent]),
+                reward_after_filter=_mean([group.mean_reward for group in kept]),
+                acceptance_by_set={name: _mean(verdicts) for name, verdicts in self._verdicts_by_set.items()},
+                scores_before_filter=mean_scores(self._recent),
+                scores_after_filter=mean_scores(kept),
+            )
+        return self._rates
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -87,6 +87,8 @@ class RunView:
             tokens=dict(ledger.tokens),
             queued_bytes=admission.queued_bytes,
             rates=self._stats.rates(),
+            last_batch=self._stats.last_batch,
+            streak=self._stats.streaks.current(),
             distributions=self._stats.distributions,
             update_seconds=self._fleet.update_seconds,
             budget_remaining=admission.budget_remaining,

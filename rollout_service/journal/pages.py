@@ -71,6 +71,7 @@ class Pages:
                 lineage=ledger.weights.lineage,
                 groups=groups,
                 stats=batch.stats,
+                metrics=self._store.metrics[query.step],
                 loss_tokens=sum(summary.loss_tokens for summary in self._summaries(batch)),
                 lengths_by_rank=self._shards_for(query).lengths if is_shard else None,
             )

@@ -17,18 +17,22 @@ from rollout_service.usercode.process import CallFailed
 
 @dataclass(slots=True)
 class RewardSum:
-    """A sample's reward, and the unweighted scores by name."""
+    """A sample's reward, and the unweighted scores and the notes by name."""
 
     reward: float = 0.0
-    scores: Scores = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
 
     def add(self, label: str, weight: float, named: Scores, reserved: frozenset[str] = frozenset()) -> None:
-        """Adds one function's scores. A further score whose name is taken, or `reserved`, becomes `label.name`."""
-        self.scores[label] = named.pop("reward")
+        """Adds one function's scores. A further name that is taken, or `reserved`, becomes `label.name`."""
+        self.scores[label] = float(named.pop("reward"))
         self.reward += weight * self.scores[label]
         for name, value in named.items():
-            taken = name in self.scores or name in reserved
-            self.scores[f"{label}.{name}" if taken else name] = value
+            if isinstance(value, str):
+                self.notes[f"{label}.{name}" if name in self.notes else name] = value
+            else:
+                taken = name in self.scores or name in reserved
+                self.scores[f"{label}.{name}" if taken else name] = value
 
 
 class Scorer:

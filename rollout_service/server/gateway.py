@@ -13,7 +13,6 @@ from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.core.sharding import check_divisible
 from rollout_service.core.snapshot import Activity, Snapshot
-from rollout_service.core.stats import ShownGroup
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
 from rollout_service.protocol import AddEngine, Call, DrainEngine, Leave, Page, PageQuery
 from rollout_service.records import Status
@@ -30,7 +29,6 @@ class Backend(Protocol):
     async def snapshot(self) -> Snapshot: ...
     async def page(self, query: PageQuery) -> bytes | None: ...
     def row(self, prompt_id: str) -> bytes | None: ...
-    async def shown_groups(self) -> list[ShownGroup]: ...
     async def call(self, call: Call) -> object: ...
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str: ...
 
@@ -46,8 +44,10 @@ class Gateway:
         self.config = config
         self.backend: Backend | None = None
         self.latest: Snapshot | None = None
+        self.observed_at = 0.0  # when that was taken, since the epoch
         self.failure: RolloutError | None = None  # the first error that ended the run
         self.restarting = False  # whether the assembler and the queue are being replaced
+        self.stopped = False
         self._calls: OrderedDict[str, asyncio.Task[object]] = OrderedDict()  # by id, oldest first
         self.timeline = Timeline()
         self.trainer_wait = Stopwatch()
@@ -66,6 +66,7 @@ class Gateway:
     def observe(self, snapshot: Snapshot) -> None:
         """Takes in the newest snapshot, and any failure that it reports."""
         self.latest = snapshot
+        self.observed_at = time.time()
         self.timeline.add(snapshot, trainer_waits=self.trainer_wait.is_running)
         if snapshot.activity == "failed" and snapshot.problem:
             self.failure = self.failure or snapshot.problem.exception()
@@ -102,10 +103,6 @@ class Gateway:
         if not row:
             raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
         return row
-
-    async def shown_groups(self) -> list[ShownGroup]:
-        """The recent groups that the status page lists."""
-        return await self.backend.shown_groups() if self.backend else []
 
     async def call(self, call: Call) -> object:
         """Raises `StillRunning` after a short wait. The client then repeats the call, to wait on."""

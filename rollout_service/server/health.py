@@ -38,6 +38,8 @@ def _status_and_cause(gateway: Gateway) -> tuple[str, str | None]:
         return "starting", f"waiting for {snapshot.awaited}"
     if snapshot.problem:
         return "degraded", snapshot.problem.message
+    if snapshot.streak and snapshot.streak.kind == "failed":
+        return "degraded", f"the last {snapshot.streak.groups} groups all failed ({snapshot.streak.reason})"
     for index, engine in enumerate(snapshot.engines):
         if engine.slow or (not engine.healthy and engine.state != "drained"):
             cause = f"engine {index} is {engine.state}"

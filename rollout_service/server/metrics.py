@@ -60,10 +60,13 @@ def _groups(snapshot: Snapshot) -> Iterator[Metric]:
             counts[outcome, reason] = count
     by_set: _ByLabels = {(name,): rate for name, rate in rates.acceptance_by_set.items()}
     rewards: _ByLabels = {("before_filter",): rates.reward_before_filter, ("after_filter",): rates.reward_after_filter}
+    scores: dict[_Labels, float] = {(name, "before_filter"): mean for name, mean in rates.scores_before_filter.items()}
+    scores |= {(name, "after_filter"): mean for name, mean in rates.scores_after_filter.items()}
     yield _counter("groups", "Groups, by what became of them.", counts, labels=["outcome", "reason"])
     yield _gauge("acceptance_rate", "Share of the last 512 scored groups that the filters kept.", rates.acceptance)
     yield _gauge("set_acceptance_rate", "The same for each prompt set.", by_set, labels=["set"])
     yield _gauge("reward_mean", "Mean reward of the last 512 scored groups.", rewards, labels=["stage"])
+    yield _gauge("score_mean", "The same for each named score.", scores, labels=["name", "stage"])
     yield _gauge(
         "resubmission_budget_remaining", "Resubmissions left for the present batch.", snapshot.budget_remaining
     )

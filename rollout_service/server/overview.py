@@ -1,37 +1,136 @@
-"""What the status page and `rollout-service status` show. It has no sample text."""
+"""The head of the status page, and all of `rollout-service status`. The last one is kept in the history."""
 
+import contextlib
+import time
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.streaks import Streak
+from rollout_service.disk import draft_of
+from rollout_service.errors import without_examples
+from rollout_service.history.folder import HistoryFolder
+from rollout_service.server.figures import Figures, ails, describe_fleet, figures_of, is_down
 from rollout_service.server.gateway import Gateway
-from rollout_service.server.health import health_of
 
-_STOPPED = {"finished": "The run has finished.", "failed": "The run has failed."}
+FRESH_SECONDS = 5  # for which a snapshot counts as the present
+Tone = Literal["good", "quiet", "warning", "bad"]
+_FAILED_PARTS = {"refused": "engine", "engine": "engines"}
 
 
-def overview_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
-    """Until there is a snapshot, it lacks `version` and the keys after it."""
-    health = health_of(gateway, authorized=authorized)
-    bottleneck, sentence = gateway.timeline.bottleneck()
-    if gateway.activity in _STOPPED:
-        bottleneck = None
-        sentence = _STOPPED[gateway.activity]
-    overview = {
-        "status": health["status"],
-        "cause": health["cause"],
-        "activity": health["activity"],
-        "model": gateway.config.model,
-        "bottleneck": bottleneck,
-        "sentence": sentence,
-        "points": list(gateway.timeline.points),
-    }
+class Overview(Struct, kw_only=True):
+    label: str  # a word or two, such as `failed`
+    tone: Tone
+    sentence: str
+    cause: str | None = None
+    public_cause: str | None = None  # without what may quote a sample
+    model: str = ""
+    figures: Figures | None = None
+    live: bool = False  # whether those are the present ones
+
+    def for_strangers(self) -> "Overview":
+        return replace(self, cause=self.public_cause)
+
+
+class _Headline(NamedTuple):
+    label: str
+    tone: Tone
+    sentence: str
+    cause: str | None = None
+    public_cause: str | None = None  # if it differs
+
+
+def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
+    """`earlier` are the figures of the service before this one, which stand in until it has its own."""
+    headline = _headline(gateway)
+    figures = earlier
+    if gateway.latest:
+        speed = gateway.timeline.tokens_a_second()
+        figures = figures_of(gateway.latest, time=gateway.observed_at, tokens_a_second=speed)
+    is_fresh = time.time() - gateway.observed_at < FRESH_SECONDS
+    return Overview(
+        label=headline.label,
+        tone=headline.tone,
+        sentence=headline.sentence,
+        cause=headline.cause,
+        public_cause=headline.public_cause or headline.cause,
+        model=gateway.config.model,
+        figures=figures,
+        live=is_fresh and not gateway.restarting and not gateway.stopped,
+    )
+
+
+def store_overview(overview: Overview, folder: HistoryFolder) -> None:
+    """Nothing depends on it, so it is not synced, and a full disk is left for the journal to report."""
+    with contextlib.suppress(OSError):
+        draft_of(folder.status).write_bytes(msgspec.json.encode(overview))
+        draft_of(folder.status).replace(folder.status)
+
+
+def stored_overview(folder: HistoryFolder) -> Overview:
+    """What the service last said."""
+    try:
+        overview = msgspec.json.decode(folder.status.read_bytes(), type=Overview)
+    except (OSError, msgspec.DecodeError):
+        return Overview(label="not live", tone="quiet", sentence="The service has left no word of how it stands.")
+    if overview.label in ("finished", "failed", "stopped"):
+        return replace(overview, live=False)
+    sentence = "The service has not said that it ended: it was killed, or it still runs."
+    return Overview(label="not live", tone="quiet", sentence=sentence, model=overview.model, figures=overview.figures)
+
+
+def _headline(gateway: Gateway) -> _Headline:
     snapshot = gateway.latest
+    if gateway.failure:
+        cause = f"{type(gateway.failure).__name__}: {gateway.failure}"
+        return _Headline("failed", "bad", "The run has failed.", cause=cause, public_cause=without_examples(cause))
+    if snapshot and snapshot.activity == "finished":
+        return _Headline("finished", "good", f"Finished: the last batch was step {snapshot.filling - 1}.")
+    if gateway.stopped:
+        return _Headline("stopped", "quiet", "The service was stopped.")
     if not snapshot:
-        return overview
-    return overview | {
-        "version": snapshot.status.version,
-        "batch": {"step": snapshot.filling, "groups": snapshot.placed, "of": gateway.config.batch.groups},
-        "ready_batches": snapshot.status.ready_batches,
-        "budget": {"remaining": snapshot.budget_remaining, "limit": snapshot.budget_limit},
-        "groups": snapshot.status.groups,
-        "rejected": snapshot.counts.get("rejected", {}),
-        "rates": snapshot.rates,
-        "engines": snapshot.engines,
-    }
+        return _Headline("starting", "quiet", "The service is reading the prompts and starting Ray.")
+    if gateway.restarting:
+        return _Headline("restarting", "warning", "The assembler and the queue are being restarted.")
+    if time.time() - gateway.observed_at >= FRESH_SECONDS:
+        return _Headline("not answering", "warning", "The assembler is slow to answer.")
+    return _trouble(snapshot) or _all_well(snapshot, gateway.timeline.sentence())
+
+
+def _trouble(snapshot: Snapshot) -> _Headline | None:
+    """The worst comes first."""
+    engines = [engine for engine in snapshot.engines if engine.state != "drained"]
+    ailing = [(number, engine) for number, engine in enumerate(snapshot.engines) if ails(engine)]
+    cause = next((f"Engine {number}: {engine.cause}" for number, engine in ailing if engine.cause), None)
+    if any(map(is_down, engines)) and all(is_down(engine) or engine.state == "starting" for engine in engines):
+        return _Headline("no engine", "bad", "No engine is up.", cause=cause)
+    if snapshot.problem:
+        return _Headline("needs weights", "bad", "No engine has the current weights.", cause=snapshot.problem.message)
+    if snapshot.streak:
+        return _of_streak(snapshot.streak)
+    if ailing:
+        return _Headline("degraded", "warning", f"Engines: {describe_fleet(engines)}.", cause=cause)
+    return None
+
+
+def _of_streak(streak: Streak) -> _Headline:
+    groups = f"the last {streak.groups} groups"
+    if streak.kind == "failed":
+        sentence = f"All of {groups} failed, in the {_FAILED_PARTS.get(streak.reason, streak.reason)}."
+        return _Headline("failing", "bad", sentence, cause=streak.cause, public_cause="The cause needs the token.")
+    if streak.kind == "rejected":
+        return _Headline("all rejected", "warning", f"The filters rejected all of {groups}, most as {streak.reason}.")
+    if streak.truncated >= 0.5:
+        cause = f"{streak.truncated:.0%} of those samples were cut off at their token limit."
+    else:
+        cause = "Either the reward is broken, or the prompts are too hard or too easy. Read the samples."
+    return _Headline("constant reward", "warning", f"Every reward in {groups} was {streak.reward:.7g}.", cause=cause)
+
+
+def _all_well(snapshot: Snapshot, bottleneck: str) -> _Headline:
+    if snapshot.activity == "starting":
+        return _Headline("starting", "quiet", "The engines are starting.")
+    return _Headline(f"ok, {snapshot.activity.replace('_', ' ')}", "good", bottleneck)

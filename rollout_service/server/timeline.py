@@ -1,6 +1,7 @@
-"""The run's last half hour, and what has been holding it back."""
+"""The run's last moments, and what has been holding it back."""
 
 import contextlib
+import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -10,9 +11,8 @@ from msgspec import Struct
 
 from rollout_service.core.snapshot import Snapshot
 
-POINT_SECONDS = 2
-KEPT_POINTS = 900  # half an hour
-JUDGED_POINTS = 30  # a minute
+POINT_SECONDS = 0.9  # a little under the time between two of the service's checks
+WINDOW_SECONDS = 20
 LOW_ACCEPTANCE = 0.33  # below this, the filter is the bottleneck
 # Shares of the engines' capacity.
 _MOSTLY_IDLE = 0.5
@@ -56,12 +56,11 @@ class Stopwatch:
 
 
 class Point(Struct):
-    """One moment in the status page's charts."""
+    """The run at one moment."""
 
-    time: float
+    time: float  # monotonic
     acceptance_rate: float | None
-    reward_before_filter: float | None
-    reward_after_filter: float | None
+    rated_groups: int
     generated_tokens: int  # so far
     generating: int  # this and the next two count samples, over all engines
     scoring: int
@@ -70,37 +69,44 @@ class Point(Struct):
 
 
 class Timeline:
-    """Keeps a point every `POINT_SECONDS`, and names the bottleneck from the latest."""
+    """Keeps the points of the last `WINDOW_SECONDS`."""
 
     def __init__(self) -> None:
-        self.points: deque[Point] = deque(maxlen=KEPT_POINTS)
+        self._points: deque[Point] = deque()
 
     def add(self, snapshot: Snapshot, *, trainer_waits: bool) -> None:
         """Does nothing if the last point is recent."""
-        now = time.time()
-        if self.points and 0 <= now - self.points[-1].time < POINT_SECONDS:  # the clock may be set back
+        now = time.monotonic()
+        if self._points and now - self._points[-1].time < POINT_SECONDS:
             return
         point = Point(
             time=now,
             acceptance_rate=snapshot.rates.acceptance,
-            reward_before_filter=snapshot.rates.reward_before_filter,
-            reward_after_filter=snapshot.rates.reward_after_filter,
+            rated_groups=snapshot.rates.groups,
             generated_tokens=snapshot.distributions.generated_tokens,
             generating=sum(engine.generating for engine in snapshot.engines),
             scoring=sum(engine.scoring for engine in snapshot.engines),
             capacity=sum(engine.capacity for engine in snapshot.engines),
         )
         point.held_by = _held_by(snapshot, point, trainer_waits=trainer_waits)
-        self.points.append(point)
+        self._points.append(point)
+        while now - self._points[0].time > WINDOW_SECONDS:
+            self._points.popleft()
 
-    def bottleneck(self) -> tuple[Bottleneck | None, str]:
-        """What has held the run back most often in the last minute, and a sentence on it."""
-        recent = list(self.points)[-JUDGED_POINTS:]
-        votes = Counter(point.held_by for point in recent if point.held_by)
-        if not votes:
-            return None, "The run is starting."
-        [(name, _)] = votes.most_common(1)
-        return name, _sentence(name, [point for point in recent if point.held_by == name])
+    def sentence(self) -> str:
+        """On what has held the run back most often."""
+        points = [point for point in self._points if point.held_by]
+        if not points:
+            return "The run is starting."
+        [(name, _)] = Counter(point.held_by for point in points).most_common(1)
+        return _sentence(name, points)
+
+    def tokens_a_second(self) -> float | None:
+        """Of the samples that were scored."""
+        if len(self._points) < 2:
+            return None
+        tokens = sum(max(b.generated_tokens - a.generated_tokens, 0) for a, b in itertools.pairwise(self._points))
+        return tokens / (self._points[-1].time - self._points[0].time)
 
 
 def _held_by(snapshot: Snapshot, point: Point, *, trainer_waits: bool) -> Bottleneck | None:
@@ -123,26 +129,25 @@ def _held_by(snapshot: Snapshot, point: Point, *, trainer_waits: bool) -> Bottle
     return "generation"
 
 
-def _sentence(name: Bottleneck, points: list[Point]) -> str:
-    """`points` are those at which `name` was the bottleneck."""
+def _sentence(name: Bottleneck | None, points: list[Point]) -> str:
     if name == "filter":
         rate = points[-1].acceptance_rate
         if _is_low(rate):
-            return f"The bottleneck is the filter: it keeps {rate:.0%} of groups, so most generation is thrown away."
+            return f"The bottleneck is the filter: it kept {rate:.0%} of the last {points[-1].rated_groups} groups."
         return "The bottleneck is the filter: groups wait for its verdict."
     running = sum(min(point.generating, point.capacity) for point in points)
-    capacity = sum(point.capacity for point in points)
-    use = running / max(capacity, 1)
-    engines = f"the engines are {use:.0%} full"
+    use = running / max(sum(point.capacity for point in points), 1)
+    engines = f"the engines were {use:.0%} full"
+    window = f"in the last {WINDOW_SECONDS} s"
     if name == "trainer":
-        return f"The bottleneck is the trainer: work waits for it, and {engines}."
+        return f"The bottleneck is the trainer: {window} work waited for it, and {engines}."
     if name == "rewards":
         scoring = sum(point.scoring for point in points) / len(points)
-        waiting = f"{scoring:.0f} samples wait for a score or an environment"
-        return f"The bottleneck is the rewards: {waiting}, and {engines}."
+        waiting = f"{scoring:.0f} samples waited for a score or an environment"
+        return f"The bottleneck is the rewards: {window} about {waiting}, and {engines}."
     if use > _WELL_USED:
-        return f"The bottleneck is generation: {engines}."
-    return f"The bottleneck is generation: {engines}, and batches wait for their longest samples or for an engine."
+        return f"The bottleneck is generation: {window} {engines}."
+    return f"The bottleneck is generation: {window} {engines}, and batches waited for their longest samples."
 
 
 def _is_low(acceptance_rate: float | None) -> bool:

@@ -33,3 +33,4 @@ class Payload(Struct, array_like=True):
     group_id: int
     request: int
     sample: Raw
+    held_out: tuple[str, int] | None = None  # the evaluation and its row, since their groups have no id

@@ -21,11 +21,13 @@ class Outbox:
         self._urgent = asyncio.Event()
         self._taken_at = 0.0
 
-    def add(self, event: SampleEvent, payload: Payload | None = None) -> None:
+    def add(self, event: SampleEvent) -> None:
         self._bundle.events.append(event)
-        if payload:
-            self._bundle.payloads.append(payload)
         self._due.set()
+
+    def add_payload(self, payload: Payload) -> None:
+        """It goes out with the next event."""
+        self._bundle.payloads.append(payload)
 
     def wake(self) -> None:
         """Has a bundle go out as if an event had come."""

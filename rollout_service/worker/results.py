@@ -18,43 +18,49 @@ _THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is s
 
 def report_of(
     episode: Episode, wanted: GenerateRequest, request: int, *, mask_truncated: bool, reward_seconds: float
-) -> tuple[Scored, Payload | None]:
-    """An evaluation's sample has no payload, since only its reward is kept."""
+) -> tuple[Scored, Payload]:
+    """The episode's reward is NaN if it could not be scored. Only the payload is of use then, for the history."""
+    generate = wanted.generate
     response = episode.last.response
     sequences = [_sequence_of(branch, mask_truncated) for branch in episode.branches]
     if mask_truncated and response.finish_reason == "length":
         for sequence in sequences:
             sequence.loss_mask[:] = False
-    payload = None
-    if not wanted.generate.evaluation:
-        prompt_ids = episode.last.prompt_ids
-        if prompt_ids is wanted.prompt.ids or np.array_equal(prompt_ids, wanted.prompt.ids):
-            sequences[-1].prompt_ids = _THE_GROUPS
-        sample = sample_of(
-            sequences,
-            group_id=wanted.generate.group_id,
-            text=response.text,
-            finish_reason=response.finish_reason,
-            seed=wanted.generate.seeds[request],
-            reward=episode.reward_sum.reward,
-            scores=episode.reward_sum.scores,
-            tensors=response.tensors,
-        )
-        sample.messages = episode.messages
-        payload = Payload(wanted.generate.group_id, request, Raw(wire.encode(sample)))
+    prompt_ids = episode.last.prompt_ids
+    if prompt_ids is wanted.prompt.ids or np.array_equal(prompt_ids, wanted.prompt.ids):
+        sequences[-1].prompt_ids = _THE_GROUPS
+    sample = sample_of(
+        sequences,
+        group_id=generate.group_id,
+        text=response.text,
+        finish_reason=response.finish_reason,
+        seed=generate.seeds[request],
+        reward=episode.reward_sum.reward,
+        scores=episode.reward_sum.scores,
+        tensors=response.tensors,
+    )
+    sample.messages = episode.messages
+    sample.notes = episode.reward_sum.notes
+    payload = Payload(generate.group_id, request, Raw(wire.encode(sample)))
+    if generate.evaluation:
+        payload.held_out = (generate.evaluation, generate.row)
+    tokens = sum(len(sequence.loss_mask) for sequence in sequences)
     scored = Scored(
         request=request,
         reward=episode.reward_sum.reward,
         scores=episode.reward_sum.scores,
         finish_reason=response.finish_reason,
-        tokens=sum(len(sequence.loss_mask) for sequence in sequences),
+        tokens=tokens,
         loss_tokens=sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
         oldest_version=episode.oldest_version,
         excerpt=_excerpt(response.text),
-        stored_bytes=len(payload.sample) if payload else 0,
+        stored_bytes=len(payload.sample),
         reward_seconds=reward_seconds,
         sequences=len(sequences),
         malformed_calls=episode.malformed_calls,
+        turns=episode.turns,
+        sampled_tokens=episode.tokens.sampled if episode.tokens else tokens,
+        surprisal=-sum(float(sequence.logprobs.sum()) for sequence in sequences),  # other tokens have 0
     )
     return scored, payload
 

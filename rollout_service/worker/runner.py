@@ -6,6 +6,7 @@ and its samples succeed or are run again together.
 
 import asyncio
 import functools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ from rollout_service.core.messages import (
     Recalled,
     Resumed,
     RowFailed,
+    Scored,
 )
 from rollout_service.core.scheduler import Due
 from rollout_service.engines.engine import Engine
@@ -228,9 +230,23 @@ class Runner:
         ]
         began = time.monotonic()
         call = RewardCall(wanted.prompt.row, wanted.prompt.source, samples)
-        await self._parts.scorer.score(call, [episode.reward_sum for episode in episodes])
+        try:
+            await self._parts.scorer.score(call, [episode.reward_sum for episode in episodes])
+        except CallFailed:
+            for request, episode in zip(requests, episodes, strict=True):  # the history shows what it failed on
+                episode.reward_sum.reward = math.nan
+                self._hand_over(episode, wanted, request, reward_seconds=0)
+            raise
         seconds = time.monotonic() - began
-        mask_truncated = self._parts.config.mask_truncated
         for request, episode in zip(requests, episodes, strict=True):
-            scored, payload = report_of(episode, wanted, request, mask_truncated=mask_truncated, reward_seconds=seconds)
-            self._outbox.add(scored, payload)
+            self._outbox.add(self._hand_over(episode, wanted, request, reward_seconds=seconds))
+
+    def _hand_over(self, episode: Episode, wanted: GenerateRequest, request: int, *, reward_seconds: float) -> Scored:
+        """Sends the sample to the queue, and gives what the assembler needs of it."""
+        config = self._parts.config
+        scored, payload = report_of(
+            episode, wanted, request, mask_truncated=config.mask_truncated, reward_seconds=reward_seconds
+        )
+        if config.history or not wanted.generate.evaluation:
+            self._outbox.add_payload(payload)
+        return scored

@@ -41,6 +41,7 @@ class Episode:
     tagged: str | None = None  # see `Sampler.with_tags`
     messages: list[Message] = field(default_factory=list)
     tokens: EpisodeTokens | None = None  # None for a single turn
+    turns: int = 1
     malformed_calls: int = 0
     reward_sum: RewardSum = field(default_factory=RewardSum)  # so far, the environment's or agent's part
 
@@ -79,6 +80,7 @@ async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, 
         branches=branches,
         completion=last.text,
         tagged=await sampler.with_tags(last.ids),
+        turns=len(turns),
         tokens=EpisodeTokens(sampled=sum(len(turn.response.ids) for turn in turns), limit=limit),
     )
 

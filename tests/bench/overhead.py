@@ -27,7 +27,7 @@ def cpu_seconds(service):
 
 
 @contextlib.contextmanager
-def running(engines, groups, seconds=0, concurrency=None):
+def running(engines, groups, seconds=0, concurrency=None, history=True):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         urls = [stack.enter_context(instant_engine(free_port(), MEAN_TOKENS, seconds)) for _ in range(engines)]
@@ -35,6 +35,7 @@ def running(engines, groups, seconds=0, concurrency=None):
             "engine": {"kind": "sglang", "urls": urls, "concurrency": concurrency},
             "batch": {"groups": groups, "group_size": GROUP_SIZE, "max_staleness": None},
             "sampling": {"max_new_tokens": 2 * MEAN_TOKENS},
+            "history": history,
         }
         yield stack.enter_context(Service(folder, tiny.save_model(folder / "model", 0), rows=20_000, **settings))
 
@@ -72,8 +73,9 @@ def link_speed(service):
 
 
 if __name__ == "__main__":
-    with running(engines=4, groups=128) as busy:
-        print(json.dumps({"engines": "instant"} | cost(busy) | link_speed(busy)), flush=True)
-    # Slow engines leave nothing to bundle, so each sample has Ray calls of its own.
-    with running(engines=12, groups=4, seconds=0.35, concurrency=1) as slow:
-        print(json.dumps({"engines": "slow"} | cost(slow)), flush=True)
+    for history in (True, False):
+        with running(engines=4, groups=128, history=history) as busy:
+            print(json.dumps({"engines": "instant", "history": history} | cost(busy) | link_speed(busy)), flush=True)
+        # Slow engines leave nothing to bundle, so each sample has Ray calls of its own.
+        with running(engines=12, groups=4, seconds=0.35, concurrency=1, history=history) as slow:
+            print(json.dumps({"engines": "slow", "history": history} | cost(slow)), flush=True)

@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rollout_service
 from rollout_service import protocol
-from rollout_service.cli.export import SCHEMA
 from rollout_service.config.schema import Config
+from rollout_service.history.columns import EXPORT_SCHEMA
 from tests.support import tiny
 from tests.support.fake_engine import FakeEngine
 from tests.support.services import BIN, ROOT, Service, attached, eventually
@@ -31,7 +31,7 @@ def surface(folder):
         facts += _python(name, pkgutil.resolve_name(f"rollout_service.{name}"))
     schema = Config.model_json_schema()
     facts += _settings("", schema, schema["$defs"])
-    facts += (f"column {column.name} {column.type}" for column in SCHEMA)
+    facts += (f"column {column.name} {column.type}" for column in EXPORT_SCHEMA)
     return set(facts)
 
 

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rollout_service.client.launch import launch
 from rollout_service.client.link import Link
@@ -15,6 +14,7 @@ from rollout_service.engines.server_process import QUOTED_CHARACTERS, QUOTED_LIN
 from rollout_service.errors import EngineFailed, shorten
 from rollout_service.protocol import token_from_environment
 from rollout_service.records import Sample
+from rollout_service.server.overview import Overview
 
 _POLL_SECONDS = 0.1
 _RECONNECT_SECONDS = 10
@@ -55,14 +55,16 @@ class TrialRun:
         """`launch` and `update_weights` wait for only one, and a run goes on without those that fail."""
         self.client.status()  # which brings the overview up to date
         while True:
-            overview = self._link.get("/page/overview", dict[str, Any])
-            if overview["status"] == "failed":
-                raise EngineFailed(overview["cause"])
-            for index, engine in enumerate(overview["engines"]):
-                if engine["state"] in ("dead", "needs_weights"):
-                    raise EngineFailed(f"Engine {index} does not serve version {self.version}: {engine['cause']}")
-            serving = all(engine["state"] in ("serving", "slow") for engine in overview["engines"])
-            if serving and overview["version"] == self.version:
+            overview = self._link.get("/page/overview", Overview)
+            if overview.label == "failed":
+                raise EngineFailed(overview.cause)
+            assert overview.figures
+            engines = overview.figures.engines
+            for engine in engines:
+                if engine.state in ("dead", "needs_weights"):
+                    raise EngineFailed(f"Engine {engine.number} does not serve version {self.version}: {engine.cause}")
+            serving = all(engine.state in ("serving", "slow") for engine in engines)
+            if serving and overview.figures.version == self.version:
                 return
             time.sleep(_POLL_SECONDS)
 

@@ -18,7 +18,7 @@ from rollout_service.core.batching.forecast import Forecast
 from rollout_service.core.batching.placement import Placement
 from rollout_service.core.batching.prompt_sampler import PromptSampler
 from rollout_service.core.batching.queue_limit import QueueLimit
-from rollout_service.core.commands import Assemble, Command, Warn
+from rollout_service.core.commands import Assemble, Command, RecordFailure, Warn
 from rollout_service.core.ledger import (
     Accepted,
     AnyEntry,
@@ -30,12 +30,12 @@ from rollout_service.core.ledger import (
     Placed,
     Sealed,
     Started,
-    Summary,
     Visited,
 )
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
 from rollout_service.core.stats import RunStats
+from rollout_service.core.summaries import Summarizer
 from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, RolloutError
 
 MAX_REASONS = 32  # reasons become metric labels
@@ -81,6 +81,7 @@ class Admission:
         self._forecasts = [Forecast(filtered=bool(config.filters)) for _ in self._source_names]
         self._queue_limit = QueueLimit(config, ledger)
         self._stats = stats
+        self._summarizer = Summarizer(rows)
         self._failures = Failures(config.budget.max_failures_in_a_row, len(rows))
         self._reasons = set(ledger.counts.get("rejected", ()))
         self.error: RolloutError | None = None  # why no further batch can be filled
@@ -207,14 +208,14 @@ class Admission:
             reason = self._bounded_reason(reason)
             candidate.reason = reason
             candidate.example = diagnosis.example_of(group.group_id, self._rows.name(group.row), group.in_order())
-        candidate.summary = self._summary_of(group, reason)
+        candidate.summary = self._summarizer.judged(group, self._source_names[candidate.source], reason)
         self._forecasts[candidate.source].learn(group, accepted=reason is None)
         self._queue_limit.learn(candidate.summary.stored_bytes)
         self._failures.succeeded(group.row)
         self._sampler.restore(group.row)
         if self._config.skipping:
             self.record(Visited(group.row, informative=reason is None))
-        self._stats.judged(group, candidate.source, candidate.summary)
+        self._stats.judged(candidate.summary)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 
     def failed(self, group: OpenGroup, reason: str, cause: str) -> None:
@@ -222,10 +223,12 @@ class Admission:
         candidate = self._open[group.group_id]
         prompt = self._rows.name(group.row)
         candidate.reason = reason
-        candidate.summary = Summary(group.least_version, lengths=group.lengths)
+        candidate.summary = self._summarizer.failed(group, self._source_names[candidate.source])
         candidate.example = f"group {group.group_id}, prompt {prompt}: {cause}"
         self._cancel(group)
-        self._stats.failed(group, cause)
+        self._stats.failed(reason, cause)
+        ticket = self._ledger.open[group.group_id]
+        self._emit(RecordFailure(group_id=group.group_id, ticket=ticket, reason=reason, cause=cause))
         row_is_bad = self._failures.failed(group.row, reason, candidate.example)
         if row_is_bad and group.row not in self._sampler.set_aside:
             self._sampler.set_aside[group.row] = cause
@@ -300,19 +303,6 @@ class Admission:
         self._budget.admit(candidate)
         return group
 
-    def _summary_of(self, group: OpenGroup, rejected_for: str | None) -> Summary:
-        results = group.in_order()
-        return Summary(
-            least_version=group.least_version,
-            rejected_for=rejected_for,
-            mean_reward=math.fsum(result.reward for result in results) / len(results),
-            oldest_version=min(result.oldest_version for result in results),
-            lengths=[result.tokens for result in results],
-            prompt_tokens=self._rows.length(group.row) or 0,
-            loss_tokens=sum(result.loss_tokens for result in results),
-            stored_bytes=sum(result.stored_bytes for result in results) + self._rows.stored_bytes(group.row),
-        )
-
     def _bounded_reason(self, reason: str) -> str:
         if len(self._reasons) < MAX_REASONS:
             self._reasons.add(reason)
@@ -355,6 +345,7 @@ class Admission:
         bound = self._config.batch.max_staleness
         next_batch = self._ledger.filling + 1
         self.record(Sealed(least_version=0 if bound is None else next_batch - bound, last=self._exhausted))
+        self._stats.sealed(next_batch - 1, self._ledger.batches[next_batch - 1])
         for candidate in self._placement.expire(next_batch):
             self._discard_surplus(candidate)
 

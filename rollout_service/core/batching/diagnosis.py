@@ -22,7 +22,7 @@ _ADVICE = {
 
 def example_of(group_id: int, prompt: str, results: list[Scored]) -> str:
     """A rejected group in one sentence."""
-    rewards = ", ".join(f"{result.reward:.3g}" for result in results[:_SHOWN_REWARDS])
+    rewards = ", ".join(f"{result.reward:.7g}" for result in results[:_SHOWN_REWARDS])
     ending = results[0].excerpt[-_SHOWN_CHARACTERS:]
     return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {ending!r}"
 

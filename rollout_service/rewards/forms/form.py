@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from rollout_service.errors import shorten
+from rollout_service.errors import encodable, shorten
 from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.usercode.job import JobError
 
-Scores = dict[str, float]  # the function's own value is under "reward"
+Scores = dict[str, float | str]  # the function's own value is under "reward". Text is a note
 MAX_SCORE = 1e30  # in magnitude: well within what float32 holds
 
 
@@ -25,15 +25,20 @@ class Form:
     traits: RewardTraits
 
 
-def scores_in(result: object, key: str = "reward", *, only_numbers: bool = True) -> Scores:
-    """Reads a number, or a dict with the reward under `key`. Without `only_numbers`, other values are passed over."""
+def scores_in(result: object, key: str = "reward", *, strict: bool = True) -> Scores:
+    """Reads a number, or a dict with the reward under `key`. Its further values are numbers or text.
+
+    Without `strict`, any others are passed over.
+    """
     if not isinstance(result, Mapping):
         return {"reward": _number(result, "returned")}
     if key not in result:
         raise JobError(f"returned a dict without the key {key!r}: {shorten(repr(result), 80)}")
-    scores = {}
+    scores: Scores = {}
     for name, value in result.items():
-        if only_numbers or name == key or _is_finite(value):
+        if isinstance(value, str) and name != key:
+            scores[str(name)] = encodable(str(value))
+        elif strict or name == key or _is_finite(value):
             scores[str(name)] = _number(value, f"returned, as {name!r},")
     reward = scores.pop(key)
     return scores | {"reward": reward}

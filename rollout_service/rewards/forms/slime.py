@@ -49,7 +49,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
         return function(args, samples if whole_group else samples[0])
 
     def read(result: object) -> Scores:
-        return scores_in(result, args.reward_key or "reward", only_numbers=False)
+        return scores_in(result, args.reward_key or "reward", strict=False)
 
     return Form(call, read, RewardTraits(whole_group=whole_group, wants_ids=True))
 

@@ -27,4 +27,4 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
         }
         return function(**{name: values[name] for name in wanted}, **entry.args)
 
-    return Form(call, functools.partial(scores_in, key="score", only_numbers=False), RewardTraits())
+    return Form(call, functools.partial(scores_in, key="score", strict=False), RewardTraits())

@@ -1,47 +1,98 @@
-const WIDTH = 280;
+// One chart by step, drawn by uPlot.
+import { element, number } from "./dom.js";
+
 const HEIGHT = 130;
-// Margins, which hold the axes' labels.
-const LEFT = 38;
-const TOP = 8;
-const BOTTOM = 18;
+const COLOURS = 6; // as many as page.css has
+const DRAG_PIXELS = 4; // a shorter drag is a click
+const WHOLE_STEPS = [1, 2, 5].flatMap((first) => [0, 1, 2, 3, 4, 5, 6].map((power) => first * 10 ** power)).sort((a, b) => a - b);
+const DASHES = { restart: [2, 3], rewind: [6, 3] };
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
-function shape(name, attributes, text = "") {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", name);
-  for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
-  node.textContent = text;
-  return node;
-}
-
-/** Draws one line for each entry of `series`, whose values are null where unknown. The axis includes 0 and `atLeast`. */
-export function drawChart(figure, times, series, format, atLeast = 0) {
-  const known = Object.values(series).flat().filter((value) => value !== null);
-  const low = Math.min(0, ...known);
-  const high = Math.max(atLeast, ...known);
-  const seconds = times.at(-1) - times[0] || 1;
-  const x = (time) => LEFT + ((time - times[0]) / seconds) * (WIDTH - LEFT - 2);
-  const y = (value) => TOP + (1 - (value - low) / (high - low || 1)) * (HEIGHT - TOP - BOTTOM);
-
-  const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" });
-  for (const value of new Set([low, (low + high) / 2, high])) {
-    svg.append(shape("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }));
-    svg.append(shape("text", { x: LEFT - 4, y: y(value) + 3, "text-anchor": "end" }, format(value)));
+export class Chart {
+  /** `choose` is called with the step that is clicked. */
+  constructor(title, format, choose) {
+    this.format = format;
+    this.choose = choose;
+    this.figure = element("figure");
+    this.node = element("section", [element("h2", title), this.figure], { ariaLabel: title });
+    new ResizeObserver(() => this.plot?.setSize(this.size())).observe(this.figure);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.plot?.redraw(false, true));
   }
-  const ago = seconds < 120 ? `${Math.round(seconds)} s ago` : `${Math.round(seconds / 60)} min ago`;
-  svg.append(shape("text", { x: LEFT, y: HEIGHT - 3 }, ago));
-  svg.append(shape("text", { x: WIDTH, y: HEIGHT - 3, "text-anchor": "end" }, "now"));
 
-  const caption = document.createElement("figcaption");
-  Object.entries(series).forEach(([name, values], index) => {
-    const moves = values.map((value, at) => {
-      if (value === null) return "";
-      const followsGap = (values[at - 1] ?? null) === null;
-      return `${followsGap ? "M" : "L"}${x(times[at])},${y(value)}`;
+  /** `series` maps each name to its values, with null where there is none. A mark has a `kind` and a `step`. */
+  show(steps, series, marks = []) {
+    this.marks = marks;
+    const names = [...series.keys()];
+    const data = [steps, ...series.values()];
+    if (JSON.stringify(names) !== this.names) {
+      this.names = JSON.stringify(names);
+      this.plot?.destroy();
+      this.plot = new uPlot(this.options(names), data, this.figure);
+      this.listen(this.plot.over);
+      return;
+    }
+    const { min, max } = this.plot.scales.x;
+    const isZoomed = min > this.plot.data[0][0] || max < this.plot.data[0].at(-1);
+    this.plot.setData(data);
+    if (isZoomed) this.plot.setScale("x", { min, max });
+  }
+
+  size() {
+    return { width: this.figure.clientWidth || 260, height: HEIGHT };
+  }
+
+  options(names) {
+    const axis = { stroke: () => colour("quiet"), grid: { stroke: () => colour("line"), width: 1 }, ticks: { show: false } };
+    const labels = (_, values) => values.map((value) => this.format(value));
+    const widest = (_, values) => 14 + 7 * Math.max(3, ...(values ?? []).map((label) => label.length));
+    // With no cursor, the legend has the last values.
+    const legend = (format) => (plot, value, index, at) =>
+      format(at === null ? plot.data[index].findLast((each) => each !== null) : value);
+    const line = (label, index) => ({
+      label,
+      stroke: () => colour(`series-${index % COLOURS}`),
+      width: 1.5,
+      spanGaps: true,
+      points: { size: 4 },
+      value: legend(this.format),
     });
-    svg.append(shape("path", { d: moves.join(""), class: `series-${index}` }));
-    const label = caption.appendChild(document.createElement("span"));
-    label.className = `series-${index}`;
-    const latest = values.at(-1) ?? null;
-    label.textContent = `${latest === null ? "–" : format(latest)} ${name}`;
-  });
-  figure.replaceChildren(svg, caption);
+    return {
+      ...this.size(),
+      scales: { x: { time: false, range: (_, min, max) => [min, max > min ? max : min + 1] } },
+      axes: [
+        { ...axis, size: 24, gap: 0, incrs: WHOLE_STEPS, grid: { show: false } },
+        { ...axis, size: widest, gap: 2, values: labels, space: 24 },
+      ],
+      cursor: { y: false, sync: { key: "steps" } },
+      series: [{ label: "step", value: legend(number) }, ...names.map(line)],
+      hooks: { draw: [(plot) => this.drawMarks(plot)] },
+    };
+  }
+
+  listen(area) {
+    let pressedAt = 0;
+    area.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
+    area.addEventListener("mouseup", (event) => {
+      if (event.button || Math.abs(event.clientX - pressedAt) >= DRAG_PIXELS) return;
+      const index = this.plot.posToIdx(event.clientX - area.getBoundingClientRect().left);
+      this.choose(this.plot.data[0][index]);
+    });
+  }
+
+  /** Restarts and rewinds are lines, and evaluations are ticks at the foot. */
+  drawMarks({ ctx, bbox, valToPos, scales }) {
+    ctx.save();
+    ctx.lineWidth = devicePixelRatio;
+    for (const { kind, step } of this.marks.filter(({ step }) => step >= scales.x.min && step <= scales.x.max)) {
+      const x = valToPos(step, "x", true);
+      const foot = bbox.top + bbox.height;
+      ctx.strokeStyle = colour(kind === "rewind" ? "bad" : "ink");
+      ctx.setLineDash((DASHES[kind] ?? []).map((length) => length * devicePixelRatio));
+      ctx.beginPath();
+      ctx.moveTo(x, kind === "evaluation" ? foot - 6 * devicePixelRatio : bbox.top);
+      ctx.lineTo(x, foot);
+      ctx.stroke();
+    }
+    ctx.restore();
+  }
 }

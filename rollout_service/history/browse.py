@@ -1,0 +1,187 @@
+"""What the status page asks of a history. Each answer reads a row group at a time, and only the columns it needs."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Meta, Struct
+
+from rollout_service.history.columns import ARRAY_COLUMNS, SAMPLE_SCHEMA
+from rollout_service.history.folder import HistoryFolder, SampleName
+from rollout_service.history.previews import messages_in, previews
+from rollout_service.history.reader import RunHistory, files_of, groups_of
+from rollout_service.history.sample_file import row_groups
+from rollout_service.history.tables import GROUP_SCHEMA, read_table
+from rollout_service.protocol import Step
+
+PAGE_ROWS = 100
+_GROUP_COLUMNS = ("group_id", "prompt_id", "source", "fate", "reason", "cause", "surplus", "step", "lineage")
+_SAMPLE_COLUMNS = ("sample", "reward", "scores", "response_tokens", "finish_reason")
+_TEXT_COLUMNS = ("text", "messages", "prompt", "notes", "cause")
+_Json = dict[str, Any]
+
+
+class NoQuery(Struct):
+    pass
+
+
+class _OfAStep(Struct, kw_only=True):
+    step: Step
+    lineage: Step | None = None  # by default, the one that has not been rewound
+    evaluation: str | None = None
+
+
+class GroupsQuery(_OfAStep):
+    """The groups that have a sample which meets all of this."""
+
+    fate: str | None = None
+    set: str | None = None
+    score: str | None = None  # which `min` and `max` are for; by default the reward
+    min: float = -math.inf
+    max: float = math.inf
+    text: str = ""
+    offset: Step = 0
+
+
+class GroupQuery(_OfAStep):
+    group: Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class PromptsQuery(Struct):
+    offset: Step = 0
+
+
+class PromptQuery(Struct):
+    prompt: str
+
+
+def curves(folder: HistoryFolder, _: NoQuery) -> _Json:
+    """`open_step` is the batch that is not full, if it has samples to show."""
+    history = RunHistory(folder)
+    names = map(SampleName.of, folder.samples.glob("[0-9]*-open*.parquet"))
+    return {
+        "steps": history.steps().drop_columns("time").to_pydict(),
+        "evaluations": history.evaluations().drop_columns("time").to_pylist(),
+        "open_step": max((name.step for name in names), default=None),
+    }
+
+
+def groups(folder: HistoryFolder, query: GroupsQuery) -> _Json:
+    paths = _files(folder, query)
+    found: dict[int, _Json] = {}
+    scores: dict[str, None] = {}
+    for row in _rows(paths, query.text):
+        row["scores"] = msgspec.json.decode(row["scores"] or "{}")
+        scores |= dict.fromkeys(row["scores"])
+        group = found.setdefault(row["group_id"], {name: row[name] for name in _GROUP_COLUMNS} | {"samples": []})
+        sample = {name: row[name] for name in _SAMPLE_COLUMNS if name != "scores"}
+        group["samples"].append(sample | {"matches": _matches(row, query)})
+    matching = [found[key] for key in sorted(found) if any(sample["matches"] for sample in found[key]["samples"])]
+    shown = matching[query.offset : query.offset + PAGE_ROWS]
+    _add_previews(paths, shown)
+    return {
+        "groups": shown,
+        "matching": len(matching),
+        "stored": len(found),
+        "made": _groups_made(folder, query),
+        "page_rows": PAGE_ROWS,
+        "sets": sorted({group["source"] for group in found.values()}),
+        "scores": list(scores),
+    }
+
+
+def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
+    """One group, whole."""
+    columns = [name for name in SAMPLE_SCHEMA.names if name not in ARRAY_COLUMNS]
+    tables = [table for path in _files(folder, query) for table in row_groups(path, columns, [query.group])]
+    if not tables:
+        return None
+    table = pa.concat_tables(tables)
+    shared = [*_GROUP_COLUMNS, "prompt", "answer", "metadata", "epoch"]
+    [whole] = table.select(shared).slice(0, 1).to_pylist()
+    samples = table.drop_columns(shared).filter(pc.is_valid(table["sample"])).to_pylist()
+    for sample in samples:
+        sample |= {name: msgspec.Raw(sample[name] or "null") for name in ("scores", "notes", "messages")}
+    return dict(whole, prompt=messages_in(whole["prompt"]) or whole["prompt"], samples=samples)
+
+
+def prompts(folder: HistoryFolder, query: PromptsQuery) -> _Json:
+    """The hardest first."""
+    table = RunHistory(folder).prompts().drop_columns(["steps", "pass_rates"])
+    order = [("pass_rate", "ascending"), ("visits", "descending"), ("mean_reward", "ascending")]
+    return {
+        "prompts": table.sort_by(order).slice(query.offset, PAGE_ROWS).to_pylist(),
+        "total": len(table),
+        "never_solved": len(table.filter(pc.field("pass_rate") == 0)),
+        "page_rows": PAGE_ROWS,
+    }
+
+
+def prompt(folder: HistoryFolder, query: PromptQuery) -> _Json:
+    """Its visits, and its text if the samples of one of the latest are still there."""
+    visits = groups_of(folder, pc.field("prompt_id") == query.prompt).to_pylist()
+    for visit in reversed(visits[-PAGE_ROWS:]):
+        if whole := group(folder, GroupQuery(step=visit["step"], lineage=visit["lineage"], group=visit["group_id"])):
+            return {"visits": visits, "prompt": whole["prompt"], "answer": whole["answer"]}
+    return {"visits": visits, "prompt": None, "answer": None}
+
+
+def _files(folder: HistoryFolder, query: _OfAStep) -> list[Path]:
+    paths = files_of(folder, query.step, query.evaluation)
+    lineage = query.lineage
+    if lineage is None:
+        lineage = max((SampleName.of(path).lineage for path in paths if not folder.is_rewound(path)), default=None)
+    return [path for path in paths if SampleName.of(path).lineage == lineage]
+
+
+def _rows(paths: list[Path], text: str) -> Iterator[_Json]:
+    """Each says whether it `has_text`."""
+    light = [*_GROUP_COLUMNS, *_SAMPLE_COLUMNS]
+    columns = list(dict.fromkeys([*light, *_TEXT_COLUMNS])) if text else light
+    spellings = {text, json.dumps(text, ensure_ascii=False)[1:-1]}  # some of those columns are JSON
+    for path in paths:
+        for table in row_groups(path, columns):
+            has_text = pa.repeat(True, len(table))
+            if text:
+                hits = [
+                    pc.match_substring(table[name], each, ignore_case=True)
+                    for name in _TEXT_COLUMNS
+                    for each in spellings
+                ]
+                has_text = functools.reduce(pc.or_kleene, hits)
+            yield from table.select(light).append_column("has_text", has_text).to_pylist()
+
+
+def _matches(row: _Json, query: GroupsQuery) -> bool:
+    if query.fate not in (None, row["fate"]) or query.set not in (None, row["source"]) or not row["has_text"]:
+        return False
+    value = row["scores"].get(query.score) if query.score else row["reward"]
+    if value is None:
+        return not query.score and (query.min, query.max) == (-math.inf, math.inf)
+    return bool(query.min <= value <= query.max)
+
+
+def _add_previews(paths: list[Path], shown: list[_Json]) -> None:
+    prompts_by_group: dict[int, str] = {}
+    for path in paths:
+        for table in row_groups(path, ["group_id", "sample", "prompt"], [each["group_id"] for each in shown]):
+            firsts = table.filter(pc.equal(pc.fill_null(table["sample"], 0), 0))
+            prompts_by_group |= zip(firsts["group_id"].to_pylist(), firsts["prompt"].to_pylist(), strict=True)
+    lines = previews(set(prompts_by_group.values()))
+    for each in shown:
+        each["preview"] = lines.get(prompts_by_group.get(each["group_id"], ""), "")
+
+
+def _groups_made(folder: HistoryFolder, query: _OfAStep) -> int:
+    """More than are stored, if the step has been thinned."""
+    if query.evaluation is not None:
+        return 0
+    made = read_table(folder.groups_file(query.step), GROUP_SCHEMA).filter(pc.field("step") == query.step)
+    lineage = pc.max(made["lineage"]).as_py() if query.lineage is None else query.lineage
+    return len(made.filter(pc.field("lineage") == lineage)) if len(made) else 0

@@ -1,0 +1,118 @@
+"""`open_run`: a history as Arrow tables. It takes no lock, and changes nothing."""
+
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollout_service.core.advantages import TOLERANCE
+from rollout_service.errors import InvalidRequest, StorageError
+from rollout_service.history.columns import SAMPLE_SCHEMA
+from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
+from rollout_service.history.sample_file import row_groups
+from rollout_service.history.tables import EVALUATION_SCHEMA, GROUP_SCHEMA, STEP_SCHEMA, read_table
+
+_REWOUND = pa.field("rewound", pa.bool_())
+_PROMPT_SCHEMA = pa.schema(
+    {
+        "prompt_id": pa.string(),
+        "source": pa.string(),
+        "visits": pa.int64(),
+        "pass_rate": pa.float64(),
+        "mean_reward": pa.float64(),
+        "steps": pa.list_(pa.int64()),
+        "pass_rates": pa.list_(pa.float64()),
+    }
+)
+
+
+def open_run(run_dir: str | os.PathLike[str]) -> "RunHistory":
+    """The history of a live or a stopped run. Each call of its methods reads what is there by then."""
+    path = Path(run_dir).expanduser()
+    folder = HistoryFolder(path)
+    if folder.exists():
+        return RunHistory(folder)
+    if (path / "journal").exists():
+        raise StorageError(f"{path} has no history: its run had `history: false`, or a release that kept none.")
+    raise StorageError(f"{path} is not the run_dir of a run that has begun.")
+
+
+class RunHistory:
+    """Get one from `open_run`. Rows that a rewind has abandoned are there too, with `rewound` set."""
+
+    def __init__(self, folder: HistoryFolder) -> None:
+        self._folder = folder
+
+    def steps(self) -> pa.Table:
+        """A row for each full batch, with its metrics, in the order in which they were made."""
+        with self._folder.errors():
+            return read_table(self._folder.steps, STEP_SCHEMA)
+
+    def evaluations(self) -> pa.Table:
+        """A row for each held-out set and version that it was run on."""
+        with self._folder.errors():
+            return read_table(self._folder.evaluations, EVALUATION_SCHEMA)
+
+    def samples(
+        self, step: int | None = None, *, columns: Sequence[str] | None = None, evaluation: str | None = None
+    ) -> pa.Table:
+        """Those of one step, or of all. With `evaluation`, they are that set's, and `step` is the version."""
+        schema = SAMPLE_SCHEMA.append(_REWOUND)
+        names = schema.names if columns is None else list(columns)
+        if not names or not set(names) <= set(schema.names):
+            raise InvalidRequest(f"columns must be a list of some of {', '.join(schema.names)}, not {columns!r}.")
+        stored = [name for name in names if name != _REWOUND.name]
+        tables = [schema.empty_table().select(names)]
+        with self._folder.errors():
+            for path in files_of(self._folder, None if step is None else operator.index(step), evaluation):
+                rewound = self._folder.is_rewound(path)
+                for table in row_groups(path, stored):
+                    tables.append(table.append_column(_REWOUND, pa.repeat(rewound, len(table))).select(names))
+        return pa.concat_tables(tables).replace_schema_metadata()
+
+    def prompts(self) -> pa.Table:
+        """A row for each prompt that has been scored, in steps that were not rewound. A reward of 1 or more passes."""
+        with self._folder.errors():
+            groups = groups_of(self._folder)
+        visits = groups.filter(~pc.field("rewound") & (pc.field("fate") != "failed")).sort_by("step")
+        rewards = visits["rewards"].combine_chunks()
+        values = rewards.flatten().to_numpy()
+        owners = pc.list_parent_indices(rewards).to_numpy()
+        sizes = np.bincount(owners, minlength=len(visits))
+        for name, weights in (("pass", values >= 1 - TOLERANCE), ("reward", values)):
+            visits = visits.append_column(name, pa.array(np.bincount(owners, weights, len(visits)) / sizes))
+        figures = [("step", "count"), ("pass", "mean"), ("reward", "mean"), ("step", "list"), ("pass", "list")]
+        prompts = visits.group_by(["prompt_id", "source"], use_threads=False).aggregate(figures)
+        return prompts.rename_columns(_PROMPT_SCHEMA.names).cast(_PROMPT_SCHEMA)
+
+
+def files_of(folder: HistoryFolder, step: int | None, evaluation: str | None) -> list[Path]:
+    """The files of samples, the rewound ones among them."""
+    current = folder.samples if evaluation is None else folder.evaluation_samples
+    paths = sample_files(current, step) + sample_files(folder.rewound(current), step)
+    names = {SampleName.of(path): path for path in paths}
+    if evaluation is None:  # for a moment, a full batch has the files from before it was full too
+        wanted = [name for name in names if not name.part or name._replace(part="") not in names]
+    else:
+        wanted = [name for name in names if name == SampleName.of_evaluation(evaluation, name.step, name.lineage)]
+    return [names[name] for name in sorted(wanted)]
+
+
+def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.Table:
+    """The groups of the steps that the history has, with `rewound`."""
+    steps = read_table(folder.steps, STEP_SCHEMA)
+    tables = [GROUP_SCHEMA.empty_table()]
+    for path in sorted(folder.groups.glob("[0-9]*.parquet")):
+        table = read_table(path, GROUP_SCHEMA)
+        tables.append(table if where is None else table.filter(where))
+    groups = pa.concat_tables(tables)
+    rows = pc.index_in(_keys(groups), _keys(steps))
+    return groups.append_column(_REWOUND, steps["rewound"].take(rows)).filter(pc.is_valid(rows))
+
+
+def _keys(table: pa.Table) -> pa.ChunkedArray:
+    return pc.add(pc.multiply(table["lineage"], 2**32), table["step"])

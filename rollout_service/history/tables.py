@@ -1,0 +1,172 @@
+"""The small tables, which are never thinned: steps, groups and evaluations."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rollout_service import wire
+from rollout_service.core.ledger import Summary
+from rollout_service.disk import replacing
+from rollout_service.history.columns import with_column
+from rollout_service.history.folder import HistoryFolder
+from rollout_service.journal.follower import EndedEvaluation, FullBatch, Position
+from rollout_service.records import Sample
+
+_TIME = pa.timestamp("us", "UTC")
+# Each step's metrics follow as further columns, and so does each evaluation's pass@k.
+STEP_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "lineage": pa.int64(),
+        "rewound": pa.bool_(),
+        "acknowledged": pa.bool_(),
+        "restarts": pa.int64(),
+        "time": _TIME,
+    }
+)
+EVALUATION_SCHEMA = pa.schema(
+    {
+        "name": pa.string(),
+        "version": pa.int64(),
+        "lineage": pa.int64(),
+        "rewound": pa.bool_(),
+        "time": _TIME,
+        "prompts": pa.int64(),
+        "failed": pa.int64(),
+        "mean_reward": pa.float64(),
+    }
+)
+GROUP_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "lineage": pa.int64(),
+        "group_id": pa.int64(),
+        "prompt_id": pa.string(),
+        "source": pa.string(),
+        "fate": pa.string(),
+        "rejected_for": pa.string(),
+        "surplus": pa.bool_(),
+        "rewards": pa.list_(pa.float64()),
+    }
+)
+_Cells = dict[str, object]
+
+
+def read_table(path: Path, schema: pa.Schema) -> pa.Table:
+    """Empty, if there is no such file yet. It is opened once, since a new one may take its place at any time."""
+    if not path.exists():
+        return schema.empty_table()
+    with pq.ParquetFile(path) as file:
+        return file.read(use_threads=False)
+
+
+class Tables:
+    """Changes take effect on `flush`. A step is part of the history once `steps.parquet` has it."""
+
+    def __init__(self, folder: HistoryFolder) -> None:
+        self._folder = folder
+        self._steps = read_table(folder.steps, STEP_SCHEMA)
+        self._evaluations = read_table(folder.evaluations, EVALUATION_SCHEMA)
+        self._new_groups: dict[Path, list[_Cells]] = {}  # by file
+        self._written = (self._steps, self._evaluations)
+
+    def has(self, batch: FullBatch) -> bool:
+        """Batches come in order, so the last one tells."""
+        if not len(self._steps):
+            return False
+        return (batch.lineage, batch.step) <= (self._steps["lineage"][-1].as_py(), self._steps["step"][-1].as_py())
+
+    def add_batch(self, batch: FullBatch) -> None:
+        row: _Cells = {"step": batch.step, "lineage": batch.lineage, "rewound": False, "acknowledged": False}
+        row |= {"restarts": batch.restarts, "time": round(batch.time * 1e6)}
+        self._steps = _appended(self._steps, STEP_SCHEMA, row, batch.metrics)
+        self._new_groups.setdefault(self._folder.groups_file(batch.step), []).extend(_group_rows(batch))
+
+    def add_evaluation(self, ended: EndedEvaluation) -> None:
+        """It replaces an earlier one of the same set and weights."""
+        result = ended.result
+        key = {"name": result.name, "version": result.version, "lineage": ended.lineage}
+        same = [pc.field(name) == value for name, value in key.items()]
+        row = key | {"rewound": False, "time": round(ended.time * 1e6)}
+        row |= {"prompts": result.prompts, "failed": result.failed, "mean_reward": result.mean_reward}
+        passes = {f"pass_at_{k}": rate for k, rate in result.pass_at_k.items()}
+        others = self._evaluations.filter(~(same[0] & same[1] & same[2]))
+        self._evaluations = _appended(others, EVALUATION_SCHEMA, row, passes)
+
+    def move_to(self, position: Position) -> None:
+        steps = self._steps
+        rewound = pc.and_(
+            pc.less(steps["lineage"], position.lineage), pc.greater_equal(steps["step"], position.filling)
+        )
+        steps = _marked(steps, "rewound", rewound)
+        current = pc.and_not(pc.less_equal(steps["lineage"], position.lineage), steps["rewound"])
+        self._steps = _marked(steps, "acknowledged", pc.and_(current, pc.less(steps["step"], position.next_step)))
+        evaluations = self._evaluations
+        older = pc.less(evaluations["lineage"], position.lineage)
+        later = pc.greater(evaluations["version"], position.filling)
+        self._evaluations = _marked(evaluations, "rewound", pc.and_(older, later))
+
+    def flush(self) -> int:
+        """Returns the bytes by which the files have grown."""
+        grown = 0
+        for path, rows in self._new_groups.items():
+            new = pa.Table.from_pylist(rows, GROUP_SCHEMA)
+            stored = read_table(path, GROUP_SCHEMA)
+            unique = pc.invert(pc.is_in(stored["group_id"], new["group_id"]))  # a crash may have left them there
+            grown += _write(path, pa.concat_tables([stored.filter(unique), new]))
+        self._new_groups = {}
+        tables = (self._steps, self._evaluations)
+        paths = (self._folder.steps, self._folder.evaluations)
+        for table, written, path in zip(tables, self._written, paths, strict=True):
+            if table is not written:
+                grown += _write(path, table)
+        self._written = tables
+        return grown
+
+
+def _appended(table: pa.Table, schema: pa.Schema, row: _Cells, numbers: dict[str, float]) -> pa.Table:
+    fields = [*schema, *(pa.field(name, pa.float64()) for name in numbers)]
+    new = pa.Table.from_pylist([row | numbers], pa.schema(fields))
+    return pa.concat_tables([table, new], promote_options="default").combine_chunks()
+
+
+def _marked(table: pa.Table, column: str, rows: pa.ChunkedArray) -> pa.Table:
+    """The same table, if nothing changes."""
+    marks = pc.or_(table[column], rows)
+    return table if marks.equals(table[column]) else with_column(table, column, marks)
+
+
+def _write(path: Path, table: pa.Table) -> int:
+    before = path.stat().st_size if path.exists() else 0
+    with replacing(path) as draft:
+        pq.write_table(table, draft, compression="zstd", use_dictionary=False, write_statistics=False)
+    return path.stat().st_size - before
+
+
+def _group_rows(batch: FullBatch) -> list[_Cells]:
+    def row(group_id: int, summary: Summary, fate: str) -> _Cells:
+        return {
+            "step": batch.step,
+            "lineage": batch.lineage,
+            "group_id": group_id,
+            "prompt_id": summary.prompt_id,
+            "source": summary.source,
+            "fate": fate,
+            "rejected_for": summary.rejected_for,
+            "surplus": group_id in batch.surplus,
+            "rewards": summary.rewards,
+        }
+
+    rows = {}
+    for group in batch.groups:
+        summary = batch.summaries[group.group_id]
+        rows[group.group_id] = row(group.group_id, summary, "delivered")
+        if not summary.prompt_id:  # the first release wrote it
+            rewards = [wire.decode(sample, Sample).reward for sample in group.samples]
+            rows[group.group_id] |= {"prompt_id": group.prompt_id, "source": group.source, "rewards": rewards}
+    for group_id, summary in (batch.summaries | batch.surplus).items():
+        if group_id not in rows and summary.prompt_id:
+            rows[group_id] = row(group_id, summary, "rejected" if summary.rejected_for else "failed")
+    return [rows[group_id] for group_id in sorted(rows)]

@@ -1,0 +1,95 @@
+"""Keeps a history within its size, by taking from the oldest samples. Steps and groups are never touched."""
+
+from enum import IntEnum
+from pathlib import Path
+
+import pyarrow as pa
+
+from rollout_service.history.columns import ARRAY_COLUMNS, SAMPLE_SCHEMA
+from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
+from rollout_service.history.sample_file import SampleFile, row_groups, thinned_to
+
+KEPT_GROUP_IN = 16
+TARGET = 0.9  # of the limit, so that the folder need not be measured again at every step
+
+
+class _Level(IntEnum):
+    NO_ARRAYS = 1
+    FEW_GROUPS = 2
+    DELETED = 3
+
+
+# Each pass goes from the oldest file on, and spares the newest that fill this share of the limit.
+_PASSES = (
+    (_Level.NO_ARRAYS, 0.25),
+    (_Level.FEW_GROUPS, 0.5),
+    (_Level.DELETED, 0.5),
+    (_Level.NO_ARRAYS, 0),
+    (_Level.FEW_GROUPS, 0),
+    (_Level.DELETED, 0),
+)
+_OTHER_COLUMNS = [name for name in SAMPLE_SCHEMA.names if name not in ARRAY_COLUMNS]
+
+
+class Thinning:
+    def __init__(self, folder: HistoryFolder, max_bytes: int) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._bytes = self._measure()  # never less than the true size
+        self._levels: dict[Path, int] = {}  # of the files that have been looked at
+
+    def wrote(self, path: Path, size: int) -> None:
+        """The folder has grown by at most this."""
+        self._bytes += size
+        self._levels.pop(path, None)
+
+    def keep_within_limit(self) -> None:
+        if self._bytes <= self._max_bytes:
+            return
+        self._bytes = self._measure()
+        paths = [path for folder in self._folder.sample_folders for path in sample_files(folder)]
+        sizes = {path: path.stat().st_size for path in sorted(paths, key=SampleName.of)}
+        self._levels = {path: level for path, level in self._levels.items() if path in sizes}
+        for level, spared in _PASSES:
+            for path in _all_but_the_newest(sizes, spared * self._max_bytes):
+                if self._bytes <= TARGET * self._max_bytes:
+                    return
+                size = self._thin(path, level)
+                self._bytes -= sizes[path] - size
+                sizes[path] = size
+
+    def _measure(self) -> int:
+        return sum(path.stat().st_size for path in self._folder.path.rglob("*.parquet"))
+
+    def _thin(self, path: Path, level: _Level) -> int:
+        """Returns the file's new size."""
+        if path not in self._levels:
+            self._levels[path] = thinned_to(path)
+        if self._levels[path] >= level:
+            return path.stat().st_size
+        self._levels[path] = level
+        if level is _Level.DELETED:
+            path.unlink()
+            return 0
+        kept = _few_groups(path) if level is _Level.FEW_GROUPS else None
+        file = SampleFile(path, level)
+        for table in row_groups(path, _OTHER_COLUMNS, kept):
+            columns = {name: pa.nulls(len(table), SAMPLE_SCHEMA.field(name).type) for name in ARRAY_COLUMNS}
+            file.write(pa.Table.from_pydict(columns | {name: table[name] for name in _OTHER_COLUMNS}, SAMPLE_SCHEMA))
+        return file.close()
+
+
+def _all_but_the_newest(sizes: dict[Path, int], spared_bytes: float) -> list[Path]:
+    paths = [path for path, size in sizes.items() if size]
+    while paths and spared_bytes > 0:
+        spared_bytes -= sizes[paths.pop()]
+    return paths
+
+
+def _few_groups(path: Path) -> list[int]:
+    """Some of each fate."""
+    by_fate: dict[str, dict[int, None]] = {}
+    for table in row_groups(path, ["fate", "group_id"]):
+        for row in table.to_pylist():
+            by_fate.setdefault(row["fate"], {})[row["group_id"]] = None
+    return [group for groups in by_fate.values() for group in list(groups)[::KEPT_GROUP_IN]]

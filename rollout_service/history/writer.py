@@ -1,0 +1,197 @@
+"""Turns what the journal and the queue tell into files. Hearing the same again changes nothing."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import assert_never
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollout_service.core.messages import Weights
+from rollout_service.disk import replacing, sync_path
+from rollout_service.history.columns import SettledGroup, history_table, with_column
+from rollout_service.history.dropped import DroppedGroups
+from rollout_service.history.folder import FORMAT, HistoryFolder, SampleName, sample_files
+from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups
+from rollout_service.history.tables import Tables
+from rollout_service.history.thinning import Thinning
+from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, Position, Replayed
+
+
+@dataclass(frozen=True)
+class HeldOutGroup:
+    """A group of an evaluation. The `first` of a round does away with what an abandoned round has left."""
+
+    group: SettledGroup
+    weights: Weights
+    first: bool
+
+
+Happening = Change | SettledGroup | HeldOutGroup  # a `SettledGroup` is one that was dropped
+
+
+class _Round:
+    """An evaluation's samples, until it ends."""
+
+    def __init__(self, path: Path, weights: Weights) -> None:
+        self.file = SampleFile(path)
+        self._weights = weights
+        self._held: list[SettledGroup] = []
+        self._bytes = 0
+
+    def add(self, group: SettledGroup) -> None:
+        self._held.append(group)
+        self._bytes += group.stored.size
+        if self._bytes >= ROW_GROUP_BYTES:
+            self.write()
+
+    def write(self) -> None:
+        if self._held:
+            self.file.write(history_table(self._held, step=self._weights.version, lineage=self._weights.lineage))
+        self._held = []
+        self._bytes = 0
+
+
+class HistoryWriter:
+    """A history's only writer. All but a step's own samples is durable only after `flush`."""
+
+    def __init__(self, folder: HistoryFolder, max_bytes: int) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._rounds: dict[str, _Round] = {}
+        self._lineage: int | None = None
+        self._filling = 0
+        self._replaying = True
+        self._unreported: frozenset[int] | None = None  # from the replay's end until the next `Position`
+        self._is_open = False  # a history that is yet to be made begins where the replay ends
+        if folder.exists():
+            self._open()
+
+    def take(self, happening: Happening) -> None:
+        if not self._is_open and not isinstance(happening, Replayed):
+            return
+        match happening:
+            case SettledGroup():
+                self._dropped.add(happening)
+                if self._dropped.due:
+                    self._spill()
+            case HeldOutGroup():
+                self._held_out(happening)
+            case FullBatch():
+                self._batch(happening)
+            case EndedEvaluation():
+                self._evaluation(happening)
+            case Position():
+                self._move_to(happening)
+            case Replayed():
+                self._replayed(happening)
+            case _:
+                assert_never(happening)
+
+    def flush(self, *, everything: bool = False) -> None:
+        """Dropped groups are held for a moment, unless `everything` is wanted."""
+        if not self._is_open:
+            return
+        if everything or self._dropped.due:
+            self._spill()
+        self._thinning.wrote(self._folder.steps, self._tables.flush())
+        self._thinning.keep_within_limit()
+
+    def _open(self) -> None:
+        folder = self._folder
+        for path in (folder.groups, *folder.sample_folders):
+            path.mkdir(parents=True, exist_ok=True)
+            for draft in path.glob(".*.new"):
+                draft.unlink()
+        with replacing(folder.format) as draft:
+            draft.write_text(f"{FORMAT}\n")
+        sync_path(folder.path.parent)
+        self._tables = Tables(folder)
+        self._thinning = Thinning(folder, self._max_bytes)
+        self._dropped = DroppedGroups(folder.samples, self._close)
+        self._is_open = True
+
+    def _replayed(self, replayed: Replayed) -> None:
+        folder = self._folder
+        if replayed.is_new and self._is_open:
+            if folder.steps.exists():  # of a run whose journal has been removed
+                folder.path.rename(folder.path.with_name(f"history-until-{time.strftime('%Y%m%d-%H%M%S')}"))
+            else:
+                shutil.rmtree(folder.path)
+        if replayed.is_new or not self._is_open:
+            self._open()
+        self._lineage = None
+        self._unreported = replayed.unreported
+
+    def _move_to(self, position: Position) -> None:
+        may_be_rewound = position.lineage != self._lineage
+        self._lineage = position.lineage
+        self._filling = position.filling
+        self._tables.move_to(position)
+        if self._unreported is not None:
+            self._dropped.move_on(position.filling, position.lineage, self._unreported.__contains__)
+            self._unreported = None
+            self._replaying = False
+        elif may_be_rewound and not self._replaying:
+            self._dropped.clear()
+        if may_be_rewound:
+            self._set_aside_rewound(position)
+
+    def _set_aside_rewound(self, position: Position) -> None:
+        """Moving files costs nothing, while marking their rows would mean writing gigabytes again."""
+        firsts = {self._folder.samples: position.filling, self._folder.evaluation_samples: position.filling + 1}
+        for folder, first in firsts.items():
+            for path in sample_files(folder):
+                name = SampleName.of(path)
+                if name.lineage < position.lineage and name.step >= first and not name.part.startswith("open"):
+                    path.replace(name.under(self._folder.rewound(folder)))
+            sync_path(folder)
+
+    def _batch(self, batch: FullBatch) -> None:
+        if self._tables.has(batch):
+            return
+        leaving = batch.summaries.keys() | batch.surplus.keys()
+        path = SampleName(batch.step, batch.lineage).under(self._folder.samples)
+        if not path.exists():  # or a crash came between it and its row
+            file = SampleFile(path)
+            for table in self._tables_of(batch, leaving):
+                file.write(
+                    with_column(table, "surplus", pc.is_in(table["group_id"], pa.array(batch.surplus, pa.int64())))
+                )
+            self._close(file)
+        self._dropped.move_on(batch.step + 1, batch.lineage, lambda group_id: group_id not in leaving)
+        self._tables.add_batch(batch)
+        self._filling = batch.step + 1
+
+    def _tables_of(self, batch: FullBatch, leaving: set[int]) -> Iterator[pa.Table]:
+        delivered = [SettledGroup(group, "delivered", group.rejected_for) for group in batch.groups]
+        for groups in in_row_groups(delivered + self._dropped.take_held(leaving)):
+            yield history_table(groups, step=batch.step, lineage=batch.lineage)
+        for table in self._dropped.spilled(leaving):
+            yield with_column(table, "step", batch.step)
+
+    def _spill(self) -> None:
+        if self._lineage is not None:
+            self._dropped.spill(self._filling, self._lineage)
+
+    def _held_out(self, held_out: HeldOutGroup) -> None:
+        name = held_out.group.stored.source
+        weights = held_out.weights
+        if held_out.first:
+            if name in self._rounds:
+                self._rounds[name].file.abandon()
+            file = SampleName.of_evaluation(name, weights.version, weights.lineage)
+            self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), weights)
+        self._rounds[name].add(held_out.group)
+
+    def _evaluation(self, ended: EndedEvaluation) -> None:
+        if current := self._rounds.pop(ended.result.name, None):
+            current.write()
+            self._close(current.file)
+        self._tables.add_evaluation(ended)
+
+    def _close(self, file: SampleFile) -> None:
+        self._thinning.wrote(file.path, file.close())

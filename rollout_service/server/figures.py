@@ -1,0 +1,135 @@
+"""A snapshot in words, so that the status page and `rollout-service status` cannot disagree."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from rollout_service.core.snapshot import EngineState, Snapshot
+from rollout_service.server.timeline import WINDOW_SECONDS
+
+
+class Tile(Struct):
+    name: str
+    figure: str
+    detail: str
+
+
+class EngineRow(Struct):
+    number: int
+    state: str
+    ails: bool
+    figures: str
+    cause: str | None
+
+
+class Figures(Struct, kw_only=True):
+    """The run as it was at `time`, in seconds since the epoch."""
+
+    time: float
+    version: int
+    tiles: list[Tile]
+    fleet: str
+    engines: list[EngineRow]  # those that ail come first
+
+
+def figures_of(snapshot: Snapshot, *, time: float, tokens_a_second: float | None) -> Figures:
+    rows = [_row(number, engine) for number, engine in enumerate(snapshot.engines)]
+    return Figures(
+        time=time,
+        version=snapshot.status.version,
+        tiles=[
+            _trainer(snapshot),
+            _filling(snapshot),
+            _reward(snapshot),
+            _groups(snapshot),
+            _load(snapshot, tokens_a_second),
+        ],
+        fleet=describe_fleet(snapshot.engines),
+        engines=sorted(rows, key=lambda row: (not row.ails, row.state == "slow")),
+    )
+
+
+def is_down(engine: EngineState) -> bool:
+    """One that is starting for the first time has no cause."""
+    return engine.state in ("down", "dead") or (engine.state == "starting" and bool(engine.cause))
+
+
+def ails(engine: EngineState) -> bool:
+    return is_down(engine) or engine.state == "slow" or (engine.state == "needs_weights" and bool(engine.cause))
+
+
+def describe_fleet(engines: list[EngineState]) -> str:
+    """As in `3 of 32 down, 29 serving`."""
+    in_use = sorted(
+        (engine for engine in engines if engine.state != "drained"), key=lambda e: (not is_down(e), not ails(e))
+    )
+    (first, count), *others = Counter("down" if is_down(engine) else engine.state for engine in in_use).items()
+    parts = [f"{count} of {len(in_use)} {first}", *(f"{count} {state}" for state, count in others)]
+    return ", ".join(parts).replace("needs_weights", "without the weights")
+
+
+def _row(number: int, engine: EngineState) -> EngineRow:
+    parts = []
+    if engine.capacity:
+        parts += [f"{engine.generating} samples for {engine.capacity} places", f"{engine.scoring} being scored"]
+    if engine.speed:
+        parts.append(
+            f"{engine.speed:,.0f} tokens/s a sample" if engine.speed >= 10 else f"{engine.speed:.2g} tokens/s a sample"
+        )
+    if engine.memory_use is not None:
+        parts.append(f"KV memory {engine.memory_use:.0%}")
+    if engine.version is not None:
+        parts.append(f"version {engine.version}")
+    return EngineRow(number=number, state=engine.state, ails=ails(engine), figures=", ".join(parts), cause=engine.cause)
+
+
+def _trainer(snapshot: Snapshot) -> Tile:
+    status = snapshot.status
+    detail = f"Weights at version {status.version}. Full batches not yet acknowledged: {status.ready_batches}."
+    return Tile("Trainer", f"Step {status.next_step}", detail)
+
+
+def _filling(snapshot: Snapshot) -> Tile:
+    budget = f"Resubmissions: {snapshot.budget_remaining} of {snapshot.budget_limit} left."
+    if snapshot.activity == "finished":
+        return Tile("Filling", "Nothing", f"The last batch was {snapshot.filling - 1}.")
+    return Tile(
+        "Filling", f"{snapshot.placed} of {snapshot.status.batch_groups} groups", f"Batch {snapshot.filling}. {budget}"
+    )
+
+
+def _reward(snapshot: Snapshot) -> Tile:
+    rates = snapshot.rates
+    if batch := snapshot.last_batch:
+        before = batch.stats["reward_before_filter"]
+        detail = f"Of batch {batch.step}, before filtering. After: {batch.stats['reward_after_filter']:.6g}."
+        acceptance = batch.stats["acceptance_rate"]
+    elif rates.reward_before_filter is not None and rates.acceptance is not None:
+        before = rates.reward_before_filter
+        detail = f"Of the last {rates.groups} groups, before filtering."
+        acceptance = rates.acceptance
+    else:
+        return Tile("Reward", "None yet", "No group has been scored since the service started.")
+    return Tile("Reward", f"{before:.6g}", f"{detail} Acceptance rate {acceptance:.0%}.")
+
+
+def _groups(snapshot: Snapshot) -> Tile:
+    groups = dict(snapshot.status.groups)
+    figure = f"{groups.pop('delivered')} delivered"
+    detail = f"Of {groups.pop('issued')} issued: {_listed(groups)}."
+    if rejected := snapshot.counts.get("rejected"):
+        detail += f" Rejected: {_listed(rejected)}."
+    return Tile("Groups", figure, detail)
+
+
+def _load(snapshot: Snapshot, tokens_a_second: float | None) -> Tile:
+    engines = snapshot.engines
+    scoring = sum(engine.scoring for engine in engines)
+    detail = f"{sum(engine.capacity for engine in engines)} places. {scoring} being scored."
+    if tokens_a_second is not None:
+        detail += f" {tokens_a_second:,.0f} tokens/s in samples that ended in the last {WINDOW_SECONDS} s."
+    return Tile("Samples", f"{sum(engine.generating for engine in engines)} generating", detail)
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -1,0 +1,94 @@
+// The charts of the whole run, and what is marked in them.
+import { Chart } from "./chart.js";
+import { addressOf, byId, counted, element, link, number, percent, setText } from "./dom.js";
+
+const mean = (value) => number(value, 6);
+// Each chart's series come from the columns of `steps` that a pattern matches. Its group, if any, is their label.
+const CHARTS = [
+  ["Reward", mean, { "before filtering": /^reward_before_filter$/, "after filtering": /^reward_after_filter$/ }],
+  ["Acceptance rate", percent, { "all groups": /^acceptance_rate$/ }],
+  ["Named scores, before filtering", mean, { score: /^score\/(.*)\/before_filter$/s }],
+  ["Reward by set, before filtering", mean, { set: /^set\/(.*)\/reward_before_filter$/s }, (series) => series.size > 1],
+  ["Response tokens", mean, { delivered: /^mean_response_tokens$/, rejected: /^mean_rejected_response_tokens$/ }],
+  ["Cut off", percent, { "before filtering": /^truncated_before_filter$/, "after filtering": /^truncated_after_filter$/ }],
+  ["Entropy estimate", mean, { "nats a token": /^entropy$/ }],
+  ["Turns", mean, { mean: /^mean_turns$/ }, (series) => series.get("mean").some((turns) => turns > 1)],
+  ["Staleness in steps", mean, { mean: /^mean_staleness$/, most: /^max_staleness$/ }],
+  ["Trainer's wait", (value) => number(value, 3), { seconds: /^trainer_wait_seconds$/ }],
+];
+const charts = new Map();
+let listedMarks = "";
+
+/** The steps that have not been rewound, in order. */
+export const currentSteps = ({ steps }) => steps.step.filter((_, row) => !steps.rewound[row]);
+
+export function showCurves(curves) {
+  const { steps } = curves;
+  const evaluations = curves.evaluations.filter((each) => !each.rewound);
+  const rowOf = new Map(steps.step.flatMap((step, row) => (steps.rewound[row] ? [] : [[step, row]])));
+  const xs = [...new Set([...rowOf.keys(), ...evaluations.map((each) => each.version)])].sort((a, b) => a - b);
+  const marks = marksOf(curves);
+  CHARTS.forEach(([title, format, patterns, isWorthShowing = () => true], order) => {
+    const series = new Map();
+    for (const [label, pattern] of Object.entries(patterns)) {
+      for (const [name, values] of Object.entries(steps)) {
+        const match = name.match(pattern);
+        if (match) series.set(match[1] ?? label, xs.map((step) => values[rowOf.get(step)] ?? null));
+      }
+    }
+    if (title === "Reward") addEvaluations(series, xs, evaluations);
+    if (charts.has(title) || (series.size && isWorthShowing(series))) chartOf(title, format, order).show(xs, series, marks);
+  });
+  listMarks(marks);
+}
+
+function chartOf(title, format, order) {
+  if (!charts.has(title)) {
+    charts.set(title, new Chart(title, format, (step) => (location.hash = addressOf({ step }))));
+    byId("charts").appendChild(charts.get(title).node).style.order = order;
+  }
+  return charts.get(title);
+}
+
+function addEvaluations(series, xs, evaluations) {
+  for (const name of new Set(evaluations.map((each) => each.name))) {
+    const rewards = new Map(evaluations.filter((each) => each.name === name).map((each) => [each.version, each.mean_reward]));
+    series.set(`evaluation ${name}`, xs.map((version) => rewards.get(version) ?? null));
+  }
+}
+
+function marksOf({ steps, evaluations }) {
+  const marks = [];
+  steps.step.forEach((step, row) => {
+    const lineage = steps.lineage[row];
+    if (row && steps.restarts[row] !== steps.restarts[row - 1]) {
+      marks.push({ kind: "restart", step, words: `Restarted before step ${step}.`, fields: { step, lineage } });
+    }
+    const followsItsLike = row && steps.rewound[row - 1] && steps.lineage[row - 1] === lineage;
+    if (steps.rewound[row] && !followsItsLike) {
+      const last = steps.step[steps.lineage.lastIndexOf(lineage)];
+      const words = `Rewound to step ${step}, which abandoned steps ${step} to ${last}.`;
+      marks.push({ kind: "rewind", step, words, fields: { step, lineage } });
+    } else if (row && lineage !== steps.lineage[row - 1] && !steps.rewound[row - 1]) {
+      marks.push({ kind: "rewind", step, words: `Rewound to step ${step}.`, fields: { step } });
+    }
+  });
+  for (const { name, version, lineage, rewound, mean_reward: reward } of evaluations) {
+    const words = `Evaluated ${name} at version ${version}: ${mean(reward)}.`;
+    if (!rewound) marks.push({ kind: "evaluation", step: version, words, fields: { step: version, lineage, evaluation: name } });
+  }
+  return marks.sort((a, b) => a.step - b.step);
+}
+
+function listMarks(marks) {
+  const [summary, list] = byId("marks").children;
+  const count = (kind) => counted(marks.filter((mark) => mark.kind === kind).length, kind);
+  byId("marks").hidden = !marks.length;
+  setText(summary, `Marked: ${count("restart")} (dotted), ${count("rewind")} (dashed), ${count("evaluation")} (ticks)`);
+  if (listedMarks === JSON.stringify(marks)) return;
+  listedMarks = JSON.stringify(marks);
+  const old = new Map([...list.children].map((row) => [row.textContent, row]));
+  const rows = marks.map(({ words, fields }) => old.get(words) ?? element("li", link(words, fields)));
+  for (const row of old.values()) if (!rows.includes(row)) row.remove();
+  rows.forEach((row, index) => list.children[index] === row || list.insertBefore(row, list.children[index] ?? null));
+}

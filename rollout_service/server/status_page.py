@@ -1,0 +1,79 @@
+"""The status page's routes, for a service and for `rollout-service view`. They are private to the page."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from rollout_service.history import browse
+from rollout_service.history.folder import HistoryFolder
+from rollout_service.server.answers import Handler, guarded, is_authorized, json_answer
+from rollout_service.server.overview import Overview
+
+POLL_SECONDS = 1  # The server sets the pace, since browsers slow down the timers of a hidden tab.
+_FOLDER = Path(__file__).with_name("page")
+_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
+
+
+class StatusPage:
+    """`history` is None if that is turned off."""
+
+    def __init__(self, overview: Callable[[], Overview], history: HistoryFolder | None) -> None:
+        self._overview = overview
+        self._history = history
+        self._readers = ThreadPoolExecutor(2, "page")  # few, which bounds what a crowd of readers can cost
+        self.polled_at = -math.inf  # when a browser last asked
+
+    def routes(self, token: str | None) -> list[web.RouteDef]:
+        """Those that show any text of a prompt or a sample need the token."""
+
+        async def overview(request: web.Request) -> web.Response:
+            current = self._overview()
+            return json_answer(current if is_authorized(request, token) else current.for_strangers())
+
+        async def poll(request: web.Request) -> web.Response:
+            self.polled_at = time.monotonic()
+            if "wait" in request.query:
+                await asyncio.sleep(POLL_SECONDS)
+            current = self._overview()
+            revision = await asyncio.to_thread(self._history.revision) if self._history else None
+            unlocked = is_authorized(request, token)
+            shown = current if unlocked else current.for_strangers()
+            return json_answer({"overview": shown, "revision": revision, "unlocked": unlocked})
+
+        files = [web.get(f"/page/{path.relative_to(_FOLDER)}", _file(path)) for path in _FOLDER.rglob("*.*")]
+        routes = [web.get("/", _file(_FOLDER / "index.html")), *files]
+        routes += [web.get("/page/overview", overview), web.get("/page/poll", poll)]
+        if history := self._history:
+            routes += [
+                web.get("/page/curves", guarded(self._reading(history, browse.curves, browse.NoQuery), None)),
+                web.get("/page/groups", guarded(self._reading(history, browse.groups, browse.GroupsQuery), token)),
+                web.get("/page/group", guarded(self._reading(history, browse.group, browse.GroupQuery), token)),
+                web.get("/page/prompts", guarded(self._reading(history, browse.prompts, browse.PromptsQuery), token)),
+                web.get("/page/prompt", guarded(self._reading(history, browse.prompt, browse.PromptQuery), token)),
+            ]
+        return routes
+
+    def _reading(self, history: HistoryFolder, read: Callable[[HistoryFolder, Any], object], kind: type) -> Handler:
+        def answer(query: object) -> web.Response:
+            with history.errors():
+                return json_answer(read(history, query))
+
+        async def handle(request: web.Request) -> web.Response:
+            query: object = msgspec.convert(dict(request.query), kind, strict=False)
+            return await asyncio.get_running_loop().run_in_executor(self._readers, answer, query)
+
+        return handle
+
+
+def _file(path: Path) -> Handler:
+    async def handle(_: web.Request) -> web.StreamResponse:
+        return web.FileResponse(path, headers=_HEADERS)
+
+    return handle
