@@ -68,7 +68,7 @@ test-operate: install-extras ## Test Ray jobs, Prometheus, the status page and t
 test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and reasoning-gym
 	$(PYTEST) tests/adapters
 
-test-sglang: install sglang-cpu ## Test against a real SGLang on the CPU
+test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
 	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),--ignore tests/sglang/test_diffusion.py)
 
 chaos: install ## Kill parts of a training run KILLS times, and check that nothing is lost or repeated

@@ -64,10 +64,14 @@ _HISTORY_COLUMNS = {
     "newest_version": pa.int64(),
 }
 EXPORT_SCHEMA = pa.schema(_EXPORT_COLUMNS, metadata={"rollout_service_format": "1"})
-SAMPLE_SCHEMA = pa.schema(_EXPORT_COLUMNS | _HISTORY_COLUMNS)
+_TYPES = _EXPORT_COLUMNS | _HISTORY_COLUMNS
+SAMPLE_SCHEMA = pa.schema(_TYPES)
 ARRAY_COLUMNS = (*_SEQUENCE_COLUMNS, "tensors", "per_token", "earlier_sequences")
 
+_NUMBERS = ("reward", "advantage")
+_NO_VERSIONS = np.array([NO_VERSION], np.int32)
 _Cells = dict[str, object]
+_Columns = dict[str, pa.Array]
 _json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -90,7 +94,9 @@ class _UnreadRow(Struct):
 def export_table(groups: Sequence[Group], step: int, *, accepted: bool) -> pa.Table:
     """Its text must stay below 2 GiB."""
     cells = [_group_cells(group) | {"step": step, "accepted": accepted} for group in groups]
-    return _table(EXPORT_SCHEMA, groups, cells, {})
+    samples = [sample for group in groups for sample in group.samples]
+    columns = _group_columns(groups, cells) | _sample_columns(samples, [sample.sequences for sample in samples])
+    return pa.Table.from_pydict(columns, EXPORT_SCHEMA)
 
 
 def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int) -> pa.Table:
@@ -101,14 +107,10 @@ def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int) -
         fate = {"fate": each.fate, "accepted": each.fate == "delivered", "reason": each.reason, "cause": each.cause}
         cells.append(_group_cells(group) | fate | {"step": step, "lineage": lineage, "surplus": False})
     samples = [sample for group in groups for sample in group.samples]
-    versions = [_version_range(sample) for sample in samples]
-    further: _Cells = {
-        "sample": [index for group in groups for index in range(len(group.samples))],
-        "response_tokens": [sum(len(each.logprobs) for each in sample.sequences) for sample in samples],
-        "oldest_version": [oldest for oldest, _ in versions],
-        "newest_version": [newest for _, newest in versions],
-    }
-    table = _table(SAMPLE_SCHEMA, groups, cells, further)
+    sequences = [sample.sequences for sample in samples]
+    columns = _group_columns(groups, cells) | _sample_columns(samples, sequences) | _version_columns(sequences)
+    columns["sample"] = pa.array([index for group in groups for index in range(len(group.samples))], pa.int64())
+    table = pa.Table.from_pydict(columns, SAMPLE_SCHEMA)
     if empty := [each for each, group in zip(cells, groups, strict=True) if not group.samples]:
         table = pa.concat_tables([table, pa.Table.from_pylist(empty, SAMPLE_SCHEMA)])
     return table
@@ -122,14 +124,13 @@ def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
     return table.set_column(table.schema.get_field_index(name), field, values)
 
 
-def _table(schema: pa.Schema, groups: Sequence[Group], cells: list[_Cells], further: _Cells) -> pa.Table:
-    """`cells` are by group, and `further` columns by sample."""
-    samples = [sample for group in groups for sample in group.samples]
+def _group_columns(groups: Sequence[Group], cells: list[_Cells]) -> _Columns:
+    """Each group's cells, repeated for its samples."""
     owners = pa.array(np.repeat(np.arange(len(groups)), [len(group.samples) for group in groups]))
-    columns = {
-        name: pa.array([each[name] for each in cells], schema.field(name).type).take(owners) for name in cells[0]
-    }
-    sequences = [sample.sequences for sample in samples]
+    return {name: pa.array([each[name] for each in cells], _TYPES[name]).take(owners) for name in cells[0]}
+
+
+def _sample_columns(samples: list[Sample], sequences: list[list[TokenSequence]]) -> _Columns:
     values = {
         "scores": [_json(sample.scores) for sample in samples],
         "text": [sample.text for sample in samples],
@@ -137,18 +138,32 @@ def _table(schema: pa.Schema, groups: Sequence[Group], cells: list[_Cells], furt
         "advantage": [sample.advantage for sample in samples],
         "finish_reason": [sample.finish_reason for sample in samples],
         "seed": [sample.seed for sample in samples],
-        "tensors": [_arrays(sample.tensors) for sample in samples],
-        "per_token": [_further_arrays(each[-1]) for each in sequences],
+        "tensors": [_arrays(sample.tensors) if sample.tensors else [] for sample in samples],
+        "per_token": [_further_arrays(each[-1]) if each[-1].per_token else [] for each in sequences],
         "messages": [_as_text(sample.messages or None) for sample in samples],
         "earlier_sequences": [[_sequence_cells(earlier) for earlier in each[:-1]] for each in sequences],
         "notes": [_as_text(sample.notes or None) for sample in samples],
     }
-    for name, column in (values | further).items():
-        is_number = name in ("reward", "advantage")  # of which a sample that was never scored has NaN, for null
-        columns[name] = pa.array(column, schema.field(name).type, from_pandas=is_number)
+    # A sample that was never scored has NaN, which `from_pandas` makes null.
+    columns = {name: pa.array(each, _TYPES[name], from_pandas=name in _NUMBERS) for name, each in values.items()}
     for name, kind in _SEQUENCE_COLUMNS.items():
         columns[name] = _lists([getattr(sample, name) for sample in samples], kind)
-    return pa.Table.from_pydict(columns, schema)
+    return columns
+
+
+def _version_columns(sequences: list[list[TokenSequence]]) -> _Columns:
+    """Each sample's length, and the range of its versions. One more entry for each keeps any from being empty."""
+    parts = [part for each in sequences for part in (*(sequence.versions for sequence in each), _NO_VERSIONS)]
+    versions = np.concatenate([_NO_VERSIONS, *parts], dtype=np.int32)[1:]
+    lengths = np.array([sum(len(sequence.versions) for sequence in each) for each in sequences], np.int64)
+    starts = np.cumsum(lengths + 1) - lengths - 1
+    newest = np.maximum.reduceat(versions, starts)
+    oldest = np.minimum.reduceat(versions.view(np.uint32), starts)  # unsigned, `NO_VERSION` is the largest
+    return {
+        "response_tokens": pa.array(lengths),
+        "oldest_version": pa.array(oldest, pa.int64(), mask=newest == NO_VERSION),
+        "newest_version": pa.array(newest, pa.int64(), mask=newest == NO_VERSION),
+    }
 
 
 def _lists(arrays: list[Array | None], kind: pa.ListType) -> pa.Array:
@@ -168,12 +183,6 @@ def _small_row(row: bytes) -> Row:
         for field in (unread.answer, unread.metadata)
     )
     return Row(msgspec.json.decode(unread.prompt), answer, metadata)  # type: ignore[arg-type]
-
-
-def _version_range(sample: Sample) -> tuple[int | None, int | None]:
-    versions = np.concatenate([sequence.versions for sequence in sample.sequences])
-    sampled = versions[versions != NO_VERSION]
-    return (int(sampled.min()), int(sampled.max())) if len(sampled) else (None, None)
 
 
 def _group_cells(group: Group) -> _Cells:

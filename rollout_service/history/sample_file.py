@@ -11,6 +11,11 @@ from rollout_service.disk import draft_of, publish
 from rollout_service.history.columns import SAMPLE_SCHEMA, SettledGroup
 
 ROW_GROUP_BYTES = 8 * 2**20  # about; a group of samples is never split
+# Token arrays would take as long to compress as all the rest takes to write, and they are the first to be thinned.
+_COMPRESSION = dict.fromkeys(SAMPLE_SCHEMA.names, "zstd") | {
+    "prompt_ids.list.element": "zstd",
+    "versions.list.element": "zstd",
+}
 _THINNED = b"thinned"
 _REPEATED = ["prompt", "answer", "metadata", "prompt_id", "source", "fate", "reason", "cause", "finish_reason"]
 
@@ -23,7 +28,7 @@ class SampleFile:
         self._writer = pq.ParquetWriter(
             draft_of(path),
             SAMPLE_SCHEMA.with_metadata({_THINNED: str(thinned)}),
-            compression="zstd",
+            compression=_COMPRESSION,
             use_dictionary=_REPEATED,
             write_statistics=["step", "group_id", "reward"],
             write_batch_size=2**16,

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from rollout_service import WeightsNeeded
+from rollout_service import WeightsNeeded, open_run
 from tests.support.services import Service, attached
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -45,6 +45,13 @@ def test_it_resumes_whole(name, tmp_path, tiny_model, fake):
         assert status.groups["discarded"] == expected["groups"]["discarded"] + expected["groups"]["open"]
         for batch in expected["batches"]:
             assert contains(as_json(client.batch(batch["step"])), batch)
+        history = open_run(tmp_path / "run")
+        assert history.steps()["step"].to_pylist() == [batch["step"] for batch in expected["batches"]]
+        texts = [
+            each["text"] for batch in expected["batches"] for group in batch["groups"] for each in group["samples"]
+        ]
+        assert history.samples()["text"].to_pylist() == texts
+        assert sum(history.prompts()["visits"].to_pylist()) == len(texts) // 4
         with pytest.raises(WeightsNeeded):  # the trainer's folder is not part of the fixture
             client.batch(4)
         client.update_weights(tiny_model, version=2)

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from rollout_service import open_run
 from tests.support import fake_engine, tiny
-from tests.support.chaos_trainer import MAX_STALENESS, history, read_record
+from tests.support.chaos_trainer import MAX_STALENESS, digest, history, read_record
 from tests.support.services import ROOT, Service, eventually, title_of
 
 ROWS = 90
@@ -143,6 +144,7 @@ class Chaos:
             "kills": dict(self.kills),
             "processes_seen": len(self.seen),
             **audit(read_record(self.folder), epochs, ledger),
+            "history": audit_history(read_record(self.folder), open_run(self.folder / "run"), epochs),
         }
 
 
@@ -167,6 +169,31 @@ def audit(record, epochs, ledger):
     assert (ledger["delivered"], ledger["rejected"], ledger["failed"]) == (trained.total(), epochs * ROWS // 3, 0)
     assert ledger["issued"] == epochs * ROWS + ledger["discarded"]
     return {"steps": len(history(record)), "rewinds": sum(e["did"] == "rewind" for e in record), "ledger": ledger}
+
+
+def audit_history(record, run, epochs):
+    """What was trained on is there exactly once, token for token. Whatever else the trainer saw is marked rewound."""
+    groups = {}
+    for row in run.samples().to_pylist():
+        groups.setdefault(row["group_id"], []).append(row)
+    assert all([row["sample"] for row in rows] == [0, 1, 2, 3] for rows in groups.values()), "a sample repeated"
+    stored = {False: [], True: []}
+    for group_id, rows in groups.items():
+        if (first := rows[0])["fate"] == "delivered":
+            ids = [each["response_ids"] for row in rows for each in [*row["earlier_sequences"], row]]
+            group = [group_id, first["epoch"], json.loads(first["metadata"])["row"], digest(ids)]
+            stored[first["rewound"]].append((first["step"], group))
+    trained = [(step, group) for step, batch in enumerate(history(record)) for group in batch]
+    assert stored[False] == trained
+    seen = [(event["step"], group) for event in record for group in event["groups"] or []]
+    assert all(each in stored[True] for each in seen if each not in trained), "a rewound group is missing"
+    steps = run.steps().to_pylist()
+    assert [row["step"] for row in steps if not row["rewound"]] == list(range(len(history(record))))
+    assert {row["step"] for row in steps if row["rewound"]} == {step for step, _ in stored[True]}
+    visits = {row["prompt_id"]: row["visits"] for row in run.prompts().to_pylist() if row["source"] == "train"}
+    assert {visits[f"train:{row + 1}"] for row in range(AGENT_ROWS.start) if row % 3} == {epochs}
+    rejected = sum(rows[0]["fate"] == "rejected" for rows in groups.values())
+    return {"delivered": len(trained), "rewound": len(stored[True]), "rejected": rejected}
 
 
 if __name__ == "__main__":

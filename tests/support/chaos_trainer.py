@@ -61,7 +61,9 @@ def main(folder, url, model, seed):
             for group in batch.groups:
                 for sample in group.samples:
                     check(sample, group.source, step=step, line=line)
-            groups = [[group.group_id, group.epoch, group.metadata["row"], digest(group)] for group in batch.groups]
+            groups = [
+                [group.group_id, group.epoch, group.metadata["row"], digest(ids_of(group))] for group in batch.groups
+            ]
             note("fetch", step, groups)
             time.sleep(pick.uniform(0, 0.2))
             note("train", step, groups)
@@ -80,9 +82,12 @@ def check(sample, source, *, step, line):
     assert (turns, len(sample.sequences)) == expected, "a turn was lost or repeated"
 
 
-def digest(group):
-    ids = [sequence.response_ids for sample in group.samples for sequence in sample.sequences]
-    return hashlib.sha256(np.concatenate(ids).tobytes()).hexdigest()[:12]
+def ids_of(group):
+    return [sequence.response_ids for sample in group.samples for sequence in sample.sequences]
+
+
+def digest(ids):
+    return hashlib.sha256(np.concatenate(ids).astype(np.int32).tobytes()).hexdigest()[:12]
 
 
 if __name__ == "__main__":

@@ -22,7 +22,17 @@ from tests.support.services import BIN, ROOT, Service, attached, eventually
 # Public, but not imported by the package itself.
 ELSEWHERE = ["testing.check_engine", "trainers.slime.generate_rollout", "trainers.trl.GRPOTrainer"]
 # Users are given these, and never make them.
-HANDED_OUT = {"AsyncClient", "Batch", "Client", "Evaluation", "Group", "Sample", "Status", "TokenSequence"}
+HANDED_OUT = {
+    "AsyncClient",
+    "Batch",
+    "Client",
+    "Evaluation",
+    "Group",
+    "RunHistory",
+    "Sample",
+    "Status",
+    "TokenSequence",
+}
 
 
 def surface(folder):
