@@ -9,7 +9,7 @@ KILLS ?= 200
 
 .DEFAULT_GOAL := install
 .PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang chaos bench bench-agents bench-fleet bench-memory bench-sglang
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -85,6 +85,9 @@ bench-agents: install-extras ## Measure what an agent's episode costs
 
 bench-fleet: install ## Measure throughput on simulated GPUs
 	$(BIN)/python -m tests.bench.fleet $(ARGS)
+
+bench-history: install-extras ## Measure memory and the status page on a history of a million samples
+	$(BIN)/python -m tests.bench.history
 
 bench-memory: install ## Measure memory use, also with large samples and rows
 	$(BIN)/python -m tests.bench.memory

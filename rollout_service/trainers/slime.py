@@ -58,8 +58,8 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     sample_class = _module("utils.types").Sample
     reward_key = getattr(args, "reward_key", None)
     groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]
-    stats = {f"rollout/service/{name}": value for name, value in batch.stats.items() if isinstance(value, int | float)}
-    return outputs.RolloutFnTrainOutput(samples=groups, metrics=stats)
+    metrics = {f"rollout/service/{name}": value for name, value in batch.metrics.items()}
+    return outputs.RolloutFnTrainOutput(samples=groups, metrics=metrics)
 
 
 class _Session:

@@ -170,7 +170,7 @@ def page_of(world):
 
     gateway, application, port = Gateway(world.config), web.Application(), free_port()
     application.add_routes(StatusPage(overview, None).routes(None))
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=0.1)
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=2)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port).start())
     threading.Thread(target=loop.run_forever, daemon=True).start()

@@ -160,7 +160,7 @@ def test_a_prompt_is_followed_through_the_run(page, url):
     expect(page.locator("#count")).to_contain_text("5 prompts scored, 0 never solved")
     expect(page.locator("#view tbody tr").first.locator("td")).to_have_text(["train:1", "5", "10%", "0.1"])
     page.click("text=train:4")
-    expect(page.locator("#view td:last-child")).to_have_text([f"0.996 {step}" for step in range(5)])
+    expect(page.locator("#view > div > table td:last-child")).to_have_text([f"0.996 {step}" for step in range(5)])
     expect(page.locator("#view tbody tr").last).to_contain_text("rewound")
     expect(page.locator("#view .u-value").last).to_have_text("1.998")
     page.click("text=Step 1")

@@ -1,6 +1,6 @@
-"""A run folder of each journal format. Never regenerate one: every later release must open it as it is.
+"""A run folder of each stored format. Never regenerate one: every later release must open it as it is.
 
-Each run was rewound to step 1, then killed at version 2, with full batches waiting and groups open.
+Each `format-N` run was rewound to step 1, then killed at version 2, with full batches waiting and groups open.
 """
 
 import json
@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from rollout_service import WeightsNeeded, open_run
+from tests.support.histories import Recording
 from tests.support.services import Service, attached
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -58,3 +59,16 @@ def test_it_resumes_whole(name, tmp_path, tiny_model, fake):
         assert len(client.batch(4).groups) == 2
         client.rewind(0, tiny_model)
         assert client.status().groups["delivered"] == 0
+
+
+def test_a_history_of_format_1_reads_whole_and_goes_on(tmp_path):
+    expected = json.loads((FIXTURES / "history-1/expected.json").read_text())
+    history = open_run(shutil.copytree(FIXTURES / "history-1/run", tmp_path / "run"))
+    tables = {name: getattr(history, name)() for name in ("steps", "samples", "prompts", "evaluations")}
+    tables["evaluated"] = history.samples(evaluation="test")
+    assert contains(
+        json.loads(json.dumps({name: each.to_pylist() for name, each in tables.items()}, default=str)), expected
+    )
+    with Recording(tmp_path / "run") as run:
+        run.batch({})
+    assert history.samples(1)["fate"].to_pylist() == ["delivered"] * 4 + ["rejected"] * 2
