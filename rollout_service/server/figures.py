@@ -124,11 +124,13 @@ def _groups(snapshot: Snapshot) -> Tile:
 
 def _load(snapshot: Snapshot, tokens_a_second: float | None) -> Tile:
     engines = snapshot.engines
+    generating = sum(min(engine.generating, engine.capacity) for engine in engines)
+    waiting = sum(engine.generating for engine in engines) - generating
     scoring = sum(engine.scoring for engine in engines)
-    detail = f"{sum(engine.capacity for engine in engines)} places. {scoring} being scored."
+    detail = f"{waiting} wait for a place, and {scoring} for a score or an environment."
     if tokens_a_second is not None:
         detail += f" {tokens_a_second:,.0f} tokens/s in samples that ended in the last {WINDOW_SECONDS} s."
-    return Tile("Samples", f"{sum(engine.generating for engine in engines)} generating", detail)
+    return Tile("Samples", f"{generating} generating", detail)
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -85,8 +85,8 @@ def url(run_dir):
 def test_the_charts_have_the_whole_run_and_lead_to_a_step(page, url):
     page.goto(url)
     expect(page.locator("#view h2")).to_have_text("Step 5")
-    expect(legend(page, "Reward", "evaluation test")).to_have_text("0.75")
-    expect(legend(page, "Named scores, before filtering", MARKUP)).to_have_text("0.75")
+    expect(legend(page, "Reward", "evaluation test")).to_have_text("0.75 at 2")
+    expect(legend(page, "Named scores, before filtering", MARKUP)).to_have_text("0.75 at 3")
     area = page.locator('[aria-label="Acceptance rate"] .u-over')
     area.click(position={"x": area.bounding_box()["width"] / 5, "y": 20})
     expect(page.locator("#view h2")).to_have_text("Step 1")
@@ -164,7 +164,7 @@ def test_a_prompt_is_followed_through_the_run(page, url):
     expect(page.locator("#view tbody tr").last).to_contain_text("rewound")
     expect(page.locator("#view .u-value").last).to_have_text("1.998")
     page.click("text=Step 1")
-    expect(page.locator("#view h2")).to_have_text("Group 8 of step 1")
+    expect(page.locator("#view h2").first).to_have_text("Group 8 of step 1")
     expect(page.locator("text=Follow this prompt")).to_have_attribute("href", "#prompt=train%3A4")
 
 

@@ -8,6 +8,12 @@ const WHOLE_STEPS = [1, 2, 5].flatMap((first) => [0, 1, 2, 3, 4, 5, 6].map((powe
 const DASHES = { restart: [2, 3], rewind: [6, 3] };
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
+/** With no cursor, the legend has the last values. One that is not of the last step says so. */
+function lastOf(data, index, format) {
+  const at = data[index].findLastIndex((value) => value !== null);
+  return format(data[index][at]) + (at >= 0 && at < data[0].length - 1 ? ` at ${data[0][at]}` : "");
+}
+
 export class Chart {
   /** `choose` is called with the step that is clicked. */
   constructor(title, format, choose) {
@@ -45,9 +51,7 @@ export class Chart {
     const axis = { stroke: () => colour("quiet"), grid: { stroke: () => colour("line"), width: 1 }, ticks: { show: false } };
     const labels = (_, values) => values.map((value) => this.format(value));
     const widest = (_, values) => 14 + 7 * Math.max(3, ...(values ?? []).map((label) => label.length));
-    // With no cursor, the legend has the last values.
-    const legend = (format) => (plot, value, index, at) =>
-      format(at === null ? plot.data[index].findLast((each) => each !== null) : value);
+    const legend = (format) => (plot, value, index, at) => (at === null ? lastOf(plot.data, index, format) : format(value));
     const line = (label, index) => ({
       label,
       stroke: () => colour(`series-${index % COLOURS}`),
@@ -58,9 +62,12 @@ export class Chart {
     });
     return {
       ...this.size(),
-      scales: { x: { time: false, range: (_, min, max) => [min, max > min ? max : min + 1] } },
+      scales: {
+        x: { time: false, range: (_, min, max) => [min, max > min ? max : min + 1] },
+        y: { range: (_, min, max) => (min || max ? uPlot.rangeNum(min, max, 0.1, true) : [0, 1]) },
+      },
       axes: [
-        { ...axis, size: 24, gap: 0, incrs: WHOLE_STEPS, grid: { show: false } },
+        { ...axis, size: 24, gap: 6, incrs: WHOLE_STEPS, grid: { show: false } },
         { ...axis, size: widest, gap: 2, values: labels, space: 24 },
       ],
       cursor: { y: false, sync: { key: "steps" } },

@@ -67,7 +67,7 @@ function marksOf({ steps, evaluations }) {
     const followsItsLike = row && steps.rewound[row - 1] && steps.lineage[row - 1] === lineage;
     if (steps.rewound[row] && !followsItsLike) {
       const last = steps.step[steps.lineage.lastIndexOf(lineage)];
-      const words = `Rewound to step ${step}, which abandoned steps ${step} to ${last}.`;
+      const words = `Rewound to step ${step}, which abandoned ${counted(last - step + 1, "step")}.`;
       marks.push({ kind: "rewind", step, words, fields: { step, lineage } });
     } else if (row && lineage !== steps.lineage[row - 1] && !steps.rewound[row - 1]) {
       marks.push({ kind: "rewind", step, words: `Rewound to step ${step}.`, fields: { step } });

@@ -1,6 +1,6 @@
 // One group, whole: its prompt, the right answer, and each sample with its turns.
 import { get } from "./api.js";
-import { counted, element, link, number, quiet } from "./dom.js";
+import { counted, element, link, number } from "./dom.js";
 
 const ENDING_CHARACTERS = 120;
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
@@ -55,7 +55,7 @@ function sampleRow(sample, fields, open) {
   const tokens = counted(sample.response_tokens, "token") + (sample.finish_reason === "length" ? ", cut off" : "");
   const ending = sample.text.length > ENDING_CHARACTERS ? `...${sample.text.slice(-ENDING_CHARACTERS)}` : sample.text;
   const reward = element("b", sample.reward === null ? "not scored" : `reward ${number(sample.reward)}`);
-  const row = element("details", element("summary", [reward, ` ${tokens} `, quiet(ending)]), { className: "sample", open });
+  const row = element("details", element("summary", [reward, `, ${tokens} `, element("code", ending, { className: "quiet" })]), { className: "sample", open });
   const fill = () => row.append(element("div", sampleParts(sample, fields), { className: "inside" }));
   if (open) fill();
   else row.addEventListener("toggle", fill, { once: true }); // 32,000 tokens take a while to lay out
