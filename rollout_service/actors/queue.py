@@ -13,7 +13,7 @@ from rollout_service import wire
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.commands import Assemble, RecordEvaluation, RecordFailure, RecordHeldOut
 from rollout_service.core.ledger import AnyEntry
-from rollout_service.history.columns import SettledGroup
+from rollout_service.history.columns import SampleFate, SettledGroup
 from rollout_service.history.recorder import Recorder
 from rollout_service.history.writer import HeldOutGroup
 from rollout_service.journal.follower import EndedEvaluation
@@ -154,11 +154,20 @@ class Queue:
             group = _group_of(self._tables[None], failure.group_id, failure.ticket, samples, prompt_ids)
             yield SettledGroup(group, "failed", reason=failure.reason, cause=failure.cause)
         for held_out, prompt_ids in changes.held_out:
-            staged = self._staged_held_out.pop((held_out.evaluation, held_out.row), {})
-            samples = [staged[request] for request in held_out.requests if request in staged]
+            samples = self._take_held_out(held_out)
             group = _group_of(self._tables[held_out.evaluation], held_out.row, held_out.row, samples, prompt_ids)
-            settled = SettledGroup(group, "failed" if held_out.cause else "evaluated", cause=held_out.cause)
-            yield HeldOutGroup(settled, held_out.weights, held_out.first)
+            fate: SampleFate = "failed" if held_out.cause else "evaluated"
+            settled = SettledGroup(group, fate, reason=held_out.reason, cause=held_out.cause)
+            yield HeldOutGroup(settled, held_out.weights, first=held_out.first, last=held_out.last)
+
+    def _take_held_out(self, held_out: RecordHeldOut) -> list[Raw]:
+        """Requests count up, so lower ones are left from an abandoned round, and higher ones are of the next."""
+        key = (held_out.evaluation, held_out.row)
+        staged = self._staged_held_out.pop(key, {})
+        newest = max(held_out.requests, default=-1)
+        if later := {request: sample for request, sample in staged.items() if request > newest}:
+            self._staged_held_out[key] = later
+        return [staged[request] for request in held_out.requests if request in staged]
 
 
 def _group_of(prompts: Table, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None) -> StoredGroup:

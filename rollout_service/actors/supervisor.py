@@ -24,7 +24,7 @@ from rollout_service.weights.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
 SILENCE_SECONDS = 120
-HISTORY_SECONDS = 10
+STOP_SECONDS = 15  # for the history, when a run is stopped. Launchers commonly kill after 30
 _log = logging.getLogger(__name__)
 
 
@@ -93,12 +93,18 @@ class Supervisor:
         return await AdapterStore(self._spec.run_dir).receive(pieces)
 
     async def complete_history(self) -> Snapshot | None:
-        """Before `stop`. It gives the last snapshot. What is not written by the deadline is made up on a resume."""
+        """Before `stop`. It gives the last snapshot."""
         snapshot = None
-        with contextlib.suppress(RolloutError, TimeoutError):
-            async with asyncio.timeout(HISTORY_SECONDS):
+        try:
+            async with asyncio.timeout(STOP_SECONDS) as limit:
                 snapshot = await self.snapshot()
+                if snapshot.activity == "finished":  # nobody will resume it
+                    limit.reschedule(asyncio.get_running_loop().time() + self._spec.config.update_seconds)
                 await result_of(self._alive(self._queue).close.remote())
+        except (RolloutError, TimeoutError) as error:
+            if self._spec.config.history:
+                cause = str(error) or "it took too long"
+                _log.warning("The history may lack the last steps until the run is started again: %s", cause)
         return snapshot
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """The commands that speak to a running service: `status`, `add-engine` and `drain-engine`."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -7,8 +8,9 @@ from datetime import datetime
 from pathlib import Path
 
 from rollout_service.client.link import Link
-from rollout_service.errors import ServiceUnavailable, printable
+from rollout_service.errors import StorageError, printable
 from rollout_service.history.folder import HistoryFolder
+from rollout_service.journal.lock import lock
 from rollout_service.protocol import AddEngine, DrainEngine, token_from_environment
 from rollout_service.server.overview import Overview, stored_overview
 
@@ -18,13 +20,9 @@ _DRAIN_POLL_SECONDS = 0.5
 
 def status(url: str) -> int:
     """Prints what the status page says. Returns 1 if the run has failed, or has stopped before its end."""
-    try:
-        overview = _overview(_link(url))
-    except ServiceUnavailable:
-        folder = HistoryFolder(Path(url))
-        if not folder.status.exists():
-            raise
-        overview = stored_overview(folder)
+    history = HistoryFolder(Path(url))
+    has_stopped = os.path.isfile(history.status) and _is_free(Path(url))  # another run may have its address by now
+    overview = stored_overview(history) if has_stopped else _overview(_link(url))
     print(printable("\n".join(_lines(overview))))
     return 1 if overview.label in ("failed", "stopped", "not live") else 0
 
@@ -45,6 +43,15 @@ def drain_engine(url: str, engine: int) -> int:
         time.sleep(_DRAIN_POLL_SECONDS)
     print(f"Engine {engine} is drained.")
     return 0
+
+
+def _is_free(run_dir: Path) -> bool:
+    """A folder that is read-only here may or may not be, and so its service is asked."""
+    try:
+        with lock(run_dir / "service.lock", 0):
+            return True
+    except StorageError:
+        return False
 
 
 def _link(url: str) -> Link:

@@ -60,14 +60,16 @@ class RecordHeldOut:
     evaluation: str
     weights: Weights
     row: int
-    requests: list[int]  # of its samples that were scored
+    requests: list[int]  # of its samples, as far as they were sent
+    reason: str | None
     cause: str | None
     first: bool  # of its round, so that what is left of an abandoned one can go
+    last: bool
 
 
 @dataclass(slots=True)
 class RecordEvaluation:
-    """For the history: a round has ended."""
+    """For the history: a round has ended. If no prompt could be scored, its `mean_reward` is NaN."""
 
     result: Evaluation
     lineage: int

@@ -97,17 +97,14 @@ class Evaluations:
     def next_group(self) -> OpenGroup | None:
         """The next prompt to evaluate, if any is left."""
         for name, current in list(self._rounds.items()):
-            rows = self._sets[name]
-            while current.next_row < len(rows):
-                row = current.next_row
+            if self._has_rows_left(name):
                 current.next_row += 1
-                if rows.length(row) is not None:
-                    return self._open_group(name, row)
+                return self._open_group(name, current.next_row - 1)
             self._finish_if_done(name)
         return None
 
-    def settled(self, group: OpenGroup, cause: str | None = None) -> None:
-        """The group has been scored, or has failed with this cause."""
+    def settled(self, group: OpenGroup, reason: str | None = None, cause: str | None = None) -> None:
+        """The group has been scored, or has failed for this reason."""
         assert group.evaluation
         current = self._rounds[group.evaluation]
         del current.open[group]
@@ -116,9 +113,11 @@ class Evaluations:
                 evaluation=group.evaluation,
                 weights=current.weights,
                 row=group.row,
-                requests=[group.results[index].request for index in sorted(group.results)],
+                requests=[*(group.results[index].request for index in sorted(group.results)), *sorted(group.requests)],
+                reason=reason,
                 cause=cause,
                 first=not current.rewards and not current.causes,
+                last=not current.open and not self._has_rows_left(group.evaluation),
             )
         )
         if cause:
@@ -136,6 +135,14 @@ class Evaluations:
             for call in current.calls:
                 self._emit(Reply(call, error))
         self._rounds.clear()
+
+    def _has_rows_left(self, name: str) -> bool:
+        """Passes over those that cannot be used."""
+        current = self._rounds[name]
+        rows = self._sets[name]
+        while current.next_row < len(rows) and rows.length(current.next_row) is None:
+            current.next_row += 1
+        return current.next_row < len(rows)
 
     def _open_group(self, name: str, row: int) -> OpenGroup:
         current = self._rounds[name]
@@ -155,11 +162,16 @@ class Evaluations:
 
     def _finish_if_done(self, name: str) -> None:
         current = self._rounds[name]
-        if current.open or current.next_row < len(self._sets[name]):
+        if current.open or self._has_rows_left(name):
             return
         result = self._rounds.pop(name).result()
         if isinstance(result, Evaluation):
             self.results.append(replace(result, rewards=[]))  # these go into every snapshot
             self._emit(RecordEvaluation(self.results[-1], current.weights.lineage))
+        elif current.causes:
+            version = current.weights.version
+            failed = len(current.causes)
+            nothing = Evaluation(name, version, prompts=0, failed=failed, mean_reward=math.nan, pass_at_k={})
+            self._emit(RecordEvaluation(nothing, current.weights.lineage))
         for call in current.calls:
             self._emit(Reply(call, result))

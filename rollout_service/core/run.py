@@ -354,6 +354,6 @@ class Run:
         if group.cancelled:
             return
         if group.evaluation:
-            self._evaluations.settled(group, cause)
+            self._evaluations.settled(group, reason, cause)
         else:
             self._admission.failed(group, reason, cause)

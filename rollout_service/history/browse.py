@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from msgspec import Meta, Struct
 
 from rollout_service.history.columns import ARRAY_COLUMNS, SAMPLE_SCHEMA
-from rollout_service.history.folder import HistoryFolder, SampleName
+from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.previews import messages_in, previews
 from rollout_service.history.reader import RunHistory, files_of, groups_of
 from rollout_service.history.sample_file import row_groups
-from rollout_service.history.tables import GROUP_SCHEMA, read_table
+from rollout_service.history.tables import GROUP_SCHEMA, STEP_SCHEMA, read_table
 from rollout_service.protocol import Step
 
 PAGE_ROWS = 100
@@ -64,7 +64,7 @@ class PromptQuery(Struct):
 def curves(folder: HistoryFolder, _: NoQuery) -> _Json:
     """`open_step` is the batch that is not full, if it has samples to show."""
     history = RunHistory(folder)
-    names = map(SampleName.of, folder.samples.glob("[0-9]*-open*.parquet"))
+    names = map(SampleName.of, sample_files(folder.filling))
     return {
         "steps": history.steps().drop_columns("time").to_pydict(),
         "evaluations": history.evaluations().drop_columns("time").to_pylist(),
@@ -107,7 +107,7 @@ def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
     [whole] = table.select(shared).slice(0, 1).to_pylist()
     samples = table.drop_columns(shared).filter(pc.is_valid(table["sample"])).to_pylist()
     for sample in samples:
-        sample |= {name: msgspec.Raw(sample[name] or "null") for name in ("scores", "notes", "messages")}
+        sample |= {name: json.loads(sample[name] or "null") for name in ("scores", "notes", "messages")}
     return dict(whole, prompt=messages_in(whole["prompt"]) or whole["prompt"], samples=samples)
 
 
@@ -183,5 +183,6 @@ def _groups_made(folder: HistoryFolder, query: _OfAStep) -> int:
     if query.evaluation is not None:
         return 0
     made = read_table(folder.groups_file(query.step), GROUP_SCHEMA).filter(pc.field("step") == query.step)
-    lineage = pc.max(made["lineage"]).as_py() if query.lineage is None else query.lineage
-    return len(made.filter(pc.field("lineage") == lineage)) if len(made) else 0
+    steps = read_table(folder.steps, STEP_SCHEMA).filter(pc.field("step") == query.step)
+    lineages = steps.filter(~pc.field("rewound"))["lineage"].to_pylist() if query.lineage is None else [query.lineage]
+    return sum(lineage in lineages for lineage in made["lineage"].to_pylist())

@@ -72,7 +72,7 @@ _NUMBERS = ("reward", "advantage")
 _NO_VERSIONS = np.array([NO_VERSION], np.int32)
 _Cells = dict[str, object]
 _Columns = dict[str, pa.Array]
-_json = json.JSONEncoder(ensure_ascii=False).encode
+_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode  # a message may hold bytes, or a date
 
 
 @dataclass(frozen=True)

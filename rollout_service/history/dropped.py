@@ -26,8 +26,8 @@ class DroppedGroups:
         self._close = close
         self._held: list[SettledGroup] = []
         self._held_since = 0.0
-        self._parts = [path for path in sample_files(folder) if SampleName.of(path).part]
-        numbers = [int(SampleName.of(path).part.removeprefix("open")) for path in self._parts]
+        self._parts = sample_files(folder)
+        numbers = [int(SampleName.of(path).part) for path in self._parts]
         self._numbers = itertools.count(max(numbers, default=-1) + 1)
 
     def add(self, group: SettledGroup) -> None:
@@ -81,7 +81,7 @@ class DroppedGroups:
 
     def _write_part(self, table: pa.Table, step: int, lineage: int) -> None:
         if len(table):
-            file = SampleFile(SampleName(step, lineage, f"open{next(self._numbers)}").under(self._folder))
+            file = SampleFile(SampleName(step, lineage, f"{next(self._numbers):06}").under(self._folder))
             file.write(table)
             self._close(file)
             self._parts.append(file.path)

@@ -48,6 +48,7 @@ class HistoryFolder:
         self.evaluations = self.path / "evaluations.parquet"
         self.groups = self.path / "groups"
         self.samples = self.path / "samples"
+        self.filling = self.path / "filling"
         self.evaluation_samples = self.path / "evaluation_samples"
 
     def rewound(self, folder: Path) -> Path:
@@ -60,14 +61,14 @@ class HistoryFolder:
     @property
     def sample_folders(self) -> list[Path]:
         current = [self.samples, self.evaluation_samples]
-        return [*current, *map(self.rewound, current)]
+        return [self.filling, *current, *map(self.rewound, current)]
 
     def groups_file(self, step: int) -> Path:
         return self.groups / f"{step - step % STEPS_IN_A_GROUPS_FILE:06}.parquet"
 
     def revision(self) -> str:
         """Changes whenever a reader would see more."""
-        paths = (self.steps, self.evaluations, self.samples)
+        paths = (self.steps, self.evaluations, self.filling)
         return "-".join(str(path.stat().st_mtime_ns) if path.exists() else "" for path in paths)
 
     def exists(self) -> bool:

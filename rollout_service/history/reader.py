@@ -94,6 +94,8 @@ def files_of(folder: HistoryFolder, step: int | None, evaluation: str | None) ->
     """The files of samples, the rewound ones among them."""
     current = folder.samples if evaluation is None else folder.evaluation_samples
     paths = sample_files(current, step) + sample_files(folder.rewound(current), step)
+    if evaluation is None:
+        paths += sample_files(folder.filling, step)
     names = {SampleName.of(path): path for path in paths}
     if evaluation is None:  # for a moment, a full batch has the files from before it was full too
         wanted = [name for name in names if not name.part or name._replace(part="") not in names]
@@ -103,7 +105,7 @@ def files_of(folder: HistoryFolder, step: int | None, evaluation: str | None) ->
 
 
 def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.Table:
-    """The groups of the steps that the history has, with `rewound`."""
+    """With `rewound`: those of the steps that the history has, and of the batch that is filling."""
     steps = read_table(folder.steps, STEP_SCHEMA)
     tables = [GROUP_SCHEMA.empty_table()]
     for path in sorted(folder.groups.glob("[0-9]*.parquet")):
@@ -111,7 +113,24 @@ def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.T
         tables.append(table if where is None else table.filter(where))
     groups = pa.concat_tables(tables)
     rows = pc.index_in(_keys(groups), _keys(steps))
-    return groups.append_column(_REWOUND, steps["rewound"].take(rows)).filter(pc.is_valid(rows))
+    groups = groups.append_column(_REWOUND, steps["rewound"].take(rows)).filter(pc.is_valid(rows))
+    filling = _groups_of_filling(folder)
+    filling = filling.filter(pc.invert(pc.is_in(filling["group_id"], groups["group_id"])))
+    filling = filling.append_column(_REWOUND, pa.repeat(False, len(filling)))
+    return pa.concat_tables([groups, filling if where is None else filling.filter(where)])
+
+
+def _groups_of_filling(folder: HistoryFolder) -> pa.Table:
+    columns = [name for name in GROUP_SCHEMA.names if name != "rewards"]
+    groups = {}
+    for path in sample_files(folder.filling):
+        for table in row_groups(path, [*columns, "sample", "reward"]):
+            for row in table.to_pylist():
+                if not row["sample"]:  # a group's first row
+                    groups[row["group_id"]] = row | {"rewards": []}
+                if row["fate"] != "failed":
+                    groups[row["group_id"]]["rewards"].append(row["reward"])
+    return pa.Table.from_pylist(list(groups.values()), GROUP_SCHEMA)
 
 
 def _keys(table: pa.Table) -> pa.ChunkedArray:

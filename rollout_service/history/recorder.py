@@ -56,6 +56,8 @@ class Recorder:
             self._closing = True
             self._changed.notify_all()
         self._thread.join()
+        if self._error:
+            raise self._error
 
     def _wait(self, done: Callable[[], bool]) -> None:
         with self._changed:
@@ -74,7 +76,9 @@ class Recorder:
                     pass
         except Exception as error:
             if not isinstance(error, StorageError):
-                error = StorageError(f"The history could not be written: {describe(error)}")
+                error = StorageError(
+                    f"The history could not be written ({describe(error)}). Run again with history=false."
+                )
             with self._changed:
                 self._error = error
                 self._changed.notify_all()

@@ -90,9 +90,15 @@ class Tables:
         key = {"name": result.name, "version": result.version, "lineage": ended.lineage}
         same = [pc.field(name) == value for name, value in key.items()]
         row = key | {"rewound": False, "time": round(ended.time * 1e6)}
-        row |= {"prompts": result.prompts, "failed": result.failed, "mean_reward": result.mean_reward}
+        row |= {
+            "prompts": result.prompts,
+            "failed": result.failed,
+            "mean_reward": result.mean_reward if result.prompts else None,
+        }
         passes = {f"pass_at_{k}": rate for k, rate in result.pass_at_k.items()}
         others = self._evaluations.filter(~(same[0] & same[1] & same[2]))
+        same_version = pc.and_(pc.equal(others["name"], result.name), pc.equal(others["version"], result.version))
+        others = _marked(others, "rewound", pc.and_(same_version, pc.less(others["lineage"], ended.lineage)))
         self._evaluations = _appended(others, EVALUATION_SCHEMA, row, passes)
 
     def move_to(self, position: Position) -> None:

@@ -48,7 +48,7 @@ class Thinning:
             return
         self._bytes = self._measure()
         paths = [path for folder in self._folder.sample_folders for path in sample_files(folder)]
-        sizes = {path: path.stat().st_size for path in sorted(paths, key=SampleName.of)}
+        sizes = {path: path.stat().st_size for path in sorted(paths, key=self._worth)}
         self._levels = {path: level for path, level in self._levels.items() if path in sizes}
         for level, spared in _PASSES:
             for path in _all_but_the_newest(sizes, spared * self._max_bytes):
@@ -57,6 +57,10 @@ class Thinning:
                 size = self._thin(path, level)
                 self._bytes -= sizes[path] - size
                 sizes[path] = size
+
+    def _worth(self, path: Path) -> tuple[bool, SampleName]:
+        """Rewound steps count as the oldest, although they have the highest numbers."""
+        return not self._folder.is_rewound(path), SampleName.of(path)
 
     def _measure(self) -> int:
         return sum(path.stat().st_size for path in self._folder.path.rglob("*.parquet"))

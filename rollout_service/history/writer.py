@@ -28,6 +28,7 @@ class HeldOutGroup:
     group: SettledGroup
     weights: Weights
     first: bool
+    last: bool
 
 
 Happening = Change | SettledGroup | HeldOutGroup  # a `SettledGroup` is one that was dropped
@@ -83,7 +84,7 @@ class HistoryWriter:
             case FullBatch():
                 self._batch(happening)
             case EndedEvaluation():
-                self._evaluation(happening)
+                self._tables.add_evaluation(happening)
             case Position():
                 self._move_to(happening)
             case Replayed():
@@ -111,7 +112,7 @@ class HistoryWriter:
         sync_path(folder.path.parent)
         self._tables = Tables(folder)
         self._thinning = Thinning(folder, self._max_bytes)
-        self._dropped = DroppedGroups(folder.samples, self._close)
+        self._dropped = DroppedGroups(folder.filling, self._close)
         self._is_open = True
 
     def _replayed(self, replayed: Replayed) -> None:
@@ -146,7 +147,7 @@ class HistoryWriter:
         for folder, first in firsts.items():
             for path in sample_files(folder):
                 name = SampleName.of(path)
-                if name.lineage < position.lineage and name.step >= first and not name.part.startswith("open"):
+                if name.lineage < position.lineage and name.step >= first:
                     path.replace(name.under(self._folder.rewound(folder)))
             sync_path(folder)
 
@@ -186,12 +187,17 @@ class HistoryWriter:
             file = SampleName.of_evaluation(name, weights.version, weights.lineage)
             self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), weights)
         self._rounds[name].add(held_out.group)
+        if held_out.last:
+            self._end_round(self._rounds.pop(name))
 
-    def _evaluation(self, ended: EndedEvaluation) -> None:
-        if current := self._rounds.pop(ended.result.name, None):
-            current.write()
-            self._close(current.file)
-        self._tables.add_evaluation(ended)
+    def _end_round(self, ended: _Round) -> None:
+        ended.write()
+        self._close(ended.file)
+        new = SampleName.of(ended.file.path)
+        folder = self._folder.evaluation_samples
+        for path in sample_files(folder, new.step):  # of the version that the run was rewound to
+            if (old := SampleName.of(path)).part == new.part and old.lineage < new.lineage:
+                path.replace(old.under(self._folder.rewound(folder)))
 
     def _close(self, file: SampleFile) -> None:
         self._thinning.wrote(file.path, file.close())

@@ -111,7 +111,11 @@ def test_a_run_from_its_start_over_a_restart_to_its_end(service_of, page, tiny_m
     expect(page.locator("#sentence")).to_contain_text("Finished: the last batch was step")
     expect(page.locator("#marks li").first).to_have_text("Restarted before step 16.")
     expect(page.locator(".group")).not_to_have_count(0)
-    code, output = status_of(tmp_path / "run")
+    page.locator(".group summary").first.click()
+    expect(page.locator(".sample")).to_have_count(4)
+    with page_of(World(config_of())) as url:  # another run, on what was this one's address
+        (tmp_path / "run/address").write_text(url)
+        code, output = status_of(tmp_path / "run")
     assert (code, "As of" in output) == (0, True)
     assert_status_agrees(page, output)
 
@@ -162,7 +166,7 @@ def test_a_reward_that_is_slow_then_0_then_raises_is_named_and_the_failure_stays
 
 @contextlib.contextmanager
 def page_of(world):
-    """The real core and the real page, with 32 engines that are only played."""
+    """The real core and the real page, with engines that are only played."""
 
     def overview():
         gateway.observe(world.run.snapshot())
@@ -171,9 +175,9 @@ def page_of(world):
     gateway, application, port = Gateway(world.config), web.Application(), free_port()
     application.add_routes(StatusPage(overview, None).routes(None))
     loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=2)
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port).start())
     threading.Thread(target=loop.run_forever, daemon=True).start()
+    asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
+    asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", port).start(), loop).result()
     yield f"http://127.0.0.1:{port}"
     asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
     loop.call_soon_threadsafe(loop.stop)

@@ -1,5 +1,6 @@
 """Plays the assembler and the queue's actor around a real journal and history, with made-up samples."""
 
+import contextlib
 import json
 import math
 import time
@@ -29,9 +30,9 @@ class Recording:
         return self
 
     def __exit__(self, *_):
-        if self.recorder:
-            self.recorder.close()
-        self.store.close()
+        with contextlib.closing(self.store):
+            if self.recorder:
+                self.recorder.close()
 
     def written(self):
         self.recorder.barrier()()
@@ -71,7 +72,9 @@ class Recording:
         rewards = [reward for group in groups for reward in group["rewards"]]
         for row, fields in enumerate(groups):
             stored, _ = group_of(row, version=weights.version, prompt_id=f"{name}:{row + 1}", **fields)
-            self.recorder.tell(HeldOutGroup(SettledGroup(stored, "evaluated"), weights, first=not row))
+            self.recorder.tell(
+                HeldOutGroup(SettledGroup(stored, "evaluated"), weights, first=not row, last=row == len(groups) - 1)
+            )
         result = Evaluation(name, weights.version, len(groups), 0, np.mean(rewards).item(), {1: 0.5})
         self.commit([], evaluations=[EndedEvaluation(result, weights.lineage, time.time())])
 

@@ -74,7 +74,7 @@ function marksOf({ steps, evaluations }) {
     }
   });
   for (const { name, version, lineage, rewound, mean_reward: reward } of evaluations) {
-    const words = `Evaluated ${name} at version ${version}: ${mean(reward)}.`;
+    const words = `Evaluated ${name} at version ${version}: ${reward === null ? "every prompt failed" : mean(reward)}.`;
     if (!rewound) marks.push({ kind: "evaluation", step: version, words, fields: { step: version, lineage, evaluation: name } });
   }
   return marks.sort((a, b) => a.step - b.step);

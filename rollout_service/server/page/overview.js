@@ -24,10 +24,12 @@ export function showOverview(overview) {
   showEngines(figures.engines);
 }
 
+export const hasEnded = () => ENDINGS.includes(last?.label);
+
 /** How the run ended stays true after its service has gone. */
 export function showSilence() {
   const silent = { label: "unreachable", tone: "warning", sentence: "The service does not answer.", cause: null };
-  showOverview({ model: "", ...last, ...(ENDINGS.includes(last?.label) ? {} : silent), live: false });
+  showOverview({ model: "", ...last, ...(hasEnded() ? {} : silent), live: false });
 }
 
 function showTiles(tiles) {

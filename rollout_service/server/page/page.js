@@ -4,9 +4,9 @@ import { get, hasToken, setToken } from "./api.js";
 import { currentSteps, showCurves } from "./curves.js";
 import { byId, element, setText } from "./dom.js";
 import { groupView } from "./group.js";
-import { showOverview, showSilence } from "./overview.js";
+import { hasEnded, showOverview, showSilence } from "./overview.js";
 import { promptView, promptsView } from "./prompts.js";
-import { stepView } from "./step.js";
+import { keepListedGroups, stepView } from "./step.js";
 
 const RETRY_MS = 1000;
 const POLL_TIMEOUT_MS = 5000;
@@ -90,6 +90,7 @@ async function follow() {
     try {
       await refresh(wait);
       if (!wait && location.hash) scrollToView();
+      if (hasEnded()) await keepListedGroups().catch(() => {});
     } catch {
       showSilence();
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));

@@ -32,7 +32,7 @@ export async function promptView({ prompt: id }) {
     element("h2", `Prompt ${id}`),
     ...(whole.prompt === null ? [] : promptParts(whole)),
     rewardChart(whole.visits.filter((visit) => visit.rewards.length && !visit.rewound)),
-    rows.length ? table(["Visit", "Fate", "Rewards"], rows) : element("p", "No full batch has met this prompt."),
+    rows.length ? table(["Visit", "Fate", "Rewards"], rows) : element("p", "The history has no visit of this prompt."),
   ];
 }
 

@@ -5,15 +5,29 @@ import { fateOf, groupParts } from "./group.js";
 
 const SAMPLE_FILTERS = ["score", "min", "max", "text"];
 
+const KEPT_GROUPS = 32;
+let listed = []; // a query for each group of the list
+const kept = new Map(); // their answers, once the run has ended
+
+const queryFor = ({ step, lineage, group_id: group }, { evaluation }) => ({ step, lineage, evaluation, group });
+const fetchGroup = (query) => kept.get(JSON.stringify(query)) ?? get("group", query);
+
+/** So that the first groups of the list can still be opened when the service has gone. */
+export async function keepListedGroups() {
+  for (const query of listed.slice(0, KEPT_GROUPS)) kept.set(JSON.stringify(query), await fetchGroup(query));
+}
+
 export async function stepView(fields, curves) {
   const { step, lineage, evaluation } = fields;
   const listing = await get("groups", fields);
+  listed = listing.groups.map((group) => queryFor(group, fields));
+  kept.clear();
   const evaluated = curves.evaluations.filter((each) => each.version === Number(step) && !each.rewound);
   const others = evaluated.map(({ name, lineage }) => link(`Evaluation ${name}`, { step, lineage, evaluation: name }));
-  const kept = { ...fields, offset: null };
+  const same = { ...fields, offset: null };
   const neighbours = evaluation
     ? [link(`Step ${step}`, { step })]
-    : [step > 0 && link("Previous step", { ...kept, step: step - 1 }), link("Next step", { ...kept, step: Number(step) + 1 })];
+    : [step > 0 && link("Previous step", { ...same, step: step - 1 }), link("Next step", { ...same, step: Number(step) + 1 })];
   return [
     element("h2", evaluation ? `Evaluation ${evaluation} at version ${step}` : `Step ${step}${stateOf(step, lineage, curves)}`),
     element("nav", [...neighbours, ...others, element("button", "", { id: "newer", className: "unseen" })]),
@@ -31,7 +45,7 @@ function stateOf(step, lineage, { steps, open_step: open }) {
 }
 
 function countOf({ matching, stored, made }) {
-  const thinned = made > stored ? ` The step had ${made}: the history's size limit has thinned it.` : "";
+  const thinned = made > stored ? ` The step had ${made}. The others have been thinned out, or were lost in a crash.` : "";
   if (!stored) return `No samples are stored for this step.${thinned}`;
   return `${matching === stored ? "" : `${matching} of `}${counted(stored, "group")}.${thinned}`;
 }
@@ -74,9 +88,9 @@ function groupRow(group, fields) {
   let isFilled = false;
   row.addEventListener("toggle", async () => {
     if (!row.open || isFilled) return;
-    const query = { step: group.step, lineage: group.lineage, evaluation: fields.evaluation, group: group.group_id };
+    const query = queryFor(group, fields);
     try {
-      inside.replaceChildren(element("div", groupParts(await get("group", query), query)));
+      inside.replaceChildren(element("div", groupParts(await fetchGroup(query), query)));
       isFilled = true;
     } catch (error) {
       inside.replaceChildren(element("p", error.message, { className: "bad" }));

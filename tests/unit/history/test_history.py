@@ -6,14 +6,18 @@ import os
 import random
 import shutil
 import threading
+from datetime import date
 
 import duckdb
+import msgspec
 import pandas as pd
+import pyarrow.compute as pc
 import pytest
 
 from rollout_service import InvalidRequest, StorageError, open_run
-from rollout_service.history import dropped, recorder, sample_file
+from rollout_service.history import browse, dropped, recorder, sample_file
 from rollout_service.history.columns import EXPORT_SCHEMA, LARGE_FIELD_BYTES
+from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.previews import previews
 from rollout_service.history.writer import HistoryWriter
 from rollout_service.journal import store
@@ -77,6 +81,7 @@ def test_rewound_steps_are_marked_and_leave_the_prompts_record(tmp_path):
             run.evaluate("test", {"rewards": (1.0,)})
         run.batch(WRONG, seal=False)
         run.rewind(1)
+        run.evaluate("test", {"rewards": (0.0,)})
         run.batch({"rewards": (1.0, 1.0, 1.0, 0.5)})
     history = open_run(tmp_path)
     assert rows(history.steps(), "step", "lineage", "rewound", "acknowledged") == [
@@ -86,9 +91,11 @@ def test_rewound_steps_are_marked_and_leave_the_prompts_record(tmp_path):
         (1, 1, False, False),
     ]
     assert set(rows(history.samples(1), "lineage", "rewound")) == {(0, True), (1, False)}
-    evaluated = [(1, False), (2, True), (3, True)]
-    assert rows(history.evaluations(), "version", "rewound") == evaluated
-    assert rows(history.samples(evaluation="test"), "step", "rewound") == evaluated
+    evaluated = [(1, 1, True), (2, 1, True), (3, 1, True), (1, 0, False)]
+    assert rows(history.evaluations(), "version", "mean_reward", "rewound") == evaluated
+    assert set(rows(history.samples(evaluation="test"), "step", "reward", "rewound")) == set(evaluated)
+    listings = [browse.groups(HistoryFolder(tmp_path), browse.GroupsQuery(step=step)) for step in (1, 2)]
+    assert [(each["stored"], each["made"]) for each in listings] == [(1, 1), (0, 0)]
     assert rows(history.prompts(), "prompt_id", "visits", "pass_rate", "mean_reward", "steps", "pass_rates") == [
         ("train:2", 1, 0, 0, [0], [0]),
         ("train:1", 2, 0.625, 0.6875, [0, 1], [0.5, 0.75]),
@@ -99,7 +106,7 @@ def test_groups_of_a_batch_that_never_fills_are_kept_and_join_it_after_a_resume(
     with Recording(tmp_path) as run:
         run.batch(WRONG, WRONG, seal=False)
     assert fates(tmp_path) == [(0, 0, "rejected", False), (0, 1, "rejected", False)]
-    assert (len(open_run(tmp_path).steps()), len(open_run(tmp_path).prompts())) == (0, 0)
+    assert rows(open_run(tmp_path).prompts(), "prompt_id", "visits", "pass_rate") == [("train:2", 2, 0)]
     with Recording(tmp_path) as run:
         run.batch(KEPT, WRONG)  # the last was admitted after the batch's own, so the next batch reports it
     assert [row[:2] for row in fates(tmp_path)] == [(0, 0), (0, 1), (0, 2), (1, 3)]
@@ -134,8 +141,8 @@ def test_a_crash_at_any_write_leaves_each_delivered_group_exactly_once(tmp_path,
         assert [(step, group, rewound) for step, group, fate, rewound in found if fate == "delivered"] == expected
         assert len({row[1] for row in found}) == len(found)
         assert rows(open_run(copy).steps(), "step", "rewound") == [(step, rewound) for step, _, rewound in expected]
-        assert rows(open_run(copy).prompts(), "prompt_id", "visits") == [("train:2", 3), ("train:1", 3)]
-        assert len(pd.read_parquet(copy / "history/samples")) == 2 * sum(not row[3] for row in found)
+        assert pd.read_parquet(copy / "history/groups").group_id.tolist() == [0, 1, 2, 3, 4, 5, 6, 7, 9]
+        assert len(pd.read_parquet(copy / "history/samples")) == 2 * sum(not row[3] and row[0] < 3 for row in found)
 
 
 def test_no_batch_waits_for_the_history_and_the_journal_keeps_what_that_lacks(tmp_path, monkeypatch):
@@ -195,6 +202,12 @@ def test_the_size_limit_thins_old_samples_and_keeps_every_step(tmp_path):
     assert [stage for stage, _ in itertools.groupby(stages)] == [(0, False), (6, False), (42, False), (42, True)]
     assert history.steps()["step"].to_pylist() == list(range(100))
     assert history.prompts()["visits"].to_pylist() == [100, 2000]
+    with Recording(tmp_path, limit) as run:
+        run.rewind(10)
+        for _ in range(12):
+            run.batch(*[group] * 20)
+            run.written()
+    assert [len(history.samples(step).filter(~pc.field("rewound"))) for step in range(10, 22)] == [40] * 12
 
 
 def test_a_limit_holds_for_a_batch_that_never_fills(tmp_path, monkeypatch):
@@ -217,16 +230,26 @@ def test_a_large_step_is_written_in_pieces_and_a_large_field_is_left_out(tmp_pat
     assert rows(samples, "response_tokens", "metadata") == [(32_000, "{}")] * 16 + [(3, None)] * 2
 
 
+def test_a_message_may_hold_what_json_cannot(tmp_path):
+    with Recording(tmp_path) as run:
+        run.batch(
+            {"messages": [{"role": "tool", "out": b"raw", "day": date(2026, 1, 2), "gap": {"x": math.nan, b"k": 1}}]}
+        )
+    shown = browse.group(HistoryFolder(tmp_path), browse.GroupQuery(step=0, group=0))
+    expected = [{"role": "tool", "out": "b'raw'", "day": "2026-01-02", "gap": {"x": None}}]
+    assert json.loads(msgspec.json.encode(shown))["samples"][0]["messages"] == expected
+
+
 def test_a_full_disk_ends_the_run_with_its_cause(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with Recording(tmp_path) as run:
-        monkeypatch.setattr(sample_file, "publish", full)
-        run.batch(KEPT)
-        for wait in (run.written, run.recorder.wait_for_room):
-            with pytest.raises(StorageError, match="The disk is full"):
-                wait()
+    run = Recording(tmp_path)
+    monkeypatch.setattr(sample_file, "publish", full)
+    run.batch(KEPT)
+    for wait in (run.written, run.recorder.wait_for_room, run.__exit__):
+        with pytest.raises(StorageError, match="The disk is full"):
+            wait()
     monkeypatch.undo()
     with Recording(tmp_path):
         pass

@@ -1,0 +1,63 @@
+"""The core's evaluations and the queue, with commits as late as a slow disk makes them."""
+
+import contextlib
+import math
+from types import SimpleNamespace
+
+import numpy as np
+
+from rollout_service import RolloutError, open_run, wire
+from rollout_service.actors.queue import Changes, Queue
+from rollout_service.core.commands import RecordEvaluation, RecordHeldOut, Send
+from rollout_service.core.messages import Generate
+from rollout_service.prompts.table import load_table
+from rollout_service.protocol import Evaluate
+from rollout_service.worker.messages import Payload
+from tests.support.histories import group_of
+from tests.support.world import World, config_of
+
+
+class Watched(World):
+    def start(self):
+        self.changes, self.payloads = Changes(), []
+        super().start()
+
+    def carry_out(self, command):
+        match command:
+            case RecordHeldOut():
+                self.changes.held_out.append((command, np.zeros(1, np.int32)))
+            case RecordEvaluation():
+                self.changes.evaluations.append(command)
+            case Send(_, Generate(evaluation="test") as sent):
+                for request in sent.seeds:
+                    reward = math.nan if self.reward(0, 0) == "error" else 1.0
+                    [sample] = group_of(0, version=0, rewards=[reward], text=f"on {sent.least_version}")[0].samples
+                    self.payloads.append(Payload(-1, request, sample, ("test", sent.row)))
+        super().carry_out(command)
+
+
+async def test_rounds_that_share_a_commit_keep_their_own_samples_even_if_all_fail(tmp_path):
+    (tmp_path / "test.txt").write_text("a\nb\nc")
+    config = config_of(evaluations=[{"path": tmp_path / "test.txt", "samples": 2}])
+    world = Watched(config)
+    for version in (0, 0, 1, 2):
+        if version:
+            world.batch(version - 1)
+            world.update(version)
+        if version == 2:
+            world.reward = lambda row, index: "error"
+        with contextlib.suppress(RolloutError):
+            world.call(Evaluate)
+    spec = SimpleNamespace(config=config, run_dir=tmp_path, identity={}, keep_rejected=False, enter_process=lambda: 0)
+    queue = Queue(spec, {"test": load_table(config.evaluations, lambda _: False, tmp_path)})
+    await queue.open()
+    await queue.store(wire.encode(world.payloads))
+    await queue.commit(wire.encode(world.changes))
+    await queue.close()
+    history = open_run(tmp_path)
+    results = history.evaluations().select(["version", "failed", "mean_reward"]).to_pydict()
+    assert results == {"version": [0, 1, 2], "failed": [0, 0, 3], "mean_reward": [0.5, 0.5, None]}
+    samples = history.samples(evaluation="test").to_pydict()
+    assert samples["text"] == ["on 0"] * 6 + ["on 1"] * 6 + ["on 2"] * 6
+    assert samples["reason"] == [None] * 12 + ["reward"] * 6
+    assert not queue._staged_held_out
