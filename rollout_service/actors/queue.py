@@ -13,8 +13,8 @@ from rollout_service import wire
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.commands import Assemble, RecordEvaluation, RecordFailure, RecordHeldOut
 from rollout_service.core.ledger import AnyEntry
-from rollout_service.history.columns import SampleFate, SettledGroup
 from rollout_service.history.recorder import Recorder
+from rollout_service.history.sample_table import SampleFate, SettledGroup
 from rollout_service.history.writer import HeldOutGroup
 from rollout_service.journal.follower import EndedEvaluation
 from rollout_service.journal.pages import Pages

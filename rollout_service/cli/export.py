@@ -8,15 +8,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollout_service import wire
 from rollout_service.cli.terminal import show_batch
 from rollout_service.client.link import Link
 from rollout_service.client.sync import Client
 from rollout_service.disk import replacing
 from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
-from rollout_service.history.columns import export_table
+from rollout_service.history.sample_table import export_table
 from rollout_service.protocol import PageQuery, token_from_environment
-from rollout_service.records import Group
+from rollout_service.wire import StoredGroup
 
 
 def consume(url: str, out: Path | None, with_rejected: bool) -> None:
@@ -30,7 +29,8 @@ def consume(url: str, out: Path | None, with_rejected: bool) -> None:
             print(f"Done: the run's last batch was step {step - 1}." + (f" See {out}." if out else ""), flush=True)
             return
         if out:
-            _write(out, step, batch.groups, _rejected_groups(link, step) if with_rejected else [])
+            rejected = _stored_groups(link, step, rejected=True) if with_rejected else []
+            _write(out, step, _stored_groups(link, step, rejected=False), rejected)
         show_batch(batch, with_groups=not out)
         client.ack(step)
 
@@ -47,17 +47,17 @@ def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
         marker.write_text(ours)
 
 
-def _rejected_groups(link: Link, step: int) -> list[Group]:
-    groups: list[Group] = []
+def _stored_groups(link: Link, step: int, *, rejected: bool) -> list[StoredGroup]:
+    groups: list[StoredGroup] = []
     while True:
-        page = link.page(PageQuery(step, start=len(groups), rejected=True, compact=True), None)
-        groups += map(wire.open_group, page.groups)
+        page = link.page(PageQuery(step, start=len(groups), rejected=rejected, compact=True), None)
+        groups += page.groups
         if page.stats:
             return groups
 
 
-def _write(out: Path, step: int, accepted: list[Group], rejected: list[Group]) -> None:
-    tables = [export_table([group], step, accepted=True) for group in accepted]
-    tables += [export_table([group], step, accepted=False) for group in rejected]
+def _write(out: Path, step: int, accepted: list[StoredGroup], rejected: list[StoredGroup]) -> None:
+    tables = [export_table(group, step, accepted=True) for group in accepted]
+    tables += [export_table(group, step, accepted=False) for group in rejected]
     with storage_errors(out), replacing(out / f"batch-{step:06}.parquet") as draft:
         pq.write_table(pa.concat_tables(tables), draft)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rollout_service.history.columns import SettledGroup, history_table, with_column
+from rollout_service.history.columns import with_column
 from rollout_service.history.folder import SampleName, sample_files
 from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups, row_groups
+from rollout_service.history.sample_table import SettledGroup, history_table
 
 HELD_SECONDS = 2
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rollout_service.errors import RolloutError, StorageError, describe
-from rollout_service.history.columns import SettledGroup
 from rollout_service.history.folder import HistoryFolder
+from rollout_service.history.sample_table import SettledGroup
 from rollout_service.history.writer import Happening, HeldOutGroup, HistoryWriter
 
 ROUND_SECONDS = 0.5  # quick steps share one write of the small tables

@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollout_service.disk import draft_of, publish
-from rollout_service.history.columns import SAMPLE_SCHEMA, SettledGroup
+from rollout_service.history.columns import SAMPLE_SCHEMA
+from rollout_service.history.sample_table import SettledGroup
 
 ROW_GROUP_BYTES = 8 * 2**20  # about; a group of samples is never split
 # Token arrays would take as long to compress as all the rest takes to write, and they are the first to be thinned.

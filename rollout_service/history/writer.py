@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from rollout_service.core.messages import Weights
 from rollout_service.disk import replacing, sync_path
-from rollout_service.history.columns import SettledGroup, history_table, with_column
+from rollout_service.history.columns import with_column
 from rollout_service.history.dropped import DroppedGroups
 from rollout_service.history.folder import FORMAT, HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups
+from rollout_service.history.sample_table import SettledGroup, history_table
 from rollout_service.history.tables import Tables
 from rollout_service.history.thinning import Thinning
 from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, Position, Replayed

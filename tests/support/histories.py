@@ -11,8 +11,8 @@ from msgspec import Raw
 from rollout_service import Evaluation, Sample, wire
 from rollout_service.core import ledger
 from rollout_service.core.messages import Weights
-from rollout_service.history.columns import SettledGroup
 from rollout_service.history.recorder import Recorder
+from rollout_service.history.sample_table import SettledGroup
 from rollout_service.history.writer import HeldOutGroup
 from rollout_service.journal.follower import EndedEvaluation
 from rollout_service.journal.store import Commit, Store

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rollout_service import Batch, Group, Sample, records, wire
 from rollout_service.cli import export
+from tests.support.histories import group_of
 
 
 def sample_of(prompt, response, advantage, trained_on=True):
@@ -102,10 +103,13 @@ def test_renormalized_log_probs_are_a_column_and_stay_where_the_first_release_re
     assert batch.to_torch()["renormalized_logprobs"].tolist() == [[0, -0.5]]
 
 
-def test_any_column_reaches_the_export(batch, tmp_path):
+def test_any_column_reaches_the_export(tmp_path):
     columns = {"experts": ([[1, 2]], np.uint8), "renormalized_logprobs": ([-0.5], np.float32)}
-    batch.groups[0].samples = [arrived(sequence_of([1], [8], **columns))]
-    export._write(tmp_path, 0, batch.groups, [])
+    group, _ = group_of(0, version=0, rewards=[1.0])
+    group.samples = [wire.encode(arrived(*[sequence_of([1], [8], **columns)] * 2))]
+    export._write(tmp_path, 0, [group], [])
     [row] = pq.read_table(tmp_path / "batch-000000.parquet").to_pylist()
+    [earlier] = row["earlier_sequences"]
+    assert earlier == {name: row[name] for name in earlier}
     assert row["renormalized_logprobs"] == [-0.5]
     assert row["per_token"] == [{"name": "experts", "dtype": "|u1", "shape": [1, 2], "data": bytes([1, 2])}]

@@ -16,9 +16,10 @@ import pytest
 
 from rollout_service import InvalidRequest, StorageError, open_run
 from rollout_service.history import browse, dropped, recorder, sample_file
-from rollout_service.history.columns import EXPORT_SCHEMA, LARGE_FIELD_BYTES
+from rollout_service.history.columns import EXPORT_SCHEMA
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.previews import previews
+from rollout_service.history.sample_table import LARGE_FIELD_BYTES
 from rollout_service.history.writer import HistoryWriter
 from rollout_service.journal import store
 from tests.support.histories import Recording
