@@ -6,10 +6,12 @@ SGLANG_VERSION ?= 1.0.1
 SGLANG_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service/sglang-$(SGLANG_VERSION)
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
 KILLS ?= 200
+# The tests start thousands of Python processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := install
 .PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-long chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -70,6 +72,9 @@ test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and rea
 
 test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
 	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),--ignore tests/sglang/test_diffusion.py)
+
+test-long: install-extras sglang-cpu ## Run test-sglang, test-slow, test-operate and test-agents as one, which is quicker
+	$(WITH_SGLANG) $(PYTEST) --durations 20 tests/sglang tests/slow tests/operate tests/agents
 
 chaos: install ## Kill parts of a training run KILLS times, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from rollout_service.errors import StorageError, describe, storage_errors
 
 FORMAT = 1
-STEPS_IN_A_GROUPS_FILE = 32
+STEPS_IN_A_GROUPS_FILE = 16
 
 
 class SampleName(NamedTuple):

@@ -139,7 +139,7 @@ def _group_columns(groups: list[StoredGroup], cells: list[_Cells]) -> _Columns:
 
 def _sample_columns(samples: list[_Sample]) -> _Columns:
     values = {
-        "scores": [_json(sample.scores) for sample in samples],
+        "scores": [msgspec.json.format(msgspec.json.encode(sample.scores), indent=0) for sample in samples],
         "text": [sample.text for sample in samples],
         "reward": [sample.reward for sample in samples],
         "finish_reason": [sample.finish_reason for sample in samples],
