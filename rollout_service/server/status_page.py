@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 from aiohttp import web
 
 from rollout_service.history import browse
@@ -63,7 +64,9 @@ class StatusPage:
     def _reading(self, history: HistoryFolder, read: Callable[[HistoryFolder, Any], object], kind: type) -> Handler:
         def answer(query: object) -> web.Response:
             with history.errors():
-                return json_answer(read(history, query))
+                response = json_answer(read(history, query))
+            pa.default_memory_pool().release_unused()  # or each thread would keep the most that it has ever needed
+            return response
 
         async def handle(request: web.Request) -> web.Response:
             query: object = msgspec.convert(dict(request.query), kind, strict=False)

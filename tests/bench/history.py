@@ -57,7 +57,7 @@ def long_run(folder):
                 client.ack(step)
                 if step + 1 in (STEPS // 10, STEPS // 2, STEPS):
                     print(json.dumps({"steps": step + 1, **megabytes(service)}), flush=True)
-            for _ in range(2):
+            for _ in range(4):
                 print(json.dumps(page_times(service.url, STEPS, "w17") | megabytes(service)), flush=True)
     history = open_run(folder / "run")
     samples = len(history.samples(columns=["step"]))
