@@ -55,7 +55,7 @@ class Queue:
         self._writing = asyncio.Lock()
         self._recorder: Recorder | None = None
         if spec.config.history:
-            self._recorder = Recorder(spec.run_dir, spec.config.history.max_bytes)
+            self._recorder = Recorder(spec.run_dir, spec.config.history)
 
     async def open(self) -> bytes:
         """Returns the ledger."""

@@ -205,6 +205,7 @@ class SkippingConfig(Section):
 
 class HistoryConfig(Section):
     max_bytes: _Bytes = ByteSize(20 * 2**30)
+    tokens: bool = False
 
 
 class WandbConfig(Section):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Meta, Struct
 
-from rollout_service.history.columns import ARRAY_COLUMNS, SAMPLE_SCHEMA
+from rollout_service.history.columns import SAMPLE_SCHEMA, TOKEN_COLUMNS
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.previews import messages_in, previews
 from rollout_service.history.reader import RunHistory, files_of, groups_of
@@ -98,7 +98,7 @@ def groups(folder: HistoryFolder, query: GroupsQuery) -> _Json:
 
 def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
     """One group, whole."""
-    columns = [name for name in SAMPLE_SCHEMA.names if name not in ARRAY_COLUMNS]
+    columns = [name for name in SAMPLE_SCHEMA.names if name not in (*TOKEN_COLUMNS, "versions")]
     tables = [table for path in _files(folder, query) for table in row_groups(path, columns, [query.group])]
     if not tables:
         return None

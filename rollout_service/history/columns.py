@@ -50,7 +50,17 @@ _HISTORY_COLUMNS = {
 }
 EXPORT_SCHEMA = pa.schema(_EXPORT_COLUMNS, metadata={"rollout_service_format": "1"})
 SAMPLE_SCHEMA = pa.schema(_EXPORT_COLUMNS | _HISTORY_COLUMNS)
-ARRAY_COLUMNS = (*SEQUENCE_COLUMNS, "tensors", "per_token", "earlier_sequences")
+# The large ones. `versions` is not among them, since it compresses to nothing.
+TOKEN_COLUMNS = (
+    *(name for name in SEQUENCE_COLUMNS if name != "versions"),
+    "tensors",
+    "per_token",
+    "earlier_sequences",
+)
+
+
+def no_tokens(rows: int) -> dict[str, pa.Array]:
+    return {name: pa.nulls(rows, SAMPLE_SCHEMA.field(name).type) for name in TOKEN_COLUMNS}
 
 
 def with_column(table: pa.Table, name: str, values: object) -> pa.Table:

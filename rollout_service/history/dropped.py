@@ -15,15 +15,17 @@ from rollout_service.history.columns import with_column
 from rollout_service.history.folder import SampleName, sample_files
 from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups, row_groups
 from rollout_service.history.sample_table import SettledGroup, history_table
+from rollout_service.history.thinning import first_level
 
 HELD_SECONDS = 2
 
 
 class DroppedGroups:
-    """`close` is given each file to close."""
+    """`close` is given each file to close, and `tokens` says whether those are kept."""
 
-    def __init__(self, folder: Path, close: Callable[[SampleFile], None]) -> None:
+    def __init__(self, folder: Path, tokens: bool, close: Callable[[SampleFile], None]) -> None:
         self._folder = folder
+        self._tokens = tokens
         self._close = close
         self._held: list[SettledGroup] = []
         self._held_since = 0.0
@@ -44,7 +46,7 @@ class DroppedGroups:
 
     def spill(self, step: int, lineage: int) -> None:
         for groups in in_row_groups(self._held):
-            self._write_part(history_table(groups, step=step, lineage=lineage), step, lineage)
+            self._write_part(history_table(groups, step=step, lineage=lineage, tokens=self._tokens), step, lineage)
         self._held = []
 
     def take_held(self, group_ids: Collection[int]) -> list[SettledGroup]:
@@ -82,7 +84,9 @@ class DroppedGroups:
 
     def _write_part(self, table: pa.Table, step: int, lineage: int) -> None:
         if len(table):
-            file = SampleFile(SampleName(step, lineage, f"{next(self._numbers):06}").under(self._folder))
+            file = SampleFile(
+                SampleName(step, lineage, f"{next(self._numbers):06}").under(self._folder), first_level(self._tokens)
+            )
             file.write(table)
             self._close(file)
             self._parts.append(file.path)

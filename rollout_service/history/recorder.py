@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from rollout_service.config.schema import HistoryConfig
 from rollout_service.errors import RolloutError, StorageError, describe
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.sample_table import SettledGroup
@@ -18,9 +19,9 @@ BACKLOG_BYTES = 256 * 2**20  # of groups that only the history still needs
 class Recorder:
     """The journal's `Follower`. After an error, every wait raises it."""
 
-    def __init__(self, run_dir: Path, max_bytes: int) -> None:
+    def __init__(self, run_dir: Path, config: HistoryConfig) -> None:
         self._folder = HistoryFolder(run_dir)
-        self._max_bytes = max_bytes
+        self._config = config
         self._backlog: deque[Happening] = deque()
         self._backlog_bytes = 0
         self._changed = threading.Condition()
@@ -33,7 +34,7 @@ class Recorder:
 
     def open(self) -> None:
         with self._folder.errors():
-            self._writer = HistoryWriter(self._folder, self._max_bytes)
+            self._writer = HistoryWriter(self._folder, self._config)
         self._thread.start()
 
     def tell(self, change: Happening) -> None:

@@ -22,13 +22,13 @@ _REPEATED = ["prompt", "answer", "metadata", "prompt_id", "source", "fate", "rea
 
 
 class SampleFile:
-    """It takes its place when it is closed. `thinned` is the level that `thinning` has brought it to."""
+    """It takes its place when it is closed. `thinned` is the level that `thinning` need not bring it to."""
 
-    def __init__(self, path: Path, thinned: int = 0) -> None:
+    def __init__(self, path: Path, thinned: int) -> None:
         self.path = path
         self._writer = pq.ParquetWriter(
             draft_of(path),
-            SAMPLE_SCHEMA.with_metadata({_THINNED: str(thinned)}),
+            SAMPLE_SCHEMA.with_metadata({_THINNED: str(int(thinned))}),
             compression=_COMPRESSION,
             use_dictionary=_REPEATED,
             write_statistics=["step", "group_id", "reward"],

@@ -15,7 +15,7 @@ import pyarrow as pa
 from msgspec import Raw, Struct
 
 from rollout_service import wire
-from rollout_service.history.columns import EXPORT_SCHEMA, SAMPLE_SCHEMA, SEQUENCE_COLUMNS
+from rollout_service.history.columns import EXPORT_SCHEMA, SAMPLE_SCHEMA, SEQUENCE_COLUMNS, TOKEN_COLUMNS, no_tokens
 from rollout_service.records import NO_VERSION, RENORMALIZED, Array
 from rollout_service.wire import StoredGroup
 
@@ -52,27 +52,34 @@ class _Array(Struct, array_like=True, gc=False):
         return np.frombuffer(self.data, wire.dtype_named(self.dtype))
 
 
-class _Sequence(Struct, kw_only=True, gc=False):
-    """An encoded `TokenSequence`. Each `Any` is an `_Array`."""
-
-    prompt_ids: Any
-    response_ids: Any
-    logprobs: Any
-    versions: Any
-    loss_mask: Any
-    renormalized_logprobs: Any = None
-    per_token: dict[str, Any] = {}
+class _Versions(Struct, kw_only=True, gc=False):
+    versions: Any  # an `_Array`, as each `Any` below is
 
 
-class _Sample(_Sequence, kw_only=True):
+class _Sample(_Versions, kw_only=True):
+    """An encoded `Sample`, less what `_Tokens` has."""
+
     text: str
     finish_reason: str
     seed: int
     reward: float
     scores: dict[str, float]
-    tensors: dict[str, Any] = {}
-    messages: list[Any] = []
+    messages: list[object] = []
     notes: dict[str, str] = {}
+    earlier_sequences: list[_Versions] = []
+
+
+class _Sequence(_Versions, kw_only=True):
+    prompt_ids: Any
+    response_ids: Any
+    logprobs: Any
+    loss_mask: Any
+    renormalized_logprobs: Any = None
+    per_token: dict[str, Any] = {}
+
+
+class _Tokens(_Sequence, kw_only=True):
+    tensors: dict[str, Any] = {}
     earlier_sequences: list[_Sequence] = []
 
 
@@ -84,15 +91,16 @@ class _UnreadRow(Struct):
 
 _decode_array = msgspec.msgpack.Decoder(_Array).decode
 _decode_sample = msgspec.msgpack.Decoder(_Sample, ext_hook=lambda _, data: _decode_array(data)).decode
+_decode_tokens = msgspec.msgpack.Decoder(_Tokens, ext_hook=lambda _, data: _decode_array(data)).decode
 
 
 def export_table(group: StoredGroup, step: int, *, accepted: bool) -> pa.Table:
     cells = _group_cells(group, lambda _: True) | {"step": step, "accepted": accepted}
-    columns = _group_columns([group], [cells]) | _sample_columns(_samples_of([group]))
+    columns = _group_columns([group], [cells]) | _sample_columns(_samples_of([group])) | _token_columns([group])
     return pa.Table.from_pydict(columns, EXPORT_SCHEMA)
 
 
-def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int) -> pa.Table:
+def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int, tokens: bool) -> pa.Table:
     """A group that failed before it had any sample gets one row, with nulls for the sample."""
     groups = [each.stored for each in settled]
     cells = []
@@ -102,6 +110,7 @@ def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int) -
         cells.append(row | fate | {"step": step, "lineage": lineage, "surplus": False})
     samples = _samples_of(groups)
     columns = _group_columns(groups, cells) | _sample_columns(samples) | _version_columns(samples)
+    columns |= _token_columns(groups) if tokens else no_tokens(len(samples))
     columns["sample"] = pa.array([index for group in groups for index in range(len(group.samples))], pa.int64())
     table = pa.Table.from_pydict(columns, SAMPLE_SCHEMA)
     if empty := [each for each, group in zip(cells, groups, strict=True) if not group.samples]:
@@ -110,14 +119,7 @@ def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int) -
 
 
 def _samples_of(groups: list[StoredGroup]) -> list[_Sample]:
-    samples = []
-    for group in groups:
-        prompt_ids = None if group.prompt_ids is None else _Array.of(group.prompt_ids)
-        for sample in map(_decode_sample, group.samples):
-            if prompt_ids and not sample.prompt_ids.data:
-                sample.prompt_ids = prompt_ids
-            samples.append(sample)
-    return samples
+    return [_decode_sample(sample) for group in groups for sample in group.samples]
 
 
 def _group_cells(group: StoredGroup, is_kept: Callable[[Raw], bool]) -> _Cells:
@@ -144,16 +146,29 @@ def _sample_columns(samples: list[_Sample]) -> _Columns:
         "reward": [sample.reward for sample in samples],
         "finish_reason": [sample.finish_reason for sample in samples],
         "seed": [sample.seed for sample in samples],
-        "tensors": [_named(sample.tensors) if sample.tensors else [] for sample in samples],
-        "per_token": [_named(sample.per_token) if sample.per_token else [] for sample in samples],
         "messages": [_json(sample.messages) if sample.messages else None for sample in samples],
-        "earlier_sequences": [list(map(_sequence_cells, sample.earlier_sequences)) for sample in samples],
         "notes": [_json(sample.notes) if sample.notes else None for sample in samples],
     }
     columns = {name: _column(name, each) for name, each in values.items()}
-    for name, kind in SEQUENCE_COLUMNS.items():
-        columns[name] = _lists([getattr(sample, name) for sample in samples], kind)
-    return columns
+    return columns | {"versions": _lists("versions", [sample.versions for sample in samples])}
+
+
+def _token_columns(groups: list[StoredGroup]) -> _Columns:
+    samples = []
+    for group in groups:
+        prompt_ids = None if group.prompt_ids is None else _Array.of(group.prompt_ids)
+        for sample in map(_decode_tokens, group.samples):
+            if prompt_ids and not sample.prompt_ids.data:
+                sample.prompt_ids = prompt_ids
+            samples.append(sample)
+    values = {
+        "tensors": [_named(sample.tensors) for sample in samples],
+        "per_token": [_named(sample.per_token) for sample in samples],
+        "earlier_sequences": [list(map(_sequence_cells, sample.earlier_sequences)) for sample in samples],
+    }
+    lists = [name for name in TOKEN_COLUMNS if name not in values]
+    columns = {name: _column(name, each) for name, each in values.items()}
+    return columns | {name: _lists(name, [getattr(sample, name) for sample in samples]) for name in lists}
 
 
 def _version_columns(samples: list[_Sample]) -> _Columns:
@@ -183,7 +198,8 @@ def _column(name: str, values: object) -> pa.Array:
     return pa.array(values, kind, from_pandas=kind == pa.float64())
 
 
-def _lists(arrays: list[_Array | None], kind: pa.ListType) -> pa.Array:
+def _lists(name: str, arrays: list[_Array | None]) -> pa.Array:
+    kind = SEQUENCE_COLUMNS[name]
     present = [array for array in arrays if array]
     offsets = pa.array(np.cumsum([0, *[array.shape[0] if array else 0 for array in arrays]]), pa.int32())
     missing = pa.array([array is None for array in arrays], pa.bool_()) if len(present) < len(arrays) else None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rollout_service.history.columns import ARRAY_COLUMNS, SAMPLE_SCHEMA
+from rollout_service.history.columns import SAMPLE_SCHEMA, TOKEN_COLUMNS, no_tokens
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import SampleFile, row_groups, thinned_to
 
@@ -14,21 +14,26 @@ TARGET = 0.9  # of the limit, so that the folder need not be measured again at e
 
 
 class _Level(IntEnum):
-    NO_ARRAYS = 1
+    NO_TOKENS = 1
     FEW_GROUPS = 2
     DELETED = 3
 
 
 # Each pass goes from the oldest file on, and spares the newest that fill this share of the limit.
 _PASSES = (
-    (_Level.NO_ARRAYS, 0.25),
+    (_Level.NO_TOKENS, 0.25),
     (_Level.FEW_GROUPS, 0.5),
     (_Level.DELETED, 0.5),
-    (_Level.NO_ARRAYS, 0),
+    (_Level.NO_TOKENS, 0),
     (_Level.FEW_GROUPS, 0),
     (_Level.DELETED, 0),
 )
-_OTHER_COLUMNS = [name for name in SAMPLE_SCHEMA.names if name not in ARRAY_COLUMNS]
+_OTHER_COLUMNS = [name for name in SAMPLE_SCHEMA.names if name not in TOKEN_COLUMNS]
+
+
+def first_level(tokens: bool) -> int:
+    """That of a new file."""
+    return 0 if tokens else _Level.NO_TOKENS
 
 
 class Thinning:
@@ -78,7 +83,7 @@ class Thinning:
         kept = _few_groups(path) if level is _Level.FEW_GROUPS else None
         file = SampleFile(path, level)
         for table in row_groups(path, _OTHER_COLUMNS, kept):
-            columns = {name: pa.nulls(len(table), SAMPLE_SCHEMA.field(name).type) for name in ARRAY_COLUMNS}
+            columns = no_tokens(len(table))
             file.write(pa.Table.from_pydict(columns | {name: table[name] for name in _OTHER_COLUMNS}, SAMPLE_SCHEMA))
         return file.close()
 

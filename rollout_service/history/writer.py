@@ -10,6 +10,7 @@ from typing import assert_never
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollout_service.config.schema import HistoryConfig
 from rollout_service.core.messages import Weights
 from rollout_service.disk import replacing, sync_path
 from rollout_service.history.columns import with_column
@@ -18,7 +19,7 @@ from rollout_service.history.folder import FORMAT, HistoryFolder, SampleName, sa
 from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups
 from rollout_service.history.sample_table import SettledGroup, history_table
 from rollout_service.history.tables import Tables
-from rollout_service.history.thinning import Thinning
+from rollout_service.history.thinning import Thinning, first_level
 from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, Position, Replayed
 
 
@@ -38,8 +39,9 @@ Happening = Change | SettledGroup | HeldOutGroup  # a `SettledGroup` is one that
 class _Round:
     """An evaluation's samples, until it ends."""
 
-    def __init__(self, path: Path, weights: Weights) -> None:
-        self.file = SampleFile(path)
+    def __init__(self, path: Path, weights: Weights, tokens: bool) -> None:
+        self.file = SampleFile(path, first_level(tokens))
+        self._tokens = tokens
         self._weights = weights
         self._held: list[SettledGroup] = []
         self._bytes = 0
@@ -52,7 +54,11 @@ class _Round:
 
     def write(self) -> None:
         if self._held:
-            self.file.write(history_table(self._held, step=self._weights.version, lineage=self._weights.lineage))
+            self.file.write(
+                history_table(
+                    self._held, step=self._weights.version, lineage=self._weights.lineage, tokens=self._tokens
+                )
+            )
         self._held = []
         self._bytes = 0
 
@@ -60,9 +66,9 @@ class _Round:
 class HistoryWriter:
     """A history's only writer. All but a step's own samples is durable only after `flush`."""
 
-    def __init__(self, folder: HistoryFolder, max_bytes: int) -> None:
+    def __init__(self, folder: HistoryFolder, config: HistoryConfig) -> None:
         self._folder = folder
-        self._max_bytes = max_bytes
+        self._config = config
         self._rounds: dict[str, _Round] = {}
         self._lineage: int | None = None
         self._filling = 0
@@ -112,8 +118,8 @@ class HistoryWriter:
             draft.write_text(f"{FORMAT}\n")
         sync_path(folder.path.parent)
         self._tables = Tables(folder)
-        self._thinning = Thinning(folder, self._max_bytes)
-        self._dropped = DroppedGroups(folder.filling, self._close)
+        self._thinning = Thinning(folder, self._config.max_bytes)
+        self._dropped = DroppedGroups(folder.filling, self._config.tokens, self._close)
         self._is_open = True
 
     def _replayed(self, replayed: Replayed) -> None:
@@ -158,7 +164,7 @@ class HistoryWriter:
         leaving = batch.summaries.keys() | batch.surplus.keys()
         path = SampleName(batch.step, batch.lineage).under(self._folder.samples)
         if not path.exists():  # or a crash came between it and its row
-            file = SampleFile(path)
+            file = SampleFile(path, first_level(self._config.tokens))
             for table in self._tables_of(batch, leaving):
                 file.write(
                     with_column(table, "surplus", pc.is_in(table["group_id"], pa.array(batch.surplus, pa.int64())))
@@ -171,7 +177,7 @@ class HistoryWriter:
     def _tables_of(self, batch: FullBatch, leaving: set[int]) -> Iterator[pa.Table]:
         delivered = [SettledGroup(group, "delivered", group.rejected_for) for group in batch.groups]
         for groups in in_row_groups(delivered + self._dropped.take_held(leaving)):
-            yield history_table(groups, step=batch.step, lineage=batch.lineage)
+            yield history_table(groups, step=batch.step, lineage=batch.lineage, tokens=self._config.tokens)
         for table in self._dropped.spilled(leaving):
             yield with_column(table, "step", batch.step)
 
@@ -186,7 +192,7 @@ class HistoryWriter:
             if name in self._rounds:
                 self._rounds[name].file.abandon()
             file = SampleName.of_evaluation(name, weights.version, weights.lineage)
-            self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), weights)
+            self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), weights, self._config.tokens)
         self._rounds[name].add(held_out.group)
         if held_out.last:
             self._end_round(self._rounds.pop(name))

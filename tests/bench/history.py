@@ -68,7 +68,7 @@ def long_samples(folder):
     words = (ROOT / "README.md").read_text().split()
     draw = random.Random(0)
     group = {"tokens": 32_000, "rewards": [0.0, 1.0] * 8, "text": lambda _: " ".join(draw.choices(words, k=20_000))}
-    with Recording(folder) as run:
+    with Recording(folder, tokens=False) as run:
         run.batch(*[group] * GROUPS)
         writing = seconds(run.written)
     size = round(next(folder.glob("history/samples/*")).stat().st_size / 1e6)

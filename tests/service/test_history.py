@@ -32,6 +32,7 @@ def run(cluster, tiny_model, tmp_path_factory):
         "environment": three_turns(folder) | {"sets": "talk"},
         "rewards": [{"function": f"{folder}/mine.py:parity", "sets": ["train", "test"], "processes": 1}],
         "evaluations": [{"path": str(folder / "test.txt"), "samples": 2, "every": 3}],
+        "history": {"tokens": True},
         "budget": {"on_exhausted": "fill", "max_resubmissions": 3},
     }
     with FakeEngine(tiny_model) as fake:

@@ -64,6 +64,7 @@ class Chaos:
             },
             sampling={"max_new_tokens": 100},
             batch={"max_staleness": MAX_STALENESS},
+            history={"tokens": True},
         )
         lines = (json.dumps({"prompt": f"w{row}", "row": row}) for row in AGENT_ROWS)
         (folder / "agent.jsonl").write_text("\n".join(lines))

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Raw
 
 from rollout_service import Evaluation, Sample, wire
+from rollout_service.config.schema import HistoryConfig
 from rollout_service.core import ledger
 from rollout_service.core.messages import Weights
 from rollout_service.history.recorder import Recorder
@@ -21,9 +22,9 @@ from rollout_service.journal.store import Commit, Store
 class Recording:
     """Leaving it stops the run in good order."""
 
-    def __init__(self, run_dir, max_bytes=2**40, history=True, identity=None):
-        self.recorder = Recorder(run_dir, max_bytes) if history else None
-        self.store = Store(run_dir, identity or {}, 0, self.recorder)
+    def __init__(self, run_dir, max_bytes=2**40, history=True, tokens=True):
+        self.recorder = Recorder(run_dir, HistoryConfig(max_bytes=max_bytes, tokens=tokens)) if history else None
+        self.store = Store(run_dir, {}, 0, self.recorder)
         self.commit([ledger.Started()])
 
     def __enter__(self):

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pytest
 
 from rollout_service import InvalidRequest, StorageError, open_run
+from rollout_service.config.schema import HistoryConfig
 from rollout_service.history import browse, dropped, recorder, sample_file
 from rollout_service.history.columns import EXPORT_SCHEMA
 from rollout_service.history.folder import HistoryFolder
@@ -58,6 +59,13 @@ def test_each_sample_is_there_with_its_fate(tmp_path):
     ]
     last = rows(samples, "answer", "scores", "notes", "prompt_ids", "versions", "newest_version", "response_tokens")[-1]
     assert last == ("42", '{"math": 1.0}', '{"judge": "fine ✓"}', [7, 8], [0, 0, 0], 0, 3)
+
+
+def test_by_default_the_tokens_are_left_out_and_their_versions_kept(tmp_path):
+    with Recording(tmp_path, tokens=HistoryConfig().tokens) as run:
+        run.batch(WRONG, {"failed": "no luck", "rewards": []}, KEPT, WRONG)
+    samples = open_run(tmp_path).samples().filter(pc.field("fate") != "failed")
+    assert rows(samples, "response_ids", "logprobs", "versions", "response_tokens") == [(None, None, [0, 0, 0], 3)] * 6
 
 
 def test_duckdb_and_pandas_read_the_files_and_see_no_rewound_sample(tmp_path):
