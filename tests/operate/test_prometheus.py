@@ -83,7 +83,7 @@ def test_metrics_move_while_a_batch_is_stuck(service_of):
         before = eventually(lambda: (now := service.metrics())["rollout_acceptance_rate",] == 0 and now)
         eventually(lambda: (after := service.metrics()) and all(after[key] != before[key] for key in MOVING))
         assert client.status().ready_batches == 0
-        eventually(lambda: "The bottleneck is the filter: it keeps 0%" in service.command("status")[1])
+        eventually(lambda: "Every reward in the last" in service.command("status")[1])
 
 
 def test_each_alert_fires_and_a_healthy_run_has_none():

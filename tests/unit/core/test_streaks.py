@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from rollout_service.server.timeline import Timeline
 from tests.support.world import World, config_of
 
 
@@ -30,3 +31,12 @@ def test_hard_prompts_raise_no_alarm_once_their_rate_is_known(seed):
     alarms = []
     world.until(lambda: alarms.append(world.run.snapshot().streak) or world.journal.filling)
     assert not any(alarms[len(alarms) // 4 :])
+
+
+def test_a_low_rate_with_no_streak_makes_the_filter_the_bottleneck():
+    world = World(config_of(groups=40), reward=lambda row, index: float(index and row % 5 == 0))
+    world.until(lambda: len(world.journal.placed) > 20)
+    snapshot, timeline = world.run.snapshot(), Timeline()
+    timeline.add(snapshot, trainer_waits=True)
+    kept = f"{snapshot.rates.acceptance:.0%} of the last {snapshot.rates.groups} groups"
+    assert (snapshot.streak, timeline.sentence()) == (None, f"The bottleneck is the filter: it kept {kept}.")
