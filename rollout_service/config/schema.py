@@ -29,6 +29,7 @@ class PromptsConfig(Section):
     args: dict[str, Any] = {}
     limit: Count | None = None
     split: str | None = None
+    encoding: str | None = None
     name: str | None = None
     weight: Annotated[Number, Field(gt=0)] | None = None
     prompt_field: str = "prompt"
@@ -72,6 +73,7 @@ class EvaluationConfig(PromptsConfig):
     samples: Count = 1
     temperature: Annotated[Number, Field(ge=0)] | None = None
     every: Count | None = None
+    pass_score: str | None = None
 
 
 class SamplingConfig(Section):
@@ -117,6 +119,7 @@ class RewardConfig(FunctionConfig):
     weight: Number = 1.0
     processes: Count = 4
     sets: Annotated[list[str], Listed] = []
+    prompt_as: Literal["messages", "rendered"] | None = None
 
     @property
     def label(self) -> str:
