@@ -76,7 +76,7 @@ test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
 test-long: install-extras sglang-cpu ## Run test-sglang, test-slow, test-operate and test-agents as one, which is quicker
 	$(WITH_SGLANG) $(PYTEST) --durations 20 tests/sglang tests/slow tests/operate tests/agents
 
-chaos: install ## Kill parts of a training run KILLS times, and check that nothing is lost or repeated
+chaos: install ## Kill parts of a training run KILLS times, freeze some, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)
 
 bench: install ## Measure the service's own overhead

@@ -87,11 +87,6 @@ def describe(error: BaseException, limit: int = 500) -> str:
     return shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
 
 
-def without_examples(message: str) -> str:
-    """A `ResubmissionBudgetExceeded` for strangers: its examples quote responses, and so may a reward's error."""
-    return re.sub(r"(Example \(|The first cause: group ).*\n(?=What to change)", "", message, flags=re.DOTALL)
-
-
 def printable(text: str) -> str:
     """For a terminal or a log, where a prompt's or a model's control characters must not act."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

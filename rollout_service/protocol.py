@@ -43,7 +43,7 @@ class PageQuery(Struct, forbid_unknown_fields=True):
     world_size: Annotated[int, Meta(ge=1)] = 1
     lineage: Step | None = None
     whole: bool = False  # wait until the batch is full
-    rejected: bool = False  # the groups that were rejected on the way to it, for an export
+    rejected: bool = False  # the groups that were rejected or failed on the way to it, for an export
     compact: bool = False  # a group's prompt comes once, and a large row is left out of a rank's share
     wait: Annotated[float, Meta(ge=0, le=10)] = 1.0
 

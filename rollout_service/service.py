@@ -23,6 +23,7 @@ from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
+from rollout_service.disk import replacing
 from rollout_service.engines.api import Keys
 from rollout_service.errors import RolloutError, StorageError, storage_errors
 from rollout_service.history.folder import HistoryFolder
@@ -57,7 +58,7 @@ class Service:
         self._config = config
         self._exporting = exporting
         self._keep_rejected = keep_rejected
-        self._last_step = math.inf if batches is None else config.start_step + batches - 1
+        self.last_step = math.inf if batches is None else config.start_step + batches - 1
         self._gateway = Gateway(config)
         self._history: HistoryFolder | None = None
         self._earlier_figures: Figures | None = None
@@ -103,8 +104,9 @@ class Service:
             model=inputs.model,
             gpus=allocation.each,
             reservations=allocation.reservations,
-            last_step=self._last_step,
+            last_step=self.last_step,
             keep_rejected=self._keep_rejected,
+            keep_failed=self._exporting,
             whole_groups=inputs.whole_groups,
             keys=Keys.from_environment(),
             environment=environment,
@@ -177,16 +179,15 @@ class Service:
         address = routes.url_of(self._listener, cluster.own_address())
         if address != self.url:
             _log.warning("Other machines reach the service at %s", address)
-        draft = self._run_dir / "address.new"  # so that no trainer reads half an address
-        with storage_errors(self._run_dir):
+        with storage_errors(self._run_dir), replacing(self._run_dir / ADDRESS_FILE) as draft:
             draft.write_text(f"{address}\n")
-            draft.replace(self._run_dir / ADDRESS_FILE)
 
     def _check(self) -> Snapshot | None:
         """Has the supervisor look at the actors, and tells the gateway. None while they are being restarted."""
         gateway = self._gateway
         try:
-            snapshot = self._on_loop(self._supervisor.check())
+            with gateway.checking():
+                snapshot = self._on_loop(self._supervisor.check())
         except RolloutError as error:
             gateway.backend = None
             gateway.failure = gateway.failure or error

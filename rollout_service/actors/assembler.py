@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import time
 
-from rollout_service import wire
+from rollout_service import awake, wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
 from rollout_service.actors.queue import Assembly
@@ -59,7 +58,7 @@ class Assembler:
             rows=self._sets[None],
             held_out=held_out,
             ledger=ledger,
-            now=time.monotonic(),
+            now=awake.now(),
             last_step=spec.last_step,
             keep_pause=keep_pause,
             whole_groups=spec.whole_groups,
@@ -70,6 +69,9 @@ class Assembler:
         self._calls = TrainerCalls(spec=spec, links=self._links, handle=self._handle, durable=self._durable)
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
+
+    async def ping(self) -> None:
+        pass
 
     async def snapshot(self) -> Snapshot:
         """All that it tells of is durable, unless it tells of a failure."""
@@ -90,6 +92,7 @@ class Assembler:
             handle=self._handle,
             report_seconds=self._run.report_seconds,
             prompt_of=self._prompt_of,
+            silence_seconds=self._spec.config.silence_seconds,
         )
         self._links.append(link)
         self._handle(events.EngineAdded(index, drained=worker is None))
@@ -108,14 +111,14 @@ class Assembler:
 
     def _handle(self, event: events.Event) -> None:
         """Events that arrive together are answered together."""
-        self._run.handle(event, time.monotonic())
+        self._run.handle(event, awake.now())
         if not self._commands_due:
             self._commands_due = True
             self._tasks.start(self._carry_out_commands())
 
     async def _carry_out_commands(self) -> None:
         self._commands_due = False
-        for command in self._run.take_commands(time.monotonic()):
+        for command in self._run.take_commands(awake.now()):
             self._carry_out(command)
 
     async def _keep_time(self) -> None:
@@ -133,7 +136,10 @@ class Assembler:
             case commands.Assemble():
                 if command.kept or self._spec.keep_rejected or self._spec.config.history:
                     self._journal.changes.assemblies.append(self._assembly(command))
-            case commands.RecordFailure() | commands.RecordHeldOut() | commands.RecordEvaluation():
+            case commands.RecordFailure():
+                if self._spec.keep_failed or self._spec.config.history:
+                    self._record(command)
+            case commands.RecordHeldOut() | commands.RecordEvaluation():
                 if self._spec.config.history:
                     self._record(command)
             case commands.Judge(group):
@@ -197,4 +203,4 @@ class Assembler:
             _log.error("The assembler met an unexpected error.", exc_info=error)
             error = RolloutError(f"The assembler met an unexpected error: {describe(error)}")
         # No commands are taken here: that may be what crashed.
-        self._run.handle(events.Crashed(error), time.monotonic())
+        self._run.handle(events.Crashed(error), awake.now())

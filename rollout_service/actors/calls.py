@@ -1,15 +1,19 @@
 """Ray calls, with errors as the types that were raised, and background tasks that cannot fail unseen."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
+from rollout_service import awake
 from rollout_service.errors import ServiceUnavailable
 
 T = TypeVar("T")
+PING_SECONDS = 1
 
 if TYPE_CHECKING:
 
@@ -34,6 +38,25 @@ async def result_of(reference: Awaitable[T]) -> T:
         raise error.cause from None
     except RayError as error:
         raise ActorLost(f"an actor was lost ({type(error).__name__})") from None
+
+
+async def result_while_alive(reference: Awaitable[T], actors: Sequence[Actor], silence_seconds: float) -> T:
+    """Awaits a call that may take long. Raises `TimeoutError` once one of these actors leaves a ping unanswered."""
+    call = asyncio.ensure_future(result_of(reference))
+    try:
+        while not (await asyncio.wait([call], timeout=PING_SECONDS))[0]:
+            async with awake.timeout(silence_seconds):
+                for actor in actors:
+                    await result_of(actor.ping.remote())
+        return call.result()
+    finally:
+        if not call.cancel():
+            call.exception()  # a ping may have met the same loss, and asyncio would log this one as unseen
+
+
+def kill(actor: Actor, *, restart: bool = False) -> None:
+    """It does not wait, since `ray.kill` blocks for as long as the actor's node is frozen."""
+    threading.Thread(target=ray.kill, args=(actor,), kwargs={"no_restart": not restart}, daemon=True).start()
 
 
 class Tasks:

@@ -19,6 +19,8 @@ from rollout_service.errors import ServiceUnavailable, describe
 from rollout_service.usercode import lifeline
 
 CONCURRENT_CALLS = 100_000  # at Ray's default of 1,000, control calls would queue behind trainers that wait
+START_TRIES = 3
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -30,7 +32,7 @@ def connected_ray() -> Iterator[dict[str, str]]:
             if ray_environment.has_cluster():
                 ray.init(logging_level=logging.WARNING)
             else:
-                _start_private_ray(stack)
+                stack.enter_context(_private_ray_in_a_few_tries())
         except Exception as error:
             raise ServiceUnavailable(f"Ray did not start: {describe(error)}") from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has installed its own
@@ -39,15 +41,36 @@ def connected_ray() -> Iterator[dict[str, str]]:
         yield {name: os.environ[name] for name in names if name in os.environ}
 
 
-def _start_private_ray(stack: contextlib.ExitStack) -> None:
+def _private_ray_in_a_few_tries() -> contextlib.ExitStack:
+    """Ray gives its own parts only seconds to come up, which a busy machine can exceed."""
+    for _ in range(START_TRIES - 1):
+        try:
+            return _private_ray()
+        except Exception as error:
+            _log.warning("Ray did not start, and is tried again: %s", describe(error))
+    return _private_ray()
+
+
+def _private_ray() -> contextlib.ExitStack:
+    """Closing the result stops it."""
     short = None if len(tempfile.gettempdir()) < 20 else "/tmp"  # the path of a socket may have 107 bytes
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-", dir=short, ignore_cleanup_errors=True))
-    stack.callback(ray.shutdown)
-    with ray_environment.private_home(Path(folder)):
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
-    # The rest of Ray dies with this process, but its agents would take a minute to notice.
-    agents = [child.pid for child in psutil.Process().children(recursive=True) if _is_agent(child)]
-    stack.callback(lifeline.kill, lifeline.clean_up_after_us(agents, folder))
+    with contextlib.ExitStack() as stack:
+        scratch = tempfile.TemporaryDirectory(prefix="rollout-", dir=short, ignore_cleanup_errors=True)
+        folder = stack.enter_context(scratch)
+        stack.callback(ray.shutdown)
+        ours = psutil.Process().children(recursive=True)
+        try:
+            with ray_environment.private_home(Path(folder)):
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
+        except Exception:
+            for process in set(psutil.Process().children(recursive=True)).difference(ours):  # Ray leaves them running
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            raise
+        # The rest of Ray dies with this process, but its agents would take a minute to notice.
+        agents = [child.pid for child in psutil.Process().children(recursive=True) if _is_agent(child)]
+        stack.callback(lifeline.kill, lifeline.clean_up_after_us(agents, folder))
+        return stack.pop_all()
 
 
 def _is_agent(process: psutil.Process) -> bool:

@@ -34,7 +34,7 @@ class Assembly(Struct, array_like=True):
 
 
 class Changes(Struct):
-    """What the assembler has decided since its last write. The last three are for the history."""
+    """What the assembler has decided since its last write. The last three are for the history, or an export."""
 
     entries: list[AnyEntry] = []
     assemblies: list[Assembly] = []
@@ -75,6 +75,10 @@ class Queue:
     async def ping(self) -> None:
         pass
 
+    async def check_journal(self) -> None:
+        """A run that waits for its trainer writes nothing, and so would not notice that its folder is gone."""
+        self._store.check_in_place()
+
     async def store(self, payloads: bytes) -> None:
         """Stages a worker's samples. Those of a group that has been closed meanwhile are dropped."""
         for payload in wire.decode(payloads, list[Payload]):
@@ -96,10 +100,14 @@ class Queue:
 
     async def _commit(self, changes: Changes) -> None:
         journalled = [each for each in changes.assemblies if each.command.kept or self._spec.keep_rejected]
+        groups = [self._assemble(assembly) for assembly in journalled]
+        if self._spec.keep_failed:
+            for failure, prompt_ids in changes.failures:
+                groups.append(replace(self._failed(failure, prompt_ids), rejected_for=f"failed: {failure.cause}"))
         now = time.time()
         commit = Commit(
             entries=changes.entries,
-            groups=[self._assemble(assembly) for assembly in journalled],
+            groups=groups,
             time=now,
             waits={step: time.monotonic() - asked_at for step, asked_at in self._asked_at.items()},
             evaluations=[EndedEvaluation(each.result, each.lineage, now) for each in changes.evaluations],
@@ -144,15 +152,18 @@ class Queue:
         group = _group_of(self._tables[None], command.group_id, command.ticket, samples, assembly.prompt_ids)
         return replace(group, advantages=command.advantages, rejected_for=command.rejected_for)
 
+    def _failed(self, failure: RecordFailure, prompt_ids: Ids | None) -> StoredGroup:
+        """With the samples that it had got."""
+        samples = list(self._staged.get(failure.group_id, {}).values())
+        return _group_of(self._tables[None], failure.group_id, failure.ticket, samples, prompt_ids)
+
     def _for_the_history(self, changes: Changes) -> Iterator[SettledGroup | HeldOutGroup]:
         """The groups that no trainer gets. The journal tells it of the others."""
         for assembly in changes.assemblies:
             if not assembly.command.kept:
                 yield SettledGroup(self._assemble(assembly), "rejected", assembly.command.rejected_for)
         for failure, prompt_ids in changes.failures:
-            samples = list(self._staged.get(failure.group_id, {}).values())
-            group = _group_of(self._tables[None], failure.group_id, failure.ticket, samples, prompt_ids)
-            yield SettledGroup(group, "failed", reason=failure.reason, cause=failure.cause)
+            yield SettledGroup(self._failed(failure, prompt_ids), "failed", reason=failure.reason, cause=failure.cause)
         for held_out, prompt_ids in changes.held_out:
             samples = self._take_held_out(held_out)
             group = _group_of(self._tables[held_out.evaluation], held_out.row, held_out.row, samples, prompt_ids)

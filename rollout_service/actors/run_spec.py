@@ -27,6 +27,7 @@ class RunSpec:
     reservations: list[PlacementGroup]  # of those GPUs, for the engines that the run starts with
     last_step: float  # infinite, but for --batches
     keep_rejected: bool  # for an export
+    keep_failed: bool  # the same
     whole_groups: bool  # whether a reward scores a group at once
     keys: Keys
     working_dir: Path = field(default_factory=Path.cwd)

@@ -10,20 +10,21 @@ from collections.abc import AsyncIterable
 
 import ray
 
+from rollout_service import awake
 from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
-from rollout_service.actors.calls import Actor, ActorLost, result_of
+from rollout_service.actors.calls import Actor, ActorLost, kill, result_of, result_while_alive
 from rollout_service.actors.queue import Queue
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_pool import WorkerPool
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.errors import RolloutError
+from rollout_service.errors import RolloutError, RolloutStalled
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import AddEngine, Call, DrainEngine, PageQuery
 from rollout_service.weights.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
-SILENCE_SECONDS = 120
+JOURNAL_SECONDS = 120  # for a write, which a snapshot waits for
 STOP_SECONDS = 15  # for the history, when a run is stopped. Launchers commonly kill after 30
 _log = logging.getLogger(__name__)
 
@@ -42,19 +43,16 @@ class Supervisor:
         self._ready = False
         self._began = False  # whether any pair has been ready
         self._restarts = 0
+        self._lost_at: float | None = None  # while no pair has been ready since
 
     async def check(self) -> Snapshot | None:
         """Starts the pair if need be. None if it has just been lost."""
         try:
             if not self._ready:
-                assembler = self._start_pair()
-                async with asyncio.timeout(max(self._spec.config.engine.start_seconds, SILENCE_SECONDS)):
-                    await result_of(assembler.start.remote(keep_pause=self._began))
-                self._ready = True
-                self._began = True
-            async with asyncio.timeout(SILENCE_SECONDS):
-                await result_of(self._alive(self._queue).ping.remote())
-                snapshot = await self.snapshot()
+                await self._start()
+            pair = [self._alive(self._queue), self._alive(self._assembler)]
+            async with awake.timeout(JOURNAL_SECONDS):
+                snapshot = await result_while_alive(self._look(), pair, self._spec.config.silence_seconds)
         except (ActorLost, TimeoutError) as error:
             self._replace(str(error) or "an actor stopped answering")
             return None
@@ -111,6 +109,27 @@ class Supervisor:
         self._kill_pair()
         self._pool.stop()
 
+    async def _look(self) -> Snapshot:
+        await result_of(self._alive(self._queue).check_journal.remote())
+        return await self.snapshot()
+
+    async def _start(self) -> None:
+        """The first start may wait for a node. For later ones, all tries share one deadline."""
+        config = self._spec.config
+        limit = config.update_seconds if self._began else max(config.engine.start_seconds, JOURNAL_SECONDS)
+        began = awake.now() if self._lost_at is None else self._lost_at
+        try:
+            async with awake.timeout(began + limit - awake.now()):
+                await result_of(self._start_pair().start.remote(keep_pause=self._began))
+        except TimeoutError:
+            raise RolloutStalled(
+                f"Ray did not start the assembler and the queue within {limit:g} s. Its raylet may have frozen, or "
+                "the machine is overloaded. Running again on the same run_dir resumes."
+            ) from None
+        self._ready = True
+        self._began = True
+        self._lost_at = None
+
     def _start_pair(self) -> Actor:
         """Returns the assembler."""
         here = cluster.beside_the_service()
@@ -126,6 +145,8 @@ class Supervisor:
         return actor
 
     def _replace(self, cause: str) -> None:
+        if self._ready:
+            self._lost_at = awake.now()
         self._kill_pair()
         self._restarts += 1
         if self._restarts > MAX_RESTARTS_IN_A_ROW:
@@ -135,4 +156,4 @@ class Supervisor:
     def _kill_pair(self) -> None:
         self._ready = False
         for actor in filter(None, (self._assembler, self._queue)):
-            ray.kill(actor)
+            kill(actor)

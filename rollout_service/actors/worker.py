@@ -128,6 +128,9 @@ class Worker:
         session.tasks.start(self._engine.watch())
         return info
 
+    async def ping(self) -> None:
+        pass
+
     async def send(self, name: str, number: int, messages: bytes) -> None:
         """Takes encoded `WorkerMessage`s. `number` counts the session's calls of this and of `poll`."""
         if self._session.name == name:

@@ -4,13 +4,10 @@ import asyncio
 import itertools
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
 
-import ray
-
-from rollout_service import wire
-from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
+from rollout_service import awake, wire
+from rollout_service.actors.calls import Actor, ActorLost, Tasks, kill, result_of, result_while_alive
 from rollout_service.core import events
 from rollout_service.core.events import EngineAnswered
 from rollout_service.core.messages import (
@@ -28,8 +25,7 @@ from rollout_service.errors import describe
 from rollout_service.protocol import TensorSpec
 from rollout_service.worker.messages import Prompt, WorkerMessage
 
-T = TypeVar("T")
-SILENCE_SECONDS = 60  # a worker that lives answers a poll within a few
+ACTOR_START_SECONDS = 60  # on top of the engine's own time
 CALL_BYTES = 4 * 2**20  # of prompts in one call, since Ray copies it several times
 
 
@@ -42,12 +38,14 @@ class WorkerLink:
         handle: Callable[[events.Event], None],
         report_seconds: Callable[[int], float],
         prompt_of: Callable[[Generate], Prompt],
+        silence_seconds: float,
     ) -> None:
         self.index = index
         self.worker = worker
         self._handle = handle
         self._report_seconds = report_seconds
         self._prompt_of = prompt_of
+        self._silence_seconds = silence_seconds
         self._last_prompt: tuple[str | None, int] | None = None
         self.session = ""  # empty while the engine is down
         self._tasks = Tasks(self._lost)
@@ -127,7 +125,11 @@ class WorkerLink:
 
     async def _serve(self, queue: Actor, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
         connect = self._actor.connect.options(max_task_retries=-1)  # which waits while Ray restarts the actor
-        info = await self._answer(connect.remote(self.session, queue), seconds + SILENCE_SECONDS)
+        try:
+            async with awake.timeout(seconds + ACTOR_START_SECONDS):
+                info = await result_of(connect.remote(self.session, queue))
+        except TimeoutError:
+            raise self._restart_actor(seconds + ACTOR_START_SECONDS) from None
         connected(info)
         self._handle(events.EngineConnected(self.index, info))
         self._tasks.start(self._deliver())
@@ -136,16 +138,16 @@ class WorkerLink:
             gather = self._report_seconds(self.index)
             number, messages = self._next_call()
             poll = self._actor.poll.remote(self.session, number, messages, gather_seconds=gather)
-            report = await self._answer(poll, SILENCE_SECONDS)
+            try:
+                report = await result_while_alive(poll, [self._actor], self._silence_seconds)
+            except TimeoutError:
+                raise self._restart_actor(self._silence_seconds) from None
             self._handle(events.EngineReported(self.index, wire.decode(report, list[SampleEvent])))
 
-    async def _answer(self, reference: Awaitable[T], seconds: float) -> T:
-        try:
-            async with asyncio.timeout(seconds):
-                return await result_of(reference)
-        except TimeoutError:
-            ray.kill(self._actor, no_restart=False)
-            raise ActorLost(f"its worker actor was silent for {seconds:g} s, or has no node to run on") from None
+    def _restart_actor(self, silent_seconds: float) -> ActorLost:
+        """Gives the error that ends the session."""
+        kill(self._actor, restart=True)
+        return ActorLost(f"its worker actor was silent for {silent_seconds:g} s, or has no node to run on")
 
     async def _deliver(self) -> None:
         """Sends what cannot wait for the next poll."""

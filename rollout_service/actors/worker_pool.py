@@ -9,7 +9,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout_service.actors import cluster, gpus, ray_environment
-from rollout_service.actors.calls import Actor, ActorLost, result_of
+from rollout_service.actors.calls import Actor, ActorLost, kill, result_of
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker import Worker
 from rollout_service.config.engine import engine_url
@@ -77,7 +77,7 @@ class WorkerPool:
         worker = self.workers[index]
         if not worker:
             return
-        ray.kill(worker)
+        kill(worker)
         if reservation := self._reservations[index]:
             ray.util.remove_placement_group(reservation)
         self.workers[index] = None

@@ -124,7 +124,7 @@ async def _read(api: ChatApi, request: web.Request) -> tuple[Json, ChatRequest]:
         asked = api.read(body)
     except web.HTTPRequestEntityTooLarge:
         raise ApiError(f"The request has more than {MAX_BODY_BYTES} bytes.", status=413) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(f"The request cannot be used: {error}.") from None
     asked.is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both makers' SDKs send it
     return body, asked

@@ -8,31 +8,40 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollout_service.cli.terminal import show_batch
+from rollout_service.cli.terminal import SHOWN_GROUPS, show_batch, show_groups
 from rollout_service.client.link import Link
+from rollout_service.client.rows import open_group
 from rollout_service.client.sync import Client
 from rollout_service.disk import replacing
-from rollout_service.errors import ConfigError, PromptsExhausted, storage_errors
+from rollout_service.errors import ConfigError, PromptsExhausted, printable, storage_errors
 from rollout_service.history.sample_table import export_table
 from rollout_service.protocol import PageQuery, token_from_environment
+from rollout_service.records import BatchStats
 from rollout_service.wire import StoredGroup
 
+NAMED_FAILURES = 20
 
-def consume(url: str, out: Path | None, with_rejected: bool) -> None:
-    """Plays the trainer until the run's last batch."""
+
+def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float) -> None:
+    """Plays the trainer until the run's last batch, which `--batches` may have set."""
     link = Link(url, token_from_environment(), reconnect_seconds=60)
     client = Client(link)
+    failed: list[str] = []
     for step in itertools.count(client.status().next_step):
-        try:
-            batch = client.batch(step, timeout=math.inf)
-        except PromptsExhausted:
-            print(f"Done: the run's last batch was step {step - 1}." + (f" See {out}." if out else ""), flush=True)
-            return
+        accepted, stats = _batch(link, step)
+        # Groups that were dropped after the last batch are surplus, unless the prompts have run out.
+        dropped = _dropped(link, step) if step <= last_step else []
+        failed += [group.prompt_id for group in dropped if _has_failed(group)]
         if out:
-            rejected = _stored_groups(link, step, rejected=True) if with_rejected else []
-            _write(out, step, _stored_groups(link, step, rejected=False), rejected)
-        show_batch(batch, with_groups=not out)
+            _write(out, step, accepted, dropped if with_rejected else [])
+        if not stats:
+            break
+        show_batch(step, len(accepted), stats)
+        if not out:
+            show_groups([open_group(group, link.row) for group in accepted[:SHOWN_GROUPS]])
         client.ack(step)
+    ending = f"Done: the run's last batch was step {step - 1}." + (f" See {out}." if out else "")
+    print(printable(ending + _of_failures(failed)), flush=True)
 
 
 def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
@@ -47,17 +56,44 @@ def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
         marker.write_text(ours)
 
 
-def _stored_groups(link: Link, step: int, *, rejected: bool) -> list[StoredGroup]:
+def _batch(link: Link, step: int) -> tuple[list[StoredGroup], BatchStats | None]:
+    """Waits for it. After the run's last batch, there are no groups and no stats."""
     groups: list[StoredGroup] = []
     while True:
-        page = link.page(PageQuery(step, start=len(groups), rejected=rejected, compact=True), None)
+        try:
+            page = link.page(PageQuery(step, start=len(groups), whole=True, compact=True), None)
+        except PromptsExhausted:
+            return [], None
         groups += page.groups
         if page.stats:
-            return groups
+            return groups, page.stats
 
 
-def _write(out: Path, step: int, accepted: list[StoredGroup], rejected: list[StoredGroup]) -> None:
+def _dropped(link: Link, step: int) -> list[StoredGroup]:
+    groups: list[StoredGroup] = []
+    while more := link.page(PageQuery(step, start=len(groups), rejected=True, compact=True), None).groups:
+        groups += more
+    return groups
+
+
+def _has_failed(group: StoredGroup) -> bool:
+    """Only a group whose samples were all scored has advantages."""
+    return all(map(math.isnan, group.advantages))
+
+
+def _of_failures(prompts: list[str]) -> str:
+    if not prompts:
+        return ""
+    names = list(dict.fromkeys(prompts))
+    listed = ", ".join(names[:NAMED_FAILURES])
+    if len(names) > NAMED_FAILURES:
+        listed += f" and {len(names) - NAMED_FAILURES} more"
+    return f"\n{len(prompts)} groups failed, of the prompts {listed}. --rejected exports such groups with their causes."
+
+
+def _write(out: Path, step: int, accepted: list[StoredGroup], dropped: list[StoredGroup]) -> None:
     tables = [export_table(group, step, accepted=True) for group in accepted]
-    tables += [export_table(group, step, accepted=False) for group in rejected]
-    with storage_errors(out), replacing(out / f"batch-{step:06}.parquet") as draft:
-        pq.write_table(pa.concat_tables(tables), draft)
+    tables += [export_table(group, step, accepted=False) for group in dropped]
+    if tables:
+        with storage_errors(out), replacing(out / f"batch-{step:06}.parquet") as draft:
+            pq.write_table(pa.concat_tables(tables), draft)

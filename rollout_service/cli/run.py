@@ -1,5 +1,6 @@
 """`rollout-service run`."""
 
+import os
 import signal
 import sys
 import threading
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from rollout_service.cli.export import consume, refuse_to_overwrite
 from rollout_service.cli.terminal import ProgressLine, show_error
-from rollout_service.client.launch import report
+from rollout_service.client.launch import REPORT_VARIABLE, report
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, RolloutError, StorageError
 from rollout_service.service import Service
@@ -33,7 +34,7 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
     try:
         with Service(config, exporting=exporting, batches=batches, keep_rejected=rejected) as service:
             try:
-                consumer = _start_consumer(service.url, out, rejected=rejected) if exporting else None
+                consumer = _start_consumer(service, out, rejected=rejected) if exporting else None
                 _serve(service, consumer, quiet=quiet)
                 code = 0
                 if not exporting:
@@ -45,7 +46,8 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
             finally:
                 _ignore_signals()
     except (_Stopped, SystemExit):  # the second is SIGTERM while Ray starts, with a handler of its own
-        print("Stopped. Running again resumes." if config.run_dir else "Stopped.", file=sys.stderr)
+        if REPORT_VARIABLE not in os.environ:  # or the trainer has closed its client, and needs no telling
+            print("Stopped. Running again resumes." if config.run_dir else "Stopped.", file=sys.stderr)
     return code
 
 
@@ -82,13 +84,13 @@ def _serve(service: Service, consumer: Future[None] | None, *, quiet: bool) -> N
             consumer.exception()  # waits, since it first takes the batches that are full
 
 
-def _start_consumer(url: str, out: Path | None, *, rejected: bool) -> Future[None]:
+def _start_consumer(service: Service, out: Path | None, *, rejected: bool) -> Future[None]:
     """Takes the batches in a daemon thread. An executor's thread would keep a stopped service from exiting."""
     done: Future[None] = Future()
 
     def consume_all() -> None:
         try:
-            consume(url, out, rejected)
+            consume(service.url, out, with_rejected=rejected, last_step=service.last_step)
             done.set_result(None)
         except Exception as error:
             done.set_exception(error)

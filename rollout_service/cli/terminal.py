@@ -6,12 +6,11 @@ import time
 
 import msgspec
 
-from rollout_service.client.batch import Batch
 from rollout_service.client.launch import report
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ConfigError, RolloutError, printable, shorten
 from rollout_service.protocol import Problem
-from rollout_service.records import Group
+from rollout_service.records import BatchStats, Group
 
 SHOWN_GROUPS = 8
 _PROMPT_CHARACTERS = 40  # from a prompt's start
@@ -28,18 +27,21 @@ def show_error(error: RolloutError) -> int:
     return 2 if isinstance(error, ConfigError) else 1
 
 
-def show_batch(batch: Batch, with_groups: bool) -> None:
-    """Prints a line on the batch, and with `with_groups` one on each of its first groups."""
-    stats = batch.stats
-    rejected = "".join(f", {count} {reason}" for reason, count in stats["rejected"].items())
-    lines = [
-        f"Batch {batch.step}: {len(batch.groups)} groups accepted{rejected}; acceptance rate "
-        f"{stats['acceptance_rate']:.0%}; reward {stats['reward_before_filter']:.2f} before filtering, "
-        f"{stats['reward_after_filter']:.2f} after"
-    ]
-    if with_groups:
-        lines += [_group_line(group) for group in batch.groups[:SHOWN_GROUPS]]
-    print(printable("\n".join(lines)), flush=True)
+def show_batch(step: int, groups: int, stats: BatchStats) -> None:
+    dropped = "".join(f", {count} {reason}" for reason, count in stats["rejected"].items())
+    acceptance = f"acceptance rate {stats['acceptance_rate']:.0%}"
+    if stats["failed"]:
+        dropped += f", {stats['failed']} failed"
+        acceptance += " of those that were scored"
+    line = (
+        f"Batch {step}: {groups} groups accepted{dropped}; {acceptance}; "
+        f"reward {stats['reward_before_filter']:.2f} before filtering, {stats['reward_after_filter']:.2f} after"
+    )
+    print(printable(line), flush=True)
+
+
+def show_groups(groups: list[Group]) -> None:
+    print(printable("\n".join(map(_group_line, groups))), flush=True)
 
 
 def _group_line(group: Group) -> str:

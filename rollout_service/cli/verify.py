@@ -88,7 +88,8 @@ def _fetch(source: str, limit: int) -> list[_Sample]:
     files = sorted(Path(source).glob("batch-*.parquet"))
     if not files:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
-    rows = pq.ParquetFile(files[0]).read([*names, "earlier_sequences"]).slice(0, limit).to_pylist()
+    table = pq.ParquetFile(files[0]).read([*names, "earlier_sequences"])
+    rows = table.filter(table["response_ids"].is_valid()).slice(0, limit).to_pylist()  # a failed group may have none
     rows += [sequence for row in rows for sequence in row.get("earlier_sequences", ())]  # older exports have none
     return [_Sample(**{name: np.array(row[name]) for name in names}) for row in rows]
 

@@ -2,29 +2,38 @@
 
 import http.client
 import os
+import re
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
 from rollout_service.errors import InvalidRequest
 from rollout_service.protocol import ADDRESS_FILE
 
+_RELATIVE_PATH = re.compile(r"(?!localhost/)[^/.:]+/.*")  # a host with a path after it has a dot in its name, or a port
+
 
 class Address:
+    """A name that may be a host or a folder, such as `example`, is taken for a host until that folder exists."""
+
     def __init__(self, given: str | os.PathLike[str]) -> None:
-        self.url = text = os.fspath(given)
-        reads_as_a_path = "://" not in text and (text.startswith(("/", ".", "~")) or os.path.isdir(text))
-        is_folder = not isinstance(given, str) or reads_as_a_path
-        self._file = Path(text, ADDRESS_FILE).expanduser() if is_folder else None
-        if not self._file:
-            self.url = _parts_of(text).geturl()
+        self.url = self._given = os.fspath(given)
+        reads_as_a_path = self._given.startswith(("/", ".", "~")) or _RELATIVE_PATH.fullmatch(self._given)
+        self._is_folder = not isinstance(given, str) or bool(reads_as_a_path)
+        self._folder = Path(given).expanduser().absolute()  # the trainer may change its directory
+        if not self._names_a_folder():
+            self.url = _parts_of(self._given).geturl()
 
     def open(self, timeout: float) -> tuple[http.client.HTTPConnection, str]:
         """Returns a connection, and the path under which the routes lie."""
-        if self._file:
-            self.url = self._file.read_text().strip()
+        if self._names_a_folder():
+            self.url = (self._folder / ADDRESS_FILE).read_text().strip()
         parts = _parts_of(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         return kind(parts.netloc, timeout=timeout), parts.path.rstrip("/")
+
+    def _names_a_folder(self) -> bool:
+        self._is_folder = self._is_folder or ("://" not in self._given and os.path.isdir(self._folder))
+        return self._is_folder
 
 
 def _parts_of(url: str) -> SplitResult:

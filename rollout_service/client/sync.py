@@ -4,14 +4,13 @@ import contextlib
 import math
 import operator
 import os
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Union
 
 from msgspec.structs import replace
 
-from rollout_service import protocol
+from rollout_service import awake, protocol
 from rollout_service.client.batch import Batch
 from rollout_service.client.link import Link
 from rollout_service.client.rows import open_group
@@ -43,7 +42,7 @@ def connect(
     `url` may be the run's `run_dir`, where the service leaves its address each time that it starts.
     """
     link = Link(url, token or protocol.token_from_environment(), reconnect_seconds)
-    link.get("/v1/status", Status, time.monotonic() + timeout)
+    link.get("/v1/status", Status, awake.now() + timeout)
     link.watch_for_the_end()
     return Client(link)
 
@@ -141,12 +140,12 @@ class Client:
         return {"id": uuid.uuid4().hex, "lineage": self._lineage}
 
     def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:
-        began = time.monotonic()
+        began = awake.now()
         unblocked_at = began  # when the batch last waited for anything but the trainer itself
         deadline = None if timeout is None else began + timeout
         query = replace(query, lineage=self._lineage, compact=True)
         while True:
-            wait = POLL_SECONDS if deadline is None else min(max(deadline - time.monotonic(), 0), POLL_SECONDS)
+            wait = POLL_SECONDS if deadline is None else min(max(deadline - awake.now(), 0), POLL_SECONDS)
             try:
                 page = self._link.page(replace(query, wait=round(wait, 3)), deadline)
             except PromptsExhausted:
@@ -155,7 +154,7 @@ class Client:
             if self._lineage is None:
                 self._lineage = page.lineage
             query = replace(query, start=query.start + len(page.groups), lineage=page.lineage)
-            now = time.monotonic()
+            now = awake.now()
             if page.timeout is None:
                 unblocked_at = now
             give_up_at = unblocked_at + (page.timeout or math.inf) if deadline is None else deadline

@@ -271,6 +271,11 @@ class Config(Section):
         return min(60, self.budget.stall_seconds / 2)
 
     @property
+    def silence_seconds(self) -> float:
+        """For an actor's sign of life, so that one that has frozen is replaced before the run stalls."""
+        return min(max(self.budget.stall_seconds / 3, 5), 60)
+
+    @property
     def update_seconds(self) -> float:
         """For one load, pause or bucket of tensors. These take a while however fast the run is otherwise."""
         return max(self.budget.stall_seconds, 60)

@@ -13,6 +13,7 @@ from rollout_service.errors import shorten
 from rollout_service.records import Verdict
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+BUILT_IN_REASONS = ("all_wrong", "all_right", "all_equal", "truncated", "too_hard", "too_easy")
 _SHOWN_CHARACTERS = 60  # of a reason, which becomes a metric label, or of an answer that is none
 
 

@@ -86,7 +86,19 @@ class Discarded(Entry):
 
     group_id: int
     reason: str
-    open_tokens: int = 0  # in the finished samples of a group that is still open
+    open_tokens: int = 0  # made for a group that is still open
+
+
+class Reported(Entry):
+    """Open groups have had so many tokens made for them. Those that end up in no sample of theirs are wasted."""
+
+    tokens: dict[int, int]  # by group
+
+
+class Exhausted(Entry):
+    """No further prompt is drawn in a run of so many epochs. With weights, that cannot be told from the cursors."""
+
+    epochs: int
 
 
 class Placed(Entry):
@@ -144,9 +156,9 @@ class Skipped(Entry):
     source: int = 0
 
 
-_GroupEntry = Issued | Accepted | Dropped | Discarded | Placed
+_GroupEntry = Issued | Accepted | Dropped | Discarded | Placed | Reported
 _TrainerEntry = Acknowledged | Updated | Rewound | Paused
-AnyEntry = Started | _GroupEntry | Sealed | _TrainerEntry | Visited | Skipped
+AnyEntry = Started | _GroupEntry | Sealed | _TrainerEntry | Visited | Skipped | Exhausted
 
 
 class BatchRecord(Struct):
@@ -180,6 +192,8 @@ class Ledger(Struct):
     more_cursors: dict[int, int] = {}  # of the sources after the first
     tokens: dict[str, int] = {}  # response tokens, by fate
     digest: str = ""  # of the current weights, if they came in an update that had one
+    reported: dict[int, int] = {}  # tokens, by open group
+    exhausted_epochs: int = 0
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
@@ -227,14 +241,19 @@ class Ledger(Struct):
             case Accepted(group_id, summary):
                 self.queued[group_id] = (self.open.pop(group_id), summary)
                 self._count("accepted", "filler" if summary.rejected_for else "")
+                self._count_lost_tokens(group_id, summary.sampled_tokens)
             case Dropped(group_id, outcome, reason, summary):
                 del self.open[group_id]
                 self.unreported[group_id] = summary
                 self._count(outcome, reason)
                 self._count_tokens("filtered" if outcome == "rejected" else "wasted", sum(summary.lengths))
+                self._count_lost_tokens(group_id, summary.sampled_tokens or sum(summary.lengths))
             case Discarded(group_id, reason, open_tokens):
-                self._count_tokens("wasted", open_tokens)
-                self._discard(group_id, reason)
+                self._discard(group_id, reason, open_tokens)
+            case Reported(tokens):
+                self.reported |= tokens
+            case Exhausted(epochs):
+                self.exhausted_epochs = epochs
             case Placed(group_id):
                 self.batches.setdefault(self.filling, BatchRecord()).groups.append(group_id)
             case Sealed(least_version, last):
@@ -268,6 +287,10 @@ class Ledger(Struct):
     def _count_tokens(self, fate: str, tokens: int) -> None:
         self.tokens[fate] = self.tokens.get(fate, 0) + tokens
 
+    def _count_lost_tokens(self, group_id: int, counted: int) -> None:
+        """For a group that is no longer open, of whose tokens so many have a fate."""
+        self._count_tokens("wasted", max(self.reported.pop(group_id, 0) - counted, 0))
+
     def _move_cursor(self, source: int, cursor: int) -> None:
         if source:
             self.more_cursors[source] = cursor
@@ -288,7 +311,8 @@ class Ledger(Struct):
         self._count_tokens(fate, sum(summary.lengths))
         return ticket
 
-    def _discard(self, group_id: int, reason: str) -> None:
+    def _discard(self, group_id: int, reason: str, open_tokens: int = 0) -> None:
+        self._count_tokens("wasted", max(self.reported.pop(group_id, 0), open_tokens))
         ticket = self.open.pop(group_id) if group_id in self.open else self._dequeue(group_id, "wasted")
         heapq.heappush(self.reissue, ticket)
         self._count("discarded", reason)

@@ -109,6 +109,7 @@ class Generated(Struct, array_like=True, tag=0):
     """The sample has left its engine slot, and waits for its reward or its environment."""
 
     request: int
+    tokens: int = 0  # made since its last such event
 
 
 class Scored(Struct, array_like=True, tag=1):
@@ -135,7 +136,7 @@ class RowFailed(Struct, array_like=True, tag=2):
     """The fault lies with the prompt or its reward, so another engine would do no better. The whole group fails."""
 
     request: int
-    reason: Literal["reward", "environment", "agent", "refused"]  # a row that is refused is set aside at once
+    reason: Literal["reward", "environment", "agent", "refused"]
     cause: str  # for people to read
 
 

@@ -7,7 +7,7 @@ from rollout_service.core.messages import Scored
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class OpenGroup:
-    """Samples of one prompt, for training or for an evaluation. The dispatcher fills in the last three fields."""
+    """Samples of one prompt, for training or for an evaluation. The last four fields change as they are made."""
 
     group_id: int
     row: int
@@ -18,6 +18,7 @@ class OpenGroup:
     results: dict[int, Scored] = field(default_factory=dict)  # by sample, in order of arrival
     requests: set[int] = field(default_factory=set)  # of its samples that are at a worker
     cancelled: bool = False
+    generated_tokens: int = 0  # in turns that have ended, also those of samples that were then lost
 
     @property
     def complete(self) -> bool:

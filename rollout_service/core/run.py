@@ -181,6 +181,7 @@ class Run:
             self._fail(self._admission.error)
         if not self._control.failure:
             self._dispatcher.fill(self._next_group)
+            self._admission.note_the_end()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
@@ -229,7 +230,9 @@ class Run:
         progressed = False
         for event in samples:
             match event:
-                case Generated(request):
+                case Generated(request, tokens):
+                    if group := self._dispatcher.group_of(request):
+                        group.generated_tokens += tokens
                     self._dispatcher.moved(request, in_slot=False)
                     self._fleet.generated(engine)
                     freed_slots += 1
@@ -296,6 +299,7 @@ class Run:
 
     def _tick(self, now: float) -> None:
         self._stragglers.tick(now)
+        self._admission.report_tokens()
         weight = min((now - self._ticked_at) / IDLENESS_SECONDS, 1)
         self._idleness += (self._dispatcher.idleness - self._idleness) * weight
         self._ticked_at = now

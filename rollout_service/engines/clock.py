@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
+
+from rollout_service import awake
 
 LOOK_SECONDS = 0.25
 
@@ -13,17 +14,17 @@ class Clock:
 
     def __init__(self) -> None:
         self._ran = 0.0
-        self._running_since = time.monotonic()
+        self._running_since = awake.now()
         self.halted = False
 
     def now(self) -> float:
         if self.halted:
             return self._ran
-        return self._ran + time.monotonic() - self._running_since
+        return self._ran + awake.now() - self._running_since
 
     def halt(self, halted: bool) -> None:
         self._ran = self.now()
-        self._running_since = time.monotonic()
+        self._running_since = awake.now()
         self.halted = halted
 
     @contextlib.asynccontextmanager

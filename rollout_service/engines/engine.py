@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
+from rollout_service import awake
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import EngineInfo, PauseMode, Reading, TransferRole, Weights
 from rollout_service.core.progress import Progress
@@ -132,7 +133,7 @@ class Engine(ABC):
 async def within(seconds: float, what: str, call: Awaitable[T]) -> T:
     """A call to an engine that is overdue is the engine's fault."""
     try:
-        async with asyncio.timeout(seconds):
+        async with awake.timeout(seconds):
             return await call
     except TimeoutError:
         raise EngineFault(f"{what} took more than {seconds:g} s") from None

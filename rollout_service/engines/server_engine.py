@@ -5,6 +5,7 @@ import contextlib
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+from rollout_service import awake
 from rollout_service.core.messages import EngineInfo
 from rollout_service.core.progress import Progress
 from rollout_service.engines.api import Api
@@ -120,7 +121,7 @@ class ServerEngine(Engine):
     async def _start(self) -> None:
         seconds = self.config.engine.start_seconds
         try:
-            async with asyncio.timeout(seconds):
+            async with awake.timeout(seconds):
                 command = self.command(await self.starting_model())
                 self._process = ServerProcess(command, self.spec, self._log_file)
                 self.api = self.api_class(self._process.url, self._process.keys)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import time
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any, Literal, Protocol, Self
 import msgspec
 from msgspec import Struct
 
-from rollout_service import wire
+from rollout_service import awake, wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.environments.toolbox import Toolbox
 from rollout_service.errors import ConfigError, shorten
@@ -110,10 +109,10 @@ class EnvironmentJob:
         if move.kind == "start":
             self._episodes[move.episode] = _OpenEpisode(self._class(**self._entry.args) if self._class else None)
         episode = self._episodes[move.episode]
-        began = time.monotonic()
+        began = awake.now()
         episode.running_move = asyncio.current_task()
         try:
-            async with asyncio.timeout(self._episode_seconds - episode.seconds_used) as deadline:
+            async with awake.timeout(self._episode_seconds - episode.seconds_used) as deadline:
                 if move.kind == "start":
                     return await self._start(episode.instance, wire.decode_row(row), move.seed)
                 return await self._step(episode.instance, move)
@@ -122,7 +121,7 @@ class EnvironmentJob:
                 raise
             raise JobError(f"took more than its timeout_seconds, {self._episode_seconds:g} s, in one episode") from None
         finally:
-            episode.seconds_used += time.monotonic() - began
+            episode.seconds_used += awake.now() - began
             episode.running_move = None
 
     def _load_class(self, code: FunctionConfig) -> None:
@@ -176,7 +175,7 @@ class EnvironmentJob:
             await asyncio.wait([episode.running_move])
         try:
             if close := getattr(episode.instance, "close", None):
-                async with asyncio.timeout(CLOSE_SECONDS):
+                async with awake.timeout(CLOSE_SECONDS):
                     closing = close()
                     if inspect.isawaitable(closing):
                         await closing

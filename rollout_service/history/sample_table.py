@@ -1,7 +1,6 @@
 """From stored groups to a table of samples.
 
-Every sample of a run comes through here, so its arrays stay bytes until a whole column is joined. Making a `Sample`
-of each would double the time.
+Every sample of a run comes through here, so its arrays stay bytes until a whole column is joined.
 """
 
 import json
@@ -95,7 +94,10 @@ _decode_tokens = msgspec.msgpack.Decoder(_Tokens, ext_hook=lambda _, data: _deco
 
 
 def export_table(group: StoredGroup, step: int, *, accepted: bool) -> pa.Table:
+    """A group that failed before it had any sample gets one row, as in the history."""
     cells = _group_cells(group, lambda _: True) | {"step": step, "accepted": accepted}
+    if not group.samples:
+        return pa.Table.from_pylist([cells], EXPORT_SCHEMA)
     columns = _group_columns([group], [cells]) | _sample_columns(_samples_of([group])) | _token_columns([group])
     return pa.Table.from_pydict(columns, EXPORT_SCHEMA)
 

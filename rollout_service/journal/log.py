@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from rollout_service.disk import sync_path
 from rollout_service.errors import StorageError, storage_errors
 
 FORMAT = 2
@@ -48,6 +49,7 @@ class Log:
         self.path = path
         self.size = 0  # up to the end of the last whole record
         self._file: BinaryIO | None = None
+        self._swapping = threading.Lock()  # while the path and `_file` may differ for a good reason
 
     def read(self) -> Iterator[bytes]:
         """Yields each payload. A torn last record is dropped, and any other damage raises `StorageError`."""
@@ -88,14 +90,26 @@ class Log:
             os.fsync(self._file.fileno())
             size += sum(map(self._file.write, framed(b"")))
             self._file.flush()
+        self.check_in_place()
         self.size += size  # last of all, since a rewrite copies the file up to here
 
-    def open(self) -> None:
-        """For appending, once the file has been written anew."""
-        if self._file:  # closing the last handle on a large file frees its blocks, which takes a while
-            threading.Thread(target=close_quietly, args=(self._file,), daemon=True).start()
-        self._file = self.path.open("ab")
-        self.size = self.path.stat().st_size
+    def check_in_place(self) -> None:
+        """Writes to a file that has been deleted succeed, and are lost. Any thread may call this."""
+        with self._swapping, storage_errors(self.path):
+            if self._file and not (self.path.exists() and os.path.samestat(self.path.stat(), self._opened)):
+                raise StorageError(f"{self.path} was deleted, moved or replaced while the run was using it.")
+
+    def replace_with(self, draft: Path) -> None:
+        """Swaps in a file that has been written anew, and opens it for appending."""
+        old_file = self._file
+        with self._swapping:
+            draft.replace(self.path)
+            self._file = self.path.open("ab")
+            self._opened = os.fstat(self._file.fileno())
+        sync_path(self.path.parent)
+        self.size = self._opened.st_size
+        if old_file:  # closing the last handle on a large file frees its blocks, which takes a while
+            threading.Thread(target=close_quietly, args=(old_file,), daemon=True).start()
 
     def close(self) -> None:
         if self._file:

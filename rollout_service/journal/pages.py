@@ -43,6 +43,7 @@ class Pages:
 
     def page(self, query: PageQuery) -> Page | None:
         """None if there is nothing new yet."""
+        self._store.check_in_place()
         ledger = self._store.ledger
         ledger.check_lineage(query.lineage)
         if query.step < ledger.next_step:
@@ -50,6 +51,8 @@ class Pages:
                 f"Step {query.step} is gone: the first that has not been acknowledged is {ledger.next_step}. "
                 f"Go on from there, or call rewind({query.step}, weights) to train from an older checkpoint."
             )
+        if query.rejected and query.step == ledger.filling:  # for the end of a run, when no batch will report them
+            return Page(ledger.weights.lineage, _first_page(self._stored(sorted(ledger.unreported)), query))
         batch = ledger.batches.get(query.step)
         if not batch:
             return None
@@ -57,15 +60,9 @@ class Pages:
         needs_full_batch = query.whole or query.rejected or query.world_size > 1
         if needs_full_batch and not is_full:
             return None
-        remaining = self._groups(batch, query)[query.start :]
-        groups = []
-        size = 0
-        for group in remaining:
-            if size >= PAGE_BYTES:
-                break
-            groups.append(group if query.compact else wire.with_prompts_in_samples(group))
-            size += groups[-1].size
-        if is_full and len(groups) == len(remaining):
+        wanted = self._groups(batch, query)
+        groups = _first_page(wanted, query)
+        if is_full and query.start + len(groups) >= len(wanted):
             is_shard = query.world_size > 1 and not query.rejected
             return Page(
                 lineage=ledger.weights.lineage,
@@ -78,12 +75,15 @@ class Pages:
         return Page(ledger.weights.lineage, groups) if groups else None
 
     def _groups(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
-        stored = self._store.groups
         if query.rejected:
-            return [stored[group_id] for group_id in batch.dropped if group_id in stored]
+            return self._stored(batch.dropped)
         if query.world_size == 1:
-            return [stored[group_id] for group_id in batch.groups]
+            return [self._store.groups[group_id] for group_id in batch.groups]
         return self._share_of_rank(batch, query)
+
+    def _stored(self, dropped: list[int]) -> list[StoredGroup]:
+        """Only an export keeps any."""
+        return [self._store.groups[group_id] for group_id in dropped if group_id in self._store.groups]
 
     def _share_of_rank(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
         stored = self._store.groups
@@ -112,6 +112,18 @@ class Pages:
     def _summaries(self, batch: BatchRecord) -> list[Summary]:
         queued = (self._store.ledger.queued[group_id] for group_id in batch.groups)
         return [summary for _, summary in queued]
+
+
+def _first_page(groups: list[StoredGroup], query: PageQuery) -> list[StoredGroup]:
+    """Of those that the client lacks."""
+    page = []
+    size = 0
+    for group in groups[query.start :]:
+        if size >= PAGE_BYTES:
+            break
+        page.append(group if query.compact else wire.with_prompts_in_samples(group))
+        size += page[-1].size
+    return page
 
 
 def _part_of(group: StoredGroup, indices: list[int], *, compact: bool) -> StoredGroup:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from rollout_service.disk import sync_path
 from rollout_service.errors import storage_errors
 from rollout_service.journal.log import FIRST_LINE, Log, close_quietly, framed
 
@@ -43,9 +42,8 @@ class Rewrite:
                     raise self._error
                 self._catch_up()
                 self._sync()
-                self._path.replace(self._log.path)
-                sync_path(self._path.parent)
-                self._log.open()
+                self._log.check_in_place()
+                self._log.replace_with(self._path)
         finally:
             self.abandon()
 

@@ -91,6 +91,10 @@ class Store:
         if any(isinstance(entry, Sealed | Acknowledged | Updated | Rewound) for entry in commit.entries):
             self._forget_unneeded_groups()
 
+    def check_in_place(self) -> None:
+        """Raises `StorageError` if the journal is no longer in the run folder."""
+        self._log.check_in_place()
+
     def close(self) -> None:
         if self._rewrite:
             self._rewrite.abandon()

@@ -1,11 +1,15 @@
-"""What all routes share: the token, and errors as answers."""
+"""What all routes share: who may ask, and errors as answers."""
 
+import contextlib
 import hmac
+import ipaddress
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Middleware
 
 from rollout_service import errors
 from rollout_service.errors import InvalidRequest, RolloutError, ServiceUnavailable
@@ -29,6 +33,29 @@ def is_authorized(request: web.Request, token: str | None) -> bool:
     return not token or hmac.compare_digest(given, f"Bearer {token}".encode())
 
 
+def local_only(own_host: str, token: str | None) -> list[Middleware]:
+    """Without a token, only the loopback address guards a service, and any web page can have a browser call that."""
+
+    @web.middleware
+    async def refuse_foreign(request: web.Request, handler: Handler) -> web.StreamResponse:
+        host = request.headers.get("Host", "localhost")
+        origin = request.headers.get("Origin")
+        if _is_local(host, own_host) and origin in (None, f"http://{host}", f"https://{host}"):
+            return await handler(request)
+        message = f"The request's Host or Origin is not this service's. To serve others, set {TOKEN_VARIABLE}."
+        return _problem(InvalidRequest(message), HTTPStatus.FORBIDDEN)
+
+    return [] if token else [refuse_foreign]
+
+
+def _is_local(host: str, own_host: str) -> bool:
+    """Any port will do, since a tunnel has its own."""
+    with contextlib.suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        return name in ("localhost", own_host.lower()) or ipaddress.ip_address(name).is_loopback
+    return False
+
+
 def guarded(handler: Handler, token: str | None) -> Handler:
     """Asks for the token, and turns errors into answers that the client raises as the same type."""
 
@@ -40,7 +67,7 @@ def guarded(handler: Handler, token: str | None) -> Handler:
             return await handler(request)
         except StillRunning:
             return json_answer(None, HTTPStatus.ACCEPTED)
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeError, web.RequestPayloadError) as error:
             message = f"Malformed request: {errors.shorten(str(error), 200)}"
             return _problem(InvalidRequest(message), HTTPStatus.BAD_REQUEST)
         except web.HTTPRequestEntityTooLarge:

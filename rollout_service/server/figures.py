@@ -3,6 +3,7 @@
 from collections import Counter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollout_service.core.snapshot import EngineState, Snapshot
 from rollout_service.server.timeline import WINDOW_SECONDS
@@ -12,6 +13,7 @@ class Tile(Struct):
     name: str
     figure: str
     detail: str
+    public_detail: str | None = None  # if the other may quote a sample
 
 
 class EngineRow(Struct):
@@ -30,6 +32,10 @@ class Figures(Struct, kw_only=True):
     tiles: list[Tile]
     fleet: str
     engines: list[EngineRow]  # those that ail come first
+
+    def for_strangers(self) -> "Figures":
+        tiles = [replace(tile, detail=tile.public_detail or tile.detail) for tile in self.tiles]
+        return replace(self, tiles=tiles, engines=[replace(engine, cause=None) for engine in self.engines])
 
 
 def figures_of(snapshot: Snapshot, *, time: float, tokens_a_second: float | None) -> Figures:
@@ -118,7 +124,7 @@ def _groups(snapshot: Snapshot) -> Tile:
     figure = f"{groups.pop('delivered')} delivered"
     detail = f"Of {groups.pop('issued')} issued: {_listed(groups)}."
     if rejected := snapshot.counts.get("rejected"):
-        detail += f" Rejected: {_listed(rejected)}."
+        return Tile("Groups", figure, f"{detail} Rejected: {_listed(rejected)}.", public_detail=detail)
     return Tile("Groups", figure, detail)
 
 

@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterable
-from typing import Protocol
+from collections.abc import AsyncIterable, Awaitable, Iterator
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from rollout_service import wire
+from rollout_service import awake, wire
 from rollout_service.config.schema import Config
 from rollout_service.core.sharding import check_divisible
 from rollout_service.core.snapshot import Activity, Snapshot
@@ -18,7 +19,10 @@ from rollout_service.protocol import AddEngine, Call, DrainEngine, Leave, Page, 
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
 
+T = TypeVar("T")
 CALL_WAIT_SECONDS = 2
+SILENT_SECONDS = 3  # without an answer, after which clients are told so and ask again
+SILENCE = "The assembler or the queue is slow to answer."
 REFRESH_TIMEOUT_SECONDS = 2
 REMEMBERED_CALLS = 1024  # a client that repeats a call's id gets the first one's result
 
@@ -48,7 +52,8 @@ class Gateway:
         self.failure: RolloutError | None = None  # the first error that ended the run
         self.restarting = False  # whether the assembler and the queue are being replaced
         self.stopped = False
-        self._calls: OrderedDict[str, asyncio.Task[object]] = OrderedDict()  # by id, oldest first
+        self._checking_since = math.inf
+        self._calls: OrderedDict[str, tuple[Call, asyncio.Task[object]]] = OrderedDict()  # by id, oldest first
         self.timeline = Timeline()
         self.trainer_wait = Stopwatch()
         # These decide how long the service stays up after the run's end.
@@ -62,6 +67,20 @@ class Gateway:
         if self.failure:
             return "failed"
         return self.latest.activity if self.latest else "starting"
+
+    @property
+    def silent(self) -> bool:
+        """Whether the assembler or the queue is overdue with an answer. The supervisor may yet replace them."""
+        return awake.now() - self._checking_since > SILENT_SECONDS
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Around each of the supervisor's looks at the actors."""
+        self._checking_since = awake.now()
+        try:
+            yield
+        finally:
+            self._checking_since = math.inf
 
     def observe(self, snapshot: Snapshot) -> None:
         """Takes in the newest snapshot, and any failure that it reports."""
@@ -112,10 +131,12 @@ class Gateway:
             self.trainer_left = True
             return None
         if call.id not in self._calls:
-            self._calls[call.id] = asyncio.create_task(self._backend().call(call))
+            self._calls[call.id] = call, asyncio.create_task(self._backend().call(call))
             if len(self._calls) > REMEMBERED_CALLS:
                 self._calls.popitem(last=False)
-        task = self._calls[call.id]
+        first, task = self._calls[call.id]
+        if call != first:
+            raise InvalidRequest(f"The id {call.id!r} is that of another call. Give each call an id of its own.")
         await asyncio.wait([task], timeout=CALL_WAIT_SECONDS)
         if not task.done():
             raise StillRunning
@@ -128,13 +149,14 @@ class Gateway:
         return await self._backend().receive_adapter(pieces)
 
     async def _page(self, query: PageQuery) -> bytes:
-        if page := await self._backend().page(query):
+        if page := await self._unless_silent(self._backend().page(query)):
             return page
         snapshot = await self._snapshot()
         error = self._dead_end(snapshot, query.step)
         if not error:
             return wire.encode(self._waiting(snapshot, query.step))
-        if page := await self._backend().page(replace(query, wait=0)):  # it may have come just before the end
+        # It may have come just before the end.
+        if page := await self._unless_silent(self._backend().page(replace(query, wait=0))):
             return page
         raise error
 
@@ -146,9 +168,20 @@ class Gateway:
         raise ServiceUnavailable("The service is starting, or stopping.")
 
     async def _snapshot(self) -> Snapshot:
-        snapshot = await self._backend().snapshot()
+        snapshot = await self._unless_silent(self._backend().snapshot())
         self.observe(snapshot)
         return snapshot
+
+    async def _unless_silent(self, question: Awaitable[T]) -> T:
+        """A client that heard nothing would take the whole service for gone."""
+        answer = asyncio.ensure_future(question)
+        try:
+            while not (await asyncio.wait([answer], timeout=1))[0]:
+                if self.silent or not self.backend:
+                    raise ServiceUnavailable(SILENCE)
+            return answer.result()
+        finally:
+            answer.cancel()
 
     def _dead_end(self, snapshot: Snapshot, step: int) -> RolloutError | None:
         """Why waiting for this step's batch is of no use, if it is not."""

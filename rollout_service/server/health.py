@@ -1,7 +1,7 @@
 """The answer of `/health`."""
 
-from rollout_service.errors import without_examples
-from rollout_service.server.gateway import Gateway
+from rollout_service.server.gateway import SILENCE, Gateway
+from rollout_service.server.redaction import WITHHELD, public_message
 
 _MOST_ROWS_NAMED = 100
 
@@ -9,9 +9,7 @@ _MOST_ROWS_NAMED = 100
 def health_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
     """The route needs no token, so a caller without one gets no text of a sample."""
     snapshot = gateway.latest
-    status, cause = _status_and_cause(gateway)
-    if cause and not authorized:
-        cause = without_examples(cause)
+    status, cause = _status_and_cause(gateway, authorized=authorized)
     report: dict[str, object] = {"status": status, "cause": cause, "activity": gateway.activity}
     if snapshot:
         report |= {
@@ -26,24 +24,27 @@ def health_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
     return report
 
 
-def _status_and_cause(gateway: Gateway) -> tuple[str, str | None]:
+def _status_and_cause(gateway: Gateway, *, authorized: bool) -> tuple[str, str | None]:
     snapshot = gateway.latest
     if gateway.failure:
-        return "failed", f"{type(gateway.failure).__name__}: {gateway.failure}"
+        message = str(gateway.failure) if authorized else public_message(gateway.failure)
+        return "failed", f"{type(gateway.failure).__name__}: {message}"
     if not snapshot:
         return "starting", "reading the prompts and starting Ray"
     if gateway.restarting:
         return "degraded", "the assembler and the queue are being restarted"
     if snapshot.activity == "starting" and not snapshot.was_up:
-        return "starting", f"waiting for {snapshot.awaited}"
+        return "starting", f"waiting for {snapshot.awaited if authorized else 'the engines'}"
+    if gateway.silent:
+        return "degraded", SILENCE
     if snapshot.problem:
-        return "degraded", snapshot.problem.message
+        return "degraded", snapshot.problem.message if authorized else f"{snapshot.problem.error}: {WITHHELD}"
     if snapshot.streak and snapshot.streak.kind == "failed":
         return "degraded", f"the last {snapshot.streak.groups} groups all failed ({snapshot.streak.reason})"
     for index, engine in enumerate(snapshot.engines):
         if engine.slow or (not engine.healthy and engine.state != "drained"):
             cause = f"engine {index} is {engine.state}"
-            if engine.cause:
+            if engine.cause and authorized:
                 cause += f": {engine.cause}"
             return "degraded", cause
     return "ok", None

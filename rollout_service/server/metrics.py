@@ -28,14 +28,15 @@ _ENGINE_GAUGES = (
 )
 
 
-def exposition(gateway: Gateway) -> bytes:
+def exposition(gateway: Gateway, snapshot: Snapshot | None) -> bytes:
     """All metrics, in Prometheus's text format."""
-    return generate_latest(_GatewayCollector(gateway))
+    return generate_latest(_GatewayCollector(gateway, snapshot))
 
 
 class _GatewayCollector(Collector):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, snapshot: Snapshot | None) -> None:
         self._gateway = gateway
+        self._snapshot = snapshot
 
     def collect(self) -> Iterator[Metric]:
         gateway = self._gateway
@@ -43,7 +44,7 @@ class _GatewayCollector(Collector):
         waited = gateway.trainer_wait.seconds
         yield _gauge("activity", "1 for what the run is doing now.", activities, labels=["activity"])
         yield _counter("trainer_wait_seconds", "Time in which a trainer waited for a batch.", waited)
-        if snapshot := gateway.latest:
+        if snapshot := self._snapshot:
             yield from _groups(snapshot)
             yield from _samples(snapshot)
             yield from _weights(snapshot)

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.core.streaks import Streak
 from rollout_service.disk import draft_of
-from rollout_service.errors import without_examples
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.server.figures import Figures, ails, describe_fleet, figures_of, is_down
-from rollout_service.server.gateway import Gateway
+from rollout_service.server.gateway import SILENCE, Gateway
+from rollout_service.server.redaction import WITHHELD, public_message
 
 FRESH_SECONDS = 5  # for which a snapshot counts as the present
 Tone = Literal["good", "quiet", "warning", "bad"]
@@ -32,7 +32,7 @@ class Overview(Struct, kw_only=True):
     live: bool = False  # whether those are the present ones
 
     def for_strangers(self) -> "Overview":
-        return replace(self, cause=self.public_cause)
+        return replace(self, cause=self.public_cause, figures=self.figures.for_strangers() if self.figures else None)
 
 
 class _Headline(NamedTuple):
@@ -40,7 +40,7 @@ class _Headline(NamedTuple):
     tone: Tone
     sentence: str
     cause: str | None = None
-    public_cause: str | None = None  # if it differs
+    public_cause: str = WITHHELD
 
 
 def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
@@ -56,7 +56,7 @@ def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
         tone=headline.tone,
         sentence=headline.sentence,
         cause=headline.cause,
-        public_cause=headline.public_cause or headline.cause,
+        public_cause=headline.public_cause if headline.cause else None,
         model=gateway.config.model,
         figures=figures,
         live=is_fresh and not gateway.restarting and not gateway.stopped,
@@ -85,8 +85,10 @@ def stored_overview(folder: HistoryFolder) -> Overview:
 def _headline(gateway: Gateway) -> _Headline:
     snapshot = gateway.latest
     if gateway.failure:
-        cause = f"{type(gateway.failure).__name__}: {gateway.failure}"
-        return _Headline("failed", "bad", "The run has failed.", cause=cause, public_cause=without_examples(cause))
+        kind = type(gateway.failure).__name__
+        public_cause = f"{kind}: {public_message(gateway.failure)}"
+        cause = f"{kind}: {gateway.failure}"
+        return _Headline("failed", "bad", "The run has failed.", cause=cause, public_cause=public_cause)
     if snapshot and snapshot.activity == "finished":
         return _Headline("finished", "good", f"Finished: the last batch was step {snapshot.filling - 1}.")
     if gateway.stopped:
@@ -95,8 +97,8 @@ def _headline(gateway: Gateway) -> _Headline:
         return _Headline("starting", "quiet", "The service is reading the prompts and starting Ray.")
     if gateway.restarting:
         return _Headline("restarting", "warning", "The assembler and the queue are being restarted.")
-    if time.time() - gateway.observed_at >= FRESH_SECONDS:
-        return _Headline("not answering", "warning", "The assembler is slow to answer.")
+    if gateway.silent or time.time() - gateway.observed_at >= FRESH_SECONDS:
+        return _Headline("not answering", "warning", SILENCE)
     return _trouble(snapshot) or _all_well(snapshot, gateway.timeline.sentence())
 
 
@@ -120,14 +122,20 @@ def _of_streak(streak: Streak) -> _Headline:
     groups = f"the last {streak.groups} groups"
     if streak.kind == "failed":
         sentence = f"All of {groups} failed, in the {_FAILED_PARTS.get(streak.reason, streak.reason)}."
-        return _Headline("failing", "bad", sentence, cause=streak.cause, public_cause="The cause needs the token.")
+        return _Headline("failing", "bad", sentence, cause=streak.cause)
     if streak.kind == "rejected":
-        return _Headline("all rejected", "warning", f"The filters rejected all of {groups}, most as {streak.reason}.")
+        return _Headline(
+            "all rejected",
+            "warning",
+            f"The filters rejected all of {groups}.",
+            cause=f"The commonest reason: {streak.reason}.",
+        )
     if streak.truncated >= 0.5:
         cause = f"{streak.truncated:.0%} of those samples were cut off at their token limit."
     else:
         cause = "Either the reward is broken, or the prompts are too hard or too easy. Read the samples."
-    return _Headline("constant reward", "warning", f"Every reward in {groups} was {streak.reward:.7g}.", cause=cause)
+    sentence = f"Every reward in {groups} was {streak.reward:.7g}."
+    return _Headline("constant reward", "warning", sentence, cause=cause, public_cause=cause)
 
 
 def _all_well(snapshot: Snapshot, bottleneck: str) -> _Headline:

@@ -11,10 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from rollout_service.config.schema import HttpConfig
 from rollout_service.errors import ConfigError, InvalidRequest
 from rollout_service.protocol import MAX_ADAPTER_BYTES, TOKEN_VARIABLE, AnyCall, PageQuery
-from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, is_authorized, json_answer
+from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, is_authorized, json_answer, local_only
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.health import health_of
 from rollout_service.server.metrics import exposition
+from rollout_service.server.redaction import fixed_names, with_names_among
 from rollout_service.server.status_page import StatusPage
 
 LISTEN_BACKLOG = 4096
@@ -50,6 +51,7 @@ def url_of(listener: socket.socket, own_address: str | None = None) -> str:
 
 def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Application:
     """All routes. Those that show a sample's text or change the run need the token, if there is one."""
+    names = fixed_names(gateway.config) if token else frozenset()
 
     async def health(request: web.Request) -> web.Response:
         await gateway.refresh()
@@ -57,9 +59,12 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
         is_up = report["status"] in ("ok", "degraded")
         return json_answer(report, HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE)
 
-    async def metrics(_: web.Request) -> web.Response:
+    async def metrics(request: web.Request) -> web.Response:
         await gateway.refresh()
-        return web.Response(body=exposition(gateway), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        snapshot = gateway.latest
+        if snapshot and not is_authorized(request, token):
+            snapshot = with_names_among(snapshot, names)
+        return web.Response(body=exposition(gateway, snapshot), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def status(_: web.Request) -> web.Response:
         return json_answer(await gateway.status())
@@ -82,7 +87,7 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
             raise InvalidRequest(f"An adapter needs a Content-Length, of at most {MAX_ADAPTER_BYTES >> 30} GiB.")
         return json_answer(await gateway.receive_adapter(request.content.iter_any()))
 
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=local_only(gateway.config.http.host, token))
     app.add_routes(
         [
             web.get("/health", health),

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from rollout_service.server.answers import Handler, guarded, is_authorized, json
 from rollout_service.server.overview import Overview
 
 POLL_SECONDS = 1  # The server sets the pace, since browsers slow down the timers of a hidden tab.
+_USERS_NAMES = re.compile(r"(^|/)(rejected|score)/")
 _FOLDER = Path(__file__).with_name("page")
 _HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 
@@ -52,8 +54,13 @@ class StatusPage:
         routes = [web.get("/", _file(_FOLDER / "index.html")), *files]
         routes += [web.get("/page/overview", overview), web.get("/page/poll", poll)]
         if history := self._history:
+
+            async def curves(request: web.Request) -> web.StreamResponse:
+                read = browse.curves if is_authorized(request, token) else _public_curves
+                return await self._reading(history, read, browse.NoQuery)(request)
+
             routes += [
-                web.get("/page/curves", guarded(self._reading(history, browse.curves, browse.NoQuery), None)),
+                web.get("/page/curves", guarded(curves, None)),
                 web.get("/page/groups", guarded(self._reading(history, browse.groups, browse.GroupsQuery), token)),
                 web.get("/page/group", guarded(self._reading(history, browse.group, browse.GroupQuery), token)),
                 web.get("/page/prompts", guarded(self._reading(history, browse.prompts, browse.PromptsQuery), token)),
@@ -73,6 +80,13 @@ class StatusPage:
             return await asyncio.get_running_loop().run_in_executor(self._readers, answer, query)
 
         return handle
+
+
+def _public_curves(history: HistoryFolder, query: browse.NoQuery) -> object:
+    """Without those that are named after a filter's reason or a score, which may quote a sample."""
+    curves = browse.curves(history, query)
+    steps = {name: values for name, values in curves["steps"].items() if not _USERS_NAMES.search(name)}
+    return curves | {"steps": steps}
 
 
 def _file(path: Path) -> Handler:

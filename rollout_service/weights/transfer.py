@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from rollout_service import awake
 from rollout_service.core.events import EngineAnswered
 from rollout_service.core.messages import EngineInfo, TransferRole, Weights
 from rollout_service.errors import WeightsRefused
@@ -158,7 +159,7 @@ class TensorTransfer:
         if not self._busy:
             self._idle.set()
         try:
-            async with asyncio.timeout(self._timeout):
+            async with awake.timeout(self._timeout):
                 return await self._buckets[receiver].get()
         except TimeoutError:
             self.abort(f"the trainer sent nothing for {self._timeout:g} s")

@@ -1,9 +1,9 @@
 """One episode that a user's agent plays through the chat routes."""
 
 import asyncio
-import time
 from typing import Any
 
+from rollout_service import awake
 from rollout_service.agents.exchange import ChatReply, ChatRequest, ContextFull
 from rollout_service.agents.function import AgentResult
 from rollout_service.agents.pool import AgentFailed, Agents
@@ -37,15 +37,23 @@ class _OwnTime:
     def hold(self) -> None:
         self._holds += 1
         if self._timer:
-            self._seconds_left -= time.monotonic() - self._since
+            self._seconds_left -= awake.now() - self._since
             self._timer.cancel()
             self._timer = None
 
     def release(self) -> None:
         self._holds -= 1
         if not self._holds:
-            self._since = time.monotonic()
-            self._timer = self._loop.call_later(max(self._seconds_left, 0), self.used_up.cancel)
+            self._since = awake.now()
+            self._look()
+
+    def _look(self) -> None:
+        """A timer also fires when the process has been suspended."""
+        seconds = self._seconds_left - (awake.now() - self._since)
+        if seconds > 0:
+            self._timer = self._loop.call_later(seconds, self._look)
+        else:
+            self.used_up.cancel()
 
 
 async def play_agent(agents: Agents, entry: AgentConfig, sampler: Sampler, *, seconds: float) -> Episode:

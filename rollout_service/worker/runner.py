@@ -72,6 +72,7 @@ class Runner:
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its report
         self._playing: dict[int, Due] = {}  # by request, until its last turn has ended
         self._open_turns: Counter[int] = Counter()  # by request: an agent may have several
+        self._unreported: Counter[int] = Counter()  # by request: tokens of turns that ended while others were open
         self._guests: set[asyncio.Task[Response]] = set()  # turns of other workers' samples
         self._out_of_slot: set[int] = set()  # as far as the assembler has been told
         self._faulty_rows: set[int] = set()
@@ -191,6 +192,7 @@ class Runner:
             return episode
         finally:
             del self._playing[request]
+            del self._unreported[request]
             self._turns.leave(due, finished=episode is not None)
 
     async def _turn(self, wanted: GenerateRequest, request: int, turn_request: Request) -> Response:
@@ -209,9 +211,10 @@ class Runner:
             self._open_turns[request] -= 1
             if not self._open_turns[request]:
                 del self._open_turns[request]
+        self._unreported[request] += len(response.ids)
         if request not in self._open_turns:
             self._out_of_slot.add(request)
-            self._outbox.add(Generated(request))
+            self._outbox.add(Generated(request, self._unreported.pop(request)))
         return response
 
     async def _score(self, wanted: GenerateRequest, requests: list[int], episodes: list[Episode]) -> None:

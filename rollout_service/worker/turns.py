@@ -8,9 +8,12 @@ from typing import Protocol
 
 from rollout_service.core.scheduler import Due
 from rollout_service.engines.engine import Engine
-from rollout_service.engines.errors import EngineFault
+from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.worker.gate import Gate
+
+# Before each further try. An engine that has run out of memory may do better once other samples have ended.
+REFUSAL_WAIT_SECONDS = (0.2, 0.8)
 
 
 class Host(Protocol):
@@ -89,9 +92,16 @@ class Turns:
     async def _here(self, due: Due, request: Request) -> Response:
         before = request.made
         await self._gate.enter(due, len(request.prompt_ids) + before)
-        response = await self._engine.sample(request)
+        response = await self._sample(request)
         self._gate.turn_ended(due, len(response.ids) - before)
         return response
+
+    async def _sample(self, request: Request) -> Response:
+        for seconds in REFUSAL_WAIT_SECONDS:
+            with contextlib.suppress(Refusal):
+                return await self._engine.sample(request)
+            await asyncio.sleep(seconds)
+        return await self._engine.sample(request)
 
     async def _there(self, due: Due, request: Request) -> Response:
         host = self._hosts[due]

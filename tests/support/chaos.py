@@ -1,12 +1,15 @@
-"""Sends SIGKILL to random parts of a training run, then audits the trainer's record: make chaos KILLS=200"""
+"""Kills and freezes random parts of a training run, then audits the trainer's record: make chaos KILLS=200"""
 
 import argparse
 import contextlib
+import itertools
 import json
 import random
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -28,6 +31,10 @@ TITLES = {
     "assembler": "ray::Assembler",
     "queue": "ray::Queue",
 }
+KINDS = [*TITLES, "trainer", "service"]
+WATCHED = ("engine", "worker", "assembler", "queue")  # the service replaces these if they stay frozen
+STALL_SECONDS = 45
+LONG_STOP_SECONDS = 25  # more than any of those may be silent for
 CODE = """
 import time
 from tests.agents.toy_agents import ask
@@ -54,8 +61,10 @@ class Chaos:
             rows=AGENT_ROWS.start,
             code=f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n{CODE}",
             prompts=[{"path": str(folder / name)} for name in ("train.jsonl", "agent.jsonl")],
-            agent={"function": f"{folder}/mine.py:agent", "sets": "agent"},
-            filters=[f"{folder}/mine.py:two_in_three"],
+            agent={"function": f"{folder}/mine.py:agent", "sets": "agent", "timeout_seconds": 120},
+            rewards=[{"function": f"{folder}/mine.py:parity", "timeout_seconds": 120}],
+            filters=[{"function": f"{folder}/mine.py:two_in_three", "timeout_seconds": 120}],
+            budget={"stall_seconds": STALL_SECONDS},
             engine={
                 "kind": "sglang",
                 "replicas": 2,
@@ -68,10 +77,11 @@ class Chaos:
         )
         lines = (json.dumps({"prompt": f"w{row}", "row": row}) for row in AGENT_ROWS)
         (folder / "agent.jsonl").write_text("\n".join(lines))
-        self.seen, self.kills = set(), Counter()
+        self.seen, self.kills, self.stops, self.wakers = set(), Counter(), Counter(), []
+        self.world_sizes = itertools.cycle([2, 1, 4])
 
     def start_trainer(self):
-        arguments = [self.folder, self.service.url, self.model, self.pick.randrange(2**30)]
+        arguments = [self.folder, self.service.url, self.model, self.pick.randrange(2**30), next(self.world_sizes)]
         command = [sys.executable, "-m", "tests.support.chaos_trainer", *map(str, arguments)]
         self.trainer = subprocess.Popen(command, cwd=Path(__file__).parents[2])
 
@@ -99,29 +109,50 @@ class Chaos:
             self.service.process.wait()
             self.service.start()
         else:
-            victims = eventually(lambda: self.alive() and self.victims(kind), every=0.5)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self.pick.choice(victims).kill()
+            signal_all([self.victim(kind)], signal.SIGKILL)
         self.kills[kind] += 1
+
+    def stop(self, kind):
+        """SIGSTOP, and SIGCONT later, while other blows may land."""
+        self.alive()
+        if kind == "trainer":
+            frozen = [psutil.Process(self.trainer.pid)]
+        elif kind == "service":
+            frozen = [psutil.Process(self.service.process.pid), *self.service.processes()]
+        else:
+            frozen = [self.victim(kind)]
+        is_long = kind in WATCHED and self.pick.random() < 0.4
+        signal_all(frozen, signal.SIGSTOP)
+        seconds = LONG_STOP_SECONDS if is_long else self.pick.uniform(0.2, 5)
+        self.wakers.append(threading.Timer(seconds, signal_all, (frozen, signal.SIGCONT)))
+        self.wakers[-1].start()
+        if kind == "service":  # a frozen lifeline could not clean up after a kill
+            self.wakers[-1].join()
+        self.stops[f"{kind}, long" if is_long else kind] += 1
+
+    def victim(self, kind):
+        return self.pick.choice(eventually(lambda: self.alive() and self.victims(kind), every=0.5))
 
     def victims(self, kind):
         found = [each for each in self.service.processes(TITLES[kind]) if "lifeline" not in title_of(each)]
         pids = {each.pid for each in found}
         return [each for each in found if (parent_of(each) in pids) == (kind == "agent")]
 
-    def run(self, kills):
+    def run(self, kills, stops):
         self.service.start()
         self.start_trainer()
         try:
             self.await_progress()
-            kinds = [*TITLES, "trainer", "service"]
-            while self.kills.total() < kills:
-                for kind in self.pick.sample(kinds, len(kinds))[: kills - self.kills.total()]:
-                    time.sleep(self.pick.uniform(0, 1.5))
-                    self.kill(kind)
-                    if self.pick.random() < 0.5:  # otherwise the next blow lands in the recovery
-                        self.await_progress()
+            blows = [(self.kill, KINDS[number % len(KINDS)]) for number in range(kills)]
+            blows += [(self.stop, KINDS[number % len(KINDS)]) for number in range(stops)]
+            for blow, kind in self.pick.sample(blows, len(blows)):
+                time.sleep(self.pick.uniform(0, 1.5))
+                blow(kind)
+                if self.pick.random() < 0.5:  # otherwise the next blow lands in the recovery
+                    self.await_progress()
             self.await_progress()
+            for waker in self.wakers:
+                waker.join()
             return self.finish()
         finally:
             self.trainer.kill()
@@ -143,10 +174,18 @@ class Chaos:
         )
         return {
             "kills": dict(self.kills),
+            "stops": dict(self.stops),
+            "steps_by_ranks": dict(Counter(e["ranks"] for e in read_record(self.folder) if e["did"] == "train")),
             "processes_seen": len(self.seen),
             **audit(read_record(self.folder), epochs, ledger),
             "history": audit_history(read_record(self.folder), open_run(self.folder / "run"), epochs),
         }
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def parent_of(process):
@@ -200,7 +239,9 @@ def audit_history(record, run, epochs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--stops", type=int, help="by default, one for every three kills")
     parser.add_argument("--seed", type=int, default=0)
     flags, scratch = parser.parse_args(), Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Logs and the record are in {scratch}")
-    print(json.dumps(Chaos(scratch, tiny.save_model(scratch / "model", 0), flags.seed).run(flags.kills)))
+    chaos = Chaos(scratch, tiny.save_model(scratch / "model", 0), flags.seed)
+    print(json.dumps(chaos.run(flags.kills, flags.kills // 3 if flags.stops is None else flags.stops)))

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,10 @@ def history(record):
     return trained
 
 
-def main(folder, url, model, seed):
+def main(folder, url, model, seed, world_size):
     def note(did, step, groups=None):
         with (folder / "record.jsonl").open("a") as file:
-            file.write(json.dumps({"did": did, "step": step, "groups": groups}) + "\n")
+            file.write(json.dumps({"did": did, "step": step, "groups": groups, "ranks": world_size}) + "\n")
 
     def weights(version):
         """Named for the rewinds so far, so that tokens of an abandoned line of weights would show."""
@@ -53,11 +54,16 @@ def main(folder, url, model, seed):
         elif step:
             client.update_weights(weights(step), version=step)
         line = 10_000 * sum(event["did"] == "rewind" for event in record)
+        ranks = [rollout_service.connect(url, reconnect_seconds=300) for _ in range(world_size)]
         while True:
             try:
+                shards = fetch_shards(ranks, step) if world_size > 1 else []
                 batch = client.batch(step)
             except rollout_service.PromptsExhausted:
                 return
+            if shards:
+                assert len({len(shard.samples) for shard in shards}) == 1, "uneven shards"
+                assert sorted(each for shard in shards for each in contents(shard)) == sorted(contents(batch))
             for group in batch.groups:
                 for sample in group.samples:
                     check(sample, group.source, step=step, line=line)
@@ -69,6 +75,22 @@ def main(folder, url, model, seed):
             note("train", step, groups)
             step += 1
             client.update_weights(weights(step), version=step)
+
+
+def fetch_shards(ranks, step):
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        return list(pool.map(lambda rank: ranks[rank].batch(step, rank=rank, world_size=len(ranks)), range(len(ranks))))
+
+
+def contents(batch):
+    for group in batch.groups:
+        for sample in group.samples:
+            yield (
+                group.group_id,
+                sample.seed,
+                sample.advantage,
+                digest([each.response_ids for each in sample.sequences]),
+            )
 
 
 def check(sample, source, *, step, line):
@@ -91,4 +113,4 @@ def digest(ids):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))

@@ -51,11 +51,12 @@ class Rig:
     def __init__(self, model, settings, logs, **others):
         self.engine, self.version = engine_of(model, settings, logs, **others), 0
 
-    async def sample(self, seed=1, prompt=PROMPT, **sampling):
+    def request(self, seed=1, prompt=PROMPT, **sampling):
         sampling = SamplingConfig(**{"max_new_tokens": 12} | sampling)
-        return await self.engine.sample(
-            Request(prompt_ids=prompt, sampling=sampling, seed=seed, lineage=0, least_version=self.version)
-        )
+        return Request(prompt_ids=prompt, sampling=sampling, seed=seed, lineage=0, least_version=self.version)
+
+    async def sample(self, *arguments, **sampling):
+        return await self.engine.sample(self.request(*arguments, **sampling))
 
     async def load(self, folder):
         self.version += 1

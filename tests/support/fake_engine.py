@@ -73,6 +73,8 @@ class FakeEngine(Server):
         super().__init__(FakeModel(path, **options), admin_key)
         self.fault, self.requests, self.most_at_once = None, [], 0
         self.has_loads = True
+        self.garble = lambda reply: None  # changes each reply
+        self.refusals = 0  # of the next requests
         self.hidden = []  # fields that an older SGLang's replies lack
         self.controls = []  # the route and the body of each call
 
@@ -88,7 +90,10 @@ class FakeEngine(Server):
     def _reply(self, *arguments):
         reply = super()._reply(*arguments)
         meta = reply["meta_info"] | {"weight_version": self.label}
-        return reply | {"meta_info": {name: value for name, value in meta.items() if name not in self.hidden}}
+        meta["completion_tokens"] = len(reply["output_ids"])
+        reply["meta_info"] = {name: value for name, value in meta.items() if name not in self.hidden}
+        self.garble(reply)
+        return reply
 
     async def generate(self, request):
         body = await request.json()
@@ -98,6 +103,9 @@ class FakeEngine(Server):
         if real and self.fault == "swallow":
             self.fault = None
             await asyncio.Event().wait()
+        if real and self.refusals:
+            self.refusals -= 1
+            raise web.HTTPBadRequest(text="out of memory")
         while self.fault == "hang":
             await asyncio.sleep(0.05)
         if self.fault == "error" or POISON in body["input_ids"][:4]:

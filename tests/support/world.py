@@ -57,7 +57,7 @@ def mixed(row, index):
 
 
 class World:
-    """`reward(row, index)` gives a number, or "error", "fault" or "crash". `seconds(row, index)` is a sample's time."""
+    """`reward(row, index)` gives a number, or "error", "refused", "fault" or "crash". `seconds` gives the time."""
 
     def __init__(
         self, config, rows=1000, reward=mixed, seconds=None, capacity=16, seed=0, *, memory=None, last_step=math.inf
@@ -240,8 +240,10 @@ class World:
                 self.crash_engine(engine)
             elif reward == "fault":
                 self.report(engine, Faulted(request, "answered 500"))
+            elif reward == "refused":
+                self.report(engine, RowFailed(request, "refused", "out of memory"))
             elif reward == "error":
-                self.report(engine, Generated(request), RowFailed(request, "reward", "raised KeyError"))
+                self.report(engine, Generated(request, 3), RowFailed(request, "reward", "raised KeyError"))
             else:
                 self.oldest[message.group_id] = min(self.oldest.get(message.group_id, version), version)
                 finish_reason = "length" if reward == "truncated" else "stop"
@@ -255,7 +257,8 @@ class World:
                     loss_tokens=3,
                     oldest_version=version,
                     excerpt="the end",
+                    sampled_tokens=3,
                 )
-                self.report(engine, Generated(request), scored)
+                self.report(engine, Generated(request, 3), scored)
 
         begin()

@@ -25,9 +25,11 @@ from rollout_service.core.ledger import (
     Discarded,
     DropOutcome,
     Dropped,
+    Exhausted,
     Issued,
     Ledger,
     Placed,
+    Reported,
     Sealed,
     Started,
     Visited,
@@ -189,6 +191,19 @@ class Admission:
         candidate = self._open[group.group_id]
         self._placement.set_chance(candidate, self._forecasts[candidate.source].chance(group))
 
+    def report_tokens(self) -> None:
+        """Tells the ledger what the open groups have cost, in case a crash takes them."""
+        reported = self._ledger.reported
+        tokens = {group_id: each.group.generated_tokens for group_id, each in self._open.items() if each.group}
+        if changed := {group_id: count for group_id, count in tokens.items() if count != reported.get(group_id, 0)}:
+            self.record(Reported(changed))
+
+    def note_the_end(self) -> None:
+        """The sets' shares are counted afresh at each start, so a weighted run would find more to do."""
+        epochs = self._config.epochs
+        if epochs and epochs > self._ledger.exhausted_epochs and self._config.prompts[0].weight and self._exhausted:
+            self.record(Exhausted(epochs))
+
     def assembly(self, group: OpenGroup, *, rejected_for: str | None = None, kept: bool = True) -> Assemble:
         """The command that joins a complete group's samples, with their advantages."""
         results = group.in_order()
@@ -326,6 +341,8 @@ class Admission:
         summary = candidate.summary
         assert group
         assert summary
+        if group.generated_tokens > summary.sampled_tokens:
+            self.record(Reported({group.group_id: group.generated_tokens}))
         if candidate.fate is not Fate.FAILED:
             self._emit(self.assembly(group, rejected_for=summary.rejected_for, kept=candidate.fate is Fate.ACCEPTED))
         if candidate.fate is Fate.ACCEPTED:
@@ -353,7 +370,7 @@ class Admission:
         group_id = candidate.group_id
         if group := candidate.group:
             self._stats.discarded(group.lengths)
-            self.record(Discarded(group_id, "surplus", open_tokens=sum(group.lengths)))
+            self.record(Discarded(group_id, "surplus", open_tokens=max(sum(group.lengths), group.generated_tokens)))
             self._cancel(group)
             del self._open[group_id]
         else:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-FAILURES_TO_SET_ASIDE = 3  # of a row that has never been scored
-# An engine refuses the row, or keeps failing on it. It is set aside at once, and not charged to the budget.
+FAILURES_TO_SET_ASIDE = 3  # groups of one row, with none scored between them
+# An engine keeps refusing the row, or failing on it. That is not charged to the budget.
 ENGINE_REASONS = ("refused", "engine")
 
 
@@ -26,13 +26,17 @@ class Failures:
         """A group of this row has been scored and judged, whatever the verdict."""
         self.in_a_row = 0
         self._has_scored[row] = True
+        del self._by_row[row]
 
     def failed(self, row: int, reason: str, cause: str) -> bool:
-        """Returns whether to set the row aside. Rewards and filters can fail by chance, so they get more tries."""
+        """Returns whether to set the row aside. An engine has tried each sample several times by now."""
         if not self.in_a_row:
             self.first_cause = cause
         self.in_a_row += 1
         self._by_row[row] += 1
-        if reason in ENGINE_REASONS:
+        repeated = self._by_row[row] >= FAILURES_TO_SET_ASIDE
+        if reason == "engine":  # a further try would cost more restarts
             return True
-        return self._by_row[row] >= FAILURES_TO_SET_ASIDE and not self._has_scored[row]
+        if reason == "refused":
+            return repeated or not self._has_scored[row]
+        return repeated and not self._has_scored[row]

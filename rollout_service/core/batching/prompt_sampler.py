@@ -84,6 +84,8 @@ class PromptSampler:
         config = self._config
         if ledger.reissue:
             return Issued(group_id=ledger.issued, ticket=ledger.reissue[0], cursor=None)
+        if config.epochs and config.epochs <= ledger.exhausted_epochs:
+            return None
         source = min(self._sources, key=self._share_served)
         source.cursor = max(source.cursor, ledger.cursor_of(source.index))
         unusable = 0

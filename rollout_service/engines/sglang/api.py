@@ -16,6 +16,7 @@ from rollout_service.engines.errors import EngineFault
 from rollout_service.records import RENORMALIZED, Columns, Floats, Ids
 
 LARGE_REPLY_BYTES = 2**17  # it takes about half a millisecond to read
+MAX_LOGPROB = 1e-3  # that of a certain token may be rounded to just above 0
 
 
 class Span(Struct):
@@ -27,7 +28,8 @@ class Span(Struct):
 
 
 class _Token(Struct, array_like=True, gc=False):
-    logprob: float  # the id and the text that follow it are skipped
+    logprob: float
+    id: int | None = None  # the text that follows it is skipped
 
 
 class _Finish(Struct):
@@ -37,6 +39,7 @@ class _Finish(Struct):
 
 class _Meta(Struct):
     finish_reason: _Finish
+    completion_tokens: int | None = None
     output_token_logprobs: list[_Token] = []
     output_token_sampling_logprobs: list[float] | None = None
     weight_versions: list[Span] | None = None
@@ -117,20 +120,35 @@ def _segment_of(reply: _Reply) -> Segment:
     # struct reads a list in half the time that NumPy takes.
     ids = np.frombuffer(struct.pack(f"={len(reply.output_ids)}I", *reply.output_ids), np.int32)
     logprobs = np.frombuffer(struct.pack(f"={len(tokens)}f", *[token.logprob for token in tokens]), np.float32)
+    columns = _columns_of(reply)
     if len(logprobs) != len(ids):  # JSON has no NaN, so each is finite
         raise EngineFault(f"/generate gave {len(logprobs)} log-probs for {len(ids)} tokens")
-    if len(ids) and not meta.weight_versions and meta.weight_version is None:
-        raise EngineFault("/generate does not say which weights made its tokens. Upgrade SGLang")
+    if len(ids):
+        _check_consistent(reply)
+        if max(logprobs.max(), columns.get(RENORMALIZED, logprobs).max()) > MAX_LOGPROB:
+            raise EngineFault("/generate gave a log-prob above 0")
     return Segment(
         ids=ids,
         logprobs=logprobs,
-        per_token=_columns_of(reply),
+        per_token=columns,
         spans=meta.weight_versions or [Span(meta.weight_version or "", 0, len(ids))],
         spans_are_exact=bool(meta.weight_versions),
         text=reply.text,
         finish=meta.finish_reason.type,
         largest_id=max(reply.output_ids, default=0),
     )
+
+
+def _check_consistent(reply: _Reply) -> None:
+    """For a reply that has tokens."""
+    meta = reply.meta_info
+    tokens = meta.output_token_logprobs
+    if meta.completion_tokens not in (None, len(reply.output_ids)):
+        raise EngineFault(f"/generate gave {len(reply.output_ids)} ids, but counted {meta.completion_tokens} tokens")
+    if tokens[0].id is not None and [token.id for token in tokens] != reply.output_ids:
+        raise EngineFault("/generate gave the log-probs of other tokens than its ids")
+    if not meta.weight_versions and meta.weight_version is None:
+        raise EngineFault("/generate does not say which weights made its tokens. Upgrade SGLang")
 
 
 def _columns_of(reply: _Reply) -> Columns:

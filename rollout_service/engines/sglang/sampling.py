@@ -60,6 +60,8 @@ class TokenSampler:
                 continue
             if request.begun:  # a character or a stop string may straddle two segments
                 await asyncio.to_thread(self._read_again, whole, request.sampling)
+            elif not whole.text and await asyncio.to_thread(self._has_text, whole, request.sampling):
+                raise EngineFault(f"it gave no text for {len(whole.ids)} tokens. Was it started without its tokenizer?")
             return whole
 
     def interrupt(self, request: Request) -> None:
@@ -144,6 +146,16 @@ class TokenSampler:
             finish_reason="stop" if segment.finish == "stop" else "length",
             per_token=segment.per_token,
         )
+
+    def _has_text(self, response: Response, sampling: SamplingConfig) -> bool:
+        """Whether any comes before the stop, in whole characters. If so, a reward must not be shown an empty one."""
+        text = self._decode(response.ids)
+        ends = [text.index(stop) for stop in sampling.stop if stop in text]
+        if ends:
+            text = text[: min(ends)]
+        elif response.finish_reason == "stop":
+            text = self._decode(response.ids[:-1])
+        return bool(text.replace("\N{REPLACEMENT CHARACTER}", "").strip())
 
     def _read_again(self, whole: Response, sampling: SamplingConfig) -> None:
         """Gives the text, and the end, that the server would have given had it not been interrupted."""

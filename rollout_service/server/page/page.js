@@ -65,7 +65,7 @@ async function refresh(wait) {
   setText(byId("refused"), !unlocked && hasToken() ? "That token is wrong." : "");
   byId("no-history").hidden = answer.revision !== null;
   if (answer.revision === null || (answer.revision === revision && !wasLocked)) return;
-  if (answer.revision !== revision) await refreshCurves(answer.revision);
+  if (answer.revision !== revision || (wasLocked && unlocked)) await refreshCurves(answer.revision);
   const isEmpty = shown?.isList && !byId("view").querySelector(".group, :focus, .edited");
   if (!shown || isEmpty) await showView();
   else offerNewer();

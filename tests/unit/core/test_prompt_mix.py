@@ -1,5 +1,7 @@
 """Several prompt sets with weights."""
 
+import contextlib
+import itertools
 import random
 from collections import Counter
 
@@ -44,3 +46,23 @@ def test_a_hopeless_set_is_named():
     world = world_of(0, budget={"max_resubmissions": 50})
     with pytest.raises(ResubmissionBudgetExceeded, match="The set 'hard' used most of the budget"):
         train(world, 5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_finished_run_stays_finished_until_it_gets_more_epochs(seed):
+    def batches_from(first):
+        with contextlib.suppress(StopIteration):
+            for step in itertools.count(first):
+                yield world.batch(step)
+                world.update(step + 1)
+
+    world = world_of(0.9, seed, epochs=1)
+    steps = len(list(batches_from(0)))
+    issued = world.journal.issued
+    assert issued < 100  # the easy set has rows left
+    world.start()
+    world.wait(10)
+    assert (world.run.snapshot().activity, world.journal.issued) == ("finished", issued)
+    world.config = world.config.model_copy(update={"epochs": 2})
+    world.start()
+    assert len(list(batches_from(steps))) >= steps - 1

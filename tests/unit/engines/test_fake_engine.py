@@ -9,6 +9,8 @@ import pytest
 import pytest_asyncio
 
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.worker.gate import Gate
+from rollout_service.worker.turns import Turns
 from tests.support import fake_engine
 from tests.support.contract import EngineContract, Rig, running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
@@ -140,3 +142,44 @@ async def test_an_interpreter_without_sglang_says_what_to_do(tiny_model, tmp_pat
     rig = Rig(tiny_model, {"kind": "sglang", "python": str(tmp_path / "bare/bin/python")}, tmp_path)
     with pytest.raises(EngineUnusable, match=r"Install rollout-service\[sglang\]"):
         await rig.engine.connect()
+
+
+def first_entry(reply):
+    return reply["meta_info"]["output_token_logprobs"][0]
+
+
+@pytest.mark.parametrize(
+    ("garble", "message"),
+    [
+        (lambda reply: reply["meta_info"].update(completion_tokens=9), "8 ids, but counted 9"),
+        (lambda reply: reply.update(output_ids=reply["output_ids"][::-1]), "log-probs of other tokens"),
+        (lambda reply: first_entry(reply).__setitem__(0, 0.5), "above 0"),
+        (lambda reply: reply["meta_info"].update(output_token_sampling_logprobs=[0.5] * 8), "above 0"),
+        (lambda reply: reply.pop("text"), "no text for 8 tokens"),
+        (lambda reply: reply.update(text=""), "no text for 8 tokens"),
+        (lambda reply: reply.update(text=None), "malformed"),
+    ],
+    ids=range(7),
+)
+async def test_a_reply_that_contradicts_itself_is_a_fault(rig, fake, garble, message):
+    fake.garble = garble
+    with pytest.raises(EngineFault, match=message):
+        await rig.sample(max_new_tokens=8)
+
+
+async def test_a_response_that_stops_at_once_needs_no_text(rig, fake):
+    first = await rig.sample(max_new_tokens=1)
+    fake.garble = lambda reply: first_entry(reply).__setitem__(0, 1e-7)  # a certain token, rounded
+    for stop in ({"stop": [first.text]}, {"stop_token_ids": first.ids.tolist()}):
+        response = await rig.sample(max_new_tokens=8, **stop)
+        assert (response.text, len(response.ids), response.finish_reason) == ("", 1, "stop")
+
+
+async def test_a_refusal_is_tried_again_twice(rig, fake):
+    turns = Turns(Gate(rig.engine, slots=4, memory=None), rig.engine)
+    fake.refusals = 1
+    assert len((await turns.take((0, 1), rig.request(max_new_tokens=4))).ids) == 4
+    fake.refusals = 4
+    with pytest.raises(Refusal, match="out of memory"):
+        await turns.take((0, 2), rig.request(max_new_tokens=4))
+    assert fake.refusals == 1

@@ -14,8 +14,10 @@ from rollout_service import ConfigError, StorageError
 from rollout_service.core import ledger
 from rollout_service.journal import store as store_module
 from rollout_service.journal.lock import lock
+from rollout_service.journal.pages import Pages
 from rollout_service.journal.rewrite import Rewrite
 from rollout_service.journal.store import Commit, Store
+from rollout_service.protocol import PageQuery
 from rollout_service.wire import StoredGroup, encode
 
 IDENTITY = {"model": "abc", "batch.group_size": 1, "batch.max_staleness": 1}
@@ -195,3 +197,22 @@ def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", unsupported)
     with pytest.raises(StorageError, match=r"Cannot use .*: Function not implemented"):
         lock(tmp_path / "lock", 0)
+
+
+@pytest.mark.parametrize("harm", ["folder", "file", "replaced"])
+def test_a_journal_that_is_no_longer_in_its_folder_is_noticed(tmp_path, harm):
+    folder = tmp_path / "run"
+    store = Store(folder, IDENTITY, 0)
+    add_batch(store)
+    store.check_in_place()
+    if harm == "file":
+        (folder / "journal").unlink()
+    else:
+        shutil.rmtree(folder)
+    if harm == "replaced":
+        reopened(folder)
+    for action in (store.check_in_place, lambda: add_batch(store), lambda: Pages(store).page(PageQuery(0))):
+        with pytest.raises(StorageError, match="was deleted, moved or replaced"):
+            action()
+    assert store.ledger.filling == 1
+    store.close()

@@ -1,0 +1,132 @@
+"""Who may ask the service what. The routes are real, and the core behind them runs in virtual time."""
+
+import gzip
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from rollout_service import RolloutStalled
+from rollout_service.core import events
+from rollout_service.server.gateway import Gateway
+from rollout_service.server.overview import overview_of
+from rollout_service.server.routes import application
+from rollout_service.server.status_page import StatusPage
+from tests.support.world import World, config_of
+
+QUOTE = "plugh"  # what a model has said
+JSON = {"Content-Type": "application/json"}
+ACK = b'{"call": "ack", "id": "a", "step": 0}'
+
+
+class Backend:
+    def __init__(self, world):
+        self.world = world
+        self.calls = []
+
+    async def snapshot(self):
+        return self.world.run.snapshot()
+
+    async def call(self, call):
+        self.calls.append(call)
+
+
+@pytest.fixture
+async def serve(tmp_path):
+    clients = []
+
+    async def serve(world, token=None, history=None):
+        gateway = Gateway(world.config)
+        gateway.backend = Backend(world)
+        page = StatusPage(lambda: overview_of(gateway), history)
+        clients.append(TestClient(TestServer(application(gateway, page, token))))
+        await clients[-1].start_server()
+        return clients[-1], gateway.backend.calls
+
+    yield serve
+    for client in clients:
+        await client.close()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "rebound.example:8080"}, 403),
+        ({"Host": "localhost.rebound.example"}, 403),
+        ({"Host": "[oops"}, 403),
+        ({"Origin": "https://elsewhere.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:8080", "Origin": "http://localhost:3000"}, 403),
+        ({"Host": "localhost:9000", "Origin": "http://localhost:9000"}, 200),
+        ({"Host": "[::1]:9000"}, 200),
+    ],
+)
+async def test_without_a_token_only_this_machines_own_requests_are_served(serve, headers, status):
+    client, calls = await serve(World(config_of()))
+    assert (await client.post("/v1/call", data=ACK, headers=JSON | headers)).status == status
+    assert (await client.get("/page/overview", headers=headers)).status == status
+    assert len(calls) == (1 if status == 200 else 0)
+
+
+async def test_with_a_token_any_host_will_do(serve):
+    client, _ = await serve(World(config_of()), token="secret")
+    headers = JSON | {"Host": "rollout.example", "Authorization": "Bearer secret"}
+    assert (await client.post("/v1/call", data=ACK, headers=headers)).status == 200
+
+
+async def test_an_id_names_one_call(serve):
+    client, calls = await serve(World(config_of()))
+    bodies = [ACK, ACK, ACK.replace(b"0}", b"1}"), b'{"call": "pause", "id": "a"}']
+    assert [(await client.post("/v1/call", data=body, headers=JSON)).status for body in bodies] == [200, 200, 400, 400]
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [(gzip.compress(ACK), 200), (ACK, 400), (gzip.compress(ACK)[:20], 400)], ids=range(3)
+)
+async def test_a_body_that_is_not_the_gzip_it_claims_to_be_is_refused(serve, body, status):
+    client, _ = await serve(World(config_of()))
+    assert (await client.post("/v1/call", data=body, headers=JSON | {"Content-Encoding": "gzip"})).status == status
+
+
+def judged_world(tmp_path, reason_of):
+    """Its filter's source spells one reason. `reason_of` gives each group's, by its id."""
+    (tmp_path / "mine.py").write_text("def picky(group): return Verdict(False, 'too_short')")
+    world = World(config_of(filters=[f"{tmp_path}/mine.py:picky"], budget={"max_resubmissions": 30}))
+    carry_out = world.carry_out
+
+    def judge(command):
+        if group := getattr(command, "group", None):
+            world.later(0, lambda: world.handle(events.Judged(group.group_id, reason_of(group.group_id), None)))
+        carry_out(command)
+
+    world.carry_out = judge
+    return world
+
+
+@pytest.mark.parametrize("trouble", ["reasons", "budget", "engine", "stall"])
+async def test_no_text_of_a_sample_shows_without_the_token(serve, tmp_path, trouble):
+    world = judged_world(tmp_path, lambda group_id: QUOTE if group_id % 4 else "too_short")
+    world.until(lambda: world.failure if trouble == "budget" else world.journal.total("rejected") >= 20)
+    if trouble in ("engine", "stall"):
+        world.crash_engine(0, cause=f"cannot go on from {QUOTE}")
+    if trouble == "stall":
+        world.handle(events.Crashed(RolloutStalled(world.run.snapshot().awaited)))
+    client, _ = await serve(world, token="secret")
+    routes = ["/metrics", "/page/overview", "/page/poll", "/health"]
+    strangers = [await (await client.get(route)).text() for route in routes]
+    owners = [await (await client.get(route, headers={"Authorization": "Bearer secret"})).text() for route in routes]
+    assert [QUOTE in text for text in strangers] == [False] * 4
+    assert [QUOTE in text for text in owners] == [True, True, True, trouble != "reasons"]
+    counts = world.journal.counts["rejected"]
+    assert f'reason="too_short"}} {counts["too_short"]}.0' in strangers[0]
+    assert f'reason="other"}} {counts[QUOTE]}.0' in strangers[0]
+
+
+async def test_nor_do_the_names_of_curves(serve, tmp_path):
+    with Recording(tmp_path) as recording:
+        recording.batch({"rejected_for": QUOTE}, {"scores": {QUOTE: 1.0}})
+    client, _ = await serve(World(config_of()), token="secret", history=HistoryFolder(tmp_path))
+    strangers = await (await client.get("/page/curves")).text()
+    owners = await (await client.get("/page/curves", headers={"Authorization": "Bearer secret"})).text()
+    assert (QUOTE in strangers, "acceptance_rate" in strangers) == (False, True)
+    assert all(name in owners for name in (f"rejected/{QUOTE}", f"set/train/score/{QUOTE}/after_filter"))
