@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from rollout_service.config.schema import SamplingConfig
+from rollout_service.model import reasoning
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -42,7 +43,10 @@ def spell(tokenizer: "Tokenizer", ids: list[int], sampling: SamplingConfig, end_
 
 
 def special_tags(folder: Path) -> tuple[int, ...]:
-    """The special tokens that come in pairs, such as <think> and </think>. It spares most runs the tokenizer."""
+    """The special tokens that come in pairs or mark reasoning, and any tokens with which a prompt may open that.
+
+    A text that has none of them need not be decoded, which spares most runs the tokenizer.
+    """
     file = folder / "tokenizer.json"
     try:
         added = msgspec.json.decode(file.read_bytes(), type=_TokenizerFile).added_tokens
@@ -50,4 +54,23 @@ def special_tags(folder: Path) -> tuple[int, ...]:
         return ()
     closing = [token.content for token in added if CLOSING_TAG.fullmatch(token.content)]
     paired = {*closing, *(tag.replace("/", "") for tag in closing)}
-    return tuple(token.id for token in added if token.special and token.content in paired)
+    tags = [
+        token.id
+        for token in added
+        if token.content in reasoning.CLOSING_OF or (token.special and (token.content in paired or _marks(token)))
+    ]
+    if not any(token.content == "<think>" for token in added) and _template_has("<think>", folder):
+        import tokenizers
+
+        tags += tokenizers.Tokenizer.from_file(str(file)).encode("<think>", add_special_tokens=False).ids
+    return tuple(tags)
+
+
+def _marks(token: _AddedToken) -> bool:
+    """Whether it is a mark of reasoning, or a part of one."""
+    return any(token.content in mark for mark in reasoning.MARKS)
+
+
+def _template_has(text: str, folder: Path) -> bool:
+    files = (folder / name for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"))
+    return any(text.encode() in file.read_bytes() for file in files if file.is_file())

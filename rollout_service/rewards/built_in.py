@@ -8,38 +8,22 @@ import ast
 import functools
 import io
 import re
-import threading
 from collections.abc import Callable, Sized
 from typing import Annotated, Any
 
 from pydantic import Field
 
-MATH_VERIFY_SECONDS = 5  # to read or compare one expression, after which it counts as wrong
-# "A: 72" at the start of a line, or "#### 72"
-_MARKED_ANSWER = re.compile(r"^[ \t]*A:[ \t]*(\S.*)$|(?<!#)####[ \t]*(\S.*)$", re.MULTILINE)
-_PLAIN_NUMBER = re.compile(r"\$?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\.?")  # such as "$1,234.50."
-_THINKING_END = re.compile(r"</think>|\[/THINK\]")
-_LAST_TAG = re.compile(r"</\w+>\s*\Z")  # such as a stop string
-_PROSE_OR_DOLLAR = re.compile(r"[A-Za-z]{2,} | [A-Za-z]{2,}|\$")
+from rollout_service.model.reasoning import after_reasoning
 
 _GymScorer = Callable[[str, dict[str, Any]], float]  # of the given answer, and the task's entry
 
 
 def math(completion: str, answer: Any) -> float:
     """1 if the completion's final answer equals `answer`, or one of a list of answers, as mathematics."""
-    from math_verify import parse, verify
+    from rollout_service.rewards.answers.grading import is_correct
 
-    # math-verify times itself with signals, which only the main thread gets.
-    seconds = MATH_VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None
-    given = parse(_final_answer(_LAST_TAG.sub("", _after_thinking(completion))), parsing_timeout=seconds)
-    for text in _accepted(answer):
-        # As mathematics a word is a product of letters, which any of its anagrams would equal.
-        is_word = len(text) > 2 and text.isalpha()
-        if is_word and not any(text.casefold() in str(form).casefold() for form in given if isinstance(form, str)):
-            continue
-        if verify(_expected(text, seconds), given, timeout_seconds=seconds):
-            return 1.0
-    return 0.0
+    reply = after_reasoning(completion)
+    return float(any(is_correct(reply, text) for text in _accepted(answer)))
 
 
 def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> float:
@@ -75,7 +59,7 @@ def overlong_penalty(response_ids: Sized, max_tokens: int, buffer_tokens: int | 
 def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer: Any = None) -> float:
     """The task's own scorer, on what stands in the last <answer> tags, or else on the whole completion."""
     tagged = re.findall(r"<answer>(.*?)</answer>", completion, re.DOTALL)
-    given = tagged[-1] if tagged else _after_thinking(completion)
+    given = tagged[-1] if tagged else after_reasoning(completion)
     # A row is JSON, which turns tuples into lists, and some scorers compare them.
     exact = ast.literal_eval(metadata["python_literal"]) if "python_literal" in metadata else metadata
     entry = {"question": prompt, "answer": answer, "metadata": exact}
@@ -103,42 +87,8 @@ def _gym_scorer(task: str) -> _GymScorer:
     return scorer
 
 
-def _after_thinking(completion: str) -> str:
-    return _THINKING_END.split(completion)[-1]
-
-
 def _accepted(answer: object) -> list[str]:
     if answer is None:
         raise ValueError("the prompt has no answer to compare with")
     answers = answer if isinstance(answer, list | tuple) else [answer]
     return [str(each).strip() for each in answers]
-
-
-def _final_answer(text: str) -> str:
-    """What math-verify is to read. GSM8K marks its answer with `####`, which chat models also use for headings."""
-    marks = list(_MARKED_ANSWER.finditer(text))
-    if not marks:
-        return text
-    mark = marks[-1]
-    if "\\boxed" in text[mark.start() :]:
-        return text
-    marked = (mark[1] or mark[2]).strip()
-    if number := _PLAIN_NUMBER.fullmatch(marked):
-        return number[1].replace(",", "")
-    if "\\boxed" in text or text[mark.end() :].strip():  # so the mark was a heading
-        return text
-    if _PROSE_OR_DOLLAR.search(marked):
-        return marked
-    return f"${marked}$"  # a bare expression, to be read as LaTeX
-
-
-@functools.lru_cache(4096)
-def _expected(answer: str, seconds: int | None) -> list[object]:
-    """An answer as math-verify reads it. It is cached, since each sample of a group is compared with it."""
-    from math_verify import parse
-
-    text = _final_answer(answer)
-    if number := _PLAIN_NUMBER.fullmatch(text):
-        text = number[1].replace(",", "")
-    delimited = "\\boxed" in text or text.count("$") - text.count("\\$") >= 2
-    return list(parse(text if delimited else f"\\boxed{{{text}}}", parsing_timeout=seconds))

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_service.config.schema import PromptsConfig, SamplingConfig
 from rollout_service.core import seeds
 from rollout_service.engines.responses import Request, Response
+from rollout_service.model import reasoning
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import Tool, ToolCall, tool_call
@@ -28,6 +29,7 @@ class Sampler:
     context: int  # the most tokens that the engine takes
     dialogue: Dialogue
     take_turn: TakeTurn
+    _last_turn: tuple[Ids, Response] | None = field(default=None, init=False)  # with its context
 
     def sampling_with(self, **changes: Any) -> SamplingConfig:
         """Most turns change nothing, and need no copy."""
@@ -51,13 +53,24 @@ class Sampler:
                 response.text = body
             if sampling.keep_stop_text:
                 response.text += stop
+        self._last_turn = (context, response)
         return response
 
     async def with_tags(self, ids: Ids) -> str | None:
-        """A turn's text for the built-in rewards. None if the usual text will do."""
-        if not len(ids) or not self.dialogue.may_hide_tags(ids, self.sampling):
+        """The last turn's text for the built-in rewards. None if the usual text will do.
+
+        If its prompt has opened reasoning that it never closes, it begins with that tag.
+        """
+        if not len(ids):
             return None
-        return await self.dialogue.run(lambda: self.dialogue.with_tags(ids, self.sampling), len(ids))
+        assert self._last_turn
+        context, response = self._last_turn
+        text = response.text
+        if self.dialogue.may_hide_tags(ids, self.sampling):
+            text = await self.dialogue.run(lambda: self.dialogue.with_tags(ids, self.sampling), len(ids))
+        if not reasoning.has_marks(text) and self._may_open_reasoning(context):
+            text = await self.dialogue.run(lambda: self._left_open(context), len(context)) + text
+        return None if text == response.text else text
 
     async def parse(
         self, context: Ids, ids: Ids, sampling: SamplingConfig, *, tools: list[Tool], find_calls: bool
@@ -70,3 +83,13 @@ class Sampler:
         """With ids of nine letters and digits, since Mistral's templates take no others."""
         ids = (f"{seeds.derive('call', self.seed, number, index):09x}"[-9:] for index in range(len(parsed.calls)))
         return [tool_call(call_id, *call) for call_id, call in zip(ids, parsed.calls, strict=True)]
+
+    def _may_open_reasoning(self, context: Ids) -> bool:
+        """It needs no tokenizer. Where a tag is not a token, the set's settings or the row may still have it."""
+        written = (repr(self.source), self.wanted.prompt.row.decode())
+        return self.dialogue.may_hide_tags(context, self.sampling) or any(map(reasoning.has_marks, written))
+
+    def _left_open(self, context: Ids) -> str:
+        prompt = self.dialogue.spell(context, self.sampling_with(stop=[], stop_token_ids=[])).body
+        prefix = self.source.assistant_prefix or ""
+        return reasoning.left_open(prompt, plain=self.dialogue.decode(context), assistant_prefix=prefix)

@@ -1,6 +1,5 @@
 import asyncio
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,33 +26,6 @@ FUNCTIONS = """
     def wrong_form(solution_text):
         return 0
 """
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "expected"),
-    [
-        ("So 48+24 = 72.\n#### 72", "She sold 48/2 = 24, then 72.\n#### 72", 1),
-        ("#### 24", "She sold 48/2 = 24, then 72.\n#### 72", 0),
-        ("#### 1,234\nI checked it 3 times.", "1234", 1),
-        ("#### Step 1\nAdd them.\n#### Step 2\nThe answer is 9.", "9", 1),
-        (r"Thus \boxed{0.5}, of 7 tried.", r"\frac{1}{2}", 1),
-        (r"\boxed{\sqrt{8}}", r"2\sqrt{2}", 1),
-        (r"<think>\boxed{3}</think> \boxed{4}", "3", 0),
-        (r"\boxed{7}", ["6", "7"], 1),
-        ("So \\boxed{5}.\n\n#### Step 2", "5", 1),
-        (r"\boxed{listen}", "silent", 0),
-        (r"\boxed{\text{Yes}}", "yes", 1),
-        ("It is 18", 18, 1),
-        ("", "18", 0),
-    ],
-)
-def test_math(completion, answer, expected):
-    result = rewards.math(completion=completion, answer=answer)
-    assert (type(result), result) == (float, expected)
-
-
-def test_math_can_be_called_from_a_thread():
-    assert ThreadPoolExecutor().submit(rewards.math, "12345", "12345").result() == 1
 
 
 def test_the_simple_built_ins():

@@ -1,0 +1,51 @@
+"""The marks around a model's reasoning."""
+
+import re
+
+# Where reasoning is a channel, it ends where the channel of the answer begins.
+CLOSING_OF = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<reasoning>": "</reasoning>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+    "<|channel>thought": "<channel|>",
+    "<|content_thinking|>": "<|content_text|>",
+    "to=self<|message|>": "to=user<|message|>",
+}
+MARKS = (*CLOSING_OF, *CLOSING_OF.values())
+_MARK = re.compile("|".join(map(re.escape, MARKS)))
+_TURN_HEADER = re.compile(r"(?i:assistant|model|/INST)\W*\Z")
+
+
+def has_marks(text: str) -> bool:
+    return _MARK.search(text) is not None
+
+
+def after_reasoning(completion: str) -> str:
+    """Nothing follows reasoning that was never closed."""
+    mark, end = _last_mark(completion)
+    return "" if mark in CLOSING_OF else completion[end:]
+
+
+def left_open(prompt: str, *, plain: str, assistant_prefix: str) -> str:
+    """The mark with which a prompt has begun the model's reasoning, if any. `plain` lacks its special tokens."""
+    mark, end = _last_mark(prompt)
+    if mark not in CLOSING_OF:
+        return ""
+    begun = prompt[end:].removeprefix("<|message|>")
+    if not plain.endswith(begun):  # a turn has ended since
+        return ""
+    if mark in assistant_prefix or begun.strip() in ("", assistant_prefix.strip()):
+        return mark
+    # Anywhere else, the prompt only speaks of the mark.
+    return mark if _TURN_HEADER.search(prompt[: end - len(mark)][-40:]) else ""
+
+
+def _last_mark(text: str) -> tuple[str, int]:
+    """And where it ends."""
+    marks = list(_MARK.finditer(text))
+    return (marks[-1][0], marks[-1].end()) if marks else ("", 0)

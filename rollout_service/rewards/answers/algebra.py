@@ -1,0 +1,124 @@
+"""Whether two expressions in LaTeX are equal. math-verify reads them and does the algebra.
+
+It rounds decimals to six places, whatever their size. So it is given none, and two numbers are compared here.
+"""
+
+import dataclasses
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+from math_verify.errors import TimeoutException
+from math_verify.utils import timeout
+
+from rollout_service.rewards.answers import decimals
+
+SECONDS = 5  # to read or compare one expression, after which it counts as wrong
+_DIGITS = 60  # to which irrational numbers are worked out
+_SMALLEST_POWER = 350  # math-verify takes a difference below ten to minus this for 0. No float is as small
+_LARGEST_DECIMAL = sympy.Integer(10) ** 2000
+_RATIO = re.compile(r"(-?) ?(?:\\frac\{(\d+)\}\{(\d+)\}|(\d+)(?:/(\d+))?)")
+# Its own way with units drops any text at the end, and the variable of "2t".
+_KEEPING_UNITS = dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
+_LATEX = [LatexExtractionConfig(normalization_config=_KEEPING_UNITS)]
+
+
+def are_equal(expected: str, given: str) -> bool:
+    """Both have plain numbers, and neither has units."""
+    if _are_exactly_equal(decimals.exact(expected, {}), decimals.exact(given, {})):
+        return True
+    if (meant := _unrounded(given, expected)) and _are_exactly_equal(decimals.exact(expected, {}), meant):
+        return True
+    return bool(meant := _unrounded(expected, given)) and _are_exactly_equal(meant, decimals.exact(given, {}))
+
+
+def _are_exactly_equal(expected: str, given: str) -> bool:
+    expected_value = _parsed(expected)
+    given_value = _parsed(given)
+    if expected_value is None or given_value is None:
+        return False
+    numbers = [_numbers_of(expected_value), _numbers_of(given_value)]
+    if all(numbers) and min(map(len, numbers)) == 1:
+        return bool(_in_time(lambda: all(_is_same_number(a, b) for a in numbers[0] for b in numbers[1])))
+    return bool(verify(expected_value, given_value, numeric_precision=_SMALLEST_POWER, timeout_seconds=_seconds()))
+
+
+def _numbers_of(value: Any) -> list[Any]:
+    """The number that it is, or those that it lists. Empty for anything else."""
+    members = value.args if isinstance(value, sympy.FiniteSet) else [value]
+    return list(members) if all(map(_is_number, members)) else []
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, sympy.Expr) and not value.is_Matrix and value.is_number
+
+
+def _is_same_number(first: Any, second: Any) -> bool:
+    first = first.doit()
+    second = second.doit()
+    if first == second or (first.is_Rational and second.is_Rational):
+        return bool(first == second)
+    if not (first.is_finite and second.is_finite) or first == 0 or second == 0:
+        return bool(sympy.simplify(first - second) == 0)
+    # Like terms cancel exactly, so a small difference shows beside a huge value.
+    error = abs((first - second).evalf(_DIGITS))
+    return bool(error <= min(abs(first.evalf(_DIGITS)), 1) / 10**_DIGITS)
+
+
+def _unrounded(text: str, other: str) -> str:
+    """The text with the other's numbers for the decimals that stand for them. Empty if none does."""
+    own = decimals.decimals_in(text)
+    if not own:
+        return ""
+    others = decimals.decimals_in(other)
+    numbers = _in_time(lambda: list(_magnitudes_in(_parsed(decimals.exact(other, {}))))) or []
+    meant = {
+        decimal: f"({sympy.latex(number)})"
+        for number, value in numbers
+        for decimal in own
+        if decimals.stands_for(decimal, value, others=others)
+    }
+    return decimals.exact(text, meant) if meant else ""
+
+
+def _magnitudes_in(value: Any) -> Iterator[tuple[Any, Fraction]]:
+    """Each real number in it, without its sign: exactly, and as a fraction. A whole follows its parts."""
+    for part in value if isinstance(value, sympy.MatrixBase) else getattr(value, "args", ()):
+        yield from _magnitudes_in(part)
+    if _is_number(value) and value.is_real and 1 / _LARGEST_DECIMAL < abs(value) < _LARGEST_DECIMAL:
+        number = abs(value.doit())
+        ratio = number if number.is_Rational else sympy.Rational(number.evalf(_DIGITS))
+        yield number, Fraction(ratio.p, ratio.q)
+
+
+@functools.lru_cache(4096)
+def _parsed(text: str) -> Any:
+    """None if it cannot be read. It is cached, since each sample of a group is compared with the same answer."""
+    if match := _RATIO.fullmatch(text):  # most answers are, and the parser takes a hundred times as long
+        return sympy.Rational(int(match[1] + (match[2] or match[4])), int(match[3] or match[5] or 1))
+    found = parse(
+        rf"\boxed{{{text}}}",
+        _LATEX,
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",  # or it would settle for any part that it can read
+        parsing_timeout=_seconds(),
+    )
+    return found[0] if found else None
+
+
+def _in_time(work: Callable[[], object]) -> Any:
+    """None if it takes too long, or if sympy cannot do it, for which that has no one exception."""
+    try:
+        return timeout(_seconds())(work)()
+    except (TimeoutException, Exception):
+        return None
+
+
+def _seconds() -> int | None:
+    """math-verify times itself with signals, which only the main thread gets."""
+    return SECONDS if threading.current_thread() is threading.main_thread() else None

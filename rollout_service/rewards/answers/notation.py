@@ -1,0 +1,89 @@
+"""Brings the many ways to write a number, and to dress it up, to one."""
+
+import re
+import unicodedata
+
+TEXT = "\0"  # stands before what was set as text, where a letter is no variable
+
+_SYMBOLS = str.maketrans(
+    dict.fromkeys("\u2212\u2013", "-")
+    | dict.fromkeys("\u00d7·⋅", r" \times ")
+    | {"÷": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "≈": r"\approx ", "≤": r"\le ", "≥": r"\ge "}
+)
+_SUPERSCRIPT = re.compile(r"[⁺⁻⁰¹²³⁴-⁹]+")
+_VULGAR_FRACTION = re.compile(r"[¼-¾⅐-⅞]")
+_GROUP = r"\s*\{((?:[^{}]|\{[^{}]*+\})*+)\}"
+_STYLE = re.compile(rf"\\(?:mathbf|boldsymbol|bm|underline|boxed){_GROUP}")
+_TEXT = re.compile(rf"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|it|sf)|mbox){_GROUP}|\{{\\rm ([^{{}}]*)\}}")
+_THOUSANDS = r"(?<![\d.^_])(?<!frac)[1-9]\d{{0,2}}(?:(?:{})\d{{3}})+(?!\d)"
+_GROUPED = re.compile(_THOUSANDS.format(r"\{,\}|,\\! ?|\\[,;: ] ?|[~\s]"))
+_GROUPED_BY_COMMAS = re.compile(r"(?<!\d,)" + _THOUSANDS.format(",") + r"(?!,\d)")
+_BRACKETED = re.compile(r"([(\[][^()\[\]]*[)\]]|\\\{.*\\\})")
+_EXPONENT = r"\s*([-+]?)\s*(\d+)\s*"
+
+_DRESS = [
+    (r"\\\$|\$(?=\d)(?<!\$\$)(?![^$]*\$(?!\d))", "¤"),  # a currency's sign, which `units` takes
+    (r"(?<=[\d)])\*\*(?=[-\d(])", "^"),
+    (r"\$|(?<!\\)\\[()\[\]]|\*\*|\\!|\\displaystyle|\\(?:left|right)(?![a-z])", ""),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
+    (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|°|\\degree", f" {TEXT}degrees "),
+    (r"\\?%", "%"),
+    (r"√\s*(\d+|\w|\([^()]*\))", r"\\sqrt{\1}"),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
+    (r"\s+", " "),
+]
+_NUMBERS = [
+    (rf"(?<=\d) ?(?:\\times|\\cdot|\*|x) ?10 ?\^ ?(?:[{{(]{_EXPONENT}[}})]|([-+]?\d+))", r" \\times 10^{\1\2\3}"),
+    (r"(?<![\w.])(?=\.?\d)(\d*)\.?(\d*)[eE]\+?(-?)0*(\d+)", r"\1.\2 \\times 10^{\3\4}"),
+    (r"(?<![\w.^/])(\d+) (?:and )?(\d+) ?/ ?(\d+)", r"(\1+\\frac{\2}{\3})"),
+    # math-verify takes "8(2)" for a mixed number, and adds.
+    (r"((?<![\w.^])[\d.]+|\)) ?(?=\([\d.])", r"\1 \\times "),
+]
+
+
+def undressed(text: str) -> str:
+    """Without delimiters, fonts, spacing and separators of thousands."""
+    text = _SUPERSCRIPT.sub(lambda match: "^{" + unicodedata.normalize("NFKC", match[0]) + "}", text)
+    text = _VULGAR_FRACTION.sub(_as_fraction, text).translate(_SYMBOLS)
+    text = _GROUPED.sub(_digits, text)
+    # In brackets, a comma stands between the members of a pair.
+    parts = _BRACKETED.split(text)
+    parts[::2] = [_GROUPED_BY_COMMAS.sub(_digits, part) for part in parts[::2]]
+    text = "".join(parts)
+    while _STYLE.search(text) or _TEXT.search(text):
+        text = _TEXT.sub(_as_text, _STYLE.sub(r"\1", text))
+    return _rewritten(text, _DRESS).strip().removesuffix(".").strip()
+
+
+def with_plain_numbers(text: str) -> str:
+    """Mixed numbers become sums, and every form of scientific notation `a \\times 10^{b}`."""
+    text = " ".join(text.replace(TEXT, " ").split())
+    if re.fullmatch(r"[\d. ]+", text):  # a list, which would be read as a product
+        return text.replace(" ", ", ")
+    return _rewritten(text, _NUMBERS)
+
+
+def _rewritten(text: str, rules: list[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _digits(match: re.Match[str]) -> str:
+    return re.sub(r"\D", "", match[0])
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    numerator, denominator = unicodedata.normalize("NFKC", match[0]).split("\u2044")
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+def _as_text(match: re.Match[str]) -> str:
+    content = (match[1] or match[2] or "").replace("~", " ").strip()
+    if match.string.endswith(("_", "^"), 0, match.start()):
+        return f"{{{content}}}"
+    if content in ("e", "i"):
+        return content
+    return f" {TEXT}{content} " if content[:1].isalpha() else f" {content} "

@@ -1,0 +1,114 @@
+"""Takes the units off an answer, and says whether two answers' units agree. None is converted into another."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from rollout_service.rewards.answers.notation import TEXT
+
+_METRIC = {"m": "meter metre", "g": "gram", "L": "liter litre", "s": "second", "J": "joule", "W": "watt"}
+_METRIC |= {"N": "newton", "V": "volt", "Hz": "hertz", "Pa": "pascal", "eV": "electronvolt", "mol": "mole"}
+_PREFIXES = {"": "", "n": "nano", "m": "milli", "c": "centi", "k": "kilo", "M": "mega", "G": "giga"}
+_SPELLINGS = (
+    *("s sec", "minute min", "hour hr h", "day", "week", "month", "year yr", "mL ml", "L l"),
+    *("inch inches in", "foot feet ft", "yard yd", "mile mi", "pound lb £", "ounce oz", "ton tonne", "gallon gal"),
+    *("dollar usd ¤", "cent", "euro €", "degree deg", "radian rad", "C celsius", "F fahrenheit", "K kelvin"),
+    *("bc bce", "ad ce", "north", "south", "east", "west"),
+)
+_NAMES = {
+    prefix + name: short + symbol
+    for short, prefix in _PREFIXES.items()
+    for symbol, names in _METRIC.items()
+    for name in names.split()
+}
+_NAMES |= {symbol: symbol for symbol in _NAMES.values()}
+_NAMES |= {name: names.split()[0] for names in _SPELLINGS for name in names.split()}
+_RATES = {"mph": "mile/hour", "kph": "km/hour", "kmph": "km/hour"}
+_POWER_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
+_POWER_AFTER = {"squared": 2, "cubed": 3}
+_OFTEN_ALONE = ("degree", "dollar", "euro")  # for "degrees Celsius", or "dollars a day"
+
+_NAME = "(?:" + "|".join(name for name in (*_NAMES, *_RATES) if name.isalpha() and name not in ("in", "ad")) + r")s?\b"
+KNOWN_UNIT = rf"(?:square |cubic )?{_NAME}(?:(?:/| per ){_NAME})?(?:\^\d|[²³])?"  # a pattern, for prose
+_POWER = r"\^ ?(?:\{ ?(-?\d) ?\}|(-?\d))"
+_WORD = r"(?<![A-Za-z\\])(?!(?i:or|and)\b)[A-Za-z][A-Za-z'.]*+|\\(?:mu|Omega)\b|[µμΩ]"
+_PHRASE = re.compile(
+    rf"(?<=[\d}})!%]|(?<=\\p)i)(?P<gap>[ {TEXT}]*+)"
+    rf"(?P<phrase>(?:{_WORD}|(?<=\d)[A-Za-z]++)(?:{_WORD}|{_POWER}|\\cdot|[ /{TEXT}]|-(?=[a-z]{{3}})|\([a-z ]+\))*+)"
+    r"(?=$|[,;)\]=]|\\\}|\\approx|(?i:or|and)\b)"
+)
+# With one of these, the words are no unit: they say something of the value.
+_QUALIFIER = re.compile(
+    r"(?i)\b(?:not|least|most|than|plus|minus|negative|root|power|doubled|halved|sin|cos|tan|log|[a-z]+illions?)\b"
+)
+
+
+class Units(NamedTuple):
+    measures: frozenset[tuple[str, int]]  # each with its power
+    nouns: frozenset[str]  # such as "apple"
+
+    def agree_with(self, other: "Units") -> bool:
+        """Either answer may leave its units out."""
+        if not any(self) or not any(other):
+            return True
+        fewer, more = sorted((self.measures, other.measures), key=len)
+        is_shortened = len(fewer) == 1 and fewer <= more and min(fewer)[0] in _OFTEN_ALONE
+        return (fewer == more or is_shortened) and (self.nouns <= other.nouns or other.nouns <= self.nouns)
+
+
+def split_units(text: str) -> tuple[str, Units]:
+    """Of an undressed answer."""
+    phrases = re.findall("[¤€£]", text)
+
+    def take(match: re.Match[str]) -> str:
+        if not _is_unit(match["phrase"], gap=match["gap"]):
+            return match[0]
+        phrases.append(match["phrase"])
+        return " "
+
+    value = _PHRASE.sub(take, re.sub("[¤€£]", "", text).replace(r"\pi", r"{\pi}"))
+    return value.replace(r"{\pi}", r"\pi "), _units_in(phrases)
+
+
+def _is_unit(phrase: str, *, gap: str) -> bool:
+    """Letters that are not set as text may be variables."""
+    if _QUALIFIER.search(phrase):
+        return False
+    if TEXT in gap or TEXT in phrase:
+        return True
+    first = re.split(r"[^A-Za-z]", phrase)[0]
+    if _measure(first) or first in (*_RATES, *_POWER_BEFORE):
+        return len(first) > 1 or bool(gap)
+    is_product = list(first) == sorted(set(first))  # as "abc" is
+    return len(first) > 2 and not is_product
+
+
+def _measure(word: str) -> str | None:
+    if len(word) <= 2 and word in _NAMES:
+        return _NAMES[word]
+    if len(word) == 1:
+        return None
+    return _NAMES.get(word) or _NAMES.get(word.lower()) or _NAMES.get(word.lower().removesuffix("s"))
+
+
+def _units_in(phrases: list[str]) -> Units:
+    measures: set[tuple[str, int]] = set()
+    nouns = set()
+    for phrase in phrases:
+        phrase = re.sub(r"\w+", lambda word: _RATES.get(word[0], word[0]), phrase.replace(".", ""))
+        powers: Counter[str] = Counter()
+        sign = power = 1
+        for word, braced, bare, after in re.findall(
+            rf"([^\W\d]+|[/¤€£])[ {TEXT}]*(?:{_POWER}|(squared|cubed))?", phrase
+        ):
+            if word in ("/", "per"):
+                sign = -1
+            elif word in _POWER_BEFORE:
+                power = _POWER_BEFORE[word]
+            elif measure := _measure(word):
+                powers[measure] += sign * power * int(braced or bare or _POWER_AFTER.get(after, 1))
+                power = 1
+            elif word not in ("unit", "units", "cdot"):
+                nouns.add(re.sub("e?s$|e$", "", word.lower()))
+        measures |= powers.items()
+    return Units(frozenset(measures), frozenset(nouns))

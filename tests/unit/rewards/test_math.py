@@ -1,0 +1,314 @@
+"""The `math` reward, rule by rule. A case is a completion, an answer and the score."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rollout_service import rewards
+from tests.support.stage import Stage
+
+ANALYSIS = "<|channel|>analysis<|message|>"
+FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
+TIMES = "\u00d7"
+MINUS = "\u2212"
+
+
+def cases(*rows):
+    return pytest.mark.parametrize(("completion", "answer", "score"), rows)
+
+
+def boxed(*rows):
+    return cases(*((rf"\boxed{{{given}}}", answer, score) for given, answer, score in rows))
+
+
+@cases(
+    ("<think>Try 5. No. Try 8", "8", 0),
+    (r"[THINK]It is \boxed{8}", "8", 0),
+    ("[THINK]5?[/THINK]8", "8", 1),
+    (r"<think>\boxed{3}</think> \boxed{4}", "3", 0),
+    (r"\boxed{3}</think> \boxed{4}", "4", 1),
+    (r"<think>Hm.</think>\boxed{8}<think>Is it 8", "8", 0),
+    ("<think><answer>8</answer></think>I give up.", "8", 0),
+    (rf"{ANALYSIS}\boxed{{8}}", "8", 0),
+    (rf"{ANALYSIS}\boxed{{5}}{FINAL}8<|return|>", "8", 1),
+    ("<|channel>thought\nIt is 8", "8", 0),
+    ("", "18", 0),
+)
+def test_only_what_follows_the_reasoning_counts(completion, answer, score):
+    result = rewards.math(completion=completion, answer=answer)
+    assert (type(result), result) == (float, score)
+
+
+@cases(
+    (r"I guess \boxed{3}. No wait, that is off, it is \boxed{4}.", "4", 1),
+    (r"I guess \boxed{3}. No wait, that is off, it is \boxed{4}.", "3", 0),
+    (r"\boxed{3}, or rather \boxed{4}", "4", 1),
+    (r"One side is \boxed{3}, so the area is \boxed{9}.", "9", 1),
+    (r"\boxed{3}. Wait, the answer is 4.", "4", 1),
+    (r"\boxed{3}. No other answer is possible, of the 4.", "3", 1),
+    (r"\boxed{3}. No wait, \boxed{4", "3", 0),
+    (r"\boxed{4", "4", 0),
+    (r"It is \boxed{4}, in a \boxed{} as asked.", "4", 1),
+    (r"Thus \boxed{0.5}, of 7 tried.", r"\frac{1}{2}", 1),
+    ("So 48+24 = 72.\n#### 72", "She sold 48/2 = 24, then 72.\n#### 72", 1),
+    ("#### 24", "She sold 48/2 = 24, then 72.\n#### 72", 0),
+    ("#### 1,234\nI checked it 3 times.", "1234", 1),
+    ("#### Step 1\nAdd them.\n#### Step 2\nThe answer is 9.", "9", 1),
+    ("So \\boxed{5}.\n\n#### Step 2", "5", 1),
+    ("It is 18", 18, 1),
+    ("After she ate 5, 18 were left.", "18", 1),
+    ("The answer is 3 + 4 = 7 apples, on 2 trees.", "7", 1),
+    ("She pays $5 and keeps $1,018.50.", "1018.5", 1),
+    (r"We get $x^2 + 1$.", "1 + x^2", 1),
+    ("The answer is -3.5, as 2 checks show.", "The answer is $-7/2$.", 1),
+    ("<answer>8</answer>", "8", 1),
+    ("<answer>8</answer> after 3 tries", "3", 0),
+    ("<answer>\n2\\sqrt{2}\n</answer>", r"\sqrt{8}", 1),
+    (r"<answer>So it is $\boxed{8}$, of 9.</answer>", "8", 1),
+    ("<answer>There are 8 apples.</answer>", "8", 1),
+    ("<answer>3</answer> No wait. <answer>4</answer>", "4", 1),
+)
+def test_the_last_answer_is_the_answer(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        r"\boxed{3} or \boxed{4}",
+        r"$\boxed{3}$, $\boxed{4}$",
+        "\\boxed{3}\n\\boxed{4}",
+        r"It is \boxed{3}. Or maybe it is \boxed{4}.",
+        r"\boxed{3} or 4.",
+        r"\boxed{3, 4}",
+        r"\boxed{3 4}",
+        r"\boxed{3 \text{ or } 4 \text{ apples}}",
+        "<answer>3</answer><answer>4</answer>",
+        "<answer>3 or 4</answer>",
+        "The answer is 3 or 4.",
+        "It could be 3 apples or 4 apples.",
+        "#### 3\n#### 4",
+    ],
+)
+def test_listing_several_answers_earns_nothing(completion):
+    assert [rewards.math(completion, answer) for answer in ("3", "4", "12", ["3", "4"])] == [0, 0, 0, 0]
+
+
+@cases(
+    (r"\boxed{3} and \boxed{4}", "4, 3", 1),
+    (r"$x = \boxed{3}$ or $x = \boxed{4}$", r"\{3, 4\}", 1),
+    (r"\boxed{(3, 4)}", "(3,4)", 1),
+    (r"\boxed{(4, 3)}", "(3,4)", 0),
+    (r"\boxed{\frac{1}{2}} or \boxed{0.5}", "1/2", 1),
+    (r"\boxed{7}", ["6", "7"], 1),
+)
+def test_an_answer_may_have_several_parts_or_forms(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@boxed(
+    (r"9.1 \times 10^{-31}", r"1.6 \times 10^{-19}", 0),
+    (r"2.5 \times 10^{12}", "2.5e12", 1),
+    ("1.6e-19", 1.6e-19, 1),
+    ("0", 1e-30, 0),
+    (f"1.6 {TIMES} 10⁻¹⁹", "1.6E-19", 1),
+    (r"(1.6 \cdot 10^{-19}, 2)", "(1.6e-19, 2)", 1),
+    ("[1e-20, 2]", "[1e-19, 2]", 0),
+    ("q = 9.1e-31", "q = 1.6e-19", 0),
+    ("2e-30 x", "3e-30 x", 0),
+    (r"\frac{\pi}{10^{400}}", r"\frac{\pi}{10^{401}}", 0),
+    ("100000000000000000001", 10**20, 0),
+    ("2^{100} + 1", "2^{100}", 0),
+    ("2500001", "2.5e6", 0),
+    ("1234567.89", "1234567.88", 0),
+    ("0.333333", "1/3", 1),
+    ("0.333", "1/3", 0),
+    ("0.333334", "1/3", 0),
+    (r"\frac{1}{3} \times 10^{-20}", "3.33333e-21", 1),
+    (r"(-1.414214, 0.083333)", r"(-\sqrt{2}, \frac{1}{12})", 1),
+    ("0.3", 0.1 + 0.2, 1),
+    ("3 1/4", "13/4", 1),
+    (r"-3\tfrac14", "-3.25", 1),
+    ("3¼", "3.25", 1),
+    (r"1\,250", "1250", 1),
+    ("1 250 000", r"1,\!250,\!000", 1),
+    ("(1,250)", "(1, 250)", 1),
+    (r"\sqrt{8}", r"2\sqrt{2}", 1),
+    ("2(3e-5)", "6e - 10", 1),
+)
+def test_numbers_compare_by_relative_error(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@boxed(
+    (r"5 \text{ million}", "5", 0),
+    (r"\$2.5 \text{ billion}", "2.5e9", 1),
+    ("5000000", "5 million", 1),
+    (r"5 \text{ hundred thousand people}", "500000", 1),
+    (r"3 \text{ dozen eggs}", "36", 1),
+    (r"3 \text{ tenths}", "3", 0),
+    ("5k", "5000", 1),
+    ("2k", "k + k", 1),
+    (r"\text{negative } 5", "-5", 1),
+    (r"5 \text{ degrees below zero}", "5", 0),
+    (r"5 \text{ or more}", "5", 0),
+    (r"\text{at least } 5", "5", 0),
+    (r"4:30 \text{ a.m.}", r"4:30 \text{ p.m.}", 0),
+    ("4:30 PM", r"4:30 \text{ p.m.}", 1),
+    ("16:30", "4:30 pm", 1),
+    ("2:15", "4:30", 0),
+    (r"25\%", "0.25", 1),
+    (r"12.5 \text{ percent}", "12.5", 1),
+    (r"0.5\%", "0.5", 0),
+    (r"5 \text{ apples}", "5", 1),
+    ("18 dollars", r"\$18", 1),
+    (r"18 \text{ cents}", r"\$18", 0),
+    (r"5 \text{ cm}", r"5 \text{ m}", 0),
+    (r"5 \text{ square meters}", r"5 \mathrm{~m}^{2}", 1),
+    (r"60 \text{ mph}", "60 miles per hour", 1),
+    (r"25^\circ \text{F}", r"25^{\circ} \mathrm{C}", 0),
+    ("90", r"90^\circ", 1),
+    ("10t", "10", 0),
+    ("listen", "silent", 0),
+    (r"\text{Yes}", "yes", 1),
+)
+def test_a_word_that_changes_the_value_is_kept(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@cases(
+    (r"$\boxed{5}$ million", "5", 0),
+    ("It is 5 million people.", "5", 0),
+    ("#### 5 million", "5000000", 1),
+    ("The answer is not 5.", "5", 0),
+    ("We meet at 4:30 a.m.", "4:30 p.m.", 0),
+    ("It is 5 meters long.", "5 cm", 0),
+)
+def test_so_is_one_outside_a_box(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@pytest.mark.parametrize(
+    "dress",
+    [
+        r"\boxed{X}",
+        r"\boxed{\textbf{(X)}\ 12}",
+        r"\boxed{\text{X. a square}}",
+        r"\boxed{\mathrm{Option\ X}}",
+        "<answer>X) 12</answer>",
+        "I think the answer is **(X)**, as B fails.",
+        "Answer: X",
+        "X",
+    ],
+)
+def test_option_letters(dress):
+    for letter in "ADEI":
+        completion = dress.replace("X", letter)
+        assert [rewards.math(completion, answer) for answer in (letter, rf"\text{{({letter})}}", "B")] == [1, 1, 0]
+
+
+@cases(
+    (r"\boxed{A \text{ or } B}", "A", 0),
+    (r"\boxed{(A) 12, (B) 13}", "A", 0),
+    (r"\boxed{A}, \boxed{B}", "B", 0),
+    ("The answer is A or B.", "A", 0),
+    ("The answer is (A) or (B).", "B", 0),
+    (r"\boxed{\textbf{(D)}\ 12}", "12", 1),
+    (r"\boxed{(C) 12}", "(D) 12", 0),
+)
+def test_one_option_is_chosen(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+def notations_of(value):
+    mantissa, exponent = f"{value:e}".split("e")
+    numerator, denominator = value.as_integer_ratio()
+    whole, remainder = divmod(abs(numerator), denominator)
+    return [
+        f"{value:f}",
+        f"{value:e}",
+        f"{value:E}",
+        rf"{mantissa} \times 10^{{{int(exponent)}}}",
+        rf"{mantissa}\cdot10^{{{int(exponent)}}}",
+        f"{mantissa} {TIMES} 10^{int(exponent)}".replace("-", MINUS),
+        *(f"{value:,f}".replace(",", separator) for separator in (",", "{,}", r"\,", r",\!", " ")),
+        f"{numerator}/{denominator}",
+        rf"\dfrac{{{numerator}}}{{{denominator}}}",
+        f"{'-' if value < 0 else ''}{whole} {remainder}/{denominator}",
+        rf"{value.scaleb(2):f}\%",
+        rf"{value.scaleb(-6):f} \text{{ million}}",
+    ]
+
+
+def test_a_value_scores_1_in_any_two_notations_and_0_once_changed():
+    draw = random.Random(0)
+    for _ in range(100):
+        digits = draw.choice([-1, 1]) * draw.randrange(2, 10 ** draw.randint(1, 5))
+        power = draw.randint(-35, 25)
+        value = Decimal(digits).scaleb(power)
+        changed = draw.choice([-value, value * 10, value / 1000, Decimal(digits + 1).scaleb(power)])
+        answer = draw.choice([*notations_of(value), float(value)])
+        form = draw.choice([r"\boxed{@}", "<answer>@</answer>", "#### @", "So the answer is $@$."])
+        same, other = (form.replace("@", draw.choice(notations_of(each))) for each in (value, changed))
+        assert (rewards.math(same, answer), rewards.math(other, answer)) == (1, 0), (same, other, answer)
+
+
+@pytest.mark.parametrize(
+    "piece", ["1", "1 ", "1+", "1,000", " ", "$", r"\(", r"\boxed{", r"\boxed{1} ", "<answer>", "#### ", "answer is "]
+)
+def test_a_long_completion_takes_no_long_time(piece):
+    rewards.math("1", "1")
+    began = time.process_time()
+    assert rewards.math("So " + piece * (130_000 // len(piece)) + "x", "7") == 0
+    assert time.process_time() - began < 2
+
+
+def test_it_can_be_called_from_a_thread():
+    assert ThreadPoolExecutor().submit(rewards.math, "24690/2", "12345").result() == 1
+
+
+def save_model(folder, header, *, added=(), special=()):
+    """Only a tokenizer of bytes, and a template that begins the model's turn with `header`."""
+    tokens = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokens.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokens.decoder = decoders.ByteLevel()
+    tokens.add_special_tokens(["<|im_end|>", *special])
+    tokens.add_tokens(list(added))
+    tokens.save(str(folder / "tokenizer.json"))
+    template = "{{ messages[0].content }}<|im_end|>assistant\n" + header
+    named = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": tokens.get_vocab_size()}))
+    return folder
+
+
+async def score_in_a_worker(model, said, *, prompt="Go.", prefix=None):
+    stage = Stage(model, model, lambda *_: said, prompts=[{"path": "p.jsonl", "assistant_prefix": prefix}])
+    await stage.play(prompt)
+    return rewards.math(stage.episode.tagged or stage.episode.completion, "8")
+
+
+@pytest.mark.parametrize("tags", ["added", "special", "plain"])
+@pytest.mark.parametrize(("header", "prefix"), [("<think>\n", None), ("<think>\n", "Well, "), ("", "So <think>Well, ")])
+async def test_a_worker_tells_that_the_prompt_opened_the_reasoning(tmp_path, tags, header, prefix):
+    model = save_model(tmp_path, header, **{} if tags == "plain" else {tags: ["<think>", "</think>"]})
+    assert await score_in_a_worker(model, "Try 5. No. Try 8", prefix=prefix) == 0
+    assert await score_in_a_worker(model, "Try 5. No.</think>8", prefix=prefix) == 1
+
+
+@pytest.mark.parametrize(("header", "prefix"), [("", None), ("<think></think>", None), ("<think>", "</think>")])
+async def test_a_prompt_may_also_close_the_reasoning_or_only_speak_of_it(tmp_path, header, prefix):
+    model = save_model(tmp_path, header, added=["<think>", "</think>"])
+    assert await score_in_a_worker(model, "It is 8", prompt="Assistant: <think>", prefix=prefix) == 1
+
+
+async def test_a_worker_keeps_channels_that_are_special_tokens(tmp_path):
+    model = save_model(tmp_path, "", special=["<|channel|>", "<|message|>", "<|end|>", "<|start|>"])
+    assert await score_in_a_worker(model, f"{ANALYSIS}Try 8") == 0
+    assert await score_in_a_worker(model, "Try 8", prefix=ANALYSIS) == 0
+    assert await score_in_a_worker(model, rf"{ANALYSIS}\boxed{{5}}{FINAL}8") == 1
