@@ -8,10 +8,11 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 from math_verify import LatexExtractionConfig, parse, verify
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
@@ -30,14 +31,18 @@ _LATEX = [LatexExtractionConfig(normalization_config=_KEEPING_UNITS)]
 
 def are_equal(expected: str, given: str) -> bool:
     """Both have plain numbers, and neither has units."""
-    if _are_exactly_equal(decimals.exact(expected, {}), decimals.exact(given, {})):
-        return True
-    if (meant := _unrounded(given, expected)) and _are_exactly_equal(decimals.exact(expected, {}), meant):
-        return True
-    return bool(meant := _unrounded(expected, given)) and _are_exactly_equal(meant, decimals.exact(given, {}))
+    exact_expected = decimals.exact(expected, {})
+    exact_given = decimals.exact(given, {})
+    return (
+        _are_exactly_equal(exact_expected, exact_given)
+        or _are_exactly_equal(exact_expected, _unrounded(given, expected))
+        or _are_exactly_equal(_unrounded(expected, given), exact_given)
+    )
 
 
 def _are_exactly_equal(expected: str, given: str) -> bool:
+    if not expected or not given:
+        return False
     expected_value = _parsed(expected)
     given_value = _parsed(given)
     if expected_value is None or given_value is None:
@@ -76,13 +81,17 @@ def _unrounded(text: str, other: str) -> str:
     if not own:
         return ""
     others = decimals.decimals_in(other)
-    numbers = _in_time(lambda: list(_magnitudes_in(_parsed(decimals.exact(other, {}))))) or []
-    meant = {
-        decimal: f"({sympy.latex(number)})"
-        for number, value in numbers
-        for decimal in own
-        if decimals.stands_for(decimal, value, others=others)
-    }
+    other_value = _parsed(decimals.exact(other, {}))
+
+    def find() -> dict[Decimal, str]:
+        return {
+            decimal: f"({sympy.latex(number)})"
+            for number, value in _magnitudes_in(other_value)
+            for decimal in own
+            if decimals.stands_for(decimal, value, others=others)
+        }
+
+    meant = _in_time(find)
     return decimals.exact(text, meant) if meant else ""
 
 

@@ -6,6 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 ROUNDED_DIGITS = 5  # significant ones. A decimal with fewer means just what it says
+FLOAT_DIGITS = 16  # the last of which a large float may have wrong
 NOISE = Fraction(1, 10**6)  # relative, as from arithmetic on floats
 
 _DECIMAL = re.compile(r"(?<![\d.])(\d*\.\d+|\d+\.(?= \\times))(?: \\times 10\^\{([-+]?\d{1,3})\}(?!\^))?")
@@ -35,6 +36,8 @@ def stands_for(decimal: Decimal, value: Fraction, *, others: list[Decimal]) -> b
     error = abs(Fraction(decimal) - value)
     if error <= _half_of_last_place(decimal):
         return True
+    if len(decimal.as_tuple().digits) >= FLOAT_DIGITS and _half_of_last_place(decimal) > 1:
+        return error <= value / 10 ** (FLOAT_DIGITS - 1)
     # Noise never reaches a digit that both have written, nor the first places of a value that is exact.
     written = [other for other in others if other == value]
     limit = max(map(_half_of_last_place, [decimal, *written])) if written else NOISE / 2

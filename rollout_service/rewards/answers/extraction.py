@@ -15,16 +15,17 @@ _OPENING = re.compile(
 )
 _BRACE = re.compile(r"\\.|[{}]")
 _UNBRACED = re.compile(r"[^\s$]*")  # as in "$\boxed 5$"
-_TAG_END = re.compile(r"</answer>|(?=<answer>)|\Z")
+_TAG_END = re.compile(r"</answer>|(?P<again>(?=<answer>))|\Z")
 _PLAIN_NUMBER = re.compile(r"\$?-?\d[\d,]*+(?:\.\d++)?\.?")
 _LAST_TAG = re.compile(r"</\w++>\s*+\Z")  # such as a stop string
 
 _LONGEST_GAP = 80  # characters between two answers of one list
 _CORRECTION = re.compile(
-    r"(?i)\b(?:no|wait|actually|rather|instead|oops|sorry|correction|mistake|wrong|incorrect|I meant?|should be)\b"
+    r"(?i)\b(?:no(?=[,.!:])|wait|actually|rather|instead|oops|sorry"
+    r"|correction|mistake|wrong|incorrect|I meant?|should be)\b"
 )
-_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) (?:also )?be)\b")
-_CONCLUSION = re.compile(r"(?i)\b(?:so|thus|therefore|hence|then|final|giv(?:es|ing))\b")
+_HEDGE = re.compile(r"(?i)\b(?:or|also|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) be)\b")
+_CONCLUSION = re.compile(r"(?i)\b(?:so|thus|therefore|hence|then|final|giv(?:es|ing)|but|however|hm+)\b")
 _JOINED_IN_A_SENTENCE = re.compile(r"[^.\n]*(?:[,;]|\band\b)[^.\n]*")
 _WORD = re.compile(r"(?i)(?<![\\a-z])(?!and\b|option\b|case\b)[a-z]{3}")
 _END_OF_MATH = r"(?:[\s$*]|\\[)\], ]|\\text\{)*+"
@@ -76,7 +77,8 @@ def _marked_answers(text: str) -> list[_Marked]:
         elif opening["tag"]:
             closing = _TAG_END.search(text, position)
             assert closing
-            if content := text[position : closing.start()].strip():
+            content = text[position : closing.start()].strip()
+            if content and closing["again"] is None:  # or the text only spoke of the tag
                 found.append(_Marked(kind="tag", start=opening.start(), end=closing.end(), content=content))
             position = closing.end()
         else:
@@ -107,19 +109,19 @@ def _last_list(marked: list[_Marked], text: str) -> list[_Marked]:
     first = len(marked) - 1
     while first:
         before, after = marked[first - 1 : first + 1]
-        if before.kind != after.kind or not _joins(text[before.end : after.start]):
+        if not _joins(text[before.end : after.start], are_alike=before.kind == after.kind):
             break
         first -= 1
     return marked[first:]
 
 
-def _joins(gap: str) -> bool:
+def _joins(gap: str, *, are_alike: bool) -> bool:
     """Whether the text between two answers lists both. If not, the second replaces the first."""
     if len(gap) > _LONGEST_GAP or _CORRECTION.search(gap):
         return False
     if _HEDGE.search(gap):
         return True
-    if _CONCLUSION.search(gap):
+    if not are_alike or _CONCLUSION.search(gap):
         return False
     return bool(_JOINED_IN_A_SENTENCE.fullmatch(gap)) or not _WORD.search(gap)
 

@@ -56,16 +56,22 @@ def _readings(expected: str, given: str) -> Iterator[tuple[str, str]]:
         yield _expression(expected_value), _expression(given_value)
         # A question that asks for a percentage is often answered without the sign. Below 1, that would be a share.
         bare = [_expression(value.replace("%", "")) for value in values]
-        if sum("%" in value for value in values) == 1 and all(map(_AT_LEAST_ONE.fullmatch, bare)):
+        is_percentage = (
+            sum("%" in value for value in values) == 1 and not expected_units.measures | given_units.measures
+        )
+        if is_percentage and all(map(_AT_LEAST_ONE.fullmatch, bare)):
             yield bare[0], bare[1]
     # The k of "2k" and the m of "2 m" may be variables, and "3e-5" may have Euler's number.
-    if all(re.search(r"(?<![A-Za-z\\])[A-Za-z](?![A-Za-z])", text) and TEXT not in text for text in (expected, given)):
+    if all(re.search(r"(?<![A-Za-z\\])[A-Za-z]", text) and TEXT not in text for text in (expected, given)):
         spaced = [_expression(re.sub(r"(?<![\d.])(\d+e)([-+]\d)\b", r"\1 \2", text)) for text in (expected, given)]
         yield spaced[0], spaced[1]
 
 
 def _expression(value: str) -> str:
-    return with_plain_numbers(value.replace("%", r" \times 10^{-2}").replace(r"\approx", "="))
+    before, _, after = value.partition(r"\approx")
+    if after:  # "1/3 is about 0.33" answers 1/3
+        value = before if re.search(r"\d", before) else f"{before}={after}"
+    return with_plain_numbers(value.replace("%", r" \times 10^{-2}"))
 
 
 def _is_same_time(first: re.Match[str], second: re.Match[str]) -> bool:

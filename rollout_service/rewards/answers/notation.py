@@ -18,6 +18,8 @@ _TEXT = re.compile(rf"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|it|sf)|mbox)
 _THOUSANDS = r"(?<![\d.^_])(?<!frac)[1-9]\d{{0,2}}(?:(?:{})\d{{3}})+(?!\d)"
 _GROUPED = re.compile(_THOUSANDS.format(r"\{,\}|,\\! ?|\\[,;: ] ?|[~\s]"))
 _GROUPED_BY_COMMAS = re.compile(r"(?<!\d,)" + _THOUSANDS.format(",") + r"(?!,\d)")
+_GROUPED_PLACES = re.compile(r"(?<=\.)\d{3}(?:(?:\\,|[\u2009\u202f])\d{1,3})+")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
 _BRACKETED = re.compile(r"([(\[][^()\[\]]*[)\]]|\\\{.*\\\})")
 _EXPONENT = r"\s*([-+]?)\s*(\d+)\s*"
 
@@ -33,13 +35,16 @@ _DRESS = [
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
     (r"\s+", " "),
+    (rf"(?<=\d)(?: {TEXT}|\^\{{ ?{TEXT}?|\^\{{\{{)?(?:st|nd|rd|th)[ }}]*$", ""),
+    (rf"(?<=\d)(?: {TEXT}[eE] ?|e(?=\{{))(?:\{{([-+]?\d+)\}}|([-+]?\d+))", r"e\1\2"),
 ]
 _NUMBERS = [
     (rf"(?<=\d) ?(?:\\times|\\cdot|\*|x) ?10 ?\^ ?(?:[{{(]{_EXPONENT}[}})]|([-+]?\d+))", r" \\times 10^{\1\2\3}"),
     (r"(?<![\w.])(?=\.?\d)(\d*)\.?(\d*)[eE]\+?(-?)0*(\d+)", r"\1.\2 \\times 10^{\3\4}"),
     (r"(?<![\w.^/])(\d+) (?:and )?(\d+) ?/ ?(\d+)", r"(\1+\\frac{\2}{\3})"),
     # math-verify takes "8(2)" for a mixed number, and adds.
-    (r"((?<![\w.^])[\d.]+|\)) ?(?=\([\d.])", r"\1 \\times "),
+    (r"((?<![\w.^])[\d.]+(?= ?\()|\)) ?(?=\(?[\d.])", r"\1 \\times "),
+    (r"(?<=\d)i\b", " i"),  # it sees the imaginary unit only in a word of its own
 ]
 
 
@@ -47,22 +52,22 @@ def undressed(text: str) -> str:
     """Without delimiters, fonts, spacing and separators of thousands."""
     text = _SUPERSCRIPT.sub(lambda match: "^{" + unicodedata.normalize("NFKC", match[0]) + "}", text)
     text = _VULGAR_FRACTION.sub(_as_fraction, text).translate(_SYMBOLS)
-    text = _GROUPED.sub(_digits, text)
+    text = _GROUPED.sub(_digits, _GROUPED_PLACES.sub(_digits, text))
     # In brackets, a comma stands between the members of a pair.
     parts = _BRACKETED.split(text)
     parts[::2] = [_GROUPED_BY_COMMAS.sub(_digits, part) for part in parts[::2]]
     text = "".join(parts)
     while _STYLE.search(text) or _TEXT.search(text):
         text = _TEXT.sub(_as_text, _STYLE.sub(r"\1", text))
-    return _rewritten(text, _DRESS).strip().removesuffix(".").strip()
+    return _rewritten(text, _DRESS).rstrip(". ").lstrip()
 
 
 def with_plain_numbers(text: str) -> str:
-    """Mixed numbers become sums, and every form of scientific notation `a \\times 10^{b}`."""
+    """Mixed numbers and repeating decimals as fractions, and scientific notation as `a \\times 10^{b}`."""
     text = " ".join(text.replace(TEXT, " ").split())
     if re.fullmatch(r"[\d. ]+", text):  # a list, which would be read as a product
         return text.replace(" ", ", ")
-    return _rewritten(text, _NUMBERS)
+    return _rewritten(_REPEATING.sub(_repeating_as_fraction, text), _NUMBERS)
 
 
 def _rewritten(text: str, rules: list[tuple[str, str]]) -> str:
@@ -78,6 +83,12 @@ def _digits(match: re.Match[str]) -> str:
 def _as_fraction(match: re.Match[str]) -> str:
     numerator, denominator = unicodedata.normalize("NFKC", match[0]).split("\u2044")
     return rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+def _repeating_as_fraction(match: re.Match[str]) -> str:
+    whole, places, period = match.groups()
+    numerator = int(whole + places + period) - int(whole + places or 0)
+    return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(places)}}}"
 
 
 def _as_text(match: re.Match[str]) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _LABEL = r"(?i:(?:the )?(?:correct )?(?:option|choice|answer)(?: is)?:? )?"
 _FIRST = re.compile(
-    rf"{_LABEL}(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?(?= |$|\d|\\)|([A-Ja-j])$"
+    rf"{_LABEL}(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?(?! ?[+=])|([A-Ja-j])$"
     r"|([A-J]) ?(?:[).:]|(?= -?\d| \\frac| \\sqrt)))(.*)"
 )
 _LAST = re.compile(r"(.*\S) \(([A-J])\)")

@@ -26,23 +26,34 @@ _VALUE = re.compile(
 )
 # "A" and "I" are words too.
 _LETTER = re.compile(r"(?:\bnot \(?)?(?:(?<![\w'])(?![AI] (?!or\b|and\b|is\b)[a-z])[A-J](?![\w'])|(?<!\w)\([a-j]\))")
-_STATEMENT = re.compile(r"(?i)\banswer\b(?:[^.\n:=\d$]{0,40}?(?:\b(?:is|be)\b|[:=]))[\s:*]*+")
+_LABELLED = re.compile(r"\(?[A-J][).:] (?!is\b).*")
+_STATEMENT = re.compile(
+    r"(?i)(?:\banswer\b[^.\n:=\d$]{0,40}?(?:\b(?:is|be)\b|[:=])"
+    r"|\b(?:no|wait|actually|sorry|oops)[,.!]* (?:it is|it's|it should be|I meant?)\b)"
+    r"[\s:*]*+(?!1\. +\w)"  # that would begin a list of steps
+)
 _JOINT = re.compile(
     r"(?i)(?: [a-z]+(?= or))?[\s$*()}]*(?:[,;/]|,? ?(?:and|or(?: maybe| perhaps| possibly)?))"
     r"(?:[\s$*(]|option|[a-z] ?=|\\text\{)*"
 )
 _EQUALS = re.compile(r"[ )]*=\s*")
-_WORD = re.compile(r"(?<![\\{A-Za-z])(?!(?:and|sqrt|sin|cos|tan|log|exp)\b)(?:[A-Za-z]{3,}|is|[Ss]o)\b")
+_PROSE = re.compile(
+    r"(?<![\\{A-Za-z])(?!(?:and|or|sqrt|sin|cos|tan|log|exp)\b)(?:(?:[A-Za-z]{3,}|[Ss]o|is|as|it|we|to|of|I)\b|[A-Za-z]\w+ \d)"
+    r"|\n|\.\s|:(?! ?\d)"
+)
+_NOUN_AT_END = re.compile(r"(?:(?<=[\d}])|(?<=\b[a-z])|(?<=\\pi)) [a-z]{3,}\.?$")
 _TEXT_COMMAND = re.compile(r"\\(?:text|math)\w*\{[^{}]*\}")
 
 
 def answer_in(text: str, *, is_option: bool) -> str:
     """The whole text, if that is an expression and no prose."""
-    text = text.strip()
+    text = text.strip().removeprefix("=").rstrip(",;")
     if not is_option and _is_expression(text):
         return text
     if stated := stated_answer(text, is_option=is_option):
         return stated
+    if is_option and _LABELLED.fullmatch(text):
+        return text
     values = list((_LETTER if is_option else _VALUE).finditer(text))
     return _listed_with(values, len(values) - 1) if values else text
 
@@ -59,7 +70,8 @@ def stated_answer(text: str, *, is_option: bool, at_once: bool = False) -> str:
     lead = rest[: values[0].start()]
     if len(lead) > _NEAR or re.search(r"\w" if at_once else r"\.\s", lead):
         return ""
-    if not is_option and _is_expression(sentence := re.split(r"\.\s|\n", rest)[0]) and values[0].end() <= len(sentence):
+    sentence = re.split(r"[.!]\s|\n", rest)[0].rstrip("!,; ")
+    if not is_option and values[0].end() <= len(sentence) and _is_expression(sentence):
         return sentence
     index = 0
     while _is_followed_by(_EQUALS, values, index):
@@ -68,7 +80,8 @@ def stated_answer(text: str, *, is_option: bool, at_once: bool = False) -> str:
 
 
 def _is_expression(text: str) -> bool:
-    return len(text) <= LONGEST_ANSWER and "\n" not in text and not _WORD.search(_TEXT_COMMAND.sub("", text))
+    """One noun may follow it, as its unit."""
+    return len(text) <= LONGEST_ANSWER and not _PROSE.search(_NOUN_AT_END.sub("", _TEXT_COMMAND.sub("", text)))
 
 
 def _listed_with(values: list[re.Match[str]], index: int) -> str:

@@ -13,7 +13,7 @@ _SPELLINGS = (
     *("s sec", "minute min", "hour hr h", "day", "week", "month", "year yr", "mL ml", "L l"),
     *("inch inches in", "foot feet ft", "yard yd", "mile mi", "pound lb £", "ounce oz", "ton tonne", "gallon gal"),
     *("dollar usd ¤", "cent", "euro €", "degree deg", "radian rad", "C celsius", "F fahrenheit", "K kelvin"),
-    *("bc bce", "ad ce", "north", "south", "east", "west"),
+    *("ohm Omega Ω", "BC BCE", "AD CE", "north", "south", "east", "west"),
 )
 _NAMES = {
     prefix + name: short + symbol
@@ -28,18 +28,21 @@ _POWER_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWER_AFTER = {"squared": 2, "cubed": 3}
 _OFTEN_ALONE = ("degree", "dollar", "euro")  # for "degrees Celsius", or "dollars a day"
 
-_NAME = "(?:" + "|".join(name for name in (*_NAMES, *_RATES) if name.isalpha() and name not in ("in", "ad")) + r")s?\b"
+_NAME = "(?:" + "|".join(name for name in (*_NAMES, *_RATES) if name.isalpha() and name != "in") + r")s?\b"
 KNOWN_UNIT = rf"(?:square |cubic )?{_NAME}(?:(?:/| per ){_NAME})?(?:\^\d|[²³])?"  # a pattern, for prose
 _POWER = r"\^ ?(?:\{ ?(-?\d) ?\}|(-?\d))"
-_WORD = r"(?<![A-Za-z\\])(?!(?i:or|and)\b)[A-Za-z][A-Za-z'.]*+|\\(?:mu|Omega)\b|[µμΩ]"
+_WORD = (
+    r"(?<![A-Za-z\\])(?!(?i:or|and)\b)[A-Za-z][A-Za-z'.]*+|and(?= [a-z]{3})|\\(?:mu|Omega)\b|[µμΩ]|\([a-z]{3}[a-z ]*\)"
+)
 _PHRASE = re.compile(
-    rf"(?<=[\d}})!%]|(?<=\\p)i)(?P<gap>[ {TEXT}]*+)"
-    rf"(?P<phrase>(?:{_WORD}|(?<=\d)[A-Za-z]++)(?:{_WORD}|{_POWER}|\\cdot|[ /{TEXT}]|-(?=[a-z]{{3}})|\([a-z ]+\))*+)"
+    rf"(?<=[\d}})!%])(?P<gap>[ {TEXT}]*+)"
+    rf"(?P<phrase>(?!and\b)(?:{_WORD})(?:{_WORD}|{_POWER}|\\cdot|[ /{TEXT}]|-(?=[a-z]{{3}}))*+)"
     r"(?=$|[,;)\]=]|\\\}|\\approx|(?i:or|and)\b)"
 )
 # With one of these, the words are no unit: they say something of the value.
 _QUALIFIER = re.compile(
-    r"(?i)\b(?:not|least|most|than|plus|minus|negative|root|power|doubled|halved|sin|cos|tan|log|[a-z]+illions?)\b"
+    r"(?i)\b(?:not|least|most|than|plus|minus|negative|root|power|doubled|halved|sin|cos|tan|log"
+    r"|(?:hundred|thousand|[a-z]+illion|dozen)s?|times (?:two|three|four|five|ten))\b"
 )
 
 
@@ -61,26 +64,33 @@ def split_units(text: str) -> tuple[str, Units]:
     phrases = re.findall("[¤€£]", text)
 
     def take(match: re.Match[str]) -> str:
-        if not _is_unit(match["phrase"], gap=match["gap"]):
+        if not _is_unit(match):
             return match[0]
         phrases.append(match["phrase"])
         return " "
 
+    # In braces, pi ends a value as a digit does.
     value = _PHRASE.sub(take, re.sub("[¤€£]", "", text).replace(r"\pi", r"{\pi}"))
-    return value.replace(r"{\pi}", r"\pi "), _units_in(phrases)
+    value = value.replace(r"{\pi}", r"\pi ").replace(f"{TEXT}degrees", "")  # those inside an expression
+    return value, _units_in(phrases)
 
 
-def _is_unit(phrase: str, *, gap: str) -> bool:
+def _is_unit(match: re.Match[str]) -> bool:
     """Letters that are not set as text may be variables."""
-    if _QUALIFIER.search(phrase):
+    if _QUALIFIER.search(match["phrase"]):
         return False
-    if TEXT in gap or TEXT in phrase:
+    if TEXT in match[0]:
         return True
-    first = re.split(r"[^A-Za-z]", phrase)[0]
-    if _measure(first) or first in (*_RATES, *_POWER_BEFORE):
-        return len(first) > 1 or bool(gap)
-    is_product = list(first) == sorted(set(first))  # as "abc" is
-    return len(first) > 2 and not is_product
+    words = re.findall(r"[^\W\d]+", match["phrase"].replace(r"\cdot", " "))
+    is_noun = len(words[0]) > 2 and re.search("[aeiou]", words[0]) and words[0] not in "abcde"
+    if is_noun and match["gap"]:
+        return True
+    value = re.split(r"[=,(]|\b(?:or|and)\b", match.string[: match.start()])[-1]
+    if re.search("[A-Za-z]", re.sub(r"\\[a-z]+|(?<=\d)[eE](?=[-+\d])|x(?= ?10)", "", value)):
+        return False
+    if not match["gap"] and len(words[0]) == 1 and words[0] not in "mg":
+        return False
+    return all(_measure(word) or word in (*_RATES, *_POWER_BEFORE, "per") for word in words)
 
 
 def _measure(word: str) -> str | None:

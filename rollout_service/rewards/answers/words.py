@@ -22,7 +22,7 @@ _OPERATIONS = (
     | {"dozen": r"\times 12", "squared": "^{2}", "cubed": "^{3}", "factorial": "!", "pi": r"\pi"}
     | dict.fromkeys(("percent", "per cent", "pct"), "%")
 )
-_ABBREVIATIONS = {"k": "thousand", "K": "thousand", "M": "million", "B": "billion", "bn": "billion"}
+_ABBREVIATIONS = {"k": "thousand", "K": "thousand", "M": "million", "mil": "million", "B": "billion", "bn": "billion"}
 _SMALL_NUMBERS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
     *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
@@ -31,7 +31,11 @@ _SMALL_NUMBERS = (
 _OPERATION = rf"(?i:({'|'.join(_OPERATIONS)})s?)\b(?![- ]grade)"
 _HALF = r"and a half\b"
 _BELOW_ZERO = r"(?:degrees? )?below zero\b"
-VALUE_WORD = rf"(?:{_OPERATION}|{_HALF}|{_BELOW_ZERO}|\\?%|(?i:[ap]\.?m\b\.?))"  # a pattern for one after a number
+# A pattern for prose, where "5 third prizes" and "millions of" change no value.
+VALUE_WORD = (
+    rf"(?:(?i:{'|'.join(_POWERS_OF_TEN)}|dozen|percent)\b|(?:{'|'.join(_PARTS)})s\b|(?:squared|cubed|pi)\b"
+    rf"|{_HALF}|{_BELOW_ZERO}|\\?%|(?i:[ap]\.?m\b\.?))"
+)
 _GAP = f"[ {TEXT}]*"
 
 
@@ -40,10 +44,11 @@ def as_arithmetic(text: str) -> str:
     text = re.sub(rf"(?i)^{_GAP}(?:the )?(?:final )?answer(?: is:?|:)", "", text)
     text = re.sub(rf"(?i)^{_GAP}(?:about|approximately|exactly|\\approx)(?![a-z])", "", text)
     text = re.sub(rf"(?i){TEXT}?\b(?:negative|minus)\b{_GAP}", "-", text).strip()
+    text = re.sub(rf"(?i)^{TEXT}?half an? ", r"\\frac{1}{2} ", text)
     text = re.sub(rf"(?i)^(-?){TEXT}?({'|'.join(_SMALL_NUMBERS)})(?= |$)", _small_number, text)
     text = re.sub(rf"(\d+){_GAP}{_HALF}", r"\1\\frac{1}{2}", text)
     text = re.sub(rf"^(.*\d.*)\b{_BELOW_ZERO}", r"-\1", text)
-    text = re.sub(rf"(?<=\d)(?:{_GAP}(k|bn)|(K))\b|(¤ ?[\d.]+){_GAP}([KMB])\b", _spelled_out, text)
+    text = re.sub(rf"(?<=\d)(?:{_GAP}(k|mil|bn)|(K))\b|(¤ ?[\d.]+){_GAP}([KMB])\b", _spelled_out, text)
     # "2 million 500 thousand" is a sum.
     text = re.sub(rf"(?<=illion|ousand|undred){_GAP}(?=\d)", " + ", text)
     count = 1
