@@ -57,18 +57,18 @@ def special_tags(folder: Path) -> tuple[int, ...]:
     tags = [
         token.id
         for token in added
-        if token.content in reasoning.CLOSING_OF or (token.special and (token.content in paired or _marks(token)))
+        if token.content in reasoning.CLOSING_OF
+        or (token.special and (token.content in paired or _is_in_a_mark(token)))
     ]
     if not any(token.content == "<think>" for token in added) and _template_has("<think>", folder):
-        import tokenizers
+        import tokenizers  # the template spells the tag with ordinary tokens
 
         tags += tokenizers.Tokenizer.from_file(str(file)).encode("<think>", add_special_tokens=False).ids
     return tuple(tags)
 
 
-def _marks(token: _AddedToken) -> bool:
-    """Whether it is a mark of reasoning, or a part of one."""
-    return any(token.content in mark for mark in reasoning.MARKS)
+def _is_in_a_mark(token: _AddedToken) -> bool:
+    return not token.content.isalpha() and any(token.content in mark for mark in reasoning.MARKS)
 
 
 def _template_has(text: str, folder: Path) -> bool:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
 
-ROUNDED_DIGITS = 5  # significant ones. A decimal with fewer means just what it says
+# A decimal with fewer significant digits means just what it says.
+ROUNDED_DIGITS = 5  # as 0.083333 has, for 1/12
+ROUNDED_FROM_A_DECIMAL = 6  # so that 1067.5 is not 1067.53
 FLOAT_DIGITS = 16  # the last of which a large float may have wrong
 NOISE = Fraction(1, 10**6)  # relative, as from arithmetic on floats
 
@@ -31,15 +33,16 @@ def exact(text: str, meant: Mapping[Decimal, str]) -> str:
 
 def stands_for(decimal: Decimal, value: Fraction, *, others: list[Decimal]) -> bool:
     """`others` are the decimals of the answer that has the value."""
-    if len(decimal.as_tuple().digits) < ROUNDED_DIGITS:
+    digits = len(decimal.as_tuple().digits)
+    written = [other for other in others if other == value]
+    if digits < (ROUNDED_FROM_A_DECIMAL if written else ROUNDED_DIGITS):
         return False
     error = abs(Fraction(decimal) - value)
     if error <= _half_of_last_place(decimal):
         return True
-    if len(decimal.as_tuple().digits) >= FLOAT_DIGITS and _half_of_last_place(decimal) > 1:
-        return error <= value / 10 ** (FLOAT_DIGITS - 1)
-    # Noise never reaches a digit that both have written, nor the first places of a value that is exact.
-    written = [other for other in others if other == value]
+    if digits >= FLOAT_DIGITS and _half_of_last_place(decimal) > 1:
+        return error <= value * Fraction(10) ** (1 - FLOAT_DIGITS)
+    # Noise never reaches a digit that both have written, nor the first six places of a value that is exact.
     limit = max(map(_half_of_last_place, [decimal, *written])) if written else NOISE / 2
     return error <= min(NOISE * value, limit)
 

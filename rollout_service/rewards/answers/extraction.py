@@ -30,7 +30,10 @@ _JOINED_IN_A_SENTENCE = re.compile(r"[^.\n]*(?:[,;]|\band\b)[^.\n]*")
 _WORD = re.compile(r"(?i)(?<![\\a-z])(?!and\b|option\b|case\b)[a-z]{3}")
 _END_OF_MATH = r"(?:[\s$*]|\\[)\], ]|\\text\{)*+"
 _WORD_AFTER = re.compile(rf"{_END_OF_MATH}((?:{VALUE_WORD} ?)+)")
-_HEDGE_AFTER = re.compile(rf"{_END_OF_MATH}[,(]? ?or (?:maybe |perhaps )?\$?(-?\d++(?:[./]\d++)?)\$?\)?(?:\.|$)", re.M)
+# A decimal after "or" is most often the same value, rounded.
+_HEDGE_AFTER = re.compile(
+    rf"{_END_OF_MATH}[,(]? ?or (?:maybe |perhaps )?\$?(-?\d++(?:/\d++)?)\$?\)?(?:\.(?!\d)|$)", re.M
+)
 
 
 class _Marked(NamedTuple):

@@ -13,6 +13,7 @@ from rollout_service.rewards.answers.words import as_arithmetic
 
 _TIME = re.compile(r"(?i)([01]?\d|2[0-3])(?: ?: ?([0-5]\d))? ?(?:([ap])\.? ?m)?")
 _WORDS = re.compile(r"(?=.*[^\W\d]{3})[^\W\d]+(?:[ '-][^\W\d]+)*")
+_NEEDLESS_SPACE = re.compile(r"(?<=[^\w.]) | (?=[^\w.])")
 _AT_LEAST_ONE = re.compile(r"-?\(?[1-9][\d.]*(?:[ +]?\\frac\{\d+\}\{\d+\}\)?)?")
 
 
@@ -36,7 +37,7 @@ def is_correct(reply: str, answer: str) -> bool:
 def _are_same(expected: str, given: str) -> bool:
     if not expected or not given:
         return False
-    if _plain(expected) == _plain(given):
+    if _NEEDLESS_SPACE.sub("", _plain(expected)) == _NEEDLESS_SPACE.sub("", _plain(given)):
         return True
     times = [_TIME.fullmatch(_plain(text)) for text in (expected, given)]
     if times[0] and times[1] and ((times[0][2] and times[1][2]) or times[0][3] or times[1][3]):
@@ -51,15 +52,13 @@ def _readings(expected: str, given: str) -> Iterator[tuple[str, str]]:
     """The pairs of expressions that the two may stand for."""
     expected_value, expected_units = split_units(as_arithmetic(expected))
     given_value, given_units = split_units(as_arithmetic(given))
-    values = (expected_value, given_value)
     if expected_units.agree_with(given_units):
         yield _expression(expected_value), _expression(given_value)
         # A question that asks for a percentage is often answered without the sign. Below 1, that would be a share.
-        bare = [_expression(value.replace("%", "")) for value in values]
-        is_percentage = (
-            sum("%" in value for value in values) == 1 and not expected_units.measures | given_units.measures
-        )
-        if is_percentage and all(map(_AT_LEAST_ONE.fullmatch, bare)):
+        bare = [_expression(value.replace("%", "")) for value in (expected_value, given_value)]
+        has_measures = expected_units.measures or given_units.measures
+        has_one_sign = ("%" in expected_value) != ("%" in given_value)
+        if has_one_sign and not has_measures and all(map(_AT_LEAST_ONE.fullmatch, bare)):
             yield bare[0], bare[1]
     # The k of "2k" and the m of "2 m" may be variables, and "3e-5" may have Euler's number.
     if all(re.search(r"(?<![A-Za-z\\])[A-Za-z]", text) and TEXT not in text for text in (expected, given)):

@@ -20,7 +20,7 @@ _GROUPED = re.compile(_THOUSANDS.format(r"\{,\}|,\\! ?|\\[,;: ] ?|[~\s]"))
 _GROUPED_BY_COMMAS = re.compile(r"(?<!\d,)" + _THOUSANDS.format(",") + r"(?!,\d)")
 _GROUPED_PLACES = re.compile(r"(?<=\.)\d{3}(?:(?:\\,|[\u2009\u202f])\d{1,3})+")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
-_BRACKETED = re.compile(r"([(\[][^()\[\]]*[)\]]|\\\{.*\\\})")
+_BRACKETED = re.compile(r"((?<!\\)[(\[][^()\[\]]*[)\]]|\\\{.*\\\})")
 _EXPONENT = r"\s*([-+]?)\s*(\d+)\s*"
 
 _DRESS = [
@@ -35,10 +35,12 @@ _DRESS = [
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
     (r"\s+", " "),
+    # The ending of an ordinal, and the e of e-notation when it is set as text.
     (rf"(?<=\d)(?: {TEXT}|\^\{{ ?{TEXT}?|\^\{{\{{)?(?:st|nd|rd|th)[ }}]*$", ""),
     (rf"(?<=\d)(?: {TEXT}[eE] ?|e(?=\{{))(?:\{{([-+]?\d+)\}}|([-+]?\d+))", r"e\1\2"),
 ]
 _NUMBERS = [
+    # Powers of ten, then e-notation, then mixed numbers.
     (rf"(?<=\d) ?(?:\\times|\\cdot|\*|x) ?10 ?\^ ?(?:[{{(]{_EXPONENT}[}})]|([-+]?\d+))", r" \\times 10^{\1\2\3}"),
     (r"(?<![\w.])(?=\.?\d)(\d*)\.?(\d*)[eE]\+?(-?)0*(\d+)", r"\1.\2 \\times 10^{\3\4}"),
     (r"(?<![\w.^/])(\d+) (?:and )?(\d+) ?/ ?(\d+)", r"(\1+\\frac{\2}{\3})"),

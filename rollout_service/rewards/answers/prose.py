@@ -38,7 +38,8 @@ _JOINT = re.compile(
 )
 _EQUALS = re.compile(r"[ )]*=\s*")
 _PROSE = re.compile(
-    r"(?<![\\{A-Za-z])(?!(?:and|or|sqrt|sin|cos|tan|log|exp)\b)(?:(?:[A-Za-z]{3,}|[Ss]o|is|as|it|we|to|of|I)\b|[A-Za-z]\w+ \d)"
+    r"(?<![\\{A-Za-z])(?!(?:and|or|sqrt|sin|cos|tan|log|exp)\b)"
+    r"(?:(?:[A-Za-z]{3,}|[Ss]o|is|as|it|we|to|of|I)\b|[A-Za-z]\w+ \d)"
     r"|\n|\.\s|:(?! ?\d)"
 )
 _NOUN_AT_END = re.compile(r"(?:(?<=[\d}])|(?<=\b[a-z])|(?<=\\pi)) [a-z]{3,}\.?$")

@@ -39,6 +39,7 @@ _PHRASE = re.compile(
     rf"(?P<phrase>(?!and\b)(?:{_WORD})(?:{_WORD}|{_POWER}|\\cdot|[ /{TEXT}]|-(?=[a-z]{{3}}))*+)"
     r"(?=$|[,;)\]=]|\\\}|\\approx|(?i:or|and)\b)"
 )
+_FACTOR = re.compile(rf"([^\W\d]+|[/¤€£])[ {TEXT}]*(?:{_POWER}|(squared|cubed))?")
 # With one of these, the words are no unit: they say something of the value.
 _QUALIFIER = re.compile(
     r"(?i)\b(?:not|least|most|than|plus|minus|negative|root|power|doubled|halved|sin|cos|tan|log"
@@ -108,9 +109,7 @@ def _units_in(phrases: list[str]) -> Units:
         phrase = re.sub(r"\w+", lambda word: _RATES.get(word[0], word[0]), phrase.replace(".", ""))
         powers: Counter[str] = Counter()
         sign = power = 1
-        for word, braced, bare, after in re.findall(
-            rf"([^\W\d]+|[/¤€£])[ {TEXT}]*(?:{_POWER}|(squared|cubed))?", phrase
-        ):
+        for word, braced, bare, after in _FACTOR.findall(phrase):
             if word in ("/", "per"):
                 sign = -1
             elif word in _POWER_BEFORE:

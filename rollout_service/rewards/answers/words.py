@@ -28,7 +28,7 @@ _SMALL_NUMBERS = (
     *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
 )
 
-_OPERATION = rf"(?i:({'|'.join(_OPERATIONS)})s?)\b(?![- ]grade)"
+_OPERATION = rf"(?ai:({'|'.join(_OPERATIONS)})s?)\b(?![- ]grade)"
 _HALF = r"and a half\b"
 _BELOW_ZERO = r"(?:degrees? )?below zero\b"
 # A pattern for prose, where "5 third prizes" and "millions of" change no value.
@@ -45,7 +45,7 @@ def as_arithmetic(text: str) -> str:
     text = re.sub(rf"(?i)^{_GAP}(?:about|approximately|exactly|\\approx)(?![a-z])", "", text)
     text = re.sub(rf"(?i){TEXT}?\b(?:negative|minus)\b{_GAP}", "-", text).strip()
     text = re.sub(rf"(?i)^{TEXT}?half an? ", r"\\frac{1}{2} ", text)
-    text = re.sub(rf"(?i)^(-?){TEXT}?({'|'.join(_SMALL_NUMBERS)})(?= |$)", _small_number, text)
+    text = re.sub(rf"(?ai)^(-?){TEXT}?({'|'.join(_SMALL_NUMBERS)})(?= |$)", _small_number, text)
     text = re.sub(rf"(\d+){_GAP}{_HALF}", r"\1\\frac{1}{2}", text)
     text = re.sub(rf"^(.*\d.*)\b{_BELOW_ZERO}", r"-\1", text)
     text = re.sub(rf"(?<=\d)(?:{_GAP}(k|mil|bn)|(K))\b|(¤ ?[\d.]+){_GAP}([KMB])\b", _spelled_out, text)
@@ -53,7 +53,7 @@ def as_arithmetic(text: str) -> str:
     text = re.sub(rf"(?<=illion|ousand|undred){_GAP}(?=\d)", " + ", text)
     count = 1
     while count:  # since "hundred thousand" is two
-        text, count = re.subn(rf"(?<=[\d}})]){_GAP}{_OPERATION}", lambda match: _operation(match[1]), text)
+        text, count = re.subn(rf"(?<=[\d}})]){_GAP}{_OPERATION}", _operation, text)
     return text
 
 
@@ -65,5 +65,5 @@ def _spelled_out(match: re.Match[str]) -> str:
     return f"{match[3] or ''} {_ABBREVIATIONS[match[1] or match[2] or match[4]]}"
 
 
-def _operation(word: str) -> str:
-    return " " + _OPERATIONS[word.lower()]
+def _operation(match: re.Match[str]) -> str:
+    return " " + _OPERATIONS[match[1].lower()]
