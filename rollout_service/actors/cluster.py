@@ -93,6 +93,12 @@ def beside_the_service() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
+def own_node_is_dead() -> bool:
+    """Whether Ray has given it up. Nothing can be started there again."""
+    own_id = ray.get_runtime_context().get_node_id()
+    return not any(node["Alive"] and node["NodeID"] == own_id for node in ray.nodes())
+
+
 def own_address() -> str:
     """This node's, as the cluster knows it."""
     return str(ray.util.get_node_ip_address())

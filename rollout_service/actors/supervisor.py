@@ -26,6 +26,7 @@ from rollout_service.weights.adapter_store import AdapterStore
 MAX_RESTARTS_IN_A_ROW = 10
 JOURNAL_SECONDS = 120  # for a write, which a snapshot waits for
 STOP_SECONDS = 15  # for the history, when a run is stopped. Launchers commonly kill after 30
+_RESUME = "Running again on the same run_dir resumes."
 _log = logging.getLogger(__name__)
 
 
@@ -120,11 +121,13 @@ class Supervisor:
         began = awake.now() if self._lost_at is None else self._lost_at
         try:
             async with awake.timeout(began + limit - awake.now()):
+                if self._began and await asyncio.to_thread(cluster.own_node_is_dead):
+                    raise RolloutStalled(f"Ray has lost the service's node: its raylet froze or died. {_RESUME}")
                 await result_of(self._start_pair().start.remote(keep_pause=self._began))
         except TimeoutError:
             raise RolloutStalled(
                 f"Ray did not start the assembler and the queue within {limit:g} s. Its raylet may have frozen, or "
-                "the machine is overloaded. Running again on the same run_dir resumes."
+                f"the machine is overloaded. {_RESUME}"
             ) from None
         self._ready = True
         self._began = True

@@ -1,6 +1,7 @@
 """The ways in which a run ends."""
 
 import json
+import re
 
 import pyarrow.parquet as pq
 import pytest
@@ -128,3 +129,19 @@ def test_a_trainer_that_is_busy_until_the_service_has_gone_still_learns_the_caus
         assert service.process.wait(60) == 1
         with pytest.raises(ResubmissionBudgetExceeded, match=r"^Batch 1 needs more"):
             client.batch(1)
+
+
+def test_an_export_counts_names_and_keeps_the_groups_that_failed(service_of, tmp_path):
+    code = "def parity(metadata):\n    return 1 / (metadata['row'] not in (0, 2, 8))"
+    rows = [f"w{row}" for row in range(9)]
+    rows[7] = "w666"
+    settings = {"filters": [], "shuffle": False, "epochs": 1, "batch": {"groups": 5, "group_size": 2}}
+    service, out = service_of(rows=rows, code=code, **settings), tmp_path / "out"
+    assert service.start("--out", out, "--rejected").process.wait(120) == 0, service.output
+    assert re.search(r"5 groups accepted, \d failed; acceptance rate 100% of those that were scored", service.output)
+    assert "4 groups failed, of the prompts train:1, train:3, train:8, train:9." in service.output
+    failed = {row["prompt_id"]: row for row in pq.read_table(out).to_pylist() if not row["accepted"]}
+    assert sorted(failed) == ["train:1", "train:3", "train:8", "train:9"]
+    assert re.match("failed: .*ZeroDivisionError", failed["train:9"]["rejected_for"])
+    assert failed["train:9"]["text"] is not None
+    assert (failed["train:8"]["prompt"], failed["train:8"]["text"]) == ("w666", None)

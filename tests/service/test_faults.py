@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollout_service import RolloutError, WeightsRefused
+from rollout_service import RolloutError, StorageError, WeightsRefused
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 from tests.support.services import BIN, attached, eventually
 
@@ -23,7 +23,7 @@ def test_samples_move_off_a_faulty_engine_which_rejoins_on_the_current_weights(s
             eventually(lambda: fake.model.marker == 6)
 
 
-def test_an_engine_that_refuses_control_calls_goes_on_generating(service_of, tiny_model):
+def test_an_engine_that_refuses_control_calls_goes_on_until_the_run_dir_is_gone(service_of, tiny_model):
     locked = FakeEngine(tiny_model, "a key that the service lacks")
     with locked, service_of(engine=attached(locked)) as service, service.connect() as client:
         client.batch(0)
@@ -33,6 +33,11 @@ def test_an_engine_that_refuses_control_calls_goes_on_generating(service_of, tin
             client.update_weights(tiny_model, version=1)
         assert len(client.batch(1).groups) == 4
         eventually(lambda: service.health()["engines"] == ["serving"])
+
+        (service.folder / "run").rename(service.folder / "gone")  # which holds this batch
+        with pytest.raises(StorageError, match="was deleted, moved or replaced"):
+            client.batch(1)
+        assert service.process.wait(60) == 1
 
 
 def test_the_engine_sees_the_configured_concurrency_and_control_calls_get_through(service_of, fake):

@@ -38,7 +38,11 @@ def test_two_runs_share_a_host_stay_on_loopback_and_leave_no_process(tmp_path, t
         assert "Traceback" not in b.output
 
 
-def test_one_gpu_more_than_exists_is_an_error_not_a_wait(tmp_path, tiny_model):
+def test_a_ray_that_fails_to_start_is_tried_again_and_a_missing_gpu_is_an_error_not_a_wait(tmp_path, tiny_model):
     service = Service(tmp_path, tiny_model, {"CUDA_VISIBLE_DEVICES": ""}, engine={"gpus_per_replica": 1}).start()
-    assert service.process.wait(120) == 1
+    [raylet] = eventually(lambda: service.processes("raylet/raylet"), every=0.01)
+    raylet.suspend()  # as a machine does that has no time for it
+    assert service.process.wait(180) == 1
+    assert "Ray did not start, and is tried again" in service.output
+    eventually(lambda: not service.processes())
     assert "need 1 GPUs, but the cluster has 0" in service.output

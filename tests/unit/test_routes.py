@@ -7,10 +7,12 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from rollout_service import RolloutStalled
 from rollout_service.core import events
+from rollout_service.history.folder import HistoryFolder
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.overview import overview_of
 from rollout_service.server.routes import application
 from rollout_service.server.status_page import StatusPage
+from tests.support.histories import Recording
 from tests.support.world import World, config_of
 
 QUOTE = "plugh"  # what a model has said
