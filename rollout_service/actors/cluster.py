@@ -1,6 +1,7 @@
 """The Ray that a run uses."""
 
 import contextlib
+import faulthandler
 import logging
 import os
 import signal
@@ -20,6 +21,7 @@ from rollout_service.usercode import lifeline
 
 CONCURRENT_CALLS = 100_000  # at Ray's default of 1,000, control calls would queue behind trainers that wait
 START_TRIES = 3
+DISCONNECT_SECONDS = 60
 _log = logging.getLogger(__name__)
 
 
@@ -36,9 +38,19 @@ def connected_ray() -> Iterator[dict[str, str]]:
         except Exception as error:
             raise ServiceUnavailable(f"Ray did not start: {describe(error)}") from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has installed its own
+        stack.callback(_disconnect)
         # Other nodes have environments of their own, and a private Ray has another home.
         names = ["NCCL_CUMEM_ENABLE"] if ray_environment.has_cluster() else ["HOME"]
         yield {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _disconnect() -> None:
+    """Ray would wait for ever for a part of it that has frozen. All our children die with this process anyway."""
+    faulthandler.dump_traceback_later(DISCONNECT_SECONDS, exit=True)
+    if own_node_is_dead():
+        os._exit(1)
+    ray.shutdown()
+    faulthandler.cancel_dump_traceback_later()
 
 
 def _private_ray_in_a_few_tries() -> contextlib.ExitStack:
