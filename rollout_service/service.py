@@ -29,7 +29,7 @@ from rollout_service.errors import RolloutError, StorageError, storage_errors
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.loggers import Loggers
 from rollout_service.journal.identity import identity_of
-from rollout_service.journal.lock import lock
+from rollout_service.journal.lock import SERVICE_LOCK, lock
 from rollout_service.preflight import preflight
 from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
@@ -74,7 +74,7 @@ class Service:
             cleaner = lifeline.clean_up_after_us([], str(self._scratch))  # in case this process is killed
             stack.callback(lifeline.kill, cleaner)
             self._run_dir = self._config.run_dir or self._scratch / "run"
-            stack.enter_context(lock(self._run_dir / "service.lock", _LOCK_TIMEOUT_SECONDS))
+            stack.enter_context(lock(self._run_dir / SERVICE_LOCK, _LOCK_TIMEOUT_SECONDS))
             if self._config.history:
                 self._history = HistoryFolder(self._run_dir)
                 self._earlier_figures = stored_overview(self._history).figures

@@ -13,7 +13,6 @@ from rollout_service import awake
 from rollout_service.errors import ServiceUnavailable
 
 T = TypeVar("T")
-PING_SECONDS = 1
 
 if TYPE_CHECKING:
 
@@ -44,7 +43,7 @@ async def result_while_alive(reference: Awaitable[T], actors: Sequence[Actor], s
     """Awaits a call that may take long. Raises `TimeoutError` once one of these actors leaves a ping unanswered."""
     call = asyncio.ensure_future(result_of(reference))
     try:
-        while not (await asyncio.wait([call], timeout=PING_SECONDS))[0]:
+        while not (await asyncio.wait([call], timeout=silence_seconds / 3))[0]:
             async with awake.timeout(silence_seconds):
                 for actor in actors:
                     await result_of(actor.ping.remote())

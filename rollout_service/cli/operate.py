@@ -10,7 +10,7 @@ from pathlib import Path
 from rollout_service.client.link import Link
 from rollout_service.errors import StorageError, printable
 from rollout_service.history.folder import HistoryFolder
-from rollout_service.journal.lock import lock
+from rollout_service.journal.lock import SERVICE_LOCK, lock
 from rollout_service.protocol import AddEngine, DrainEngine, token_from_environment
 from rollout_service.server.overview import Overview, stored_overview
 
@@ -48,7 +48,7 @@ def drain_engine(url: str, engine: int) -> int:
 def _is_free(run_dir: Path) -> bool:
     """A folder that is read-only here may or may not be, and so its service is asked."""
     try:
-        with lock(run_dir / "service.lock", 0):
+        with lock(run_dir / SERVICE_LOCK, 0):
             return True
     except StorageError:
         return False

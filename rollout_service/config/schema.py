@@ -273,7 +273,7 @@ class Config(Section):
     @property
     def silence_seconds(self) -> float:
         """For an actor's sign of life, so that one that has frozen is replaced before the run stalls."""
-        return min(max(self.budget.stall_seconds / 3, 5), 60)
+        return min(max(self.budget.stall_seconds / 3, 5), 30)
 
     @property
     def update_seconds(self) -> float:

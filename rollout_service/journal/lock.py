@@ -7,6 +7,8 @@ import filelock
 
 from rollout_service.errors import StorageError, storage_errors
 
+SERVICE_LOCK = "service.lock"  # in the run folder
+
 
 def lock(path: Path, timeout: float) -> contextlib.ExitStack:
     """Waits up to `timeout` seconds for an `flock` on `path`. It is held until the result is closed."""

@@ -53,6 +53,7 @@ class Gateway:
         self.restarting = False  # whether the assembler and the queue are being replaced
         self.stopped = False
         self._checking_since = math.inf
+        self._answered_at: dict[str, float] = {}  # by actor
         self._calls: OrderedDict[str, tuple[Call, asyncio.Task[object]]] = OrderedDict()  # by id, oldest first
         self.timeline = Timeline()
         self.trainer_wait = Stopwatch()
@@ -149,14 +150,13 @@ class Gateway:
         return await self._backend().receive_adapter(pieces)
 
     async def _page(self, query: PageQuery) -> bytes:
-        if page := await self._unless_silent(self._backend().page(query)):
+        if page := await self._ask_queue(query):
             return page
         snapshot = await self._snapshot()
         error = self._dead_end(snapshot, query.step)
         if not error:
             return wire.encode(self._waiting(snapshot, query.step))
-        # It may have come just before the end.
-        if page := await self._unless_silent(self._backend().page(replace(query, wait=0))):
+        if page := await self._ask_queue(replace(query, wait=0)):  # it may have come just before the end
             return page
         raise error
 
@@ -168,17 +168,23 @@ class Gateway:
         raise ServiceUnavailable("The service is starting, or stopping.")
 
     async def _snapshot(self) -> Snapshot:
-        snapshot = await self._unless_silent(self._backend().snapshot())
+        snapshot = await self._unless_silent("assembler", self._backend().snapshot())
         self.observe(snapshot)
         return snapshot
 
-    async def _unless_silent(self, question: Awaitable[T]) -> T:
-        """A client that heard nothing would take the whole service for gone."""
+    async def _ask_queue(self, query: PageQuery) -> bytes | None:
+        return await self._unless_silent("queue", self._backend().page(query), query.wait)
+
+    async def _unless_silent(self, actor: str, question: Awaitable[T], wait: float = 0) -> T:
+        """A client that heard nothing would take the whole service for gone. An actor that answers others is busy."""
+        asked_at = awake.now()
         answer = asyncio.ensure_future(question)
         try:
             while not (await asyncio.wait([answer], timeout=1))[0]:
-                if self.silent or not self.backend:
+                is_overdue = awake.now() - max(asked_at + wait, self._answered_at.get(actor, 0)) > SILENT_SECONDS
+                if is_overdue and (self.silent or not self.backend):
                     raise ServiceUnavailable(SILENCE)
+            self._answered_at[actor] = awake.now()
             return answer.result()
         finally:
             answer.cancel()
