@@ -1,11 +1,12 @@
 """The files and folders that a config names."""
 
+import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollout_service.config.schema import Config
+from rollout_service.config.schema import Config, PromptsConfig
 from rollout_service.config.values import Section
 
 
@@ -14,7 +15,7 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
 
     def find(path: str | Path) -> Path:
         given = Path(os.path.expanduser(path))
-        if not os.path.exists(given) and os.path.exists(folder / given):
+        if not _exists(given) and _exists(folder / given):
             return (folder / given).absolute()
         return given.absolute()
 
@@ -28,9 +29,25 @@ def relocated(config: Config, old: Path, new: Path) -> Config:
 
     def find(path: str | Path) -> Path:
         moved = new / Path(path).relative_to(old) if Path(path).is_relative_to(old) else Path(path)
-        return moved if os.path.exists(moved) and not os.path.exists(path) else Path(path)
+        return moved if _exists(moved) and not _exists(Path(path)) else Path(path)
 
     return _mapped(config, find)
+
+
+def matches(pattern: Path) -> tuple[Path, list[Path]]:
+    """The deepest folder that the pattern names outright, and what matches. Brackets in that folder are plain text."""
+    folder = next((each for each in (pattern, *pattern.parents) if os.path.isdir(each)), pattern)
+    names = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)
+    return folder, [folder / name for name in names]
+
+
+def is_pattern(path: Path) -> bool:
+    """A file's own name may have brackets too."""
+    return glob.has_magic(str(path)) and not os.path.exists(path)
+
+
+def _exists(path: Path) -> bool:
+    return bool(matches(path)[1]) if is_pattern(path) else os.path.exists(path)
 
 
 def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
@@ -57,7 +74,10 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
 
     def located(section: Section) -> Section:
         paths = {key: way(getattr(section, key)) for key, way in ways.items() if getattr(section, key, None)}
-        return section.model_copy(update=paths)
+        moved = section.model_copy(update=paths)
+        if isinstance(section, PromptsConfig) and isinstance(moved, PromptsConfig) and moved.label != section.label:
+            return moved.model_copy(update={"name": section.label})  # as `*.csv` would take its folder's name
+        return moved
 
     update: dict[str, object] = {"model": folder_or_id(config.model), "engine": located(config.engine)}
     for key in ("prompts", "evaluations", "rewards", "filters", "environment", "agent"):

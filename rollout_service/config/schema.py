@@ -1,5 +1,7 @@
 """Every setting, with its default and its range. docs/configuration.md explains them."""
 
+import functools
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +21,23 @@ def _switch(value: object) -> object:
     return value
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no encoding {name!r}: give one such as cp1252, gbk or utf-16-le") from None
+    return name
+
+
+@functools.cache  # a label is asked for with every group
+def _stem(path: str | Path) -> str:
+    """Of a glob pattern, the last name before its wildcard: `train` for both `train-*.csv` and `train/*.csv`."""
+    fixed, *rest = re.split(r"[*?]", str(path), maxsplit=1)
+    if rest:
+        path = re.sub(r"([-_ ]+[0-9]*)?(\[[^/]*)?$", "", fixed)
+    return Path(path).name.lstrip(".").split(".")[0]
+
+
 class PromptsConfig(Section):
     """One set of prompts: where its rows come from, and how they become text."""
 
@@ -29,7 +48,7 @@ class PromptsConfig(Section):
     args: dict[str, Any] = {}
     limit: Count | None = None
     split: str | None = None
-    encoding: str | None = None
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     name: str | None = None
     weight: Annotated[Number, Field(gt=0)] | None = None
     prompt_field: str = "prompt"
@@ -44,7 +63,7 @@ class PromptsConfig(Section):
     @property
     def label(self) -> str:
         """The set's name in prompt ids, metrics and a reward's `sets`."""
-        stem = Path(self.path or self.dataset or "").name.lstrip(".").split(".")[0]
+        stem = _stem(self.path or self.dataset or "")
         return self.name or self.task or self.reasoning_gym or stem or "prompts"
 
     @model_validator(mode="before")
@@ -59,7 +78,9 @@ class PromptsConfig(Section):
                 "give one of path (a file), task (arithmetic or letter_counting), dataset or reasoning_gym"
             )
         if self.path and self.split:
-            raise ValueError("split is for tasks and datasets, not files")
+            raise ValueError("split is for tasks and datasets; choose files with a pattern, as in data/train*")
+        if self.encoding and not self.path:
+            raise ValueError("encoding is for a path; a dataset of text files takes it in args")
         if not self.dataset and self.split not in (None, "train", "test"):
             raise ValueError("a task's split is train or test")
         if self.args and (self.path or self.task):

@@ -1,14 +1,14 @@
 """Prompts in CSV or TSV, with any usual delimiter, and perhaps a title above the header."""
 
 import csv
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, normalize
-from rollout_service.prompts.text_files import read_lines
+from rollout_service.prompts.text_files import TextFile
 
 _HEADER_WITHIN_LINES = 30
 
@@ -19,89 +19,133 @@ class _Header:
 
     line: int  # counted from 1
     delimiter: str
-    names: list[str]
+    text: str
 
-    def has_column(self, column: str) -> bool:
-        return any(normalize(name.partition(".")[0]) == normalize(column) for name in self.names)
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return next(self.rows_in([self.text]), [])
+
+    @functools.cached_property
+    def needed(self) -> int:
+        """The cells that a row must have. Unnamed columns at the end may be missing."""
+        return max(index for index, name in enumerate(self.names) if name) + 1
+
+    def rows_in(self, lines: list[str]) -> Iterator[list[str]]:
+        """Those that are not empty."""
+        for cells in csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True):
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped):
+                yield stripped
+
+    def fits(self, cells: list[str]) -> bool:
+        return len(cells) >= self.needed and not any(cells[len(self.names) :])
+
+    def position_of(self, column: str) -> int | None:
+        fields = [normalize(name.partition(".")[0]) for name in self.names]
+        return fields.index(normalize(column)) if normalize(column) in fields else None
 
     def plausibility(self) -> int:
-        """A title may hold the column's name too, but has fewer cells that read like names."""
+        """The right delimiter gives the most cells that read like names."""
         filled = sum(name != "" for name in self.names)
         identifiers = sum(name.isidentifier() for name in self.names)
         return filled + identifiers
 
 
-def read_records(path: Path, column: str) -> Records:
+def read_records(file: TextFile, column: str, *, strip_quoted: bool) -> Records:
     """`column` is one that the header must have. It tells the header from a title above it."""
     csv.field_size_limit(MAX_ROW_BYTES)
-    header = _find_header(path, column)
+    header = _find_header(file, column)
+    if header is None:
+        return
     names = header.names
-    lines = _lines_below(path, header)
-    if header.delimiter == "\t" and not _is_quoted(path, header):
+    lines, same_lines = itertools.tee(_lines_below(file, header))
+    if header.delimiter == "\t" and not _is_quoted(file, header):
         reader = csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
     else:
         reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    needed = max(index for index, name in enumerate(names) if name) + 1  # unnamed columns at the end may be missing
     line = header.line + 1  # where the next row begins, since a quoted cell may span lines
     try:
         for unstripped in reader:
+            next_line = header.line + reader.line_num + 1
+            typed = "".join(itertools.islice(same_lines, next_line - line))
             cells = [cell.strip() for cell in unstripped]
-            if any(cells[len(names) :]) or (any(cells) and len(cells) < needed):
+            if any(cells) and not header.fits(cells):
                 raise ConfigError(
-                    f"{path}, line {line}: has {len(cells)} cells where the header has {needed}. "
+                    f"{file.path}, line {line}: has {len(cells)} cells where the header has {header.needed}. "
                     f"A cell that holds {header.delimiter!r} or a line break needs double quotes around it."
                 )
             if any(cells) and cells != names:  # files that were joined repeat the header
+                if cells != unstripped and not strip_quoted:
+                    cells = [cell if _in_quotes(cell) in typed else cell.strip() for cell in unstripped]
                 yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
-            line = header.line + reader.line_num + 1
+            line = next_line
     except csv.Error as error:
-        raise ConfigError(f"{path}, line {line}: badly quoted ({error}). Double any quote inside a cell.") from None
+        raise ConfigError(
+            f"{file.path}, line {line}: badly quoted ({error}). Double any quote inside a cell."
+        ) from None
 
 
-def _lines_below(path: Path, header: _Header) -> Iterator[str]:
-    return itertools.islice(read_lines(path), header.line, None)
+def _in_quotes(cell: str) -> str:
+    """As the file has it if it is quoted, which the reader does not tell."""
+    return '"' + cell.replace('"', '""') + '"'
 
 
-def _is_quoted(path: Path, header: _Header) -> bool:
+def _lines_below(file: TextFile, header: _Header) -> Iterator[str]:
+    return itertools.islice(file.lines(), header.line, None)
+
+
+def _is_quoted(file: TextFile, header: _Header) -> bool:
     """Some tools quote TSV cells as CSV does. Others never do, and a cell of theirs may begin with a quote."""
     try:
-        rows = csv.reader(_lines_below(path, header), delimiter="\t", strict=True)
+        rows = csv.reader(_lines_below(file, header), delimiter="\t", strict=True)
         quotes_join_rows = any("\n" in cell and "\t" in cell for cells in rows for cell in cells)
     except csv.Error:
         return False
-    tab_counts = {line.count("\t") for line in _lines_below(path, header) if line.strip()}
+    tab_counts = {line.count("\t") for line in _lines_below(file, header) if line.strip()}
     each_line_is_a_row = len(tab_counts) == 1
     return not (quotes_join_rows and each_line_is_a_row)
 
 
-def _find_header(path: Path, column: str) -> _Header:
-    head = list(itertools.islice(read_lines(path), _HEADER_WITHIN_LINES))
-    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"  # the earlier one wins a tie
-    candidates = []
-    for number, line in enumerate(head, 1):
-        for delimiter in delimiters:
-            candidate = _Header(number, delimiter, _cells(line, delimiter))
-            if candidate.has_column(column):
-                candidates.append(candidate)
-    if not candidates:
-        raise _no_header(path, column, head)
-    header = max(candidates, key=_Header.plausibility)
+def _find_header(file: TextFile, column: str) -> _Header | None:
+    """The first line that has the column and is not a title. None if the file is empty."""
+    head = list(itertools.islice(file.lines(), _HEADER_WITHIN_LINES))
+    delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"  # the earlier one wins a tie
+    header = None
+    for number, text in enumerate(head, 1):
+        readings = [_Header(number, delimiter, text) for delimiter in delimiters]
+        if candidates := [each for each in readings if each.position_of(column) is not None]:
+            candidate = max(candidates, key=_Header.plausibility)
+            if header is None or _is_title(header, candidate, head, column):
+                header = candidate
+    if header is None:
+        _refuse_unless_empty(file, column, head)
+        return None
     for name in header.names:
         if name and header.names.count(name) > 1:
-            raise ConfigError(f"{path}, line {header.line}: two columns are called {name!r}.")
+            raise ConfigError(f"{file.path}, line {header.line}: two columns are called {name!r}.")
     return header
 
 
-def _no_header(path: Path, column: str, head: list[str]) -> ConfigError:
-    first = next((line.strip() for line in head if line.strip()), None)
-    if first is None:
-        return ConfigError(f"{path}: has no prompts.")
-    return ConfigError(
-        f"{path}: no header with a column {column!r} in its first {_HEADER_WITHIN_LINES} lines, which begin "
-        f"{shorten(first, 80)!r}. Add a header, or set prompt_field to the column's name."
-    )
+def _is_title(upper: _Header, lower: _Header, head: list[str], column: str) -> bool:
+    """Whether `upper` only introduces a table that begins at `lower`. Otherwise that is one of its rows."""
+    fitting = [lower.fits(cells) for cells in lower.rows_in(head[lower.line :])]
+    if lower.needed == 1 or 2 * sum(fitting) <= len(fitting):
+        return False
+    if upper.needed == 1:
+        return True
+    between = upper.rows_in(head[upper.line : lower.line - 1])
+    if any(upper.fits(cells) and any(cells[1:]) for cells in between):
+        return False
+    if upper.delimiter != lower.delimiter or not upper.fits(lower.names):
+        return True
+    reads_as_prose = f"{upper.delimiter} " in upper.text and f"{upper.delimiter} " not in lower.text
+    return reads_as_prose and upper.position_of(column) == lower.position_of(column)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    return [cell.strip() for cell in next(reader, [])]
+def _refuse_unless_empty(file: TextFile, column: str, head: list[str]) -> None:
+    file.refuse_if_garbled()
+    if first := next((line.strip() for line in head if line.strip()), None):
+        raise ConfigError(
+            f"{file.path}: no header with a column {column!r} in its first {_HEADER_WITHIN_LINES} lines, which begin "
+            f"{shorten(first, 80)!r}. Add a header, or set prompt_field to the column's name."
+        )

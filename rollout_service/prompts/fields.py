@@ -1,15 +1,16 @@
 """From a file's record to a `Row`: finding its fields, and filling the template."""
 
-import ast
-import decimal
 import functools
 import json
-import math
 import re
 from collections.abc import Iterator
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import shorten
+from rollout_service.prompts import templates
+from rollout_service.prompts.messages import messages_in, to_message
+from rollout_service.prompts.templates import Template
+from rollout_service.prompts.values import BadRow, BlankRow, Unpadded, as_text
 from rollout_service.records import Message
 from rollout_service.wire import Row
 
@@ -18,22 +19,8 @@ MAX_ROW_BYTES = 16 * 2**20
 Records = Iterator[tuple[str, object]]  # where in the source, such as "line 3", and what stands there
 _Record = dict[str, object]
 
-_PLACEHOLDER = re.compile(
-    r"\{\{|\}\}"  # doubled braces
-    r"|\\[A-Za-z]+\{(?!prompt\})(?!\{)"  # text, after a LaTeX command: `\boxed{answer}` must not give the answer away
-    r"|\{([A-Za-z_][\w.]*)\}"  # a field, which is the only group
-)
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _ABSENT = object()  # unlike None, which is a field whose value is null
 _USUAL_ANSWER_FIELDS = ("answer", "reward_model.ground_truth", "label")  # ours, verl's and slime's
-
-
-class BadRow(Exception):
-    """A record cannot be made into a row. The message says why, and the caller adds where."""
-
-
-class BlankRow(BadRow):
-    """Real sets have a few. They are skipped and named, where a missing field is a mistake in the config."""
 
 
 @functools.lru_cache(4096)
@@ -44,24 +31,18 @@ def normalize(name: str) -> str:
 
 def key_column(config: PromptsConfig) -> str:
     """A top-level field that every record must have."""
-    names = placeholders(config.template or "{prompt}")
+    names = templates.parse(config.template or "{prompt}").fields
     field = config.prompt_field if "prompt" in names or not names else names[0]
     return field.partition(".")[0]
 
 
-@functools.cache
-def placeholders(template: str) -> list[str]:
-    """The fields that a template names."""
-    return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
+def to_row(record: object, config: PromptsConfig, *, needs_answer: bool, first_release: bool = False) -> Row:
+    """Finds the prompt and the answer. The record's other fields become the row's metadata.
 
-
-def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
-    """Finds the prompt and the answer. The record's other fields become the row's metadata."""
-    if isinstance(record, str | list):  # a bare prompt
-        record = {key_column(config): record}
-    if not isinstance(record, dict):
-        raise BadRow(f"expected an object with a field {config.prompt_field!r}, not {shorten(repr(record), 40)}")
-    prompt = _prompt(record, config)
+    `first_release` repeats that release's misreadings, on which the fingerprints in its journals rest.
+    """
+    record = _with_fields(record, config)
+    prompt = _prompt(record, config, first_release)
     answer_field, answer = _answer(record, config, needed=needs_answer)
     used = (_key_in(record, config.prompt_field), _key_in(record, answer_field))
     metadata = {key: value for key, value in record.items() if key not in used}
@@ -73,82 +54,104 @@ def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
     return Row(prompt, answer, metadata)
 
 
+def filled_settings(record: object, config: PromptsConfig) -> dict[str, str]:
+    """`assistant_prefix` and `system_prompt` with this record's fields, where that changes them."""
+    record = _with_fields(record, config)
+    filled = {}
+    if config.assistant_prefix:
+        template = templates.parse(config.assistant_prefix)
+        prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
+        filled["assistant_prefix"] = _fill(template, record, prompt, setting="assistant_prefix")
+    if config.system_prompt:
+        filled["system_prompt"] = _filled_system_prompt(templates.parse_loosely(config.system_prompt), record, config)
+    return {key: text for key, text in filled.items() if text != getattr(config, key)}
+
+
+def _with_fields(record: object, config: PromptsConfig) -> _Record:
+    if isinstance(record, str | list):  # a bare prompt
+        return {key_column(config): record}
+    if not isinstance(record, dict):
+        raise BadRow(f"expected an object with a field {config.prompt_field!r}, not {shorten(repr(record), 40)}")
+    return record
+
+
 def _answer(record: _Record, config: PromptsConfig, *, needed: bool) -> tuple[str, object]:
     """Returns the answer's field, and the answer."""
     fields = (config.answer_field,) if config.answer_field else _USUAL_ANSWER_FIELDS
     for field in fields:
         answer = _find(record, field)
         if answer is not _ABSENT:
-            return field, _as_text(answer)
+            return field, as_text(answer)
     if needed or config.answer_field:
         raise _lacks(record, config.answer_field or "answer", "answer_field")
     return "answer", None
 
 
-def _prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
-    template = config.template
-    if template and "prompt" not in placeholders(template):
-        return _fill(template, record, "")
-    prompt = _as_text(_find(record, config.prompt_field))
-    if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt):
-        prompt = _messages_in(prompt)
+def _prompt(record: _Record, config: PromptsConfig, first_release: bool) -> str | list[Message]:
+    template = templates.parse(config.template or "{prompt}", pair_braces=not first_release)
+    if "prompt" not in template.fields:
+        return _fill(template, record, "", setting="template")
+    prompt = _bare_prompt(record, config, first_release=first_release)
+    if isinstance(prompt, str):
+        return _fill(template, record, prompt, setting="template") if config.template else prompt
+    if config.template and (turn := _last_user_turn(prompt)):
+        turn["content"] = _fill(template, record, turn["content"], setting="template")
+    return prompt
+
+
+def _bare_prompt(record: _Record, config: PromptsConfig, *, first_release: bool = False) -> str | list[Message]:
+    prompt = as_text(_find(record, config.prompt_field))
+    if isinstance(prompt, str):
+        prompt = messages_in(prompt, first_release=first_release)
     if prompt is _ABSENT:
         raise _lacks(record, config.prompt_field, "prompt_field")
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise BlankRow("its prompt is empty")
     if isinstance(prompt, str):
-        return _fill(template, record, prompt) if template else prompt
+        return prompt
     if not isinstance(prompt, list):
         raise BadRow(f"the prompt is {shorten(repr(prompt), 60)}, where text or a list of messages is expected")
-    messages = [_message(message) for message in prompt]
-    if template:
-        user_turns = [message for message in messages if message["role"] == "user"]
-        if user_turns:
-            user_turns[-1]["content"] = _fill(template, record, user_turns[-1]["content"])
-    return messages
+    return [to_message(message, first_release=first_release) for message in prompt]
 
 
-def _messages_in(text: str) -> object:
-    try:
-        parsed = _parsed(text)
-        if parsed is not text:
-            return parsed
-        return ast.literal_eval(text.strip())  # pandas writes repr
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise BadRow("the prompt looks like a list of messages, but is not valid JSON") from None
+def _last_user_turn(messages: list[Message]) -> Message | None:
+    return next((message for message in reversed(messages) if message["role"] == "user"), None)
 
 
-def _message(message: object) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise BadRow(f"a message needs a role and a content, but one is {shorten(repr(message), 60)}")
-    content = _as_text(message.get("content"))
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise BadRow("a message has a part that is not text; image prompts are not supported")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str) and not message.get("tool_calls"):
-        raise BadRow(f"a message has no text: {shorten(repr(message), 60)}")
-    # Parquet gives every message the fields of all the others, as nulls.
-    return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
+def _prompt_text(record: _Record, config: PromptsConfig) -> str:
+    """What `{prompt}` stands for."""
+    prompt = _bare_prompt(record, config)
+    return prompt if isinstance(prompt, str) else (_last_user_turn(prompt) or {}).get("content", "")
 
 
-def _fill(template: str, record: _Record, prompt: str) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        field = match[1]
-        if not field:
-            # In a template that doubles no opening brace, "}}" closes two LaTeX groups.
-            is_escape = match[0] in ("{{", "}}") and "{{" in template
-            return match[0][0] if is_escape else match[0]
-        value = prompt if field == "prompt" else _as_text(_find(record, field))
+def _fill(template: Template, record: _Record, prompt: str, *, setting: str) -> str:
+    pieces = [template.texts[0]]
+    for field, text in zip(template.fields, template.texts[1:], strict=True):
+        value = prompt if field == "prompt" else as_text(_find(record, field))
         if value is _ABSENT:
-            raise _lacks(record, field, "template")
-        return "" if value is None else str(value)
+            raise _lacks(record, field, setting)
+        pieces += ["" if value is None else str(value), text]
+    return "".join(pieces)
 
-    return _PLACEHOLDER.sub(replacement, template)
+
+def _filled_system_prompt(template: Template, record: _Record, config: PromptsConfig) -> str:
+    """A system prompt often shows the form of a reply, as in `<answer>{answer}</answer>`, which must stay as it is."""
+    answer_fields = [normalize(field) for field in (config.answer_field or "answer", *_USUAL_ANSWER_FIELDS)]
+    pieces = [template.texts[0]]
+    for field, text in zip(template.fields, template.texts[1:], strict=True):
+        value = as_text(_find(record, config.prompt_field if field == "prompt" else field))
+        if value is _ABSENT or normalize(field) in answer_fields:
+            value = f"{{{field}}}"
+        elif field == "prompt":
+            value = _prompt_text(record, config)
+        pieces += ["" if value is None else str(value), text]
+    return "".join(pieces)
 
 
 def _find(value: object, field: str) -> object:
     """Follows a dotted name through objects and lists. Gives `_ABSENT` if it leads nowhere."""
+    if isinstance(value, Unpadded):
+        value = value.padded
     if isinstance(value, dict):
         if field in value:
             return value[field]
@@ -185,19 +188,6 @@ def _parsed(value: object) -> object:
         return json.loads(value)
     except (ValueError, RecursionError):
         return value
-
-
-def _as_text(value: object) -> object:
-    """Numbers become the text that a CSV file would have given."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            return None
-        return format(decimal.Decimal(repr(value)).normalize(), "f")  # no exponent, and no trailing ".0"
-    if isinstance(value, int | decimal.Decimal) and not isinstance(value, bool):
-        return str(value)
-    return value
 
 
 def _lacks(record: _Record, field: str, setting: str) -> BadRow:

@@ -9,12 +9,14 @@ from rollout_service.prompts.fields import Records
 _SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")  # it writes the first for several splits, the second for one
 
 
-def read_records(source: PromptsConfig) -> Records:
-    """The rows of one split of `source.dataset`."""
+def read_records(source: PromptsConfig, *, first_release: bool) -> Records:
+    """The rows of one split of `source.dataset`. `first_release` is as for `to_row`."""
     try:
         import datasets
     except ImportError:
         raise ConfigError("prompts: `dataset` needs the extra rollout-service[datasets].") from None
+    from rollout_service.prompts.arrow_values import as_written
+
     name = source.dataset or ""
     split = source.split or "train"
     try:
@@ -27,7 +29,10 @@ def read_records(source: PromptsConfig) -> Records:
                 rows = rows[split]
         else:
             rows = datasets.load_dataset(name, split=split, **source.args)
-        for number, record in enumerate(rows.with_format(None), 1):  # plain Python values, whatever format was saved
+        records = rows.with_format(None)  # plain Python values, whatever format was saved
+        if rows.features and not first_release:  # a stream may not know its types
+            records = as_written(records, rows.features.arrow_schema, encoding=None)
+        for number, record in enumerate(records, 1):
             yield f"row {number}", record
     except Exception as error:
         raise ConfigError(f"Cannot read the dataset {name}: {describe(error)}") from None

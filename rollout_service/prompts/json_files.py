@@ -8,31 +8,31 @@ import msgspec
 
 from rollout_service.errors import ConfigError
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, normalize
-from rollout_service.prompts.text_files import open_text, read_lines
+from rollout_service.prompts.messages import is_message
+from rollout_service.prompts.text_files import TextFile
 
 MAX_DOCUMENT_CHARACTERS = 2**30
 _NOT_WHITESPACE = re.compile(r"[^ \t\n\r]")  # as JSON defines it
 
 
-def read_records(path: Path, column: str) -> Records:
+def read_records(file: TextFile, column: str) -> Records:
     """`column` is a field that each row has. It tells a row from an object that wraps the rows."""
-    with open_text(path) as file:
-        beginning = file.read(MAX_ROW_BYTES).lstrip()
+    beginning = file.read(MAX_ROW_BYTES).lstrip()
     first_line = beginning.partition("\n")[0].strip()
     object_spans_lines = first_line.startswith("{") and not first_line.endswith("}")
     if first_line.startswith("[") or object_spans_lines:
-        return _read_document(path, column)
-    return _read_jsonl(path, column)
+        return _read_document(file, column)
+    return _read_jsonl(file, column)
 
 
-def _read_jsonl(path: Path, column: str) -> Records:
-    for number, line in enumerate(read_lines(path), 1):
+def _read_jsonl(file: TextFile, column: str) -> Records:
+    for number, line in enumerate(file.lines(), 1):
         if not line.strip():
             continue
         try:
             record = msgspec.json.decode(line)
         except (msgspec.DecodeError, RecursionError):
-            record = _parse_slowly(line.rstrip(), path, number)
+            record = _parse_slowly(line.rstrip(), file.path, number)
         if number == 1:  # it may be a whole document on one line
             yield from _rows_in(record, column, "line 1")
         else:
@@ -49,10 +49,10 @@ def _parse_slowly(text: str, path: Path, line: int) -> object:
         raise ConfigError(f"{path}, line {line}: nested too deeply, or a number is too long.") from None
 
 
-def _read_document(path: Path, column: str) -> Records:
+def _read_document(file: TextFile, column: str) -> Records:
     """One value that holds the rows, or several values that each span lines."""
-    with open_text(path) as file:
-        text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
+    path = file.path
+    text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise ConfigError(f"{path}: a JSON document may have at most 1 GiB. Save it as JSONL or Parquet.")
     decoder = json.JSONDecoder()
@@ -75,7 +75,7 @@ def _rows_in(value: object, column: str, where: str) -> Records:
         lists = [item for item in value.values() if _has_column(_first_item(item), column)]
         if len(lists) == 1:
             value = lists[0]
-    if isinstance(value, list) and not _is_message(_first_item(value)):  # a list of messages is one prompt
+    if isinstance(value, list) and not is_message(_first_item(value)):  # a list of messages is one prompt
         for number, row in enumerate(value, 1):
             yield f"row {number}", row
     else:
@@ -88,7 +88,3 @@ def _first_item(value: object) -> object:
 
 def _has_column(value: object, column: str) -> bool:
     return isinstance(value, dict) and normalize(column) in map(normalize, value)
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and "role" in value and "content" in value

@@ -10,6 +10,7 @@ from rollout_service.errors import ConfigError, describe, printable
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import tools_in
+from rollout_service.prompts.filled import filled_in
 from rollout_service.prompts.table import Table
 from rollout_service.records import Ids
 from rollout_service.wire import decode_row
@@ -129,7 +130,8 @@ class PromptSet:
                 _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
 
     def _render(self, row: int) -> tuple[str, list[int]]:
-        fields = decode_row(self.table.row(row))
+        encoded = self.table.row(row)
+        fields = decode_row(encoded)
         if self._tokenizer is None:
             return str(fields.prompt), []
         try:
@@ -137,7 +139,8 @@ class PromptSet:
         except ValueError as error:
             self._warn_of_tools(row, str(error))
             tools = []
-        text, ids = render(self._tokenizer, fields.prompt, self.table.source_of(row), tools)
+        source = self.table.source_of(row).model_copy(update=filled_in(encoded))
+        text, ids = render(self._tokenizer, fields.prompt, source, tools)
         if tools and tools[0]["function"]["name"] not in text:
             self._warn_of_tools(row, "no chat template renders them")
         return text, ids

@@ -19,12 +19,22 @@ from numpy.typing import NDArray
 
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, storage_errors
-from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks
-from rollout_service.prompts.fields import MAX_ROW_BYTES, BadRow, BlankRow, Records, key_column, placeholders, to_row
+from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
+from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, filled_settings, to_row
+from rollout_service.prompts.filled import with_filled
+from rollout_service.prompts.values import BadRow, BlankRow
 from rollout_service.wire import Row
 
 MAX_NESTING = 64
+_FINGERPRINT_DIGITS = 16
 _ROW_NUMBER = re.compile("[0-9]{1,18}")  # `int` alone takes signs and spaces, and raises on very many digits
+
+
+class _EncodedRow(msgspec.Struct):
+    content: bytes = b""  # the JSON of the `Row`, which the fingerprint covers
+    stored: bytes = b""  # with its filled settings too, which may change on a resume
+    prompt_hash: int = 0
+    blank: str | None = None  # why it is
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,17 @@ class Table:
         index = self._source_index(row)
         return f"{self.sources[index].label}:{row - self.starts[index] + 1}"
 
+    def first_release_fingerprint(self) -> str | None:
+        """Reads the sources again, as that release did. None if it could not have read them."""
+        digest = hashlib.sha256()
+        try:
+            for source in self.sources:
+                for row in _encoded_rows(source, needs_answer=False, first_release=True):
+                    digest.update(row.content)
+        except ConfigError:
+            return None
+        return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+
     def _source_index(self, row: int) -> int:
         return bisect.bisect(self.starts, row) - 1
 
@@ -88,13 +109,13 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
-            for encoded, prompt_hash, blank in _encoded_rows(source, needs_answer=needs_answer(source.label)):
-                if blank:
-                    blanks[len(offsets) - 1] = blank
+            for row in _encoded_rows(source, needs_answer=needs_answer(source.label)):
+                if row.blank:
+                    blanks[len(offsets) - 1] = row.blank
                 else:
-                    hashes.append(prompt_hash)
-                offsets.append(offsets[-1] + file.write(encoded))
-                digest.update(encoded)
+                    hashes.append(row.prompt_hash)
+                offsets.append(offsets[-1] + file.write(row.stored))
+                digest.update(row.content)
             if len(offsets) - 1 == starts[-1]:
                 raise ConfigError(f"{source.path or source.dataset}: has no prompts.")
     return Table(
@@ -104,35 +125,38 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
         offsets=np.array(offsets),
         duplicates=len(hashes) - len(np.unique(hashes)),
         blanks=blanks,
-        fingerprint=digest.hexdigest()[:16],
+        fingerprint=digest.hexdigest()[:_FINGERPRINT_DIGITS],
     )
 
 
-def _encoded_rows(source: PromptsConfig, *, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None]]:
-    """Yields each row's JSON, a hash of its prompt, and why it is blank if it is. Blank rows keep their numbers."""
-    if source.template is not None and not placeholders(source.template):
+def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: bool = False) -> Iterator[_EncodedRow]:
+    """Blank rows keep their numbers."""
+    if source.template is not None and not templates.parse(source.template).fields:
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-    for where, record in itertools.islice(_records(source), source.limit):
+    may_be_filled = "{" in (source.assistant_prefix or "") + (source.system_prompt or "")
+    for where, record in itertools.islice(_records(source, first_release), source.limit):
         try:
-            row = to_row(record, source, needs_answer=needs_answer)
-            encoded = _encode(row)
+            row = to_row(record, source, needs_answer=needs_answer, first_release=first_release)
+            content = _encode(row)
+            filled = filled_settings(record, source) if may_be_filled and not first_release else {}
         except BlankRow as blank:
-            yield b"", 0, f"{blank} ({where})"
+            yield _EncodedRow(blank=f"{blank} ({where})")
             continue
         except BadRow as error:
             raise ConfigError(f"{source.path or source.dataset or source.label}, {where}: {error}.") from None
-        prompt_hash = hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt))
-        if needs_answer and row.answer in (None, "", []):
-            yield encoded, prompt_hash, f"its answer is empty ({where})"
-        else:
-            yield encoded, prompt_hash, None
+        yield _EncodedRow(
+            content=content,
+            stored=with_filled(content, filled),
+            prompt_hash=hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)),
+            blank=f"its answer is empty ({where})" if needs_answer and row.answer in (None, "", []) else None,
+        )
 
 
-def _records(source: PromptsConfig) -> Records:
+def _records(source: PromptsConfig, first_release: bool) -> Records:
     if source.path:
-        return files.read_records(source.path, key_column(source))
+        return files.read_records(source, first_release=first_release)
     if source.dataset:
-        return hf_datasets.read_records(source)
+        return hf_datasets.read_records(source, first_release=first_release)
     if source.reasoning_gym:
         return gym_tasks.generate(source)
     return tasks.generate(source)
@@ -140,7 +164,9 @@ def _records(source: PromptsConfig) -> Records:
 
 def _encode(row: Row) -> bytes:
     try:
-        encoded = msgspec.json.encode(row, enc_hook=str)
+        encoded = msgspec.json.encode(
+            row, enc_hook=lambda value: bytes(value) if isinstance(value, bytes) else str(value)
+        )
     except UnicodeError:
         raise BadRow("holds half of a Unicode surrogate pair") from None
     except TypeError as error:

@@ -57,6 +57,16 @@ def test_a_dataset_is_read_from_a_folder(tmp_path, form):
             rows_of(tmp_path, **source, split="validation")
 
 
+def test_a_datasets_values_are_what_its_author_wrote(tmp_path):
+    columns = {"prompt": [b"a", b"b"], "answer": pa.array([0.1, 0.2], pa.float32()), "more": [{"x": 1}, {"y": 2}]}
+    datasets.Dataset(pa.table(columns)).save_to_disk(tmp_path / "set")
+    rows = rows_of(tmp_path, dataset=str(tmp_path / "set"))
+    assert [(row.prompt, row.answer, row.metadata["more"]) for row in rows] == [
+        ("a", "0.1", {"x": 1}),
+        ("b", "0.2", {"y": 2}),
+    ]
+
+
 @pytest.mark.parametrize("task", ["leg_counting", "countdown", "n_queens", "word_ladder", "rearc"])
 def test_reasoning_gym_scores_as_it_does_itself(tmp_path, task):
     theirs = reasoning_gym.create_dataset(task, size=3, seed=0)

@@ -18,15 +18,8 @@ SEMICOLONS = "prompt;answer\nBond, café?;007\nHalf of 1;1/2\nSix times 7;42\n"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content=None, needs_answer=True, **settings):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        table = load_table([PromptsConfig(path=tmp_path / name, **settings)], lambda _: needs_answer, tmp_path)
-        return [decode_row(table.row(row)) for row in range(len(table))]
-
-    return read
+def zstd(text):
+    return pa.compress(text.encode(), "zstd", asbytes=True)
 
 
 VARIANTS = {
@@ -42,6 +35,8 @@ VARIANTS = {
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "secretly-zipped.JSONL": gzip.compress(JSONL.encode("utf-16"), mtime=0),
+    "squeezed.jsonl.zst": zstd(JSONL),
+    "two-frames.csv.zst": zstd(CSV[:20]) + zstd(CSV[20:]),
     "numbers.jsonl": JSONL.replace('"42"', "42"),
     "floats.jsonl": JSONL.replace('"42"', "42.0"),
     "capitals.jsonl": JSONL.replace('"prompt"', '"Prompt"'),
@@ -51,6 +46,9 @@ VARIANTS = {
     "title.csv": "My prompts, exported\n\n" + CSV,
     "misleading-title.csv": "Prompt, answer pairs\n" + CSV,
     "one-word-title.csv": "Prompt\n" + SEMICOLONS,
+    "padded-title.csv": "Prompt,,\nExported in May,,\n,,\n" + CSV.replace("\n", ",\n"),
+    "long-title.csv": "Questions, prompt, and more\n" + CSV,
+    "padded-cells.csv": SEMICOLONS.replace(";", " ; "),
     "headers.csv": CSV.replace("prompt,answer", " PROMPT , Answer "),
     "tabs.tsv": SEMICOLONS.replace(";", "\t").encode("utf-16"),
 }
@@ -97,11 +95,13 @@ BROKEN = {
     ),
     "no-answer.jsonl": (JSONL + '{"prompt": "x"}', "line 4: there is no field 'answer'"),
     "ambiguous.jsonl": ('{"Prompt": "a", "PROMPT": "b", "answer": 1}', "both 'Prompt' and 'PROMPT'"),
-    "latin.csv": (CSV.encode("cp1252"), "line 2: not Unicode text"),
+    "latin.csv": (CSV.encode("cp1252"), "line 2: not Unicode text.*`encoding: cp1252`"),
     "unquoted.csv": (CSV.replace('"', ""), "line 2: has 3 cells where the header has 2"),
     "open-quote.csv": (CSV + '"never closed,1\nnext,2\n', "line 5: badly quoted"),
     "no-header.csv": ("a,1\nb,2\n", "no header with a column 'prompt'"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "Cannot read"),
+    "cut.jsonl.zst": (zstd(JSONL)[:-20], "Cannot read"),
+    "unmarked.csv": ("Я,prompt\n1,2\n".encode("utf-16-le"), "no byte-order mark"),
     "deep.jsonl": ('{"prompt": "x", "answer": ' + "[" * 80 + "]" * 80 + "}", "line 1: is nested more than 64 deep"),
     "deeper.jsonl": (JSONL + '{"prompt": ' + "[" * 10**5 + "}", "line 4: nested too deeply"),
     "huge.jsonl": (JSONL + "x" * 2**25, "line 4: a row may have at most 16 MiB"),
@@ -155,6 +155,11 @@ def test_plain_lines(read):
         (r"{prompt} Use \boxed{{}}.", r"Q {x} Use \boxed{}."),
         (r"{prompt} Use \boxed{answer}.", r"Q {x} Use \boxed{answer}."),
         ("In {info.unit}?", "In cm?"),
+        ('{prompt} As {"a": {"b": 1}}', 'Q {x} As {"a": {"b": 1}}'),
+        ('{prompt} As {"a": {"b": 1}}, in {{}}', 'Q {x} As {"a": {"b": 1}}, in {}'),
+        ('{prompt} As {{"a": {{"b": 1}}}}', 'Q {x} As {"a": {"b": 1}}'),
+        ('{{{prompt}}} As {"a": {"unit": {info.unit}}}', '{Q {x}} As {"a": {"unit": cm}}'),
+        (r"{prompt} \boxed{\sqrt{2}} in \boxed{{}}", r"Q {x} \boxed{\sqrt{2}} in \boxed{}"),
     ],
 )
 def test_templates(read, template, expected):
@@ -197,3 +202,81 @@ def test_generated_tasks_have_right_answers_and_separate_splits(task, tmp_path):
         quoted = prompt.split('"')
         words = prompt.rstrip("?").split()
         assert int(answer) == (quoted[3].count(quoted[1]) if len(quoted) > 1 else int(words[2]) + int(words[4]))
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("id,text,Sub Topic\nq1,Add,sums\nq3,Summarize,text\nq4,Sort,lists\n", ["Add", "Summarize", "Sort"]),
+        ("id, text, Sub Topic\nq3,Summarize,text\nq4,Sort,lists\n", ["Summarize", "Sort"]),
+        ("Text,Word Class\ntext,noun\nrun,verb\n", ["text", "run"]),
+        (",text\n0,text\n1,more\n", ["text", "more"]),
+        ("text\nfirst\ntext|html\nlast\n", ["first", "text|html", "last"]),
+        ('id,text\n1,"a;text;b"\n2,c\n', ["a;text;b", "c"]),
+        ("My set\n\nid,text,Sub Topic\nq3,Summarize,text\nq4,Sort,lists\n", ["Summarize", "Sort"]),
+    ],
+)
+def test_a_row_that_holds_the_fields_name_is_not_the_header(read, text, prompts):
+    assert [row.prompt for row in read("p.csv", text, needs_answer=False, prompt_field="text")] == prompts
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("p.csv", ","), ("p.csv", ";"), ("p.tsv", "\t")])
+def test_a_quoted_cell_keeps_its_white_space(read, name, delimiter):
+    text = 'prompt|answer\r\n"    if x == ""a"":\r\n        "| 7 \r\n  bare  |" 8"\r\n'.replace("|", delimiter)
+    assert [(row.prompt, row.answer) for row in read(name, text)] == [
+        ('    if x == "a":\n        ', "7"),
+        ("bare", " 8"),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "gb18030"])
+@pytest.mark.parametrize("name", ["plain.csv", "plain.jsonl", "pretty.json"])
+def test_a_named_encoding(read, name, encoding):
+    content = VARIANTS[name].replace("\\u00e9", "é").encode(encoding)
+    assert [(row.prompt, row.answer) for row in read(name, content, encoding=encoding)] == CLEAN
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("ascii", 2), ("utf-16", 1)])
+def test_a_wrong_encoding_is_named(read, encoding, line):
+    with pytest.raises(ConfigError, match=f"line {line}: not {encoding} text. Check `encoding`"):
+        read("p.csv", CSV, encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["Привет", "Привет мир\nЖди\n", "你好\n世界\n", "一个问题", "一加一\n最大\n", "“Hi”\n"]
+)
+def test_unmarked_utf16_that_begins_outside_ascii_needs_its_encoding(read, text, encoding):
+    with pytest.raises(ConfigError, match="`encoding`"):
+        read("p.txt", text.encode(encoding), needs_answer=False)
+    assert [row.prompt for row in read("p.txt", needs_answer=False, encoding=encoding)] == text.splitlines()
+
+
+SHAREGPT = [{"from": "system", "value": "Be brief"}, {"from": "human", "value": "Hi"}]
+VALUE_FIRST = [dict(reversed(message.items())) for message in SHAREGPT]
+
+
+@pytest.mark.parametrize("stored", [SHAREGPT, json.dumps(SHAREGPT), repr(SHAREGPT), json.dumps(VALUE_FIRST)])
+def test_sharegpts_messages(read, stored):
+    [row] = read("s.jsonl", json.dumps({"prompt": stored}), needs_answer=False, template="{prompt}!")
+    assert row.prompt == [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi!"}]
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [([{"from": "narrator", "value": "Hi"}], "is from 'narrator'"), (json.dumps(SHAREGPT)[:-5], "not valid JSON")],
+)
+def test_broken_sharegpt_messages_are_refused(read, stored, message):
+    with pytest.raises(ConfigError, match=message):
+        read("s.jsonl", json.dumps({"prompt": stored}), needs_answer=False)
+
+
+@pytest.mark.parametrize("text", ['[{"from": "Ann", "value": 3}]', '[{"value": 2}, {"value": 1}] Sort these.'])
+def test_other_json_in_a_prompt_stays_text(read, text):
+    assert read("s.jsonl", json.dumps({"prompt": text}), needs_answer=False)[0].prompt == text
+
+
+def test_text_parts_are_kept_apart(read):
+    parts = [{"type": "text", "text": text} for text in ("Solve for x", "2x=4", " please")]
+    [row] = read("s.jsonl", json.dumps({"prompt": [{"role": "user", "content": parts}]}), needs_answer=False)
+    assert row.prompt == [{"role": "user", "content": "Solve for x\n2x=4 please"}]

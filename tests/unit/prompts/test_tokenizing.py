@@ -13,7 +13,8 @@ from tests.support.words import BOS, CONTEXT
 @pytest.fixture
 def prompts_of(tmp_path, tiny_model):
     def prompts_of(*prompts, **settings):
-        (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
+        rows = [{"prompt": prompt, "answer": "w9", "head": f"w{row + 4}"} for row, prompt in enumerate(prompts)]
+        (tmp_path / "p.jsonl").write_text("\n".join(json.dumps(row) for row in rows))
         table = load_table([PromptsConfig(path=tmp_path / "p.jsonl", **settings)], lambda _: False, tmp_path)
         return PromptSet(table, inspect_model(str(tiny_model)), SamplingConfig(max_new_tokens=CONTEXT - 10))
 
@@ -29,6 +30,25 @@ def test_there_is_exactly_one_bos(prompts_of, prompt, chat):
 def test_system_prompt_template_options_and_a_begun_turn(prompts_of):
     prompts = prompts_of("w1", system_prompt="w2", assistant_prefix="w3", chat_template_args={"think": True})
     assert prompts.text(0) == "<s> system w2 user w1 assistant think w3"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "filled"),
+    [("{head}", "w5"), ("{prompt} {answer}", "w2 w9"), ('{"a": {"b": ', '{"a": {"b": '), (r"\boxed{", r"\boxed{")],
+)
+def test_the_assistants_prefix_is_filled_in_as_a_template_is(prompts_of, prefix, filled):
+    prompts = prompts_of("w1", [{"role": "user", "content": "w2"}], assistant_prefix=prefix, template="w3 {prompt}")
+    assert prompts.text(1) == f"<s> user w3 w2 assistant {filled}"
+
+
+def test_a_prefix_that_names_no_field_of_the_row_is_refused(prompts_of):
+    with pytest.raises(ConfigError, match=r"no field 'haed'.*Check assistant_prefix"):
+        prompts_of("w1", assistant_prefix="{haed}")
+
+
+def test_a_system_prompt_gets_the_rows_fields_but_never_its_answer(prompts_of):
+    prompts = prompts_of("w1", system_prompt="{head} {answer} {steps} {{head}}")
+    assert prompts.text(0) == "<s> system w4 {answer} {steps} {{head}} user w1 assistant "
 
 
 def test_a_last_assistant_message_is_continued(prompts_of):

@@ -1,0 +1,92 @@
+"""A prompt that is a conversation: OpenAI's messages or ShareGPT's, as a list or as text."""
+
+import ast
+import contextlib
+import json
+import re
+
+from rollout_service.errors import shorten
+from rollout_service.prompts.values import BadRow, as_text
+from rollout_service.records import Message
+
+_SHAREGPT_ROLES = {
+    "system": "system",
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "assistant": "assistant",
+    "observation": "tool",
+    "tool": "tool",
+}
+_BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_BEGINS_AS_SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["']from["']\s*:\s*["']\w+["']\s*,\s*["']value["']\s*:\s*["']""")
+_BEGINS_AS_OBJECTS = re.compile(r"\s*\[\s*\{")
+
+
+def is_message(value: object) -> bool:
+    """An object with `from` and `value` may also be data, such as a payment, so its speaker must be known."""
+    if not isinstance(value, dict):
+        return False
+    return {"role", "content"} <= value.keys() or ("value" in value and _speaker(value) in _SHAREGPT_ROLES)
+
+
+def messages_in(text: str, *, first_release: bool) -> object:
+    """The messages that a table had to store as text, or else the text. Raises `BadRow` for broken ones."""
+    if not (_BEGINS_AS_MESSAGES if first_release else _BEGINS_AS_OBJECTS).match(text):
+        return text
+    value = _literal(text)
+    if _BEGINS_AS_MESSAGES.match(text) or _BEGINS_AS_SHAREGPT.match(text):
+        if value is None:
+            raise BadRow("the prompt looks like a list of messages, but is not valid JSON")
+        return value
+    return value if isinstance(value, list) and is_message(value[0]) else text
+
+
+def to_message(message: object, *, first_release: bool) -> Message:
+    """With a role, and with text as its content. Raises `BadRow`."""
+    if isinstance(message, dict) and message.get("role") is None and "from" in message:
+        message = _from_sharegpt(message)
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise BadRow(f"a message needs a role and a content, but one is {shorten(repr(message), 60)}")
+    content = as_text(message.get("content"))
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise BadRow("a message has a part that is not text; image prompts are not supported")
+        parts = [part["text"] for part in content]
+        content = "".join(parts) if first_release else _kept_apart(parts)
+    if not isinstance(content, str) and not message.get("tool_calls"):
+        raise BadRow(f"a message has no text: {shorten(repr(message), 60)}")
+    # An export from Parquet gives every message the fields of all the others, as nulls.
+    return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
+
+
+def _literal(text: str) -> object:
+    """None if the text is neither JSON nor, as pandas writes it, Python."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return None
+
+
+def _speaker(message: Message) -> str:
+    return str(message.get("from")).lower()
+
+
+def _from_sharegpt(message: Message) -> Message:
+    if _speaker(message) not in _SHAREGPT_ROLES:
+        speakers = ", ".join(_SHAREGPT_ROLES)
+        raise BadRow(f"a message is from {shorten(repr(message['from']), 40)}, which is none of {speakers}")
+    others = {key: value for key, value in message.items() if key not in ("from", "value", "role", "content")}
+    return {"role": _SHAREGPT_ROLES[_speaker(message)], "content": message.get("value"), **others}
+
+
+def _kept_apart(parts: list[str]) -> str:
+    """A line break goes between two parts that have no white space between them."""
+    pieces: list[str] = []
+    for part in filter(None, parts):
+        if pieces and not pieces[-1][-1].isspace() and not part[0].isspace():
+            pieces.append("\n")
+        pieces.append(part)
+    return "".join(pieces)

@@ -1,0 +1,92 @@
+"""The files of a folder or a glob pattern that make up one prompt set."""
+
+import logging
+import re
+from pathlib import Path
+
+from rollout_service.config.paths import matches
+from rollout_service.errors import ConfigError, shorten
+
+FORMATS = ".jsonl, .json, .parquet, .csv, .tsv or .txt"
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt"}
+_COMPRESSION = re.compile(r"\.(gz|zstd?)$")
+_UNREADABLE_DATA = re.compile(r"\.(xlsx?|ods|zip|tar|tgz|bz2|xz|lz4|7z|arrow|feather|avro|orc|incomplete|part)$")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[sc]e|notice|citation|changelog)(\.(md|txt|rst|cff))?|(dataset_infos?|dataset_dict|state)\.json"
+)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_log = logging.getLogger(__name__)
+
+
+def format_of(path: Path) -> str | None:
+    """Its suffix, before any of compression. None if that names no format of prompts."""
+    suffix = _uncompressed(path).suffix
+    return suffix if suffix in _SUFFIXES else None
+
+
+def shards_of(path: Path) -> dict[str, Path]:
+    """By their names below the folder, with `part-2` before `part-10`. Raises `ConfigError` unless they are one set."""
+    folder, found = matches(path)
+    files = {file for each in found for file in (each.rglob("*") if each.is_dir() else [each]) if not file.is_dir()}
+    names = sorted((file.relative_to(folder) for file in files), key=_natural_order)
+    names = [name for name in names if not _is_bookkeeping(name)]
+    for name in names:
+        if unreadable := _UNREADABLE_DATA.search(_uncompressed(name).name):
+            advice = "give its folder as `dataset`" if unreadable[1] == "arrow" else f"save it as {FORMATS}"
+            raise ConfigError(f"{path}: cannot read {name}. Leave it out with a glob pattern, or {advice}.")
+    shards = [name for name in names if format_of(name)]
+    others = shorten(", ".join(str(name) for name in names if not format_of(name)), 200)
+    if not found:
+        raise ConfigError(f"{path}: no file matches this pattern.")
+    if not shards:
+        raise ConfigError(f"{path}: has no {FORMATS} file{f', only {others}' if others else ''}.")
+    _refuse_mixed_splits(path, folder, shards)
+    _refuse_mixed_formats(path, folder, shards)
+    if others:
+        _log.warning("%s: leaving out what is not named %s: %s.", path, FORMATS, others)
+    return {str(name): folder / name for name in shards}
+
+
+def _uncompressed(path: Path) -> Path:
+    return path.parent / (_COMPRESSION.sub("", path.name.lower()) or path.name)
+
+
+def _natural_order(name: Path) -> tuple[list[str | int], str]:
+    pieces = re.split("([0-9]+)", str(name))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(name)
+
+
+def _is_bookkeeping(name: Path) -> bool:
+    """What the hub, Spark, git and Excel leave beside the data."""
+    is_hidden = any(part.startswith((".", "_", "~$")) and part != ".." for part in name.parts)
+    return is_hidden or bool(_ABOUT_THE_DATA.fullmatch(name.name.lower()))
+
+
+def _refuse_mixed_splits(path: Path, folder: Path, shards: list[Path]) -> None:
+    """Or a run would train on its test set."""
+    splits = {frozenset(_SPLIT.findall(str(name).lower())): name for name in reversed(shards)}
+    splits.pop(frozenset(), None)
+    if len(splits) > 1:
+        examples = sorted(splits.values(), key=lambda name: "train" not in str(name).lower())
+        name = str(examples[0])
+        pattern = name[: max(word.end() for word in _SPLIT.finditer(name))] + "*"
+        raise ConfigError(
+            f"{path}: has several splits, such as {examples[0]} and {examples[1]}. "
+            f"Choose one with a pattern, as in {folder / pattern}"
+        )
+
+
+def _refuse_mixed_formats(path: Path, folder: Path, shards: list[Path]) -> None:
+    """A second format may be a copy, and a .txt or a .json among others is likelier notes than prompts."""
+    formats = {format_of(name): name for name in shards}
+    by_stem: dict[Path, Path] = {}
+    for name in shards:
+        other = by_stem.setdefault(_uncompressed(name).with_suffix(""), name)
+        if other == name and format_of(name) in (".txt", ".json"):
+            other = next((each for suffix, each in formats.items() if suffix != format_of(name)), name)
+        if other != name:
+            pattern = other.with_name("*" + "".join(other.suffixes[-2 if _COMPRESSION.search(other.name) else -1 :]))
+            raise ConfigError(
+                f"{path}: has both {other} and {name}, which may not be shards of one set. "
+                f"Choose with a pattern, as in {folder / pattern}"
+            )

@@ -1,0 +1,55 @@
+"""Where the fields are in a template. Braces of JSON and LaTeX are text, and doubled ones stand for one."""
+
+import functools
+import re
+from typing import NamedTuple
+
+_FIELD = r"\{([A-Za-z_][\w.]*)\}"
+_TOKEN = re.compile(
+    r"\\[A-Za-z]+\{(?!prompt\})(?!\{)"  # text, after a LaTeX command: `\boxed{answer}` must not give the answer away
+    rf"|\{{\{{|{_FIELD}|.",
+    re.DOTALL,
+)
+
+
+class Template(NamedTuple):
+    """There is a text before each field, and one after the last."""
+
+    texts: list[str]
+    fields: list[str]
+
+
+@functools.cache
+def parse(template: str, *, pair_braces: bool = True) -> Template:
+    """Without `pair_braces`, as in the first release, `}}` is one brace even where it closes two."""
+    parsed = Template([""], [])
+    opened = []  # for each brace that is still open, whether it was doubled
+    position = 0
+    while token := _TOKEN.match(template, position):
+        text = token[0]
+        position = token.end()
+        if token[1]:
+            parsed.fields.append(token[1])
+            parsed.texts.append("")
+            continue
+        if text.endswith("{"):
+            opened.append(text == "{{")
+        elif text == "}":
+            closes_single = pair_braces and bool(opened) and not opened.pop()
+            if not closes_single and "{{" in template and template.startswith("}", position):
+                position += 1
+        parsed.texts[-1] += "{" if text == "{{" else text
+    return parsed
+
+
+@functools.cache
+def parse_loosely(template: str) -> Template:
+    """For text in which braces escape nothing: a field is a name in single braces, not after a LaTeX command."""
+    parsed = Template([""], [])
+    for token in _TOKEN.finditer(template):
+        if token[1]:
+            parsed.fields.append(token[1])
+            parsed.texts.append("")
+        else:
+            parsed.texts[-1] += token[0]
+    return parsed
