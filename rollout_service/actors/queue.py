@@ -61,7 +61,12 @@ class Queue:
         """Returns the ledger."""
         spec = self._spec
         self._store = await asyncio.to_thread(
-            Store, spec.run_dir, spec.identity, spec.config.start_step, self._recorder
+            Store,
+            spec.run_dir,
+            spec.identity,
+            spec.config.start_step,
+            self._recorder,
+            earlier=lambda: self._tables[None].first_release_fingerprint(),
         )
         self._pages = Pages(self._store)
         return wire.encode(self._store.ledger)

@@ -1,14 +1,19 @@
 """The settings that a stored run depends on. Any other may change when it resumes."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError
 
 Identity = dict[str, str | int | float | bool | None]  # the keys are journalled, and shown to users
+EarlierFingerprint = Callable[[], str | None]  # what the first release would have taken of these prompts
 _STALENESS = "batch.max_staleness"
-_FINGERPRINTS = ("model", "prompts")
+_FINGERPRINT_CHANGES = {
+    "model": "its content differs",
+    "prompts": "its content differs, or an earlier release read other rows from it",
+}
 
 
 def identity_of(config: Config, model: str, prompts: str, *, exporting: bool) -> Identity:
@@ -29,11 +34,13 @@ def identity_of(config: Config, model: str, prompts: str, *, exporting: bool) ->
     }
 
 
-def check_same_run(stored: Identity, given: Identity, folder: Path) -> None:
+def check_same_run(stored: Identity, given: Identity, folder: Path, earlier: EarlierFingerprint | None = None) -> None:
     """Raises `ConfigError`, naming each setting that has changed and may not."""
     changed = [key for key in stored if key in given and stored[key] != given[key]]
     if _STALENESS in changed and _staleness_bound(given) > _staleness_bound(stored):
         changed.remove(_STALENESS)  # what met the old bound meets a looser one
+    if "prompts" in changed and earlier and earlier() == stored["prompts"]:
+        changed.remove("prompts")  # the same rows in the same order, which are now read as they were written
     if changed:
         changes = ", ".join(_describe_change(key, stored, given) for key in changed)
         raise ConfigError(
@@ -43,8 +50,8 @@ def check_same_run(stored: Identity, given: Identity, folder: Path) -> None:
 
 
 def _describe_change(key: str, stored: Identity, given: Identity) -> str:
-    if key in _FINGERPRINTS:
-        return f"{key} (its content differs)"
+    if key in _FINGERPRINT_CHANGES:
+        return f"{key} ({_FINGERPRINT_CHANGES[key]})"
     return f"{key} ({stored[key]} to {given[key]})"
 
 

@@ -12,7 +12,7 @@ from rollout_service import wire
 from rollout_service.core.ledger import Acknowledged, AnyEntry, Ledger, Rewound, Sealed, Summary, Updated
 from rollout_service.core.summaries import batch_metrics
 from rollout_service.journal.follower import Change, EndedEvaluation, Follower, FullBatch, Position, Replayed
-from rollout_service.journal.identity import Identity, check_same_run
+from rollout_service.journal.identity import EarlierFingerprint, Identity, check_same_run
 from rollout_service.journal.lock import lock
 from rollout_service.journal.log import Log
 from rollout_service.journal.rewrite import Rewrite
@@ -45,7 +45,14 @@ class Commit(Struct):
 class Store:
     """A run folder's one writer. Opening it replays the journal, checks the settings, and writes it anew."""
 
-    def __init__(self, folder: Path, identity: Identity, start_step: int, follower: Follower | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        identity: Identity,
+        start_step: int,
+        follower: Follower | None = None,
+        earlier: EarlierFingerprint | None = None,
+    ) -> None:
         self._lock = lock(folder / "journal.lock", LOCK_TIMEOUT_SECONDS)
         self._log = Log(folder / "journal")
         self._identity = identity
@@ -59,7 +66,7 @@ class Store:
         try:
             if follower:
                 follower.open()
-            self._resume(folder, start_step)
+            self._resume(folder, start_step, earlier)
             self._finish_rewrite(self._begin_rewrite())
         except BaseException:
             self.close()
@@ -97,12 +104,12 @@ class Store:
         self._log.close()
         self._lock.close()
 
-    def _resume(self, folder: Path, start_step: int) -> None:
+    def _resume(self, folder: Path, start_step: int, earlier: EarlierFingerprint | None) -> None:
         stored = self._replay()
         has_progress = self.ledger.total("accepted") > 0 or self.ledger.weights.origin != "model"
         is_new = False
         if stored and has_progress:
-            check_same_run(stored, self._identity, folder)
+            check_same_run(stored, self._identity, folder, earlier)
         elif stored != self._identity:  # nothing worth keeping was made under the old settings
             self.ledger = Ledger.starting_at(start_step)
             self.groups = {}

@@ -1,0 +1,61 @@
+"""A journal of the first release holds a fingerprint of the rows as that release read them."""
+
+import hashlib
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollout_service import ConfigError
+from rollout_service.config.schema import PromptsConfig
+from rollout_service.journal.identity import check_same_run
+from rollout_service.prompts.table import load_table
+
+PARTS = [{"role": "user", "content": [{"text": "a"}, {"text": "b"}]}]
+SHAREGPT = '[{"from": "human", "value": "q"}]'
+# The file, its settings, and the prompt, answer and metadata that were then made of it.
+MISREAD = {
+    "quoted.csv": ('prompt,answer\n"  q",1\n', {}, ("q", "1", {})),
+    "parts.jsonl": (json.dumps({"prompt": PARTS}), {}, ([{"role": "user", "content": "ab"}], None, {})),
+    "sharegpt.jsonl": (json.dumps({"prompt": SHAREGPT}), {}, (SHAREGPT, None, {})),
+    "braces.txt": ("q", {"template": '{prompt} {"a": {"b": 1}} {{}}'}, ('q {"a": {"b": 1} {}', None, {})),
+    "values.parquet": (
+        pa.table({"prompt": ["q"], "answer": pa.array([0.1], pa.float32()), "more": [{"a": b"42", "b": None}]}),
+        {},
+        ("q", "0.10000000149011612", {"more": {"a": "NDI=", "b": None}}),
+    ),
+    "bytes.parquet": (pa.table({"prompt": ["q"], "answer": [b"42"]}), {}, ("q", "NDI=", {})),
+    "zero.parquet": (pa.table({"prompt": ["q"], "answer": pa.array([0], pa.decimal128(9, 8))}), {}, ("q", "0E-8", {})),
+}
+
+
+def resume(path, settings, stored_row):
+    row = json.dumps(dict(zip(("prompt", "answer", "metadata"), stored_row, strict=True)), separators=(",", ":"))
+    stored = hashlib.sha256(row.encode()).hexdigest()[:16]
+    table = load_table([PromptsConfig(path=path, **settings)], lambda _: False, path.parent)
+    check_same_run({"prompts": stored}, {"prompts": table.fingerprint}, path.parent, table.first_release_fingerprint)
+    return stored == table.fingerprint
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_its_run_resumes_on_the_same_file_and_on_no_other(tmp_path, name):
+    content, settings, stored_row = MISREAD[name]
+    if isinstance(content, str):
+        (tmp_path / name).write_text(content)
+    else:
+        pq.write_table(content, tmp_path / name)
+    assert not resume(tmp_path / name, settings, stored_row)
+    with pytest.raises(ConfigError, match=r"prompts \(its content differs"):
+        resume(tmp_path / name, settings, ("another", *stored_row[1:]))
+
+
+def test_filled_settings_are_no_part_of_the_fingerprint(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,head\nq,h\n")
+    assert resume(tmp_path / "p.csv", {"assistant_prefix": "{head}"}, ("q", None, {"head": "h"}))
+
+
+def test_a_run_whose_rows_have_shifted_is_refused(tmp_path):
+    (tmp_path / "p.csv").write_text("id,text,Sub Topic\nq3,Summarize,text\nq4,Sort,lists\n")
+    with pytest.raises(ConfigError, match="an earlier release read other rows from it"):
+        resume(tmp_path / "p.csv", {"prompt_field": "text"}, ("lists", None, {"q3": "q4", "Summarize": "Sort"}))
