@@ -7,6 +7,11 @@ TOLERANCE = 1e-6  # above float32 rounding, below any difference that a reward m
 _EPSILON = 1e-6  # added to the standard deviation that advantages are divided by
 
 
+def passes(score: float) -> bool:
+    """What pass@k and the history's pass rates count."""
+    return score >= 1 - TOLERANCE
+
+
 def varies(values: Sequence[float], tolerance: float = TOLERANCE) -> bool:
     """Whether the values differ by more than rounding. The tolerance is relative for values beyond 1."""
     low = float(min(values))

@@ -46,6 +46,7 @@ class Summary(Struct, array_like=True):
     turns: int = 0
     sampled_tokens: int = 0
     surprisal: float = 0.0
+    passes: dict[str, int] = {}  # by the name of a score: the samples in which it is 1 or more
 
 
 class Entry(Struct, tag=True, array_like=True):

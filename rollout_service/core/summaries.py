@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from rollout_service.core.advantages import passes
 from rollout_service.core.ledger import Summary
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
@@ -21,6 +22,7 @@ class Summarizer:
     def judged(self, group: OpenGroup, source: str, rejected_for: str | None) -> Summary:
         results = group.in_order()
         rewards = [result.reward for result in results]
+        scores = self._score_sums(result.scores for result in results)
         return Summary(
             least_version=group.least_version,
             rejected_for=rejected_for,
@@ -33,11 +35,12 @@ class Summarizer:
             prompt_id=self._rows.name(group.row),
             source=source,
             rewards=rewards,
-            scores=self._score_sums(result.scores for result in results),
+            scores=scores,
             truncated=sum(result.finish_reason == "length" for result in results),
             turns=sum(result.turns for result in results),
             sampled_tokens=sum(result.sampled_tokens for result in results),
             surprisal=sum(result.surprisal for result in results),
+            passes={name: sum(passes(result.scores.get(name, 0)) for result in results) for name in scores},
         )
 
     def failed(self, group: OpenGroup, source: str) -> Summary:

@@ -120,6 +120,7 @@ def group_of(
         summary.rejected_for, summary.rewards, summary.oldest_version = rejected_for, list(rewards), version
         summary.mean_reward = sum(rewards) / len(rewards)
         summary.scores = {name: (sum(s.scores[name] for s in samples), len(samples)) for name in samples[0].scores}
+        summary.passes = {name: sum(s.scores[name] >= 1 for s in samples) for name in samples[0].scores}
         summary.turns, summary.sampled_tokens = len(samples), tokens * len(samples)
         summary.surprisal = -sum(float(sample.logprobs.sum()) for sample in samples)
     return stored, summary
