@@ -11,7 +11,7 @@ import msgspec
 from rollout_service.actors import ray_environment
 from rollout_service.agents.job import agent_pool
 from rollout_service.config.engine import EngineConfig
-from rollout_service.config.schema import Config, FunctionConfig, PlayerConfig, RewardConfig
+from rollout_service.config.schema import Config, EvaluationConfig, FunctionConfig, PlayerConfig, RewardConfig
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import environment_pool
@@ -149,6 +149,8 @@ def _refuse_hopeless(config: Config) -> None:
         _check_variance_filter(config, index, entry)
         _check_pass_rate(config, index, entry)
         _check_score_name(config, index, entry)
+    for index, evaluation in enumerate(config.evaluations):
+        _check_pass_score(config, index, evaluation)
 
 
 def _samples_are_identical(config: Config) -> bool:
@@ -183,11 +185,27 @@ def _check_pass_rate(config: Config, index: int, entry: FunctionConfig) -> None:
 
 
 def _check_score_name(config: Config, index: int, entry: FunctionConfig) -> None:
-    if not entry.built_in or config.players:
+    names = _score_names(config.rewards)
+    if not entry.built_in or config.players or names is None:
         return
-    if any(not reward.built_in or reward.function == "remote" for reward in config.rewards):
-        return  # these may return further scores, under any name
-    names = [reward.label for reward in config.rewards]
     score = entry.args.get("score")
     if score is not None and score not in names:
         raise ConfigError(f"filters.{index}.args.score: the scores are {', '.join(names)}.")
+
+
+def _check_pass_score(config: Config, index: int, evaluation: EvaluationConfig) -> None:
+    names = _score_names([reward for reward in config.rewards if reward.applies_to(evaluation.label)])
+    if evaluation.pass_score is None or config.player_of(evaluation.label) or names is None:
+        return
+    if evaluation.pass_score not in names:
+        raise ConfigError(
+            f"evaluations.{index}.pass_score: the set {evaluation.label!r} has no score {evaluation.pass_score!r}, "
+            f"only {', '.join(names)}."
+        )
+
+
+def _score_names(rewards: list[RewardConfig]) -> list[str] | None:
+    """None if one of them may return further scores, under any name."""
+    if any(not reward.built_in or reward.function == "remote" for reward in rewards):
+        return None
+    return [reward.label for reward in rewards]

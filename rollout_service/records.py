@@ -171,7 +171,9 @@ class Evaluation(Struct, frozen=True):
     failed: int
     mean_reward: float
     pass_at_k: dict[int, float]
-    rewards: list[list[float]] = []  # by prompt and sample; only in the answer of `evaluate`
+    # Only the answer of `evaluate` has these two, with the scored prompts in the set's order.
+    rewards: list[list[float]] = []  # by prompt and sample
+    prompt_ids: list[str] = []  # such as `test:17`
 
 
 class Status(Struct, frozen=True):

@@ -4,17 +4,18 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from rollout_service.config.schema import Config, EvaluationConfig
 from rollout_service.core import seeds
-from rollout_service.core.advantages import TOLERANCE
-from rollout_service.core.commands import Command, RecordEvaluation, RecordHeldOut, Reply
-from rollout_service.core.messages import Weights
+from rollout_service.core.advantages import passes
+from rollout_service.core.commands import Command, RecordEvaluation, RecordHeldOut, Reply, Warn
+from rollout_service.core.messages import Scored, Weights
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
-from rollout_service.errors import InvalidRequest, RolloutError
+from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, shorten
 from rollout_service.records import Evaluation
 
 KEPT_RESULTS = 256  # for `status()`
@@ -26,6 +27,11 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+class _Outcome(NamedTuple):
+    rewards: list[float]
+    passed: int  # samples
+
+
 @dataclass(eq=False)
 class _Round:
     """One pass over one held-out set, on one version."""
@@ -35,24 +41,52 @@ class _Round:
     calls: list[str] = field(default_factory=list)  # the trainer's calls that wait for it
     next_row: int = 0
     open: dict[OpenGroup, None] = field(default_factory=dict)  # a set would have another order in each process
-    rewards: list[list[float]] = field(default_factory=list)  # of each group that was scored
+    scored: dict[int, _Outcome] = field(default_factory=dict)  # by row
     causes: list[str] = field(default_factory=list)  # of each group that failed
+    score_names: set[str] = field(default_factory=set)
+    unscored: int = 0  # samples that lack the `pass_score`
 
-    def result(self) -> Evaluation | RolloutError:
-        if not self.rewards:
+    def add(self, row: int, results: list[Scored]) -> None:
+        rewards = [result.reward for result in results]
+        tested = rewards
+        if name := self.config.pass_score:
+            tested = [result.scores[name] for result in results if name in result.scores]
+            self.unscored += len(results) - len(tested)
+            self.score_names.update(*(result.scores for result in results))
+        self.scored[row] = _Outcome(rewards, sum(map(passes, tested)))
+
+    @property
+    def lacks_pass_score(self) -> bool:
+        return bool(self.unscored) and self.config.pass_score not in self.score_names
+
+    def missing_scores(self) -> str:
+        """What to say if any sample is `unscored`."""
+        subject = f"The evaluation {self.config.label!r} has pass_score {self.config.pass_score!r}"
+        if self.lacks_pass_score:
+            names = shorten(", ".join(sorted(self.score_names)), 200)
+            return f"{subject}, but no sample has that score, so there is no pass@k. The scores are {names}."
+        samples = len(self.scored) * self.config.samples
+        return f"{subject}, which {self.unscored} of its {samples} samples lack. They do not pass."
+
+    def result(self, rows: Rows) -> Evaluation | RolloutError:
+        if not self.scored:
             cause = self.causes[0] if self.causes else "all were skipped"
             return RolloutError(f"No prompt of the evaluation {self.config.label!r} could be scored: {cause}")
         size = self.config.samples
-        passed = [sum(reward >= 1 - TOLERANCE for reward in group) for group in self.rewards]
+        order = sorted(self.scored)
+        rewards = [self.scored[row].rewards for row in order]
+        passed = [self.scored[row].passed for row in order]
         ks = sorted({2**power for power in range(size.bit_length())} | {size})  # 1, 2, 4 and so on, and all
+        rates = {k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(passed) for k in ks}
         return Evaluation(
             name=self.config.label,
             version=self.weights.version,
             prompts=len(passed),
             failed=len(self.causes),
-            mean_reward=math.fsum(map(sum, self.rewards)) / (size * len(passed)),
-            pass_at_k={k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(passed) for k in ks},
-            rewards=self.rewards,
+            mean_reward=math.fsum(map(sum, rewards)) / (size * len(passed)),
+            pass_at_k={} if self.lacks_pass_score else rates,
+            rewards=rewards,
+            prompt_ids=[rows.name(row) for row in order],
         )
 
 
@@ -116,7 +150,7 @@ class Evaluations:
                 requests=[*(group.results[index].request for index in sorted(group.results)), *sorted(group.requests)],
                 reason=reason,
                 cause=cause,
-                first=not current.rewards and not current.causes,
+                first=not current.scored and not current.causes,
                 last=not current.open and not self._has_rows_left(group.evaluation),
             )
         )
@@ -124,7 +158,7 @@ class Evaluations:
             self._cancel(group)
             current.causes.append(cause)
         else:
-            current.rewards.append([result.reward for result in group.in_order()])
+            current.add(group.row, group.in_order())
         self._finish_if_done(group.evaluation)
 
     def abandon(self, error: RolloutError) -> None:
@@ -164,14 +198,18 @@ class Evaluations:
         current = self._rounds[name]
         if current.open or self._has_rows_left(name):
             return
-        result = self._rounds.pop(name).result()
+        result = self._rounds.pop(name).result(self._sets[name])
         if isinstance(result, Evaluation):
-            self.results.append(replace(result, rewards=[]))  # these go into every snapshot
+            self.results.append(replace(result, rewards=[], prompt_ids=[]))  # these go into every snapshot
             self._emit(RecordEvaluation(self.results[-1], current.weights.lineage))
         elif current.causes:
             version = current.weights.version
             failed = len(current.causes)
             nothing = Evaluation(name, version, prompts=0, failed=failed, mean_reward=math.nan, pass_at_k={})
             self._emit(RecordEvaluation(nothing, current.weights.lineage))
+        if current.unscored:
+            self._emit(Warn(current.missing_scores()))
+        if current.lacks_pass_score:
+            result = ConfigError(current.missing_scores())
         for call in current.calls:
             self._emit(Reply(call, result))

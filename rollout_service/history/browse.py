@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from rollout_service.history.columns import SAMPLE_SCHEMA, TOKEN_COLUMNS
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.previews import messages_in, previews
-from rollout_service.history.reader import RunHistory, files_of, groups_of
+from rollout_service.history.reader import RunHistory, files_of, groups_of, prompts_of, score_names
 from rollout_service.history.sample_file import row_groups
 from rollout_service.history.tables import GROUP_SCHEMA, STEP_SCHEMA, read_table
 from rollout_service.protocol import Step
@@ -54,6 +54,7 @@ class GroupQuery(_OfAStep):
 
 
 class PromptsQuery(Struct):
+    pass_score: str | None = None
     offset: Step = 0
 
 
@@ -113,12 +114,14 @@ def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
 
 def prompts(folder: HistoryFolder, query: PromptsQuery) -> _Json:
     """The hardest first."""
-    table = RunHistory(folder).prompts().drop_columns(["steps", "pass_rates"])
+    visits = groups_of(folder)
+    table = prompts_of(visits, query.pass_score).drop_columns(["steps", "pass_rates"])
     order = [("pass_rate", "ascending"), ("visits", "descending"), ("mean_reward", "ascending")]
     return {
         "prompts": table.sort_by(order).slice(query.offset, PAGE_ROWS).to_pylist(),
         "total": len(table),
         "never_solved": len(table.filter(pc.field("pass_rate") == 0)),
+        "scores": score_names(visits),
         "page_rows": PAGE_ROWS,
     }
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from rollout_service.errors import StorageError, describe, storage_errors
+from rollout_service.errors import InvalidRequest, StorageError, describe, storage_errors
 
 FORMAT = 1
 STEPS_IN_A_GROUPS_FILE = 16
@@ -87,6 +87,8 @@ class HistoryFolder:
         try:
             with storage_errors(self.path):
                 yield
+        except InvalidRequest:  # a `ValueError`, but not the files' fault
+            raise
         except (pa.ArrowException, ValueError) as error:
             raise StorageError(
                 f"{self.path} is damaged ({describe(error)}). Restore it, or move it away: the run goes on without it."

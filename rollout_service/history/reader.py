@@ -1,5 +1,6 @@
 """`open_run`: a history as Arrow tables. It takes no lock, and changes nothing."""
 
+import json
 import operator
 import os
 from collections.abc import Sequence
@@ -9,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollout_service.core.advantages import TOLERANCE
+from rollout_service.core.advantages import TOLERANCE, passes
 from rollout_service.errors import InvalidRequest, StorageError
 from rollout_service.history.columns import SAMPLE_SCHEMA
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import row_groups
-from rollout_service.history.tables import EVALUATION_SCHEMA, GROUP_SCHEMA, STEP_SCHEMA, read_table
+from rollout_service.history.tables import EVALUATION_SCHEMA, GROUP_SCHEMA, STEP_SCHEMA, read_groups, read_table
 
 _REWOUND = pa.field("rewound", pa.bool_())
 _PROMPT_SCHEMA = pa.schema(
@@ -74,20 +75,40 @@ class RunHistory:
                     tables.append(table.append_column(_REWOUND, pa.repeat(rewound, len(table))).select(names))
         return pa.concat_tables(tables).replace_schema_metadata()
 
-    def prompts(self) -> pa.Table:
-        """A row for each prompt that has been scored, in steps that were not rewound. A reward of 1 or more passes."""
+    def prompts(self, pass_score: str | None = None) -> pa.Table:
+        """A row for each prompt that has been scored, in steps that were not rewound.
+
+        A sample passes if its reward, or else the score named `pass_score`, is 1 or more. Visits without that score
+        do not count.
+        """
         with self._folder.errors():
-            groups = groups_of(self._folder)
-        visits = groups.filter(~pc.field("rewound") & (pc.field("fate") != "failed")).sort_by("step")
-        rewards = visits["rewards"].combine_chunks()
-        values = rewards.flatten().to_numpy()
-        owners = pc.list_parent_indices(rewards).to_numpy()
-        sizes = np.bincount(owners, minlength=len(visits))
-        for name, weights in (("pass", values >= 1 - TOLERANCE), ("reward", values)):
-            visits = visits.append_column(name, pa.array(np.bincount(owners, weights, len(visits)) / sizes))
-        figures = [("step", "count"), ("pass", "mean"), ("reward", "mean"), ("step", "list"), ("pass", "list")]
-        prompts = visits.group_by(["prompt_id", "source"], use_threads=False).aggregate(figures)
-        return prompts.rename_columns(_PROMPT_SCHEMA.names).cast(_PROMPT_SCHEMA)
+            return prompts_of(groups_of(self._folder), pass_score)
+
+
+def prompts_of(groups: pa.Table, pass_score: str | None) -> pa.Table:
+    """From those of `groups_of`."""
+    visits = groups.filter(~pc.field("rewound") & (pc.field("fate") != "failed")).sort_by("step")
+    if pass_score is not None and len(visits) and pass_score not in (names := score_names(visits)):
+        raise InvalidRequest(f"pass_score: no sample has a score {pass_score!r}, only {', '.join(names) or 'rewards'}.")
+    rewards = visits["rewards"].combine_chunks()
+    values = rewards.flatten().to_numpy()
+    owners = pc.list_parent_indices(rewards).to_numpy()
+    sizes = pa.array(np.bincount(owners, minlength=len(visits)), pa.float64())
+    if pass_score is None:
+        passed = pa.array(np.bincount(owners, values >= 1 - TOLERANCE, len(visits)))
+    else:
+        passed = pc.map_lookup(visits["passes"], pass_score, "first")
+    visits = visits.append_column("reward", pc.divide(np.bincount(owners, values, len(visits)), sizes))
+    visits = visits.append_column("pass", pc.divide(passed, sizes)).filter(pc.field("pass").is_valid())
+    figures = [("step", "count"), ("pass", "mean"), ("reward", "mean"), ("step", "list"), ("pass", "list")]
+    prompts = visits.group_by(["prompt_id", "source"], use_threads=False).aggregate(figures)
+    return prompts.rename_columns(_PROMPT_SCHEMA.names).cast(_PROMPT_SCHEMA)
+
+
+def score_names(groups: pa.Table) -> list[str]:
+    """Those that these groups' samples have."""
+    entries = pa.list_(pa.struct({"key": pa.string(), "value": pa.int64()}))
+    return sorted(pc.unique(pc.struct_field(pc.list_flatten(groups["passes"].cast(entries)), "key")).to_pylist())
 
 
 def files_of(folder: HistoryFolder, step: int | None, evaluation: str | None) -> list[Path]:
@@ -109,7 +130,7 @@ def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.T
     steps = read_table(folder.steps, STEP_SCHEMA)
     tables = [GROUP_SCHEMA.empty_table()]
     for path in sorted(folder.groups.glob("[0-9]*.parquet")):
-        table = read_table(path, GROUP_SCHEMA)
+        table = read_groups(path)
         tables.append(table if where is None else table.filter(where))
     groups = pa.concat_tables(tables)
     rows = pc.index_in(_keys(groups), _keys(steps))
@@ -121,15 +142,18 @@ def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.T
 
 
 def _groups_of_filling(folder: HistoryFolder) -> pa.Table:
-    columns = [name for name in GROUP_SCHEMA.names if name != "rewards"]
+    columns = [name for name in GROUP_SCHEMA.names if name not in ("rewards", "passes")]
     groups = {}
     for path in sample_files(folder.filling):
-        for table in row_groups(path, [*columns, "sample", "reward"]):
+        for table in row_groups(path, [*columns, "sample", "reward", "scores"]):
             for row in table.to_pylist():
                 if not row["sample"]:  # a group's first row
-                    groups[row["group_id"]] = row | {"rewards": []}
+                    groups[row["group_id"]] = row | {"rewards": [], "passes": {}}
                 if row["fate"] != "failed":
-                    groups[row["group_id"]]["rewards"].append(row["reward"])
+                    group = groups[row["group_id"]]
+                    group["rewards"].append(row["reward"])
+                    for name, score in json.loads(row["scores"]).items():
+                        group["passes"][name] = group["passes"].get(name, 0) + passes(score)
     return pa.Table.from_pylist(list(groups.values()), GROUP_SCHEMA)
 
 

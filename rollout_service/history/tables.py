@@ -49,6 +49,7 @@ GROUP_SCHEMA = pa.schema(
         "rejected_for": pa.string(),
         "surplus": pa.bool_(),
         "rewards": pa.list_(pa.float64()),
+        "passes": pa.map_(pa.string(), pa.int64()),
     }
 )
 _Cells = dict[str, object]
@@ -60,6 +61,12 @@ def read_table(path: Path, schema: pa.Schema) -> pa.Table:
         return schema.empty_table()
     with pq.ParquetFile(path) as file:
         return file.read(use_threads=False)
+
+
+def read_groups(path: Path) -> pa.Table:
+    """A file that was written without `passes` gets nulls for them."""
+    tables = [GROUP_SCHEMA.empty_table(), read_table(path, GROUP_SCHEMA)]
+    return pa.concat_tables(tables, promote_options="default")
 
 
 class Tables:
@@ -119,7 +126,7 @@ class Tables:
         grown = 0
         for path, rows in self._new_groups.items():
             new = pa.Table.from_pylist(rows, GROUP_SCHEMA)
-            stored = read_table(path, GROUP_SCHEMA)
+            stored = read_groups(path)
             unique = pc.invert(pc.is_in(stored["group_id"], new["group_id"]))  # a crash may have left them there
             grown += _write(path, pa.concat_tables([stored.filter(unique), new]))
         self._new_groups = {}
@@ -163,6 +170,7 @@ def _group_rows(batch: FullBatch) -> list[_Cells]:
             "rejected_for": summary.rejected_for,
             "surplus": group_id in batch.surplus,
             "rewards": summary.rewards,
+            "passes": list(summary.passes.items()),
         }
 
     rows = {}

@@ -159,6 +159,8 @@ def test_a_prompt_is_followed_through_the_run(page, url):
     page.click("text=Prompts")
     expect(page.locator("#count")).to_contain_text("5 prompts scored, 0 never solved")
     expect(page.locator("#view tbody tr").first.locator("td")).to_have_text(["train:1", "5", "10%", "0.1"])
+    page.click("text=Pass by math")
+    expect(page.locator("#count")).to_contain_text("passes with the score math at 1 or more")
     page.click("text=train:4")
     expect(page.locator("#view > div > table td:last-child")).to_have_text([f"0.996 {step}" for step in range(5)])
     expect(page.locator("#view tbody tr").last).to_contain_text("rewound")

@@ -5,16 +5,22 @@ import { addressOf, counted, element, link, number, pager, percent, table } from
 import { fateOf, promptParts } from "./group.js";
 
 export async function promptsView(fields) {
-  const { prompts, total, never_solved: unsolved, page_rows: pageRows } = await get("prompts", { offset: fields.offset });
+  const { offset, pass_score: passScore } = fields;
+  const listing = await get("prompts", { offset, pass_score: passScore });
+  const { prompts, total, scores, never_solved: unsolved, page_rows: pageRows } = listing;
   const rows = prompts.map((each) => [
     link(each.prompt_id, { prompt: each.prompt_id }),
     each.visits,
     percent(each.pass_rate),
     number(each.mean_reward, 6),
   ]);
-  const count = `${counted(total, "prompt")} scored, ${unsolved} never solved. A sample passes with a reward of 1 or more.`;
+  const tested = passScore ? `the score ${passScore} at` : "a reward of";
+  const count = `${counted(total, "prompt")} scored, ${unsolved} never solved. A sample passes with ${tested} 1 or more.`;
+  const others = ["", ...scores].filter((name) => name !== (passScore ?? ""));
+  const choices = others.map((name) => link(`Pass by ${name || "reward"}`, { ...fields, offset: null, pass_score: name }));
   return [
     element("h2", "Prompts, the hardest first"),
+    element("nav", choices),
     element("p", count, { id: "count", className: "quiet" }),
     table(["Prompt", "Visits", "Pass rate", "Mean reward"], rows),
     pager(fields, total, pageRows),

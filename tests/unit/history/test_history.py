@@ -111,6 +111,23 @@ def test_rewound_steps_are_marked_and_leave_the_prompts_record(tmp_path):
     ]
 
 
+def test_prompts_pass_by_a_named_score_even_after_thinning(tmp_path):
+    shaped = {"rewards": (0.5, -0.5), "scores": lambda index: {"math": 1.0 - index, "length": -0.5}}
+    with Recording(tmp_path) as run:
+        run.batch(shaped, {"prompt_id": "code:1", "scores": {"tests": 1.0}})
+        run.batch(shaped | {"prompt_id": "train:2", "rejected_for": "too_easy"}, seal=False)
+    for path in (tmp_path / "history/samples").glob("*.parquet"):
+        path.unlink()
+    history = open_run(tmp_path)
+    assert rows(history.prompts(), "prompt_id", "pass_rate") == [("train:1", 0), ("code:1", 0.5), ("train:2", 0)]
+    by_math = rows(history.prompts(pass_score="math"), "prompt_id", "pass_rate", "mean_reward")
+    assert by_math == [("train:1", 0.5, 0), ("train:2", 0.5, 0)]
+    listing = browse.prompts(HistoryFolder(tmp_path), browse.PromptsQuery(pass_score="math"))
+    assert (listing["total"], listing["never_solved"], listing["scores"]) == (2, 0, ["length", "math", "tests"])
+    with pytest.raises(InvalidRequest, match=r"no sample has a score 'maths', only length, math, tests"):
+        history.prompts(pass_score="maths")
+
+
 def test_groups_of_a_batch_that_never_fills_are_kept_and_join_it_after_a_resume(tmp_path):
     with Recording(tmp_path) as run:
         run.batch(WRONG, WRONG, seal=False)
