@@ -207,10 +207,18 @@ class CustomConfig(EngineConfig):
     @field_validator("kind")
     @classmethod
     def _names_a_class(cls, kind: str) -> str:
-        if ":" not in import_path(kind):
+        where, _, name = import_path(kind).rpartition(":")
+        if not where or not name or where.lower() in KINDS:  # as in sglang.diffusion
             built_in = ", ".join(tag for tag in KINDS if tag != _OWN_CLASS)
             raise ValueError(f"expected {built_in}, or your own class as file.py:Name")
         return import_path(kind)
+
+    def _check_takes(self, key: str) -> None:
+        """Any misspelt kind with a dot in it ends up here."""
+        try:
+            super()._check_takes(key)
+        except ValueError as error:
+            raise ValueError(f"kind {self.kind!r} is read as a class of your own, and {error}") from None
 
 
 KINDS: dict[str, type[EngineConfig]] = {

@@ -1,17 +1,15 @@
 """From a file and its overrides to a `Config`, or to one message that says what to change."""
 
-import difflib
 import json
 import os
-import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollout_service.config.engine import KINDS
+from rollout_service.config.advice import advice_for, dotted, keys_at
 from rollout_service.config.parsing import parse
 from rollout_service.config.paths import with_absolute_paths
 from rollout_service.config.schema import Config, HttpConfig
@@ -19,10 +17,6 @@ from rollout_service.errors import ConfigError, shorten
 
 MAX_CONFIG_BYTES = 2**20
 MAX_ERRORS_SHOWN = 10
-# How alike two keys must be, from 0 to 1, for one to be suggested for the other.
-_ALIKE = 0.6
-_VERY_ALIKE = 0.8
-_Location = tuple[int | str, ...]
 _SHIPPED = Path(__file__).parent
 
 
@@ -115,57 +109,18 @@ def _explain(errors: list[ErrorDetails]) -> str:
     # A misspelt key also makes the right one go missing; the typo is the one to report.
     typos = [error for error in errors if error["type"] == "extra_forbidden"]
     # A misspelt kind makes that kind's own keys unknown, in turn.
-    typos = [error for error in errors if _dotted(error["loc"]) == "engine.kind"] or typos
+    typos = [error for error in errors if dotted(error["loc"]) == "engine.kind"] or typos
     return "\n".join(_explain_one(error) for error in (typos or errors)[:MAX_ERRORS_SHOWN])
 
 
 def _explain_one(error: ErrorDetails) -> str:
-    path = _dotted(error["loc"])
+    path = dotted(error["loc"])
     if error["type"] == "extra_forbidden":
-        return f"{path}: unknown key. {_suggest(error['loc'])}"
+        return f"{path}: unknown key. {advice_for(error['loc'])}"
     if error["type"] == "missing":
         return f"{path}: this setting is required."
     if error["type"] == "value_error":  # our own words; the value is left out, since it may hold a key
         return f"{path}: {error['ctx']['error']}.".removeprefix(": ")
     if error["type"] == "model_type":
-        return f"{path}: expected a section with keys such as {', '.join(_keys_at(error['loc'])[:3])}."
+        return f"{path}: expected a section with keys such as {', '.join(keys_at(error['loc'])[:3])}."
     return f"{path}: {error['msg']}, but it is {shorten(repr(error['input']), 80)}."
-
-
-def _dotted(location: _Location) -> str:
-    """Pydantic puts the engine's kind after `engine`, where a config has none."""
-    if location[:1] == ("engine",):
-        location = ("engine", *location[2:])
-    return ".".join(map(str, location))
-
-
-def _suggest(location: _Location) -> str:
-    key = str(location[-1]).strip().lower()
-    siblings = _keys_at(location[:-1])
-    elsewhere = {
-        name: f"{section}.{name}" for section in reversed(Config.model_fields) for name in _keys_at((section,))
-    }
-    elsewhere |= {name: name for name in Config.model_fields}
-    # A right key in the wrong section is likelier than a bad typo.
-    if close := difflib.get_close_matches(key, siblings, n=1, cutoff=_VERY_ALIKE if key in elsewhere else _ALIKE):
-        return f"Did you mean {_dotted((*location[:-1], close[0]))}?"
-    if close := difflib.get_close_matches(key, elsewhere, n=1, cutoff=_VERY_ALIKE):
-        return f"Did you mean {elsewhere[close[0]]}?"
-    return f"The keys here are {', '.join(siblings)}."
-
-
-def _keys_at(location: _Location) -> list[str]:
-    section: type[BaseModel] | None = Config
-    for name in location:
-        if section and isinstance(name, str):
-            field = section.model_fields.get(name)
-            section = _section_in(field.annotation) if field else KINDS[name]
-    return list(section.model_fields) if section else []
-
-
-def _section_in(annotation: object) -> type[BaseModel] | None:
-    """Of a list, an optional section or a union, the first."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    inner = typing.get_args(annotation)
-    return _section_in(inner[0]) if inner else None

@@ -54,6 +54,13 @@ def test_overrides_are_yaml_and_reach_into_lists(load):
         ("engine={kind: sglnag, own_key: 1}", "^engine.kind: expected"),
         ("sampling.args.steps=2", "is for engine.kind sglang_diffusion or your own class"),
         ("replicas=2", r"Did you mean engine.replicas\?"),
+        ("engine={kind: vllm, lora: {max_rank: 8}}", "^engine.kind: expected"),
+        ("engine={kind: sglang.diffusion, lora: {max_rank: 8}}", "^engine.kind: expected"),
+        ("engine={kind: 'vllm:', lora: {max_rank: 8}}", "^engine.kind: expected"),
+        ("engine={kind: vllm.v1, lora: {max_rank: 8}}", "^engine: kind 'vllm:v1' is read as a class of your own"),
+        ("prompts.0.encoding=ansi-1", "^prompts.0.encoding: there is no encoding 'ansi-1'"),
+        ("prompts.0.encoding=hex", "there is no encoding 'hex'"),
+        ("prompts=[{task: arithmetic, encoding: cp1252}]", "encoding is for a path"),
         ("batch=3", "batch: expected a section"),
         ("prompts.5.path=x", "not a position in a list of 1"),
         ("rewards=[math, math]", "two entries are called 'math'"),
@@ -66,6 +73,35 @@ def test_a_bad_setting_gets_one_message_with_its_path(load, override, message):
         load(MINIMAL, override)
     assert "\n" not in str(raised.value)
     assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("evaluations.0.max_new_tokens", "Did you mean sampling.max_new_tokens?"),
+        ("evaluations.0.max_new_token", "Did you mean sampling.max_new_tokens?"),
+        ("prompts.0.max_completion_tokens", "Did you mean sampling.max_new_tokens?"),
+        ("agent.0.max_new_tokens", "Did you mean sampling.max_new_tokens?"),
+        ("sampling.max_tokens", "Did you mean sampling.max_new_tokens?"),
+        ("max_tokens", "Did you mean sampling.max_new_tokens?"),
+        ("sampling.max_prompt_length", "Did you mean prompts.0.max_tokens?"),
+        ("prompts.0.max_length", "Did you mean sampling.max_new_tokens, or prompts.0.max_tokens, which skips"),
+        ("prompts.0.temperature", "Did you mean sampling.temperature?"),
+        ("evaluations.0.top_p", "Did you mean sampling.top_p?"),
+        ("evaluations.0.group_size", "Did you mean evaluations.0.samples?"),
+        ("prompts.0.samples", "Did you mean batch.group_size?"),
+        ("system_prompt", "Did you mean prompts.0.system_prompt?"),
+        ("engine.seed", "Did you mean seed?"),
+        ("engine.port", "The keys here are kind,"),
+        ("sampling.min_new_tokens", "The keys here are temperature,"),
+        ("rewards.0.model", "The function's own go in rewards.0.args."),
+        ("rewards.0.wieght", "Did you mean rewards.0.weight?"),
+    ],
+)
+def test_a_misplaced_key_is_sent_to_one_with_its_meaning(load, key, advice):
+    with pytest.raises(ConfigError) as raised:
+        load(MINIMAL, f"{key}=1")
+    assert advice in str(raised.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
@@ -113,6 +149,7 @@ def test_inputs_are_also_found_beside_the_config(load, tmp_path):
         (["filters=[{function: pass_rate, args: {low: 0.3, high: 0.35}}]"], "no group of 8"),
         (["filters=[{function: pass_rate, args: {low: lots}}]"], "filters.0: args.low"),
         (["filters=[{function: nonzero_std, args: {score: maths}}]"], "the scores are math"),
+        (["evaluations=[{path: t.txt, pass_score: maths}]"], "evaluations.0.pass_score: .*'maths', only math"),
         (["filters=[nonzero_sdt]"], "Did you mean nonzero_std"),
         (["rewards=[regex]"], "rewards.0: .*missing a required argument: 'pattern'"),
         (["rewards=[{function: regex, args: {pattern: '('}}]"], "args.pattern"),
