@@ -133,12 +133,14 @@ def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: b
     """Blank rows keep their numbers."""
     if source.template is not None and not templates.parse(source.template).fields:
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-    may_be_filled = "{" in (source.assistant_prefix or "") + (source.system_prompt or "")
+    may_be_filled = not first_release and "{" in (source.assistant_prefix or "") + (source.system_prompt or "")
     for where, record in itertools.islice(_records(source, first_release), source.limit):
         try:
             row = to_row(record, source, needs_answer=needs_answer, first_release=first_release)
             content = _encode(row)
-            filled = filled_settings(record, source) if may_be_filled and not first_release else {}
+            stored = with_filled(content, filled_settings(record, source)) if may_be_filled else content
+            if len(stored) > MAX_ROW_BYTES:
+                raise BadRow(f"a row may have at most {MAX_ROW_BYTES >> 20} MiB")
         except BlankRow as blank:
             yield _EncodedRow(blank=f"{blank} ({where})")
             continue
@@ -146,7 +148,7 @@ def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: b
             raise ConfigError(f"{source.path or source.dataset or source.label}, {where}: {error}.") from None
         yield _EncodedRow(
             content=content,
-            stored=with_filled(content, filled),
+            stored=stored,
             prompt_hash=hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)),
             blank=f"its answer is empty ({where})" if needs_answer and row.answer in (None, "", []) else None,
         )
@@ -173,8 +175,6 @@ def _encode(row: Row) -> bytes:
         raise BadRow(f"cannot be written as JSON ({error})") from None
     except RecursionError:
         raise BadRow(f"is nested more than {MAX_NESTING} deep") from None
-    if len(encoded) > MAX_ROW_BYTES:
-        raise BadRow(f"a row may have at most {MAX_ROW_BYTES >> 20} MiB")
     brackets = encoded.count(b"{") + encoded.count(b"[")  # a bound on the depth, which spares most rows the walk
     if brackets > MAX_NESTING and _is_too_deep(row):
         raise BadRow(f"is nested more than {MAX_NESTING} deep")

@@ -120,6 +120,11 @@ def test_refusals_name_the_file_the_row_and_the_cause(read, name):
     assert name in str(raised.value)
 
 
+def test_filled_settings_count_towards_a_rows_limit(read):
+    with pytest.raises(ConfigError, match="line 1: a row may have at most 16 MiB"):
+        read("p.txt", "x" * 2**20, needs_answer=False, assistant_prefix="{prompt}" * 16)
+
+
 def test_verls_schema(read, tmp_path):
     record = {"prompt": MESSAGES, "data_source": "gsm", "reward_model": {"ground_truth": "18"}}
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "verl.parquet")
