@@ -23,6 +23,7 @@ from rollout_service.records import Ids, Message
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
+READERS_OF_TAGS = ("math", "reasoning_gym", "regex")
 SHORT = 4000  # characters to encode, or tokens to decode: about a millisecond's work
 CHARACTERS_IN_A_TOKEN = 10  # more than most texts have
 PROMPT_END_TOKENS = 32  # enough for the header of the model's turn
@@ -82,12 +83,23 @@ class Dialogue:
         """Whether `with_tags` may differ from an engine's text. It needs no tokenizer."""
         if sampling.stop_token_ids or any(map(text.CLOSING_TAG.search, sampling.stop)):
             return True
-        return any(tag in ids for tag in self._tags)
+        return any(tag in ids for tag in self._tags.special)
+
+    def may_open_reasoning(self, context: Ids) -> bool:
+        """As far as its tokens tell. It needs no tokenizer."""
+        return any(tag in context for tag in self._tags.opening)
+
+    def tags_are_read(self, source: PromptsConfig) -> bool:
+        """Whether any reward for this set is one that gets them."""
+        functions = {
+            entry.function.rpartition(":")[2] for entry in self._config.rewards if entry.applies_to(source.label)
+        }
+        return not functions.isdisjoint(READERS_OF_TAGS)
 
     def with_tags(self, ids: Ids, sampling: SamplingConfig) -> str:
         """A turn's text with tags such as </think> and </answer>, though they are special tokens or have stopped it."""
         with self._lock:
-            hidden = [token for token in self._special_tokens if token not in self._tags]
+            hidden = [token for token in self._special_tokens if token not in self._tags.special]
             body, stop = self.spell(ids[~np.isin(ids, hidden)], sampling)
         return body + stop if text.CLOSING_TAG.search(stop) else body
 

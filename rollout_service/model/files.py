@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollout_service.errors import ConfigError, describe
-from rollout_service.model.text import special_tags
+from rollout_service.model.text import Tags, tags_of
 
 NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -30,7 +30,7 @@ class ModelFiles:
     fingerprint: str  # of a folder's content, or else the model's name
     quantization: str | None = None  # the method, if the checkpoint is quantized
     attached: bool = False  # whether others start its servers, which may then have any context
-    tags: tuple[int, ...] = ()  # the special tokens that come in pairs, such as <think> and </think>
+    tags: Tags = field(default_factory=Tags)
 
 
 def folder_of(model: str, with_weights: bool) -> Path:
@@ -84,7 +84,7 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
         context=context,
         fingerprint=fingerprint,
         quantization=_quantization_of(config, folder),
-        tags=special_tags(folder),
+        tags=tags_of(folder),
     )
 
 

@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 CLOSING_TAG = re.compile(r"</\w{2,}>|\[/\w{2,}\]")  # two letters, since </s> is an end of text
 
 
+class Tags(NamedTuple):
+    """Ids without any of these need not be decoded, which spares most runs the tokenizer."""
+
+    special: tuple[int, ...] = ()  # special tokens that come in pairs or mark reasoning, which an engine's text lacks
+    opening: tuple[int, ...] = ()  # tokens with which a prompt may open reasoning
+
+
 class Spelled(NamedTuple):
     """A turn's text with its special tokens, but for the one that ended it."""
 
@@ -42,29 +49,21 @@ def spell(tokenizer: "Tokenizer", ids: list[int], sampling: SamplingConfig, end_
     return Spelled(text[:start], stop)
 
 
-def special_tags(folder: Path) -> tuple[int, ...]:
-    """The special tokens that come in pairs or mark reasoning, and any tokens with which a prompt may open that.
-
-    A text that has none of them need not be decoded, which spares most runs the tokenizer.
-    """
+def tags_of(folder: Path) -> Tags:
     file = folder / "tokenizer.json"
     try:
         added = msgspec.json.decode(file.read_bytes(), type=_TokenizerFile).added_tokens
     except (OSError, ValueError):  # a model may have none, and a broken one is reported when it is loaded
-        return ()
+        return Tags()
     closing = [token.content for token in added if CLOSING_TAG.fullmatch(token.content)]
     paired = {*closing, *(tag.replace("/", "") for tag in closing)}
-    tags = [
-        token.id
-        for token in added
-        if token.content in reasoning.CLOSING_OF
-        or (token.special and (token.content in paired or _is_in_a_mark(token)))
-    ]
+    special = [token.id for token in added if token.special and (token.content in paired or _is_in_a_mark(token))]
+    opening = [token.id for token in added if token.content in reasoning.CLOSING_OF]
     if not any(token.content == "<think>" for token in added) and _template_has("<think>", folder):
         import tokenizers  # the template spells the tag with ordinary tokens
 
-        tags += tokenizers.Tokenizer.from_file(str(file)).encode("<think>", add_special_tokens=False).ids
-    return tuple(tags)
+        opening += tokenizers.Tokenizer.from_file(str(file)).encode("<think>", add_special_tokens=False).ids
+    return Tags(special=tuple(special), opening=tuple(dict.fromkeys(special + opening)))
 
 
 def _is_in_a_mark(token: _AddedToken) -> bool:

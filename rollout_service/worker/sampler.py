@@ -61,7 +61,7 @@ class Sampler:
 
         If its prompt has opened reasoning that it never closes, it begins with that tag.
         """
-        if not len(ids):
+        if not len(ids) or not self.dialogue.tags_are_read(self.source):
             return None
         assert self._last_turn
         context, response = self._last_turn
@@ -86,8 +86,9 @@ class Sampler:
 
     def _may_open_reasoning(self, context: Ids) -> bool:
         """It needs no tokenizer. Where a tag is not a token, the set's settings or the row may still have it."""
-        written = (repr(self.source), self.wanted.prompt.row.decode())
-        return self.dialogue.may_hide_tags(context, self.sampling) or any(map(reasoning.has_marks, written))
+        source = self.source
+        written = (source.assistant_prefix or "", source.template or "", self.wanted.prompt.row.decode())
+        return self.dialogue.may_open_reasoning(context) or any(map(reasoning.has_marks, written))
 
     def _left_open(self, context: Ids) -> str:
         prompt = self.dialogue.spell(context, self.sampling_with(stop=[], stop_token_ids=[])).body

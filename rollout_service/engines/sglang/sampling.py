@@ -60,7 +60,7 @@ class TokenSampler:
                 continue
             if request.begun:  # a character or a stop string may straddle two segments
                 await asyncio.to_thread(self._read_again, whole, request.sampling)
-            elif not whole.text and await asyncio.to_thread(self._has_text, whole, request.sampling):
+            elif await self._lacks_text(whole, request.sampling):
                 raise EngineFault(f"it gave no text for {len(whole.ids)} tokens. Was it started without its tokenizer?")
             return whole
 
@@ -146,6 +146,10 @@ class TokenSampler:
             finish_reason="stop" if segment.finish == "stop" else "length",
             per_token=segment.per_token,
         )
+
+    async def _lacks_text(self, response: Response, sampling: SamplingConfig) -> bool:
+        is_only_an_end = len(response.ids) == 1 and response.finish_reason == "stop"  # which needs no tokenizer
+        return not response.text and not is_only_an_end and await asyncio.to_thread(self._has_text, response, sampling)
 
     def _has_text(self, response: Response, sampling: SamplingConfig) -> bool:
         """Whether any comes before the stop, in whole characters. If so, a reward must not be shown an empty one."""
