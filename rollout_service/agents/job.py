@@ -21,7 +21,9 @@ from rollout_service.agents.function import Access, AgentFunction, AgentResult, 
 from rollout_service.agents.keeper import keep
 from rollout_service.config.schema import AgentConfig
 from rollout_service.errors import ConfigError
+from rollout_service.usercode.forks import ForkGuard
 from rollout_service.usercode.job import PlayerTraits
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 
 FORK_SECONDS = 60
@@ -35,10 +37,17 @@ class Launch(Struct):
     access: Access
 
 
-def agent_pool(entry: AgentConfig) -> ProcessPool:
+def agent_pool(entry: AgentConfig, log: OutputLog | None = None) -> ProcessPool:
     """Its calls take an encoded `Launch` and a row, and give the keeper's pid."""
-    arguments: dict[str, object] = {"entry_json": entry.model_dump_json()}
-    return ProcessPool(label="the agent", job=AgentJob.load, arguments=arguments, size=1, timeout=FORK_SECONDS)
+    return ProcessPool(
+        label="the agent",
+        job=AgentJob.load,
+        arguments={"entry_json": entry.model_dump_json()},
+        size=1,
+        timeout=FORK_SECONDS,
+        log=log,
+        spare_daemons=True,  # each episode has a keeper of its own, and outlives the process that forked it
+    )
 
 
 class AgentJob:
@@ -59,7 +68,6 @@ class AgentJob:
         job = cls(AgentConfig.model_validate_json(entry_json))
         _warm_up_sdks()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a keeper
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         gc.freeze()  # or each episode's first collection would copy all the memory that it shares
         return job
 
@@ -77,8 +85,9 @@ class AgentJob:
                 _become(self._command, row, access.seed)
             signal.signal(signal.SIGTERM, lambda *_: sys.exit("it was stopped"))  # so that its `finally` blocks run
             np.random.seed()  # unlike Python's own, it is the same in every fork
-            returned = self._function(access, row)
-            return result_of(asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
+            with ForkGuard():
+                returned = self._function(access, row)
+                return result_of(asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
         except BaseException as error:  # it may call sys.exit
             return failure_of(error)
 

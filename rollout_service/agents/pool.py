@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import functools
-import logging.handlers
 import os
 import secrets
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 
 import msgspec
 
@@ -22,26 +20,16 @@ from rollout_service.agents.shared import run_shared, shared_pool
 from rollout_service.config.schema import AgentConfig
 from rollout_service.errors import describe, printable
 from rollout_service.usercode.lifeline import how_it_ended
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
 
 CALL_BACK_SECONDS = 60  # for a keeper that has been forked
-LOG_FILE_BYTES = 2**24
 LAST_OUTPUT_CHARACTERS = 300  # in a failure's cause
 _Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class AgentFailed(Exception):
     """The episode cannot go on: its agent raised, crashed, timed out or gave something unusable."""
-
-
-def output_log(path: Path) -> logging.Logger:
-    """For what agents print. It and the file before it have at most `LOG_FILE_BYTES` each."""
-    logging.raiseExceptions = False  # a log that cannot be written must not stop the run
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    log = logging.Logger("agents")
-    log.addHandler(logging.handlers.RotatingFileHandler(path, maxBytes=LOG_FILE_BYTES, backupCount=1, delay=True))
-    return log
 
 
 class _Forked:
@@ -83,10 +71,10 @@ class _Forked:
 class Agents:
     """`model` is the name that replies carry, and `address` is where other machines reach this one."""
 
-    def __init__(self, entry: AgentConfig, *, model: str, log: logging.Logger, address: str) -> None:
+    def __init__(self, entry: AgentConfig, *, model: str, log: OutputLog, address: str) -> None:
         self._entry = entry
-        self._pool = agent_pool(entry)
-        self._shared = shared_pool(entry) if entry.processes else None
+        self._pool = agent_pool(entry, log)
+        self._shared = shared_pool(entry, log) if entry.processes else None
         self._routes = Routes(model)
         self._log = log
         self._host = entry.host
@@ -143,7 +131,7 @@ class Agents:
 
     def _write_log(self, name: str, text: str) -> None:
         if text := text.strip():
-            self._log.info("--- %s\n%s", name, printable(text))
+            self._log.write(f"--- {name}\n{printable(text)}\n")
 
     async def _fork(self, access: Access, row: bytes) -> tuple[_Link, int]:
         assert self._door

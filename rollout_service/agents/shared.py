@@ -11,6 +11,8 @@ from msgspec import Struct
 from rollout_service import wire
 from rollout_service.agents.function import Access, AgentFunction, AgentResult, failure_of, result_of
 from rollout_service.config.schema import AgentConfig
+from rollout_service.usercode.forks import ForkGuard
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import PinnedProcess, ProcessPool
 from rollout_service.usercode.process import CallFailed
 
@@ -52,19 +54,24 @@ class SharedAgentJob:
 
     async def _play(self, access: Access, row: bytes) -> AgentResult:
         try:
-            return result_of(await cast(Awaitable[object], self._function(access, row)))
+            with ForkGuard():
+                return result_of(await cast(Awaitable[object], self._function(access, row)))
         except asyncio.CancelledError:
             return AgentResult(error="was cancelled")
         except BaseException as error:  # it may call sys.exit
             return failure_of(error)
 
 
-def shared_pool(entry: AgentConfig) -> ProcessPool:
+def shared_pool(entry: AgentConfig, log: OutputLog) -> ProcessPool:
     """For `run_shared`."""
     assert entry.processes
-    arguments: dict[str, object] = {"entry_json": entry.model_dump_json()}
     return ProcessPool(
-        label="its process", job=SharedAgentJob.load, arguments=arguments, size=entry.processes, timeout=BLOCKED_SECONDS
+        label="its process",
+        job=SharedAgentJob.load,
+        arguments={"entry_json": entry.model_dump_json()},
+        size=entry.processes,
+        timeout=BLOCKED_SECONDS,
+        log=log,
     )
 
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import json
-import logging.handlers
 import os
 import secrets
 import shutil
@@ -21,6 +20,7 @@ from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.variables import ADMIN_KEY, API_KEY
 from rollout_service.usercode import lifeline
+from rollout_service.usercode.output import OutputLog
 
 LOG_BYTES = 8 * 2**20
 QUOTED_LINES = 8  # of the log, in the report of an exit
@@ -91,15 +91,11 @@ class ServerProcess:
 
     def _copy_output(self) -> None:
         assert self._process.stdout
-        logging.raiseExceptions = False  # a log that cannot be written must not stop the server
-        log = logging.handlers.RotatingFileHandler(self._log, maxBytes=LOG_BYTES, backupCount=1, delay=True)
-        with contextlib.suppress(OSError):
-            self._log.parent.mkdir(parents=True, exist_ok=True)
+        log = OutputLog(self._log, LOG_BYTES)
         for data in self._process.stdout:
             line = self.keys.scrub(data.decode(errors="replace"))
             self._last_lines.append(line[-QUOTED_CHARACTERS:])
-            with contextlib.suppress(OSError):
-                log.emit(logging.makeLogRecord({"msg": line.rstrip()}))
+            log.write(f"{line.rstrip()}\n")
         log.close()
 
 

@@ -21,6 +21,7 @@ from rollout_service.records import Message
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.usercode.job import JobError, PlayerTraits
 from rollout_service.usercode.loading import check_call, is_async, is_required, resolve, wanted_of
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 
 CLOSE_SECONDS = 10  # for an instance's `close`
@@ -66,7 +67,7 @@ class _OpenEpisode:
     running_move: asyncio.Task[object] | None = None
 
 
-def environment_pool(config: Config, index: int) -> ProcessPool:
+def environment_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
     """For `config.environment[index]`. Its pinned calls take an encoded `Move`."""
     entry = config.environment[index]
     return ProcessPool(
@@ -75,6 +76,7 @@ def environment_pool(config: Config, index: int) -> ProcessPool:
         arguments={"config_json": config.model_dump_json(), "index": index},
         size=entry.processes,
         timeout=max(config.seconds_for(entry), CLOSE_SECONDS) + GRACE_SECONDS,
+        log=log,
     )
 
 

@@ -10,6 +10,7 @@ from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.environments.job import Move, Opening, Reaction, environment_pool
 from rollout_service.model.tools import ToolCall
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import PinnedProcess
 from rollout_service.usercode.process import CallFailed, Culprit, ProcessLost
 
@@ -56,8 +57,8 @@ class Instance:
 class Environments:
     """Gives each of a worker's episodes an instance of the environment."""
 
-    def __init__(self, config: Config, index: int) -> None:
-        self._pool = environment_pool(config, index)
+    def __init__(self, config: Config, index: int, log: OutputLog) -> None:
+        self._pool = environment_pool(config, index, log)
         self._episode_numbers = itertools.count()
 
     async def start(self) -> None:

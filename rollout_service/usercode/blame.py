@@ -13,6 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from rollout_service.usercode.forks import ForkGuard
+
 T = TypeVar("T")
 _NO_CALL = 0  # a process's first call only loads its job
 _BYTES = 16
@@ -35,7 +37,7 @@ def receive_mark(link: socket.socket) -> memoryview:
 
 
 class MarkingLoop(asyncio.SelectorEventLoop):
-    """Sets the mark around each step of a task, and around work in a thread."""
+    """Sets the mark around each step of a task, and around work in a thread. No fork gets past either."""
 
     def __init__(self, mark: memoryview) -> None:
         super().__init__()
@@ -54,7 +56,8 @@ class MarkingLoop(asyncio.SelectorEventLoop):
         def marked() -> T:
             self._mark[1] = number
             try:
-                return func(*args)
+                with ForkGuard():
+                    return func(*args)
             finally:
                 if self._mark[1] == number:
                     self._mark[1] = _NO_CALL
@@ -66,6 +69,7 @@ class MarkingLoop(asyncio.SelectorEventLoop):
     def _marked(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
         self._mark[0] = present_call.get()
         try:
-            callback(*args)
+            with ForkGuard():
+                callback(*args)
         finally:
             self._mark[0] = _NO_CALL

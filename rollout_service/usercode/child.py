@@ -8,14 +8,16 @@ import pkgutil
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import NamedTuple
 
 from rollout_service import wire
 from rollout_service.errors import ConfigError, describe, encodable
 from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
+from rollout_service.usercode.forks import ForkGuard
 from rollout_service.usercode.job import Job, JobError, JobLoader
+from rollout_service.usercode.kept import fork_under_keeper
 
 READ_BUFFER_BYTES = 2**18
 
@@ -28,8 +30,10 @@ class _ReceivedCall(NamedTuple):
 
 
 def main() -> None:
+    fork_under_keeper()
     link = socket.socket(fileno=os.dup(1))  # the pool gives its socket as our standard output
     os.dup2(2, 1)  # what users' code prints must not reach the link
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # or a kill would lose the last lines
     os.register_at_fork(after_in_child=lambda: _let_go_of(link))
     mark = receive_mark(link)
     calls = _receive(link)
@@ -38,17 +42,22 @@ def main() -> None:
     sys.path += assignment.import_path
     load: JobLoader = pkgutil.resolve_name(assignment.loader)
     try:
-        job = load(**assignment.arguments)
+        with ForkGuard():
+            job = load(**assignment.arguments)
     except ConfigError as error:
         _reply(link, first, Outcome(LoadReport(refusal=str(error))))
         return
     _reply(link, first, Outcome(LoadReport(is_async=job.is_async, traits=job.traits)))
     if job.is_async:
-        with asyncio.Runner(loop_factory=lambda: MarkingLoop(mark)) as runner:
-            runner.run(_serve_async(job, link, assignment.timeout))
+        _run_to_end(_serve_async(job, link, assignment.timeout), mark)
     else:
         for call in calls:
-            _reply(link, call, _run(job, call))
+            _reply(link, call, _run(job, call, mark))
+
+
+def _run_to_end(work: Coroutine[None, None, object], mark: memoryview) -> object:
+    with asyncio.Runner(loop_factory=lambda: MarkingLoop(mark)) as runner:
+        return runner.run(work)
 
 
 def _let_go_of(link: socket.socket) -> None:
@@ -76,14 +85,15 @@ def _reply(link: socket.socket, call: _ReceivedCall, outcome: Outcome) -> None:
     link.sendall(frame(call.number, wire.encode(outcome)))
 
 
-def _run(job: Job, call: _ReceivedCall) -> Outcome:
+def _run(job: Job, call: _ReceivedCall, mark: memoryview) -> Outcome:
     began = time.monotonic()
     if began >= call.begin_by:  # the pool may have given it to another process already
         return Outcome(begun=False)
     try:
-        result = job(call.payload, call.row)
+        with ForkGuard():
+            result = job(call.payload, call.row)
         if inspect.iscoroutine(result):  # such as from a plain decorator around an async function
-            result = asyncio.run(result)
+            result = _run_to_end(result, mark)
         outcome = Outcome(result)
     except BaseException as error:  # users' code may call sys.exit
         outcome = _failure(error)
@@ -97,10 +107,10 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
     async def answer(number: int, payload: bytes, row: bytes) -> None:
         try:
             async with asyncio.timeout(timeout) as deadline:
-                reply = wire.encode(Outcome(await job(payload, row)))
+                with ForkGuard():
+                    reply = wire.encode(Outcome(await job(payload, row)))
         except BaseException as error:
-            overdue = Outcome(error=f"did not return within {timeout:g} s")
-            reply = wire.encode(overdue if deadline.expired() else _failure(error))
+            reply = wire.encode(_overdue(error, timeout) if deadline.expired() else _failure(error))
         writer.write(frame(number, reply))
 
     row = b""
@@ -113,6 +123,12 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
             context = contextvars.copy_context()
             context.run(present_call.set, number)
             calls.create_task(answer(number, payload, row), context=context)
+
+
+def _overdue(error: BaseException, timeout: float) -> Outcome:
+    """The job may have noted, on its cancellation, what it was waiting for."""
+    notes = getattr(error.__cause__, "__notes__", [])
+    return Outcome(error=encodable(", ".join([f"did not return within {timeout:g} s", *notes])))
 
 
 def _failure(error: BaseException) -> Outcome:

@@ -5,6 +5,7 @@ A job that keeps no state is used through `call`, which any process may answer. 
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -16,8 +17,10 @@ from typing import Any
 from rollout_service.errors import ConfigError
 from rollout_service.usercode.calls import Assignment
 from rollout_service.usercode.job import JobLoader
+from rollout_service.usercode.kept import KeptProcess
 from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
-from rollout_service.usercode.process import CallFailed, Culprit, JobRefused, PendingCall, Process, ProcessLost
+from rollout_service.usercode.output import OutputLog
+from rollout_service.usercode.process import STOPPED, CallFailed, Culprit, JobRefused, PendingCall, Process, ProcessLost
 
 CALLS_AT_ONCE = 64  # the most that one process is sent, whether side by side or as a bundle
 # Calls are gathered for at least this long, and sent this much work at a time. Waking a process costs more than most.
@@ -58,9 +61,21 @@ class ProcessPool:
     """Up to `size` processes, each with the job that `job(**arguments)` gives there. They start when they are needed.
 
     `arguments` must be plain data, `timeout` is for one call, and `label` is the subject of error messages.
+    What they print goes to `log`, or else to our standard error. All that a process starts ends with it, but for
+    what `spare_daemons` spares: those that have left its process group.
     """
 
-    def __init__(self, *, label: str, job: JobLoader, arguments: dict[str, object], size: int, timeout: float) -> None:
+    def __init__(
+        self,
+        *,
+        label: str,
+        job: JobLoader,
+        arguments: dict[str, object],
+        size: int,
+        timeout: float,
+        log: OutputLog | None = None,
+        spare_daemons: bool = False,
+    ) -> None:
         self._label = label
         self._size = size
         self._assignment = Assignment(
@@ -69,9 +84,10 @@ class ProcessPool:
             import_path=[os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)],
             timeout=timeout,
         )
-        self._shared = [Process(self._assignment, self._on_free)]
+        self._spawn = functools.partial(KeptProcess, log=log, spare_daemons=spare_daemons)
+        self._shared = [Process(self._assignment, self._spawn, self._on_free)]
         # One more process, which serves one caller at a time, so that a crash there has only one cause.
-        self._solitary = Process(self._assignment)
+        self._solitary = Process(self._assignment, self._spawn)
         self._solitary_lock = asyncio.Lock()
         self._pin_numbers = itertools.count()
         self._backlog: deque[PendingCall] = deque()
@@ -106,6 +122,8 @@ class ProcessPool:
         """One process of an async job: the shared ones in turn, or one that nobody else uses meanwhile."""
         index = next(self._pin_numbers) % self._size
         async with self._solitary_lock if alone else contextlib.nullcontext():
+            if self._closed:
+                raise CallFailed(f"{self._label} {STOPPED}")
             process = self._solitary if alone else self._shared_process(index)
             try:
                 await asyncio.shield(process.start())  # others may be waiting for the same start
@@ -121,12 +139,14 @@ class ProcessPool:
             await asyncio.sleep(SETTLE_POLL_SECONDS)
 
     def close(self) -> None:
-        """Kills the processes."""
+        """Kills the processes. Calls that are open fail, and so do later ones."""
         self._closed = True
         for task in self._starting.values():
             task.cancel()
         for process in self._processes:
-            process.stop()
+            process.close()
+        for call in self._take(len(self._backlog)):
+            call.answer.set_exception(CallFailed(STOPPED))
 
     @property
     def _processes(self) -> list[Process]:
@@ -138,9 +158,11 @@ class ProcessPool:
         return self._shared[index]
 
     def _add_process(self) -> None:
-        self._shared.append(Process(self._assignment, self._on_free))
+        self._shared.append(Process(self._assignment, self._spawn, self._on_free))
 
     def _submit(self, payload: bytes, row: bytes) -> asyncio.Future[Any]:
+        if self._closed:
+            raise CallFailed(STOPPED)
         call = PendingCall(payload, row)
         self._backlog.append(call)
         self._dispatch_in(max(self.gather_seconds, BUNDLE_SECONDS))

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import math
 import socket
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from rollout_service import wire
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.blame import share_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
+from rollout_service.usercode.kept import KeptProcess
 
 IMPORT_SECONDS = 300  # for loading the job, which does not count against a call's timeout
 START_TRIES = 3
@@ -29,6 +29,7 @@ TAKE_BACK_SECONDS = 2 * BEGIN_WITHIN_SECONDS
 ASYNC_GRACE_SECONDS = 1
 ASYNC_CHECK_SECONDS = 0.5  # seldom, as there are no calls to take back, only a deadline
 NEWEST_CALL_WEIGHT = 0.1  # in the moving mean of a call's duration
+STOPPED = "was stopped"
 
 
 class CallFailed(Exception):
@@ -60,8 +61,14 @@ class PendingCall:
 class Process:
     """The pool's handle on one child. `on_free` is called whenever it may take more, with any calls it hands back."""
 
-    def __init__(self, assignment: Assignment, on_free: Callable[[list[PendingCall]], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        spawn: Callable[[socket.socket], KeptProcess],
+        on_free: Callable[[list[PendingCall]], None] = lambda _: None,
+    ) -> None:
         self._assignment = assignment
+        self._spawn = spawn
         self._on_free = on_free
         self._call_numbers = itertools.count()
         self._starting = asyncio.Lock()
@@ -71,6 +78,7 @@ class Process:
         self._timer: asyncio.TimerHandle | None = None
         self._last_contact = 0.0  # when a frame last went either way
         self._last_row = b""
+        self._closed = False
         self.ready = False
         self.is_async = False
         self.traits: object = None
@@ -124,8 +132,8 @@ class Process:
         self._reading = None
         self.ready = False
         self._writer.close()
-        lifeline.kill(self._child)
-        cause = cause or f"crashed: {lifeline.how_it_ended(self._child.returncode)}"
+        code = self._child.kill()
+        cause = cause or f"crashed: {lifeline.how_it_ended(code)}"
         unbegun = self._take_back()
         for number, call in self._calls.items():
             if call and not call.answer.done():
@@ -134,24 +142,30 @@ class Process:
         self._calls.clear()
         self._on_free(unbegun)
 
+    def close(self) -> None:
+        """Kills the child for good."""
+        self._closed = True
+        self.stop(STOPPED)
+
     async def _start_once(self) -> None:
         if self._reading:
             return
         self._last_row = b""
         ours, theirs = socket.socketpair()
-        self._mark = share_mark(ours)
         with theirs:
-            # With -P, files in the working directory cannot shadow the modules that the child itself imports.
-            command = [sys.executable, "-P", "-m", "rollout_service.usercode.child"]
-            self._child = lifeline.spawn(command, stdout=theirs.fileno())
-        reader, self._writer = await asyncio.open_connection(sock=ours)
+            self._mark = share_mark(ours)
+            reader, self._writer = await asyncio.open_connection(sock=ours)
+            if self._closed:  # asked after the last wait, so that no child starts unseen by `close`
+                self._writer.close()
+                raise CallFailed(STOPPED)
+            self._child = self._spawn(theirs)
         self._reading = asyncio.create_task(self._read(reader))
         try:
             report = msgspec.convert(await self.ask(wire.encode(self._assignment)), LoadReport)
             if report.refusal is not None:
                 raise JobRefused(report.refusal)
         except BaseException:
-            self.stop("was stopped")
+            self.stop(STOPPED)
             raise
         self.is_async = report.is_async
         self.traits = report.traits

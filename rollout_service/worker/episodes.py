@@ -3,12 +3,13 @@
 import asyncio
 from pathlib import Path
 
-from rollout_service.agents.pool import AgentFailed, Agents, output_log
+from rollout_service.agents.pool import AgentFailed, Agents
 from rollout_service.config.schema import AgentConfig, Config, EnvironmentConfig, PromptsConfig, SamplingConfig
 from rollout_service.environments.pool import Environments
 from rollout_service.errors import ConfigError
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.model.files import NO_LIMIT
+from rollout_service.usercode.output import OutputLog
 from rollout_service.worker.agent_episode import play_agent
 from rollout_service.worker.environment_episode import play_environment
 from rollout_service.worker.messages import GenerateRequest
@@ -22,11 +23,9 @@ class Episodes:
     def __init__(self, config: Config, dialogue: Dialogue, *, agent_log: Path, address: str) -> None:
         self._config = config
         self._dialogue = dialogue
-        self._environments = [Environments(config, index) for index in range(len(config.environment))]
-        self._agents: list[Agents] = []
-        if config.agent:
-            log = output_log(agent_log)
-            self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
+        log = OutputLog(agent_log)  # environments print there too
+        self._environments = [Environments(config, index, log) for index in range(len(config.environment))]
+        self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
         self.context = NO_LIMIT
         # Both are by evaluation, which is None for training.
         self._sampling: dict[str | None, SamplingConfig] = {None: config.sampling}

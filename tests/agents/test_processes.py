@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.agents import pool
 from rollout_service.agents.pool import AgentFailed
 from rollout_service.engines.errors import EngineFault
+from rollout_service.usercode import output
 from tests.support.chat_models import save_chat_model
 from tests.support.scripted_engine import trained_turns
 from tests.support.services import ROOT, eventually
@@ -169,7 +169,7 @@ async def test_an_agent_that_never_asks_the_model_fails(stage_of):
 
 
 async def test_logs_are_bounded_and_keep_the_end(stage_of, monkeypatch):
-    monkeypatch.setattr(pool, "LOG_FILE_BYTES", 100_000)
+    monkeypatch.setattr(output, "FILE_BYTES", 100_000)
     stage = await stage_of(agent=toy())
     for _ in range(3):
         await stage.play("flood")

@@ -106,8 +106,14 @@ class Chaos:
 
     def victims(self, kind):
         found = [each for each in self.service.processes(TITLES[kind]) if "lifeline" not in title_of(each)]
-        pids = {each.pid for each in found}
-        return [each for each in found if (parent_of(each) in pids) == (kind == "agent")]
+        parents = {each.pid: parent_of(each) for each in found}
+
+        def depth(pid):
+            return 1 + depth(parents[pid]) if parents[pid] in parents else 0
+
+        # A pool's process is below a shell and a keeper, and agents are below it.
+        depths = {"usercode": (1, 2), "agent": (3, 4)}.get(kind, (0,))
+        return [each for each in found if depth(each.pid) in depths]
 
     def run(self, kills):
         self.service.start()
