@@ -1,5 +1,7 @@
 """The one encoding for network and disk: MessagePack, with arrays as an extension type. Nothing is pickled."""
 
+import decimal
+import enum
 import functools
 from typing import Any, TypeVar
 
@@ -41,6 +43,26 @@ class Row(Struct):
     prompt: str | list[dict[str, Any]]
     answer: Any
     metadata: dict[str, Any]
+
+
+class AnswerType(enum.IntEnum):
+    """A row has a numeric answer as text. This travels beside it, for those that need the number."""
+
+    UNCHANGED = 0
+    INT = 1
+    FLOAT = 2
+    DECIMAL = 3
+
+    def restore(self, answer: Any) -> Any:
+        """The answer as its file has it."""
+        return answer if self is AnswerType.UNCHANGED else NUMBER_TYPES[self](answer)
+
+
+NUMBER_TYPES: dict[AnswerType, type] = {
+    AnswerType.INT: int,
+    AnswerType.FLOAT: float,
+    AnswerType.DECIMAL: decimal.Decimal,
+}
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import shorten
 from rollout_service.records import Message
-from rollout_service.wire import Row
+from rollout_service.wire import NUMBER_TYPES, AnswerType, Row
 
 MAX_ROW_BYTES = 16 * 2**20
 
@@ -70,7 +70,17 @@ def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
         if isinstance(nested, dict):
             del metadata["metadata"]
             metadata |= nested
-    return Row(prompt, answer, metadata)
+    return Row(prompt, _as_text(answer), metadata)
+
+
+def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:
+    """The type of the record's answer, if `to_row` has made text of it."""
+    if isinstance(row.answer, str) and isinstance(record, dict):
+        _, answer = _answer(record, config, needed=False)
+        for name, kind in NUMBER_TYPES.items():
+            if isinstance(answer, kind):
+                return name
+    return AnswerType.UNCHANGED
 
 
 def _answer(record: _Record, config: PromptsConfig, *, needed: bool) -> tuple[str, object]:
@@ -79,7 +89,7 @@ def _answer(record: _Record, config: PromptsConfig, *, needed: bool) -> tuple[st
     for field in fields:
         answer = _find(record, field)
         if answer is not _ABSENT:
-            return field, _as_text(answer)
+            return field, answer
     if needed or config.answer_field:
         raise _lacks(record, config.answer_field or "answer", "answer_field")
     return "answer", None

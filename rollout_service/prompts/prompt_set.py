@@ -12,7 +12,7 @@ from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import tools_in
 from rollout_service.prompts.table import Table
 from rollout_service.records import Ids
-from rollout_service.wire import decode_row
+from rollout_service.wire import AnswerType, decode_row
 
 CACHED_TOKENS = 2**24  # 64 MiB; rows beyond that are tokenized once in each epoch
 _CACHE_ENTRY_OVERHEAD = 64  # in tokens, so that the cache bounds the memory of very short rows too
@@ -60,6 +60,9 @@ class PromptSet:
     def stored_bytes(self, row: int) -> int:
         """What the row and its ids add to a group in the queue."""
         return self.table.size(row) + self.ids(row).nbytes
+
+    def answer_type(self, row: int) -> AnswerType:
+        return AnswerType(self.table.answer_types[row])
 
     def text(self, row: int) -> str:
         """The prompt as the model sees it."""

@@ -20,8 +20,17 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks
-from rollout_service.prompts.fields import MAX_ROW_BYTES, BadRow, BlankRow, Records, key_column, placeholders, to_row
-from rollout_service.wire import Row
+from rollout_service.prompts.fields import (
+    MAX_ROW_BYTES,
+    BadRow,
+    BlankRow,
+    Records,
+    answer_type,
+    key_column,
+    placeholders,
+    to_row,
+)
+from rollout_service.wire import AnswerType, Row
 
 MAX_NESTING = 64
 _ROW_NUMBER = re.compile("[0-9]{1,18}")  # `int` alone takes signs and spaces, and raises on very many digits
@@ -38,6 +47,7 @@ class Table:
     duplicates: int  # rows whose prompt an earlier row has too
     blanks: dict[int, str]  # rows that have no content, and why
     fingerprint: str  # of the rows' content, which a resumed run must share
+    answer_types: bytes  # an `AnswerType` for each row
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -85,10 +95,12 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
     digest = hashlib.sha256()
     starts = []
     blanks = {}
+    answer_types = bytearray()
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
-            for encoded, prompt_hash, blank in _encoded_rows(source, needs_answer=needs_answer(source.label)):
+            for encoded, prompt_hash, blank, kind in _encoded_rows(source, needs_answer=needs_answer(source.label)):
+                answer_types.append(kind)
                 if blank:
                     blanks[len(offsets) - 1] = blank
                 else:
@@ -105,11 +117,12 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
         duplicates=len(hashes) - len(np.unique(hashes)),
         blanks=blanks,
         fingerprint=digest.hexdigest()[:16],
+        answer_types=bytes(answer_types),
     )
 
 
-def _encoded_rows(source: PromptsConfig, *, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None]]:
-    """Yields each row's JSON, a hash of its prompt, and why it is blank if it is. Blank rows keep their numbers."""
+def _encoded_rows(source: PromptsConfig, *, needs_answer: bool) -> Iterator[tuple[bytes, int, str | None, AnswerType]]:
+    """Yields each row's JSON, a hash of its prompt, why it is blank if it is, and its answer's type."""
     if source.template is not None and not placeholders(source.template):
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
     for where, record in itertools.islice(_records(source), source.limit):
@@ -117,15 +130,15 @@ def _encoded_rows(source: PromptsConfig, *, needs_answer: bool) -> Iterator[tupl
             row = to_row(record, source, needs_answer=needs_answer)
             encoded = _encode(row)
         except BlankRow as blank:
-            yield b"", 0, f"{blank} ({where})"
+            yield b"", 0, f"{blank} ({where})", AnswerType.UNCHANGED  # it keeps its number
             continue
         except BadRow as error:
             raise ConfigError(f"{source.path or source.dataset or source.label}, {where}: {error}.") from None
         prompt_hash = hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt))
         if needs_answer and row.answer in (None, "", []):
-            yield encoded, prompt_hash, f"its answer is empty ({where})"
+            yield encoded, prompt_hash, f"its answer is empty ({where})", AnswerType.UNCHANGED
         else:
-            yield encoded, prompt_hash, None
+            yield encoded, prompt_hash, None, answer_type(record, row, source)
 
 
 def _records(source: PromptsConfig) -> Records:
