@@ -123,10 +123,11 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[Playe
             rewards.append(RewardJob(config, index).traits)
         else:
             rewards.append(await _try_pool(reward_pool(config, index), RewardTraits))
-    if all(entry.built_in for entry in config.filters):
-        FilterJob(config)
-    else:
-        await _try_pool(filter_pool(config), object)
+    for index, each in enumerate(config.filters):
+        if each.built_in:
+            FilterJob(config, index)
+        else:
+            await _try_pool(filter_pool(config, index), object)
     pools = [environment_pool(config, index) for index in range(len(config.environment))]
     pools += map(agent_pool, config.agent)
     return rewards, [await _try_pool(pool, PlayerTraits) for pool in pools]

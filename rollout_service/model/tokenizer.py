@@ -52,6 +52,14 @@ def is_chat(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> bool
     return bool(tokenizer.chat_template) if config.chat is None else config.chat
 
 
+def messages_of(prompt: str | list[Message], config: PromptsConfig) -> list[Message]:
+    """What the chat template is given."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if config.system_prompt and messages[0]["role"] != "system":
+        return [{"role": "system", "content": config.system_prompt}, *messages]
+    return messages
+
+
 def apply_template(
     tokenizer: "PreTrainedTokenizerBase",
     prompt: str | list[Message],
@@ -63,9 +71,7 @@ def apply_template(
     """With `go_on`, the text up to where the model goes on: in a new turn, or in a last message of its own."""
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if config.system_prompt and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": config.system_prompt}, *messages]
+    messages = messages_of(prompt, config)
     begun = messages[-1]["role"] == "assistant"
     options = {"add_generation_prompt": not begun, "continue_final_message": begun, **config.chat_template_args}
     if not go_on:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from rollout_service.records import Ids
+from rollout_service.wire import AnswerType, Row, decode_row
 
 
 class RewardTraits(Struct):
@@ -13,9 +14,11 @@ class RewardTraits(Struct):
     needs_answer: bool = False  # so a prompt without one is refused at the start
     whole_group: bool = False  # it scores all of a group's samples in one call
     wants_row: bool = True
+    wants_prompt: bool = False
     wants_ids: bool = False
     wants_tensors: bool = False
     wants_tagged: bool = False
+    concurrency: int | None = None  # the most calls at once, in the whole run
 
 
 class EpisodeTokens(Struct, array_like=True):
@@ -44,3 +47,11 @@ class RewardCall(Struct, array_like=True):
     row: bytes  # JSON of a `wire.Row`
     source: str  # the label of its prompt set or evaluation
     samples: list[RewardSample]
+    answer_type: AnswerType = AnswerType.UNCHANGED
+    rendered: str | None = None  # the prompt as the model saw it, for `prompt_as: rendered`
+
+    def row_for_peers(self) -> Row:
+        """Other frameworks give a numeric answer as a number."""
+        row = decode_row(self.row)
+        row.answer = self.answer_type.restore(row.answer)
+        return row

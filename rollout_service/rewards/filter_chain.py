@@ -1,73 +1,99 @@
 """The filter chain, where it has users' code in it. A chain of built-ins alone is applied by the core."""
 
 import asyncio
-import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
 from rollout_service.core import filters
-from rollout_service.errors import ConfigError, describe
+from rollout_service.errors import ConfigError
 from rollout_service.records import Group
 from rollout_service.rewards.forms import slime
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import check_call, resolve
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 
 MAX_PROCESSES = 4  # as for a reward by default; filters have no such setting
 
 
-def filter_pool(config: Config) -> ProcessPool:
-    """Its calls take an encoded `StoredGroup`, and give the reason for its rejection or None."""
-    timeouts = [entry.timeout_seconds or config.call_seconds for entry in config.filters]
-    return ProcessPool(
-        label="the filter chain",
-        job=FilterJob.load,
-        arguments={"config_json": config.model_dump_json()},
-        size=MAX_PROCESSES,
-        timeout=max(timeouts, default=config.call_seconds),  # one call runs the whole chain
-    )
+class FilterChain:
+    """Each filter has a pool of its own, and so its own timeout, and the blame for its own crashes."""
 
+    def __init__(self, config: Config, log: OutputLog | None = None) -> None:
+        self._pools = [filter_pool(config, index, log) for index in range(len(config.filters))]
 
-class FilterJob:
-    """Applies the filters in order, until one rejects the group. Making one imports them, and checks them."""
+    async def start(self) -> None:
+        """Imports the functions. Raises `ConfigError` for one that cannot be used."""
+        await asyncio.gather(*(pool.start() for pool in self._pools))
 
-    is_async = False  # an async filter is run to its end within the call
-    traits = None
-
-    def __init__(self, config: Config) -> None:
-        self._chain: list[tuple[FunctionConfig, Callable[[Group], object]]] = []
-        for index, entry in enumerate(config.filters):
-            try:
-                self._chain.append((entry, _load_filter(entry, config)))
-            except ConfigError as error:
-                raise ConfigError(f"filters.{index}: {error}") from None
-
-    @classmethod
-    def load(cls, config_json: str) -> Self:
-        """The job of one process."""
-        return cls(Config.model_validate_json(config_json))
-
-    def __call__(self, payload: bytes, _row: bytes) -> str | None:
-        group = wire.open_group(wire.decode(payload, wire.StoredGroup))
-        for entry, function in self._chain:
-            try:
-                answer = function(group)
-                if inspect.iscoroutine(answer):
-                    answer = asyncio.run(answer)
-                reason = filters.reason_of(answer, entry, group)
-            except Exception as error:
-                raise JobError(f"raised in {entry.label}: {describe(error)}") from None
+    async def reason_against(self, group: bytes, answer_type: wire.AnswerType) -> str | None:
+        """The reason of the first filter that rejects the encoded `StoredGroup`, if any does. Raises `CallFailed`."""
+        payload = wire.encode(answer_type)
+        for pool in self._pools:
+            reason: str | None = await pool.call(payload, group)
             if reason:
                 return reason
         return None
 
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.close()
 
-def _load_filter(entry: FunctionConfig, config: Config) -> Callable[[Group], object]:
+
+def filter_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
+    """For `config.filters[index]`."""
+    entry = config.filters[index]
+    return ProcessPool(
+        label=f"the filter {entry.label}",
+        job=FilterJob.load,
+        arguments={"config_json": config.model_dump_json(), "index": index},
+        size=MAX_PROCESSES,
+        timeout=entry.timeout_seconds or config.call_seconds,
+        log=log,
+    )
+
+
+class FilterJob:
+    """Applies `config.filters[index]`. Making one imports the function, and checks it."""
+
+    is_async = False  # an async filter is run to its end within the call
+    traits = None
+
+    def __init__(self, config: Config, index: int) -> None:
+        self._entry = config.filters[index]
+        try:
+            self._function = _load_filter(self._entry, config)
+        except ConfigError as error:
+            raise ConfigError(f"filters.{index}: {error}") from None
+
+    @classmethod
+    def load(cls, config_json: str, index: int) -> Self:
+        """The job of one process."""
+        return cls(Config.model_validate_json(config_json), index)
+
+    def __call__(self, payload: bytes, stored: bytes) -> str | Awaitable[str | None] | None:
+        group = wire.open_group(wire.decode(stored, wire.StoredGroup))
+        verdict = self._function(group, wire.decode(payload, wire.AnswerType))
+        if inspect.iscoroutine(verdict):
+            return self._read_later(verdict, group)
+        return self._read(verdict, group)
+
+    async def _read_later(self, verdict: Awaitable[object], group: Group) -> str | None:
+        return self._read(await verdict, group)
+
+    def _read(self, verdict: object, group: Group) -> str | None:
+        try:
+            return filters.reason_of(verdict, self._entry, group)
+        except TypeError as error:  # it says what was returned
+            raise JobError(str(error)) from None
+
+
+def _load_filter(entry: FunctionConfig, config: Config) -> Callable[[Group, wire.AnswerType], object]:
     function = resolve(entry, filters.BUILT_IN)
     if adapted := slime.as_our_filter(function, entry, config):
         return adapted
     check_call(function, entry, None)  # None stands for the group
-    return functools.partial(function, **entry.args)
+    return lambda group, _: function(group, **entry.args)

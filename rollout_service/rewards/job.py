@@ -1,36 +1,44 @@
 """What a reward's processes run: one function, called in the form that it expects."""
 
+import contextlib
 import inspect
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import Self
 
 from msgspec.structs import replace
 
 from rollout_service import rewards, wire
 from rollout_service.config.schema import Config, FunctionConfig
-from rollout_service.errors import ConfigError, shorten
+from rollout_service.errors import ConfigError, describe, shorten
+from rollout_service.rewards import judge
 from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms import built_in, native, slime, trl, verl
 from rollout_service.rewards.forms.form import Form, Scores
+from rollout_service.rewards.prompt_as import advice_on, with_prompt_as
 from rollout_service.rewards.remote import remote
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import Function, is_async, resolve
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 
-_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | {"remote": remote}
+_ASK_A_SERVER: dict[str, Function] = {"remote": remote, "judge": judge.judge}
+_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | _ASK_A_SERVER
 
 SampleResults = list[Scores | None]  # one for each sample of a call. None: the reward does not apply to it
 
 
-def reward_pool(config: Config, index: int) -> ProcessPool:
+def reward_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
     """For `config.rewards[index]`. Its calls take an encoded `RewardCall`, and give `SampleResults`."""
     entry = config.rewards[index]
+    # A judge may be slow, and be told to wait, so it has all the time that will not stall the run.
+    default_seconds = config.budget.stall_seconds / 2 if entry.function == "judge" else config.call_seconds
     return ProcessPool(
         label=f"the reward {entry.label}",
         job=RewardJob.load,
         arguments={"config_json": config.model_dump_json(), "index": index},
         size=entry.processes,
-        timeout=entry.timeout_seconds or config.call_seconds,
+        timeout=entry.timeout_seconds or default_seconds,
+        log=log,
     )
 
 
@@ -38,7 +46,8 @@ class RewardJob:
     """Scores samples with `config.rewards[index]`. Making one imports the function, and checks its parameters."""
 
     def __init__(self, config: Config, index: int) -> None:
-        entry = config.rewards[index]
+        self._config = config
+        self._entry = entry = config.rewards[index]
         try:
             self._function = resolve(entry, _BUILT_IN)
             self._form = _form_of(self._function, entry, config)
@@ -56,7 +65,10 @@ class RewardJob:
 
     def __call__(self, payload: bytes, row: bytes) -> SampleResults | Awaitable[SampleResults]:
         call = replace(wire.decode(payload, RewardCall), row=row)
-        result = self._form.call(call)
+        if self._entry.prompt_as and self.traits.wants_prompt:
+            call = with_prompt_as(call, self._entry, self._config)
+        with self._advising(call):
+            result = self._form.call(call)
         if inspect.isawaitable(result):
             return self._read_later(result, call)
         return self._read(result, call)
@@ -69,7 +81,19 @@ class RewardJob:
             import reasoning_gym  # noqa: F401
 
     async def _read_later(self, result: Awaitable[object], call: RewardCall) -> SampleResults:
-        return self._read(await result, call)
+        with self._advising(call):
+            returned = await result
+        return self._read(returned, call)
+
+    @contextlib.contextmanager
+    def _advising(self, call: RewardCall) -> Iterator[None]:
+        """Points to `prompt_as`, if the function seems to expect the prompt's other form."""
+        try:
+            yield
+        except Exception as error:
+            if self.traits.wants_prompt and not self._entry.built_in and (advice := advice_on(error, call)):
+                raise JobError(f"raised {describe(error)}. {advice}") from None
+            raise
 
     def _read(self, result: object, call: RewardCall) -> SampleResults:
         if not self.traits.whole_group:
@@ -83,6 +107,7 @@ class RewardJob:
 def _form_of(function: Function, entry: FunctionConfig, config: Config) -> Form:
     return (
         built_in.form_of(function, entry, config)
+        or judge.form_of(function, entry)
         or slime.form_of(function, entry, config)
         or trl.form_of(function, entry, config)
         or verl.form_of(function, entry)

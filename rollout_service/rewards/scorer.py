@@ -3,14 +3,18 @@
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.config.schema import Config
+from rollout_service.config.schema import Config, RewardConfig
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Scores
 from rollout_service.rewards.job import SampleResults, reward_pool
+from rollout_service.rewards.slots import Slots
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 from rollout_service.usercode.process import CallFailed
 
@@ -36,23 +40,31 @@ class RewardSum:
 
 
 class Scorer:
-    """Scores samples with every reward that applies to them. Each reward has a pool of processes."""
+    """Scores samples with every reward that applies to them. Each reward has a pool of processes.
 
-    def __init__(self, config: Config) -> None:
-        self._rewards = [(entry, reward_pool(config, index)) for index, entry in enumerate(config.rewards)]
+    What they print goes to `log`. The scorers that have one `run_dir` share each reward's `concurrency`.
+    """
+
+    def __init__(self, config: Config, log: OutputLog | None = None, run_dir: Path | None = None) -> None:
+        self._rewards = [(entry, reward_pool(config, index, log)) for index, entry in enumerate(config.rewards)]
+        self._run_dir = run_dir
+        self._slots: dict[str, Slots] = {}  # by label, for the rewards that have a limit
         self._labels = frozenset(entry.label for entry in config.rewards)
 
     async def start(self) -> None:
         """Imports the functions. Raises `ConfigError` for one that cannot be used."""
-        for _, pool in self._rewards:
+        for index, (entry, pool) in enumerate(self._rewards):
             await pool.start()
+            if limit := msgspec.convert(pool.traits, RewardTraits).concurrency:
+                folder = self._run_dir / "slots" / str(index) if self._run_dir else None
+                self._slots.setdefault(entry.label, Slots(limit, folder))
 
     async def score(self, call: RewardCall, reward_sums: list[RewardSum]) -> None:
         """Adds to each sample's `RewardSum`. Raises `CallFailed`."""
         for entry, pool in self._rewards:
             if not entry.applies_to(call.source):
                 continue
-            results = await _ask(pool, call)
+            results = await _ask(entry, pool, self._slots.get(entry.label), call)
             for scores, reward_sum in zip(results, reward_sums, strict=True):
                 if scores:
                     reward_sum.add(entry.label, entry.weight, scores, reserved=self._labels)
@@ -69,14 +81,15 @@ class Scorer:
             pool.close()
 
 
-async def _ask(pool: ProcessPool, call: RewardCall) -> SampleResults:
+async def _ask(entry: RewardConfig, pool: ProcessPool, slots: Slots | None, call: RewardCall) -> SampleResults:
     traits = msgspec.convert(pool.traits, RewardTraits)  # a restarted process imports the function afresh
     samples = [_only_wanted(sample, traits) for sample in call.samples]
     row = call.row if traits.wants_row else b""
+    rendered = call.rendered if entry.prompt_as == "rendered" else None
 
     def ask_about(some: list[RewardSample]) -> Awaitable[SampleResults]:
-        without_row = RewardCall(b"", call.source, some)  # the row travels beside the payload
-        return pool.call(wire.encode(without_row), row)
+        payload = wire.encode(replace(call, row=b"", samples=some, rendered=rendered))  # the row travels beside it
+        return slots.run(lambda: pool.call(payload, row)) if slots else pool.call(payload, row)
 
     if traits.whole_group or len(samples) == 1:
         return await ask_about(samples)

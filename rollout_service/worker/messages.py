@@ -4,8 +4,13 @@ from dataclasses import dataclass
 
 from msgspec import Raw, Struct
 
+from rollout_service.config.schema import Config
 from rollout_service.core.messages import Abort, Generate, Recall
+from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.records import Ids
+from rollout_service.rewards.calls import RewardCall, RewardSample
+from rollout_service.rewards.prompt_as import needs_rendered
+from rollout_service.wire import AnswerType
 
 
 class Prompt(Struct, array_like=True, tag=2):
@@ -14,6 +19,24 @@ class Prompt(Struct, array_like=True, tag=2):
     ids: Ids
     row: bytes
     source: str
+    answer_type: AnswerType = AnswerType.UNCHANGED
+    rendered: str | None = None  # only if a reward asks for it
+
+    def reward_call(self, samples: list[RewardSample]) -> RewardCall:
+        return RewardCall(
+            row=self.row, source=self.source, samples=samples, answer_type=self.answer_type, rendered=self.rendered
+        )
+
+
+def prompt_of(prompts: PromptSet, row: int, config: Config) -> Prompt:
+    source = prompts.table.source_of(row).label
+    return Prompt(
+        ids=prompts.ids(row),
+        row=prompts.table.row(row),
+        source=source,
+        answer_type=prompts.answer_type(row),
+        rendered=prompts.text(row) if needs_rendered(config, source) else None,
+    )
 
 
 WorkerMessage = Prompt | Generate | Abort | Recall  # their tags must differ

@@ -33,7 +33,7 @@ from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.environments.pool import EnvironmentFailed
-from rollout_service.rewards.calls import RewardCall, RewardSample
+from rollout_service.rewards.calls import RewardSample
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
 from rollout_service.worker.episodes import Episodes
@@ -229,7 +229,7 @@ class Runner:
             for episode in episodes
         ]
         began = time.monotonic()
-        call = RewardCall(wanted.prompt.row, wanted.prompt.source, samples)
+        call = wanted.prompt.reward_call(samples)
         try:
             await self._parts.scorer.score(call, [episode.reward_sum for episode in episodes])
         except CallFailed:

@@ -30,6 +30,7 @@ def form_of(function: Function, entry: FunctionConfig) -> Form:
     traits = RewardTraits(
         needs_answer="answer" in wanted and is_required(function, "answer"),
         wants_row=any(name in wanted for name in _OF_THE_ROW),
+        wants_prompt="prompt" in wanted,
         wants_ids="response_ids" in wanted,
         wants_tensors="tensors" in wanted or "image" in wanted,
     )

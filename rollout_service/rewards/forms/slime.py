@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from rollout_service import wire
 from rollout_service.config.schema import Config, FunctionConfig
@@ -43,7 +44,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     whole_group = subject == "samples"
 
     def call(request: RewardCall) -> object:
-        row = wire.decode_row(request.row)
+        row = request.row_for_peers()
         sample_class = _their_sample_class()
         samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.samples]
         return function(args, samples if whole_group else samples[0])
@@ -51,15 +52,22 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     def read(result: object) -> Scores:
         return scores_in(result, args.reward_key or "reward", strict=False)
 
-    return Form(call, read, RewardTraits(whole_group=whole_group, wants_ids=True))
+    return Form(call, read, RewardTraits(whole_group=whole_group, wants_prompt=True, wants_ids=True))
 
 
-def as_our_filter(function: Function, entry: FunctionConfig, config: Config) -> Callable[[Group], object] | None:
+def as_our_filter(
+    function: Function, entry: FunctionConfig, config: Config
+) -> Callable[[Group, wire.AnswerType], object] | None:
     """One of their dynamic filters, as a function of a group. None if it is not one."""
     if _subject_of(function) != "samples":
         return None
     args = _args(entry, config)
-    return lambda group: function(args, their_samples(_their_sample_class(), group, args.reward_key))
+
+    def call(group: Group, answer_type: wire.AnswerType) -> object:
+        labelled = replace(group, answer=answer_type.restore(group.answer))
+        return function(args, their_samples(_their_sample_class(), labelled, args.reward_key))
+
+    return call
 
 
 def their_samples(kind: Any, group: Group, reward_key: str | None) -> list[Any]:

@@ -19,11 +19,11 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     answer_fields = {source.label: source.answer_field for source in [*config.evaluations, *config.prompts]}
 
     def call(request: RewardCall) -> object:
-        row = wire.decode_row(request.row)
+        row = request.row_for_peers()
         offered = _keywords(row, request.samples, answer_fields[request.source] or "answer")
         return function(**{name: offered[name] for name in wanted_of(function, offered, entry)}, **entry.args)
 
-    traits = RewardTraits(whole_group=True, wants_ids=True, wants_tensors="tensors" in declared)
+    traits = RewardTraits(whole_group=True, wants_prompt=True, wants_ids=True, wants_tensors="tensors" in declared)
     return Form(call, _read, traits)
 
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 
-from rollout_service import wire
 from rollout_service.config.schema import FunctionConfig
 from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
@@ -18,7 +17,7 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
     check_call(function, entry, **dict.fromkeys(wanted))
 
     def call(request: RewardCall) -> object:
-        row = wire.decode_row(request.row)
+        row = request.row_for_peers()
         values = {
             "data_source": row.metadata.get("data_source", request.source),
             "solution_str": request.samples[0].completion,

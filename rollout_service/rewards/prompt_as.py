@@ -1,0 +1,39 @@
+"""A reward's `prompt_as`: the prompt as messages or as rendered text, whichever form its row has."""
+
+import re
+
+import msgspec
+from msgspec.structs import replace
+
+from rollout_service import wire
+from rollout_service.config.schema import Config, RewardConfig
+from rollout_service.model.tokenizer import messages_of
+from rollout_service.rewards.calls import RewardCall
+
+_TEXT_OR_LIST = re.compile(r"\b(str|string|list|dict)\b")
+
+
+def needs_rendered(config: Config, source: str) -> bool:
+    """Whether the set's prompts must reach its rewards as text too. Only the assembler can render them."""
+    return any(entry.prompt_as == "rendered" and entry.applies_to(source) for entry in config.rewards)
+
+
+def with_prompt_as(call: RewardCall, entry: RewardConfig, config: Config) -> RewardCall:
+    """With the prompt in its row replaced, so that every form finds it there."""
+    row = wire.decode_row(call.row)
+    if entry.prompt_as == "rendered":
+        assert call.rendered is not None
+        row.prompt = call.rendered
+    else:
+        source = next(each for each in [*config.prompts, *config.evaluations] if each.label == call.source)
+        row.prompt = messages_of(row.prompt, source)
+    return replace(call, row=msgspec.json.encode(row))
+
+
+def advice_on(error: Exception, call: RewardCall) -> str | None:
+    """What to set, if the error is one that text taken for messages gives, or messages taken for text."""
+    if not isinstance(error, TypeError | AttributeError | IndexError) or not _TEXT_OR_LIST.search(str(error)):
+        return None
+    if isinstance(wire.decode_row(call.row).prompt, str):
+        return "Its prompt was text. If it expects messages, set prompt_as: messages"
+    return "Its prompt was a list of messages. If it expects text, set prompt_as: rendered"
