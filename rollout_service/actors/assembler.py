@@ -19,9 +19,10 @@ from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
-from rollout_service.rewards.filter_chain import filter_pool
+from rollout_service.rewards.filter_chain import FilterChain
+from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.messages import Prompt
+from rollout_service.worker.messages import Prompt, prompt_of
 
 TICK_SECONDS = 0.25
 _log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Assembler:
         self._workers = workers
         self._tasks = Tasks(self._crashed)
         self._journal = JournalLink(queue)
-        self._filters = filter_pool(spec.config)
+        self._filters = FilterChain(spec.config, OutputLog(spec.run_dir / "logs" / "filters.log"))
         self._commands_due = False
 
     async def start(self, keep_pause: bool) -> None:
@@ -171,10 +172,7 @@ class Assembler:
             prompts.fit(info.context)
 
     def _prompt_of(self, generate: Generate) -> Prompt:
-        prompts = self._sets[generate.evaluation]
-        row = generate.row
-        table = prompts.table
-        return Prompt(prompts.ids(row), table.row(row), table.source_of(row).label)
+        return prompt_of(self._sets[generate.evaluation], generate.row, self._spec.config)
 
     def _assembly(self, command: commands.Assemble) -> Assembly:
         prompts = self._sets[None]
@@ -185,7 +183,8 @@ class Assembler:
         failure = None
         try:
             if group := await result_of(self._queue.group.remote(wire.encode(self._assembly(command)))):
-                reason = await self._filters.call(group)
+                prompts = self._sets[None]
+                reason = await self._filters.reason_against(group, prompts.answer_type(command.ticket % len(prompts)))
         except CallFailed as error:
             failure = str(error)
         self._handle(events.Judged(command.group_id, reason, failure))

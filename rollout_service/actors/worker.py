@@ -25,6 +25,7 @@ from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import NO_LIMIT
 from rollout_service.protocol import TensorSpec
 from rollout_service.rewards.scorer import Scorer
+from rollout_service.usercode.output import OutputLog
 from rollout_service.weights.adapter_store import AdapterStore
 from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.messages import WorkerMessage
@@ -99,7 +100,7 @@ class Worker:
         self._engine = engine_class(config.engine)(engine_spec)
         agent_log = engine_spec.logs / f"agents-{index}.log"
         self._episodes = Episodes(config, dialogue, agent_log=agent_log, address=ray.util.get_node_ip_address())
-        self._scorer = Scorer(config)
+        self._scorer = Scorer(config, OutputLog(engine_spec.logs / f"rewards-{index}.log"), spec.run_dir)
         self._context = spec.model.context
         self._parts = WorkerParts(
             config=config,
