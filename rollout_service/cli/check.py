@@ -9,18 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from rollout_service.cli.check_completions import GivenCompletion, score, score_given, show, started_scorer
 from rollout_service.cli.check_episodes import NON_ANSWER, check_episodes
 from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, printable, shorten
 from rollout_service.model.files import ModelFiles
-from rollout_service.model.tokenizer import load_tokenizer
-from rollout_service.preflight import Inputs, preflight
+from rollout_service.preflight import preflight
 from rollout_service.prompts.prompt_set import PromptSet
-from rollout_service.rewards.calls import RewardCall, RewardSample
-from rollout_service.rewards.scorer import RewardSum, Scorer
 from rollout_service.usercode.process import CallFailed
 from rollout_service.wire import decode_row
+from rollout_service.worker.messages import prompt_of
 
 MEASURED_PROMPTS = 50_000  # the most that are tokenized, evenly spaced, so that a large set does not take long
 NAMED_PROMPTS = 5  # of those that will be skipped
@@ -28,32 +27,43 @@ SHOWN_PROMPT_CHARACTERS = 4000
 SHOWN_ANSWER_CHARACTERS = 200
 
 
-def check(config: Config) -> int:
-    """Prints the report, and gives the exit code. Raises `ConfigError` for what a run would refuse."""
+def check(config: Config, given: list[GivenCompletion]) -> int:
+    """Prints the report, and gives the exit code. Raises `ConfigError` for what a run would refuse.
+
+    The `given` completions are scored in place of those that it would make up.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        _report(config, preflight(config, Path(scratch)))
+        inputs = preflight(config, Path(scratch))
+        _describe_engines(config.engine, inputs.model)
+        model = replace(inputs.model, attached=False)  # no server is asked
+        sets = {name: PromptSet(table, model, config.sampling) for name, table in inputs.tables.items()}
+        for name, prompts in sets.items():
+            prompts.first_usable()  # raises if there is none
+            _describe(f"Evaluation {name}" if name else "Prompts", prompts)
+        if not given:
+            _try_each_source(config, model, sets[None])
+        elif not model.folder:
+            raise ConfigError("Completions cannot be scored for this engine: its rewards need its tensors.")
+        else:
+            scoring = score_given(config, sets, given, model_folder=model.folder, whole_groups=inputs.whole_groups)
+            if failures := asyncio.run(scoring):
+                print(f"{failures} of {len(given)} completions could not be scored.")
+                return 1
+    print("OK")
     return 0
 
 
-def _report(config: Config, inputs: Inputs) -> None:
-    _describe_engines(config.engine, inputs.model)
-    model = replace(inputs.model, attached=False)  # no server is asked
-    sets = {name: PromptSet(table, model, config.sampling) for name, table in inputs.tables.items()}
-    for name, prompts in sets.items():
-        prompts.first_usable()  # raises if there is none
-        _describe(f"Evaluation {name}" if name else "Prompts", prompts)
-    prompts = sets[None]
+def _try_each_source(config: Config, model: ModelFiles, prompts: PromptSet) -> None:
     for start, end in itertools.pairwise([*prompts.starts, len(prompts)]):  # the rows of each source
         row = prompts.first_usable(range(start, end))
         text = shorten(prompts.text(row), SHOWN_PROMPT_CHARACTERS)
         print(printable(f"Prompt {prompts.name(row)}, as the model sees it:\n{text}"))
         if config.player_of(prompts.table.source_of(row).label):
             check_episodes(config, model, prompts, row)
-        if not inputs.model.folder:
+        if not model.folder:
             print("The rewards were imported, and not tried: they need an engine's tensors.")
         elif any(entry.applies_to(prompts.table.source_of(row).label) for entry in config.rewards):
-            asyncio.run(_try_rewards(config, prompts, row, inputs.model.folder))
-    print("OK")
+            asyncio.run(_try_rewards(config, prompts, row, model.folder))
 
 
 def _describe_engines(engine: EngineConfig, model: ModelFiles) -> None:
@@ -90,32 +100,17 @@ def _describe(title: str, prompts: PromptSet) -> None:
 
 async def _try_rewards(config: Config, prompts: PromptSet, row: int, model_folder: str) -> None:
     """Prints the rewards of made-up completions to one prompt."""
-    encoded_row = prompts.table.row(row)
-    source = prompts.table.source_of(row).label
-    answer = decode_row(encoded_row).answer
-    completions = _trial_completions(config, source, answer)
+    prompt = prompt_of(prompts, row, config)
+    answer = decode_row(prompt.row).answer
+    completions = _trial_completions(config, prompt.source, answer)
     print(printable(f"Its answer: {shorten(repr(answer), SHOWN_ANSWER_CHARACTERS)}"))
-    scorer = Scorer(config)
     try:
-        await scorer.start()
-        tokenizer = load_tokenizer(model_folder)
-        samples = [
-            RewardSample(
-                completion=text,
-                finish_reason="stop",
-                prompt_ids=prompts.ids(row),
-                response_ids=np.array(tokenizer.encode(text, add_special_tokens=False), np.int32),
-            )
-            for text in completions.values()
-        ]
-        reward_sums = [RewardSum() for _ in samples]
-        await scorer.score(RewardCall(encoded_row, source, samples), reward_sums)
-        for label, reward_sum in zip(completions, reward_sums, strict=True):
-            print(printable(f"Reward for {label}: {reward_sum.reward:g} {reward_sum.scores}"))
+        async with started_scorer(config) as scorer:
+            reward_sums = await score(scorer, prompt, list(map(GivenCompletion, completions.values())), model_folder)
     except CallFailed as error:
         raise ConfigError(f"On the prompt {prompts.name(row)}, {error}") from None
-    finally:
-        scorer.close()
+    for label, reward_sum in zip(completions, reward_sums, strict=True):
+        show(label, reward_sum)
 
 
 def _trial_completions(config: Config, source: str, answer: object) -> dict[str, str]:

@@ -57,8 +57,9 @@ def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
     hide_torch()  # only verify and selftest run a model in this process
     if arguments.command == "check":
         from rollout_service.cli.check import check
+        from rollout_service.cli.check_completions import given_completions
 
-        return check(config)
+        return check(config, given_completions(arguments.completion, arguments.completions, arguments.prompt_id))
     if arguments.rejected and not arguments.out:
         raise ConfigError("--rejected adds rejected groups to an export, so it needs --out.")
     ray_environment.confine()  # before Ray is imported
@@ -105,6 +106,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--out", type=Path, metavar="DIR", help="write the batches to DIR as Parquet, with no trainer")
     run.add_argument("--rejected", action="store_true", help="write rejected groups too")
     run.add_argument("--quiet", action="store_true", help="show no progress")
+    check.add_argument("--completion", action="append", default=[], metavar="TEXT", help="score it; may be repeated")
+    check.add_argument("--completions", type=Path, metavar="FILE", help="score JSON lines of prompt_id and completion")
+    check.add_argument("--prompt-id", metavar="SET:N", help="the completions' prompt (default: the first)")
     verify.add_argument("--samples", required=True, metavar="URL|DIR", help="a running service, or an export")
     verify.add_argument("--weights", metavar="DIR", help="the checkpoint to compare with (default: the model)")
     verify.add_argument("--version", type=int, help="its version (default: start_step, or with --weights the newest)")

@@ -1,0 +1,68 @@
+"""`rollout-service check` with completions to score."""
+
+import json
+import sys
+
+import pytest
+
+from rollout_service.cli import main
+from tests.support.services import settings_in
+
+CODE = """
+def parity(completion, metadata, response_ids, finish_reason):
+    return {"reward": 1 / len(response_ids), "row": metadata["row"], "why": finish_reason}
+
+def ranks(completions):
+    return [sorted(completions).index(each) for each in completions]
+"""
+
+
+@pytest.fixture
+def check(tmp_path, tiny_model, monkeypatch, capsys):
+    def check(*arguments, lines=None):
+        settings_in(tmp_path, tiny_model, rows=3, code=CODE)
+        if lines is not None:
+            (tmp_path / "given.jsonl").write_text("\n".join(map(json.dumps, lines)))
+            arguments += ("--completions", str(tmp_path / "given.jsonl"))
+        monkeypatch.setattr(sys, "argv", ["rollout-service", "check", str(tmp_path / "config.yaml"), *arguments])
+        monkeypatch.setattr(main, "hide_torch", lambda: None)
+        code = main.main()
+        return code, "".join(capsys.readouterr())
+
+    return check
+
+
+def test_each_completion_shows_its_scores_or_its_failure(check):
+    lines = [{"prompt_id": "train:3", "completion": "w1", "finish_reason": "length"}]
+    code, output = check("--completion", "w1 w2", "--completion", "", "--prompt-id", "train:2", lines=lines)
+    assert code == 1
+    assert output.splitlines()[-6:] == [
+        "Reward for 'w1 w2' on train:2: 0.5 {'parity': 0.5, 'row': 1.0}",
+        "  why: stop",
+        "Failed for '' on train:2: the reward parity raised ZeroDivisionError: division by zero",
+        "Reward for 'w1' on train:3: 1 {'parity': 1.0, 'row': 2.0}",
+        "  why: length",
+        "1 of 3 completions could not be scored.",
+    ]
+
+
+def test_a_prompts_completions_are_one_group(check, tmp_path):
+    code, output = check(f"rewards=[{tmp_path}/mine.py:ranks]", "--completion", "w2", "--completion", "w1")
+    assert code == 0
+    assert "Reward for 'w2' on train:1: 1 {'ranks': 1.0}\nReward for 'w1' on train:1: 0 {'ranks': 0.0}\nOK" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lines", "message"),
+    [
+        (["--prompt-id", "train:1"], None, "needs --completion"),
+        (["--completion", "w1", "--prompt-id", "train:4"], None, "There is no prompt 'train:4'"),
+        (["--completions", "absent.jsonl"], None, "cannot read absent.jsonl"),
+        ([], [], "has no completions"),
+        ([], [{"completion": "w1"}, {"text": "w1"}], "line 2: Object contains unknown field `text`"),
+    ],
+)
+def test_bad_input_is_refused(check, arguments, lines, message):
+    code, output = check("rewards=[exact_match]", *arguments, lines=lines)
+    assert code == 2
+    assert message in output
