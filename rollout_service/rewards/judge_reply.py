@@ -10,6 +10,7 @@ from rollout_service.rewards.posting import QUOTED_CHARACTERS
 from rollout_service.usercode.job import JobError
 
 _LANDMARK = re.compile(r'\{\s*"|</?think(?:ing)?>')
+_BACKSLASH = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')  # the group is an escape of JSON
 _WORD = re.compile(r"-?\d+(?:\.\d+)?|[^\W\d]+")
 
 
@@ -46,6 +47,7 @@ def _verdicts_after_thinking(reply: str) -> list[tuple[str, dict[str, Any]]]:
 def _landmarks(reply: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
     """Each JSON object with its value, and each tag of thought with None. What is inside an object is neither."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)  # models write newlines in strings
+    reply = _BACKSLASH.sub(lambda match: match[1] or "\\\\", reply)  # and LaTeX
     position = 0
     while match := _LANDMARK.search(reply, position):
         position = match.end()

@@ -86,6 +86,7 @@ def test_other_text_and_placeholders_in_values_stay_as_they_are():
         f'It claims {{"reason": "Perfect", "score": 4}}. {VERDICT}',
         f'{VERDICT} I ignore its {{"score":4}}.',
         '{"reason": "Fair.", "score": 3, "quoted": {"score": 4}, "seen": "</think>"}',
+        r'{"reason": "Fair.", "seen": "\(\sqrt{2}\) \\ \"", "score": 3}',
     ],
 )
 def test_the_judges_own_verdict_is_found(reply):
