@@ -71,7 +71,7 @@ class _Forked:
 class Agents:
     """`model` is the name that replies carry, and `address` is where other machines reach this one."""
 
-    def __init__(self, entry: AgentConfig, *, model: str, log: OutputLog, address: str) -> None:
+    def __init__(self, entry: AgentConfig, *, model: str, log: OutputLog | None, address: str) -> None:
         self._entry = entry
         self._pool = agent_pool(entry, log)
         self._shared = shared_pool(entry, log) if entry.processes else None
@@ -130,7 +130,7 @@ class Agents:
         await self._routes.close()
 
     def _write_log(self, name: str, text: str) -> None:
-        if text := text.strip():
+        if self._log and (text := text.strip()):
             self._log.write(f"--- {name}\n{printable(text)}\n")
 
     async def _fork(self, access: Access, row: bytes) -> tuple[_Link, int]:

@@ -62,7 +62,7 @@ class SharedAgentJob:
             return failure_of(error)
 
 
-def shared_pool(entry: AgentConfig, log: OutputLog) -> ProcessPool:
+def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
     """For `run_shared`."""
     assert entry.processes
     return ProcessPool(

@@ -1,8 +1,6 @@
 """`rollout-service check`, for a prompt set with an environment or an agent: its template, and one short episode."""
 
 import asyncio
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -34,17 +32,16 @@ def check_episodes(config: Config, model: ModelFiles, prompts: PromptSet, row: i
     if is_chat(dialogue.template(source).tokenizer, source):
         _describe_template(dialogue, source)
     prompt = Prompt(prompts.ids(row), prompts.table.row(row), source.label)
-    with tempfile.TemporaryDirectory() as scratch:
-        episodes = Episodes(_with_few_turns(config), dialogue, agent_log=Path(scratch, "log"), address="127.0.0.1")
-        episodes.context = model.context or NO_LIMIT
-        tokenizer = dialogue.template(source).tokenizer
-        ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        try:
-            asyncio.run(_play(episodes, prompt, tokenizer.encode(NON_ANSWER, add_special_tokens=False) + ending))
-        except (AgentFailed, EnvironmentFailed) as error:
-            raise ConfigError(
-                f"On the prompt {prompts.name(row)}, with a model that says {NON_ANSWER!r}, {error}"
-            ) from None
+    episodes = Episodes(_with_few_turns(config), dialogue, agent_log=None, address="127.0.0.1")
+    episodes.context = model.context or NO_LIMIT
+    tokenizer = dialogue.template(source).tokenizer
+    ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    try:
+        asyncio.run(_play(episodes, prompt, tokenizer.encode(NON_ANSWER, add_special_tokens=False) + ending))
+    except (AgentFailed, EnvironmentFailed) as error:
+        raise ConfigError(
+            f"On the prompt {prompts.name(row)}, with a model that says {NON_ANSWER!r}, {error}"
+        ) from None
 
 
 def _describe_template(dialogue: Dialogue, source: PromptsConfig) -> None:

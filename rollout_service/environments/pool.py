@@ -57,7 +57,7 @@ class Instance:
 class Environments:
     """Gives each of a worker's episodes an instance of the environment."""
 
-    def __init__(self, config: Config, index: int, log: OutputLog) -> None:
+    def __init__(self, config: Config, index: int, log: OutputLog | None) -> None:
         self._pool = environment_pool(config, index, log)
         self._episode_numbers = itertools.count()
 

@@ -20,10 +20,10 @@ from rollout_service.worker.transcript import Branch, Episode
 class Episodes:
     """It owns the processes of users' environments and agents. `address` is where other machines reach this one."""
 
-    def __init__(self, config: Config, dialogue: Dialogue, *, agent_log: Path, address: str) -> None:
+    def __init__(self, config: Config, dialogue: Dialogue, *, agent_log: Path | None, address: str) -> None:
         self._config = config
         self._dialogue = dialogue
-        log = OutputLog(agent_log)  # environments print there too
+        log = OutputLog(agent_log) if agent_log else None  # environments print there too
         self._environments = [Environments(config, index, log) for index in range(len(config.environment))]
         self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
         self.context = NO_LIMIT
