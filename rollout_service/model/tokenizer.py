@@ -52,11 +52,11 @@ def is_chat(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> bool
     return bool(tokenizer.chat_template) if config.chat is None else config.chat
 
 
-def messages_of(prompt: str | list[Message], config: PromptsConfig) -> list[Message]:
+def messages_of(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:
     """What the chat template is given."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if config.system_prompt and messages[0]["role"] != "system":
-        return [{"role": "system", "content": config.system_prompt}, *messages]
+    if system_prompt and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *messages]
     return messages
 
 
@@ -71,7 +71,7 @@ def apply_template(
     """With `go_on`, the text up to where the model goes on: in a new turn, or in a last message of its own."""
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
-    messages = messages_of(prompt, config)
+    messages = messages_of(prompt, config.system_prompt)
     begun = messages[-1]["role"] == "assistant"
     options = {"add_generation_prompt": not begun, "continue_final_message": begun, **config.chat_template_args}
     if not go_on:

@@ -49,6 +49,7 @@ class RewardCall(Struct, array_like=True):
     samples: list[RewardSample]
     answer_type: AnswerType = AnswerType.UNCHANGED
     rendered: str | None = None  # the prompt as the model saw it, for `prompt_as: rendered`
+    system_prompt: str | None = None  # of its set, for `prompt_as: messages`
 
     def row_for_peers(self) -> Row:
         """Other frameworks give a numeric answer as a number."""

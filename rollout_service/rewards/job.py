@@ -46,7 +46,6 @@ class RewardJob:
     """Scores samples with `config.rewards[index]`. Making one imports the function, and checks its parameters."""
 
     def __init__(self, config: Config, index: int) -> None:
-        self._config = config
         self._entry = entry = config.rewards[index]
         try:
             self._function = resolve(entry, _BUILT_IN)
@@ -66,7 +65,7 @@ class RewardJob:
     def __call__(self, payload: bytes, row: bytes) -> SampleResults | Awaitable[SampleResults]:
         call = replace(wire.decode(payload, RewardCall), row=row)
         if self._entry.prompt_as and self.traits.wants_prompt:
-            call = with_prompt_as(call, self._entry, self._config)
+            call = with_prompt_as(call, self._entry)
         with self._advising(call):
             result = self._form.call(call)
         if inspect.isawaitable(result):

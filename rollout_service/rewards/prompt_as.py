@@ -6,27 +6,21 @@ import msgspec
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.config.schema import Config, RewardConfig
+from rollout_service.config.schema import RewardConfig
 from rollout_service.model.tokenizer import messages_of
 from rollout_service.rewards.calls import RewardCall
 
 _TEXT_OR_LIST = re.compile(r"\b(str|string|list|dict)\b")
 
 
-def needs_rendered(config: Config, source: str) -> bool:
-    """Whether the set's prompts must reach its rewards as text too. Only the assembler can render them."""
-    return any(entry.prompt_as == "rendered" and entry.applies_to(source) for entry in config.rewards)
-
-
-def with_prompt_as(call: RewardCall, entry: RewardConfig, config: Config) -> RewardCall:
+def with_prompt_as(call: RewardCall, entry: RewardConfig) -> RewardCall:
     """With the prompt in its row replaced, so that every form finds it there."""
     row = wire.decode_row(call.row)
     if entry.prompt_as == "rendered":
         assert call.rendered is not None
         row.prompt = call.rendered
     else:
-        source = next(each for each in [*config.prompts, *config.evaluations] if each.label == call.source)
-        row.prompt = messages_of(row.prompt, source)
+        row.prompt = messages_of(row.prompt, call.system_prompt)
     return replace(call, row=msgspec.json.encode(row))
 
 

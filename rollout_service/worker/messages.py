@@ -1,16 +1,18 @@
 """The messages to and from a worker that have tokens in them, and so are not the core's."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
 
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import Abort, Generate, Recall
-from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.records import Ids
 from rollout_service.rewards.calls import RewardCall, RewardSample
-from rollout_service.rewards.prompt_as import needs_rendered
 from rollout_service.wire import AnswerType
+
+if TYPE_CHECKING:  # a worker needs no readers of files
+    from rollout_service.prompts.prompt_set import PromptSet
 
 
 class Prompt(Struct, array_like=True, tag=2):
@@ -20,22 +22,31 @@ class Prompt(Struct, array_like=True, tag=2):
     row: bytes
     source: str
     answer_type: AnswerType = AnswerType.UNCHANGED
-    rendered: str | None = None  # only if a reward asks for it
+    # These two are sent only if a reward's `prompt_as` needs them.
+    rendered: str | None = None
+    system_prompt: str | None = None
 
     def reward_call(self, samples: list[RewardSample]) -> RewardCall:
         return RewardCall(
-            row=self.row, source=self.source, samples=samples, answer_type=self.answer_type, rendered=self.rendered
+            row=self.row,
+            source=self.source,
+            samples=samples,
+            answer_type=self.answer_type,
+            rendered=self.rendered,
+            system_prompt=self.system_prompt,
         )
 
 
-def prompt_of(prompts: PromptSet, row: int, config: Config) -> Prompt:
-    source = prompts.table.source_of(row).label
+def prompt_of(prompts: "PromptSet", row: int, config: Config) -> Prompt:
+    source = prompts.table.source_of(row)
+    forms = {entry.prompt_as for entry in config.rewards if entry.applies_to(source.label)}
     return Prompt(
         ids=prompts.ids(row),
         row=prompts.table.row(row),
-        source=source,
+        source=source.label,
         answer_type=prompts.answer_type(row),
-        rendered=prompts.text(row) if needs_rendered(config, source) else None,
+        rendered=prompts.text(row) if "rendered" in forms else None,
+        system_prompt=source.system_prompt if "messages" in forms else None,
     )
 
 

@@ -146,6 +146,15 @@ def test_prompt_as(load, mine, form, prompt_as):
         assert [result["said"] for result in results] == list(map(repr, said))
 
 
+def test_an_evaluation_has_its_own_system_prompt_though_a_set_has_its_name(load, mine, tmp_path, tiny_model):
+    evaluation = {"path": tmp_path / "p.jsonl", "system_prompt": "w9"}
+    reward = {"function": f"{mine}:ours", "prompt_as": "messages"}
+    config, _ = load([{"prompt": "w1"}], {"system_prompt": "w8"}, rewards=reward, evaluations=evaluation)
+    table = load_table(config.evaluations, lambda _: False, tmp_path)
+    prompt = prompt_of(PromptSet(table, inspect_model(str(tiny_model)), config.sampling), 0, config)
+    assert call_job(config, prompt)[0]["prompt"] == repr([{"role": "system", "content": "w9"}, *QUESTION])
+
+
 async def test_both_reach_a_rewards_process(load, mine):
     config, [prompt] = load(
         [{"prompt": QUESTION, "label": 1}], rewards={"function": f"{mine}:slime", "prompt_as": "rendered"}
