@@ -105,7 +105,7 @@ def test_peers_get_the_label_that_the_file_has(load, mine, form):
     assert [call_job(config, prompt)[0]["label"] for prompt in prompts] == list(map(repr, LABELS))
 
 
-@pytest.mark.parametrize("label", [3, 0.5, Decimal("1.50")])
+@pytest.mark.parametrize("label", [3, 0.5, Decimal("1.5")])
 def test_a_nested_label_in_parquet_keeps_its_type(load, mine, tmp_path, label):
     rows = [{"prompt": "w1", "reward_model": {"ground_truth": label}}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "p.parquet")
@@ -130,9 +130,9 @@ def test_only_a_peers_filter_gets_the_number(load, mine):
 @pytest.mark.parametrize("form", ["ours", "trl", "slime"])
 @pytest.mark.parametrize("prompt_as", [None, "messages", "rendered"])
 def test_prompt_as(load, mine, form, prompt_as):
-    source = {"system_prompt": "w8", "template": "{prompt} w9", "assistant_prefix": "w7"}
+    source = {"system_prompt": "{manner}", "template": "{prompt} w9", "assistant_prefix": "w7"}
     reward = {"function": f"{mine}:{form}", "prompt_as": prompt_as}
-    config, prompts = load([{"prompt": "w1"}, {"prompt": QUESTION}], source, rewards=reward)
+    config, prompts = load([{"prompt": each, "manner": "w8"} for each in ("w1", QUESTION)], source, rewards=reward)
     question = {"role": "user", "content": "w1 w9"}
     expected = {
         None: ["w1 w9", [question]],
