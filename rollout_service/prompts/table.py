@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
-from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, filled_settings, to_row
+from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_settings, to_row
 from rollout_service.prompts.filled import with_filled
 from rollout_service.prompts.values import BadRow, BlankRow
-from rollout_service.wire import Row
+from rollout_service.wire import AnswerType, Row
 
 MAX_NESTING = 64
 _FINGERPRINT_DIGITS = 16
@@ -35,6 +35,7 @@ class _EncodedRow(msgspec.Struct):
     stored: bytes = b""  # with its filled settings too, which may change on a resume
     prompt_hash: int = 0
     blank: str | None = None  # why it is
+    answer_type: AnswerType = AnswerType.UNCHANGED
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Table:
     duplicates: int  # rows whose prompt an earlier row has too
     blanks: dict[int, str]  # rows that have no content, and why
     fingerprint: str  # of the rows' content, which a resumed run must share
+    answer_types: bytes  # an `AnswerType` for each row
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -106,6 +108,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
     digest = hashlib.sha256()
     starts = []
     blanks = {}
+    answer_types = bytearray()
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
@@ -114,6 +117,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
                     blanks[len(offsets) - 1] = row.blank
                 else:
                     hashes.append(row.prompt_hash)
+                answer_types.append(row.answer_type)
                 offsets.append(offsets[-1] + file.write(row.stored))
                 digest.update(row.content)
             if len(offsets) - 1 == starts[-1]:
@@ -126,6 +130,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
         duplicates=len(hashes) - len(np.unique(hashes)),
         blanks=blanks,
         fingerprint=digest.hexdigest()[:_FINGERPRINT_DIGITS],
+        answer_types=bytes(answer_types),
     )
 
 
@@ -151,6 +156,7 @@ def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: b
             stored=stored,
             prompt_hash=hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)),
             blank=f"its answer is empty ({where})" if needs_answer and row.answer in (None, "", []) else None,
+            answer_type=answer_type(record, row, source),
         )
 
 
