@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 
 import msgspec
 
-from rollout_service import wire
+from rollout_service import awake, wire
 from rollout_service.agents.function import Access, AgentResult
 from rollout_service.agents.job import Launch, agent_pool
 from rollout_service.agents.keeper import STOP_SECONDS, TICKET_BYTES, Ending
@@ -140,7 +140,7 @@ class Agents:
         self._expected[ticket] = called = asyncio.get_running_loop().create_future()
         try:
             keeper = await self._pool.call(wire.encode(launch), row)
-            async with asyncio.timeout(CALL_BACK_SECONDS):
+            async with awake.timeout(CALL_BACK_SECONDS):
                 return await called, keeper
         except BaseException as error:
             if called.done() and not called.cancelled():

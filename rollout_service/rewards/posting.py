@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from rollout_service import awake
 from rollout_service.errors import describe, shorten
 from rollout_service.usercode.job import JobError
 
@@ -40,7 +41,7 @@ async def post(url: str, body: object, *, tries: int, seconds: float, token_vari
     for tried in range(1, tries + 1):
         wait = min(BACKOFF_SECONDS * (2**tried - 1), MAX_BACKOFF_SECONDS)
         try:
-            async with asyncio.timeout(seconds), session.post(url, json=body, headers=headers) as response:
+            async with awake.timeout(seconds), session.post(url, json=body, headers=headers) as response:
                 text = await response.text(errors="replace")
         except TimeoutError:
             cause = f"no answer within {seconds:g} s"

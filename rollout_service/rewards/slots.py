@@ -41,9 +41,8 @@ class Slots:
         self._calls.add(task)
         task.add_done_callback(self._forget)
         task.add_done_callback(lambda _: slot.close())
-        return await asyncio.shield(
-            task
-        )  # a process goes on with a call that nobody waits for, so its slot stays taken
+        # A process goes on with a call that nobody waits for, so its slot stays taken.
+        return await asyncio.shield(task)
 
     def _forget(self, task: asyncio.Task[T]) -> None:
         self._calls.discard(task)

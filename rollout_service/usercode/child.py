@@ -11,7 +11,7 @@ import time
 from collections.abc import Coroutine, Iterator
 from typing import NamedTuple
 
-from rollout_service import wire
+from rollout_service import awake, wire
 from rollout_service.errors import ConfigError, describe, encodable
 from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
@@ -106,7 +106,7 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
 
     async def answer(number: int, payload: bytes, row: bytes) -> None:
         try:
-            async with asyncio.timeout(timeout) as deadline:
+            async with awake.timeout(timeout) as deadline:
                 with ForkGuard():
                     reply = wire.encode(Outcome(await job(payload, row)))
         except BaseException as error:
