@@ -27,7 +27,7 @@ SHOWN_PROMPT_CHARACTERS = 4000
 SHOWN_ANSWER_CHARACTERS = 200
 
 
-def check(config: Config, given: list[GivenCompletion]) -> int:
+def check(config: Config, given: list[GivenCompletion] | None = None) -> int:
     """Prints the report, and gives the exit code. Raises `ConfigError` for what a run would refuse.
 
     The `given` completions are scored in place of those that it would make up.

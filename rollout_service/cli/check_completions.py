@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from rollout_service.config.schema import Config
+from rollout_service.config.schema import Config, PromptsConfig
 from rollout_service.errors import ConfigError, encodable, printable, shorten
+from rollout_service.model.reasoning import left_open
 from rollout_service.model.tokenizer import load_tokenizer
+from rollout_service.prompts.filled import prefix_in
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.records import FinishReason
 from rollout_service.rewards.calls import RewardSample
@@ -49,8 +52,10 @@ async def started_scorer(config: Config) -> AsyncIterator[Scorer]:
         yield scorer
 
 
-async def score(scorer: Scorer, prompt: Prompt, given: list[GivenCompletion], model_folder: str) -> list[RewardSum]:
-    """As one group. Raises `CallFailed`."""
+async def score(
+    scorer: Scorer, prompt: Prompt, given: list[GivenCompletion], model_folder: str, opened: str = ""
+) -> list[RewardSum]:
+    """As one group. `opened` is the mark of any reasoning that the prompt has begun. Raises `CallFailed`."""
     tokenizer = load_tokenizer(model_folder)
     samples = [
         RewardSample(
@@ -58,6 +63,7 @@ async def score(scorer: Scorer, prompt: Prompt, given: list[GivenCompletion], mo
             finish_reason=each.finish_reason,
             prompt_ids=prompt.ids,
             response_ids=np.array(tokenizer.encode(each.completion, add_special_tokens=False), np.int32),
+            tagged=opened + each.completion if opened else None,
         )
         for each in given
     ]
@@ -89,8 +95,10 @@ async def score_given(
         scorings = []
         for (prompts, row), group in by_prompt.items():
             prompt = prompt_of(prompts, row, config)
+            if opened := _reasoning_opened_by(prompt, prompts.table.source_of(row), model_folder):
+                print(f"The prompt {prompts.name(row)} opens {opened}, so only what follows its end counts for math.")
             for together in [group] if whole_groups else [[each] for each in group]:
-                scoring = asyncio.create_task(score(scorer, prompt, together, model_folder))
+                scoring = asyncio.create_task(score(scorer, prompt, together, model_folder, opened))
                 scorings.append((prompts.name(row), together, scoring))
         for name, together, scoring in scorings:
             titles = [f"{shorten(each.completion, SHOWN_CHARACTERS)!r} on {name}" for each in together]
@@ -101,6 +109,12 @@ async def score_given(
                 failures += len(together)
                 print(printable(f"Failed for {', '.join(titles)}: {error}"))
     return failures
+
+
+def _reasoning_opened_by(prompt: Prompt, source: PromptsConfig, model_folder: str) -> str:
+    decode = functools.partial(load_tokenizer(model_folder).decode, prompt.ids.tolist())
+    prefix = prefix_in(prompt.row, source.assistant_prefix) or ""
+    return left_open(str(decode()), plain=str(decode(skip_special_tokens=True)), assistant_prefix=prefix)
 
 
 def _read(file: Path) -> list[GivenCompletion]:

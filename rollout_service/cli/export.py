@@ -27,7 +27,8 @@ def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float
     link = Link(url, token_from_environment(), reconnect_seconds=60)
     client = Client(link)
     failed: list[str] = []
-    for step in itertools.count(client.status().next_step):
+    status = client.status()
+    for step in itertools.count(status.next_step):
         accepted, stats = _batch(link, step)
         # Groups that were dropped after the last batch are surplus, unless the prompts have run out.
         dropped = _dropped(link, step) if step <= last_step else []
@@ -41,7 +42,10 @@ def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float
             show_groups([open_group(group, link.row) for group in accepted[:SHOWN_GROUPS]])
         client.ack(step)
     ending = f"Done: the run's last batch was step {step - 1}." + (f" See {out}." if out else "")
-    print(printable(ending + _of_failures(failed)), flush=True)
+    print(
+        printable(ending + _of_failures(failed, since=status.next_step if status.groups["delivered"] else None)),
+        flush=True,
+    )
 
 
 def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
@@ -81,14 +85,16 @@ def _has_failed(group: StoredGroup) -> bool:
     return all(map(math.isnan, group.advantages))
 
 
-def _of_failures(prompts: list[str]) -> str:
+def _of_failures(prompts: list[str], since: int | None) -> str:
+    """`since` is the step at which the export was resumed."""
     if not prompts:
         return ""
     names = list(dict.fromkeys(prompts))
     listed = ", ".join(names[:NAMED_FAILURES])
     if len(names) > NAMED_FAILURES:
         listed += f" and {len(names) - NAMED_FAILURES} more"
-    return f"\n{len(prompts)} groups failed, of the prompts {listed}. --rejected exports such groups with their causes."
+    count = f"{len(prompts)} groups failed" + ("" if since is None else f" from step {since} on")
+    return f"\n{count}, of the prompts {listed}. --rejected exports such groups with their causes."
 
 
 def _write(out: Path, step: int, accepted: list[StoredGroup], dropped: list[StoredGroup]) -> None:

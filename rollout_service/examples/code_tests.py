@@ -4,6 +4,7 @@ It guards against accidents, and confines nothing: the code can use the run's fi
 ways to forge a pass. Give `sandbox` for that.
 """
 
+import ast
 import contextlib
 import json
 import os
@@ -13,13 +14,16 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from typing import Any
+
+from rollout_service.model.reasoning import after_reasoning
 
 FILE_BYTES = 2**20  # for its output, and for each file that it writes
 NOTE_CHARACTERS = 200
 _STARTED = "started\n"
-_FENCED = re.compile(r"^```(\w*)[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(r"^[ \t]*```(\w*)[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 # An exit code proves nothing, since the code may exit with 0. The password is printed only after the last test.
 _RUNNER = """
 import json, os, resource, signal, sys
@@ -61,18 +65,10 @@ def passes_tests(
     The row's `field` has Python that raises on a wrong result, or a list of such. `sandbox` is a command that runs
     the words after it, such as `docker run --rm -i --network=none python:3.12-slim`.
     """
-    tests = metadata[field]
-    tests = [tests] if isinstance(tests, str) else tests
-    if not tests or not all(test.strip() for test in tests):
-        raise ValueError(f"the row's {field} are empty, so any completion would pass")
-    for test in tests:
-        compile(test, field, "exec")  # a broken test is the row's fault, and no wrong answer
-    answer = completion.rpartition("</think>")[2]
-    blocks = [code for language, code in _FENCED.findall(answer) if language.lower() in ("", "py", "python", "python3")]
     password = secrets.token_hex()
     job = {
-        "code": blocks[-1] if blocks else answer,
-        "tests": tests,
+        "code": _code_in(after_reasoning(completion)),
+        "tests": _tests_in(metadata[field], field),
         "password": password,
         "seconds": seconds,
         "limits": {"RLIMIT_AS": megabytes * 2**20, "RLIMIT_FSIZE": FILE_BYTES, "RLIMIT_CORE": 0},
@@ -84,6 +80,32 @@ def passes_tests(
     if code == 0 and output.endswith(password):
         return {"reward": 1.0}
     return {"reward": 0.0, "failure": _why(code, output.partition(_STARTED)[2], seconds)}
+
+
+def _tests_in(value: str | list[str], field: str) -> list[str]:
+    """Raises for tests that are broken or that any code would pass: that is the row's fault, and no wrong answer."""
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['")):  # a list in a table's cell
+        value = ast.literal_eval(value.strip())
+    tests = [value] if isinstance(value, str) else value
+    if not any(_does_something(statement) for test in tests for statement in ast.parse(test, field).body):
+        raise ValueError(f"the row's {field} are empty or run nothing, so any completion would pass")
+    return tests
+
+
+def _does_something(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return "__name__" not in ast.unparse(statement.test)  # tests do not run as `__main__`
+    if isinstance(statement, ast.Expr | ast.Assign):
+        return any(isinstance(node, ast.Call) for node in ast.walk(statement))
+    return isinstance(statement, ast.Assert | ast.For | ast.While | ast.Try | ast.With)
+
+
+def _code_in(reply: str) -> str:
+    """A block with no language may be the code's output, so it counts only if none is marked as Python."""
+    blocks = _FENCED.findall(reply)
+    python = [code for language, code in blocks if language.lower() in ("py", "python", "python3")]
+    unmarked = [code for language, code in blocks if not language]
+    return textwrap.dedent((python or unmarked or [reply])[-1].replace("\r\n", "\n"))
 
 
 def _run(command: list[str], job: str, seconds: float) -> tuple[int | None, str]:

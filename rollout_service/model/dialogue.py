@@ -119,15 +119,18 @@ class Dialogue:
             parsed.content = parsed.content.strip()
         return parsed
 
-    def opening(self, messages: str | list[Message], source: PromptsConfig, tools: list[Tool], **filled: str) -> Ids:
-        """A first prompt, rendered as a row of that set would be. `filled` are the row's own settings."""
+    def opening(
+        self, messages: str | list[Message], source: PromptsConfig, tools: list[Tool], *, prefix: str | None = None
+    ) -> Ids:
+        """A first prompt, rendered as a row of that set would be. `prefix` is the row's own `assistant_prefix`."""
 
         def encode() -> list[int]:
             prompt = messages if isinstance(messages, str) else self.template(source).prepared(messages)
             if tools and not self._warned_of_tools and (cause := self.why_no_tools(source)):
                 self._warned_of_tools = True
                 _log.warning("The environment has tools, but %s.", cause)
-            return render(self._tokenizer, prompt, source.model_copy(update=filled), tools)[1]
+            own = source if prefix is None else source.model_copy(update={"assistant_prefix": prefix})
+            return render(self._tokenizer, prompt, own, tools)[1]
 
         return self._checked(encode)
 

@@ -42,9 +42,8 @@ def _restorer(kind: pa.DataType, encoding: str) -> _Restore | None:
     if hasattr(kind, "value_type"):  # any kind of list
         restore = _restorer(kind.value_type, encoding)
         return None if restore is None else lambda items: [_restored(item, restore) for item in items]
-    if kind in (pa.float16(), pa.float32()):  # NumPy prints the shortest digits that give the same bits
-        narrow = np.float16 if kind == pa.float16() else np.float32
-        return lambda number: float(str(narrow(number)))
+    if kind in (pa.float16(), pa.float32()):
+        return functools.partial(_float, np.float16 if kind == pa.float16() else np.float32)
     if pa.types.is_decimal(kind):
         return _decimal
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
@@ -71,6 +70,13 @@ def _struct(restorers: dict[str, _Restore], value: object) -> object:
 
 def _map(of_key: _Restore | None, of_item: _Restore | None, pairs: list[tuple[object, object]]) -> object:
     return {_restored(key, of_key): _restored(item, of_item) for key, item in pairs}
+
+
+def _float(narrow: type[np.floating[Any]], number: float) -> float:
+    """The shortest digits that give the same bits. A whole number such as 2 ** 30 stays, unless those are few."""
+    shortest = decimal.Decimal(str(narrow(number))).normalize()
+    is_round = len(shortest.as_tuple().digits) < np.finfo(narrow).precision
+    return number if number.is_integer() and abs(number) < 2**53 and not is_round else float(shortest)
 
 
 def _decimal(number: decimal.Decimal) -> decimal.Decimal:

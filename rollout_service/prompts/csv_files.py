@@ -133,13 +133,19 @@ def _is_title(upper: _Header, lower: _Header, head: list[str], column: str) -> b
         return False
     if upper.needed == 1:
         return True
+    is_set_off = not any(upper.rows_in(head[lower.line - 2 : lower.line - 1]))  # by an empty line
+    if is_set_off and not upper.fits(lower.names):
+        return True
     between = upper.rows_in(head[upper.line : lower.line - 1])
     if any(upper.fits(cells) and any(cells[1:]) for cells in between):
         return False
     if upper.delimiter != lower.delimiter or not upper.fits(lower.names):
         return True
+    if any(character.isdigit() for character in lower.text) or not any(" " in name for name in upper.names):
+        return False  # a row, or a header of single words
+    is_padded = lower.needed > upper.needed  # as a spreadsheet pads a title
     reads_as_prose = f"{upper.delimiter} " in upper.text and f"{upper.delimiter} " not in lower.text
-    return reads_as_prose and upper.position_of(column) == lower.position_of(column)
+    return is_padded or (reads_as_prose and upper.position_of(column) == lower.position_of(column))
 
 
 def _refuse_unless_empty(file: TextFile, column: str, head: list[str]) -> None:

@@ -64,17 +64,12 @@ def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:
     return AnswerType.UNCHANGED
 
 
-def filled_settings(record: object, config: PromptsConfig) -> dict[str, str]:
-    """`assistant_prefix` and `system_prompt` with this record's fields, where that changes them."""
+def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
+    """An `assistant_prefix` with this record's fields."""
     record = _with_fields(record, config)
-    filled = {}
-    if config.assistant_prefix:
-        template = templates.parse(config.assistant_prefix)
-        prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
-        filled["assistant_prefix"] = _fill(template, record, prompt, setting="assistant_prefix")
-    if config.system_prompt:
-        filled["system_prompt"] = _filled_system_prompt(templates.parse_loosely(config.system_prompt), record, config)
-    return {key: text for key, text in filled.items() if text != getattr(config, key)}
+    template = templates.parse(prefix)
+    prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
+    return _fill(template, record, prompt, setting="assistant_prefix")
 
 
 def _with_fields(record: object, config: PromptsConfig) -> _Record:
@@ -140,20 +135,6 @@ def _fill(template: Template, record: _Record, prompt: str, *, setting: str) -> 
         value = prompt if field == "prompt" else as_text(_find(record, field))
         if value is _ABSENT:
             raise _lacks(record, field, setting)
-        pieces += ["" if value is None else str(value), text]
-    return "".join(pieces)
-
-
-def _filled_system_prompt(template: Template, record: _Record, config: PromptsConfig) -> str:
-    """A system prompt often shows the form of a reply, as in `<answer>{answer}</answer>`, which must stay as it is."""
-    answer_fields = [normalize(field) for field in (config.answer_field or "answer", *_USUAL_ANSWER_FIELDS)]
-    pieces = [template.texts[0]]
-    for field, text in zip(template.fields, template.texts[1:], strict=True):
-        value = as_text(_find(record, config.prompt_field if field == "prompt" else field))
-        if value is _ABSENT or normalize(field) in answer_fields:
-            value = f"{{{field}}}"
-        elif field == "prompt":
-            value = _prompt_text(record, config)
         pieces += ["" if value is None else str(value), text]
     return "".join(pieces)
 

@@ -1,17 +1,20 @@
-"""The settings that a row's own fields were filled into. They travel in its JSON, where a `Row` ignores them."""
+"""An `assistant_prefix` with a row's fields filled in. It travels in the row's JSON, where a `Row` ignores it."""
 
 import msgspec
 
 
-class _WithFilled(msgspec.Struct):
-    filled: dict[str, str] = {}
+class _WithPrefix(msgspec.Struct):
+    assistant_prefix: str | None = None
 
 
-def with_filled(row: bytes, filled: dict[str, str]) -> bytes:
+def with_prefix(row: bytes, prefix: str) -> bytes:
     """The row's JSON with one more key."""
-    return b'%b,"filled":%b}' % (row.removesuffix(b"}"), msgspec.json.encode(filled)) if filled else row
+    return b'%b,"assistant_prefix":%b}' % (row.removesuffix(b"}"), msgspec.json.encode(prefix))
 
 
-def filled_in(row: bytes) -> dict[str, str]:
-    """`assistant_prefix` and `system_prompt`, each only if this row's differs from the config's."""
-    return msgspec.json.decode(row, type=_WithFilled).filled
+def prefix_in(row: bytes, configured: str | None) -> str | None:
+    """The row's own, or else the config's."""
+    if not configured:
+        return None
+    own = msgspec.json.decode(row, type=_WithPrefix).assistant_prefix
+    return configured if own is None else own

@@ -21,7 +21,9 @@ _SHAREGPT_ROLES = {
     "tool": "tool",
 }
 _BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_BEGINS_AS_SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["']from["']\s*:\s*["']\w+["']\s*,\s*["']value["']\s*:\s*["']""")
+_BEGINS_AS_SHAREGPT = re.compile(
+    rf"""\s*\[\s*\{{\s*["']from["']\s*:\s*["'](?i:{"|".join(_SHAREGPT_ROLES)})["']\s*,\s*["']value["']\s*:\s*["']"""
+)
 _BEGINS_AS_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 

@@ -10,7 +10,7 @@ from rollout_service.errors import ConfigError, describe, printable
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import tools_in
-from rollout_service.prompts.filled import filled_in
+from rollout_service.prompts.filled import prefix_in
 from rollout_service.prompts.table import Table
 from rollout_service.records import Ids
 from rollout_service.wire import AnswerType, decode_row
@@ -142,7 +142,8 @@ class PromptSet:
         except ValueError as error:
             self._warn_of_tools(row, str(error))
             tools = []
-        source = self.table.source_of(row).model_copy(update=filled_in(encoded))
+        source = self.table.source_of(row)
+        source = source.model_copy(update={"assistant_prefix": prefix_in(encoded, source.assistant_prefix)})
         text, ids = render(self._tokenizer, fields.prompt, source, tools)
         if tools and tools[0]["function"]["name"] not in text:
             self._warn_of_tools(row, "no chat template renders them")

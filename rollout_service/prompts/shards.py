@@ -14,7 +14,9 @@ _UNREADABLE_DATA = re.compile(r"\.(xlsx?|ods|zip|tar|tgz|bz2|xz|lz4|7z|arrow|fea
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|notice|citation|changelog)(\.(md|txt|rst|cff))?|(dataset_infos?|dataset_dict|state)\.json"
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?i)(?<![a-z])(train|test|validation|valid|val|dev|eval|h[eo]ld[-_]?out)(?:ing|uation|set|data)?(?![a-z])"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -58,18 +60,18 @@ def _natural_order(name: Path) -> tuple[list[str | int], str]:
 
 def _is_bookkeeping(name: Path) -> bool:
     """What the hub, Spark, git and Excel leave beside the data."""
-    is_hidden = any(part.startswith((".", "_", "~$")) and part != ".." for part in name.parts)
-    return is_hidden or bool(_ABOUT_THE_DATA.fullmatch(name.name.lower()))
+    is_hidden = any(part.startswith((".", "~$")) and part != ".." for part in name.parts)
+    is_sparks = any(part.startswith("_") for part in (name.parent if format_of(name) else name).parts)
+    return is_hidden or is_sparks or bool(_ABOUT_THE_DATA.fullmatch(name.name.lower()))
 
 
 def _refuse_mixed_splits(path: Path, folder: Path, shards: list[Path]) -> None:
     """Or a run would train on its test set."""
     splits = {frozenset(_SPLIT.findall(str(name).lower())): name for name in reversed(shards)}
-    splits.pop(frozenset(), None)
-    if len(splits) > 1:
-        examples = sorted(splits.values(), key=lambda name: "train" not in str(name).lower())
+    if len(splits) > 1 and frozenset().union(*splits) != {"train"}:
+        examples = [splits[words] for words in sorted(splits, key=lambda words: ("train" not in words, len(words)))]
         name = str(examples[0])
-        pattern = name[: max(word.end() for word in _SPLIT.finditer(name))] + "*"
+        pattern = name[: max((word.end() for word in _SPLIT.finditer(name)), default=len(name))] + "*"
         raise ConfigError(
             f"{path}: has several splits, such as {examples[0]} and {examples[1]}. "
             f"Choose one with a pattern, as in {folder / pattern}"

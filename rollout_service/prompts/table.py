@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from rollout_service.config.schema import PromptsConfig
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
-from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_settings, to_row
-from rollout_service.prompts.filled import with_filled
+from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row
+from rollout_service.prompts.filled import with_prefix
 from rollout_service.prompts.values import BadRow, BlankRow
 from rollout_service.wire import AnswerType, Row
 
@@ -32,7 +32,7 @@ _ROW_NUMBER = re.compile("[0-9]{1,18}")  # `int` alone takes signs and spaces, a
 
 class _EncodedRow(msgspec.Struct):
     content: bytes = b""  # the JSON of the `Row`, which the fingerprint covers
-    stored: bytes = b""  # with its filled settings too, which may change on a resume
+    stored: bytes = b""  # with its own assistant_prefix too, which may change on a resume
     prompt_hash: int = 0
     blank: str | None = None  # why it is
     answer_type: AnswerType = AnswerType.UNCHANGED
@@ -138,12 +138,12 @@ def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: b
     """Blank rows keep their numbers."""
     if source.template is not None and not templates.parse(source.template).fields:
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-    may_be_filled = not first_release and "{" in (source.assistant_prefix or "") + (source.system_prompt or "")
+    prefix = "" if first_release else source.assistant_prefix or ""
     for where, record in itertools.islice(_records(source, first_release), source.limit):
         try:
             row = to_row(record, source, needs_answer=needs_answer, first_release=first_release)
             content = _encode(row)
-            stored = with_filled(content, filled_settings(record, source)) if may_be_filled else content
+            stored = with_prefix(content, filled_prefix(prefix, record, source)) if "{" in prefix else content
             if len(stored) > MAX_ROW_BYTES:
                 raise BadRow(f"a row may have at most {MAX_ROW_BYTES >> 20} MiB")
         except BlankRow as blank:

@@ -10,6 +10,7 @@ _TOKEN = re.compile(
     rf"|\{{\{{|{_FIELD}|.",
     re.DOTALL,
 )
+_NUMERATOR = re.compile(r"\\[dt]?(?:frac|binom)\{[^{}]*\}$")
 
 
 class Template(NamedTuple):
@@ -28,7 +29,8 @@ def parse(template: str, *, pair_braces: bool = True) -> Template:
     while token := _TOKEN.match(template, position):
         text = token[0]
         position = token.end()
-        if token[1]:
+        is_denominator = pair_braces and token[1] != "prompt" and _NUMERATOR.search(template, 0, token.start())
+        if token[1] and not is_denominator:
             parsed.fields.append(token[1])
             parsed.texts.append("")
             continue
@@ -39,17 +41,4 @@ def parse(template: str, *, pair_braces: bool = True) -> Template:
             if not closes_single and "{{" in template and template.startswith("}", position):
                 position += 1
         parsed.texts[-1] += "{" if text == "{{" else text
-    return parsed
-
-
-@functools.cache
-def parse_loosely(template: str) -> Template:
-    """For text in which braces escape nothing: a field is a name in single braces, not after a LaTeX command."""
-    parsed = Template([""], [])
-    for token in _TOKEN.finditer(template):
-        if token[1]:
-            parsed.fields.append(token[1])
-            parsed.texts.append("")
-        else:
-            parsed.texts[-1] += token[0]
     return parsed

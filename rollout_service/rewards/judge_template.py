@@ -1,7 +1,9 @@
 """A judge's template, filled so that nothing put into it can pass for a part of the template."""
 
+import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,9 +15,10 @@ _METADATA = "metadata."
 _PLACEHOLDER = re.compile(
     r"\\[A-Za-z]+\{"  # text, after a LaTeX command, as in \boxed{answer}
     r"|\{\{"
-    r"|\{([A-Za-z_][\w.]*)\}"  # a field, which is the only group
+    r"|\{(metadata\.[^{}\n]+|[A-Za-z_][\w.]*)\}"  # a field, which is the only group
 )
 _MARK = re.compile(r"<[^<>\n]+>|\[/?[A-Z][^\[\]\n]*\]|([^\w\s.])\1{2,}")  # a tag, a label in brackets, or a rule
+_ELEMENT = re.compile(r"<(\w+)[^<>]*>(?=[\s.]*[^\s.<].*?</\1>)", re.DOTALL)  # a tag that encloses something
 # With these, a completion could end the turn in the judge's own chat template.
 _CHAT_TOKEN = r"<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<(?:start|end)_of_turn>|\[/?INST\]"
 _PUNCTUATION = ".,;:?!"
@@ -43,7 +46,9 @@ class JudgeTemplate:
         starts = [0, *(match.end() for match in placeholders)]
         ends = [*(match.start() for match in placeholders), len(template)]
         self._literals = [template[start:end] for start, end in zip(starts, ends, strict=True)]
-        patterns = [_pattern(each) for each in set(_delimiters(self._literals)) if len(each) > 1]
+        patterns = [
+            _pattern(each) for each in set(_delimiters(self._literals)) if len(each) > 1 and not _is_prose(each)
+        ]
         self._delimiter_start = re.compile(f"(?={'|'.join([*patterns, _CHAT_TOKEN])}).")
 
     def fill(self, values: Mapping[str, Any]) -> str:
@@ -57,18 +62,35 @@ class JudgeTemplate:
 
     def _shown(self, values: Mapping[str, Any]) -> Iterator[str]:
         """Each delimiter gets a dot after its first character. One that has only one character is spelled out."""
-        for field, after in zip(self.fields, self._literals[1:], strict=True):
+        for field, (before, after) in zip(self.fields, itertools.pairwise(self._literals), strict=True):
             text = _text_of(field, values)
-            if closing := _CLOSING_SIGN.match(after):  # a sign is too common to be taken from other fields
-                sign = closing[0].strip()
+            if sign := _enclosing_sign(before, after):  # a sign is too common to be taken from other fields
                 text = text.replace(sign, f"\\u{ord(sign):04x}")
             yield self._delimiter_start.sub(rf"\g<0>{_BREAK}", text)
 
 
+def _enclosing_sign(before: str, after: str) -> str | None:
+    """The sign after a placeholder, if it closes one before it. The `=` of `{completion} = {answer}` does not."""
+    closing = _CLOSING_SIGN.match(after)
+    opening = before.rstrip()[-1:]
+    if (
+        closing
+        and opening
+        and (opening == closing[0].strip() or unicodedata.category(opening) in ("Ps", "Pi") or opening == "<")
+    ):
+        return closing[0].strip()
+    return None
+
+
 def _delimiters(literals: list[str]) -> Iterator[str]:
-    """Whatever stands next to a placeholder, and any mark elsewhere."""
+    """Whatever stands next to a placeholder, and any mark elsewhere, but for a tag that is only spoken of."""
+    enclosing = {match[1].lower() for match in _ELEMENT.finditer("x".join(literals))}
     for literal in literals:
-        yield from (match[0] for match in _MARK.finditer(literal))
+        for match in _MARK.finditer(literal):
+            tag = re.match(r"</?(\w+)", match[0])
+            is_at_an_end = not literal[: match.start()].strip() or not literal[match.end() :].strip()
+            if not tag or tag[1].lower() in enclosing or is_at_an_end:
+                yield match[0]
     for before in literals[:-1]:
         yield before.strip().rpartition("\n")[2].strip()
     for after in literals[1:]:
@@ -77,6 +99,11 @@ def _delimiters(literals: list[str]) -> Iterator[str]:
             closing = words[0].rstrip(_PUNCTUATION)
             if closing.isupper() or not closing.isalpha():
                 yield closing
+
+
+def _is_prose(delimiter: str) -> bool:
+    """As the `in` of `Is {completion} in {answer}?`."""
+    return delimiter.isalpha() and delimiter.islower()
 
 
 def _pattern(delimiter: str) -> str:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from rollout_service import wire
 from rollout_service.config.schema import RewardConfig
 from rollout_service.model.tokenizer import messages_of
-from rollout_service.prompts.filled import filled_in
 from rollout_service.rewards.calls import RewardCall
 
 _TEXT_OR_LIST = re.compile(r"\b(str|string|list|dict)\b")
@@ -21,7 +20,7 @@ def with_prompt_as(call: RewardCall, entry: RewardConfig) -> RewardCall:
         assert call.rendered is not None
         row.prompt = call.rendered
     else:
-        row.prompt = messages_of(row.prompt, filled_in(call.row).get("system_prompt", call.system_prompt))
+        row.prompt = messages_of(row.prompt, call.system_prompt)
     return replace(call, row=msgspec.json.encode(row))
 
 

@@ -7,21 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from rollout_service.records import Array
 from rollout_service.weights.digests import WORD_BYTES, Checksum, not_finite
+from rollout_service.wire import dtype_named
 
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
-FLOATS: dict[str, type] = {
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-}
+FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _PIECE_BYTES = 2**21  # it stays in the CPU's cache for all passes over it
 _THREADS = 8
 _MAGNITUDE = 0x7FFF  # of a bfloat16's bits
@@ -41,7 +35,7 @@ class StoredTensor:
     def read(self) -> Array:
         """The whole of a float tensor."""
         values = np.fromfile(self.file, np.uint8, count=self.end - self.start, offset=self.start)
-        return values.view(FLOATS[self.dtype]).reshape(self.shape)
+        return values.view(dtype_named(FLOATS[self.dtype])).reshape(self.shape)
 
     def pieces(self) -> Iterator[Array]:
         """Its bytes."""
@@ -79,8 +73,7 @@ def _checksum(name: str, tensor: StoredTensor, where: str) -> Checksum:
     rounded = 0
     exact = 0
     for piece in tensor.pieces():
-        with np.errstate(invalid="ignore", over="ignore"):
-            bits = piece.view(FLOATS[tensor.dtype]).astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
+        bits = _bfloat16_bits(piece, tensor.dtype)
         # A lone number may be a bound that is meant to be infinite.
         if (bits & _MAGNITUDE).max() >= _INFINITY and math.prod(tensor.shape) > 1:
             raise not_finite(name, where)
@@ -88,6 +81,20 @@ def _checksum(name: str, tensor: StoredTensor, where: str) -> Checksum:
         if tensor.dtype == "F32":
             exact += _sum_of_words(piece)
     return Checksum(rounded, exact if tensor.dtype == "F32" else None)
+
+
+def _bfloat16_bits(piece: Array, dtype: str) -> Array:
+    """Rounded to the nearest, and to even. Importing ml_dtypes for this would hold up the assembler for seconds."""
+    if dtype == "BF16":
+        return piece.view(np.uint16)
+    values = piece.view(dtype_named(FLOATS[dtype])).astype(np.float32, copy=False)
+    bits = values.view(np.uint32) >> 16
+    bits &= 1
+    bits += 0x7FFF
+    bits += values.view(np.uint32)
+    bits >>= 16
+    bits[np.isnan(values)] = _MAGNITUDE  # whose rounding may have carried into the sign
+    return bits.astype(np.uint16)
 
 
 def _sum_of_words(data: Array) -> int:

@@ -14,7 +14,6 @@ from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.files import NO_LIMIT
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import Tool, assistant_message
-from rollout_service.prompts.filled import filled_in
 from rollout_service.records import Ids, Message
 from rollout_service.worker.sampler import Sampler
 from rollout_service.worker.transcript import Turn, context_of
@@ -214,9 +213,6 @@ class Conversation:
                 pass
         try:
             merged = _with_one_system_message(messages)
-            system_prompt = filled_in(self._sampler.wanted.prompt.row).get("system_prompt")
-            if system_prompt and merged[0]["role"] != "system":
-                merged.insert(0, {"role": "system", "content": system_prompt})
             return None, await dialogue.run(
                 lambda: dialogue.agents_opening(merged, source, tools, limit=limit), len(str(merged))
             )

@@ -9,7 +9,7 @@ from rollout_service.environments.pool import EnvironmentFailed, Environments, E
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import ToolCall, assistant_message, with_results_named
-from rollout_service.prompts.filled import filled_in
+from rollout_service.prompts.filled import prefix_in
 from rollout_service.records import Ids, Message
 from rollout_service.usercode.pool import LOSSES_BEFORE_ISOLATION
 from rollout_service.worker.sampler import Sampler
@@ -71,9 +71,9 @@ async def _play(instance: Instance, entry: EnvironmentConfig, sampler: Sampler) 
 async def _opening_ids(opening: Opening, sampler: Sampler) -> Ids:
     ids = sampler.wanted.prompt.ids
     if not opening.as_the_row:
-        filled = filled_in(sampler.wanted.prompt.row)
+        prefix = prefix_in(sampler.wanted.prompt.row, sampler.source.assistant_prefix)
         ids = await asyncio.to_thread(
-            sampler.dialogue.opening, opening.messages, sampler.source, opening.tools, **filled
+            sampler.dialogue.opening, opening.messages, sampler.source, opening.tools, prefix=prefix
         )
     if not 0 < len(ids) < sampler.context:
         raise EnvironmentFailed(f"the environment's opening has {len(ids)} of {sampler.context} tokens")

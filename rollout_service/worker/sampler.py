@@ -12,6 +12,7 @@ from rollout_service.model import reasoning
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import Tool, ToolCall, tool_call
+from rollout_service.prompts.filled import prefix_in
 from rollout_service.records import Ids
 from rollout_service.worker.messages import GenerateRequest
 
@@ -92,5 +93,5 @@ class Sampler:
 
     def _left_open(self, context: Ids) -> str:
         prompt = self.dialogue.spell(context, self.sampling_with(stop=[], stop_token_ids=[])).body
-        prefix = self.source.assistant_prefix or ""
+        prefix = prefix_in(self.wanted.prompt.row, self.source.assistant_prefix) or ""
         return reasoning.left_open(prompt, plain=self.dialogue.decode(context), assistant_prefix=prefix)

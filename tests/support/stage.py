@@ -11,7 +11,7 @@ from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import inspect_model
-from rollout_service.prompts.filled import with_filled
+from rollout_service.prompts.filled import with_prefix
 from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.messages import GenerateRequest, Prompt
 from rollout_service.worker.results import report_of
@@ -35,8 +35,9 @@ class Stage:
         self.sampled = []
         self.before_turn = lambda: None
 
-    def wanted(self, prompt="Go.", answer=None, filled=None, **metadata):
-        row = with_filled(json.dumps({"prompt": prompt, "answer": answer, "metadata": metadata}).encode(), filled)
+    def wanted(self, prompt="Go.", answer=None, prefix=None, **metadata):
+        row = json.dumps({"prompt": prompt, "answer": answer, "metadata": metadata}).encode()
+        row = with_prefix(row, prefix) if prefix else row
         ids = self.dialogue.opening(prompt, self.config.prompts[0], metadata.get("tools", []))
         generate = Generate(group_id=0, row=0, evaluation=None, seeds={0: 1}, lineage=0, least_version=0)
         return GenerateRequest(generate, Prompt(ids, row, "p"))

@@ -24,12 +24,19 @@ _CORRECTION = re.compile(
     r"(?i)\b(?:no(?=[,.!:])|wait|actually|rather|instead|oops|sorry"
     r"|correction|mistake|wrong|incorrect|I meant?|should be)\b"
 )
-_HEDGE = re.compile(r"(?i)\b(?:or|also|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) be)\b")
-_CONCLUSION = re.compile(r"(?i)\b(?:so|thus|therefore|hence|then|final|giv(?:es|ing)|but|however|hm+)\b")
+_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also)? be)\b")
+_RETRACTION = re.compile(  # it opens a sentence, unlike a remark on what others get wrong
+    r"(?i)(?:^|[.!?\n])[^\w.!?\n]{0,20}(?:(?:but|oh|hm+),? )?"
+    r"(?:no(?=[,.!:]| wait)|wait|actually|oops|sorry|correction|that(?: i|')s (?:wrong|incorrect))\b"
+)
+_CONCLUSION = re.compile(
+    r"(?i)\b(?:so|thus|therefore|hence|then|final|giv(?:es|ing)|but|however|hm+|answer|total|sum|it is)\b"
+)
 _JOINED_IN_A_SENTENCE = re.compile(r"[^.\n]*(?:[,;]|\band\b)[^.\n]*")
 _WORD = re.compile(r"(?i)(?<![\\a-z])(?!and\b|option\b|case\b)[a-z]{3}")
 _END_OF_MATH = r"(?:[\s$*]|\\[)\], ]|\\text\{)*+"
-_WORD_AFTER = re.compile(rf"{_END_OF_MATH}((?:{VALUE_WORD} ?)+)")
+# Outside a box, these two name the unit that the question asked for.
+_WORD_AFTER = re.compile(rf"{_END_OF_MATH}(?!dozen|\\?%)((?:{VALUE_WORD} ?)+)")
 # A decimal after "or" is most often the same value, rounded.
 _HEDGE_AFTER = re.compile(
     rf"{_END_OF_MATH}[,(]? ?or (?:maybe |perhaps )?\$?(-?\d++(?:/\d++)?)\$?\)?(?:\.(?!\d)|$)", re.M
@@ -50,7 +57,7 @@ def final_answer(text: str, *, is_option: bool) -> str:
     if not marked:
         return prose.answer_in(text, is_option=is_option)
     rest = text[marked[-1].end :]
-    is_revised = _CORRECTION.search(rest) or "final answer" in rest.lower()
+    is_revised = _RETRACTION.search(rest) or "final answer" in rest.lower()
     if is_revised and (revised := prose.stated_answer(rest, is_option=is_option, at_once=True)):
         return revised
     listed = [_content(each, text, is_option=is_option) for each in _last_list(marked, text)]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 TEXT = "\0"  # stands before what was set as text, where a letter is no variable
+FOREIGN = r"[\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0400-\u1fff\u3040-\ud7ff]"  # letters that are in no formula
 
 _SYMBOLS = str.maketrans(
     dict.fromkeys("\u2212\u2013", "-")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 _LABEL = r"(?i:(?:the )?(?:correct )?(?:option|choice|answer)(?: is)?:? )?"
 _FIRST = re.compile(
-    rf"{_LABEL}(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?(?! ?[+=])|([A-Ja-j])$"
-    r"|([A-J]) ?(?:[).:]|(?= -?\d| \\frac| \\sqrt)))(.*)"
+    rf"{_LABEL}(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?(?! ?[+=]|[(^_*/])|([A-Ja-j])$"
+    r"|([A-J]) ?(?:[).:]|(?= \d| \\frac| \\sqrt)))(.*)"
 )
 _LAST = re.compile(r"(.*\S) \(([A-J])\)")
 _ANOTHER = re.compile(r"\( ?[A-J] ?\)|(?:\bor|\band|[,;/]) ?[A-J](?:$|[ ).:,])|(?:^| )[A-J](?:\)|[.:] )|^[A-J]$")

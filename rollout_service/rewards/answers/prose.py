@@ -2,6 +2,7 @@
 
 import re
 
+from rollout_service.rewards.answers.notation import FOREIGN
 from rollout_service.rewards.answers.units import KNOWN_UNIT
 from rollout_service.rewards.answers.words import VALUE_WORD
 
@@ -21,26 +22,27 @@ _EXPRESSION = rf"(?:[-\u2212]?(?:\\?\$|[€£]))?[-\u2212]?{_TERM}(?:{_OPERATOR}
 _TUPLE = rf"[(\[]{_EXPRESSION}(?:, {_EXPRESSION}){{1,9}}+[)\]]"
 _QUALIFIER = r"(?:\b(?i:not|negative|minus|(?:more|less|greater|fewer) than) )?"
 _VALUE = re.compile(
-    rf"{_QUALIFIER}(?:{_MATH}|(?<![\w.^])(?:{_TUPLE}|{_EXPRESSION}))(?:[kKMB]\b|(?: ?{VALUE_WORD}){{1,3}})?"
+    rf"{_QUALIFIER}(?:{_MATH}|(?<![A-Za-z\d_.^])(?:{_TUPLE}|{_EXPRESSION}))(?:[kKMB]\b|(?: ?{VALUE_WORD}){{1,3}})?"
     rf"(?: ?{KNOWN_UNIT})?"
 )
 # "A" and "I" are words too.
 _LETTER = re.compile(r"(?:\bnot \(?)?(?:(?<![\w'])(?![AI] (?!or\b|and\b|is\b)[a-z])[A-J](?![\w'])|(?<!\w)\([a-j]\))")
 _LABELLED = re.compile(r"\(?[A-J][).:] (?!is\b).*")
 _STATEMENT = re.compile(
-    r"(?i)(?:\banswer\b[^.\n:=\d$]{0,40}?(?:\b(?:is|be)\b|[:=])"
+    r"(?i)(?:(?<!this )(?<!that )\banswer\b[^.\n:=\d$]{0,40}?(?:\b(?:is|(?<!would )be)\b|[:=])|答案[是为\uff1a:]"
     r"|\b(?:no|wait|actually|sorry|oops)[,.!]* (?:it is|it's|it should be|I meant?)\b)"
     r"[\s:*]*+(?!1\. +\w)"  # that would begin a list of steps
+    r"(?!(?:indeed |also )?(?:correct|right|reasonable|valid|consistent|verified|confirmed|based|unique)\b)"
 )
 _JOINT = re.compile(
-    r"(?i)(?: [a-z]+(?= or))?[\s$*()}]*(?:[,;/]|,? ?(?:and|or(?: maybe| perhaps| possibly)?))"
+    r"(?i)(?: [a-z]+(?= or))?[\s$*()}]*(?:[,;/]|,? ?(?:and|或者?|или|or(?: maybe| perhaps| possibly)?))"
     r"(?:[\s$*(]|option|[a-z] ?=|\\text\{)*"
 )
 _EQUALS = re.compile(r"[ )]*=\s*")
 _PROSE = re.compile(
     r"(?<![\\{A-Za-z])(?!(?:and|or|sqrt|sin|cos|tan|log|exp)\b)"
     r"(?:(?:[A-Za-z]{3,}|[Ss]o|is|as|it|we|to|of|I)\b|[A-Za-z]\w+ \d)"
-    r"|\n|\.\s|:(?! ?\d)"
+    rf"|\n|\.\s|:(?! ?\d)|{FOREIGN}"
 )
 _NOUN_AT_END = re.compile(r"(?:(?<=[\d}])|(?<=\b[a-z])|(?<=\\pi)) [a-z]{3,}\.?$")
 _TEXT_COMMAND = re.compile(r"\\(?:text|math)\w*\{[^{}]*\}")
@@ -71,7 +73,10 @@ def stated_answer(text: str, *, is_option: bool, at_once: bool = False) -> str:
     lead = rest[: values[0].start()]
     if len(lead) > _NEAR or re.search(r"\w" if at_once else r"\.\s", lead):
         return ""
-    sentence = re.split(r"[.!]\s|\n", rest)[0].rstrip("!,; ")
+    sentence = re.split(r"[.!]\s|[\n。]", rest)[0].rstrip("!,; ")
+    is_heading = statements[-1][0].rstrip("* \n").endswith(":") and len(lead.split()) > 1
+    if is_heading and not is_option and values[-1].start() > len(sentence):  # a worked solution follows it
+        return ""
     if not is_option and values[0].end() <= len(sentence) and _is_expression(sentence):
         return sentence
     index = 0

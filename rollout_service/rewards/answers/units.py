@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from rollout_service.rewards.answers.notation import TEXT
+from rollout_service.rewards.answers.notation import FOREIGN, TEXT
 
 _METRIC = {"m": "meter metre", "g": "gram", "L": "liter litre", "s": "second", "J": "joule", "W": "watt"}
 _METRIC |= {"N": "newton", "V": "volt", "Hz": "hertz", "Pa": "pascal", "eV": "electronvolt", "mol": "mole"}
@@ -32,7 +32,8 @@ _NAME = "(?:" + "|".join(name for name in (*_NAMES, *_RATES) if name.isalpha() a
 KNOWN_UNIT = rf"(?:square |cubic )?{_NAME}(?:(?:/| per ){_NAME})?(?:\^\d|[²³])?"  # a pattern, for prose
 _POWER = r"\^ ?(?:\{ ?(-?\d) ?\}|(-?\d))"
 _WORD = (
-    r"(?<![A-Za-z\\])(?!(?i:or|and)\b)[A-Za-z][A-Za-z'.]*+|and(?= [a-z]{3})|\\(?:mu|Omega)\b|[µμΩ]|\([a-z]{3}[a-z ]*\)"
+    rf"(?<![A-Za-z\\])(?!(?i:or|and)\b)[A-Za-z][A-Za-z'.]*+|{FOREIGN}[A-Za-z]*+"
+    r"|and(?= [a-z]{3})|\\(?:mu|Omega)\b|[µμΩ]|\([a-z]{3}[a-z ]*\)"
 )
 _PHRASE = re.compile(
     rf"(?<=[\d}})!%])(?P<gap>[ {TEXT}]*+)"
@@ -80,7 +81,7 @@ def _is_unit(match: re.Match[str]) -> bool:
     """Letters that are not set as text may be variables."""
     if _QUALIFIER.search(match["phrase"]):
         return False
-    if TEXT in match[0]:
+    if TEXT in match[0] or re.search(FOREIGN, match[0]):
         return True
     words = re.findall(r"[^\W\d]+", match["phrase"].replace(r"\cdot", " "))
     is_noun = len(words[0]) > 2 and re.search("[aeiou]", words[0]) and words[0] not in "abcde"
@@ -89,7 +90,7 @@ def _is_unit(match: re.Match[str]) -> bool:
     value = re.split(r"[=,(]|\b(?:or|and)\b", match.string[: match.start()])[-1]
     if re.search("[A-Za-z]", re.sub(r"\\[a-z]+|(?<=\d)[eE](?=[-+\d])|x(?= ?10)", "", value)):
         return False
-    if not match["gap"] and len(words[0]) == 1 and words[0] not in "mg":
+    if not match["gap"] and (words[0] == "mg" or (len(words[0]) == 1 and words[0] not in "mg")):
         return False
     return all(_measure(word) or word in (*_RATES, *_POWER_BEFORE, "per") for word in words)
 

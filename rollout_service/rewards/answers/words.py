@@ -14,6 +14,7 @@ _POWERS_OF_TEN = {
     "trillion": 12,
     "quadrillion": 15,
 }
+_CHINESE_POWERS = {"万": 4, "萬": 4, "亿": 8, "億": 8}
 _PARTS = {"half": 2, "halve": 2, "third": 3, "fourth": 4, "fifth": 5, "sixth": 6, "seventh": 7, "eighth": 8}
 _PARTS |= {"ninth": 9, "tenth": 10} | {f"{word}th": 10**power for word, power in _POWERS_OF_TEN.items()}
 _OPERATIONS = (
@@ -34,7 +35,7 @@ _BELOW_ZERO = r"(?:degrees? )?below zero\b"
 # A pattern for prose, where "5 third prizes" and "millions of" change no value.
 VALUE_WORD = (
     rf"(?:(?i:{'|'.join(_POWERS_OF_TEN)}|dozen|percent)\b|(?:{'|'.join(_PARTS)})s\b|(?:squared|cubed|pi)\b"
-    rf"|{_HALF}|{_BELOW_ZERO}|\\?%|(?i:[ap]\.?m\b\.?))"
+    rf"|{_HALF}|{_BELOW_ZERO}|\\?%|(?i:[ap]\.?m\b\.?)|[{''.join(_CHINESE_POWERS)}])"
 )
 _GAP = f"[ {TEXT}]*"
 
@@ -48,9 +49,11 @@ def as_arithmetic(text: str) -> str:
     text = re.sub(rf"(?ai)^(-?){TEXT}?({'|'.join(_SMALL_NUMBERS)})(?= |$)", _small_number, text)
     text = re.sub(rf"(\d+){_GAP}{_HALF}", r"\1\\frac{1}{2}", text)
     text = re.sub(rf"^(.*\d.*)\b{_BELOW_ZERO}", r"-\1", text)
-    text = re.sub(rf"(?<=\d)(?:{_GAP}(k|mil|bn)|(K))\b|(¤ ?[\d.]+){_GAP}([KMB])\b", _spelled_out, text)
+    text = re.sub(rf"(?<=\d)(?:{_GAP}(k|mil|bn)|(K))\b(?! ?[-+*/^=\\])|(¤ ?[\d.]+){_GAP}([KMB])\b", _spelled_out, text)
     # "2 million 500 thousand" is a sum.
     text = re.sub(rf"(?<=illion|ousand|undred){_GAP}(?=\d)", " + ", text)
+    for sign, power in _CHINESE_POWERS.items():
+        text = re.sub(rf"(?<=[\d}}]){_GAP}{sign}", rf" \\times 10^{{{power}}}", text)
     count = 1
     while count:  # since "hundred thousand" is two
         text, count = re.subn(rf"(?<=[\d}})]){_GAP}{_OPERATION}", _operation, text)

@@ -14,3 +14,8 @@ def test_the_package_loads_no_heavy_library():
 
 def test_the_built_ins_load_on_first_use():
     assert loaded_by("rollout_service.rewards.exact_match('a', 'a'), rollout_service.filters.pass_rate") == ["pydantic"]
+
+
+def test_a_service_starts_without_ml_dtypes_which_takes_seconds():
+    code = "import sys, rollout_service.cli.run; assert 'ml_dtypes' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

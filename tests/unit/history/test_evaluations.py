@@ -48,7 +48,9 @@ async def test_rounds_that_share_a_commit_keep_their_own_samples_even_if_all_fai
             world.reward = lambda row, index: "error"
         with contextlib.suppress(RolloutError):
             world.call(Evaluate)
-    spec = SimpleNamespace(config=config, run_dir=tmp_path, identity={}, keep_rejected=False, enter_process=lambda: 0)
+    spec = SimpleNamespace(
+        config=config, run_dir=tmp_path, identity={}, keep_rejected=False, keep_failed=False, enter_process=lambda: 0
+    )
     queue = Queue(spec, {"test": load_table(config.evaluations, lambda _: False, tmp_path)})
     await queue.open()
     await queue.store(wire.encode(world.payloads))

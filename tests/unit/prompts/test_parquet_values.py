@@ -27,6 +27,8 @@ def read_columns(read, tmp_path):
         (pa.array([0.1], pa.float32()), "0.1"),
         (pa.array(np.array([0.1], np.float16)), "0.1"),
         (pa.array([0.10000000149011612]), "0.10000000149011612"),
+        (pa.array([2.0**30], pa.float32()), "1073741824"),
+        (pa.array([2.5e12], pa.float32()), "2500000000000"),
         (pa.array([b"42"]), "42"),
         (pa.array([b"42"], pa.large_binary()), "42"),
         (pa.array([b"42"], pa.binary(2)), "42"),

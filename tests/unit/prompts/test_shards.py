@@ -39,6 +39,8 @@ def test_another_file_is_left_out_by_name(read, tmp_path, caplog):
         ("set", ["README.md", "a.dat"], "has no .jsonl.* file, only a.dat"),
         ("set/*.jsonl", ["test-0.jsonl", "train-0.jsonl"], r"several splits.* as in \S+/set/train\*$"),
         ("set", ["train/0.jsonl", "validation/0.jsonl"], r"several splits.* as in \S+/set/train\*$"),
+        ("set", ["data.jsonl", "test.jsonl"], r"several splits.* as in \S+/set/data.jsonl\*$"),
+        ("set", ["trainset.jsonl", "_heldout.jsonl"], r"several splits.* as in \S+/set/trainset\*$"),
         ("set", ["a.jsonl", "a.jsonl.gz"], "has both a.jsonl and a.jsonl.gz"),
         ("set", ["a.jsonl", "notes.txt"], r"has both a.jsonl and notes.txt.*/set/\*.jsonl$"),
         ("set", ["a.jsonl", "b.jsonl.bz2"], "cannot read b.jsonl.bz2"),

@@ -34,7 +34,12 @@ def test_system_prompt_template_options_and_a_begun_turn(prompts_of):
 
 @pytest.mark.parametrize(
     ("prefix", "filled"),
-    [("{head}", "w5"), ("{prompt} {answer}", "w2 w9"), ('{"a": {"b": ', '{"a": {"b": '), (r"\boxed{", r"\boxed{")],
+    [
+        ("{head}", "w5"),
+        ("{prompt} {answer}", "w2 w9"),
+        ('{"a": {"b": ', '{"a": {"b": '),
+        *[(latex, latex) for latex in (r"\boxed{", r"\frac{a}{b}")],
+    ],
 )
 def test_the_assistants_prefix_is_filled_in_as_a_template_is(prompts_of, prefix, filled):
     prompts = prompts_of("w1", [{"role": "user", "content": "w2"}], assistant_prefix=prefix, template="w3 {prompt}")
@@ -46,9 +51,9 @@ def test_a_prefix_that_names_no_field_of_the_row_is_refused(prompts_of):
         prompts_of("w1", assistant_prefix="{haed}")
 
 
-def test_a_system_prompt_gets_the_rows_fields_but_never_its_answer(prompts_of):
+def test_a_system_prompt_is_sent_as_typed(prompts_of):
     prompts = prompts_of("w1", system_prompt="{head} {answer} {steps} {{head}}")
-    assert prompts.text(0) == "<s> system w4 {answer} {steps} {{head}} user w1 assistant "
+    assert prompts.text(0) == "<s> system {head} {answer} {steps} {{head}} user w1 assistant "
 
 
 def test_a_last_assistant_message_is_continued(prompts_of):

@@ -13,6 +13,7 @@ ROW = {"tests": ["assert add(1, 2) == 3", "assert add(2, 2) == 4, 'two and two'"
     [
         RIGHT,
         f"<think>```python\nwrong\n```</think>First\n```text\nplan\n```\nthen\n```python\n{RIGHT}```\nDone.",
+        "1. Code:\r\n   ```python\r\n   add = lambda a, b: a + b\r\n   ```\r\nOutput:\n```\n3\n```",
         f"{RIGHT}print('hello')\nif __name__ == '__main__':\n    input()",
     ],
 )
@@ -42,14 +43,21 @@ def test_anything_else_gets_0_and_the_reason(code, failure, monkeypatch):
     assert failure in result["failure"]
 
 
+def test_tests_may_be_a_list_in_a_tables_cell_and_unfinished_reasoning_has_no_code():
+    row = {"tests": '["assert add(1, 2) == 3"]'}
+    completions = [RIGHT, "add = max", f"<think>```python\n{RIGHT}```"]
+    assert [passes_tests(completion, row)["reward"] for completion in completions] == [1, 0, 0]
+
+
 def test_a_sandbox_runs_the_command():
     row = {"tests": "import os; assert os.environ['INSIDE']"}
     assert passes_tests("", row, sandbox=["env", "INSIDE=1"]) == {"reward": 1}
 
 
 def test_a_broken_row_or_sandbox_is_a_failure_and_no_wrong_answer():
-    with pytest.raises(ValueError, match="empty"):
-        passes_tests(RIGHT, {"tests": []})
+    for tests in ([], "def test_add(): assert add(1, 2) == 3", "if __name__ == '__main__': assert add(1, 2) == 3"):
+        with pytest.raises(ValueError, match="empty or run nothing"):
+            passes_tests(RIGHT, {"tests": tests})
     with pytest.raises(SyntaxError):
         passes_tests(RIGHT, {"tests": "assert ("})
     with pytest.raises(RuntimeError, match="did not start"):

@@ -1,12 +1,14 @@
 """`rollout-service check` with completions to score."""
 
 import json
+import re
 import sys
 
 import pytest
 
 from rollout_service.cli import main
 from tests.support.services import settings_in
+from tests.unit.rewards.test_math import save_model
 
 CODE = """
 def parity(completion, metadata, response_ids, finish_reason):
@@ -66,3 +68,12 @@ def test_bad_input_is_refused(check, arguments, lines, message):
     code, output = check("rewards=[exact_match]", *arguments, lines=lines)
     assert code == 2
     assert message in output
+
+
+def test_reasoning_that_the_prompt_opened_must_be_closed_as_in_a_run(check, tmp_path):
+    model = save_model(tmp_path, "<think>\n")
+    settings = (f"model={model}", "rewards=[math]", "prompts.0.answer_field=row")
+    code, output = check(*settings, "--completion", "Try 0", "--completion", "Hm.</think>0")
+    assert code == 0, output
+    assert re.findall(r"on train:1: (\d)", output) == ["0", "1"]
+    assert "opens <think>" in output

@@ -130,9 +130,9 @@ def test_only_a_peers_filter_gets_the_number(load, mine):
 @pytest.mark.parametrize("form", ["ours", "trl", "slime"])
 @pytest.mark.parametrize("prompt_as", [None, "messages", "rendered"])
 def test_prompt_as(load, mine, form, prompt_as):
-    source = {"system_prompt": "{manner}", "template": "{prompt} w9", "assistant_prefix": "w7"}
+    source = {"system_prompt": "w8", "template": "{prompt} w9", "assistant_prefix": "w7"}
     reward = {"function": f"{mine}:{form}", "prompt_as": prompt_as}
-    config, prompts = load([{"prompt": each, "manner": "w8"} for each in ("w1", QUESTION)], source, rewards=reward)
+    config, prompts = load([{"prompt": each} for each in ("w1", QUESTION)], source, rewards=reward)
     question = {"role": "user", "content": "w1 w9"}
     expected = {
         None: ["w1 w9", [question]],

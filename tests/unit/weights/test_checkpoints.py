@@ -78,3 +78,13 @@ def test_the_files_of_a_users_engine_are_told_apart_by_content(tmp_path):
         (tmp_path / name / "policy.pt").write_text(content)
     a, b, c = (Checker("m").check_folder(str(tmp_path / name)).digest for name in "abc")
     assert (differ(a, b), differ(a, c)) == (False, True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float8_e5m2])
+def test_values_are_rounded_as_torch_rounds_them(dtype):
+    patterns = torch.randint(-(2**31), 2**31, (2**16,), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    ties = patterns >> 16 << 16 | 0x8000
+    values = torch.cat([patterns, ties, torch.tensor([2**31 - 1, -1], dtype=torch.int32)]).view(dtype)
+    name = {torch.float32: "F32", torch.float16: "F16", torch.float8_e5m2: "F8_E5M2"}[dtype]
+    rounded = torch.from_numpy(files._bfloat16_bits(values.view(torch.uint8).numpy(), name)).view(torch.bfloat16)
+    torch.testing.assert_close(rounded, values.to(torch.bfloat16), rtol=0, atol=0, equal_nan=True)
