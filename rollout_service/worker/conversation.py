@@ -124,7 +124,9 @@ class Conversation:
             self.over.set_exception(fault)
 
     def _deliver(self, attempt: _Attempt) -> ChatReply:
-        if attempt.made.cancelled() or self.over.done():
+        # A limit is met only once all turns are made, so it must not take one that is on its way out.
+        has_broken_off = self.over.done() and (self.over.cancelled() or self.over.exception())
+        if attempt.made.cancelled() or has_broken_off:
             raise ApiError(_OVER)
         made = attempt.made.result()
         if not attempt.delivered:

@@ -8,6 +8,7 @@ import random
 import pytest
 
 from rollout_service.agents.apis import chat
+from rollout_service.agents.exchange import ApiError
 from rollout_service.config.schema import AgentConfig
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.worker.conversation import Conversation
@@ -28,10 +29,10 @@ def say(_context, seed):
 
 
 class Client:
-    def __init__(self, stage, seed=1):
+    def __init__(self, stage, seed=1, agent=AGENT):
         self.stage = stage
         self.sampler = stage.sampler(seed)
-        self.conversation = Conversation(AGENT, self.sampler)
+        self.conversation = Conversation(agent, self.sampler)
 
     async def ask(self, messages, is_retry=False, **fields):
         request = chat.read({"messages": messages, "tools": [EXAMPLE_TOOL], **fields})
@@ -153,6 +154,32 @@ async def test_what_counts_as_the_same_turn(stage_of, change, sequences):
     first = await client.ask([QUESTION], stop=" STOP")
     await client.ask([QUESTION, first | change, QUESTION])
     assert len((await client.sample()).sequences) == sequences
+
+
+@pytest.mark.parametrize("rounds_apart", range(3))
+async def test_a_turn_that_ends_as_another_request_meets_the_limit_is_kept(stage_of, rounds_apart):
+    async def before_turn():
+        is_second = len(stage.requests) == 2
+        await released.wait()
+        for _ in range(rounds_apart if is_second else 0):  # of the event loop
+            await asyncio.sleep(0)
+
+    async def at_once(work, *_):
+        return work()
+
+    stage = await stage_of(lambda *_: "Hello.")
+    stage.before_turn = before_turn
+    stage.dialogue.run = at_once
+    released = asyncio.Event()
+    client = Client(stage, agent=AGENT.model_copy(update={"max_turns": 2}))
+    asking = asyncio.gather(
+        *(client.ask([{"role": "user", "content": each}]) for each in "abc"), return_exceptions=True
+    )
+    while len(stage.requests) < 2:
+        await asyncio.sleep(0)
+    released.set()
+    assert [isinstance(reply, ApiError) for reply in await asking] == [False, False, True]
+    assert sorted(trained_turns((await client.sample()).sequences)) == sorted(stage.sampled)
 
 
 async def test_other_tools_start_another_sequence(stage_of):
