@@ -160,7 +160,7 @@ def test_a_reward_that_is_slow_then_0_then_raises_is_named_and_the_failure_stays
         page.goto(f"{url}/#fate=failed")
         page.locator(".group summary", has_text="failed: reward").first.click()
         expect(page.locator(".turn.bad")).to_contain_text(MARKUP)
-        expect(page.locator(".sample").first).to_contain_text("not scored")
+        expect(page.locator(".sample", has_text="not scored")).not_to_have_count(0)  # others may have been in time
     assert page.evaluate("window.injected") is None
 
 
