@@ -25,6 +25,13 @@ def test_launch_raises_what_the_service_did(tmp_path, tiny_model):
         rollout_service.launch(settings_in(tmp_path, tiny_model, code=""))
 
 
+def with_a_wrong_earlier_sequence(table):
+    rows = table.to_pylist()
+    for row in rows:
+        row["earlier_sequences"] = [row | {"logprobs": [-20.0] * len(row["logprobs"])}]
+    return pa.Table.from_pylist(rows, table.schema)
+
+
 def test_verify_names_the_cause_of_a_gap(tmp_path, checkpoints, capsys):
     def run(*arguments):
         return subprocess.run(
@@ -43,10 +50,18 @@ def test_verify_names_the_cause_of_a_gap(tmp_path, checkpoints, capsys):
         run("run", config, f"engine.dtype={dtype}", "--batches", 1, "--out", tmp_path / dtype)
     table = pq.read_table(tmp_path / "float32")
     columns = {name: table[name] for name in table.column_names} | {"logprobs": table["renormalized_logprobs"]}
-    (tmp_path / "renormalized").mkdir()
-    pq.write_table(pa.table(columns), tmp_path / "renormalized/batch-000000.parquet")
+    changed = {
+        "renormalized": pa.table(columns),
+        "first-release": table.drop_columns("earlier_sequences"),
+        "branched": with_a_wrong_earlier_sequence(table),
+    }
+    for name, each in changed.items():
+        (tmp_path / name).mkdir()
+        pq.write_table(each, tmp_path / name / "batch-000000.parquet")
 
     assert "The log-probs match" in run("verify", config, "--samples", tmp_path / "float32").stdout
+    assert verdict("first-release") == (0, "The log-probs match")
+    assert verdict("branched") == (1, "Likely cause: wrong weights")
     assert verdict("bfloat16") == (0, "Likely cause: dtype")
     assert verdict("float32", "sampling.temperature=1") == (1, "Likely cause: temperature")
     assert verdict("renormalized") == (1, "Likely cause: top-p or top-k")
