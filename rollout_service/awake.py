@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 LOOK_SECONDS = 0.25
 LONGEST_GAP_SECONDS = 0.75
@@ -43,22 +43,34 @@ def now() -> float:
     return own_time
 
 
+class Timer:
+    """As `loop.call_later`."""
+
+    def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
+        self._deadline = now() + seconds
+        self._callback = callback
+        self._handle = asyncio.get_running_loop().call_later(seconds, self._look)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - now()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def _look(self) -> None:
+        """The loop's own timer also fires when the process has been suspended."""
+        if self.seconds_left > 0:
+            self._handle = asyncio.get_running_loop().call_later(self.seconds_left, self._look)
+        else:
+            self._callback()
+
+
 @contextlib.asynccontextmanager
 async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
     """As `asyncio.timeout`."""
-    loop = asyncio.get_running_loop()
-    deadline = now() + seconds
-    timer: asyncio.TimerHandle
-
-    def look() -> None:
-        nonlocal timer
-        if now() < deadline:
-            timer = loop.call_later(deadline - now(), look)
-        else:
-            limit.reschedule(0)
-
     async with asyncio.timeout(None) as limit:
-        timer = loop.call_later(seconds, look)
+        timer = Timer(seconds, lambda: limit.reschedule(0))
         try:
             yield limit
         finally:

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import os
 import sys
 from collections import Counter
 from importlib.machinery import PathFinder
@@ -14,7 +13,7 @@ from rollout_service.config.schema import Config
 from rollout_service.core.filters import BUILT_IN_REASONS
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ResubmissionBudgetExceeded, RolloutError
-from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+from rollout_service.usercode.loading import import_path
 
 WITHHELD = "The cause needs the token."
 
@@ -64,7 +63,7 @@ def _spelled_in(where: str) -> set[str]:
 def _source_of(where: str) -> Path:
     if where.endswith(".py"):
         return Path(where)
-    folders = [*sys.path, os.getcwd(), *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
+    folders = sys.path + import_path()
     origin = None
     for part in where.split("."):
         spec = PathFinder.find_spec(part, folders)

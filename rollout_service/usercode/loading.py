@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,11 @@ from rollout_service.errors import ConfigError, describe
 
 Function = Callable[..., Any]
 IMPORT_PATH_VARIABLE = "_ROLLOUT_SERVICE_IMPORT_PATH"  # the sys.path of a program that calls `launch`
+
+
+def import_path() -> list[str]:
+    """Where users' modules are looked for, after a process's own `sys.path`."""
+    return [os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
 
 
 def resolve(entry: FunctionConfig, built_in: Mapping[str, Function]) -> Function:

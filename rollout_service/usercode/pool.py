@@ -7,8 +7,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import os
-import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -19,7 +17,7 @@ from rollout_service.errors import ConfigError
 from rollout_service.usercode.calls import Assignment
 from rollout_service.usercode.job import JobLoader
 from rollout_service.usercode.kept import KeptProcess
-from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+from rollout_service.usercode.loading import import_path
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import STOPPED, CallFailed, Culprit, JobRefused, PendingCall, Process, ProcessLost
 
@@ -82,7 +80,7 @@ class ProcessPool:
         self._assignment = Assignment(
             loader=f"{job.__module__}:{job.__qualname__}",
             arguments=arguments,
-            import_path=[os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)],
+            import_path=import_path(),
             timeout=timeout,
         )
         self._spawn = functools.partial(KeptProcess, log=log, spare_daemons=spare_daemons)

@@ -21,11 +21,9 @@ class _OwnTime:
     def __init__(self, seconds: float, conversation: Conversation) -> None:
         self._seconds_left = seconds
         self._conversation = conversation
-        self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
-        self._since = 0.0  # when that was set
+        self._timer: awake.Timer | None = None
         self._holds = 1  # until it has started
-        self.used_up: asyncio.Future[None] = self._loop.create_future()
+        self.used_up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def answer(self, request: ChatRequest) -> ChatReply:
         self.hold()
@@ -37,23 +35,14 @@ class _OwnTime:
     def hold(self) -> None:
         self._holds += 1
         if self._timer:
-            self._seconds_left -= awake.now() - self._since
+            self._seconds_left = self._timer.seconds_left
             self._timer.cancel()
             self._timer = None
 
     def release(self) -> None:
         self._holds -= 1
         if not self._holds:
-            self._since = awake.now()
-            self._look()
-
-    def _look(self) -> None:
-        """A timer also fires when the process has been suspended."""
-        seconds = self._seconds_left - (awake.now() - self._since)
-        if seconds > 0:
-            self._timer = self._loop.call_later(seconds, self._look)
-        else:
-            self.used_up.cancel()
+            self._timer = awake.Timer(self._seconds_left, self.used_up.cancel)
 
 
 async def play_agent(agents: Agents, entry: AgentConfig, sampler: Sampler, *, seconds: float) -> Episode:

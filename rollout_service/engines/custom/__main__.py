@@ -20,7 +20,7 @@ from rollout_service import wire
 from rollout_service.engines import variables
 from rollout_service.engines.custom.user_engine import UserEngine
 from rollout_service.errors import ConfigError, describe
-from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
+from rollout_service.usercode.loading import import_path
 
 MAX_REQUEST_BYTES = 2**25  # twice the largest row
 _Call = tuple[Callable[[], bytes], Future[bytes]]
@@ -65,7 +65,7 @@ def main() -> None:
     for flag in ("--model-path", "--port", "--kind"):
         parser.add_argument(flag, required=True)
     flags = parser.parse_args()
-    sys.path += [os.getcwd(), *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
+    sys.path += import_path()
     try:
         engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ[variables.CUSTOM_ARGS]))
     except ConfigError as error:

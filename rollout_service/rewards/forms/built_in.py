@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.model.dialogue import READERS_OF_TAGS
 from rollout_service.rewards import built_in
 from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms import native
@@ -14,7 +15,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     """None for any other function."""
     if function is built_in.overlong_penalty:
         return _overlong_penalty(entry, config)
-    if function in (built_in.math, built_in.reasoning_gym, built_in.regex):
+    if any(function is getattr(built_in, name) for name in READERS_OF_TAGS):
         return _with_tags(native.form_of(function, entry), or_without=function is built_in.regex)
     return None
 
