@@ -21,7 +21,7 @@ def test_the_demo_config_runs_on_sglang(sglang_version, tmp_path):
     assert "server_args" in (tmp_path / "logs/engine-0.log").read_text()
 
 
-def test_a_three_turn_episode_has_the_sampled_ids_and_their_log_probs(engine, tiny_model, tmp_path):
+def test_a_three_turn_episode_has_the_sampled_ids_and_their_log_probs(engine, on_cluster, tiny_model, tmp_path):
     sampling, batch = {"max_new_tokens": 12, "temperature": 0.7}, {"groups": 2, "group_size": 2, "max_staleness": 0}
     environment = three_turns(tmp_path)
     settings = settings_in(

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support.model_updates import check_fsdp, check_lora
+
+pytestmark = pytest.mark.usefixtures("on_cluster")
 
 
 def test_a_moe_model_is_sent_from_two_fsdp_ranks(engine, tmp_path):

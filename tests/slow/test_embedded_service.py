@@ -32,7 +32,7 @@ def with_a_wrong_earlier_sequence(table):
     return pa.Table.from_pylist(rows, table.schema)
 
 
-def test_verify_names_the_cause_of_a_gap(tmp_path, checkpoints, capsys):
+def test_verify_names_the_cause_of_a_gap(on_cluster, tmp_path, checkpoints, capsys):
     def run(*arguments):
         return subprocess.run(
             [BIN / "rollout-service", *map(str, arguments)], capture_output=True, text=True, check=True

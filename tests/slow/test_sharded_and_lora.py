@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support.model_updates import check_fsdp, check_lora
+
+pytestmark = pytest.mark.usefixtures("on_cluster")
 
 ENGINE = {"kind": "transformers"}
 
