@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from rollout_service.usercode import lifeline
 CONCURRENT_CALLS = 100_000  # at Ray's default of 1,000, control calls would queue behind trainers that wait
 START_TRIES = 3
 DISCONNECT_SECONDS = 60
+_node_lost = threading.Event()
 _log = logging.getLogger(__name__)
 
 
@@ -47,7 +49,7 @@ def connected_ray() -> Iterator[dict[str, str]]:
 def _disconnect() -> None:
     """Ray would wait for ever for a part of it that has frozen. All our children die with this process anyway."""
     faulthandler.dump_traceback_later(DISCONNECT_SECONDS, exit=True)
-    if own_node_is_dead():
+    if _node_lost.is_set():  # Ray is not asked now, since a SIGTERM to the whole job may have ended it
         os._exit(1)
     ray.shutdown()
     faulthandler.cancel_dump_traceback_later()
@@ -108,7 +110,9 @@ def beside_the_service() -> NodeAffinitySchedulingStrategy:
 def own_node_is_dead() -> bool:
     """Whether Ray has given it up. Nothing can be started there again."""
     own_id = ray.get_runtime_context().get_node_id()
-    return not any(node["Alive"] and node["NodeID"] == own_id for node in ray.nodes())
+    if not any(node["Alive"] and node["NodeID"] == own_id for node in ray.nodes()):
+        _node_lost.set()
+    return _node_lost.is_set()
 
 
 def own_address() -> str:

@@ -7,7 +7,8 @@ import signal
 import psutil
 
 from tests.support import fake_engine
-from tests.support.services import Service, eventually, title_of
+from tests.support.chaos import signal_all
+from tests.support.services import Service, attached, eventually, title_of
 
 
 def test_two_runs_share_a_host_stay_on_loopback_and_leave_no_process(tmp_path, tiny_model):
@@ -36,6 +37,15 @@ def test_two_runs_share_a_host_stay_on_loopback_and_leave_no_process(tmp_path, t
         assert b.process.wait(60) == 0
         eventually(lambda: not any(map(title_of, processes[b])))
         assert "Traceback" not in b.output
+
+
+def test_sigterm_to_every_process_at_once_is_a_clean_stop(tmp_path, tiny_model, fake):
+    with Service(tmp_path, tiny_model, engine=attached(fake)) as service:
+        service.connect().batch(0)
+        signal_all([psutil.Process(service.process.pid), *service.processes()], signal.SIGTERM)
+        assert service.process.wait(120) == 0, service.output
+    assert "Stopped. Running again resumes." in service.output
+    eventually(lambda: not service.processes())
 
 
 def test_a_ray_that_fails_to_start_is_tried_again_and_a_missing_gpu_is_an_error_not_a_wait(tmp_path, tiny_model):
