@@ -11,7 +11,9 @@ import msgspec
 from rollout_service.actors import ray_environment
 from rollout_service.agents.job import agent_pool
 from rollout_service.config.engine import EngineConfig
-from rollout_service.config.schema import Config, EvaluationConfig, FunctionConfig, PlayerConfig, RewardConfig
+from rollout_service.config.functions import FunctionConfig, PlayerConfig, RewardConfig
+from rollout_service.config.prompts import EvaluationConfig
+from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import environment_pool

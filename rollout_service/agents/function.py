@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from rollout_service import wire
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.errors import ConfigError, describe, encodable
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.usercode.job import JobError, PlayerTraits

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from rollout_service.config.schema import Config, PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, encodable, printable, shorten
 from rollout_service.model.reasoning import left_open
 from rollout_service.model.tokenizer import load_tokenizer

@@ -5,7 +5,8 @@ import asyncio
 import numpy as np
 
 from rollout_service.agents.pool import AgentFailed
-from rollout_service.config.schema import Config, PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.schema import Config
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Request, Response
 from rollout_service.environments.pool import EnvironmentFailed

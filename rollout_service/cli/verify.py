@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rollout_service.client.sync import connect
-from rollout_service.config.schema import Config, SamplingConfig
+from rollout_service.config.sampling import SamplingConfig
+from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.files import folder_of

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollout_service.config.schema import Config, PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.schema import Config
 from rollout_service.config.values import Section
 
 

@@ -1,16 +1,16 @@
-"""Every setting, with its default and its range. docs/configuration.md explains them."""
+"""A run's settings, with their defaults and ranges. The larger sections have files of their own beside this one."""
 
-import functools
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
-from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path, refuse_bool
+from rollout_service.config.functions import AgentConfig, EnvironmentConfig, FunctionConfig, PlayerConfig, RewardConfig
+from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
+from rollout_service.config.sampling import SamplingConfig
+from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, refuse_bool
 
-_CodeName = Annotated[str, AfterValidator(import_path)]
 _Bytes = Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)]
 
 
@@ -19,187 +19,6 @@ def _switch(value: object) -> object:
     if isinstance(value, bool):
         return {} if value else None
     return value
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError(f"there is no encoding {name!r}: give one such as cp1252, gbk or utf-16-le") from None
-    return name
-
-
-@functools.cache  # a label is asked for with every group
-def _stem(path: str | Path) -> str:
-    """Of a glob pattern, the last name before its wildcard: `train` for both `train-*.csv` and `train/*.csv`."""
-    fixed, *rest = re.split(r"[*?]", str(path), maxsplit=1)
-    if rest:
-        path = re.sub(r"([-_ ]+[0-9]*)?(\[[^/]*)?$", "", fixed)
-    return Path(path).name.lstrip(".").split(".")[0]
-
-
-class PromptsConfig(Section):
-    """One set of prompts: where its rows come from, and how they become text."""
-
-    path: Path | None = None
-    task: Literal["arithmetic", "letter_counting"] | None = None
-    dataset: str | None = None
-    reasoning_gym: str | None = None
-    args: dict[str, Any] = {}
-    limit: Count | None = None
-    split: str | None = None
-    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    name: str | None = None
-    weight: Annotated[Number, Field(gt=0)] | None = None
-    prompt_field: str = "prompt"
-    answer_field: str | None = None
-    template: str | None = None
-    system_prompt: str | None = None
-    assistant_prefix: str | None = None
-    chat: bool | None = None
-    chat_template_args: dict[str, Any] = {}
-    max_tokens: Count | None = None
-
-    @property
-    def label(self) -> str:
-        """The set's name in prompt ids, metrics and a reward's `sets`."""
-        stem = _stem(self.path or self.dataset or "")
-        return self.name or self.task or self.reasoning_gym or stem or "prompts"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: object) -> object:
-        return {"path": value} if isinstance(value, str | Path) else value
-
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        if sum(origin is not None for origin in (self.path, self.task, self.dataset, self.reasoning_gym)) != 1:
-            raise ValueError(
-                "give one of path (a file), task (arithmetic or letter_counting), dataset or reasoning_gym"
-            )
-        if self.path and self.split:
-            raise ValueError("split is for tasks and datasets; choose files with a pattern, as in data/train*")
-        if self.encoding and not self.path:
-            raise ValueError("encoding is for a path; a dataset of text files takes it in args")
-        if not self.dataset and self.split not in (None, "train", "test"):
-            raise ValueError("a task's split is train or test")
-        if self.args and (self.path or self.task):
-            raise ValueError("args are for a dataset or a reasoning_gym task")
-        return self
-
-
-class EvaluationConfig(PromptsConfig):
-    """A held-out set."""
-
-    samples: Count = 1
-    temperature: Annotated[Number, Field(ge=0)] | None = None
-    every: Count | None = None
-    pass_score: str | None = None
-
-
-class SamplingConfig(Section):
-    temperature: Annotated[Number, Field(ge=0)] = 1.0
-    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[Count | None, BeforeValidator(lambda k: None if k in (-1, 0) else k)] = None
-    max_new_tokens: Count = 1024
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], Listed] = []
-    stop_token_ids: list[Natural] = []
-    keep_stop_text: bool = False
-    keep_special_tokens: bool = False
-    args: dict[str, Any] = {}
-
-    @property
-    def truncates(self) -> bool:
-        """Whether tokens are drawn from a distribution that top-p or top-k has cut down."""
-        return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
-
-
-class FunctionConfig(Section):
-    """A built-in by its name, or a user's function as `file.py:name` or `module:name`."""
-
-    function: _CodeName
-    args: dict[str, Any] = {}
-    timeout_seconds: Seconds | None = None
-
-    @property
-    def built_in(self) -> bool:
-        return ":" not in self.function
-
-    @property
-    def label(self) -> str:
-        return self.function.rpartition(":")[2]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
-
-
-class RewardConfig(FunctionConfig):
-    name: str | None = None
-    weight: Number = 1.0
-    processes: Count = 4
-    sets: Annotated[list[str], Listed] = []
-    prompt_as: Literal["messages", "rendered"] | None = None
-
-    @property
-    def label(self) -> str:
-        return self.name or super().label
-
-    def applies_to(self, source: str) -> bool:
-        return not self.sets or source in self.sets
-
-
-class PlayerConfig(Section):
-    """Users' code that plays episodes with the model: an environment or an agent."""
-
-    function: _CodeName | None = None
-    args: dict[str, Any] = {}
-    sets: Annotated[list[str], Listed] = []
-    timeout_seconds: Seconds | None = None
-    max_turns: Count
-    max_tokens: Count | None = None
-
-    @property
-    def code(self) -> FunctionConfig | None:
-        return FunctionConfig(function=self.function, args=self.args) if self.function else None
-
-    def applies_to(self, source: str) -> bool:
-        return not self.sets or source in self.sets
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
-
-
-class EnvironmentConfig(PlayerConfig):
-    tools: Annotated[list[_CodeName], Listed] = []
-    max_turns: Count = 8
-    processes: Count = 1
-
-    @model_validator(mode="after")
-    def _has_code(self) -> Self:
-        if not self.function and (self.args or not self.tools):
-            raise ValueError("give function (a class with start and step), or only tools (Python functions)")
-        return self
-
-
-class AgentConfig(PlayerConfig):
-    command: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
-    max_turns: Count = 100
-    processes: Count | None = None
-    host: str = "127.0.0.1"
-
-    @model_validator(mode="after")
-    def _one_program(self) -> Self:
-        if bool(self.function) == bool(self.command):
-            raise ValueError("give either function (as file.py:name) or command (a list of words)")
-        if self.command and self.args:
-            raise ValueError("args are for a function; put a command's in its list")
-        if self.command and self.processes:
-            raise ValueError("processes is for an async function; a command has a process for each episode")
-        return self
 
 
 class BatchConfig(Section):

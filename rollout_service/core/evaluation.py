@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rollout_service.config.schema import Config, EvaluationConfig
+from rollout_service.config.prompts import EvaluationConfig
+from rollout_service.config.schema import Config
 from rollout_service.core import seeds
 from rollout_service.core.advantages import passes
 from rollout_service.core.commands import Command, RecordEvaluation, RecordHeldOut, Reply, Warn

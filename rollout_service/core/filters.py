@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Protocol
 import numpy as np
 from pydantic import Field
 
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.advantages import TOLERANCE, varies
 from rollout_service.core.messages import Scored
 from rollout_service.errors import shorten

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec import Struct
 
-from rollout_service.config.schema import SamplingConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.records import NO_VERSION, Columns, FinishReason, Floats, Ids, Tensors, shared_names
 
 

@@ -12,7 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from rollout_service import awake, wire
-from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.schema import Config
 from rollout_service.environments.toolbox import Toolbox
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from rollout_service.config.schema import Config, PromptsConfig, SamplingConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.sampling import SamplingConfig
+from rollout_service.config.schema import Config
 from rollout_service.errors import describe
 from rollout_service.model import text
 from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of

@@ -4,7 +4,7 @@ import difflib
 import itertools
 from dataclasses import dataclass
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import describe
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, EXAMPLE_TOOL, ChatTemplate

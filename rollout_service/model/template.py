@@ -12,7 +12,7 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.model.tokenizer import apply_template
 from rollout_service.model.tools import Tool, ToolCall, tool_call, with_parsed_arguments, with_results_named
 from rollout_service.records import Message

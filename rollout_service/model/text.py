@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from rollout_service.config.schema import SamplingConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.model import reasoning
 
 if TYPE_CHECKING:

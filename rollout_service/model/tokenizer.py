@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.tools import Tool
 from rollout_service.records import Message

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import shorten
 from rollout_service.prompts import templates
 from rollout_service.prompts.messages import messages_in, to_message

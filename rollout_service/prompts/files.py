@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollout_service.config.paths import is_pattern
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError
 from rollout_service.prompts import csv_files, json_files
 from rollout_service.prompts.fields import Records, key_column

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import difflib
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
 from rollout_service.prompts.fields import Records
 

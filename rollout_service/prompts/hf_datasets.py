@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
 from rollout_service.prompts.fields import Records
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from rollout_service.config.schema import SamplingConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.errors import ConfigError, describe, printable
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer, render

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from rollout_service import wire
-from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.schema import Config
 from rollout_service.core import filters
 from rollout_service.errors import ConfigError
 from rollout_service.records import Group

@@ -8,7 +8,8 @@ from typing import Self
 from msgspec.structs import replace
 
 from rollout_service import rewards, wire
-from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe, shorten
 from rollout_service.rewards import judge
 from rollout_service.rewards.calls import RewardCall

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import Field
 
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.rewards.forms import native
 from rollout_service.rewards.forms.form import Form, Scores

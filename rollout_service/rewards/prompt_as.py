@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.config.schema import RewardConfig
+from rollout_service.config.functions import RewardConfig
 from rollout_service.model.tokenizer import messages_of
 from rollout_service.rewards.calls import RewardCall
 

@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.config.schema import Config, RewardConfig
+from rollout_service.config.functions import RewardConfig
+from rollout_service.config.schema import Config
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Scores
 from rollout_service.rewards.job import SampleResults, reward_pool

@@ -4,7 +4,10 @@ import asyncio
 from pathlib import Path
 
 from rollout_service.agents.pool import AgentFailed, Agents
-from rollout_service.config.schema import AgentConfig, Config, EnvironmentConfig, PromptsConfig, SamplingConfig
+from rollout_service.config.functions import AgentConfig, EnvironmentConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.sampling import SamplingConfig
+from rollout_service.config.schema import Config
 from rollout_service.environments.pool import Environments
 from rollout_service.errors import ConfigError
 from rollout_service.model.dialogue import Dialogue, UnusableMessages

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout_service.config.schema import PromptsConfig, SamplingConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.core import seeds
 from rollout_service.engines.responses import Request, Response
 from rollout_service.model import reasoning

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout_service.config.schema import PlayerConfig
+from rollout_service.config.functions import PlayerConfig
 from rollout_service.engines.responses import Response, joined, not_sampled
 from rollout_service.records import Ids, Message
 from rollout_service.rewards.calls import EpisodeTokens

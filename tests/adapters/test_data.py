@@ -10,7 +10,7 @@ import pytest
 import reasoning_gym
 
 from rollout_service import ConfigError, rewards, wire
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.prompts.table import load_table
 from tests.support.docs import code_in
 from tests.support.services import BIN

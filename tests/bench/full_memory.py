@@ -15,7 +15,7 @@ from pathlib import Path
 
 import aiohttp
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.model.files import folder_of
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.prompts.table import load_table

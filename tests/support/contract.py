@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from rollout_service.config.schema import SamplingConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.core.messages import Weights
 from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.engine import EngineSpec

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollout_service import wire
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.engines.responses import Output
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.records import RESERVED_NAMES, Array

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout_service.config.schema import SamplingConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined

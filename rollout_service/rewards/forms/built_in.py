@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.schema import Config
 from rollout_service.model.dialogue import READERS_OF_TAGS
 from rollout_service.rewards import built_in
 from rollout_service.rewards.calls import RewardCall, RewardTraits

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout_service import wire
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.errors import ConfigError
 from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in

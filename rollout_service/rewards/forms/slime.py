@@ -12,7 +12,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.config.schema import Config, FunctionConfig
+from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.schema import Config
 from rollout_service.records import Group, Ids, Sample
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Form, Scores, scores_in

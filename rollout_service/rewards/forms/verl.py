@@ -3,7 +3,7 @@
 import functools
 import inspect
 
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
 from rollout_service.usercode.loading import Function, check_call, wanted_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rollout_service import InvalidRequest, Verdict, filters
-from rollout_service.config.schema import FunctionConfig
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.advantages import advantages
 from rollout_service.core.filters import GroupScores, SampleScores, reason_of
 from rollout_service.core.sharding import check_divisible, shards

@@ -1,6 +1,6 @@
 import pytest
 
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.prompts.table import load_table
 from rollout_service.wire import decode_row
 

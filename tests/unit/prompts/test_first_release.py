@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.config.schema import PromptsConfig
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.journal.identity import check_same_run
 from rollout_service.prompts.table import load_table
 

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.config.schema import PromptsConfig, SamplingConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.model.files import inspect_model
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import load_table

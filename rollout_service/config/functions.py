@@ -1,0 +1,97 @@
+"""The settings that name users' code: rewards, filters, environments and agents."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from rollout_service.config.values import Count, Listed, Number, Seconds, Section, import_path
+
+_CodeName = Annotated[str, AfterValidator(import_path)]
+
+
+class FunctionConfig(Section):
+    """A built-in by its name, or a user's function as `file.py:name` or `module:name`."""
+
+    function: _CodeName
+    args: dict[str, Any] = {}
+    timeout_seconds: Seconds | None = None
+
+    @property
+    def built_in(self) -> bool:
+        return ":" not in self.function
+
+    @property
+    def label(self) -> str:
+        return self.function.rpartition(":")[2]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) else value
+
+
+class RewardConfig(FunctionConfig):
+    name: str | None = None
+    weight: Number = 1.0
+    processes: Count = 4
+    sets: Annotated[list[str], Listed] = []
+    prompt_as: Literal["messages", "rendered"] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or super().label
+
+    def applies_to(self, source: str) -> bool:
+        return not self.sets or source in self.sets
+
+
+class PlayerConfig(Section):
+    """Users' code that plays episodes with the model: an environment or an agent."""
+
+    function: _CodeName | None = None
+    args: dict[str, Any] = {}
+    sets: Annotated[list[str], Listed] = []
+    timeout_seconds: Seconds | None = None
+    max_turns: Count
+    max_tokens: Count | None = None
+
+    @property
+    def code(self) -> FunctionConfig | None:
+        return FunctionConfig(function=self.function, args=self.args) if self.function else None
+
+    def applies_to(self, source: str) -> bool:
+        return not self.sets or source in self.sets
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) else value
+
+
+class EnvironmentConfig(PlayerConfig):
+    tools: Annotated[list[_CodeName], Listed] = []
+    max_turns: Count = 8
+    processes: Count = 1
+
+    @model_validator(mode="after")
+    def _has_code(self) -> Self:
+        if not self.function and (self.args or not self.tools):
+            raise ValueError("give function (a class with start and step), or only tools (Python functions)")
+        return self
+
+
+class AgentConfig(PlayerConfig):
+    command: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
+    max_turns: Count = 100
+    processes: Count | None = None
+    host: str = "127.0.0.1"
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if bool(self.function) == bool(self.command):
+            raise ValueError("give either function (as file.py:name) or command (a list of words)")
+        if self.command and self.args:
+            raise ValueError("args are for a function; put a command's in its list")
+        if self.command and self.processes:
+            raise ValueError("processes is for an async function; a command has a process for each episode")
+        return self

@@ -1,0 +1,86 @@
+"""The entries of `prompts` and `evaluations`."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from rollout_service.config.values import Count, Number, Section
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no encoding {name!r}: give one such as cp1252, gbk or utf-16-le") from None
+    return name
+
+
+@functools.cache  # a label is asked for with every group
+def _stem(path: str | Path) -> str:
+    """Of a glob pattern, the last name before its wildcard: `train` for both `train-*.csv` and `train/*.csv`."""
+    fixed, *rest = re.split(r"[*?]", str(path), maxsplit=1)
+    if rest:
+        path = re.sub(r"([-_ ]+[0-9]*)?(\[[^/]*)?$", "", fixed)
+    return Path(path).name.lstrip(".").split(".")[0]
+
+
+class PromptsConfig(Section):
+    """One set of prompts: where its rows come from, and how they become text."""
+
+    path: Path | None = None
+    task: Literal["arithmetic", "letter_counting"] | None = None
+    dataset: str | None = None
+    reasoning_gym: str | None = None
+    args: dict[str, Any] = {}
+    limit: Count | None = None
+    split: str | None = None
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    name: str | None = None
+    weight: Annotated[Number, Field(gt=0)] | None = None
+    prompt_field: str = "prompt"
+    answer_field: str | None = None
+    template: str | None = None
+    system_prompt: str | None = None
+    assistant_prefix: str | None = None
+    chat: bool | None = None
+    chat_template_args: dict[str, Any] = {}
+    max_tokens: Count | None = None
+
+    @property
+    def label(self) -> str:
+        """The set's name in prompt ids, metrics and a reward's `sets`."""
+        stem = _stem(self.path or self.dataset or "")
+        return self.name or self.task or self.reasoning_gym or stem or "prompts"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.path, self.task, self.dataset, self.reasoning_gym)) != 1:
+            raise ValueError(
+                "give one of path (a file), task (arithmetic or letter_counting), dataset or reasoning_gym"
+            )
+        if self.path and self.split:
+            raise ValueError("split is for tasks and datasets; choose files with a pattern, as in data/train*")
+        if self.encoding and not self.path:
+            raise ValueError("encoding is for a path; a dataset of text files takes it in args")
+        if not self.dataset and self.split not in (None, "train", "test"):
+            raise ValueError("a task's split is train or test")
+        if self.args and (self.path or self.task):
+            raise ValueError("args are for a dataset or a reasoning_gym task")
+        return self
+
+
+class EvaluationConfig(PromptsConfig):
+    """A held-out set."""
+
+    samples: Count = 1
+    temperature: Annotated[Number, Field(ge=0)] | None = None
+    every: Count | None = None
+    pass_score: str | None = None
