@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout_service.config.prompts import PromptsConfig
+from rollout_service.core.ledger import Ledger
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row
@@ -53,6 +54,13 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def follow(self, ledger: Ledger) -> None:
+        """Takes up what the ledger says of the rows."""
+
+    def turn_of(self, ticket: int) -> tuple[int, int]:
+        """The ticket's epoch and row."""
+        return divmod(ticket, len(self))
 
     def row(self, row: int) -> bytes:
         """The JSON of a `Row`."""
