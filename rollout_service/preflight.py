@@ -15,13 +15,17 @@ from rollout_service.config.functions import FunctionConfig, PlayerConfig, Rewar
 from rollout_service.config.prompts import EvaluationConfig
 from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
+from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import environment_pool
 from rollout_service.errors import ConfigError
 from rollout_service.history.loggers import check_loggers
-from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model
+from rollout_service.model.experts import ExpertLayout, expert_layout
+from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, read_config
 from rollout_service.model.parsing import configured_parser
+from rollout_service.model.vocabulary import difference_from
 from rollout_service.prompts.table import Table, load_table
+from rollout_service.rewards.advantage import advantage_pool
 from rollout_service.rewards.calls import RewardTraits
 from rollout_service.rewards.filter_chain import FilterJob, filter_pool
 from rollout_service.rewards.job import RewardJob, reward_pool
@@ -39,21 +43,26 @@ class Inputs:
     model: ModelFiles
     tables: dict[str | None, Table]  # the evaluations by name, and the training prompts under None
     whole_groups: bool  # whether a reward scores a group at once
+    teacher_models: dict[str, ModelFiles]  # by name, of those that have a `model`
+    experts: ExpertLayout | None  # if samples are to have routed experts
 
 
 def preflight(config: Config, scratch: Path) -> Inputs:
     """Raises `ConfigError` for what cannot be used. The prompts' tables are written into `scratch`."""
     _refuse_hopeless(config)
-    _check_gpus(config.engine)
+    _check_gpus(config)
     check_loggers(config)
     if config.parser:
         configured_parser(config.parser)
     rewards, players = asyncio.run(_try_functions(config))
     model = _served_model(config)
     _warn_of_quantization(config.engine, model)
-    for token in config.sampling.stop_token_ids:
-        if token >= (model.vocabulary or NO_LIMIT):
-            raise ConfigError(f"sampling.stop_token_ids: {token} is outside the vocabulary of {model.vocabulary}.")
+    for source in [*config.prompts, *config.evaluations]:
+        for token in config.sampling_of(source).stop_token_ids:
+            if token >= (model.vocabulary or NO_LIMIT):
+                raise ConfigError(f"sampling.stop_token_ids: {token} is outside the vocabulary of {model.vocabulary}.")
+    experts = _experts_of(config, model) if config.routed_experts else None
+    teacher_models = {each.name: _teacher_model(config, each, model) for each in config.teachers if each.model}
 
     def needs_answer(source: str) -> bool:
         entries: list[RewardConfig | PlayerConfig] = [*config.rewards, *config.players]
@@ -63,11 +72,41 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer, scratch)}
     for evaluation in config.evaluations:
         tables[evaluation.label] = load_table([evaluation], needs_answer, scratch)
-    return Inputs(model, tables, whole_groups=any(traits.whole_group for traits in rewards))
+    whole_groups = any(traits.whole_group for traits in rewards)
+    return Inputs(model, tables, whole_groups=whole_groups, teacher_models=teacher_models, experts=experts)
 
 
-def _check_gpus(engine: EngineConfig) -> None:
+def _experts_of(config: Config, model: ModelFiles) -> ExpertLayout:
+    assert model.folder
+    layout = expert_layout(read_config(Path(model.folder), model_overrides(config.engine.flags)))
+    if not layout:
+        raise ConfigError(
+            f"sampling.routed_experts is for a MoE model, and the config.json of {config.model} names no "
+            "num_experts_per_tok, or no number of experts."
+        )
+    return layout
+
+
+def _teacher_model(config: Config, teacher: TeacherConfig, policy: ModelFiles) -> ModelFiles:
+    assert teacher.model
+    flags = teacher.engine_beside(config.engine).flags
+    try:
+        model = inspect_model(teacher.model, overrides=model_overrides(flags))
+        assert model.folder
+        assert policy.folder
+        if difference := difference_from(policy.folder, model.folder):
+            raise ConfigError(f"{difference}. A teacher scores the policy's token ids, so it needs the same.")
+        context = context_length(flags) or model.context or NO_LIMIT
+        if context <= config.max_new_tokens and not teacher.urls:
+            raise ConfigError(f"its context of {context} cannot hold a response of {config.max_new_tokens} tokens.")
+    except ConfigError as error:
+        raise ConfigError(f"The teacher {teacher.name}: {error}") from None
+    return model
+
+
+def _check_gpus(config: Config) -> None:
     """Whether they exist is left to the run, since `check` may be on another machine."""
+    engine = config.engine
     if engine.flags and engine.gpus_wanted and (idle := Parallelism.of(engine.flags).idle_of(engine.gpus_wanted)):
         _log.warning(
             "With the sizes in engine.args, %d of each engine's %g GPUs will be idle.", idle, engine.gpus_wanted
@@ -79,7 +118,14 @@ def _check_gpus(engine: EngineConfig) -> None:
             "engine.gpus is for one machine, but this run joins a Ray cluster, which chooses the GPUs. Remove it, and "
             "start each Ray node with CUDA_VISIBLE_DEVICES. Or set RAY_ADDRESS=local, outside a Ray job."
         )
-    if idle := len(engine.gpus) - engine.gpus_needed:
+    for_teachers = sum(teacher.engine_beside(engine).gpus_needed for teacher in config.teachers)
+    idle = len(engine.gpus) - engine.gpus_needed - for_teachers
+    if idle < 0 and not engine.gpus_wanted % 1:  # or teachers may fit into the shares that engines leave
+        raise ConfigError(
+            f"The engines need {engine.gpus_needed} GPUs and the teachers {for_teachers}, but engine.gpus, which both "
+            f"take theirs from, names {len(engine.gpus)}."
+        )
+    if idle > 0:
         _log.warning(
             "%d of the %d GPUs in engine.gpus will be idle, with engine.replicas %d and gpus_per_replica %g.",
             idle,
@@ -130,6 +176,8 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[Playe
             FilterJob(config, index)
         else:
             await _try_pool(filter_pool(config, index), object)
+    if not config.advantage.built_in:
+        await _try_pool(advantage_pool(config), object)
     pools = [environment_pool(config, index) for index in range(len(config.environment))]
     pools += map(agent_pool, config.agent)
     return rewards, [await _try_pool(pool, PlayerTraits) for pool in pools]
@@ -146,7 +194,8 @@ async def _try_pool(pool: ProcessPool, traits_type: type[T]) -> T:
 
 def _refuse_hopeless(config: Config) -> None:
     """Refuses settings under which every reward would be 0, or no group could pass the filters."""
-    if not any(player.function for player in config.players) and not any(entry.weight for entry in config.rewards):
+    scored_otherwise = config.teachers or any(player.function for player in config.players)
+    if not scored_otherwise and not any(entry.weight for entry in config.rewards):
         raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
     for index, entry in enumerate(config.filters):
         _check_variance_filter(config, index, entry)
@@ -158,12 +207,18 @@ def _refuse_hopeless(config: Config) -> None:
 
 def _samples_are_identical(config: Config) -> bool:
     """An environment or an agent may make greedy samples differ."""
-    return config.sampling.temperature == 0 and not config.players
+    return all(sampling.temperature == 0 for sampling in config.training_samplings) and not config.players
 
 
 def _check_variance_filter(config: Config, index: int, entry: FunctionConfig) -> None:
-    if entry.function == "zero_advantage" and config.advantage == "none":
-        return  # the advantage is the reward itself, so equal rewards may pass
+    if entry.function == "zero_advantage" and (config.advantage.function == "none" or not config.advantage.built_in):
+        return  # equal rewards may pass
+    unrewarded = [each.label for each in config.prompts if not config.has_reward(each.label)]
+    if entry.function in NEED_VARIANCE and unrewarded:
+        raise ConfigError(
+            f"filters.{index}: the set {unrewarded[0]!r} has no reward, so {entry.function} would reject all its "
+            "groups. Remove the filter."
+        )
     if entry.function in NEED_VARIANCE and _samples_are_identical(config) and config.batch.group_size > 1:
         raise ConfigError(
             f"filters.{index}: at sampling.temperature 0 the samples of a group are all the same, so "

@@ -16,6 +16,7 @@ Metrics = dict[str, float]
 FinishReason = Literal["stop", "length"]
 NO_VERSION = -1  # of a token that the model did not make
 RENORMALIZED = "renormalized_logprobs"
+TEMPERATURES = "temperatures"  # a column that samples have only if the prompt sets differ in theirs
 # Keys of `Batch.to_torch` that an engine may not give a tensor of its own.
 RESERVED_NAMES = frozenset(
     ("advantages", "attention_mask", "cu_seqlens", "group_ids", "loss_mask", "rewards", "versions")
@@ -23,7 +24,10 @@ RESERVED_NAMES = frozenset(
 
 
 class TokenSequence(Struct, kw_only=True, eq=False):
-    """Tokens that were sampled in one context. All but `prompt_ids` have an entry for each token of the response."""
+    """Tokens that were sampled in one context. The arrays between the first and the last are as long as the response.
+
+    `routed_experts` is `[prompt + response - 1, layers, top k]`: row i is the routing with token i as the input.
+    """
 
     prompt_ids: Ids
     response_ids: Ids
@@ -31,6 +35,7 @@ class TokenSequence(Struct, kw_only=True, eq=False):
     versions: Ids
     loss_mask: NDArray[np.bool_]
     per_token: Columns = {}
+    routed_experts: Array | None = None
 
 
 class Sample(Struct, kw_only=True, eq=False):
@@ -58,6 +63,7 @@ class Sample(Struct, kw_only=True, eq=False):
     notes: dict[str, str] = {}
     _per_token: Columns = field(default={}, name="per_token")
     _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
+    routed_experts: Array | None = None
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -72,6 +78,7 @@ class Sample(Struct, kw_only=True, eq=False):
             versions=self.versions,
             loss_mask=self.loss_mask,
             per_token=per_token,
+            routed_experts=self.routed_experts,
         )
         return [*self._earlier, last]
 
@@ -107,7 +114,15 @@ def sample_of(
         tensors=tensors,
         _per_token=per_token,
         _earlier=earlier,
+        routed_experts=last.routed_experts,
     )
+
+
+def add_column(sample: Sample, name: str, columns: list[Array]) -> None:
+    """One for each of the sample's sequences."""
+    *earlier, sample._per_token[name] = columns  # noqa: SLF001
+    for sequence, column in zip(sample.sequences[:-1], earlier, strict=True):
+        sequence.per_token[name] = column
 
 
 def shared_names(columns: list[Columns]) -> list[str]:

@@ -21,6 +21,7 @@ from aiohttp import web
 from rollout_service.actors import cluster, gpus, ray_environment
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
+from rollout_service.actors.teacher_pool import teacher_actors
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.disk import replacing
@@ -109,9 +110,11 @@ class Service:
             keep_failed=self._exporting,
             whole_groups=inputs.whole_groups,
             keys=Keys.from_environment(),
+            teacher_models=inputs.teacher_models,
+            experts=inputs.experts,
             environment=environment,
         )
-        self._supervisor = Supervisor(spec, inputs.tables)
+        self._supervisor = Supervisor(spec, inputs.tables, self._resources.enter_context(teacher_actors(spec)))
         self._resources.callback(self._supervisor.stop)
         self._check()
         self._loggers = self._resources.enter_context(contextlib.closing(Loggers(config, self._run_dir)))

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from rollout_service.records import Group, Ids, Sample
+from rollout_service.records import Floats, Group, Ids, Sample
 
 T = TypeVar("T")
 _ARRAY = 1  # the extension type
@@ -35,6 +35,13 @@ class StoredGroup(Struct):
         """About its bytes in the journal, or in a page."""
         prompt_bytes = 0 if self.prompt_ids is None else self.prompt_ids.nbytes
         return len(self.row) + prompt_bytes + sum(map(len, self.samples))
+
+
+class TeacherScores(Struct):
+    """What a teacher adds to one sample."""
+
+    logprobs: list[Floats]  # for each of its sequences; 0 where the policy did not make the token
+    kl: float  # the mean of the policy's log-probs minus these
 
 
 class Row(Struct):

@@ -8,6 +8,7 @@ from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
 from rollout_service.actors.queue import Assembly
 from rollout_service.actors.run_spec import RunSpec
+from rollout_service.actors.teacher_link import TeacherLink
 from rollout_service.actors.trainer_calls import ForwardedCall, TrainerCalls
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands, events
@@ -31,13 +32,23 @@ class Assembler:
     """`tables` has the evaluations by name, and the training prompts under None."""
 
     def __init__(
-        self, spec: RunSpec, *, tables: dict[str | None, Table], queue: Actor, workers: list[Actor | None]
+        self,
+        spec: RunSpec,
+        *,
+        tables: dict[str | None, Table],
+        queue: Actor,
+        workers: list[Actor | None],
+        teachers: list[Actor],
     ) -> None:
         spec.enter_process()
         self._spec = spec
         self._tables = tables
         self._queue = queue
         self._workers = workers
+        self._teachers = [
+            TeacherLink(number=number, actor=actor, queue=queue, config=spec.config, handle=self._handle)
+            for number, actor in enumerate(teachers)
+        ]
         self._tasks = Tasks(self._crashed)
         self._journal = JournalLink(queue)
         self._filters = FilterChain(spec.config, OutputLog(spec.run_dir / "logs" / "filters.log"))
@@ -51,7 +62,7 @@ class Assembler:
         for prompts in self._sets.values():
             prompts.first_usable()
         ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
-        if not all(entry.built_in for entry in config.filters):
+        if config.users_code_judges:
             await self._filters.start()
         held_out = {name: rows for name, rows in self._sets.items() if name}
         self._run = Run(
@@ -145,6 +156,10 @@ class Assembler:
                     self._record(command)
             case commands.Judge(group):
                 self._tasks.start(self._judge(group))
+            case commands.ConnectTeacher(server):
+                self._teachers[server].connect()
+            case commands.ScoreTokens(server, group):
+                self._teachers[server].score(group.group_id, wire.encode(self._assembly(group)))
             case commands.Retire(engine):
                 self._links[engine].close()
             case commands.Connect(engine):
@@ -187,13 +202,16 @@ class Assembler:
     async def _judge(self, command: commands.Assemble) -> None:
         reason = None
         failure = None
+        advantages = None
         try:
             if group := await result_of(self._queue.group.remote(wire.encode(self._assembly(command)))):
                 prompts = self._sets[None]
-                reason = await self._filters.reason_against(group, prompts.answer_type(command.ticket % len(prompts)))
+                answer_type = prompts.answer_type(command.ticket % len(prompts))
+                advantages = await self._filters.advantages_of(group)
+                reason = await self._filters.reason_against(group, answer_type, advantages)
         except CallFailed as error:
             failure = str(error)
-        self._handle(events.Judged(command.group_id, reason, failure))
+        self._handle(events.Judged(command.group_id, reason=reason, error=failure, advantages=advantages))
 
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, ActorLost):

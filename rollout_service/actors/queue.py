@@ -21,8 +21,8 @@ from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
-from rollout_service.records import Ids
-from rollout_service.wire import StoredGroup
+from rollout_service.records import Ids, Sample, add_column
+from rollout_service.wire import StoredGroup, TeacherScores
 from rollout_service.worker.messages import Payload
 
 
@@ -69,6 +69,7 @@ class Queue:
             earlier=lambda: self._tables[None].first_release_fingerprint(),
         )
         self._pages = Pages(self._store)
+        self._tables[None].follow(self._store.ledger)
         return wire.encode(self._store.ledger)
 
     async def close(self) -> None:
@@ -94,9 +95,20 @@ class Queue:
                 self._staged.setdefault(payload.group_id, {})[payload.request] = sample
 
     async def group(self, assembly: bytes) -> bytes | None:
-        """A complete group, for users' filters. None if it has been discarded meanwhile."""
+        """A complete group, for users' code or a teacher. None if it has been discarded meanwhile."""
         wanted = wire.decode(assembly, Assembly)
         return wire.encode(self._assemble(wanted)) if wanted.command.group_id in self._staged else None
+
+    async def add_teacher_scores(self, assembly: bytes, teacher: str, encoded: bytes) -> None:
+        """Writes a `TeacherScores` into each of the group's samples, unless it has been discarded meanwhile."""
+        command = wire.decode(assembly, Assembly).command
+        [entry] = [entry for entry in self._spec.config.teachers if entry.name == teacher]
+        if staged := self._staged.get(command.group_id):
+            for request, scores in zip(command.requests, wire.decode(encoded, list[TeacherScores]), strict=True):
+                sample = wire.decode(staged[request], Sample)
+                add_column(sample, entry.column, scores.logprobs)
+                sample.scores[entry.kl_score] = scores.kl
+                staged[request] = Raw(wire.encode(sample))
 
     async def commit(self, encoded: bytes) -> None:
         """The assembler makes one such call at a time."""
@@ -104,6 +116,7 @@ class Queue:
             await self._commit(wire.decode(encoded, Changes))
 
     async def _commit(self, changes: Changes) -> None:
+        self._tables[None].follow(self._store.ledger)
         journalled = [each for each in changes.assemblies if each.command.kept or self._spec.keep_rejected]
         groups = [self._assemble(assembly) for assembly in journalled]
         if self._spec.keep_failed:
@@ -124,6 +137,7 @@ class Queue:
         lineage = self._store.ledger.weights.lineage
         self._store.apply(commit)
         ledger = self._store.ledger
+        self._tables[None].follow(ledger)
         for group_id in [group_id for group_id in self._staged if self._is_closed(group_id)]:
             del self._staged[group_id]
         for step in [step for step in self._asked_at if step < ledger.filling or lineage != ledger.weights.lineage]:
@@ -188,7 +202,7 @@ class Queue:
 
 def _group_of(prompts: Table, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None) -> StoredGroup:
     """It has no advantages yet."""
-    epoch, row = divmod(ticket, len(prompts))
+    epoch, row = prompts.turn_of(ticket)
     return StoredGroup(
         group_id=group_id,
         prompt_id=prompts.name(row),

@@ -12,6 +12,7 @@ from rollout_service.config.paths import relocated
 from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
 from rollout_service.journal.identity import Identity
+from rollout_service.model.experts import ExpertLayout
 from rollout_service.model.files import ModelFiles
 from rollout_service.model.tokenizer import hide_torch
 
@@ -30,6 +31,8 @@ class RunSpec:
     keep_failed: bool  # the same
     whole_groups: bool  # whether a reward scores a group at once
     keys: Keys
+    teacher_models: dict[str, ModelFiles]  # by name, of those that have a `model`
+    experts: ExpertLayout | None  # if samples are to have routed experts
     working_dir: Path = field(default_factory=Path.cwd)
     environment: dict[str, str] = field(default_factory=dict)  # variables
 

@@ -33,8 +33,9 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     """The server's `Backend`. While the pair is being replaced, its calls raise `ActorLost`."""
 
-    def __init__(self, spec: RunSpec, tables: dict[str | None, Table]) -> None:
+    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], teachers: list[Actor]) -> None:
         self._spec = spec
+        self._teachers = teachers
         self._tables = ray.put(tables)
         self._prompts = tables[None]
         self._pool = WorkerPool(spec)
@@ -139,7 +140,9 @@ class Supervisor:
         workers = [None if index in self._pool.leaving else worker for index, worker in enumerate(self._pool.workers)]
         self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._spec, self._tables)
         new_assembler = cluster.remote(Assembler, scheduling_strategy=here)
-        self._assembler = new_assembler(self._spec, tables=self._tables, queue=self._queue, workers=workers)
+        self._assembler = new_assembler(
+            self._spec, tables=self._tables, queue=self._queue, workers=workers, teachers=self._teachers
+        )
         return self._assembler
 
     def _alive(self, actor: Actor | None) -> Actor:

@@ -96,6 +96,7 @@ class Worker:
             adapters=AdapterStore(spec.run_dir).folder,
             vocabulary=spec.model.vocabulary,
             decode=dialogue.decode,
+            experts=spec.experts,
         )
         self._engine = engine_class(config.engine)(engine_spec)
         agent_log = engine_spec.logs / f"agents-{index}.log"

@@ -12,6 +12,7 @@ from rollout_service.client.micro_batches import plan
 from rollout_service.errors import InvalidRequest
 from rollout_service.records import (
     NO_VERSION,
+    TEMPERATURES,
     Array,
     BatchStats,
     Group,
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 _NO_SAMPLE = -1  # a filler's `sample_index` and `group_ids`
 _FILLER_TOKENS = 2  # so that a trainer's shift by one leaves something
+_ROUTING = "routed_experts"
+_FILLS = {"versions": NO_VERSION, TEMPERATURES: 1}  # on the prompt and on padding. All else has 0
 
 
 class _Member(NamedTuple):
@@ -97,14 +100,15 @@ def _columns_of(members: list[_Member]) -> list[str]:
 def _filler(like: _Member, max_tokens: int) -> _Member:
     """A short prompt with no response. It has the keys and dtypes of a real sequence."""
     real = like.sequence
-    ids = np.concatenate([real.prompt_ids, real.response_ids])
+    ids = np.concatenate([real.prompt_ids, real.response_ids])[: min(_FILLER_TOKENS, max_tokens)]
     sequence = TokenSequence(
-        prompt_ids=ids[: min(_FILLER_TOKENS, max_tokens)],
+        prompt_ids=ids,
         response_ids=real.response_ids[:0],
         logprobs=real.logprobs[:0],
         versions=real.versions[:0],
         loss_mask=real.loss_mask[:0],
         per_token={name: column[:0] for name, column in real.per_token.items()},
+        routed_experts=None if real.routed_experts is None else real.routed_experts[: len(ids) - 1],
     )
     return _Member(_NO_SAMPLE, replace(like.sample, group_id=_NO_SAMPLE, reward=0.0), sequence)
 
@@ -137,7 +141,14 @@ def _row(sequence: TokenSequence, advantage: float, columns: list[str]) -> Tenso
     row["logprobs"] = after_prompt(sequence.logprobs)
     row["advantages"] = after_prompt(np.full(len(sequence.logprobs), advantage, np.float32))
     row["versions"] = after_prompt(sequence.versions, NO_VERSION)
-    return row | {name: after_prompt(sequence.per_token[name]) for name in columns}
+    if sequence.routed_experts is not None:  # the last token was never an input
+        row[_ROUTING] = np.concatenate([sequence.routed_experts, _any_routing(sequence.routed_experts)])
+    return row | {name: after_prompt(sequence.per_token[name], _FILLS.get(name, 0)) for name in columns}
+
+
+def _any_routing(like: Array) -> Array:
+    """For one token that has none. Its experts must differ from each other, or a replay would dispatch too few."""
+    return np.broadcast_to(np.arange(like.shape[-1], dtype=like.dtype), (1, *like.shape[1:]))
 
 
 def _packed(rows: list[Tensors]) -> Tensors:
@@ -149,11 +160,14 @@ def _packed(rows: list[Tensors]) -> Tensors:
 def _padded(rows: list[Tensors], pad_id: int) -> Tensors:
     lengths = np.array([len(row["logprobs"]) for row in rows])
     present = np.arange(lengths.max()) < lengths[:, None]
-    fills = {"input_ids": pad_id, "versions": NO_VERSION}
+    fills: dict[str, int | Array] = {"input_ids": pad_id, **_FILLS}
+    if _ROUTING in rows[0]:
+        fills[_ROUTING] = _any_routing(rows[0][_ROUTING])
     arrays = {"attention_mask": present.astype(np.int64)}
     for name, first in rows[0].items():
         arrays[name] = np.full((*present.shape, *first.shape[1:]), fills.get(name, 0), first.dtype)
-        arrays[name][present] = np.concatenate([row[name] for row in rows])
+        for padded, row in zip(arrays[name], rows, strict=True):
+            padded[: len(row[name])] = row[name]
     return arrays
 
 

@@ -21,7 +21,7 @@ _PROMPT_LIMIT = re.compile(r"(rollout_)?max_(prompt|input)_(tokens?|len|length)"
 _ANY_LIMIT = re.compile(r"max_?(tokens?|len|length)")
 _SAMPLE_COUNT = re.compile(r"n|(n_|num_)?(samples|generations)(_per_prompt)?|group_size")
 _PROMPT_SETS = ("prompts", "evaluations")
-_FUNCTIONS = ("rewards", "filters")
+_FUNCTIONS = {"rewards", "filters", "advantage"}
 
 
 def advice_for(location: Location) -> str:
@@ -32,7 +32,7 @@ def advice_for(location: Location) -> str:
     here = {name: dotted((*section, name)) for name in siblings}
     if key in here:
         return f"Did you mean {here[key]}?"
-    if section and section[0] in _FUNCTIONS:  # `model` or `temperature` would be a judge's, not the policy's
+    if _FUNCTIONS.intersection(section):  # `model` or `temperature` would be a judge's, not the policy's
         if close := _closest(key, siblings, _VERY_ALIKE):
             return f"Did you mean {here[close]}?"
         return f"The keys here are {', '.join(siblings)}. The function's own go in {here['args']}."
@@ -62,13 +62,16 @@ def keys_at(location: Location) -> list[str]:
 
 
 def _by_meaning(key: str, section: Location) -> str | None:
-    prompt_set = dotted(section) if section and section[0] in _PROMPT_SETS else None
+    prompt_set = dotted(section[:2]) if section and section[0] in _PROMPT_SETS else None
+    sampling = f"{prompt_set}.sampling" if prompt_set else "sampling"
     if _RESPONSE_LIMIT.fullmatch(key):
-        return "sampling.max_new_tokens"
+        return f"{sampling}.max_new_tokens"
+    if prompt_set and key != "args" and key in keys_at(("sampling",)):
+        return f"{sampling}.{key}"
     if _PROMPT_LIMIT.fullmatch(key):
         return f"{prompt_set or 'prompts.0'}.max_tokens"
     if _ANY_LIMIT.fullmatch(key) and prompt_set:
-        return f"sampling.max_new_tokens, or {prompt_set}.max_tokens, which skips longer prompts"
+        return f"{sampling}.max_new_tokens, or {prompt_set}.max_tokens, which skips longer prompts"
     if _ANY_LIMIT.fullmatch(key) and section in ((), ("sampling",), ("batch",)):
         return "sampling.max_new_tokens"
     if _SAMPLE_COUNT.fullmatch(key):
@@ -89,7 +92,7 @@ def _elsewhere(section: Location) -> dict[str, str]:
         prefix = f"{other}.0" if typing.get_origin(field.annotation) is list else other
         for name in keys_at((other,)):
             has_one_meaning = "_" in name or (other in ("sampling", "batch") and name != "args")
-            is_repeated = other == "evaluations" and name in paths  # of `prompts` or `sampling`
+            is_repeated = other in ("evaluations", "teachers") and name in paths  # of an earlier section
             if (has_one_meaning or not section) and not is_repeated and name != "max_tokens":
                 paths.setdefault(name, []).append(f"{prefix}.{name}")
     return {name: " or ".join(each) for name, each in paths.items()} | {name: name for name in Config.model_fields}

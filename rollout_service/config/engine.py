@@ -33,6 +33,9 @@ def engine_url(url: str) -> str:
     return url.rstrip("/")
 
 
+EngineUrls = Annotated[list[Annotated[str, AfterValidator(engine_url)]], Listed]
+
+
 def _gpu_numbers(value: object) -> object:
     """A number alone could mean one GPU or so many."""
     if isinstance(value, int | str):
@@ -57,7 +60,7 @@ class EngineConfig(Section):
 
     kind: str = DEFAULT_KIND
     replicas: Count = 1
-    urls: Annotated[list[Annotated[str, AfterValidator(engine_url)]], Listed] = []
+    urls: EngineUrls = []
     observe_only: bool = False
     gpus: Annotated[list[Natural], BeforeValidator(_gpu_numbers)] = []  # the machine's own numbers
     gpus_per_replica: Annotated[Number, Field(ge=0)] | None = None

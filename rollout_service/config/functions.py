@@ -1,4 +1,4 @@
-"""The settings that name users' code: rewards, filters, environments and agents."""
+"""The settings that name users' code: rewards, advantages, filters, environments and agents."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from rollout_service.config.values import Count, Listed, Number, Seconds, Section, import_path
 
+_ADVANTAGES = ("normalized", "mean", "leave_one_out", "none")
 _CodeName = Annotated[str, AfterValidator(import_path)]
 
 
@@ -28,6 +29,23 @@ class FunctionConfig(Section):
     @classmethod
     def _name_alone(cls, value: object) -> object:
         return {"function": value} if isinstance(value, str) else value
+
+
+class AdvantageConfig(FunctionConfig):
+    """A built-in rule by its name, or the user's function of a group."""
+
+    @property
+    def rule(self) -> str:
+        """The user's function is given samples with the default's advantages."""
+        return self.function if self.built_in else "normalized"
+
+    @model_validator(mode="after")
+    def _is_known(self) -> Self:
+        if self.built_in and self.function not in _ADVANTAGES:
+            raise ValueError(f"expected {', '.join(_ADVANTAGES)}, or your own function as file.py:name")
+        if self.built_in and self.args:
+            raise ValueError(f"{self.function} takes no args")
+        return self
 
 
 class RewardConfig(FunctionConfig):

@@ -67,6 +67,7 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
     ways: dict[str, Callable[[Any], object]] = {
         "path": find,
         "dataset": folder_or_id,
+        "model": folder_or_id,
         "function": code,
         "kind": code,
         "tools": lambda names: list(map(code, names)),
@@ -80,7 +81,9 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
             return moved.model_copy(update={"name": section.label})  # as `*.csv` would take its folder's name
         return moved
 
-    update: dict[str, object] = {"model": folder_or_id(config.model), "engine": located(config.engine)}
-    for key in ("prompts", "evaluations", "rewards", "filters", "environment", "agent"):
+    update: dict[str, object] = {"model": folder_or_id(config.model)}
+    for key in ("engine", "advantage"):
+        update[key] = located(getattr(config, key))
+    for key in ("prompts", "evaluations", "rewards", "filters", "environment", "agent", "teachers"):
         update[key] = [located(entry) for entry in getattr(config, key)]
     return config.model_copy(update=update)

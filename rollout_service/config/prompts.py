@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
-from rollout_service.config.values import Count, Number, Section
+from rollout_service.config.functions import RewardConfig
+from rollout_service.config.sampling import SamplingConfig
+from rollout_service.config.values import Count, Listed, Number, Section
 
 
 def _text_encoding(name: str) -> str:
@@ -27,6 +29,10 @@ def _stem(path: str | Path) -> str:
     return Path(path).name.lstrip(".").split(".")[0]
 
 
+def _given(sampling: SamplingConfig) -> dict[str, Any]:
+    return sampling.model_dump(exclude_unset=True)
+
+
 class PromptsConfig(Section):
     """One set of prompts: where its rows come from, and how they become text."""
 
@@ -39,7 +45,7 @@ class PromptsConfig(Section):
     split: str | None = None
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     name: str | None = None
-    weight: Annotated[Number, Field(gt=0)] | None = None
+    weight: Annotated[Number, Field(ge=0)] | None = None
     prompt_field: str = "prompt"
     answer_field: str | None = None
     template: str | None = None
@@ -48,12 +54,18 @@ class PromptsConfig(Section):
     chat: bool | None = None
     chat_template_args: dict[str, Any] = {}
     max_tokens: Count | None = None
+    sampling: Annotated[SamplingConfig, PlainSerializer(_given)] = SamplingConfig()  # only the keys that are given
+    rewards: Annotated[list[RewardConfig], Listed] = []  # `Config` moves them to its own
 
     @property
     def label(self) -> str:
         """The set's name in prompt ids, metrics and a reward's `sets`."""
         stem = _stem(self.path or self.dataset or "")
         return self.name or self.task or self.reasoning_gym or stem or "prompts"
+
+    def sampling_over(self, shared: SamplingConfig) -> SamplingConfig:
+        """The run's `sampling`, with this set's keys in place of its own."""
+        return shared.model_copy(update=_given(self.sampling))
 
     @model_validator(mode="before")
     @classmethod
@@ -74,6 +86,8 @@ class PromptsConfig(Section):
             raise ValueError("a task's split is train or test")
         if self.args and (self.path or self.task):
             raise ValueError("args are for a dataset or a reasoning_gym task")
+        if any(reward.sets for reward in self.rewards):
+            raise ValueError("its own rewards are for this set alone: remove their `sets`")
         return self
 
 
@@ -84,3 +98,15 @@ class EvaluationConfig(PromptsConfig):
     temperature: Annotated[Number, Field(ge=0)] | None = None
     every: Count | None = None
     pass_score: str | None = None
+
+    def sampling_over(self, shared: SamplingConfig) -> SamplingConfig:
+        temperature = {} if self.temperature is None else {"temperature": self.temperature}
+        return super().sampling_over(shared).model_copy(update={"routed_experts": False, **temperature})
+
+    @model_validator(mode="after")
+    def _sampling_applies(self) -> Self:
+        if self.temperature is not None and "temperature" in self.sampling.model_fields_set:
+            raise ValueError("give either temperature or sampling.temperature")
+        if self.sampling.routed_experts:
+            raise ValueError("no trainer gets an evaluation's samples: remove its sampling.routed_experts")
+        return self

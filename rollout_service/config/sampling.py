@@ -16,6 +16,7 @@ class SamplingConfig(Section):
     stop_token_ids: list[Natural] = []
     keep_stop_text: bool = False
     keep_special_tokens: bool = False
+    routed_experts: bool = False
     args: dict[str, Any] = {}
 
     @property

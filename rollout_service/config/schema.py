@@ -3,12 +3,21 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
 from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
-from rollout_service.config.functions import AgentConfig, EnvironmentConfig, FunctionConfig, PlayerConfig, RewardConfig
+from rollout_service.config.functions import (
+    AdvantageConfig,
+    AgentConfig,
+    EnvironmentConfig,
+    FunctionConfig,
+    PlayerConfig,
+    RewardConfig,
+)
 from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
+from rollout_service.config.set_rewards import merged_rewards
+from rollout_service.config.teachers import ModelName, TeacherConfig
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, refuse_bool
 
 _Bytes = Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)]
@@ -74,7 +83,7 @@ class HttpConfig(Section):
 class Config(Section):
     """All the settings of one run."""
 
-    model: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
+    model: ModelName
     engine: AnyEngineConfig = TransformersConfig()
     prompts: Annotated[list[PromptsConfig], Listed, Field(min_length=1)]
     sampling: SamplingConfig = SamplingConfig()
@@ -83,7 +92,8 @@ class Config(Section):
     agent: Annotated[list[AgentConfig], Listed] = []
     parser: str | dict[str, Any] | None = None
     filters: Annotated[list[FunctionConfig], Listed] = []
-    advantage: Literal["normalized", "mean", "leave_one_out", "none"] = "normalized"
+    advantage: AdvantageConfig = AdvantageConfig(function="normalized")
+    teachers: Annotated[list[TeacherConfig], Listed] = []
     mask_truncated: bool = False
     batch: BatchConfig = BatchConfig()
     budget: BudgetConfig = BudgetConfig()
@@ -120,6 +130,50 @@ class Config(Section):
         """For one load, pause or bucket of tensors. These take a while however fast the run is otherwise."""
         return max(self.budget.stall_seconds, 60)
 
+    def sampling_of(self, source: PromptsConfig) -> SamplingConfig:
+        """That of a prompt set or an evaluation."""
+        return source.sampling_over(self.sampling)
+
+    def sampling_in(self, label: str) -> SamplingConfig:
+        """That of the prompt set with this name, or else of the evaluation."""
+        sources = [source for source in [*self.prompts, *self.evaluations] if source.label == label]
+        return self.sampling_of(sources[0]) if sources else self.sampling
+
+    @property
+    def training_samplings(self) -> list[SamplingConfig]:
+        """One for each entry of `prompts`."""
+        return [self.sampling_of(source) for source in self.prompts]
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The highest limit of any training set."""
+        return max(sampling.max_new_tokens for sampling in self.training_samplings)
+
+    @property
+    def temperature(self) -> float:
+        """That of the first training set. See `mixes_temperatures`."""
+        return self.sampling_of(self.prompts[0]).temperature
+
+    @property
+    def mixes_temperatures(self) -> bool:
+        """Whether a trainer must be told each sample's temperature."""
+        return len({sampling.temperature for sampling in self.training_samplings}) > 1
+
+    @property
+    def routed_experts(self) -> bool:
+        """Whether training samples have them. All sets agree on that."""
+        return self.sampling_of(self.prompts[0]).routed_experts
+
+    @property
+    def users_code_judges(self) -> bool:
+        """Whether a complete group must go to another process, for its advantages or for a filter."""
+        return not all(entry.built_in for entry in [self.advantage, *self.filters])
+
+    def has_reward(self, source: str) -> bool:
+        """False for a set that only teachers score."""
+        scorers: list[RewardConfig | PlayerConfig] = [*self.rewards, *(each for each in self.players if each.function)]
+        return any(entry.applies_to(source) for entry in scorers)
+
     @property
     def players(self) -> list[PlayerConfig]:
         return [*self.environment, *self.agent]
@@ -133,18 +187,62 @@ class Config(Section):
         return player.timeout_seconds or self.budget.stall_seconds / 2
 
     @model_validator(mode="after")
+    def _with_the_sets_rewards(self) -> Self:
+        """The checks below are of the copy that this gives."""
+        if not any(source.rewards for source in [*self.prompts, *self.evaluations]):
+            return self
+        update: dict[str, object] = {"rewards": merged_rewards(self.rewards, [*self.prompts, *self.evaluations])}
+        for key in ("prompts", "evaluations"):
+            update[key] = [source.model_copy(update={"rewards": []}) for source in getattr(self, key)]
+        return self.model_copy(update=update)
+
+    @model_validator(mode="after")
     def _every_set_is_scored(self) -> Self:
-        scorers: list[RewardConfig | PlayerConfig] = [*self.rewards, *(each for each in self.players if each.function)]
-        if not scorers:
-            raise ValueError("rewards: this setting is required, unless an environment or an agent returns the reward")
         labels = [source.label for source in [*self.prompts, *self.evaluations]]
         for key in ("rewards", "environment", "agent"):
             for index, entry in enumerate(getattr(self, key)):
                 if unknown := [name for name in entry.sets if name not in labels]:
                     raise ValueError(f"{key}.{index}.sets: there is no set {unknown[0]!r}, only {', '.join(labels)}")
+        if not self.teachers and not any(map(self.has_reward, labels)):
+            raise ValueError(
+                "rewards: this setting is required, unless an environment or an agent returns the reward, "
+                "or there are teachers"
+            )
+        for source in [*self.evaluations] if self.teachers else [*self.prompts, *self.evaluations]:
+            if not self.has_reward(source.label):
+                raise ValueError(f"rewards: none applies to the set {source.label!r}: add it to a reward's `sets`")
         for label in labels:
-            if not any(entry.applies_to(label) for entry in scorers):
-                raise ValueError(f"rewards: none applies to the set {label!r}: add it to a reward's `sets`")
+            _refuse_a_name_twice("rewards", [entry.label for entry in self.rewards if entry.applies_to(label)])
+        return self
+
+    @model_validator(mode="after")
+    def _teachers_can_be_served(self) -> Self:
+        if self.teachers and not self.engine.makes_tokens:
+            kinds = kinds_that(lambda kind: kind.makes_tokens)
+            raise ValueError(f"teachers: they score tokens, so engine.kind must be {kinds}")
+        for index, teacher in enumerate(self.teachers):
+            try:
+                teacher.engine_beside(self.engine)
+            except ValidationError as error:
+                cause = error.errors()[0]["msg"].removeprefix("Value error, ").replace("engine.kind", "kind")
+                raise ValueError(f"teachers.{index}: {cause}") from None
+        _refuse_a_name_twice("teachers", [teacher.name for teacher in self.teachers])
+        return self
+
+    @model_validator(mode="after")
+    def _sampling_can_be_done(self) -> Self:
+        samplings = {"sampling": self.sampling}
+        for key in ("prompts", "evaluations"):
+            samplings |= {f"{key}.{index}.sampling": each.sampling for index, each in enumerate(getattr(self, key))}
+        for where, sampling in samplings.items():
+            if sampling.args and self.engine.makes_tokens:
+                raise ValueError(f"{where}.args is for engine.kind {kinds_that(lambda kind: not kind.makes_tokens)}")
+            if sampling.top_k == 1:
+                raise ValueError(f"{where}.top_k: 1 is greedy decoding with ill-defined log-probs: use temperature 0")
+        if len({sampling.routed_experts for sampling in self.training_samplings}) > 1:
+            raise ValueError("sampling.routed_experts: a batch mixes the sets, so turn it on for all, or for none")
+        if self.routed_experts and self.engine.kind != "sglang":
+            raise ValueError("sampling.routed_experts is for engine.kind sglang")
         return self
 
     @model_validator(mode="after")
@@ -164,12 +262,10 @@ class Config(Section):
     def _consistent(self) -> Self:
         if len({source.weight is None for source in self.prompts}) > 1:
             raise ValueError("prompts: give every set a weight, or none")
-        if self.sampling.args and self.engine.makes_tokens:
-            raise ValueError(f"sampling.args is for engine.kind {kinds_that(lambda kind: not kind.makes_tokens)}")
-        for key in ("prompts", "rewards", "evaluations"):
-            labels = [entry.label for entry in getattr(self, key)]
-            if twice := next((label for label in labels if labels.count(label) > 1), None):
-                raise ValueError(f"{key}: two entries are called {twice!r}: give each a `name`")
+        if all(source.weight == 0 for source in self.prompts):
+            raise ValueError("prompts: every weight is 0, so no prompt would be drawn")
+        for key in ("prompts", "evaluations"):
+            _refuse_a_name_twice(key, [entry.label for entry in getattr(self, key)])
         if self.engine.kv_cache_on_update == "keep" and self.batch.max_staleness == 0:
             raise ValueError(
                 "engine.kv_cache_on_update: keep reuses the old weights' cache, so batch.max_staleness 0 "
@@ -179,6 +275,9 @@ class Config(Section):
             raise ValueError("skipping learns from what the filters reject, so it needs one, such as nonzero_std")
         if (self.tensorboard or self.wandb) and not self.history:
             raise ValueError("tensorboard and wandb are fed from the history, so history must be on")
-        if self.sampling.top_k == 1:
-            raise ValueError("sampling.top_k: 1 is greedy decoding with ill-defined log-probs: use temperature 0")
         return self
+
+
+def _refuse_a_name_twice(key: str, names: list[str]) -> None:
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"{key}: two entries are called {twice!r}: give each a `name`")

@@ -6,6 +6,7 @@ Start at `run.py`. Its `Run` takes `events`, gives `commands`, and joins the ass
     evaluation   the held-out sets
     dispatch     which engine makes which sample
     fleet        engines' health, and weight updates
+    teachers     the scoring of accepted groups by other models
     stragglers   slow and draining engines
     control      the trainer's calls
     watchdog     the deadlines of the run as a whole

@@ -38,8 +38,23 @@ class Assemble:
 
 @dataclass(slots=True)
 class Judge:
-    """Run a filter chain that has users' code in it. It is answered by `Judged`."""
+    """Run the advantage and the filters, where they have users' code in them. It is answered by `Judged`."""
 
+    group: Assemble
+
+
+@dataclass(slots=True)
+class ConnectTeacher:
+    """Start this server of a teacher, or reach it. It is answered by `TeacherConnected`."""
+
+    server: int
+
+
+@dataclass(slots=True)
+class ScoreTokens:
+    """Have the server add its log-probs to the samples that the queue holds. It is answered by `TokensScored`."""
+
+    server: int
     group: Assemble
 
 
@@ -130,4 +145,4 @@ class Warn:
 
 _ForAnEngine = Send | Relay | Connect | Load | BeginTransfer | SetPause | Retire
 ForTheHistory = RecordFailure | RecordHeldOut | RecordEvaluation
-Command = AnyEntry | _ForAnEngine | ForTheHistory | Assemble | Judge | Reply | Warn
+Command = AnyEntry | _ForAnEngine | ForTheHistory | Assemble | Judge | ConnectTeacher | ScoreTokens | Reply | Warn

@@ -64,6 +64,33 @@ class Judged:
     group_id: int
     reason: str | None
     error: str | None
+    advantages: list[float] | None = None  # if the user's function gives them
+
+
+@dataclass(slots=True)
+class TeacherConnected:
+    """The answer to `ConnectTeacher`."""
+
+    server: int
+
+
+@dataclass(slots=True, kw_only=True)
+class TokensScored:
+    """The answer to `ScoreTokens`: each sample's reverse KL, or why the server cannot score this group."""
+
+    server: int
+    group_id: int
+    kl: list[float] = field(default_factory=list)
+    refusal: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class TeacherDown:
+    """It may come in place of either answer. Nothing more is heard from the server until the next `ConnectTeacher`."""
+
+    server: int
+    cause: str
+    fatal: bool = False  # starting it again would not help
 
 
 @dataclass(slots=True)
@@ -117,4 +144,5 @@ class EngineDown:
 
 
 _OfAnEngine = EngineAdded | DrainRequested | EngineConnected | EngineReported | EngineAnswered | EngineDown
-Event = Tick | Crashed | Called | UpdateProposed | TensorsSent | Judged | _OfAnEngine
+OfATeacher = TeacherConnected | TokensScored | TeacherDown
+Event = Tick | Crashed | Called | UpdateProposed | TensorsSent | Judged | _OfAnEngine | OfATeacher

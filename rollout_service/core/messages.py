@@ -82,6 +82,7 @@ class Generate(Struct, array_like=True, tag=0):
     least_version: int  # and of this version or a newer one
     seeds: dict[int, int]  # by request, one for each sample
     begun: dict[int, bytes] = {}  # by request: what another engine has made of it, as `Recalled` gave it
+    max_new_tokens: int | None = None  # in place of its set's
 
 
 class Abort(Struct, array_like=True, tag=1):
@@ -130,6 +131,7 @@ class Scored(Struct, array_like=True, tag=1):
     turns: int = 1
     sampled_tokens: int = 0  # those that the model made
     surprisal: float = 0.0  # minus the sum of their log-probs
+    advantage: float | None = None  # not the worker's: what the user's function has made of the group
 
 
 class RowFailed(Struct, array_like=True, tag=2):

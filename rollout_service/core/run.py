@@ -24,7 +24,7 @@ from typing import assert_never
 from rollout_service.config.schema import Config
 from rollout_service.core import events, filters
 from rollout_service.core.batching.admission import Admission
-from rollout_service.core.commands import Command, Judge, SetPause
+from rollout_service.core.commands import Command, Judge, ScoreTokens, SetPause
 from rollout_service.core.control import Control, weights_needed
 from rollout_service.core.dispatch import Dispatcher
 from rollout_service.core.evaluation import Evaluations
@@ -47,6 +47,7 @@ from rollout_service.core.rows import Rows
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.core.stats import RunStats
 from rollout_service.core.stragglers import Stragglers
+from rollout_service.core.teachers import Teachers
 from rollout_service.core.view import RunView
 from rollout_service.core.watchdog import Watchdog
 from rollout_service.errors import RolloutError
@@ -120,6 +121,13 @@ class Run:
             emit=self._emit,
             whole_groups=whole_groups,
         )
+        self._teachers = Teachers(
+            config=config,
+            emit=self._emit,
+            command_for=lambda server, group: ScoreTokens(server, self._admission.assembly(group)),
+            scored=self._admission.judged,
+            failed=lambda group, cause: self._failed(group, "teacher", cause),
+        )
         self._view = RunView(
             config=config,
             ledger=ledger,
@@ -130,10 +138,18 @@ class Run:
             fleet=self._fleet,
             stragglers=self._stragglers,
             control=self._control,
+            teachers=self._teachers,
         )
         self._watchdog = Watchdog(
-            config=config, ledger=ledger, fleet=self._fleet, view=self._view, fail=self._fail, now=now
+            config=config,
+            ledger=ledger,
+            fleet=self._fleet,
+            teachers=self._teachers,
+            view=self._view,
+            fail=self._fail,
+            now=now,
         )
+        self._users_code_judges = config.users_code_judges
         self._judging: dict[int, OpenGroup] = {}  # the groups whose `Judge` has not been answered
         self._ticked_at = now
         self._idleness = 0.0  # the share of the engines' places that has lately been empty
@@ -143,6 +159,7 @@ class Run:
         self._fleet.pause = ledger.paused
         self._evaluations.start_due(ledger.weights, previous_version=ledger.weights.version - 1)
         self._fleet.tick(now)
+        self._teachers.tick(now)
 
     def handle(self, event: events.Event, now: float) -> None:
         """`now` is in seconds, and never goes back."""
@@ -169,6 +186,11 @@ class Run:
                 self._engine_answered(event, now)
             case events.EngineDown():
                 self._engine_down(event, now)
+            case events.TokensScored():
+                self._watchdog.progressed(now)
+                self._teachers.handle(event, now)
+            case events.TeacherConnected() | events.TeacherDown():
+                self._teachers.handle(event, now)
             case events.Crashed(error):
                 self._fail(error)
             case _:
@@ -177,9 +199,10 @@ class Run:
     def take_commands(self, now: float) -> list[Command]:
         """What follows from the events so far. Events that arrive together should be answered by one call."""
         self._control.advance(now)
-        if self._admission.error:
-            self._fail(self._admission.error)
+        if error := self._teachers.error or self._admission.error:
+            self._fail(error)
         if not self._control.failure:
+            self._teachers.fill()
             self._dispatcher.fill(self._next_group)
             self._admission.note_the_end()
         commands = self._commands.copy()
@@ -220,7 +243,7 @@ class Run:
 
     def _engine_connected(self, engine: int, info: EngineInfo, now: float) -> None:
         # Until its worker has seen some samples, it gets only as many as would fit at their longest.
-        fitting = info.memory // self._config.sampling.max_new_tokens if info.memory else info.capacity
+        fitting = info.memory // self._config.max_new_tokens if info.memory else info.capacity
         self._dispatcher.set_places(engine, min(max(fitting, 1), info.capacity))
         self._fleet.connected(engine, info, now)
 
@@ -268,8 +291,18 @@ class Run:
             return
         if event.error:
             self._failed(group, "filter", event.error)
+            return
+        for result, advantage in zip(group.in_order(), event.advantages or (), strict=False):
+            result.advantage = advantage
+        self._filtered(group, event.reason)
+
+    def _filtered(self, group: OpenGroup, reason: str | None) -> None:
+        """Teachers score every group that may reach the trainer, as a rejected one may if it is needed as a filler."""
+        if self._config.teachers and (reason is None or self._config.budget.on_exhausted == "fill"):
+            self._admission.foresee(group, accepted=reason is None)
+            self._teachers.add(group, reason)
         else:
-            self._admission.judged(group, event.reason)
+            self._admission.judged(group, reason)
 
     def _engine_added(self, event: events.EngineAdded) -> None:
         if event.engine == len(self._fleet.engines):  # those of the config are there from the start
@@ -305,6 +338,7 @@ class Run:
         self._ticked_at = now
         self._retire_the_drained()
         self._fleet.tick(now)
+        self._teachers.tick(now)
         self._watchdog.tick(now)
         if self._evaluations.running and self._fleet.needs_weights:
             self._evaluations.abandon(weights_needed(self._fleet))
@@ -333,7 +367,7 @@ class Run:
                 self._evaluations.settled(group)
         elif not group.complete:
             self._admission.sample_scored(group)
-        elif all(entry.built_in for entry in self._config.filters):
+        elif not self._users_code_judges:
             self._apply_built_in_filters(group)
         else:
             self._judging[group.group_id] = group
@@ -352,7 +386,7 @@ class Run:
                 return
             if reason:
                 break
-        self._admission.judged(group, reason)
+        self._filtered(group, reason)
 
     def _failed(self, group: OpenGroup, reason: str, cause: str) -> None:
         if group.cancelled:

@@ -38,6 +38,16 @@ class EngineState(Struct):
         return self.state == "slow"
 
 
+class TeacherState(Struct, kw_only=True):
+    """One teacher, over all its servers."""
+
+    name: str
+    servers: int
+    up: int  # of those
+    samples: int  # that wait for its scores
+    cause: str | None  # why a server is down
+
+
 class Snapshot(Struct):
     """All that can be known of a run from outside the core."""
 
@@ -64,15 +74,16 @@ class Snapshot(Struct):
     skipped_prompts: int  # those that were too long, or could not be rendered
     history_skips: int | None  # turns that `skipping` passed over; None while skipping is off
     problem: Problem | None  # why the run has failed, or needs weights
+    teachers: list[TeacherState] = []
 
     @property
     def awaited(self) -> str:
         """What the run waits for, in words."""
-        return describe_engines(self.engines)
+        return describe_awaited(self.engines, self.teachers)
 
 
-def describe_engines(engines: list[EngineState]) -> str:
-    """What a run with these engines waits for. If they are all idle and well, only the filters are left."""
+def describe_awaited(engines: list[EngineState], teachers: list[TeacherState]) -> str:
+    """What a run with these waits for. If they are all idle and well, only the filters are left."""
     generating = sum(engine.generating for engine in engines)
     scoring = sum(engine.scoring for engine in engines)
     parts = []
@@ -85,4 +96,9 @@ def describe_engines(engines: list[EngineState]) -> str:
         engine = engines[index]
         cause = f": {engine.cause}" if engine.cause else ""
         parts.append(f"engine {index} ({engine.state}{cause})")
+    for teacher in teachers:
+        if teacher.samples or not teacher.up:
+            state = f"for {teacher.samples} samples" if teacher.up else "which is not up"
+            cause = f" ({teacher.cause})" if teacher.cause else ""
+            parts.append(f"the teacher {teacher.name}, {state}{cause}")
     return ", ".join(parts) or "the filters"

@@ -13,9 +13,11 @@ from rollout_service.core.evaluation import Evaluations
 from rollout_service.core.fleet import Fleet, FleetEngine
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import Gauges
-from rollout_service.core.snapshot import Activity, EngineState, Snapshot, describe_engines
+from rollout_service.core.snapshot import Activity, EngineState, Snapshot, describe_awaited
 from rollout_service.core.stats import RunStats
 from rollout_service.core.stragglers import Stragglers
+from rollout_service.core.streaks import Streak
+from rollout_service.core.teachers import Teachers
 from rollout_service.protocol import Problem
 from rollout_service.records import Status
 
@@ -35,6 +37,7 @@ class RunView:
         fleet: Fleet,
         stragglers: Stragglers,
         control: Control,
+        teachers: Teachers,
     ) -> None:
         self._config = config
         self._ledger = ledger
@@ -45,6 +48,7 @@ class RunView:
         self._fleet = fleet
         self._stragglers = stragglers
         self._control = control
+        self._teachers = teachers
 
     def activity(self) -> Activity:
         """What the run as a whole is doing. The first that applies wins."""
@@ -55,7 +59,7 @@ class RunView:
             return "failed"
         if self._admission.finished and not busy:
             return "finished"
-        if not self._fleet.was_up or (busy and awaits_a_restart):
+        if not self._fleet.was_up or not self._teachers.were_up or (busy and awaits_a_restart):
             return "starting"
         if self._fleet.pause:
             return "paused"
@@ -67,7 +71,7 @@ class RunView:
 
     def awaited(self) -> str:
         """What the run waits for, in words for an error message."""
-        return describe_engines(self._engine_states())
+        return describe_awaited(self._engine_states(), self._teachers.states())
 
     def snapshot(self, skipped_prompts: int) -> Snapshot:
         ledger = self._ledger
@@ -77,7 +81,7 @@ class RunView:
         return Snapshot(
             status=self._status(),
             activity=activity,
-            was_up=self._fleet.was_up,
+            was_up=self._fleet.was_up and self._teachers.were_up,
             lineage=ledger.weights.lineage,
             filling=ledger.filling,
             placed=len(ledger.placed),
@@ -88,7 +92,7 @@ class RunView:
             queued_bytes=admission.queued_bytes,
             rates=self._stats.rates(),
             last_batch=self._stats.last_batch,
-            streak=self._stats.streaks.current(),
+            streak=self._streak(),
             distributions=self._stats.distributions,
             update_seconds=self._fleet.update_seconds,
             budget_remaining=admission.budget_remaining,
@@ -98,7 +102,15 @@ class RunView:
             skipped_prompts=skipped_prompts,
             history_skips=ledger.history.skips if self._config.skipping else None,
             problem=self._problem(activity),
+            teachers=self._teachers.states(),
         )
+
+    def _streak(self) -> Streak | None:
+        """A set that only teachers score has the reward 0 throughout, and nothing is wrong with that."""
+        streak = self._stats.streaks.current()
+        if streak and streak.kind == "same_reward":
+            return streak if all(self._config.has_reward(source.label) for source in self._config.prompts) else None
+        return streak
 
     def _status(self) -> Status:
         ledger = self._ledger
@@ -112,8 +124,8 @@ class RunView:
             batch_groups=batch.groups,
             group_size=batch.group_size,
             max_staleness=batch.max_staleness,
-            temperature=self._config.sampling.temperature,
-            max_new_tokens=self._config.sampling.max_new_tokens,
+            temperature=self._config.temperature,
+            max_new_tokens=self._config.max_new_tokens,
         )
 
     def _problem(self, activity: Activity) -> Problem | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from rollout_service.config.schema import Config
 from rollout_service.core.fleet import Fleet
 from rollout_service.core.ledger import Ledger
+from rollout_service.core.teachers import Teachers
 from rollout_service.core.view import RunView
 from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
 
@@ -18,6 +19,7 @@ class Watchdog:
         config: Config,
         ledger: Ledger,
         fleet: Fleet,
+        teachers: Teachers,
         view: RunView,
         fail: Callable[[RolloutError], None],
         now: float,
@@ -26,6 +28,7 @@ class Watchdog:
         self._stall_seconds = config.budget.stall_seconds
         self._ledger = ledger
         self._fleet = fleet
+        self._teachers = teachers
         self._view = view
         self._fail = fail
         self._began_at = now
@@ -48,7 +51,7 @@ class Watchdog:
         """Only time in which something should have moved counts towards a stall."""
         activity = self._view.activity()
         starting = self._fleet.starting
-        if activity == "loading_weights" or (activity == "starting" and starting):
+        if activity == "loading_weights" or (activity == "starting" and starting) or self._teachers.starting:
             # Starts and loads have deadlines of their own. They stop the clock, but are no progress.
             self._progressed_at = min(self._progressed_at + now - self._ticked_at, now)
         elif activity not in ("generating", "starting"):

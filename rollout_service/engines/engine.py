@@ -22,6 +22,7 @@ from rollout_service.engines.api import Keys
 from rollout_service.engines.clock import Clock
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Request, Response
+from rollout_service.model.experts import ExpertLayout
 from rollout_service.protocol import TensorSpec
 from rollout_service.records import Ids
 from rollout_service.weights.checkpoints import Checker, fingerprint
@@ -45,6 +46,7 @@ class EngineSpec:
     adapters: Path  # the folder of the run's LoRA adapters
     vocabulary: int | None
     decode: Callable[[Ids], str]  # it may block
+    experts: ExpertLayout | None = None  # if samples are to have routed experts
 
 
 class Engine(ABC):

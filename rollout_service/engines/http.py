@@ -1,6 +1,7 @@
 """HTTP/1.1 to one server, on llhttp. It is here for its CPU cost, which docs/measurements.md sets beside aiohttp's."""
 
 import asyncio
+import itertools
 import ssl
 import time
 from urllib.parse import urlsplit
@@ -8,16 +9,42 @@ from urllib.parse import urlsplit
 import httptools
 
 IDLE_SECONDS = 2  # SGLang drops an idle connection at 5 s, and a request must not race that
+# Routed experts make a reply tens of MB, and an update ends all requests at once. Beyond its first part, a reply
+# waits in the server until few others are being read.
+LARGE_BODY_BYTES = 2**20
+LARGE_BODIES_AT_ONCE = 2
 _Answer = tuple[int, bytes]  # the status and the body
+
+
+class _LargeBodies:
+    """The connections that are in the middle of one. Only the first few are read."""
+
+    def __init__(self) -> None:
+        self._transports: dict[asyncio.Transport, None] = {}  # in order of arrival
+
+    def join(self, transport: asyncio.Transport) -> None:
+        if transport not in self._transports:
+            self._transports[transport] = None
+            if len(self._transports) > LARGE_BODIES_AT_ONCE:
+                transport.pause_reading()
+
+    def leave(self, transport: asyncio.Transport) -> None:
+        if transport in self._transports:
+            del self._transports[transport]
+            for each in [transport, *itertools.islice(self._transports, LARGE_BODIES_AT_ONCE)]:
+                if not each.is_closing():
+                    each.resume_reading()
 
 
 class _Connection(asyncio.Protocol):
     """One request at a time. The parser calls the methods that begin with `on_`."""
 
-    def __init__(self) -> None:
+    def __init__(self, large_bodies: _LargeBodies) -> None:
+        self._large_bodies = large_bodies
         self._parser = httptools.HttpResponseParser(self)
         self._answer: asyncio.Future[_Answer] | None = None
         self._body: list[bytes] = []
+        self._body_bytes = 0
         self.reusable = True
         self.idle_since = 0.0
 
@@ -34,6 +61,7 @@ class _Connection(asyncio.Protocol):
         self._transport: asyncio.Transport = transport  # type: ignore[assignment]
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._large_bodies.leave(self._transport)
         self._fail(error or ConnectionError("the server closed the connection"))
 
     def data_received(self, data: bytes) -> None:
@@ -44,10 +72,15 @@ class _Connection(asyncio.Protocol):
 
     def on_body(self, chunk: bytes) -> None:
         self._body.append(chunk)
+        self._body_bytes += len(chunk)
+        if self._body_bytes > LARGE_BODY_BYTES:
+            self._large_bodies.join(self._transport)
 
     def on_message_complete(self) -> None:
         body = b"".join(self._body)
         self._body = []
+        self._body_bytes = 0
+        self._large_bodies.leave(self._transport)
         self.reusable = self.reusable and self._parser.should_keep_alive()
         if self._answer and not self._answer.done():
             self._answer.set_result((self._parser.get_status_code(), body))
@@ -70,6 +103,7 @@ class HttpPool:
         self._prefix = parts.path
         self._authority = parts.netloc
         self._idle: list[_Connection] = []  # the longest idle first
+        self._large_bodies = _LargeBodies()
 
     async def request(self, route: str, body: bytes | None, key: str | None) -> _Answer:
         """A POST, or a GET if there is no body."""
@@ -105,5 +139,7 @@ class HttpPool:
 
     async def _open(self) -> _Connection:
         loop = asyncio.get_running_loop()
-        _, connection = await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls)
+        _, connection = await loop.create_connection(
+            lambda: _Connection(self._large_bodies), self._host, self._port, ssl=self._tls
+        )
         return connection

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollout_service.config.sampling import SamplingConfig
-from rollout_service.records import NO_VERSION, Columns, FinishReason, Floats, Ids, Tensors, shared_names
+from rollout_service.records import NO_VERSION, Array, Columns, FinishReason, Floats, Ids, Tensors, shared_names
 
 
 class Interrupted(Exception):
@@ -25,9 +25,12 @@ class Response:
     finish_reason: FinishReason = "stop"
     per_token: Columns = field(default_factory=dict)
     tensors: Tensors = field(default_factory=dict)
+    routed_experts: Array | None = None  # the rows from the request's `routed_from` up to its last token's
 
     def cut(self, length: int) -> None:
         """Keeps the first tokens. The text is the caller's to cut."""
+        if self.routed_experts is not None and length < len(self.ids):
+            self.routed_experts = self.routed_experts[: length - len(self.ids)]
         self.ids = self.ids[:length]
         self.logprobs = self.logprobs[:length]
         self.versions = self.versions[:length]
@@ -45,6 +48,7 @@ class Request:
     least_version: int
     row: bytes = b""  # the prompt's row, for `wire.decode_row`
     begun: Response | None = None  # the tokens so far, from any engine
+    routed_from: int = 0  # the prompt's first tokens have their routed experts from earlier turns
     interrupted: bool = False
 
     @property
@@ -67,6 +71,7 @@ def joined(parts: list[Response]) -> Response:
     if len(parts) == 1:
         return parts[0]
     names = shared_names([part.per_token for part in parts])
+    routing = [part.routed_experts for part in parts if part.routed_experts is not None]
     return Response(
         ids=np.concatenate([part.ids for part in parts]),
         logprobs=np.concatenate([part.logprobs for part in parts]),
@@ -75,6 +80,7 @@ def joined(parts: list[Response]) -> Response:
         text="".join(part.text for part in parts),
         finish_reason=parts[-1].finish_reason,
         per_token={name: np.concatenate([part.per_token[name] for part in parts]) for name in names},
+        routed_experts=np.concatenate(routing) if routing else None,
     )
 
 

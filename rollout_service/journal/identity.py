@@ -10,6 +10,7 @@ from rollout_service.errors import ConfigError
 Identity = dict[str, str | int | float | bool | None]  # the keys are journalled, and shown to users
 EarlierFingerprint = Callable[[], str | None]  # what the first release would have taken of these prompts
 _STALENESS = "batch.max_staleness"
+_BEFORE_THESE_EXISTED: Identity = {"sampling.routed_experts": False, "teachers": None}
 _FINGERPRINT_CHANGES = {
     "model": "its content differs",
     "prompts": "its content differs, or an earlier release read other rows from it",
@@ -28,14 +29,17 @@ def identity_of(config: Config, model: str, prompts: str, *, exporting: bool) ->
         "batch.groups": config.batch.groups,
         "batch.group_size": config.batch.group_size,
         _STALENESS: config.batch.max_staleness,
-        "sampling.temperature": config.sampling.temperature,
-        "advantage": config.advantage,
+        "sampling.temperature": _temperatures(config),
+        "sampling.routed_experts": config.routed_experts,
+        "teachers": ", ".join(sorted(teacher.name for teacher in config.teachers)) or None,
+        "advantage": config.advantage.label,
         "--batches or --out": exporting,
     }
 
 
 def check_same_run(stored: Identity, given: Identity, folder: Path, earlier: EarlierFingerprint | None = None) -> None:
     """Raises `ConfigError`, naming each setting that has changed and may not."""
+    stored = _BEFORE_THESE_EXISTED | stored
     changed = [key for key in stored if key in given and stored[key] != given[key]]
     if _STALENESS in changed and _staleness_bound(given) > _staleness_bound(stored):
         changed.remove(_STALENESS)  # what met the old bound meets a looser one
@@ -47,6 +51,13 @@ def check_same_run(stored: Identity, given: Identity, folder: Path, earlier: Ear
             f"The run stored in {folder} cannot go on with a change of {changes}. "
             "Restore the setting, or use a new run_dir."
         )
+
+
+def _temperatures(config: Config) -> float | str:
+    """Waiting batches must fit what the trainer is told."""
+    if not config.mixes_temperatures:
+        return config.temperature
+    return ", ".join(f"{sampling.temperature:g}" for sampling in config.training_samplings)
 
 
 def _describe_change(key: str, stored: Identity, given: Identity) -> str:

@@ -26,7 +26,7 @@ class PromptSet:
 
     def __init__(self, table: Table, model: ModelFiles, sampling: SamplingConfig) -> None:
         self.table = table
-        self._max_new_tokens = sampling.max_new_tokens
+        self._max_new_tokens = {each.label: each.sampling_over(sampling).max_new_tokens for each in table.sources}
         self._tokenizer = load_tokenizer(model.folder) if model.folder else None
         self._vocabulary = model.vocabulary or len(self._tokenizer or ())
         self._model_context = model.context or NO_LIMIT
@@ -52,6 +52,13 @@ class PromptSet:
         if self._engine_context > self._context:
             self.skipped.clear()  # they are measured again
         self._context = self._engine_context
+        self._last_measured = (-1, None)
+
+    def limit_responses(self, source: str, tokens: int) -> None:
+        """From now on, the rows of this set must leave room for so many."""
+        if tokens < self._max_new_tokens[source]:
+            self.skipped.clear()  # they are measured again
+        self._max_new_tokens[source] = tokens
         self._last_measured = (-1, None)
 
     def name(self, row: int) -> str:
@@ -116,12 +123,14 @@ class PromptSet:
             return "it has no tokens"
         if ids.max() >= self._vocabulary:  # one such id kills an SGLang server
             return f"its token id {ids.max()} is outside the model's vocabulary of {self._vocabulary}"
-        limit = self.table.source_of(row).max_tokens
+        source = self.table.source_of(row)
+        limit = source.max_tokens
+        max_new_tokens = self._max_new_tokens[source.label]
         if limit and len(ids) > limit:
             return f"too long: {len(ids)} tokens, where max_tokens is {limit}"
-        if len(ids) + self._max_new_tokens > self._context:
+        if len(ids) + max_new_tokens > self._context:
             return (
-                f"too long: {len(ids)} tokens and sampling.max_new_tokens = {self._max_new_tokens} "
+                f"too long: {len(ids)} tokens and sampling.max_new_tokens = {max_new_tokens} "
                 f"exceed the context of {self._context}"
             )
         return None

@@ -1,4 +1,4 @@
-"""The filter chain, where it has users' code in it. A chain of built-ins alone is applied by the core."""
+"""A group's advantages and the filter chain, where either has users' code. Built-ins alone are applied by the core."""
 
 import asyncio
 import inspect
@@ -11,13 +11,12 @@ from rollout_service.config.schema import Config
 from rollout_service.core import filters
 from rollout_service.errors import ConfigError
 from rollout_service.records import Group
+from rollout_service.rewards.advantage import MAX_PROCESSES, advantage_pool
 from rollout_service.rewards.forms import slime
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import check_call, resolve
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
-
-MAX_PROCESSES = 4  # as for a reward by default; filters have no such setting
 
 
 class FilterChain:
@@ -25,14 +24,23 @@ class FilterChain:
 
     def __init__(self, config: Config, log: OutputLog | None = None) -> None:
         self._pools = [filter_pool(config, index, log) for index in range(len(config.filters))]
+        self._advantage = None if config.advantage.built_in else advantage_pool(config, log)
+        self._all_pools = [*self._pools, *filter(None, [self._advantage])]
 
     async def start(self) -> None:
         """Imports the functions. Raises `ConfigError` for one that cannot be used."""
-        await asyncio.gather(*(pool.start() for pool in self._pools))
+        await asyncio.gather(*(pool.start() for pool in self._all_pools))
 
-    async def reason_against(self, group: bytes, answer_type: wire.AnswerType) -> str | None:
+    async def advantages_of(self, group: bytes) -> list[float] | None:
+        """What the user's function makes of the encoded `StoredGroup`, if there is one. Raises `CallFailed`."""
+        advantages: list[float] | None = await self._advantage.call(b"", group) if self._advantage else None
+        return advantages
+
+    async def reason_against(
+        self, group: bytes, answer_type: wire.AnswerType, advantages: list[float] | None = None
+    ) -> str | None:
         """The reason of the first filter that rejects the encoded `StoredGroup`, if any does. Raises `CallFailed`."""
-        payload = wire.encode(answer_type)
+        payload = wire.encode((answer_type, advantages))
         for pool in self._pools:
             reason: str | None = await pool.call(payload, group)
             if reason:
@@ -40,7 +48,7 @@ class FilterChain:
         return None
 
     def close(self) -> None:
-        for pool in self._pools:
+        for pool in self._all_pools:
             pool.close()
 
 
@@ -76,8 +84,11 @@ class FilterJob:
         return cls(Config.model_validate_json(config_json), index)
 
     def __call__(self, payload: bytes, stored: bytes) -> str | Awaitable[str | None] | None:
+        answer_type, advantages = wire.decode(payload, tuple[wire.AnswerType, list[float] | None])
         group = wire.open_group(wire.decode(stored, wire.StoredGroup))
-        verdict = self._function(group, wire.decode(payload, wire.AnswerType))
+        for sample, advantage in zip(group.samples, advantages or (), strict=False):
+            sample.advantage = advantage
+        verdict = self._function(group, answer_type)
         if inspect.iscoroutine(verdict):
             return self._read_later(verdict, group)
         return self._read(verdict, group)

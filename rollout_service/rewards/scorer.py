@@ -49,27 +49,26 @@ class Scorer:
     def __init__(self, config: Config, log: OutputLog | None = None, run_dir: Path | None = None) -> None:
         self._rewards = [(entry, reward_pool(config, index, log)) for index, entry in enumerate(config.rewards)]
         self._run_dir = run_dir
-        self._slots: dict[str, Slots] = {}  # by label, for the rewards that have a limit
+        self._slots: dict[ProcessPool, Slots] = {}  # for the rewards that have a limit
         self._labels = frozenset(entry.label for entry in config.rewards)
 
     async def start(self) -> None:
         """Imports the functions. Raises `ConfigError` for one that cannot be used."""
-        for index, (entry, pool) in enumerate(self._rewards):
+        for index, (_, pool) in enumerate(self._rewards):
             await pool.start()
             if limit := msgspec.convert(pool.traits, RewardTraits).concurrency:
                 folder = self._run_dir / "slots" / str(index) if self._run_dir else None
-                self._slots.setdefault(entry.label, Slots(limit, folder))
+                self._slots.setdefault(pool, Slots(limit, folder))
 
     async def score(self, call: RewardCall, reward_sums: list[RewardSum]) -> None:
         """Adds to each sample's `RewardSum`. Raises `CallFailed`."""
-        for entry, pool in self._rewards:
-            if not entry.applies_to(call.source):
-                continue
-            results = await _ask(entry, pool, self._slots.get(entry.label), call)
+        rewards = [(entry, pool) for entry, pool in self._rewards if entry.applies_to(call.source)]
+        for entry, pool in rewards:
+            results = await _ask(entry, pool, self._slots.get(pool), call)
             for scores, reward_sum in zip(results, reward_sums, strict=True):
                 if scores:
                     reward_sum.add(entry.label, entry.weight, scores, reserved=self._labels)
-        if not all(reward_sum.scores for reward_sum in reward_sums):
+        if rewards and not all(reward_sum.scores for reward_sum in reward_sums):
             raise CallFailed("every reward returned None for one of its samples")
 
     def gather_for(self, seconds: float) -> None:
@@ -108,4 +107,5 @@ def _only_wanted(sample: RewardSample, traits: RewardTraits) -> RewardSample:
         tensors=sample.tensors if traits.wants_tensors else {},
         tagged=sample.tagged if traits.wants_tagged else None,
         episode_tokens=sample.episode_tokens,
+        max_new_tokens=sample.max_new_tokens,
     )

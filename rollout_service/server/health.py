@@ -47,4 +47,8 @@ def _status_and_cause(gateway: Gateway, *, authorized: bool) -> tuple[str, str |
             if engine.cause and authorized:
                 cause += f": {engine.cause}"
             return "degraded", cause
+    for teacher in snapshot.teachers:
+        if teacher.cause:
+            cause = f"the teacher {teacher.name} has {teacher.up} of its {teacher.servers} servers up"
+            return "degraded", f"{cause}: {teacher.cause}" if authorized else cause
     return "ok", None

@@ -49,6 +49,7 @@ class _GatewayCollector(Collector):
             yield from _samples(snapshot)
             yield from _weights(snapshot)
             yield from _engines(snapshot)
+            yield from _teachers(snapshot)
             yield from _evaluations(snapshot)
 
 
@@ -106,6 +107,13 @@ def _engines(snapshot: Snapshot) -> Iterator[Metric]:
     for name, description, attribute in _ENGINE_GAUGES:
         values: _ByLabels = {(index,): getattr(engine, attribute) for index, engine in engines.items()}
         yield _gauge(f"engine_{name}", description, values, labels=["engine"])
+
+
+def _teachers(snapshot: Snapshot) -> Iterator[Metric]:
+    up: _ByLabels = {(teacher.name,): teacher.up for teacher in snapshot.teachers}
+    waiting: _ByLabels = {(teacher.name,): teacher.samples for teacher in snapshot.teachers}
+    yield _gauge("teacher_servers_up", "The teacher's servers that work.", up, labels=["teacher"])
+    yield _gauge("teacher_waiting_samples", "Samples that wait for its scores.", waiting, labels=["teacher"])
 
 
 def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:

@@ -111,6 +111,11 @@ def _trouble(snapshot: Snapshot) -> _Headline | None:
         return _Headline("no engine", "bad", "No engine is up.", cause=cause)
     if snapshot.problem:
         return _Headline("needs weights", "bad", "No engine has the current weights.", cause=snapshot.problem.message)
+    if teacher := next((teacher for teacher in snapshot.teachers if teacher.cause), None):
+        sentence = f"The teacher {teacher.name} has {teacher.up} of its {teacher.servers} servers up."
+        if not teacher.up:
+            return _Headline("no teacher", "bad", f"{sentence} It is the bottleneck.", cause=teacher.cause)
+        return _Headline("degraded", "warning", sentence, cause=teacher.cause)
     if snapshot.streak:
         return _of_streak(snapshot.streak)
     if ailing:
@@ -140,5 +145,7 @@ def _of_streak(streak: Streak) -> _Headline:
 
 def _all_well(snapshot: Snapshot, bottleneck: str) -> _Headline:
     if snapshot.activity == "starting":
-        return _Headline("starting", "quiet", "The engines are starting.")
+        return _Headline(
+            "starting", "quiet", f"The engines {'and teachers ' if snapshot.teachers else ''}are starting."
+        )
     return _Headline(f"ok, {snapshot.activity.replace('_', ' ')}", "good", bottleneck)

@@ -37,6 +37,9 @@ class TokenPolicy(torch.nn.Module):
         inputs = {"input_ids": ids, "position_ids": tensors["position_ids"]}
         scored = tensors["loss_mask"][0].nonzero()[:, 0]
         predictors = scored - 1  # a token is predicted at the one before it
+        temperatures = tensors.get("temperatures", torch.full_like(ids, self._temperature, dtype=torch.float32))[
+            0, scored
+        ]
         if self._merges_prefixes and len(tensors["cu_seqlens"]) > 2:  # a sequence that is alone needs no mask
             tree = merge_prefixes(ids, tensors["cu_seqlens"])
             inputs = {
@@ -47,7 +50,7 @@ class TokenPolicy(torch.nn.Module):
             predictors = tree.places[predictors]
         with torch.autocast(ids.device.type, self._dtype, enabled=self._dtype != torch.float32):
             hidden = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0, predictors]
-            parts = zip(hidden.split(LOGITS_AT_ONCE), ids[0, scored].split(LOGITS_AT_ONCE), strict=True)
+            parts = zip(*(each.split(LOGITS_AT_ONCE) for each in (hidden, ids[0, scored], temperatures)), strict=True)
             # The backward pass makes each part's logits again, so that none are kept.
             return torch.cat([checkpoint(self._logprobs, *part, use_reentrant=False) for part in parts])
 
@@ -75,9 +78,9 @@ class TokenPolicy(torch.nn.Module):
         assert gradient is not None
         return not gradient[0, :4].any()
 
-    def _logprobs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _logprobs(self, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
         logits = self.model.get_output_embeddings()(hidden).float()
         if self._softcap:
             logits = (logits / self._softcap).tanh() * self._softcap
         # The service's log-probs are after temperature, so these must be too.
-        return -torch.nn.functional.cross_entropy(logits / self._temperature, targets, reduction="none")
+        return -torch.nn.functional.cross_entropy(logits / temperatures[:, None], targets, reduction="none")

@@ -1,6 +1,7 @@
-"""For trainers that have one row of tokens for each sample."""
+"""For trainers that have one row of tokens for each sample, and one temperature."""
 
 from rollout_service import Batch, ConfigError
+from rollout_service.records import TEMPERATURES
 
 
 def refuse_several_sequences(batch: Batch, trainer: str) -> None:
@@ -11,3 +12,12 @@ def refuse_several_sequences(batch: Batch, trainer: str) -> None:
                 f"A sample of the prompt {group.prompt_id} has {most} sequences, and {trainer} takes one for each "
                 "sample. Have the agent only add to its history, or train on batch.micro_batches()."
             )
+
+
+def refuse_several_temperatures(batch: Batch, trainer: str) -> None:
+    """Its log-probs would differ from the sampled ones without a word."""
+    if TEMPERATURES in batch.samples[0].sequences[0].per_token:
+        raise ConfigError(
+            f"The prompt sets differ in their temperature, and {trainer} has one for all. Give them the same, "
+            "or train on batch.micro_batches(), which has each token's."
+        )

@@ -8,6 +8,7 @@ import argparse
 import atexit
 import functools
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -16,9 +17,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 import rollout_service
 from rollout_service import ConfigError, Label
 from rollout_service.config.loading import load_config
+from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
 from rollout_service.rewards.forms.slime import their_samples
@@ -58,6 +62,9 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     sample_class = _module("utils.types").Sample
     reward_key = getattr(args, "reward_key", None)
     groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]
+    for theirs, ours in zip(itertools.chain(*groups), batch.samples, strict=True):
+        if ours.routed_experts is not None:
+            theirs.rollout_routed_experts = ours.routed_experts.astype(np.int32)
     metrics = {f"rollout/service/{name}": value for name, value in batch.metrics.items()}
     return outputs.RolloutFnTrainOutput(samples=groups, metrics=metrics)
 
@@ -77,6 +84,7 @@ class _Session:
         self._next = self._start  # the step after the last that it fetched
         overrides = _overrides(args, self._urls)
         self._config = load_config(path, overrides)
+        _check_sets(self._config)
         start_step = _first_start(self._config.run_dir, self._start)
         self.client = rollout_service.launch(path, *overrides, f"start_step={start_step}")
         atexit.register(self.client.close)
@@ -130,6 +138,12 @@ def _check_top_p(args: argparse.Namespace) -> None:
         )
 
 
+def _check_sets(config: Config) -> None:
+    """The trainer computes its log-probs at the temperature of its flag."""
+    if any(each.temperature != config.sampling.temperature for each in config.training_samplings):
+        raise ConfigError("This trainer has one temperature, --rollout-temperature. Remove the prompt sets' own.")
+
+
 def _overrides(args: argparse.Namespace, engine_urls: list[str]) -> list[str]:
     """The trainer's flags and engines, as key=value settings."""
     settings: dict[str, object] = {}
@@ -138,6 +152,8 @@ def _overrides(args: argparse.Namespace, engine_urls: list[str]) -> list[str]:
         if value is not None:
             settings[key] = value
     settings |= {"engine.kind": "sglang", "engine.urls": engine_urls, "engine.observe_only": True}
+    if getattr(args, "use_rollout_routing_replay", False):
+        settings["sampling.routed_experts"] = True
     if getattr(args, "colocate", False) or getattr(args, "offload_rollout", False):
         settings["batch.max_staleness"] = 0  # the engines have no memory while the trainer trains
     return [f"{key}={json.dumps(value)}" for key, value in settings.items()]

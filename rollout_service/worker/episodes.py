@@ -30,13 +30,10 @@ class Episodes:
         self._environments = [Environments(config, index, log) for index in range(len(config.environment))]
         self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
         self.context = NO_LIMIT
-        # Both are by evaluation, which is None for training.
-        self._sampling: dict[str | None, SamplingConfig] = {None: config.sampling}
+        # Both are by evaluation, which is None for training, and by set.
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}
-        for entry in config.evaluations:
-            changes = {} if entry.temperature is None else {"temperature": entry.temperature}
-            self._sampling[entry.label] = config.sampling.model_copy(update=changes)
-            self._sources[entry.label, entry.label] = entry
+        self._sources |= {(entry.label, entry.label): entry for entry in config.evaluations}
+        self._sampling = {key: config.sampling_of(source) for key, source in self._sources.items()}
 
     async def start(self) -> None:
         """Imports users' code. Raises `ConfigError` if it cannot be used."""
@@ -48,12 +45,18 @@ class Episodes:
             if isinstance(self._config.player_of(source.label), AgentConfig):
                 await asyncio.to_thread(self._try_template, source)
 
+    def sampling_of(self, wanted: GenerateRequest) -> SamplingConfig:
+        """Its set's, with the limit that the group was admitted under."""
+        sampling = self._sampling[wanted.generate.evaluation, wanted.prompt.source]
+        limit = wanted.generate.max_new_tokens
+        return sampling.model_copy(update={"max_new_tokens": limit}) if limit else sampling
+
     async def play(self, wanted: GenerateRequest, seed: int, take_turn: TakeTurn) -> Episode:
         sampler = Sampler(
             wanted=wanted,
             seed=seed,
             source=self._sources[wanted.generate.evaluation, wanted.prompt.source],
-            sampling=self._sampling[wanted.generate.evaluation],
+            sampling=self.sampling_of(wanted),
             context=self.context,
             dialogue=self._dialogue,
             take_turn=take_turn,
@@ -79,7 +82,8 @@ class Episodes:
         agents = self._agents[self._config.agent.index(entry)]
         episode = await play_agent(agents, entry, sampler, seconds=self._config.seconds_for(entry))
         has_rewards = any(reward.applies_to(sampler.source.label) for reward in self._config.rewards)
-        if not episode.reward_sum.scores and not has_rewards:
+        only_taught = self._config.teachers and not sampler.wanted.generate.evaluation
+        if not episode.reward_sum.scores and not has_rewards and not only_taught:
             raise AgentFailed("the agent returned no reward, and the config has no `rewards` for its prompt set")
         return episode
 

@@ -15,7 +15,7 @@ class Gate:
         self._clock = engine.clock
         self._progress = engine.progress
         self._memory = memory
-        self._scheduler = Scheduler(slots, memory, engine.config.sampling.max_new_tokens)
+        self._scheduler = Scheduler(slots, memory, engine.config.max_new_tokens)
         self._waiting: dict[Due, asyncio.Future[None]] = {}
         self._used_tokens = 0
         self._gauged_at = self._clock.now()

@@ -7,7 +7,7 @@ from rollout_service import wire
 from rollout_service.core.messages import Scored
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response
-from rollout_service.records import RESERVED_NAMES, TokenSequence, sample_of
+from rollout_service.records import RESERVED_NAMES, TEMPERATURES, TokenSequence, sample_of
 from rollout_service.worker.messages import GenerateRequest, Payload
 from rollout_service.worker.transcript import Branch, Episode
 
@@ -17,15 +17,28 @@ _THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is s
 
 
 def report_of(
-    episode: Episode, wanted: GenerateRequest, request: int, *, mask_truncated: bool, reward_seconds: float
+    episode: Episode,
+    wanted: GenerateRequest,
+    request: int,
+    *,
+    mask_truncated: bool,
+    reward_seconds: float,
+    temperature: float | None = None,
 ) -> tuple[Scored, Payload]:
-    """The episode's reward is NaN if it could not be scored. Only the payload is of use then, for the history."""
+    """The episode's reward is NaN if it could not be scored. Only the payload is of use then, for the history.
+
+    `temperature` is given if the trainer must be told it.
+    """
     generate = wanted.generate
     response = episode.last.response
     sequences = [_sequence_of(branch, mask_truncated) for branch in episode.branches]
     if mask_truncated and response.finish_reason == "length":
         for sequence in sequences:
             sequence.loss_mask[:] = False
+    if temperature is not None:
+        for sequence in sequences:  # greedy tokens have the log-probs of temperature 1
+            column = np.full(len(sequence.logprobs), temperature or 1, np.float32)
+            sequence.per_token = sequence.per_token | {TEMPERATURES: column}
     prompt_ids = episode.last.prompt_ids
     if prompt_ids is wanted.prompt.ids or np.array_equal(prompt_ids, wanted.prompt.ids):
         sequences[-1].prompt_ids = _THE_GROUPS
@@ -79,6 +92,7 @@ def _sequence_of(branch: Branch, mask_truncated: bool) -> TokenSequence:
         versions=response.versions,
         loss_mask=loss_mask,
         per_token=response.per_token,
+        routed_experts=response.routed_experts,
     )
 
 

@@ -66,6 +66,7 @@ class Runner:
     def __init__(self, parts: WorkerParts, info: EngineInfo, on_fault: Callable[[Exception], None]) -> None:
         self._parts = parts
         self._on_fault = on_fault
+        self._tells_temperatures = parts.config.engine.makes_tokens and parts.config.mixes_temperatures
         self._gate = Gate(parts.engine, info.capacity, info.memory)
         self._turns = Turns(self._gate, parts.engine)
         self._prompt: Prompt | None = None
@@ -228,6 +229,7 @@ class Runner:
                 tensors=episode.last.response.tensors,
                 tagged=episode.tagged,
                 episode_tokens=episode.tokens,
+                max_new_tokens=self._parts.episodes.sampling_of(wanted).max_new_tokens,
             )
             for episode in episodes
         ]
@@ -248,7 +250,12 @@ class Runner:
         """Sends the sample to the queue, and gives what the assembler needs of it."""
         config = self._parts.config
         scored, payload = report_of(
-            episode, wanted, request, mask_truncated=config.mask_truncated, reward_seconds=reward_seconds
+            episode,
+            wanted,
+            request,
+            mask_truncated=config.mask_truncated,
+            reward_seconds=reward_seconds,
+            temperature=self._parts.episodes.sampling_of(wanted).temperature if self._tells_temperatures else None,
         )
         if config.history or not wanted.generate.evaluation:
             self._outbox.add_payload(payload)

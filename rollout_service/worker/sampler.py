@@ -38,8 +38,11 @@ class Sampler:
         same = all(getattr(self.sampling, name) == value for name, value in changes.items())
         return self.sampling if same else self.sampling.model_copy(update=changes)
 
-    async def sample(self, context: Ids, number: int, sampling: SamplingConfig) -> Response:
-        """The episode's turn with this number, from 0. Its text is as the two `keep_` settings have it."""
+    async def sample(self, context: Ids, number: int, sampling: SamplingConfig, *, earlier: int = 0) -> Response:
+        """The episode's turn with this number, from 0. Its text is as the two `keep_` settings have it.
+
+        The first `earlier` tokens of the context are those of the turns that it goes on from.
+        """
         request = Request(
             prompt_ids=context,
             sampling=sampling,
@@ -47,6 +50,7 @@ class Sampler:
             lineage=self.wanted.generate.lineage,
             least_version=self.wanted.generate.least_version,
             row=self.wanted.prompt.row,
+            routed_from=max(earlier - 1, 0),
         )
         response = await self.take_turn(request)
         if len(response.ids) and (sampling.keep_special_tokens or sampling.keep_stop_text):

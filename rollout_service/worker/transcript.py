@@ -4,13 +4,13 @@ A turn's ids are never encoded again. Each is trained once, in the context that 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rollout_service.config.functions import PlayerConfig
 from rollout_service.engines.responses import Response, joined, not_sampled
-from rollout_service.records import Ids, Message
+from rollout_service.records import Array, Ids, Message
 from rollout_service.rewards.calls import EpisodeTokens
 from rollout_service.rewards.scorer import RewardSum
 from rollout_service.worker.sampler import Sampler
@@ -113,4 +113,18 @@ def _branch(path: list[Turn], decode: Callable[[Ids], str]) -> Branch:
         if turn.response.finish_reason == "length":
             cut_turns.append(slice(length, length + len(turn.response.ids)))
         length += len(turn.response.ids)
-    return Branch(context_of(path[0].parent, path[0].added), joined(parts), tuple(cut_turns))
+    response = joined(parts)
+    if response.routed_experts is not None:
+        response = replace(response, routed_experts=_routing_up_to(path[-1]))
+    return Branch(context_of(path[0].parent, path[0].added), response, tuple(cut_turns))
+
+
+def _routing_up_to(leaf: Turn) -> Array:
+    """Each token's routed experts are those of the first turn that had it as an input, whatever later ones saw."""
+    parts = []
+    turn: Turn | None = leaf
+    while turn:
+        assert turn.response.routed_experts is not None
+        parts.append(turn.response.routed_experts[-len(turn.added) - len(turn.response.ids) :])
+        turn = turn.parent
+    return np.concatenate(parts[::-1])

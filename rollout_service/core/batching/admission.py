@@ -207,14 +207,19 @@ class Admission:
     def assembly(self, group: OpenGroup, *, rejected_for: str | None = None, kept: bool = True) -> Assemble:
         """The command that joins a complete group's samples, with their advantages."""
         results = group.in_order()
+        given = [result.advantage for result in results if result.advantage is not None]
         return Assemble(
             group_id=group.group_id,
             ticket=self._ledger.open[group.group_id],
             requests=[result.request for result in results],
-            advantages=advantages([result.reward for result in results], self._config.advantage),
+            advantages=given or advantages([result.reward for result in results], self._config.advantage.rule),
             rejected_for=rejected_for,
             kept=kept,
         )
+
+    def foresee(self, group: OpenGroup, *, accepted: bool) -> None:
+        """The filters have spoken, but `judged` must wait for the teachers."""
+        self._placement.set_chance(self._open[group.group_id], float(accepted))
 
     def judged(self, group: OpenGroup, reason: str | None) -> None:
         """The filters have rejected the group for this reason, or with None, accepted it."""

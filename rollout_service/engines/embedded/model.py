@@ -14,6 +14,8 @@ from rollout_service.model.files import context_of
 from rollout_service.protocol import Rendezvous
 from rollout_service.weights.process_group import ProcessGroup
 
+SCORED_AT_ONCE = 1024  # tokens. The logits of 32,000 would take 19 GB
+
 
 class TransformersModel:
     """The server's `Model`. Its one KV cache has a row for each running request, padded on the left."""
@@ -50,6 +52,22 @@ class TransformersModel:
         logits = self._decode_step(generations) if cached else self._prefill(generations)
         self._rows = {generation: row for row, generation in enumerate(generations)}
         return [_sample(row, generation) for row, generation in zip(logits.float(), generations, strict=True)]
+
+    @torch.no_grad()
+    def score(self, ids: list[int], start: int) -> list[float]:
+        """The log-probs of the tokens from `start` on, at temperature 1. The running requests' cache is left alone."""
+        self._lora.use([None], self._device)
+        tokens = torch.tensor(ids, device=self._device)
+        cache = None
+        logprobs: list[float] = []
+        for first in range(0, len(ids) - 1, SCORED_AT_ONCE):
+            end = min(first + SCORED_AT_ONCE, len(ids) - 1)
+            targets = tokens[max(first + 1, start) : end + 1]
+            options = {self._cache_name: cache, "use_cache": True, "logits_to_keep": max(len(targets), 1)}
+            output = self._model(input_ids=tokens[None, first:end], **options)
+            cache = getattr(output, self._cache_name)
+            logprobs += output.logits[0].float().log_softmax(-1)[range(len(targets)), targets].tolist()
+        return logprobs
 
     def load(self, path: str) -> None:
         self._take(*AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype, output_loading_info=True))

@@ -58,6 +58,7 @@ class Model(Protocol):
     end_ids: set[int]
 
     def step(self, generations: list[Generation]) -> list[Token]: ...
+    def score(self, ids: list[int], start: int) -> list[float]: ...
     def decode(self, ids: list[int], special: bool = False) -> str: ...
     def forget_cache(self) -> None: ...
     def load(self, path: str) -> None: ...
@@ -141,6 +142,8 @@ class Server:
                 raise ValueError("the prompt and max_new_tokens exceed the model's context")
         except (ValueError, TypeError, KeyError) as error:
             return web.json_response({"error": {"message": str(error)}}, status=400)
+        if not generation.max_new_tokens:
+            return web.json_response(await self._score(generation.prompt, body.get("logprob_start_len", 0)))
         self.generations[rid] = generation
         self._wake.set()
         try:
@@ -156,6 +159,13 @@ class Server:
             "num_used_tokens": sum(each.length for each in running),
         }
         return web.json_response({"loads": [load]})
+
+    async def _score(self, ids: list[int], start: int) -> Json:
+        """As SGLang answers: the token at `start` has no log-prob."""
+        async with self._model_free:
+            logprobs = await asyncio.to_thread(self.model.score, ids, start + 1)
+        tokens = [[logprob, token, None] for logprob, token in zip([None, *logprobs], ids[start:], strict=True)]
+        return {"meta_info": {"finish_reason": {"type": "length"}, "input_token_logprobs": tokens}}
 
     def _waiting(self) -> list[Generation]:
         running = set(self._running)

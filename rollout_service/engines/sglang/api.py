@@ -44,6 +44,7 @@ class _Meta(Struct):
     output_token_sampling_logprobs: list[float] | None = None
     weight_versions: list[Span] | None = None
     weight_version: str | None = None  # the label at the request's end, which is all that older servers give
+    routed_experts: bytes | None = None  # in base64
 
 
 class _Reply(Struct):
@@ -76,6 +77,7 @@ class Segment:
     text: str
     finish: str  # stop, length or abort
     largest_id: int
+    routed_experts: bytes  # as `routing_in` reads them
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
@@ -136,6 +138,7 @@ def _segment_of(reply: _Reply) -> Segment:
         text=reply.text,
         finish=meta.finish_reason.type,
         largest_id=max(reply.output_ids, default=0),
+        routed_experts=meta.routed_experts or b"",
     )
 
 

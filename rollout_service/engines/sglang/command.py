@@ -34,6 +34,7 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
         "log-level-http": "warning",
         # Its warm-up is a greedy request that may come after ours, and would change what their seeds draw.
         "skip-server-warmup": True,
+        "enable-return-routed-experts": bool(spec.experts),
         **lora_flags(spec, model),
     }
     if not spec.gpus:

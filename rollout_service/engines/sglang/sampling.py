@@ -5,6 +5,7 @@ A request that is aborted comes back with its tokens, and is continued from them
 
 import asyncio
 import bisect
+import logging
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
 from rollout_service.engines.sglang.api import Segment
+from rollout_service.engines.sglang.routing import routing_in
 from rollout_service.engines.sglang.server import SglangServer
 from rollout_service.model.files import NO_LIMIT
+from rollout_service.records import RENORMALIZED, Array, Columns
 
 MAX_EMPTY_REPLIES = 4
 FULL_QUEUE_SECONDS = 0.25  # before asking again
+_log = logging.getLogger(__name__)
 
 
 class TokenSampler:
@@ -27,6 +31,7 @@ class TokenSampler:
         self._vocabulary = engine.spec.vocabulary or NO_LIMIT
         self._decode = engine.spec.decode
         self._rids: dict[Request, str] = {}  # of the requests that the server has
+        self._warned_of_lost_routing = False
 
     async def sample(self, request: Request) -> Response:
         engine = self._engine
@@ -50,6 +55,9 @@ class TokenSampler:
             self._check(segment, tokens_left)
             if weights.adapter and any(span.version != label for span in segment.spans):
                 continue  # it waited out an update of the full weights, and then ran with the old adapter on them
+            if request.sampling.routed_experts and len(segment.spans) > 1:
+                self._warn_of_lost_routing()
+                continue
             part = await self._labelled(segment, request, weights)
             if not part:
                 continue
@@ -92,8 +100,11 @@ class TokenSampler:
             parameters["stop_token_ids"] = sampling.stop_token_ids
         ids = np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids
         body = {"rid": rid, "input_ids": ids, "sampling_params": parameters, "return_logprob": True}
-        if self._engine.renormalizes and sampling.truncates:
+        if sampling.truncates and (sampling.top_p, sampling.top_k) in self._engine.renormalizes:
             body["return_sampling_mask"] = True
+        if sampling.routed_experts:
+            body["return_routed_experts"] = True
+            body["routed_experts_start_len"] = _first_unrouted(request)
         return body
 
     async def _ask(self, request: Request, empty_replies: int) -> Segment | None:
@@ -144,8 +155,31 @@ class TokenSampler:
             oldest_version=oldest,
             text=segment.text,
             finish_reason="stop" if segment.finish == "stop" else "length",
-            per_token=segment.per_token,
+            per_token=self._columns(segment, request.sampling),
+            routed_experts=self._routing(segment, request) if request.sampling.routed_experts else None,
         )
+
+    def _columns(self, segment: Segment, sampling: SamplingConfig) -> Columns:
+        """A batch has a column only if all its samples do, so a set that truncates nothing has this one too."""
+        if self._engine.renormalizes and not sampling.truncates:
+            renormalized = segment.logprobs if sampling.temperature else np.zeros_like(segment.logprobs)
+            return segment.per_token | {RENORMALIZED: renormalized}
+        return segment.per_token
+
+    def _routing(self, segment: Segment, request: Request) -> Array:
+        assert self._engine.spec.experts
+        inputs = len(request.prompt_ids) + request.made + len(segment.ids) - 1
+        return routing_in(segment.routed_experts, inputs - _first_unrouted(request), self._engine.spec.experts)
+
+    def _warn_of_lost_routing(self) -> None:
+        """After an update, SGLang gives the new weights' routing for the old ones' tokens too. Ours abort instead."""
+        if not self._warned_of_lost_routing:
+            self._warned_of_lost_routing = True
+            _log.warning(
+                "Tokens that span an update of %s have lost their routed experts, and are made again. Have the trainer "
+                "pause it with the mode abort (in Miles, --pause-generation-mode abort), so that they are kept.",
+                self._engine.api.url,
+            )
 
     async def _lacks_text(self, response: Response, sampling: SamplingConfig) -> bool:
         is_only_an_end = len(response.ids) == 1 and response.finish_reason == "stop"  # which needs no tokenizer
@@ -177,3 +211,8 @@ class TokenSampler:
         whole.cut(bisect.bisect(range(len(ids) + 1), False, key=has_stopped))
         whole.text = whole.text[: min(stops_at)]
         whole.finish_reason = "stop"
+
+
+def _first_unrouted(request: Request) -> int:
+    """The position of the first input whose routing is not known yet. A token that was just made has not been one."""
+    return len(request.prompt_ids) + request.made - 1 if request.begun else request.routed_from

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 
 from rollout_service.core.messages import EngineInfo, Weights
-from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.server_engine import ServerEngine
 from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.sglang.api import Segment, SglangApi
@@ -33,7 +34,7 @@ class SglangServer(ServerEngine):
     api: SglangApi
     monitor: Monitor  # from `connect` on
     adapters: Adapters  # likewise
-    renormalizes = False  # whether it gives log-probs from after top-p and top-k too
+    renormalizes: Collection[tuple[float, int | None]] = ()  # top-p and top-k, after which it gives log-probs too
     label = UNTOUCHED  # that the server has while `loaded_weights` are known
     freed = False  # whether its memory may hold no weights at all, not even the parts that an update can leave out
     _nccl: NcclSetup | None = None
@@ -86,6 +87,8 @@ class SglangServer(ServerEngine):
 
     def _info(self) -> EngineInfo:
         settings = self.settings
+        if self.spec.experts and not settings.get("enable_return_routed_experts"):
+            raise EngineUnusable(f"sampling.routed_experts needs {self.api.url} to have --enable-return-routed-experts")
         states = settings.get("internal_states") or [{}]  # one for each data-parallel rank
         each = states[0].get("effective_max_running_requests_per_dp") or settings.get("max_running_requests")
         slots = min((each or _SLOTS_IF_UNKNOWN) * len(states), MAX_AUTOMATIC_CONCURRENCY)
@@ -135,12 +138,13 @@ class SglangServer(ServerEngine):
                 await self.api.control(route)
 
     async def _try_renormalizing(self) -> None:
-        sampling = self.config.sampling
-        if not sampling.truncates or not self.config.engine.renormalized_logprobs:
+        """For all training sets or for none, since they share batches."""
+        cuts = {(each.top_p, each.top_k) for each in self.config.training_samplings if each.truncates}
+        if not cuts or not self.config.engine.renormalized_logprobs:
             return
         with contextlib.suppress(Refusal):
-            segment = await self._one_token({"top_p": sampling.top_p, "top_k": sampling.top_k or -1}, mask=True)
-            self.renormalizes = RENORMALIZED in segment.per_token
+            tries = [await self._one_token({"top_p": top_p, "top_k": top_k or -1}, mask=True) for top_p, top_k in cuts]
+            self.renormalizes = cuts if all(RENORMALIZED in segment.per_token for segment in tries) else ()
         if not self.renormalizes:
             _log.warning(
                 "Engine %d cannot give renormalized log-probs for these sampling settings, so samples carry only "

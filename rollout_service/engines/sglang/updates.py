@@ -147,7 +147,8 @@ class Updates:
             await engine.api.control("resume_memory_occupation", tags=["weights"])
         engine.halt(True)
         mode = "retract" if self._recompute else "in_place"
-        if engine.adapters.in_use:  # their requests must go on without them
+        # Requests must go on without their adapters, and a request that stayed would have its routing overwritten.
+        if engine.adapters.in_use or engine.spec.experts:
             mode = "abort"
         if not engine.paused:
             try:

@@ -43,7 +43,8 @@ def _overlong_penalty(entry: FunctionConfig, config: Config) -> Form:
         [sample] = request.samples
         assert sample.response_ids is not None
         episode = sample.episode_tokens
-        args = {"max_tokens": episode.limit if episode else config.sampling.max_new_tokens, **entry.args}
+        limit = episode.limit if episode else sample.max_new_tokens or config.sampling_in(request.source).max_new_tokens
+        args = {"max_tokens": limit, **entry.args}
         return built_in.overlong_penalty(range(episode.sampled) if episode else sample.response_ids, **args)
 
     return Form(call, scores_in, RewardTraits(wants_row=False, wants_ids=True))

@@ -1,6 +1,7 @@
 """slime's and Miles's forms: a reward `(args, sample)`, and a group reward or a filter `(args, samples)`."""
 
 import enum
+import functools
 import inspect
 import sys
 from argparse import Namespace
@@ -41,17 +42,19 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     subject = _subject_of(function)
     if not subject:
         return None
-    args = _args(entry, config)
+    args_for = functools.cache(functools.partial(_args, entry, config))
     whole_group = subject == "samples"
 
     def call(request: RewardCall) -> object:
         row = request.row_for_peers()
         sample_class = _their_sample_class()
         samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.samples]
-        return function(args, samples if whole_group else samples[0])
+        return function(
+            args_for(request.source, request.samples[0].max_new_tokens), samples if whole_group else samples[0]
+        )
 
     def read(result: object) -> Scores:
-        return scores_in(result, args.reward_key or "reward", strict=False)
+        return scores_in(result, entry.args.get("reward_key") or "reward", strict=False)
 
     return Form(call, read, RewardTraits(whole_group=whole_group, wants_prompt=True, wants_ids=True))
 
@@ -62,9 +65,10 @@ def as_our_filter(
     """One of their dynamic filters, as a function of a group. None if it is not one."""
     if _subject_of(function) != "samples":
         return None
-    args = _args(entry, config)
+    args_for = functools.cache(functools.partial(_args, entry, config))
 
     def call(group: Group, answer_type: wire.AnswerType) -> object:
+        args = args_for(group.source)
         labelled = replace(group, answer=answer_type.restore(group.answer))
         return function(args, their_samples(_their_sample_class(), labelled, args.reward_key))
 
@@ -117,8 +121,9 @@ def _subject_of(function: Function) -> str | None:
     return names[1] if names in (["args", "sample"], ["args", "samples"]) else None
 
 
-def _args(entry: FunctionConfig, config: Config) -> Namespace:
-    """The flags that our settings decide. The entry's `args` are the rest."""
+def _args(entry: FunctionConfig, config: Config, source: str, max_new_tokens: int | None = None) -> Namespace:
+    """The flags that our settings decide for this set. The entry's `args` are the rest."""
+    sampling = config.sampling_in(source)
     flags = {
         "reward_key": None,
         "custom_rm_path": None,
@@ -126,7 +131,7 @@ def _args(entry: FunctionConfig, config: Config) -> Namespace:
         "hf_checkpoint": config.model,
         "rollout_batch_size": config.batch.groups,
         "n_samples_per_prompt": config.batch.group_size,
-        "rollout_temperature": config.sampling.temperature,
-        "rollout_max_response_len": config.sampling.max_new_tokens,
+        "rollout_temperature": sampling.temperature,
+        "rollout_max_response_len": max_new_tokens or sampling.max_new_tokens,
     }
     return Namespace(**(flags | entry.args))

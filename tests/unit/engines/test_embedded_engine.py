@@ -30,7 +30,7 @@ class TestTransformers(EngineContract):
 
     async def test_renormalized_log_probs_are_those_sampled_from(self, rig, folders):
         await rig.load(folders[0])
-        response = await rig.sample(top_k=3, max_new_tokens=1)
-        best = tiny.make_model(0)(torch.tensor(PROMPT)[None].long()).logits[0, -1].detach().topk(3)
+        response = await rig.sample(top_k=5, max_new_tokens=1)
+        best = tiny.make_model(0)(torch.tensor(PROMPT)[None].long()).logits[0, -1].detach().topk(5)
         expected = dict(zip(best.indices.tolist(), best.values.log_softmax(0).tolist(), strict=True))
         assert response.per_token["renormalized_logprobs"][0] == pytest.approx(expected[response.ids[0]], abs=1e-4)

@@ -123,7 +123,9 @@ def test_our_own_form_and_the_stored_row_have_a_number_as_text(load, mine, tmp_p
 
 def test_only_a_peers_filter_gets_the_number(load, mine):
     config, [prompt] = load([{"prompt": "w1", "label": 1}], filters=[f"{mine}:slime_filter", f"{mine}:our_filter"])
-    reasons = [FilterJob(config, index)(wire.encode(prompt.answer_type), stored_group(prompt.row)) for index in (0, 1)]
+    reasons = [
+        FilterJob(config, index)(wire.encode((prompt.answer_type, None)), stored_group(prompt.row)) for index in (0, 1)
+    ]
     assert reasons == ["1", "'1'"]
 
 

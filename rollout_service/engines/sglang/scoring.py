@@ -1,0 +1,72 @@
+"""Log-probs of given tokens, and the ids of given text, from a server with SGLang's routes."""
+
+import asyncio
+import uuid
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from rollout_service.engines.api import Api
+from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.sglang.api import MAX_LOGPROB
+from rollout_service.engines.sglang.sampling import FULL_QUEUE_SECONDS
+from rollout_service.records import Floats, Ids
+
+
+class _Input(Struct, array_like=True, gc=False):
+    logprob: float | None  # None for the first, and for one that is not finite
+    id: int
+
+
+class _ScoredMeta(Struct):
+    input_token_logprobs: list[_Input]
+
+
+class _Scored(Struct):
+    meta_info: _ScoredMeta
+
+
+class _Tokenized(Struct):
+    tokens: list[list[int]]
+
+
+async def logprobs_of(api: Api, prompt_ids: Ids, response_ids: Ids) -> Floats:
+    """One for each token of the response, at temperature 1. A `Refusal` is the fault of these tokens."""
+    body: dict[str, object] = {
+        "input_ids": [*prompt_ids.tolist(), *response_ids.tolist()],
+        "sampling_params": {"max_new_tokens": 0},
+        "return_logprob": True,
+        "logprob_start_len": len(prompt_ids) - 1,
+    }
+    try:
+        _, *tokens = msgspec.json.decode(await _ask(api, body), type=_Scored).meta_info.input_token_logprobs
+    except (msgspec.DecodeError, ValueError) as error:
+        raise EngineFault(f"/generate gave a malformed reply: {error}") from None
+    if [token.id for token in tokens] != response_ids.tolist():
+        raise EngineFault("/generate scored other tokens than it was given")
+    logprobs = np.array([token.logprob for token in tokens], np.float32)  # None becomes NaN
+    if not (logprobs <= MAX_LOGPROB).all():
+        raise EngineFault("/generate gave a log-prob that is above 0, or not finite")
+    return logprobs
+
+
+async def ids_of(api: Api, texts: list[str]) -> list[list[int]]:
+    """As the server's own tokenizer reads each."""
+    try:
+        reply = await api.post("tokenize", {"prompt": texts, "add_special_tokens": False})
+        return msgspec.json.decode(reply, type=_Tokenized).tokens
+    except msgspec.DecodeError:
+        raise Refusal("/tokenize did not answer as SGLang does") from None
+
+
+async def _ask(api: Api, body: dict[str, object]) -> bytes:
+    while True:
+        try:
+            return await api.post("generate", {"rid": uuid.uuid4().hex, **body})
+        except Refusal as refusal:
+            if refusal.status in (400, 413):
+                raise
+            if refusal.status not in (429, 503):
+                raise EngineFault(str(refusal)) from None
+        await asyncio.sleep(FULL_QUEUE_SECONDS)

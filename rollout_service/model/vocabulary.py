@@ -1,0 +1,27 @@
+"""Whether another model reads the policy's token ids as the policy does. It may have further tokens."""
+
+from rollout_service.model.tokenizer import load_tokenizer
+
+_PROBED_TOKENS = 512  # of the ordinary ones, evenly spread
+
+
+def difference_from(policy_folder: str, other_folder: str) -> str | None:
+    """The first of the policy's tokens that the other's tokenizer has elsewhere, or lacks, in words."""
+    theirs = load_tokenizer(other_folder).get_vocab()
+    for token, number in sorted(load_tokenizer(policy_folder).get_vocab().items(), key=lambda pair: pair[1]):
+        if theirs.get(token) != number:
+            return describe_difference(token, number, theirs.get(token, "no id"))
+    return None
+
+
+def probes_of(policy_folder: str) -> dict[str, int]:
+    """Texts that are one token each, with its id: for a tokenizer that can only be asked. All added tokens are in."""
+    tokenizer = load_tokenizer(policy_folder)
+    numbers = {*range(0, len(tokenizer), max(len(tokenizer) // _PROBED_TOKENS, 1)), *tokenizer.added_tokens_decoder}
+    texts = {str(tokenizer.decode([number])): number for number in sorted(numbers)}
+    return {text: n for text, n in texts.items() if tokenizer.encode(text, add_special_tokens=False) == [n]}
+
+
+def describe_difference(token: str, ours: int, theirs: object) -> str:
+    """For an error message."""
+    return f"it has another vocabulary than the policy: {token!r} is {ours} for the policy, and {theirs} for it"

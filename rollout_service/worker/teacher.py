@@ -1,0 +1,110 @@
+"""One server of a teacher: its start, its deadline, and the scoring of a group on it."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+
+from rollout_service import awake
+from rollout_service.config.teachers import TeacherConfig
+from rollout_service.engines.engine import EngineSpec, within
+from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.kinds import engine_class
+from rollout_service.engines.sglang.scoring import ids_of, logprobs_of
+from rollout_service.engines.sglang.server import SglangServer
+from rollout_service.model.files import ModelFiles
+from rollout_service.model.tokenizer import load_tokenizer
+from rollout_service.model.vocabulary import describe_difference, probes_of
+from rollout_service.records import Floats, Group, Sample, TokenSequence
+from rollout_service.wire import TeacherScores
+
+_LOOKS_IN_A_TIMEOUT = 8
+
+
+class TeacherServer:
+    """`spec` is that of a policy's engine, but for the teacher's address, GPUs and vocabulary."""
+
+    def __init__(self, entry: TeacherConfig, spec: EngineSpec, policy: ModelFiles) -> None:
+        assert policy.folder
+        self._entry = entry
+        self._tokenizer_folder = policy.folder
+        self._seconds = entry.timeout_seconds or spec.config.budget.stall_seconds / 2
+        settings = entry.engine_beside(spec.config.engine).model_copy(update={"renormalized_logprobs": False})
+        config = spec.config.model_copy(update={"model": entry.model or entry.name, "engine": settings})
+        engine = engine_class(settings)(replace(spec, config=config, logs=spec.logs / f"teacher-{entry.name}"))
+        assert isinstance(engine, SglangServer)
+        self._engine = engine
+        self._vocabulary = spec.vocabulary
+        self._requests = 0  # that are open
+        self._answered_at = 0.0
+
+    async def connect(self) -> None:
+        """Starts the server, or reaches it."""
+        await self._engine.connect()
+        if self._entry.urls:
+            await within(self._seconds, "tokenizing", self._check_vocabulary())
+        if not self._vocabulary:  # it has at least these
+            self._vocabulary = len(await asyncio.to_thread(load_tokenizer, self._tokenizer_folder))
+
+    async def watch(self) -> None:
+        """Runs until the server has died, or has answered none of its requests for too long, and then raises."""
+        watching = asyncio.create_task(self._engine.watch())
+        try:
+            while not self._requests or awake.now() - self._answered_at < self._seconds:
+                if (await asyncio.wait([watching], timeout=self._seconds / _LOOKS_IN_A_TIMEOUT))[0]:
+                    return watching.result()
+        finally:
+            watching.cancel()
+        raise EngineFault(f"it has scored nothing for {self._seconds:g} s. If it is only slow, raise timeout_seconds")
+
+    async def score(self, group: Group) -> list[TeacherScores]:
+        """Raises `Refusal` if the group is to blame."""
+        tasks = [asyncio.create_task(self._score(sample)) for sample in group.samples]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def explain(self, fault: EngineFault) -> str:
+        """Why the server is down."""
+        return await self._engine.explain(fault)
+
+    def stop(self) -> None:
+        self._engine.stop()
+
+    async def _score(self, sample: Sample) -> TeacherScores:
+        columns = []
+        gaps = []
+        for sequence in sample.sequences:
+            sampled = sequence.versions >= 0
+            columns.append(np.where(sampled, await self._logprobs(sequence), np.float32(0)))
+            gaps.append((sequence.logprobs - columns[-1])[sampled])
+        return TeacherScores(columns, float(np.concatenate(gaps).mean()))
+
+    async def _logprobs(self, sequence: TokenSequence) -> Floats:
+        assert self._vocabulary
+        largest = max(sequence.prompt_ids.max(), sequence.response_ids.max())
+        if largest >= self._vocabulary:  # padding of the policy's embeddings. It would kill the server
+            raise Refusal(f"the token id {largest} is outside its vocabulary of {self._vocabulary}")
+        if not self._requests:
+            self._answered_at = awake.now()
+        self._requests += 1
+        try:
+            logprobs = await logprobs_of(self._engine.api, sequence.prompt_ids, sequence.response_ids)
+        finally:
+            self._requests -= 1
+        self._answered_at = awake.now()
+        return logprobs
+
+    async def _check_vocabulary(self) -> None:
+        probes = await asyncio.to_thread(probes_of, self._tokenizer_folder)
+        try:
+            answers = await ids_of(self._engine.api, list(probes))
+        except Refusal as refusal:
+            if self._entry.model:  # whose files have been compared
+                return
+            raise EngineUnusable(f"its vocabulary cannot be checked, so give its model too: {refusal}") from None
+        for (text, number), ids in zip(probes.items(), answers, strict=False):
+            if ids != [number]:
+                raise EngineUnusable(describe_difference(text, number, ids))
