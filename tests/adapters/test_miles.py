@@ -17,9 +17,16 @@ from rollout_service import ConfigError, ResubmissionBudgetExceeded
 from rollout_service.trainers import slime
 from tests.support.docs import code_in
 from tests.support.fake_engine import marked_checkpoint
+from tests.support.routing_engine import RoutingEngine, as_moe, expected_routing
 from tests.support.services import eventually
 
 HEADING = "slime and Miles"
+
+
+@pytest.fixture
+def fake(tiny_model):
+    with RoutingEngine(tiny_model) as fake:
+        yield fake
 
 
 @pytest.fixture
@@ -46,11 +53,13 @@ def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
     (tmp_path / "config.yaml").write_text(code_in("migrating.md", HEADING, "yaml")[0] + "budget: {stall_seconds: 20}")
 
+    model = as_moe(tiny_model, tmp_path / "moe")
+
     def post(route, **body):
         urllib.request.urlopen(f"{fake.url}/{route}", json.dumps(body).encode()).close()
 
     def push(label, marker, pause_seconds=0):
-        post("pause_generation", mode="retract")
+        post("pause_generation", mode="abort" if marker % 2 else "retract")
         time.sleep(pause_seconds)
         folder = marked_checkpoint(tiny_model, tmp_path / f"weights-{marker}", marker)
         post("update_weights_from_disk", model_path=str(folder), weight_version=str(label))
@@ -58,7 +67,8 @@ def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
 
     @contextlib.contextmanager
     def trainer_of(start=0, group_size=4):
-        args = Namespace(hf_checkpoint=str(tiny_model), rollout_batch_size=3, n_samples_per_prompt=group_size)
+        args = Namespace(hf_checkpoint=str(model), rollout_batch_size=3, n_samples_per_prompt=group_size)
+        args.use_rollout_routing_replay = True
         args.sglang_router_ip, args.sglang_router_port = router
         args.rollout_max_response_len, args.start_rollout_id = 30, start
         push(1, start)
@@ -85,6 +95,8 @@ def check(output, step, client):
         assert theirs.tokens == [*sample.prompt_ids, *sample.response_ids]
         assert (theirs.response_length, theirs.reward) == (len(sample.response_ids), sample.reward)
         assert theirs.rollout_log_probs == [-(version + 0.5) for version in sample.versions]
+        assert theirs.rollout_routed_experts.dtype == "int32"
+        assert theirs.rollout_routed_experts.tolist() == expected_routing(sample).tolist()
     return {int(version) for sample in ours.samples for version in sample.versions}
 
 

@@ -1,0 +1,123 @@
+import asyncio
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+
+from rollout_service.core.messages import Weights
+from rollout_service.engines.errors import EngineFault, EngineUnusable
+from rollout_service.engines.responses import Interrupted
+from rollout_service.model.experts import expert_layout
+from rollout_service.records import TokenSequence
+from tests.support.contract import PROMPT, Rig
+from tests.support.fake_engine import marked_checkpoint
+from tests.support.routing_engine import LAYOUT, RoutingEngine, expected_routing
+from tests.support.words import WORDS
+
+
+@pytest.fixture
+def fake(tiny_model):
+    with RoutingEngine(tiny_model) as fake:
+        fake.model.stops = False
+        yield fake
+
+
+@pytest.fixture
+def attach(fake, tiny_model, tmp_path):
+    @contextlib.asynccontextmanager
+    async def attach(**engine):
+        rig = Rig(tiny_model, {"kind": "sglang", "urls": [fake.url]} | engine, tmp_path)
+        rig.engine = type(rig.engine)(dataclasses.replace(rig.engine.spec, experts=LAYOUT))
+        try:
+            await rig.engine.connect()
+            yield rig
+        finally:
+            rig.engine.stop()
+
+    return attach
+
+
+def check(response):
+    fields = {name: getattr(response, name) for name in ("logprobs", "versions")}
+    sequence = TokenSequence(prompt_ids=PROMPT, response_ids=response.ids, loss_mask=None, **fields)
+    assert response.routed_experts.dtype == np.uint8
+    assert response.routed_experts.tolist() == expected_routing(sequence).tolist()
+
+
+async def has_tokens(fake, count=3):
+    while not any(len(each.tokens) >= count for each in list(fake.generations.values())):
+        await asyncio.sleep(0.002)
+
+
+@pytest.mark.parametrize("cache", ["recompute", "keep"])
+async def test_each_version_keeps_its_own_routing_across_updates(cache, attach, fake, tiny_model, tmp_path):
+    async with attach(kv_cache_on_update=cache) as rig:
+        sampling = asyncio.create_task(rig.sample(max_new_tokens=300, routed_experts=True))
+        for version in (1, 2):
+            await has_tokens(fake)
+            await rig.load(marked_checkpoint(tiny_model, tmp_path / str(version), version))
+        response = await sampling
+    assert set(response.versions) == {0, 1, 2}
+    check(response)
+
+
+async def test_a_stop_string_across_an_interruption_cuts_the_routing_too(attach, fake):
+    async with attach() as rig:
+        request = rig.request(max_new_tokens=300, routed_experts=True)
+        sampling = asyncio.create_task(rig.engine.sample(request))
+        await has_tokens(fake)
+        rig.engine.interrupt(request)
+        with pytest.raises(Interrupted):
+            await sampling
+        made = request.made
+        whole = await rig.sample(max_new_tokens=300)
+        request.interrupted = False
+        stop = " ".join(WORDS[token] for token in whole.ids[made - 1 : made + 1])
+        request.sampling = request.sampling.model_copy(update={"stop": [stop]})
+        response = await rig.engine.sample(request)
+    assert len(response.ids) == made + 1
+    check(response)
+
+
+async def test_tokens_whose_routing_a_trainers_own_update_overwrote_are_made_again(attach, fake, caplog):
+    async with attach(observe_only=True) as rig:
+        await rig.engine.load(Weights(0))
+        sampling = asyncio.create_task(rig.sample(max_new_tokens=300, routed_experts=True))
+        await has_tokens(fake)
+        fake.model.marker, fake.label = 1, "1"
+        await rig.engine.load(Weights(1, origin="label", fingerprint="1"))
+        response = await sampling
+    assert set(response.versions) == {1}
+    check(response)
+    assert "--pause-generation-mode abort" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("garble", "cause"),
+    [
+        (lambda routing: routing[1:], r"where int32 of the shape \(16, 2, 2\) are due"),
+        (lambda routing: routing + 256, "not among the model's 256"),
+        (lambda routing: routing - 1, "not among the model's 256"),
+    ],
+)
+async def test_routing_that_cannot_be_the_models_is_the_engines_fault(garble, cause, attach, fake):
+    fake.garble_routing = garble
+    async with attach() as rig:
+        with pytest.raises(EngineFault, match=cause):
+            await rig.sample(routed_experts=True)
+
+
+async def test_a_server_without_the_flag_is_refused_by_name(attach, fake):
+    del fake.model.settings["enable_return_routed_experts"]
+    with pytest.raises(EngineUnusable, match="--enable-return-routed-experts"):
+        await attach().__aenter__()
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [({"num_experts": 128}, np.uint8), ({"n_routed_experts": 256}, np.uint8), ({"num_local_experts": 257}, np.int16)],
+)
+def test_the_type_is_the_smallest_that_holds_each_expert(config, dtype):
+    assert expert_layout(config | {"num_experts_per_tok": 8, "num_hidden_layers": 48}).dtype is dtype
+    assert expert_layout({"num_hidden_layers": 48}) is None
