@@ -94,10 +94,11 @@ bench-fleet: install ## Measure throughput on simulated GPUs
 bench-history: install-extras ## Measure memory and the status page on a history of a million samples
 	$(BIN)/python -m tests.bench.history
 
-bench-memory: install ## Measure memory use, also with large samples and rows
+bench-memory: install ## Measure memory use, also with large samples, large rows and routed experts
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.large_samples
 	$(BIN)/python -m tests.bench.large_rows
+	$(BIN)/python -m tests.bench.routed_experts
 
 bench-sglang: install sglang-cpu ## Compare with a bare client on a real SGLang, also with its KV cache full
 	$(WITH_SGLANG) $(BIN)/python -m tests.bench.bare_client

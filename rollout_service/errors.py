@@ -22,7 +22,7 @@ class StorageError(RolloutError):
 
 
 class EngineFailed(RolloutError):
-    """No engine could be started or kept alive."""
+    """No engine, or no server of a teacher, could be started or kept alive."""
 
 
 class ResubmissionBudgetExceeded(RolloutError):
