@@ -65,6 +65,8 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     for theirs, ours in zip(itertools.chain(*groups), batch.samples, strict=True):
         if ours.routed_experts is not None:
             theirs.rollout_routed_experts = ours.routed_experts.astype(np.int32)
+        if session.teacher:
+            theirs.teacher_log_probs = ours.sequences[0].per_token[session.teacher.column].tolist()
     metrics = {f"rollout/service/{name}": value for name, value in batch.metrics.items()}
     return outputs.RolloutFnTrainOutput(samples=groups, metrics=metrics)
 
@@ -84,7 +86,8 @@ class _Session:
         self._next = self._start  # the step after the last that it fetched
         overrides = _overrides(args, self._urls)
         self._config = load_config(path, overrides)
-        _check_sets(self._config)
+        _check_config(self._config)
+        self.teacher = next(iter(self._config.teachers), None)
         start_step = _first_start(self._config.run_dir, self._start)
         self.client = rollout_service.launch(path, *overrides, f"start_step={start_step}")
         atexit.register(self.client.close)
@@ -138,8 +141,10 @@ def _check_top_p(args: argparse.Namespace) -> None:
         )
 
 
-def _check_sets(config: Config) -> None:
-    """The trainer computes its log-probs at the temperature of its flag."""
+def _check_config(config: Config) -> None:
+    """Refuses what the trainer's samples have no place for."""
+    if len(config.teachers) > 1:
+        raise ConfigError("This trainer takes the log-probs of one teacher. Remove the others from teachers.")
     if any(each.temperature != config.sampling.temperature for each in config.training_samplings):
         raise ConfigError("This trainer has one temperature, --rollout-temperature. Remove the prompt sets' own.")
 

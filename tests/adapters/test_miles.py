@@ -51,7 +51,9 @@ def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
     for name, rows in (("train", 100), ("test", 3)):
         lines = [json.dumps({"prompt": f"w{row}", "label": label}) for row in range(rows)]
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
-    (tmp_path / "config.yaml").write_text(code_in("migrating.md", HEADING, "yaml")[0] + "budget: {stall_seconds: 20}")
+    teacher = {"name": "big", "model": str(tiny_model), "urls": [fake.url]}
+    more = f"budget: {{stall_seconds: 20}}\nteachers: {json.dumps([teacher])}"
+    (tmp_path / "config.yaml").write_text(code_in("migrating.md", HEADING, "yaml")[0] + more)
 
     model = as_moe(tiny_model, tmp_path / "moe")
 
@@ -97,6 +99,7 @@ def check(output, step, client):
         assert theirs.rollout_log_probs == [-(version + 0.5) for version in sample.versions]
         assert theirs.rollout_routed_experts.dtype == "int32"
         assert theirs.rollout_routed_experts.tolist() == expected_routing(sample).tolist()
+        assert [int(-logprob) for logprob in theirs.teacher_log_probs] == sample.response_ids.tolist()
     return {int(version) for sample in ours.samples for version in sample.versions}
 
 
