@@ -11,9 +11,16 @@ from rollout_service.wire import StoredGroup
 
 TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
 MAX_ADAPTER_BYTES = 8 * 2**30
+MAX_ROWS_BYTES = 256 * 2**20  # of one `AddRows`, as they are sent and as they are stored
+TOO_MANY_ROWS = f"One call may add at most {MAX_ROWS_BYTES >> 20} MiB of rows. Add them in parts."
+LARGE_INTEGER = 2  # the MessagePack extension type, in uploaded rows, for the digits of one that needs over 64 bits
+MAX_WEIGHT = 1e12  # so that the sum of the sets' weights is finite
+REMEMBERED_CALLS = 1024  # a client that repeats a call's id gets the first one's result
 FOLDERS_ONLY = "This kind of engine takes weights from a folder, not as tensors."
 ADDRESS_FILE = "address"  # in the run folder
 Step = Annotated[int, Meta(ge=0, lt=2**31)]
+_Upload = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+_Tokens = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
 def token_from_environment() -> str | None:
@@ -97,7 +104,7 @@ class SetWeights(Call, tag="set_weights"):
     version: Step
     rewind: bool = False
     path: str | None = None
-    upload: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")] | None = None
+    upload: _Upload | None = None
     label: str | None = None
     rendezvous: Rendezvous | None = None
     # The rest is for tensors.
@@ -158,8 +165,32 @@ class DrainEngine(Call, tag="drain_engine"):
     engine: Step
 
 
+class Steer(Call, tag="steer"):
+    """Both are by the name of a set, and a bare number is for all training sets."""
+
+    weights: dict[str, Annotated[float, Meta(ge=0, le=MAX_WEIGHT)]] = {}
+    max_new_tokens: _Tokens | dict[str, _Tokens] = {}
+
+
+class AddRows(Call, tag="add_rows"):
+    """Its answer is an `AddedRange`."""
+
+    upload: _Upload
+    name: str | None = None  # of the set
+    file: str | None = None  # the upload's name, which tells its format. With None, it is a list in MessagePack
+
+
+class AddedRange(Struct, frozen=True):
+    """The rows' prompt ids are `name:first` and the next ones. It is journalled."""
+
+    name: str
+    first: int
+    rows: int
+
+
 _TrainerCall = Acknowledge | SetWeights | GetLayout | SendTensors | EndTransfer | Pause | Resume | Evaluate | Leave
-AnyCall = _TrainerCall | AddEngine | DrainEngine
+OperatorCall = AddEngine | DrainEngine | Steer | AddRows  # these need not come from the trainer
+AnyCall = _TrainerCall | OperatorCall
 
 
 class TransferPlan(Struct):

@@ -19,6 +19,7 @@ from typing import Self, TypeVar
 from aiohttp import web
 
 from rollout_service.actors import cluster, gpus, ray_environment
+from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
 from rollout_service.actors.teacher_pool import teacher_actors
@@ -95,7 +96,8 @@ class Service:
         inputs = preflight(config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
-        allocation = gpus.allocate(config.engine)
+        roster = Roster(self._run_dir, config.engine)
+        allocation = gpus.allocate(config.engine, len(roster.in_use))
         prompts = inputs.tables[None]
         spec = RunSpec(
             config=config,
@@ -114,7 +116,8 @@ class Service:
             experts=inputs.experts,
             environment=environment,
         )
-        self._supervisor = Supervisor(spec, inputs.tables, self._resources.enter_context(teacher_actors(spec)))
+        teachers = self._resources.enter_context(teacher_actors(spec))
+        self._supervisor = Supervisor(spec, inputs.tables, teachers=teachers, roster=roster)
         self._resources.callback(self._supervisor.stop)
         self._check()
         self._loggers = self._resources.enter_context(contextlib.closing(Loggers(config, self._run_dir)))
@@ -133,19 +136,28 @@ class Service:
                 raise self._gateway.failure
             if snapshot:
                 yield snapshot
-                all_taken = not snapshot.status.ready_batches or self._gateway.trainer_left
-                if snapshot.activity == "finished" and all_taken:
+                if self._is_over(snapshot):
                     return
             time.sleep(WATCH_SECONDS)
 
-    def linger(self, failure: RolloutError | None = None) -> None:
-        """Stays up so that Prometheus sees the end, and so does a trainer that is in the middle of a step."""
+    def linger(self, failure: RolloutError | None = None) -> bool:
+        """Stays up so that Prometheus sees the end, and so does a trainer that is in the middle of a step.
+
+        Returns True if the run goes on after all, as when rows are added to one that had used up its own.
+        """
         began = time.monotonic()
         self._gateway.failure = self._gateway.failure or failure
         if self.started:
             self._store_overview()
         while time.monotonic() < max(began, self._trainer_expected_by()) + self._config.http.linger_seconds:
             time.sleep(_LINGER_POLL_SECONDS)
+            if not self._gateway.failure and self._gateway.latest and not self._is_over(self._gateway.latest):
+                return True
+        return False
+
+    def _is_over(self, snapshot: Snapshot) -> bool:
+        all_taken = not snapshot.status.ready_batches or self._gateway.trainer_left
+        return snapshot.activity == "finished" and all_taken
 
     def _trainer_expected_by(self) -> float:
         """Its last call. One that has yet to learn of a failure is given twice its longest step to come back."""

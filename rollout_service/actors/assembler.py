@@ -8,10 +8,12 @@ from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
 from rollout_service.actors.queue import Assembly
 from rollout_service.actors.run_spec import RunSpec
+from rollout_service.actors.steered_prompts import SteeredPrompts
 from rollout_service.actors.teacher_link import TeacherLink
 from rollout_service.actors.trainer_calls import ForwardedCall, TrainerCalls
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands, events
+from rollout_service.core.changes import Block
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Generate
 from rollout_service.core.run import Run
@@ -19,6 +21,7 @@ from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
+from rollout_service.protocol import AddRows, Steer
 from rollout_service.rewards.filter_chain import FilterChain
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
@@ -59,9 +62,10 @@ class Assembler:
         spec = self._spec
         config = self._spec.config
         self._sets = {name: PromptSet(table, spec.model, config.sampling) for name, table in self._tables.items()}
+        ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
+        self._steered = SteeredPrompts(self._sets[None], config, ledger)
         for prompts in self._sets.values():
             prompts.first_usable()
-        ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
         if config.users_code_judges:
             await self._filters.start()
         held_out = {name: rows for name, rows in self._sets.items() if name}
@@ -112,6 +116,20 @@ class Assembler:
     async def drain_engine(self, index: int) -> None:
         self._handle(events.DrainRequested(index))
 
+    async def steer(self, call: Steer) -> object:
+        """Returns once the change is durable."""
+        unusable = await self._steered.unusable_after(call)
+        return await self._calls.steer(events.SteerRequested(call, unusable=unusable))
+
+    async def add_rows(self, call: AddRows, block: Block | None) -> object:
+        """Returns once the change is durable."""
+        return await self._calls.steer(events.SteerRequested(call, block=block))
+
+    async def row(self, prompt_id: str) -> bytes | None:
+        table = self._sets[None].table
+        row = table.row_named(prompt_id)
+        return None if row is None else table.row(row)
+
     async def call(self, call: ForwardedCall) -> object:
         """Returns once the call's effect is durable."""
         return await self._calls.handle(call)
@@ -124,6 +142,8 @@ class Assembler:
     def _handle(self, event: events.Event) -> None:
         """Events that arrive together are answered together."""
         self._run.handle(event, awake.now())
+        if isinstance(event, events.SteerRequested):
+            self._steered.follow()
         if not self._commands_due:
             self._commands_due = True
             self._tasks.start(self._carry_out_commands())
@@ -181,7 +201,7 @@ class Assembler:
         match command:
             case commands.RecordFailure():
                 prompts = self._sets[None]
-                row = command.ticket % len(prompts)
+                row = self._row_of(command.ticket)
                 self._journal.changes.failures.append((command, None if row in prompts.skipped else prompts.ids(row)))
             case commands.RecordHeldOut():
                 self._journal.add_held_out(command, self._sets[command.evaluation].ids(command.row))
@@ -191,13 +211,17 @@ class Assembler:
     def _connected(self, info: EngineInfo) -> None:
         for prompts in self._sets.values():
             prompts.fit(info.context)
+        self._steered.knows_context = True
+
+    def _row_of(self, ticket: int) -> int:
+        _, row = self._sets[None].table.turn_of(ticket)
+        return row
 
     def _prompt_of(self, generate: Generate) -> Prompt:
         return prompt_of(self._sets[generate.evaluation], generate.row, self._spec.config)
 
     def _assembly(self, command: commands.Assemble) -> Assembly:
-        prompts = self._sets[None]
-        return Assembly(command, prompts.ids(command.ticket % len(prompts)))
+        return Assembly(command, self._sets[None].ids(self._row_of(command.ticket)))
 
     async def _judge(self, command: commands.Assemble) -> None:
         reason = None
@@ -205,8 +229,7 @@ class Assembler:
         advantages = None
         try:
             if group := await result_of(self._queue.group.remote(wire.encode(self._assembly(command)))):
-                prompts = self._sets[None]
-                answer_type = prompts.answer_type(command.ticket % len(prompts))
+                answer_type = self._sets[None].answer_type(self._row_of(command.ticket))
                 advantages = await self._filters.advantages_of(group)
                 reason = await self._filters.reason_against(group, answer_type, advantages)
         except CallFailed as error:

@@ -23,7 +23,7 @@ class Allocation:
     """The GPUs of the engines that a run starts with."""
 
     each: float = 0
-    reservations: list[PlacementGroup] = field(default_factory=list)  # by engine, if they have GPUs
+    reservations: list[PlacementGroup] = field(default_factory=list)  # one for each engine that has got its GPUs
 
 
 def show_only(gpus: list[int]) -> None:
@@ -41,25 +41,35 @@ def show_only(gpus: list[int]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = chosen
 
 
-def allocate(config: EngineConfig) -> Allocation:
-    """Waits for a cluster that may still be growing, and then says what it lacks."""
+def allocate(config: EngineConfig, engines: int | None = None) -> Allocation:
+    """Waits for a cluster that may still be growing, and then says what it lacks.
+
+    `engines` stands in for `engine.replicas`. It does without any beyond that number that find no GPUs.
+    """
     each = config.gpus_wanted
     if not each:
         return Allocation()
     in_cluster = ray_environment.has_cluster()
     seconds = config.gpu_wait_seconds if in_cluster else 0
-    lack = shortage(config.replicas, each)
+    engines = engines or config.replicas
+    needed = min(engines, config.replicas)
+    while not seconds and engines > needed and shortage(engines, each):
+        engines -= 1
+    lack = shortage(engines, each)
     if lack and not seconds:
         return _do_without(config, lack)
-    reservations = [reserve(each) for _ in range(config.replicas)]  # an autoscaler adds nodes for those that wait
+    reservations = [reserve(each) for _ in range(engines)]  # an autoscaler adds nodes for those that wait
     if lack:
         hint = " For a cluster of CPUs, set engine.gpus_per_replica to 0." if _may_use_cpus(config) else ""
         _log.warning("%s Waiting up to %g s for more.%s", lack, seconds, hint)
         placed = _wait_for(reservations, seconds)
-        if placed < len(reservations):
-            for reservation in reservations:
+        kept = placed if len(placed) >= needed else []
+        for reservation in reservations:
+            if reservation not in kept:
                 ray.util.remove_placement_group(reservation)
-            return _do_without(config, f"{lack} After {seconds:g} s, {placed} of the engines had theirs.")
+        if not kept:
+            return _do_without(config, f"{lack} After {seconds:g} s, {len(placed)} of the engines had theirs.")
+        reservations = kept
     if REPORT_VARIABLE in os.environ and not in_cluster and not config.gpus:
         _log.warning("The engines take the first GPUs that the trainer sees. To choose others, set engine.gpus.")
     return Allocation(each, reservations)
@@ -84,12 +94,12 @@ def shortage(engines: int, gpus: float) -> str | None:
     )
 
 
-def _wait_for(reservations: list[PlacementGroup], seconds: float) -> int:
-    """The number that have their GPUs. It polls, so that a signal can end the wait."""
+def _wait_for(reservations: list[PlacementGroup], seconds: float) -> list[PlacementGroup]:
+    """Those that have their GPUs. It polls, so that a signal can end the wait."""
     deadline = time.monotonic() + seconds
     while True:
-        placed = sum(ray.util.placement_group_table(each)["state"] == "CREATED" for each in reservations)
-        if placed == len(reservations) or time.monotonic() > deadline:
+        placed = [each for each in reservations if ray.util.placement_group_table(each)["state"] == "CREATED"]
+        if len(placed) == len(reservations) or time.monotonic() > deadline:
             return placed
         time.sleep(_POLL_SECONDS)
 

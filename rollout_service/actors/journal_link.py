@@ -7,7 +7,7 @@ from rollout_service import wire
 from rollout_service.actors.calls import Actor, result_of
 from rollout_service.actors.queue import Changes
 from rollout_service.core.commands import RecordEvaluation, RecordHeldOut
-from rollout_service.core.ledger import AnyEntry, Issued, Sealed
+from rollout_service.core.ledger import AnyEntry, Issued, Sealed, Steered
 from rollout_service.errors import RolloutError
 from rollout_service.records import Ids
 
@@ -18,6 +18,7 @@ class JournalLink:
     def __init__(self, queue: Actor) -> None:
         self._queue = queue
         self.changes = Changes()  # groups that are put here go with the next entry
+        self._earlier: list[Changes] = []  # that wait for the next write too, each as a commit of its own
         self._due = asyncio.Event()
         self._urgent = asyncio.Event()
         self._next_write = asyncio.Event()  # each is set once its write has ended
@@ -34,6 +35,9 @@ class JournalLink:
             self._due.set()
         if isinstance(item, Sealed):
             self._urgent.set()
+        if isinstance(item, Steered):  # the queue must know of added rows before it assembles a group of one
+            self._earlier.append(self.changes)
+            self.changes = Changes()
 
     def add_held_out(self, group: RecordHeldOut, prompt_ids: Ids) -> None:
         """No entry follows it, and the queue should not hold a whole evaluation's samples."""
@@ -55,14 +59,16 @@ class JournalLink:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(GATHER_SECONDS):
                     await self._urgent.wait()
-            changes = wire.encode(self.changes)
+            commits = [wire.encode(changes) for changes in (*self._earlier, self.changes) if changes != Changes()]
+            self._earlier = []
             self.changes = Changes()
             self._writing = self._next_write
             self._next_write = asyncio.Event()
             self._due.clear()
             self._urgent.clear()
             try:
-                await result_of(self._queue.commit.remote(changes))
+                for commit in commits:
+                    await result_of(self._queue.commit.remote(commit))
             except Exception as error:
                 self.error = error if isinstance(error, RolloutError) else RolloutError(repr(error))
                 self._next_write.set()

@@ -4,7 +4,7 @@ If either is lost, both are replaced and take up the journal, just as a resumed 
 """
 
 import asyncio
-import contextlib
+import dataclasses
 import logging
 from collections.abc import AsyncIterable
 
@@ -15,12 +15,16 @@ from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
 from rollout_service.actors.calls import Actor, ActorLost, kill, result_of, result_while_alive
 from rollout_service.actors.queue import Queue
+from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_pool import WorkerPool
+from rollout_service.core.sets import set_named
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.errors import RolloutError, RolloutStalled
+from rollout_service.errors import ClientSuperseded, InvalidRequest, RolloutError, RolloutStalled
+from rollout_service.prompts.added import AddedRows
 from rollout_service.prompts.table import Table
-from rollout_service.protocol import AddEngine, Call, DrainEngine, PageQuery
+from rollout_service.prompts.uploads import RowUploads
+from rollout_service.protocol import AddEngine, AddRows, Call, DrainEngine, PageQuery, Steer
 from rollout_service.weights.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
@@ -33,12 +37,13 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     """The server's `Backend`. While the pair is being replaced, its calls raise `ActorLost`."""
 
-    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], teachers: list[Actor]) -> None:
+    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], teachers: list[Actor], roster: Roster) -> None:
         self._spec = spec
         self._teachers = teachers
-        self._tables = ray.put(tables)
-        self._prompts = tables[None]
-        self._pool = WorkerPool(spec)
+        self._prompts = dataclasses.replace(tables[None], added=AddedRows(spec.run_dir))
+        self._tables = ray.put(tables | {None: self._prompts})
+        self._uploads = RowUploads(self._prompts)
+        self._pool = WorkerPool(spec, roster)
         self._adding = asyncio.Lock()
         self._queue: Actor | None = None
         self._assembler: Actor | None = None
@@ -71,26 +76,33 @@ class Supervisor:
         page: bytes | None = await result_of(self._alive(self._queue).page.remote(query))
         return page
 
-    def row(self, prompt_id: str) -> bytes | None:
-        row = self._prompts.row_named(prompt_id)
-        return None if row is None else self._prompts.row(row)
+    async def row(self, prompt_id: str) -> bytes | None:
+        """Only the actors follow the ledger, and so know the rows that were added."""
+        if (row := self._prompts.row_named(prompt_id)) is not None:
+            return self._prompts.row(row)
+        added: bytes | None = await result_of(self._alive(self._assembler).row.remote(prompt_id))
+        return added
 
     async def call(self, call: Call) -> object:
-        assembler = self._alive(self._assembler)
         if isinstance(call, AddEngine):
-            async with self._adding:  # so that the assembler hears of them in order
-                index = self._pool.add(call.url)
-                with contextlib.suppress(ActorLost):  # the next one is started with it
-                    await result_of(assembler.add_engine.remote(index, self._pool.workers[index]))
-            return index
+            return await self._add_engine(call)
+        assembler = self._alive(self._assembler)
         if isinstance(call, DrainEngine):
             await result_of(assembler.drain_engine.remote(call.engine))
-            self._pool.leaving.add(call.engine)
+            self._pool.drain(call.engine)
+            await self.snapshot()  # which waits for the journal
             return None
+        if isinstance(call, Steer):
+            return await result_of(assembler.steer.remote(call))
+        if isinstance(call, AddRows):
+            return await self._add_rows(call)
         return await result_of(assembler.call.remote(call))
 
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
         return await AdapterStore(self._spec.run_dir).receive(pieces)
+
+    async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str:
+        return await self._uploads.receive(pieces)
 
     async def complete_history(self) -> Snapshot | None:
         """Before `stop`. It gives the last snapshot."""
@@ -110,6 +122,26 @@ class Supervisor:
     def stop(self) -> None:
         self._kill_pair()
         self._pool.stop()
+
+    async def _add_engine(self, call: AddEngine) -> int:
+        """If the assembler is lost meanwhile, the next one is started with the engine, and the call is repeated."""
+        async with self._adding:  # so that the assembler hears of them in order
+            assembler = self._alive(self._assembler)
+            index = self._pool.add(call.url, call.id)
+            await result_of(assembler.add_engine.remote(index, self._pool.workers[index]))
+        await self.snapshot()  # which waits for the journal
+        return index
+
+    async def _add_rows(self, call: AddRows) -> object:
+        """The rows are checked here, where no batch waits for it. The upload stays unless the answer is final."""
+        try:
+            block = await asyncio.to_thread(self._uploads.store, call, set_named(call.name, self._spec.config))
+            added = await result_of(self._alive(self._assembler).add_rows.remote(call, block))
+        except (InvalidRequest, ClientSuperseded):
+            self._uploads.discard(call.upload)
+            raise
+        self._uploads.discard(call.upload)
+        return added
 
     async def _look(self) -> Snapshot:
         await result_of(self._alive(self._queue).check_journal.remote())
@@ -137,11 +169,10 @@ class Supervisor:
     def _start_pair(self) -> Actor:
         """Returns the assembler."""
         here = cluster.beside_the_service()
-        workers = [None if index in self._pool.leaving else worker for index, worker in enumerate(self._pool.workers)]
         self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._spec, self._tables)
         new_assembler = cluster.remote(Assembler, scheduling_strategy=here)
         self._assembler = new_assembler(
-            self._spec, tables=self._tables, queue=self._queue, workers=workers, teachers=self._teachers
+            self._spec, tables=self._tables, queue=self._queue, workers=self._pool.staying, teachers=self._teachers
         )
         return self._assembler
 

@@ -56,6 +56,12 @@ class TrainerCalls:
         await self._durable()
         return result
 
+    async def steer(self, event: events.SteerRequested) -> object:
+        """As `handle`."""
+        result = _raised(await self._ask(event))
+        await self._durable()
+        return result
+
     async def _set_weights(self, call: SetWeights) -> object:
         self._handle(events.UpdateProposed(call))
         async with self._intake.examined(call) as contents:
@@ -96,8 +102,11 @@ class TrainerCalls:
         self._membership = transfer.begin(members, command.weights, self._membership)
 
     def _submit(self, call: events.TrainerCall, contents: events.Contents) -> asyncio.Future[object]:
-        reply = self._replies.setdefault(call.id, asyncio.Future())
-        self._handle(events.Called(call, contents))
+        return self._ask(events.Called(call, contents))
+
+    def _ask(self, event: events.Called | events.SteerRequested) -> asyncio.Future[object]:
+        reply = self._replies.setdefault(event.call.id, asyncio.Future())
+        self._handle(event)
         return reply
 
     async def _continue_transfer(self, call: SendTensors | EndTransfer) -> object:

@@ -1,6 +1,7 @@
 """Arguments and exit codes. Each command is imported when it runs, since they need very different libraries."""
 
 import argparse
+import contextlib
 import io
 import logging
 import sys
@@ -35,7 +36,7 @@ def main() -> int:
 
 
 def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
-    if arguments.command in ("status", "add-engine", "drain-engine"):
+    if arguments.command in ("status", "steer", "add-rows", "add-engine", "drain-engine"):
         return _operate(arguments, overrides)
     if arguments.command == "view":
         from rollout_service.cli.view import view
@@ -83,6 +84,10 @@ def _operate(arguments: argparse.Namespace, overrides: list[str]) -> int:
         raise ConfigError(f"{arguments.command} takes no {overrides[0]!r}.")
     if arguments.command == "status":
         return operate.status(arguments.url)
+    if arguments.command == "steer":
+        return operate.steer(arguments.url, arguments.weight, arguments.max_new_tokens)
+    if arguments.command == "add-rows":
+        return operate.add_rows(arguments.url, arguments.file, arguments.set)
     if arguments.command == "add-engine":
         return operate.add_engine(arguments.url, arguments.server)
     return operate.drain_engine(arguments.url, arguments.engine)
@@ -120,13 +125,35 @@ def _parser() -> argparse.ArgumentParser:
 
     # The commands that speak to a running service.
     status = commands.add_parser("status", help="say what the status page does")
+    steer = commands.add_parser("steer", help="change the sets' weights or max_new_tokens in a running service")
+    rows = commands.add_parser("add-rows", help="add a file's rows to a set of a running service")
     add = commands.add_parser("add-engine", help="start one more engine in a running service, or attach one")
     drain = commands.add_parser("drain-engine", help="let an engine finish its samples, then remove it")
-    for command in (status, add, drain):
+    for command in (status, steer, rows, add, drain):
         command.add_argument("url", help="the service's address, or its run_dir")
+    for flag, kind, metavar, text in (
+        ("--weight", _weight, "SET=WEIGHT", "0 switches the set off; may be repeated"),
+        ("--max-new-tokens", _limit, "[SET=]N", "for one training set, or for all; may be repeated"),
+    ):
+        steer.add_argument(flag, type=kind, action="append", default=[], metavar=metavar, help=text)
+    rows.add_argument("file", type=Path, help="in any format of a prompt file, with the fields of the set's own")
+    rows.add_argument("--set", metavar="NAME", help="needed if the run has several")
     add.add_argument("server", nargs="?", help="the server's address, if the run's engines are attached")
     drain.add_argument("engine", type=int, help="its number, as `status` shows it")
     return parser
+
+
+def _weight(text: str) -> tuple[str, float]:
+    name, _, weight = text.rpartition("=")
+    if name:
+        with contextlib.suppress(ValueError):
+            return name, float(weight)
+    raise argparse.ArgumentTypeError(f"expected a set's name and a number, as in hard=0.5, not {text!r}")
+
+
+def _limit(text: str) -> tuple[str | None, int]:
+    name, _, tokens = text.rpartition("=")
+    return name or None, _positive(tokens)
 
 
 def _positive(text: str) -> int:

@@ -1,4 +1,4 @@
-"""The commands that speak to a running service: `status`, `add-engine` and `drain-engine`."""
+"""The commands that speak to a running service: `status`, `steer`, `add-rows`, `add-engine` and `drain-engine`."""
 
 import os
 import time
@@ -8,7 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from rollout_service.client.link import Link
-from rollout_service.errors import StorageError, printable
+from rollout_service.client.sync import Client
+from rollout_service.errors import InvalidRequest, StorageError, printable
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.journal.lock import SERVICE_LOCK, lock
 from rollout_service.protocol import AddEngine, DrainEngine, token_from_environment
@@ -25,6 +26,26 @@ def status(url: str) -> int:
     overview = stored_overview(history) if has_stopped else _overview(_link(url))
     print(printable("\n".join(_lines(overview))))
     return 1 if overview.label in ("failed", "stopped", "not live") else 0
+
+
+def steer(url: str, weights: list[tuple[str, float]], limits: list[tuple[str | None, int]]) -> int:
+    """Changes sets' weights and `max_new_tokens`. A limit with no set's name is for all of them."""
+    named = {name: tokens for name, tokens in limits if name is not None}
+    if not weights and not limits:
+        raise InvalidRequest("There is nothing to change: give --weight or --max-new-tokens.")
+    if len(limits) > max(len(named), 1) or len(weights) > len(dict(weights)):
+        raise InvalidRequest("Give each set one value. --max-new-tokens without a set's name is for all of them.")
+    for_all = limits[0][1] if limits else None
+    Client(_link(url)).steer(weights=dict(weights), max_new_tokens=named or for_all)
+    print("Changed, for the groups that are admitted from now on.")
+    return 0
+
+
+def add_rows(url: str, file: Path, name: str | None) -> int:
+    """Adds a file's rows to a set."""
+    ids = Client(_link(url)).add_rows(file, name)
+    print(printable(f"Added {ids[0]}." if len(ids) == 1 else f"Added {len(ids)} rows, {ids[0]} to {ids[-1]}."))
+    return 0
 
 
 def add_engine(url: str, server: str | None) -> int:

@@ -37,8 +37,8 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
                 consumer = _start_consumer(service, out, rejected=rejected) if exporting else None
                 _serve(service, consumer, quiet=quiet)
                 code = 0
-                if not exporting:
-                    service.linger()
+                while not exporting and service.linger():
+                    _watch(service, None, quiet=quiet)
             except RolloutError as error:
                 code = show_error(error)
                 if _should_linger(service, error):
@@ -72,6 +72,10 @@ def _serve(service: Service, consumer: Future[None] | None, *, quiet: bool) -> N
     if not quiet:
         print(f"Serving on {service.url}", file=sys.stderr, flush=True)
     service.start()
+    _watch(service, consumer, quiet=quiet)
+
+
+def _watch(service: Service, consumer: Future[None] | None, *, quiet: bool) -> None:
     progress = ProgressLine()
     try:
         for snapshot in service.watch():

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from rollout_service.client import sync
 from rollout_service.client.batch import Batch
 from rollout_service.client.link import calls_stop_on
+from rollout_service.client.steering import RowSource
 from rollout_service.client.sync import Client, WeightSource
 from rollout_service.records import Evaluation, Group, Status
 
@@ -70,6 +71,16 @@ class AsyncClient:
     async def evaluate(self, name: str | None = None) -> Evaluation:
         """As `Client.evaluate`."""
         return await _in_thread(lambda: self._client.evaluate(name))
+
+    async def steer(
+        self, *, weights: Mapping[str, float] | None = None, max_new_tokens: int | Mapping[str, int] | None = None
+    ) -> None:
+        """As `Client.steer`."""
+        await _in_thread(lambda: self._client.steer(weights=weights, max_new_tokens=max_new_tokens))
+
+    async def add_rows(self, rows: RowSource, name: str | None = None) -> list[str]:
+        """As `Client.add_rows`."""
+        return await _in_thread(lambda: self._client.add_rows(rows, name))
 
     async def status(self) -> Status:
         """As `Client.status`."""

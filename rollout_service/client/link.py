@@ -109,6 +109,10 @@ class Link:
             raise WeightsRefused(f"An adapter may have at most {MAX_ADAPTER_BYTES >> 30} GiB.")
         return msgspec.json.decode(self._request("/v1/adapter", data, None, method="PUT"), type=str)
 
+    def upload_rows(self, data: bytes) -> str:
+        """Gives the name by which an `AddRows` refers to them."""
+        return msgspec.json.decode(self._request("/v1/rows", data, None, method="PUT"), type=str)
+
     def _request(self, route: str, body: bytes | None, deadline: float | None, *, method: str = "POST") -> bytes:
         """Without a deadline, a service that says it is starting is waited for: its start has a deadline itself."""
         heard_at = awake.now()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Union
 from msgspec.structs import replace
 
 from rollout_service import awake, protocol
+from rollout_service.client import steering
 from rollout_service.client.batch import Batch
 from rollout_service.client.link import Link
 from rollout_service.client.rows import open_group
@@ -120,6 +121,31 @@ class Client:
         """Runs a held-out set on the current version."""
         result: Evaluation = self._link.call(protocol.Evaluate(name=name, **self._stamp()), Evaluation)
         return result
+
+    def steer(
+        self, *, weights: Mapping[str, float] | None = None, max_new_tokens: int | Mapping[str, int] | None = None
+    ) -> None:
+        """Changes training sets, by their names, for the groups that are admitted from now on. It outlasts a resume.
+
+        Sets that are not named stay as they are. A bare `max_new_tokens` is for all of them.
+        """
+        call = protocol.Steer(
+            weights={} if weights is None else steering.checked_weights(weights),
+            max_new_tokens={} if max_new_tokens is None else steering.checked_limits(max_new_tokens),
+            **self._stamp(),
+        )
+        self._link.call(call)
+
+    def add_rows(self, rows: steering.RowSource, name: str | None = None) -> list[str]:
+        """Adds dicts, or a file's rows, to the training set `name`: all or none. Gives their prompt ids.
+
+        They are durable when it returns, and come at the end of the current epoch.
+        """
+        content, file = steering.upload_of(rows)
+        call = protocol.AddRows(upload=self._link.upload_rows(content), name=name, file=file, **self._stamp())
+        added = self._link.call(call, protocol.AddedRange)
+        self._saw_the_end = False
+        return [f"{added.name}:{added.first + index}" for index in range(added.rows)]
 
     def status(self) -> Status:
         """Where the run stands. A trainer that restarts goes on from its `next_step`."""

@@ -332,6 +332,7 @@ class Dispatcher:
             lineage=group.lineage,
             least_version=group.least_version,
             seeds={},
+            max_new_tokens=group.max_new_tokens,
         )
         for sample in samples:
             self._last_request += 1

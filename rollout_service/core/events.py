@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
+from rollout_service.core.changes import Block
 from rollout_service.core.messages import EngineInfo, SampleEvent, Weights
 from rollout_service.errors import RolloutError
-from rollout_service.protocol import Acknowledge, Evaluate, Pause, Resume, SetWeights
+from rollout_service.protocol import Acknowledge, AddRows, Evaluate, Pause, Resume, SetWeights, Steer
 
 TrainerCall = Acknowledge | SetWeights | Pause | Resume | Evaluate
 
@@ -40,6 +41,16 @@ class Called:
 
     call: TrainerCall
     contents: Contents = field(default_factory=Contents)
+
+
+@dataclass(slots=True)
+class SteerRequested:
+    """A call that changes the run, with what the actor has found out about it. It ends in one `Reply`."""
+
+    call: Steer | AddRows
+    _: KW_ONLY
+    block: Block | None = None  # the rows of an `AddRows`, checked and durable
+    unusable: str | None = None  # why a `Steer` would leave a set with no row that can be used
 
 
 @dataclass(slots=True)
@@ -145,4 +156,4 @@ class EngineDown:
 
 _OfAnEngine = EngineAdded | DrainRequested | EngineConnected | EngineReported | EngineAnswered | EngineDown
 OfATeacher = TeacherConnected | TokensScored | TeacherDown
-Event = Tick | Crashed | Called | UpdateProposed | TensorsSent | Judged | _OfAnEngine | OfATeacher
+Event = Tick | Crashed | Called | SteerRequested | UpdateProposed | TensorsSent | Judged | _OfAnEngine | OfATeacher

@@ -2,7 +2,7 @@
 
 The assembler and the journal each hold a `Ledger` and apply the same entries, so a resume sees what the
 assembler saw. Invariant: issued = open + queued + delivered + rejected + failed + discarded.
-A ticket is one turn of one prompt: epoch * number of prompts + row.
+A ticket is one turn of one prompt: epoch * number of the files' prompts + row. `changes.py` has those of added rows.
 
 All of this is stored. Entries and summaries are arrays tagged by their class's name, so those names and the order of
 their fields are fixed. For `Ledger` and `BatchRecord`, the names of the fields are.
@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct, field
 
+from rollout_service.core.changes import Addition, LiveChange, Mix, Steering
 from rollout_service.core.messages import PauseMode, Weights
 from rollout_service.core.skipping import PromptHistory
 from rollout_service.errors import ClientSuperseded
@@ -157,8 +158,15 @@ class Skipped(Entry):
     source: int = 0
 
 
+class Steered(Entry):
+    """The live run is changed."""
+
+    changes: list[LiveChange]
+    call: str | None = None  # its id, if it may be repeated
+
+
 _GroupEntry = Issued | Accepted | Dropped | Discarded | Placed | Reported
-_TrainerEntry = Acknowledged | Updated | Rewound | Paused
+_TrainerEntry = Acknowledged | Updated | Rewound | Paused | Steered
 AnyEntry = Started | _GroupEntry | Sealed | _TrainerEntry | Visited | Skipped | Exhausted
 
 
@@ -195,6 +203,7 @@ class Ledger(Struct):
     digest: str = ""  # of the current weights, if they came in an update that had one
     reported: dict[int, int] = {}  # tokens, by open group
     exhausted_epochs: int = 0
+    steering: Steering = field(default_factory=Steering)
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
@@ -276,6 +285,10 @@ class Ledger(Struct):
             case Skipped(row, cursor, source):
                 self.history.skip(row)
                 self._move_cursor(source, cursor)
+            case Steered(changes, call):
+                self.steering.apply(call, changes)
+                if any(isinstance(change, Addition | Mix) for change in changes):
+                    self.exhausted_epochs = 0
             case Started():
                 self.starts += 1
                 for group_id in list(self.open):

@@ -15,6 +15,7 @@ class OpenGroup:
     lineage: int
     least_version: int  # the current one when it was admitted, so none of its tokens is older
     evaluation: str | None = None  # the name of its held-out set, or None for training
+    max_new_tokens: int | None = None  # None for the config's
     results: dict[int, Scored] = field(default_factory=dict)  # by sample, in order of arrival
     requests: set[int] = field(default_factory=set)  # of its samples that are at a worker
     cancelled: bool = False

@@ -5,7 +5,10 @@ from typing import Protocol
 
 
 class Rows(Protocol):
-    """The rows of one or more sources (the entries of `prompts`), numbered through from 0."""
+    """The rows of one or more sources (the entries of `prompts`), numbered through from 0.
+
+    Those that the ledger says were added come after them all. The actor sees to that after each `SteerRequested`.
+    """
 
     @property
     def starts(self) -> Sequence[int]:

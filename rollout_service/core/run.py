@@ -46,6 +46,7 @@ from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.core.stats import RunStats
+from rollout_service.core.steerer import Steerer
 from rollout_service.core.stragglers import Stragglers
 from rollout_service.core.teachers import Teachers
 from rollout_service.core.view import RunView
@@ -112,6 +113,9 @@ class Run:
             evaluations=self._evaluations,
             emit=self._emit,
         )
+        self._steerer = Steerer(
+            config=config, rows=rows, ledger=ledger, admission=self._admission, fleet=self._fleet, emit=self._emit
+        )
         self._stragglers = Stragglers(
             config=config,
             ledger=ledger,
@@ -170,6 +174,8 @@ class Run:
                 self._tick(now)
             case events.Called(call, contents):
                 self._control.called(call, contents)
+            case events.SteerRequested():
+                self._steerer.called(event)
             case events.TensorsSent(call_id, digest):
                 self._control.tensors_sent(call_id, digest)
             case events.UpdateProposed(call):
@@ -180,6 +186,7 @@ class Run:
                 self._engine_added(event)
             case events.DrainRequested(engine):
                 self._fleet.drain(engine, now)
+                self._steerer.fleet_changed = True
             case events.EngineConnected(engine, info):
                 self._engine_connected(engine, info, now)
             case events.EngineAnswered():
@@ -198,6 +205,7 @@ class Run:
 
     def take_commands(self, now: float) -> list[Command]:
         """What follows from the events so far. Events that arrive together should be answered by one call."""
+        self._steerer.advance()
         self._control.advance(now)
         if error := self._teachers.error or self._admission.error:
             self._fail(error)
@@ -309,6 +317,7 @@ class Run:
             self._fleet.add()
         if event.drained:
             self._fleet.retire(event.engine)
+        self._steerer.fleet_changed = True
 
     def _engine_answered(self, event: events.EngineAnswered, now: float) -> None:
         engine = event.engine

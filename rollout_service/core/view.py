@@ -13,6 +13,7 @@ from rollout_service.core.evaluation import Evaluations
 from rollout_service.core.fleet import Fleet, FleetEngine
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import Gauges
+from rollout_service.core.sets import current_limits
 from rollout_service.core.snapshot import Activity, EngineState, Snapshot, describe_awaited
 from rollout_service.core.stats import RunStats
 from rollout_service.core.stragglers import Stragglers
@@ -125,7 +126,7 @@ class RunView:
             group_size=batch.group_size,
             max_staleness=batch.max_staleness,
             temperature=self._config.temperature,
-            max_new_tokens=self._config.max_new_tokens,
+            max_new_tokens=max(current_limits(self._config, ledger.steering).values()),
         )
 
     def _problem(self, activity: Activity) -> Problem | None:

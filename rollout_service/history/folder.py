@@ -46,6 +46,7 @@ class HistoryFolder:
         self.logged = self.path / "logged.json"
         self.steps = self.path / "steps.parquet"
         self.evaluations = self.path / "evaluations.parquet"
+        self.changes = self.path / "changes.parquet"
         self.groups = self.path / "groups"
         self.samples = self.path / "samples"
         self.filling = self.path / "filling"
@@ -68,7 +69,7 @@ class HistoryFolder:
 
     def revision(self) -> str:
         """Changes whenever a reader would see more."""
-        paths = (self.steps, self.evaluations, self.filling)
+        paths = (self.steps, self.evaluations, self.changes, self.filling)
         return "-".join(str(path.stat().st_mtime_ns) if path.exists() else "" for path in paths)
 
     def exists(self) -> bool:

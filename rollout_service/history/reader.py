@@ -15,7 +15,14 @@ from rollout_service.errors import InvalidRequest, StorageError
 from rollout_service.history.columns import SAMPLE_SCHEMA
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import row_groups
-from rollout_service.history.tables import EVALUATION_SCHEMA, GROUP_SCHEMA, STEP_SCHEMA, read_groups, read_table
+from rollout_service.history.tables import (
+    CHANGE_SCHEMA,
+    EVALUATION_SCHEMA,
+    GROUP_SCHEMA,
+    STEP_SCHEMA,
+    read_groups,
+    read_table,
+)
 
 _REWOUND = pa.field("rewound", pa.bool_())
 _PROMPT_SCHEMA = pa.schema(
@@ -57,6 +64,11 @@ class RunHistory:
         """A row for each held-out set and version that it was run on."""
         with self._folder.errors():
             return read_table(self._folder.evaluations, EVALUATION_SCHEMA)
+
+    def changes(self) -> pa.Table:
+        """A row for each set or engine in each change that was made to the live run, in order."""
+        with self._folder.errors():
+            return read_table(self._folder.changes, CHANGE_SCHEMA)
 
     def samples(
         self, step: int | None = None, *, columns: Sequence[str] | None = None, evaluation: str | None = None

@@ -1,5 +1,6 @@
-"""The small tables, which are never thinned: steps, groups and evaluations."""
+"""The small tables, which are never thinned: steps, groups, evaluations and changes."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,11 +8,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollout_service import wire
+from rollout_service.core.changes import Addition, FleetChange, LiveChange, Mix, ResponseLimit
 from rollout_service.core.ledger import Summary
 from rollout_service.disk import replacing
 from rollout_service.history.columns import with_column
 from rollout_service.history.folder import HistoryFolder
-from rollout_service.journal.follower import EndedEvaluation, FullBatch, Position
+from rollout_service.journal.follower import EndedEvaluation, FullBatch, MadeChange, Position
 from rollout_service.records import Sample
 
 _TIME = pa.timestamp("us", "UTC")
@@ -52,6 +54,18 @@ GROUP_SCHEMA = pa.schema(
         "passes": pa.map_(pa.string(), pa.int64()),
     }
 )
+CHANGE_SCHEMA = pa.schema(
+    {
+        "number": pa.int64(),
+        "time": _TIME,
+        "step": pa.int64(),
+        "lineage": pa.int64(),
+        "kind": pa.string(),
+        "source": pa.string(),
+        "value": pa.float64(),
+        "first_prompt_id": pa.string(),
+    }
+)
 _Cells = dict[str, object]
 
 
@@ -76,8 +90,9 @@ class Tables:
         self._folder = folder
         self._steps = read_table(folder.steps, STEP_SCHEMA)
         self._evaluations = read_table(folder.evaluations, EVALUATION_SCHEMA)
+        self._changes = read_table(folder.changes, CHANGE_SCHEMA)
         self._new_groups: dict[Path, list[_Cells]] = {}  # by file
-        self._written = (self._steps, self._evaluations)
+        self._written = (self._steps, self._evaluations, self._changes)
 
     def has(self, batch: FullBatch) -> bool:
         """Batches come in order, so the last one tells."""
@@ -108,6 +123,14 @@ class Tables:
         others = _marked(others, "rewound", pc.and_(same_version, pc.less(others["lineage"], ended.lineage)))
         self._evaluations = _appended(others, EVALUATION_SCHEMA, row, passes)
 
+    def add_change(self, made: MadeChange) -> None:
+        """Changes come in order, so the last one tells whether this one is known."""
+        if len(self._changes) and made.number <= self._changes["number"][-1].as_py():
+            return
+        when = {"number": made.number, "time": round(made.time * 1e6), "step": made.step, "lineage": made.lineage}
+        new = pa.Table.from_pylist([when | row for row in _change_rows(made.change)], CHANGE_SCHEMA)
+        self._changes = pa.concat_tables([self._changes, new]).combine_chunks()
+
     def move_to(self, position: Position) -> None:
         steps = self._steps
         rewound = pc.and_(
@@ -130,8 +153,8 @@ class Tables:
             unique = pc.invert(pc.is_in(stored["group_id"], new["group_id"]))  # a crash may have left them there
             grown += _write(path, pa.concat_tables([stored.filter(unique), new]))
         self._new_groups = {}
-        tables = (self._steps, self._evaluations)
-        paths = (self._folder.steps, self._folder.evaluations)
+        tables = (self._steps, self._evaluations, self._changes)
+        paths = (self._folder.steps, self._folder.evaluations, self._folder.changes)
         for table, written, path in zip(tables, self._written, paths, strict=True):
             if table is not written:
                 grown += _write(path, table)
@@ -156,6 +179,21 @@ def _write(path: Path, table: pa.Table) -> int:
     with replacing(path) as draft:
         pq.write_table(table, draft, compression="zstd", use_dictionary=False, write_statistics=False)
     return path.stat().st_size - before
+
+
+def _change_rows(change: LiveChange) -> Iterator[_Cells]:
+    match change:
+        case Mix():
+            for name, weight in change.weights.items():
+                yield {"kind": "weight", "source": name, "value": weight}
+        case ResponseLimit():
+            yield {"kind": "max_new_tokens", "source": change.set_name, "value": change.tokens}
+        case Addition():
+            first = f"{change.set_name}:{change.first_number}"
+            yield {"kind": "add_rows", "source": change.set_name, "value": change.block.rows, "first_prompt_id": first}
+        case FleetChange():
+            for engine in sorted(set(change.before) ^ set(change.after)):
+                yield {"kind": "add_engine" if engine in change.after else "drain_engine", "value": engine}
 
 
 def _group_rows(batch: FullBatch) -> list[_Cells]:

@@ -20,7 +20,7 @@ from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_
 from rollout_service.history.sample_table import SettledGroup, history_table
 from rollout_service.history.tables import Tables
 from rollout_service.history.thinning import Thinning, first_level
-from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, Position, Replayed
+from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, MadeChange, Position, Replayed
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ class HistoryWriter:
                 self._batch(happening)
             case EndedEvaluation():
                 self._tables.add_evaluation(happening)
+            case MadeChange():
+                self._tables.add_change(happening)
             case Position():
                 self._move_to(happening)
             case Replayed():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from rollout_service.core.changes import LiveChange
 from rollout_service.core.ledger import Summary
 from rollout_service.records import Evaluation, Metrics
 from rollout_service.wire import StoredGroup
@@ -39,6 +40,17 @@ class Position:
     filling: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class MadeChange:
+    """The live run has been changed."""
+
+    change: LiveChange
+    number: int  # from 1, in the order in which they were made
+    step: int  # the batch that was filling
+    lineage: int
+    time: float
+
+
 @dataclass(frozen=True)
 class Replayed:
     """The journal has been read."""
@@ -47,7 +59,7 @@ class Replayed:
     unreported: frozenset[int]  # dropped groups that a later batch will report
 
 
-Change = FullBatch | EndedEvaluation | Position | Replayed
+Change = FullBatch | EndedEvaluation | MadeChange | Position | Replayed
 
 
 class Follower(Protocol):

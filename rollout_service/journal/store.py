@@ -9,9 +9,17 @@ import msgspec
 from msgspec import Struct
 
 from rollout_service import wire
-from rollout_service.core.ledger import Acknowledged, AnyEntry, Ledger, Rewound, Sealed, Summary, Updated
+from rollout_service.core.ledger import Acknowledged, AnyEntry, Ledger, Rewound, Sealed, Steered, Summary, Updated
 from rollout_service.core.summaries import batch_metrics
-from rollout_service.journal.follower import Change, EndedEvaluation, Follower, FullBatch, Position, Replayed
+from rollout_service.journal.follower import (
+    Change,
+    EndedEvaluation,
+    Follower,
+    FullBatch,
+    MadeChange,
+    Position,
+    Replayed,
+)
 from rollout_service.journal.identity import EarlierFingerprint, Identity, check_same_run
 from rollout_service.journal.lock import lock
 from rollout_service.journal.log import Log
@@ -91,6 +99,8 @@ class Store:
         for entry in commit.entries:
             if isinstance(entry, Sealed):
                 self._seal(entry, commit)
+            elif isinstance(entry, Steered):
+                self._steer(entry, commit)
             else:
                 self.ledger.apply(entry)
             if isinstance(entry, Acknowledged | Updated | Rewound):
@@ -110,7 +120,8 @@ class Store:
 
     def _resume(self, folder: Path, start_step: int, earlier: EarlierFingerprint | None) -> None:
         stored = self._replay()
-        has_progress = self.ledger.total("accepted") > 0 or self.ledger.weights.origin != "model"
+        ledger = self.ledger
+        has_progress = ledger.total("accepted") > 0 or ledger.weights.origin != "model" or ledger.steering.additions
         is_new = False
         if stored and has_progress:
             check_same_run(stored, self._identity, folder, earlier)
@@ -135,6 +146,13 @@ class Store:
         self._measure(step, list(dropped.values()))
         self.metrics[step]["trainer_wait_seconds"] = commit.waits.get(step, 0.0)
         self._tell_batch(step, dropped=dropped, surplus=surplus, at=commit.time or time.time())
+
+    def _steer(self, entry: Steered, commit: Commit) -> None:
+        ledger = self.ledger
+        lineage = ledger.weights.lineage
+        for number, change in enumerate(entry.changes, ledger.steering.changes + 1):
+            self._tell(MadeChange(change=change, number=number, step=ledger.filling, lineage=lineage, time=commit.time))
+        ledger.apply(entry)
 
     def _measure(self, step: int, dropped: list[Summary]) -> None:
         batch = self.ledger.batches[step]

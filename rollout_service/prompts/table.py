@@ -18,12 +18,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout_service.config.prompts import PromptsConfig
+from rollout_service.core import changes
 from rollout_service.core.ledger import Ledger
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
+from rollout_service.prompts.added import AddedRows, BlockIndex
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row
 from rollout_service.prompts.filled import with_prefix
 from rollout_service.prompts.values import BadRow, BlankRow
+from rollout_service.protocol import MAX_ROWS_BYTES, TOO_MANY_ROWS
 from rollout_service.wire import AnswerType, Row
 
 MAX_NESTING = 64
@@ -41,7 +44,10 @@ class _EncodedRow(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Table:
-    """The rows of one or more sources, end to end. It is sent to the actors, and each opens the file for itself."""
+    """The rows of one or more sources, end to end, and then those that were added to the live run.
+
+    It is sent to the actors, and each opens the files for itself.
+    """
 
     sources: Sequence[PromptsConfig]
     starts: list[int]  # each source's first row
@@ -50,25 +56,59 @@ class Table:
     duplicates: int  # rows whose prompt an earlier row has too
     blanks: dict[int, str]  # rows that have no content, and why
     fingerprint: str  # of the rows' content, which a resumed run must share
-    answer_types: bytes  # an `AnswerType` for each row
+    answer_types: bytearray  # an `AnswerType` for each row
+    need_answers: frozenset[str]  # the names of the sources whose rows must have one
+    added: AddedRows | None = None  # for a run's training prompts
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self._file_rows + len(self.added or ())
 
     def follow(self, ledger: Ledger) -> None:
-        """Takes up what the ledger says of the rows."""
+        """Takes up the rows that the ledger says were added. It costs nothing if there are no new ones."""
+        for addition in ledger.steering.additions[len(self._additions) :]:
+            assert self.added is not None
+            if all(source.label != addition.set_name for source in self.sources):
+                raise ConfigError(
+                    f"prompts: rows were added to the set {addition.set_name!r}, so it must keep that name."
+                )
+            index = self.added.take_up(addition)
+            self.answer_types.extend(index.answer_types)
+            self.blanks.update({addition.first_row + position: cause for position, cause in index.blanks.items()})
+
+    def store(self, source: PromptsConfig, records: Records, *, origin: str) -> changes.Block:
+        """Checks further records of a source as its file's were, and writes all or none. Raises `ConfigError`."""
+        assert self.added is not None
+        rows = []
+        size = 0
+        for row in _encoded(records, source, origin=origin, needs_answer=source.label in self.need_answers):
+            rows.append(row)
+            size += len(row.stored)
+            if size > MAX_ROWS_BYTES:
+                raise ConfigError(f"{origin}: {TOO_MANY_ROWS}")
+        if not rows:
+            raise ConfigError(f"{origin}: there are none.")
+        index = BlockIndex(
+            sizes=[len(row.stored) for row in rows],
+            answer_types=bytes(row.answer_type for row in rows),
+            blanks={position: row.blank for position, row in enumerate(rows) if row.blank},
+        )
+        return self.added.append(index, [row.stored for row in rows])
 
     def turn_of(self, ticket: int) -> tuple[int, int]:
         """The ticket's epoch and row."""
-        return divmod(ticket, len(self))
+        return changes.turn_of(ticket, self._file_rows)
 
     def row(self, row: int) -> bytes:
         """The JSON of a `Row`."""
+        if self.added and row >= self._file_rows:
+            return self.added.row(row - self._file_rows)
         start, end = self.offsets[row : row + 2].tolist()
         return os.pread(self._opened.fileno(), end - start, start)
 
     def size(self, row: int) -> int:
         """In bytes."""
+        if self.added and row >= self._file_rows:
+            return self.added.size(row - self._file_rows)
         return int(self.offsets[row + 1] - self.offsets[row])
 
     def row_named(self, name: str) -> int | None:
@@ -76,17 +116,33 @@ class Table:
         label, _, number = name.rpartition(":")
         if not _ROW_NUMBER.fullmatch(number):
             return None
-        ends = [*self.starts[1:], len(self)]
+        ends = [*self.starts[1:], self._file_rows]
         for source, start, end in zip(self.sources, self.starts, ends, strict=True):
             if source.label == label and 0 < int(number) <= end - start:
                 return start + int(number) - 1
+        for addition in self._additions:
+            if addition.set_name == label and 0 <= int(number) - addition.first_number < addition.block.rows:
+                return addition.first_row + int(number) - addition.first_number
         return None
 
+    def rows_of(self, label: str) -> list[range]:
+        """Those of one source: its file's, and those of each addition."""
+        index = [source.label for source in self.sources].index(label)
+        ends = [*self.starts[1:], self._file_rows]
+        return [
+            range(self.starts[index], ends[index]),
+            *(each.rows for each in self._additions if each.set_name == label),
+        ]
+
     def source_of(self, row: int) -> PromptsConfig:
+        if addition := changes.addition_of(row, self._additions):
+            return next(source for source in self.sources if source.label == addition.set_name)
         return self.sources[self._source_index(row)]
 
     def name(self, row: int) -> str:
         """The row's `prompt_id`: its source's name and its number there, counted from 1, as in `train:17`."""
+        if addition := changes.addition_of(row, self._additions):
+            return f"{addition.set_name}:{addition.first_number + row - addition.first_row}"
         index = self._source_index(row)
         return f"{self.sources[index].label}:{row - self.starts[index] + 1}"
 
@@ -100,6 +156,14 @@ class Table:
         except ConfigError:
             return None
         return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+
+    @property
+    def _file_rows(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def _additions(self) -> list[changes.Addition]:
+        return self.added.additions if self.added else []
 
     def _source_index(self, row: int) -> int:
         return bisect.bisect(self.starts, row) - 1
@@ -138,16 +202,25 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
         duplicates=len(hashes) - len(np.unique(hashes)),
         blanks=blanks,
         fingerprint=digest.hexdigest()[:_FINGERPRINT_DIGITS],
-        answer_types=bytes(answer_types),
+        answer_types=answer_types,
+        need_answers=frozenset(source.label for source in sources if needs_answer(source.label)),
     )
 
 
 def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: bool = False) -> Iterator[_EncodedRow]:
-    """Blank rows keep their numbers."""
     if source.template is not None and not templates.parse(source.template).fields:
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
+    records = itertools.islice(_records(source, first_release), source.limit)
+    origin = str(source.path or source.dataset or source.label)
+    return _encoded(records, source, origin=origin, needs_answer=needs_answer, first_release=first_release)
+
+
+def _encoded(
+    records: Records, source: PromptsConfig, *, origin: str, needs_answer: bool, first_release: bool = False
+) -> Iterator[_EncodedRow]:
+    """Blank rows keep their numbers. `origin` is what an error calls the records."""
     prefix = "" if first_release else source.assistant_prefix or ""
-    for where, record in itertools.islice(_records(source, first_release), source.limit):
+    for where, record in records:
         try:
             row = to_row(record, source, needs_answer=needs_answer, first_release=first_release)
             content = _encode(row)
@@ -158,7 +231,7 @@ def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: b
             yield _EncodedRow(blank=f"{blank} ({where})")
             continue
         except BadRow as error:
-            raise ConfigError(f"{source.path or source.dataset or source.label}, {where}: {error}.") from None
+            raise ConfigError(f"{origin}, {where}: {error}.") from None
         yield _EncodedRow(
             content=content,
             stored=stored,

@@ -15,7 +15,7 @@ from rollout_service.config.schema import Config
 from rollout_service.core.sharding import check_divisible
 from rollout_service.core.snapshot import Activity, Snapshot
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
-from rollout_service.protocol import AddEngine, Call, DrainEngine, Leave, Page, PageQuery
+from rollout_service.protocol import REMEMBERED_CALLS, AddRows, Call, Leave, OperatorCall, Page, PageQuery, Steer
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
 
@@ -24,7 +24,6 @@ CALL_WAIT_SECONDS = 2
 SILENT_SECONDS = 3  # without an answer, after which clients are told so and ask again
 SILENCE = "The assembler or the queue is slow to answer."
 REFRESH_TIMEOUT_SECONDS = 2
-REMEMBERED_CALLS = 1024  # a client that repeats a call's id gets the first one's result
 
 
 class Backend(Protocol):
@@ -32,9 +31,10 @@ class Backend(Protocol):
 
     async def snapshot(self) -> Snapshot: ...
     async def page(self, query: PageQuery) -> bytes | None: ...
-    def row(self, prompt_id: str) -> bytes | None: ...
+    async def row(self, prompt_id: str) -> bytes | None: ...
     async def call(self, call: Call) -> object: ...
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str: ...
+    async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str: ...
 
 
 class StillRunning(Exception):
@@ -85,6 +85,9 @@ class Gateway:
 
     def observe(self, snapshot: Snapshot) -> None:
         """Takes in the newest snapshot, and any failure that it reports."""
+        if self.activity == "finished" and snapshot.activity not in ("finished", "failed"):  # it has been steered
+            self.trainer_knows_the_end = False
+            self.trainer_left = False
         self.latest = snapshot
         self.observed_at = time.time()
         self.timeline.add(snapshot, trainer_waits=self.trainer_wait.is_running)
@@ -117,16 +120,16 @@ class Gateway:
         with self.trainer_wait.running():
             return await self._page(query)
 
-    def row(self, prompt_id: str) -> bytes:
+    async def row(self, prompt_id: str) -> bytes:
         """The JSON of one prompt's row."""
-        row = self._backend().row(prompt_id)
+        row = await self._backend().row(prompt_id)
         if not row:
             raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
         return row
 
     async def call(self, call: Call) -> object:
         """Raises `StillRunning` after a short wait. The client then repeats the call, to wait on."""
-        if not isinstance(call, AddEngine | DrainEngine):  # those come from an operator
+        if not isinstance(call, OperatorCall):
             self._trainer_called()
         if isinstance(call, Leave):
             self.trainer_left = True
@@ -143,11 +146,17 @@ class Gateway:
             raise StillRunning
         if isinstance(task.exception(), ServiceUnavailable):
             self._calls.pop(call.id, None)  # the next assembler has not heard of it
+        if isinstance(call, Steer | AddRows):
+            await self.refresh()  # a service that lingers must learn that the run goes on
         return task.result()
 
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
         """Gives the name of the upload."""
         return await self._backend().receive_adapter(pieces)
+
+    async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str:
+        """Gives the name of the upload."""
+        return await self._backend().receive_rows(pieces)
 
     async def _page(self, query: PageQuery) -> bytes:
         if page := await self._ask_queue(query):

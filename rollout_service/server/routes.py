@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollout_service.config.schema import HttpConfig
 from rollout_service.errors import ConfigError, InvalidRequest
-from rollout_service.protocol import MAX_ADAPTER_BYTES, TOKEN_VARIABLE, AnyCall, PageQuery
+from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, TOKEN_VARIABLE, AnyCall, PageQuery
 from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, is_authorized, json_answer, local_only
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.health import health_of
@@ -74,7 +74,7 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
         return web.Response(body=await gateway.page(query), content_type="application/msgpack")
 
     async def row(request: web.Request) -> web.Response:
-        return web.Response(body=gateway.row(request.query.get("prompt_id", "")), content_type="application/json")
+        return web.Response(body=await gateway.row(request.query.get("prompt_id", "")), content_type="application/json")
 
     async def call(request: web.Request) -> web.Response:
         if request.content_type != "application/json":  # which a web page cannot send to another origin unasked
@@ -87,6 +87,11 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
             raise InvalidRequest(f"An adapter needs a Content-Length, of at most {MAX_ADAPTER_BYTES >> 30} GiB.")
         return json_answer(await gateway.receive_adapter(request.content.iter_any()))
 
+    async def rows(request: web.Request) -> web.Response:
+        if not 0 < (request.content_length or 0) <= MAX_ROWS_BYTES:
+            raise InvalidRequest(f"Rows need a Content-Length, of at most {MAX_ROWS_BYTES >> 20} MiB.")
+        return json_answer(await gateway.receive_rows(request.content.iter_any()))
+
     app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=local_only(gateway.config.http.host, token))
     app.add_routes(
         [
@@ -97,6 +102,7 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
             web.get("/v1/row", guarded(row, token)),
             web.post("/v1/call", guarded(call, token)),
             web.put("/v1/adapter", guarded(adapter, token)),
+            web.put("/v1/rows", guarded(rows, token)),
             *page.routes(token),
         ]
     )

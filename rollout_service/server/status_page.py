@@ -11,14 +11,17 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from aiohttp import web
 
 from rollout_service.history import browse
 from rollout_service.history.folder import HistoryFolder
+from rollout_service.history.reader import RunHistory
 from rollout_service.server.answers import Handler, guarded, is_authorized, json_answer
 from rollout_service.server.overview import Overview
 
 POLL_SECONDS = 1  # The server sets the pace, since browsers slow down the timers of a hidden tab.
+SHOWN_CHANGES = 200  # the latest, since a curriculum may make some at every step
 _USERS_NAMES = re.compile(r"(^|/)(rejected|score)/")
 _FOLDER = Path(__file__).with_name("page")
 _HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
@@ -56,7 +59,7 @@ class StatusPage:
         if history := self._history:
 
             async def curves(request: web.Request) -> web.StreamResponse:
-                read = browse.curves if is_authorized(request, token) else _public_curves
+                read = _curves if is_authorized(request, token) else _public_curves
                 return await self._reading(history, read, browse.NoQuery)(request)
 
             routes += [
@@ -82,9 +85,16 @@ class StatusPage:
         return handle
 
 
+def _curves(history: HistoryFolder, query: browse.NoQuery) -> dict[str, Any]:
+    changes = RunHistory(history).changes()
+    if len(changes):
+        changes = changes.filter(pc.field("number") > changes["number"][-1].as_py() - SHOWN_CHANGES)
+    return browse.curves(history, query) | {"changes": changes.to_pylist()}
+
+
 def _public_curves(history: HistoryFolder, query: browse.NoQuery) -> object:
     """Without those that are named after a filter's reason or a score, which may quote a sample."""
-    curves = browse.curves(history, query)
+    curves = _curves(history, query)
     steps = {name: values for name, values in curves["steps"].items() if not _USERS_NAMES.search(name)}
     return curves | {"steps": steps}
 

@@ -105,6 +105,7 @@ class Admission:
         config = self._config
         self._open = {}
         self._placement = Placement()
+        self._sampler.recount()
         self._budget = Budget(
             limit=config.max_resubmissions,
             batch_groups=config.batch.groups,
@@ -183,8 +184,13 @@ class Admission:
             group = self._issue(entry)
             if self._sampler.usable(group.row):
                 return group
-            self.failed(group, "refused", "it was to be issued again, but has since been skipped or set aside")
+            cause = "it was to be issued again, but has since been skipped or set aside"
+            self._settle(self._give_up(group, "refused", cause), Fate.FAILED)  # which says nothing of the other rows
         return None
+
+    def current_epoch(self, set_name: str) -> int:
+        """The one that rows join if they are added to the set now."""
+        return self._sampler.current_epoch(set_name)
 
     def sample_scored(self, group: OpenGroup) -> None:
         """Revises the chance of a group that has further samples to come."""
@@ -201,7 +207,7 @@ class Admission:
     def note_the_end(self) -> None:
         """The sets' shares are counted afresh at each start, so a weighted run would find more to do."""
         epochs = self._config.epochs
-        if epochs and epochs > self._ledger.exhausted_epochs and self._config.prompts[0].weight and self._exhausted:
+        if epochs and epochs > self._ledger.exhausted_epochs and self._sampler.weighted and self._exhausted:
             self.record(Exhausted(epochs))
 
     def assembly(self, group: OpenGroup, *, rejected_for: str | None = None, kept: bool = True) -> Assemble:
@@ -240,19 +246,11 @@ class Admission:
 
     def failed(self, group: OpenGroup, reason: str, cause: str) -> None:
         """Gives up the group. `reason` is a label for the ledger, and `cause` is for people to read."""
-        candidate = self._open[group.group_id]
-        prompt = self._rows.name(group.row)
-        candidate.reason = reason
-        candidate.summary = self._summarizer.failed(group, self._source_names[candidate.source])
-        candidate.example = f"group {group.group_id}, prompt {prompt}: {cause}"
-        self._cancel(group)
-        self._stats.failed(reason, cause)
-        ticket = self._ledger.open[group.group_id]
-        self._emit(RecordFailure(group_id=group.group_id, ticket=ticket, reason=reason, cause=cause))
+        candidate = self._give_up(group, reason, cause)
         row_is_bad = self._failures.failed(group.row, reason, candidate.example)
         if row_is_bad and group.row not in self._sampler.set_aside:
             self._sampler.set_aside[group.row] = cause
-            self._emit(Warn(f"Prompt {prompt} is set aside for the rest of this run: {cause}"))
+            self._emit(Warn(f"Prompt {self._rows.name(group.row)} is set aside for the rest of this run: {cause}"))
         elif self._failures.in_a_row <= WARNED_FAILURES:
             self._emit(Warn(f"Failed: {candidate.example}"))
         self._settle(candidate, Fate.FAILED)
@@ -275,7 +273,7 @@ class Admission:
     @property
     def _exhausted(self) -> bool:
         """Whether the last epoch is over, and each of its groups has been placed or dropped."""
-        return not self._placement and self._sampler.peek() is None and not self._sampler.unusable_rows
+        return not self._placement and self._sampler.peek() is None and self._sampler.unusable_source is None
 
     def _deadline(self, least_version: int) -> float:
         """The last step that a group admitted on this version may be delivered in."""
@@ -311,6 +309,8 @@ class Admission:
             least_version=weights.version,
         )
         source = self._sampler.source_of(group.row)
+        if limit := self._ledger.steering.limits.get(self._source_names[source]):
+            group.max_new_tokens = limit.tokens
         candidate = Candidate(
             group_id=group.group_id,
             deadline=self._deadline(weights.version),
@@ -322,6 +322,18 @@ class Admission:
         self._placement.add(candidate)
         self._budget.admit(candidate)
         return group
+
+    def _give_up(self, group: OpenGroup, reason: str, cause: str) -> Candidate:
+        """All that a group's failure takes, but for settling it."""
+        candidate = self._open[group.group_id]
+        candidate.reason = reason
+        candidate.summary = self._summarizer.failed(group, self._source_names[candidate.source])
+        candidate.example = f"group {group.group_id}, prompt {self._rows.name(group.row)}: {cause}"
+        self._cancel(group)
+        self._stats.failed(reason, cause)
+        ticket = self._ledger.open[group.group_id]
+        self._emit(RecordFailure(group_id=group.group_id, ticket=ticket, reason=reason, cause=cause))
+        return candidate
 
     def _bounded_reason(self, reason: str) -> str:
         if len(self._reasons) < MAX_REASONS:
@@ -391,17 +403,17 @@ class Admission:
             return ResubmissionBudgetExceeded(message)
         if self._open or (self._sampler.peek() is not None and not failures.widespread):
             return None
-        unusable = self._sampler.unusable_rows
+        unusable = self._sampler.unusable_source
         never_scored = not self._stats.any_scored and not self._ledger.total("accepted")
-        if failures.widespread or (failures.in_a_row and (unusable or never_scored)):
+        if failures.widespread or (failures.in_a_row and (unusable is not None or never_scored)):
             return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
-        if unusable:
+        if unusable is not None:
             return self._no_prompt_left(unusable)
         return None
 
-    def _no_prompt_left(self, unusable: range) -> ConfigError:
-        source = None
-        if len(unusable) < len(self._rows):
-            source = self._source_names[self._sampler.source_of(unusable[0])]
-        causes = [cause for row, cause in self._sampler.set_aside.items() if row in unusable]
-        return ConfigError(diagnosis.no_prompt_left(source, causes))
+    def _no_prompt_left(self, source: int) -> ConfigError:
+        sampler = self._sampler
+        if not sampler.weighted or len(self._source_names) == 1:
+            return ConfigError(diagnosis.no_prompt_left(None, list(sampler.set_aside.values())))
+        causes = [cause for row, cause in sampler.set_aside.items() if sampler.source_of(row) == source]
+        return ConfigError(diagnosis.no_prompt_left(self._source_names[source], causes))

@@ -25,6 +25,7 @@ class Failures:
     def succeeded(self, row: int) -> None:
         """A group of this row has been scored and judged, whatever the verdict."""
         self.in_a_row = 0
+        self._make_room_for(row)
         self._has_scored[row] = True
         del self._by_row[row]
 
@@ -32,6 +33,7 @@ class Failures:
         """Returns whether to set the row aside. An engine has tried each sample several times by now."""
         if not self.in_a_row:
             self.first_cause = cause
+        self._make_room_for(row)
         self.in_a_row += 1
         self._by_row[row] += 1
         repeated = self._by_row[row] >= FAILURES_TO_SET_ASIDE
@@ -40,3 +42,7 @@ class Failures:
         if reason == "refused":
             return repeated or not self._has_scored[row]
         return repeated and not self._has_scored[row]
+
+    def _make_room_for(self, row: int) -> None:
+        """It may have been added since the start."""
+        self._has_scored.extend(bytes(max(row + 1 - len(self._has_scored), 0)))

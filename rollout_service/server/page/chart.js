@@ -86,7 +86,7 @@ export class Chart {
     });
   }
 
-  /** Restarts and rewinds are lines, and evaluations are ticks at the foot. */
+  /** Restarts and rewinds are lines, evaluations are ticks at the foot, and changes ticks at the top. */
   drawMarks({ ctx, bbox, valToPos, scales }) {
     ctx.save();
     ctx.lineWidth = devicePixelRatio;
@@ -97,7 +97,7 @@ export class Chart {
       ctx.setLineDash((DASHES[kind] ?? []).map((length) => length * devicePixelRatio));
       ctx.beginPath();
       ctx.moveTo(x, kind === "evaluation" ? foot - 6 * devicePixelRatio : bbox.top);
-      ctx.lineTo(x, foot);
+      ctx.lineTo(x, kind === "change" ? bbox.top + 6 * devicePixelRatio : foot);
       ctx.stroke();
     }
     ctx.restore();

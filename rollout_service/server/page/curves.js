@@ -16,6 +16,13 @@ const CHARTS = [
   ["Staleness in steps", mean, { mean: /^mean_staleness$/, most: /^max_staleness$/ }],
   ["Trainer's wait", (value) => number(value, 3), { seconds: /^trainer_wait_seconds$/ }],
 ];
+const CHANGE_WORDS = {
+  weight: ({ source, value }) => `weight of ${source} ${number(value)}`,
+  max_new_tokens: ({ source, value }) => `max_new_tokens of ${source} ${value}`,
+  add_rows: ({ value, first_prompt_id: first }) => `added ${counted(value, "row")} from ${first} on`,
+  add_engine: ({ value }) => `added engine ${value}`,
+  drain_engine: ({ value }) => `drained engine ${value}`,
+};
 const charts = new Map();
 let listedMarks = "";
 
@@ -39,7 +46,7 @@ export function showCurves(curves) {
     if (title === "Reward") addEvaluations(series, xs, evaluations);
     if (charts.has(title) || (series.size && isWorthShowing(series))) chartOf(title, format, order).show(xs, series, marks);
   });
-  listMarks(marks);
+  listMarks(marks, curves.changes);
 }
 
 function chartOf(title, format, order) {
@@ -57,8 +64,19 @@ function addEvaluations(series, xs, evaluations) {
   }
 }
 
-function marksOf({ steps, evaluations }) {
-  const marks = [];
+/** A change may have a row for each set. */
+function changeMarks(changes) {
+  return [...new Set(changes.map((row) => row.number))].map((each) => {
+    const rows = changes.filter((row) => row.number === each);
+    const { step, time } = rows[0];
+    const what = rows.map((row) => CHANGE_WORDS[row.kind](row)).join(", ");
+    const words = `Change ${each} at step ${step}, ${new Date(time).toLocaleString()}: ${what}.`;
+    return { kind: "change", step, words, fields: { step } };
+  });
+}
+
+function marksOf({ steps, evaluations, changes }) {
+  const marks = changeMarks(changes);
   steps.step.forEach((step, row) => {
     const lineage = steps.lineage[row];
     if (row && steps.restarts[row] !== steps.restarts[row - 1]) {
@@ -80,11 +98,12 @@ function marksOf({ steps, evaluations }) {
   return marks.sort((a, b) => a.step - b.step);
 }
 
-function listMarks(marks) {
+function listMarks(marks, changes) {
   const [summary, list] = byId("marks").children;
   const count = (kind) => counted(marks.filter((mark) => mark.kind === kind).length, kind);
   byId("marks").hidden = !marks.length;
-  setText(summary, `Marked: ${count("restart")} (dotted), ${count("rewind")} (dashed), ${count("evaluation")} (ticks)`);
+  const changed = changes.length ? `, ${changes[0].number > 1 ? "the last " : ""}${count("change")} (ticks at the top)` : "";
+  setText(summary, `Marked: ${count("restart")} (dotted), ${count("rewind")} (dashed), ${count("evaluation")} (ticks)${changed}`);
   if (listedMarks === JSON.stringify(marks)) return;
   listedMarks = JSON.stringify(marks);
   const old = new Map([...list.children].map((row) => [row.textContent, row]));

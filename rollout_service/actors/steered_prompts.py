@@ -1,0 +1,58 @@
+"""Keeps the assembler's training prompts in step with the ledger, and tries a change on them before it is made."""
+
+import asyncio
+import itertools
+import math
+
+from rollout_service.config.schema import Config
+from rollout_service.core import sets
+from rollout_service.core.ledger import Ledger
+from rollout_service.errors import ServiceUnavailable
+from rollout_service.prompts.prompt_set import PromptSet
+from rollout_service.protocol import Steer
+
+TRIED_ROWS = 1000  # of a set, spread evenly, since tokenizing a large one takes minutes
+
+
+class SteeredPrompts:
+    """`ledger` is the core's own, and is only read."""
+
+    def __init__(self, prompts: PromptSet, config: Config, ledger: Ledger) -> None:
+        self._prompts = prompts
+        self._config = config
+        self._ledger = ledger
+        self.knows_context = False  # whether an engine has said what it takes
+        self.follow()
+
+    def follow(self) -> None:
+        """Must come between a change and the core's next look at the rows."""
+        self._prompts.table.follow(self._ledger)
+        self._limits = sets.current_limits(self._config, self._ledger.steering)
+        for name, tokens in self._limits.items():
+            self._prompts.limit_responses(name, tokens)
+
+    async def unusable_after(self, call: Steer) -> str | None:
+        """Why a set that the call gives a higher limit, or switches on, would have no usable row. None if all have."""
+        weights = sets.current_weights(self._config, self._ledger.steering)
+        for name, tokens in (self._limits | sets.asked_limits(call, self._config)).items():
+            switched_on = weights.get(name) == 0 and call.weights.get(name)
+            if not switched_on and tokens <= self._limits[name]:
+                continue
+            if not self.knows_context:
+                raise ServiceUnavailable("The change must be tried against an engine's context, and none is up yet.")
+            if fault := await self._fault_of_all(name, tokens):
+                return fault
+        return None
+
+    async def _fault_of_all(self, name: str, tokens: int) -> str | None:
+        """That of the last row that was tried, or None as soon as one has none."""
+        ranges = self._prompts.table.rows_of(name)
+        stride = math.ceil(sum(map(len, ranges)) / TRIED_ROWS)
+        for row in itertools.islice(itertools.chain(*ranges), 0, None, stride):
+            self._prompts.limit_responses(name, tokens)
+            fault = self._prompts.fault_of(row)
+            self._prompts.limit_responses(name, self._limits[name])
+            if not fault:
+                return None
+            await asyncio.sleep(0)  # the run goes on meanwhile
+        return f"{self._prompts.name(row)}, for one: {fault}"

@@ -1,0 +1,89 @@
+"""The rows that were added to a live run: one file in the run folder, with a block for each call.
+
+The ledger says where the blocks lie. One that it does not name was left by a call that failed, and is never read.
+"""
+
+import array
+import functools
+import os
+import threading
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from rollout_service import wire
+from rollout_service.core.changes import Addition, Block
+from rollout_service.disk import sync_path
+from rollout_service.errors import StorageError, storage_errors
+
+_INDEX_SIZE_BYTES = 8
+_appending = threading.Lock()  # only the service's own process appends
+
+
+class BlockIndex(Struct, kw_only=True):
+    """It is stored at a block's start, after its own size. The rows' JSON follows it."""
+
+    sizes: list[int]
+    answer_types: bytes  # an `AnswerType` for each row
+    blanks: dict[int, str]  # by position in the block: why the row has no content
+
+
+class AddedRows:
+    """Its rows are counted from 0, in the order in which they are taken up."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / "rows" / "added"
+        self.additions: list[Addition] = []
+        self._offsets = array.array("q")
+        self._sizes = array.array("q")
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def row(self, position: int) -> bytes:
+        with storage_errors(self.path):
+            return os.pread(self._opened.fileno(), self._sizes[position], self._offsets[position])
+
+    def size(self, position: int) -> int:
+        return self._sizes[position]
+
+    def append(self, index: BlockIndex, rows: list[bytes]) -> Block:
+        """Blocks until they are durable. They are part of the run only once the ledger has the block."""
+        encoded = wire.encode(index)
+        pieces = [len(encoded).to_bytes(_INDEX_SIZE_BYTES, "little"), encoded, *rows]
+        checksum = 0
+        with _appending, storage_errors(self.path), self.path.open("ab") as file:
+            offset = file.tell()
+            for piece in pieces:
+                file.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            file.flush()
+            for path in (self.path, self.path.parent, self.path.parent.parent):
+                sync_path(path)
+        return Block(offset=offset, size=sum(map(len, pieces)), checksum=checksum, rows=len(rows))
+
+    def take_up(self, addition: Addition) -> BlockIndex:
+        """Raises `StorageError` unless the block is as it was written."""
+        block = addition.block
+        with storage_errors(self.path):
+            content = memoryview(os.pread(self._opened.fileno(), block.size, block.offset))
+        if zlib.crc32(content) != block.checksum:
+            raise StorageError(
+                f"{self.path} is damaged at the rows from {addition.set_name}:{addition.first_number} on. "
+                "Restore the folder from a backup."
+            )
+        index_end = _INDEX_SIZE_BYTES + int.from_bytes(content[:_INDEX_SIZE_BYTES], "little")
+        index = wire.decode(content[_INDEX_SIZE_BYTES:index_end], BlockIndex)
+        offset = block.offset + index_end
+        for size in index.sizes:
+            self._offsets.append(offset)
+            offset += size
+        self._sizes.extend(index.sizes)
+        self.additions.append(addition)
+        return index
+
+    @functools.cached_property
+    def _opened(self) -> BinaryIO:
+        return self.path.open("rb", buffering=0)

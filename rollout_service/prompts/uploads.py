@@ -1,0 +1,103 @@
+"""Rows on their way into a live run: a client's upload is stored unread, and then read as a set's own file is."""
+
+import asyncio
+import tempfile
+import time
+import uuid
+from collections.abc import AsyncIterable
+from pathlib import Path
+
+import msgspec
+
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.core.changes import Block
+from rollout_service.errors import ConfigError, InvalidRequest, storage_errors
+from rollout_service.prompts import files
+from rollout_service.prompts.fields import Records
+from rollout_service.prompts.shards import format_of
+from rollout_service.prompts.table import Table
+from rollout_service.prompts.values import Binary
+from rollout_service.protocol import LARGE_INTEGER, AddRows
+
+ABANDONED_SECONDS = 3600  # for an upload whose call never came
+
+
+class RowUploads:
+    """They lie in the run folder, so that a call that is repeated after a restart finds its own."""
+
+    def __init__(self, table: Table) -> None:
+        assert table.added is not None
+        self._table = table
+        self._folder = table.added.path.parent
+
+    async def receive(self, pieces: AsyncIterable[bytes]) -> str:
+        """Gives the name by which a call refers to the upload."""
+        upload = uuid.uuid4().hex
+        with storage_errors(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            with self._path_of(upload).open("wb") as file:
+                async for piece in pieces:
+                    await asyncio.to_thread(file.write, piece)
+        return upload
+
+    def store(self, call: AddRows, set_name: str) -> Block | None:
+        """Checks the rows, and blocks until they are durable. None if the upload is gone, as after a first answer."""
+        path = self._path_of(call.upload)
+        if not path.exists():
+            return None
+        [source] = [each for each in self._table.sources if each.label == set_name]
+        try:
+            if call.file is None:
+                return self._table.store(source, _read_dicts(path), origin=f"The rows for {set_name}")
+            return self._table.store(source, _read_file(path, call.file, source), origin=call.file)
+        except ConfigError as error:
+            raise InvalidRequest(f"{error} No row was added.") from None
+
+    def discard(self, upload: str) -> None:
+        """Those that were abandoned go too."""
+        with storage_errors(self._folder):
+            self._path_of(upload).unlink(missing_ok=True)
+            for path in self._folder.glob("*.upload"):
+                if path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                    path.unlink()
+
+    def _path_of(self, upload: str) -> Path:
+        return self._folder / f"{upload}.upload"
+
+
+def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:
+    """A link gives the upload the suffix that its name has, and errors call it by that name."""
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, f"rows{format_of(Path(name)) or ''}")
+        link.symlink_to(upload.absolute())
+        try:
+            yield from files.read_records(source.model_copy(update={"path": link}), first_release=False)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(str(link), name)) from None
+
+
+def _read_dicts(upload: Path) -> Records:
+    with storage_errors(upload):
+        content = upload.read_bytes()
+    try:
+        for number, record in enumerate(msgspec.msgpack.decode(content, type=list[msgspec.Raw]), 1):
+            yield f"row {number}", _as_in_a_file(msgspec.msgpack.decode(record))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"The upload is no list of rows in MessagePack ({error}). For a file, give `file`.") from None
+
+
+def _as_in_a_file(value: object) -> object:
+    """Keys are text, as in JSON. Bytes are text if they can be, as in Parquet."""
+    match value:
+        case dict():
+            return {str(key): _as_in_a_file(item) for key, item in value.items()}
+        case list():
+            return [_as_in_a_file(item) for item in value]
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeError:
+                return Binary(value)
+        case msgspec.msgpack.Ext() if value.code == LARGE_INTEGER:
+            return int(bytes(value.data))
+    return value
