@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 from playwright.sync_api import expect
 
+from rollout_service.core import changes, ledger
 from tests.support.browser import browser_page, legend, viewed
 from tests.support.histories import Recording
 from tests.support.services import BIN
@@ -69,6 +70,12 @@ def run_dir(tmp_path_factory):
                 run.update()
                 if step == 1:
                     run.evaluate("test", {"rewards": (1.0, 0.5), "text": "held out"})
+                if step == 3:
+                    mix = changes.Mix(weights={MARKUP: 0.5, "tools": 0}, configured={})
+                    limit = changes.ResponseLimit(set_name="tools", tokens=64, configured=8)
+                    block = changes.Block(offset=0, size=0, checksum=0, rows=1200)
+                    rows = changes.Addition(set_name="train", first_row=9, first_number=6, epoch=0, block=block)
+                    run.commit([ledger.Steered([mix, limit, rows, changes.FleetChange(before=[0], after=[1])])])
             if step == 4:
                 run.rewind(4)
                 run.batch({"text": "second try"})
@@ -104,6 +111,16 @@ def test_the_charts_have_the_whole_run_and_lead_to_a_step(page, url):
     page.click("#marks li:first-child a")
     page.click(".group summary")
     expect(page.locator(".sample").first).to_contain_text("held out")
+
+
+def test_changes_to_the_live_run_are_listed_as_text(page, url):
+    page.goto(url)
+    expect(page.locator("#marks summary")).to_contain_text("4 changes")
+    expect(page.locator("#marks li", has_text="Change 1 at step 4")).to_contain_text(
+        f"weight of {MARKUP} 0.5, weight of tools 0."
+    )
+    others = ["max_new_tokens of tools 64.", "added 1,200 rows from train:6 on.", "drained engine 0, added engine 1."]
+    expect(page.locator("#marks li")).to_contain_text(others)
 
 
 def test_groups_are_filtered_and_the_address_keeps_the_filter(page, url):

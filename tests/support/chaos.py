@@ -1,4 +1,7 @@
-"""Kills and freezes random parts of a training run, then audits the trainer's record: make chaos KILLS=200"""
+"""Kills and freezes random parts of a training run, then audits the trainer's record: make chaos KILLS=200
+
+The run is steered meanwhile. Its sets have no weights, since with them it would end before every row has had its turn.
+"""
 
 import argparse
 import contextlib
@@ -12,11 +15,14 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-from rollout_service import open_run
+from rollout_service import connect, open_run
+from rollout_service.client.link import Link
+from rollout_service.protocol import AddEngine, DrainEngine
 from tests.support import fake_engine, tiny
 from tests.support.chaos_trainer import MAX_STALENESS, digest, history, read_record
 from tests.support.services import ROOT, Service, eventually, title_of
@@ -31,6 +37,7 @@ TITLES = {
     "assembler": "ray::Assembler",
     "queue": "ray::Queue",
 }
+CHANGES = ["add_rows", "max_new_tokens", "add_engine", "add_rows", "drain_engine"]
 KINDS = [*TITLES, "trainer", "service"]
 WATCHED = ("engine", "worker", "assembler", "queue")  # the service replaces these if they stay frozen
 STALL_SECONDS = 45
@@ -78,6 +85,8 @@ class Chaos:
         lines = (json.dumps({"prompt": f"w{row}", "row": row}) for row in AGENT_ROWS)
         (folder / "agent.jsonl").write_text("\n".join(lines))
         self.seen, self.kills, self.stops, self.wakers = set(), Counter(), Counter(), []
+        self.operator, self.steered, self.added = ThreadPoolExecutor(1), [], []
+        self.engines = [0, 1]
         self.world_sizes = itertools.cycle([2, 1, 4])
 
     def start_trainer(self):
@@ -130,6 +139,31 @@ class Chaos:
             self.wakers[-1].join()
         self.stops[f"{kind}, long" if is_long else kind] += 1
 
+    def steer(self):
+        """In the background, so that the next blow may land in the call."""
+        if not self.steered or self.steered[-1].done():
+            self.steered.append(self.operator.submit(self.change, len(self.steered)))
+
+    def change(self, number):
+        """Gives what the history should say of it."""
+        kind = CHANGES[number % len(CHANGES)]
+        link = Link(self.service.url, None, reconnect_seconds=300)
+        if kind == "add_engine":
+            self.engines.append(link.call(AddEngine(id=str(number)), int))
+            return kind, self.engines[-1]
+        if kind == "drain_engine":
+            link.call(DrainEngine(id=str(number), engine=self.engines[0]))
+            return kind, self.engines.pop(0)
+        with connect(self.service.url, reconnect_seconds=300) as client:
+            if kind == "max_new_tokens":
+                client.steer(max_new_tokens={"train": 50 + number % 50})
+                return kind, 50 + number % 50
+            rows = [ROWS + 3 * number + offset for offset in (1, 2)]  # which the filter keeps
+            ids = client.add_rows([{"prompt": f"w{row % 600}", "row": row} for row in rows], "train")
+            assert ids == [f"train:{AGENT_ROWS.start + len(self.added) + offset}" for offset in (1, 2)]
+            self.added += rows
+            return kind, 2
+
     def victim(self, kind):
         return self.pick.choice(eventually(lambda: self.alive() and self.victims(kind), every=0.5))
 
@@ -153,6 +187,9 @@ class Chaos:
             blows += [(self.stop, KINDS[number % len(KINDS)]) for number in range(stops)]
             for blow, kind in self.pick.sample(blows, len(blows)):
                 time.sleep(self.pick.uniform(0, 1.5))
+                if self.pick.random() < 0.5:
+                    self.steer()
+                    time.sleep(self.pick.uniform(0, 0.05))
                 blow(kind)
                 if self.pick.random() < 0.5:  # otherwise the next blow lands in the recovery
                     self.await_progress()
@@ -166,6 +203,7 @@ class Chaos:
 
     def finish(self):
         """Runs to the end of an epoch, so that every prompt is accounted for."""
+        changes = [call.result(300) for call in self.steered]
         assert self.service.stop() == 0
         epochs = 3 + max(group[1] for event in read_record(self.folder) for group in event["groups"] or [])
         self.service.start(f"epochs={epochs}", "http.linger_seconds=5")
@@ -183,7 +221,8 @@ class Chaos:
             "stops": dict(self.stops),
             "steps_by_ranks": dict(Counter(e["ranks"] for e in read_record(self.folder) if e["did"] == "train")),
             "processes_seen": len(self.seen),
-            **audit(read_record(self.folder), epochs, ledger),
+            **audit(read_record(self.folder), epochs, ledger, self.added),
+            "changes": audit_changes(open_run(self.folder / "run"), changes),
             "history": audit_history(read_record(self.folder), open_run(self.folder / "run"), epochs),
         }
 
@@ -199,7 +238,7 @@ def parent_of(process):
         return process.ppid()
 
 
-def audit(record, epochs, ledger):
+def audit(record, epochs, ledger, added):
     fetched, steps_of = {}, {}
     for event in record:
         if event["did"] == "rewind":
@@ -211,10 +250,22 @@ def audit(record, epochs, ledger):
                     "a group repeated"
                 )
     trained = Counter((epoch, row) for batch in history(record) for _, epoch, row, _ in batch)
-    assert trained == Counter((epoch, row) for epoch in range(epochs) for row in range(ROWS) if row % 3)
+    joined = {row: min(epoch for epoch, each in trained if each == row) for row in added}
+    of_added = [(epoch, row) for row in added for epoch in range(joined[row], epochs)]
+    assert trained == Counter([(epoch, row) for epoch in range(epochs) for row in range(ROWS) if row % 3] + of_added)
     assert (ledger["delivered"], ledger["rejected"], ledger["failed"]) == (trained.total(), epochs * ROWS // 3, 0)
-    assert ledger["issued"] == epochs * ROWS + ledger["discarded"]
+    assert ledger["issued"] == epochs * ROWS + len(of_added) + ledger["discarded"]
     return {"steps": len(history(record)), "rewinds": sum(e["did"] == "rewind" for e in record), "ledger": ledger}
+
+
+def audit_changes(run, changes):
+    """Each is listed once. A drain that a crash cut short is listed as undone, and then again."""
+    listed = [(row["kind"], row["value"]) for row in run.changes().to_pylist()]
+    of_sets = [change for change in changes if "engine" not in change[0]]
+    assert [change for change in listed if "engine" not in change[0]] == of_sets
+    last_of_engines = [{value: kind for kind, value in each if "engine" in kind} for each in (listed, changes)]
+    assert last_of_engines[0] == last_of_engines[1]
+    return dict(Counter(kind for kind, _ in changes))
 
 
 def audit_history(record, run, epochs):

@@ -7,7 +7,7 @@ import random
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.core import commands, events, ledger
+from rollout_service.core import changes, commands, events, ledger
 from rollout_service.core.messages import (
     Abort,
     EngineInfo,
@@ -20,7 +20,7 @@ from rollout_service.core.messages import (
     Weights,
 )
 from rollout_service.core.run import Run
-from rollout_service.protocol import Acknowledge, SetWeights
+from rollout_service.protocol import Acknowledge, AddRows, SetWeights, Steer
 
 
 class Rows:
@@ -30,9 +30,13 @@ class Rows:
         self.size = size
         self.unusable = set(unusable)
         self.starts = starts
+        self.added = {}  # the ledger's own counts
 
     def __len__(self):
-        return self.size
+        return self.size + sum(self.added.values())
+
+    def turn_of(self, ticket):
+        return changes.turn_of(ticket, self.size)
 
     def name(self, row):
         return f"rows:{row}"
@@ -93,6 +97,7 @@ class World:
         stored = wire.decode(wire.encode(self.journal), ledger.Ledger)
         held_out = {entry.label: Rows(3) for entry in self.config.evaluations}
         self.ledger = stored  # the core's own, which `journal` must equal
+        self.rows.added = stored.steering.added
         self.run = Run(
             config=self.config, rows=self.rows, held_out=held_out, ledger=stored, now=self.now, last_step=self.last_step
         )
@@ -140,7 +145,11 @@ class World:
         self.until(lambda: self.journal.filling > step or self.failure or self.run.snapshot().activity == "finished")
         if self.journal.filling <= step:
             raise self.failure or StopIteration
-        return [self.journal.queued[group][0] % len(self.rows) for group in self.journal.batches[step].groups]
+        return [row for _, row in self.turns(step)]
+
+    def turns(self, step):
+        """The epoch and the row of each group of a full batch."""
+        return [self.rows.turn_of(self.journal.queued[group][0]) for group in self.journal.batches[step].groups]
 
     def call(self, kind, wait=True, contents=None, **fields):
         """A trainer's call. Returns its result, or without `wait`, its id."""
@@ -153,6 +162,20 @@ class World:
                 raise self.replies[call.id]
             return self.replies[call.id]
         return call.id
+
+    def steer(self, unusable=None, **fields):
+        return self.change(Steer(id=str(next(self.calls)), **fields), unusable=unusable)
+
+    def add_rows(self, rows, name=None, id=None):
+        call = AddRows(id=id or str(next(self.calls)), upload="", name=name)
+        return self.change(call, block=changes.Block(offset=0, size=0, checksum=0, rows=rows))
+
+    def change(self, call, **found):
+        self.handle(events.SteerRequested(call, **found))
+        self.drain()
+        if isinstance(reply := self.replies.pop(call.id), Exception):
+            raise reply
+        return reply
 
     def update(self, version, **fields):
         return self.call(SetWeights, version=version, path=f"v{version}", **fields)

@@ -75,6 +75,19 @@ async def test_with_a_token_any_host_will_do(serve):
     assert (await client.post("/v1/call", data=ACK, headers=headers)).status == 200
 
 
+async def test_steering_needs_the_token_and_values_that_can_be_used(serve):
+    client, calls = await serve(World(config_of()), token="secret")
+    steer = {"call": "steer", "id": "a", "weights": {"p": 0.5}}
+    assert (await client.put("/v1/rows", data=b"w1")).status == 401
+    assert (await client.post("/v1/call", json=steer)).status == 401
+    token = {"Authorization": "Bearer secret"}
+    assert (await client.put("/v1/rows", data=b"", headers=token)).status == 400
+    for bad in ({"weights": {"p": -1}}, {"max_new_tokens": 0}, {"max_new_tokens": {"p": 1.5}}):
+        assert (await client.post("/v1/call", json=steer | bad, headers=token)).status == 400
+    assert (await client.post("/v1/call", json=steer, headers=token)).status == 200
+    assert len(calls) == 1
+
+
 async def test_an_id_names_one_call(serve):
     client, calls = await serve(World(config_of()))
     bodies = [ACK, ACK, ACK.replace(b"0}", b"1}"), b'{"call": "pause", "id": "a"}']

@@ -1,5 +1,7 @@
 """Random runs with random faults never hang, lose, repeat, exceed the staleness bound, or favour fast groups."""
 
+import bisect
+import itertools
 import math
 import random
 from collections import Counter
@@ -7,12 +9,12 @@ from collections import Counter
 import pytest
 
 from rollout_service import ResubmissionBudgetExceeded, RolloutError, WeightsRefused
-from rollout_service.core import ledger
+from rollout_service.core import changes, ledger
 from rollout_service.protocol import Evaluate, Pause, Resume, SetWeights
 from tests.support.world import Rows, World, config_of
 
 
-def random_world(seed):
+def random_world(seed, starts=(0,), sizes=(1, 7, 40), **settings):
     pick = random.Random(seed)
     config = config_of(
         groups=pick.choice([1, 2, 5]),
@@ -28,8 +30,9 @@ def random_world(seed):
         epochs=pick.choice([None, 1, 3]),
         start_step=pick.choice([0, 500]),
         shuffle=True,
+        **settings,
     )
-    size = pick.choice([1, 7, 40])
+    size = pick.choice(sizes)
     trouble = pick.choice([0, 0, 0.02])
     pass_rate = pick.choice([0, 0.2, 0.5, 0.5])
 
@@ -38,7 +41,7 @@ def random_world(seed):
             return pick.choice(["error", "fault", "crash"])
         return float(pick.random() < pass_rate)
 
-    rows = Rows(size, unusable=[3])
+    rows = Rows(size, unusable=[3], starts=starts)
     return World(config, rows, reward, lambda *_: pick.lognormvariate(-1, 1.2), pick.choice([1, 8, 64]), seed), pick
 
 
@@ -59,7 +62,7 @@ def disturb(world, pick):
             assert world.run.snapshot().status.evaluations[-1].version == version
 
 
-def train(world, pick):
+def train(world, pick, disturb=disturb):
     """Returns the tickets that the trainer ends up having trained on, by step."""
     trained = {}
     step = world.config.start_step
@@ -91,10 +94,47 @@ def train(world, pick):
 
 @pytest.mark.parametrize("seed", range(200))
 def test_random_runs_keep_the_promises(seed):
-    world, pick = random_world(seed)
+    check_the_promises(*random_world(seed))
+
+
+@pytest.mark.parametrize("seed", range(40, 80))
+def test_random_runs_that_are_steered_keep_the_promises(seed):
+    weights = [None, None] if seed % 2 else [1, 0]
+    prompts = [{"path": f"{name}.txt", "weight": weight} for name, weight in zip("ab", weights, strict=True)]
+    world, pick = random_world(seed, starts=(0, 2), sizes=(5, 40), prompts=prompts)
+    limits = {"a": [(0, None)], "b": [(0, None)]}  # each with the first group that has it
+
+    def steer_and_disturb(world, pick):
+        name = pick.choice("ab")
+        match pick.randrange(6):
+            case 0:
+                call = f"rows {next(world.calls)}"
+                added = world.add_rows(pick.choice([1, 3, 30]), name, call)
+                rows = len(world.rows)
+                disturb(world, pick)
+                assert (world.add_rows(added.rows, name, call), len(world.rows)) == (added, rows)
+            case 1 if not seed % 2:
+                world.steer(weights={"a": 0, "b": 0} | {pick.choice("ab"): pick.random(), name: 1})
+            case 2:
+                limits[name].append((world.journal.issued, pick.randint(1, 99)))
+                world.steer(max_new_tokens={name: limits[name][-1][1]})
+        disturb(world, pick)
+
+    check_the_promises(world, pick, steer_and_disturb)
+    for _, message in world.generated:
+        in_force = [tokens for first, tokens in limits[set_of(world, message.row)] if first <= message.group_id]
+        assert message.max_new_tokens == (None if message.evaluation else in_force[-1])
+
+
+def set_of(world, row):
+    addition = changes.addition_of(row, world.journal.steering.additions)
+    return addition.set_name if addition else world.config.prompts[bisect.bisect(world.rows.starts, row) - 1].label
+
+
+def check_the_promises(world, pick, disturb=disturb):
     world.trained = {}
     try:
-        train(world, pick)
+        train(world, pick, disturb)
     except StopIteration:
         assert world.config.epochs
         assert not world.journal.open
@@ -119,9 +159,27 @@ def check_every_ticket_has_one_fate(world):
     fates.update([*journal.open.values(), *journal.reissue, *(ticket for ticket, _ in journal.queued.values())])
     assert fates == Counter(set(tickets.values()))
     if not world.warnings:  # no row was set aside
-        size = len(world.rows)
-        whole_epochs = range(journal.cursor // size * size)
-        assert set(fates) >= {ticket for ticket in whole_epochs if ticket % size not in world.rows.unusable}
+        check_no_turn_was_passed_over(world)
+
+
+def check_no_turn_was_passed_over(world):
+    """Each source has drawn every row of its whole epochs, once, and no row before it was added."""
+    weighted = world.config.prompts[0].weight is not None
+    joined = dict.fromkeys(range(world.rows.size), 0)
+    joined |= {row: each.epoch for each in world.journal.steering.additions for row in each.rows}
+    for source, prompts in enumerate(world.config.prompts if weighted else world.config.prompts[:1]):
+        rows = [row for row in joined if not weighted or set_of(world, row) == prompts.label]
+        issued = (each for each in world.entries if isinstance(each, ledger.Issued) and each.cursor)
+        drawn = [world.rows.turn_of(each.ticket) for each in issued if each.source == source]
+        assert len(set(drawn)) == len(drawn)
+        assert all(row in rows and epoch >= joined[row] for epoch, row in drawn)
+        whole = []
+        for epoch in itertools.count():
+            turns = [(epoch, row) for row in rows if joined[row] <= epoch]
+            if len(whole) + len(turns) > world.journal.cursor_of(source):
+                break
+            whole += turns
+        assert set(drawn) >= {(epoch, row) for epoch, row in whole if row not in world.rows.unusable}
 
 
 def check_surplus_was_never_overtaken(world):
