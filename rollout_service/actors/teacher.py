@@ -1,8 +1,9 @@
 """The teacher actor: one server of one teacher. It reads groups from the queue, and writes their scores back."""
 
 import asyncio
-from collections.abc import Awaitable
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from rollout_service import wire
 from rollout_service.actors.calls import Actor, ActorLost, result_of
@@ -16,8 +17,22 @@ from rollout_service.worker.teacher import TeacherServer
 T = TypeVar("T")
 
 
+class _Session:
+    """It lasts from one `connect` to the next, or to a fault."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.fault: Exception | None = None
+        self.calls: set[asyncio.Task[Any]] = set()
+
+    def end(self, fault: Exception) -> None:
+        self.fault = self.fault or fault
+        for call in self.calls:
+            call.cancel()
+
+
 class Teacher:
-    """A session lasts from one `connect` to the next, or to a fault. Calls for any other session fail."""
+    """Calls for any session but the present one fail."""
 
     def __init__(self, spec: RunSpec, number: int, gpus: float) -> None:
         spec.enter_process()
@@ -38,8 +53,7 @@ class Teacher:
             decode=str,  # and makes no text
         )
         self._server = TeacherServer(self._entry, engine_spec, spec.model)
-        self._session = ""
-        self._calls: set[asyncio.Future[object]] = set()
+        self._session = _Session("")
         self._server_free = asyncio.Lock()
 
     async def ping(self) -> None:
@@ -48,54 +62,52 @@ class Teacher:
     async def connect(self, session: str) -> None:
         """A server that an earlier assembler has begun to start goes on starting."""
         async with self._server_free:
-            self._begin(session)
-            await self._run(session, self._server.connect())
+            self._session.end(ActorLost("another assembler took over"))
+            self._session = _Session(session)
+            await self._run(session, self._server.connect)
 
     async def watch(self, session: str) -> None:
         """Raises once the server is down."""
-        await self._run(session, self._server.watch())
+        await self._run(session, self._server.watch)
 
     async def score(self, session: str, queue: Actor, group_id: int, assembly: bytes) -> TokensScored:
         """The scores are in the queue when it returns."""
         stored = await result_of(queue.group.remote(assembly))
         if not stored:
             return TokensScored(server=self._number, group_id=group_id, refusal="it has been discarded")
+        group = wire.open_group(wire.decode(stored, wire.StoredGroup))
         try:
-            scores = await self._run(
-                session, self._server.score(wire.open_group(wire.decode(stored, wire.StoredGroup)))
-            )
+            scores = await self._run(session, functools.partial(self._server.score, group))
         except Refusal as refusal:
             return TokensScored(server=self._number, group_id=group_id, refusal=str(refusal))
         await result_of(queue.add_teacher_scores.remote(assembly, self._entry.name, wire.encode(scores)))
         return TokensScored(server=self._number, group_id=group_id, kl=[each.kl for each in scores])
 
     async def stop(self) -> None:
-        self._begin("")
+        self._session.end(ActorLost("the service is stopping"))
         self._server.stop()
 
-    def _begin(self, session: str) -> None:
-        self._session = session
-        for call in self._calls:
-            call.cancel()
+    async def _run(self, name: str, work: Callable[[], Coroutine[None, None, T]]) -> T:
+        """A fault ends the session and the server, and each of that session's calls raises it."""
+        session = self._session
+        if name != session.name:
+            raise ActorLost("the teacher actor was restarted")
+        if not session.fault:
+            call = asyncio.create_task(work())
+            session.calls.add(call)
+            await asyncio.wait([call])
+            session.calls.remove(call)
+            fault = None if call.cancelled() else call.exception()
+            if isinstance(fault, EngineFault):
+                await self._take_down(session, fault)
+            elif not call.cancelled():
+                return call.result()
+        assert session.fault
+        raise session.fault
 
-    async def _run(self, session: str, work: Awaitable[T]) -> T:
-        """A fault ends the session and the server. All of that session's calls then raise."""
-        call = asyncio.ensure_future(self._explained(work))
-        if session != self._session:
-            call.cancel()
-        self._calls.add(call)  # type: ignore[arg-type]
-        await asyncio.wait([call])
-        self._calls.remove(call)  # type: ignore[arg-type]
-        if call.cancelled():
-            raise ActorLost("its server has been stopped, or another assembler has taken over")
-        if isinstance(call.exception(), EngineFault) and session == self._session:
-            await self.stop()
-        return call.result()
-
-    async def _explained(self, work: Awaitable[T]) -> T:
-        try:
-            return await work
-        except EngineUnusable:
-            raise
-        except EngineFault as fault:
-            raise EngineFault(await self._server.explain(fault)) from None
+    async def _take_down(self, session: _Session, fault: EngineFault) -> None:
+        if not isinstance(fault, EngineUnusable):
+            fault = EngineFault(await self._server.explain(fault))
+        if not session.fault:  # or a later session is using the server
+            session.end(fault)
+            self._server.stop()

@@ -3,6 +3,8 @@ import subprocess
 
 import pytest
 
+from tests.support import forking_sglang
+
 
 @pytest.fixture(scope="package")
 def sglang_version():
@@ -14,5 +16,7 @@ def sglang_version():
 
 
 @pytest.fixture(scope="package")
-def engine(sglang_version):
-    return {"kind": "sglang", "dtype": "float32"}
+def engine(sglang_version, tmp_path_factory):
+    """It starts in half the time. The tests of the demo and of `selftest` start SGLang exactly as users do."""
+    python = forking_sglang.interpreter(os.environ["ROLLOUT_SGLANG_PYTHON"], tmp_path_factory.mktemp("python"))
+    return {"kind": "sglang", "dtype": "float32", "python": python}

@@ -1,5 +1,6 @@
 """One run of a Qwen3-MoE model with routed experts and a teacher, each on a real SGLang, against transformers."""
 
+import contextlib
 import json
 import re
 
@@ -9,13 +10,16 @@ import torch
 
 import rollout_service
 from rollout_service.config.teachers import TeacherConfig
+from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.errors import EngineUnusable
+from rollout_service.engines.sglang.scoring import logprobs_of
 from rollout_service.model.files import inspect_model
 from rollout_service.worker.teacher import TeacherServer
 from tests.support import families, tiny
-from tests.support.contract import engine_of
+from tests.support.contract import PROMPT, engine_of
 from tests.support.environments import three_turns
 from tests.support.services import settings_in
+from tests.support.words import WORDS
 
 TOLERANCE = 1e-4
 MOST_STEPS = 60
@@ -110,10 +114,21 @@ def test_the_teachers_log_probs_are_at_temperature_1_and_the_policys_at_their_se
             assert sample.logprobs[own] == pytest.approx(policy[own], abs=TOLERANCE)
 
 
-async def test_an_attached_teachers_vocabulary_is_asked_of_its_server(run, checkpoints, tmp_path):
+@pytest.fixture
+def url(run):
+    """That of the teacher's server."""
     log = (run[2].parent / "run/logs/teacher-big/engine-0.log").read_text()
-    url = "http://127.0.0.1:" + re.search(r"\Wport\W+(\d+)", log)[1]
+    return "http://127.0.0.1:" + re.search(r"\Wport\W+(\d+)", log)[1]
 
+
+async def test_the_last_token_of_the_vocabulary_is_scored_like_any_other(url):
+    response = np.array([len(WORDS) - 1, 20, len(WORDS) - 1], np.int32)
+    with contextlib.closing(Api(url, Keys())) as api:
+        logprobs = await logprobs_of(api, PROMPT, response)
+    assert logprobs == pytest.approx(tiny.recomputed(1, PROMPT, response), abs=TOLERANCE)
+
+
+async def test_an_attached_teachers_vocabulary_is_asked_of_its_server(run, url, tmp_path):
     async def attach(policy):
         spec = engine_of(policy, {"kind": "sglang", "urls": [url]}, tmp_path).spec
         server = TeacherServer(TeacherConfig(name="big", urls=[url]), spec, inspect_model(str(policy)))

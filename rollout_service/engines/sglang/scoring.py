@@ -43,7 +43,9 @@ async def logprobs_of(api: Api, prompt_ids: Ids, response_ids: Ids) -> Floats:
         _, *tokens = msgspec.json.decode(await _ask(api, body), type=_Scored).meta_info.input_token_logprobs
     except (msgspec.DecodeError, ValueError) as error:
         raise EngineFault(f"/generate gave a malformed reply: {error}") from None
-    if [token.id for token in tokens] != response_ids.tolist():
+    ids = np.array([token.id for token in tokens])
+    # SGLang gives the id 0 for an image's tokens, and for the last of the vocabulary.
+    if len(ids) != len(response_ids) or ((ids != response_ids) & (ids != 0)).any():
         raise EngineFault("/generate scored other tokens than it was given")
     logprobs = np.array([token.logprob for token in tokens], np.float32)  # None becomes NaN
     if not (logprobs <= MAX_LOGPROB).all():
