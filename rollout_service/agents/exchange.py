@@ -9,7 +9,7 @@ from rollout_service.records import Message
 
 @dataclass(slots=True, kw_only=True)
 class ChatRequest:
-    """Its messages are in the form of OpenAI's chat API, with text as their content, and no other keys than ours."""
+    """Its messages are in the form of OpenAI's chat API, with no other keys than ours. See `content_of`."""
 
     messages: list[Message]
     tools: list[Tool]

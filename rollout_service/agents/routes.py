@@ -17,6 +17,7 @@ from rollout_service.errors import ConfigError
 Answer = Callable[[ChatRequest], Coroutine[None, None, ChatReply]]  # it is cancelled if the client hangs up
 
 MAX_BODY_BYTES = 2**25
+MAX_BODY_BYTES_WITH_IMAGES = 2**28  # an agent sends all its screenshots with each request
 PING_SECONDS = 5  # of silence in a stream, which clients and proxies may take for a dead one
 _APIS: dict[str, ChatApi] = {
     "/v1/chat/completions": chat,
@@ -30,14 +31,15 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cac
 class Routes:
     """`model` is the name that replies carry. Requests may give any."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, *, takes_images: bool = False) -> None:
         self._model = model
+        self._max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
         self._episodes: dict[str, Answer] = {}  # by key
         self._runner: web.AppRunner | None = None
 
     async def start(self, host: str) -> int:
         """Gives the port. Raises `ConfigError`."""
-        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application = web.Application(client_max_size=self._max_body_bytes)
         for path, api in _APIS.items():
             application.router.add_post(path, functools.partial(self._complete, api))
         application.router.add_route("*", "/{path:.*}", self._other)
@@ -123,7 +125,7 @@ async def _read(api: ChatApi, request: web.Request) -> tuple[Json, ChatRequest]:
         body = msgspec.json.decode(await request.read(), type=Json)
         asked = api.read(body)
     except web.HTTPRequestEntityTooLarge:
-        raise ApiError(f"The request has more than {MAX_BODY_BYTES} bytes.", status=413) from None
+        raise ApiError(f"The request has more than {request.client_max_size} bytes.", status=413) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(f"The request cannot be used: {error}.") from None
     asked.is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both makers' SDKs send it

@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 
+from rollout_service.images.vision import BadImage
 from rollout_service.agents.pool import AgentFailed
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
@@ -17,7 +18,7 @@ from rollout_service.model.rehearsal import Difference, rehearse
 from rollout_service.model.tokenizer import is_chat
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.worker.episodes import Episodes
-from rollout_service.worker.messages import GenerateRequest, Prompt
+from rollout_service.worker.messages import GenerateRequest, Prompt, prompt_of
 
 NON_ANSWER = "I do not know."
 TURNS = 2
@@ -32,14 +33,14 @@ def check_episodes(config: Config, model: ModelFiles, prompts: PromptSet, row: i
     source = prompts.table.source_of(row)
     if is_chat(dialogue.template(source).tokenizer, source):
         _describe_template(dialogue, source)
-    prompt = Prompt(prompts.ids(row), prompts.table.row(row), source.label)
+    prompt = prompt_of(prompts, row, config)
     episodes = Episodes(_with_few_turns(config), dialogue, agent_log=None, address="127.0.0.1")
     episodes.context = model.context or NO_LIMIT
     tokenizer = dialogue.template(source).tokenizer
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     try:
         asyncio.run(_play(episodes, prompt, tokenizer.encode(NON_ANSWER, add_special_tokens=False) + ending))
-    except (AgentFailed, EnvironmentFailed) as error:
+    except (AgentFailed, BadImage, EnvironmentFailed) as error:
         raise ConfigError(
             f"On the prompt {prompts.name(row)}, with a model that says {NON_ANSWER!r}, {error}"
         ) from None

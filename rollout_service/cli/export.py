@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollout_service import wire
 from rollout_service.cli.terminal import SHOWN_GROUPS, show_batch, show_groups
 from rollout_service.client.link import Link
 from rollout_service.client.rows import open_group
@@ -20,6 +21,7 @@ from rollout_service.records import BatchStats
 from rollout_service.wire import StoredGroup
 
 NAMED_FAILURES = 20
+_IMAGES = pa.field("images", pa.list_(pa.list_(pa.string())))
 
 
 def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float) -> None:
@@ -100,6 +102,23 @@ def _of_failures(prompts: list[str], since: int | None) -> str:
 def _write(out: Path, step: int, accepted: list[StoredGroup], dropped: list[StoredGroup]) -> None:
     tables = [export_table(group, step, accepted=True) for group in accepted]
     tables += [export_table(group, step, accepted=False) for group in dropped]
-    if tables:
-        with storage_errors(out), replacing(out / f"batch-{step:06}.parquet") as draft:
-            pq.write_table(pa.concat_tables(tables), draft)
+    if not tables:
+        return
+    table = pa.concat_tables(tables)
+    groups = accepted + dropped
+    with storage_errors(out):
+        if any(group.images for group in groups):
+            table = table.append_column(_IMAGES, [[cell for group in groups for cell in _write_images(out, group)]])
+        with replacing(out / f"batch-{step:06}.parquet") as draft:
+            pq.write_table(table, draft)
+
+
+def _write_images(out: Path, group: StoredGroup) -> list[list[list[str]]]:
+    """Each is written once in a run. Gives their paths for each of the group's rows, by sequence."""
+    paths = {key: f"images/{key.hex()}.png" for key in group.images}
+    (out / "images").mkdir(exist_ok=True)
+    for key, path in paths.items():
+        if not (out / path).exists():
+            with replacing(out / path) as draft:
+                draft.write_bytes(group.images[key])
+    return [[[paths[key] for key in keys] for keys in wire.image_keys(sample)] for sample in group.samples] or [[]]

@@ -3,18 +3,22 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
+from rollout_service.images.tensors import forward_inputs
+from rollout_service.images.vision import Vision
+from rollout_service.model.vision import vision_of
 from rollout_service.client.sync import connect
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.truncation import truncated
-from rollout_service.errors import ConfigError, describe
+from rollout_service.errors import ConfigError, describe, storage_errors
 from rollout_service.model.files import folder_of
 from rollout_service.records import NO_VERSION, Sample
 
@@ -35,6 +39,7 @@ class _Sample:
     response_ids: NDArray[np.integer]
     logprobs: NDArray[np.floating]
     versions: NDArray[np.integer]
+    images: list[bytes]
 
 
 def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
@@ -49,7 +54,13 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
         raise ConfigError(
             f"The samples have tokens of versions {versions} only. Give one as --version, with --weights."
         )
-    gaps = gaps_of(_load(weights or config.model), samples, version=version, sampling=config.sampling)
+    vision = None
+    if any(sample.images for sample in samples):
+        vision, cause = vision_of(folder_of(config.model, with_weights=False))
+        if not vision:
+            raise ConfigError(f"The samples have images, but {cause}.")
+    model = _load(weights or config.model, vision)
+    gaps = gaps_of(model, samples, version=version, sampling=config.sampling, vision=vision)
     gap = gaps[AS_CONFIGURED]
     print(f"{len(gap)} tokens of version {version}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
     fine, verdict = _explain(gaps)
@@ -58,12 +69,12 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
 
 
 def gaps_of(
-    model: PreTrainedModel, samples: Iterable[_Sample | Sample], *, version: int, sampling: SamplingConfig
+    model: PreTrainedModel, samples: Iterable[_Sample | Sample], *, version: int, sampling: SamplingConfig, vision: Vision | None = None
 ) -> Gaps:
     """Compares the log-probs of this version's tokens with the model's."""
     gaps: dict[str, list[torch.Tensor]] = {}
     for sample in samples:
-        for reading, gap in _gaps(model, sample, version=version, sampling=sampling):
+        for reading, gap in _gaps(model, sample, version=version, sampling=sampling, vision=vision):
             gaps.setdefault(reading, []).append(gap)
     return {reading: torch.cat(parts) for reading, parts in gaps.items()}
 
@@ -91,13 +102,21 @@ def _fetch(source: str, limit: int) -> list[_Sample]:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
     table = pq.ParquetFile(files[0]).read([*names, "earlier_sequences"])
     rows = table.filter(table["response_ids"].is_valid()).slice(0, limit).to_pylist()  # a failed group may have none
-    rows += [sequence for row in rows for sequence in row.get("earlier_sequences", ())]  # older exports have none
-    return [_Sample(**{name: np.array(row[name]) for name in names}) for row in rows]
+    return [sample for row in rows for sample in _sequences_in(row, Path(source))]
 
 
-def _load(weights: str) -> PreTrainedModel:
+def _sequences_in(row: dict[str, Any], folder: Path) -> Iterator[_Sample]:
+    sequences = [*row.get("earlier_sequences", ()), row]  # older exports have none
+    for sequence, paths in zip(sequences, row.get("images") or [()] * len(sequences), strict=True):
+        arrays = {field.name: np.array(sequence[field.name]) for field in fields(_Sample) if field.name != "images"}
+        with storage_errors(folder):
+            yield _Sample(**arrays, images=[(folder / path).read_bytes() for path in paths])
+
+
+def _load(weights: str, vision: Vision | None) -> PreTrainedModel:
+    loader = AutoModelForImageTextToText if vision else AutoModelForCausalLM
     try:
-        model = AutoModelForCausalLM.from_pretrained(folder_of(weights, with_weights=True), dtype=torch.float32)
+        model = loader.from_pretrained(folder_of(weights, with_weights=True), dtype=torch.float32)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load {weights}: {describe(error)}") from None
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -105,14 +124,16 @@ def _load(weights: str) -> PreTrainedModel:
 
 @torch.no_grad()
 def _gaps(
-    model: PreTrainedModel, sample: _Sample | Sample, *, version: int, sampling: SamplingConfig
+    model: PreTrainedModel, sample: _Sample | Sample, *, version: int, sampling: SamplingConfig, vision: Vision | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
     chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
     if not len(chosen):
         return
-    all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
+    arrays = forward_inputs(ids.cpu().numpy(), sample.images, vision) if vision else {}
+    inputs = {name: torch.tensor(array, device=model.device) for name, array in arrays.items()}
+    all_logits = model(ids[None], **inputs).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
     for positions in chosen.split(_CHUNK):
         logits = all_logits[positions].float()
         tokens = ids[len(sample.prompt_ids) + positions, None]

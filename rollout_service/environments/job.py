@@ -6,11 +6,15 @@ import inspect
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
 import msgspec
 from msgspec import Struct
 
+from rollout_service.images import sources
+from rollout_service.images.vision import BadImage
+from rollout_service.model.image_parts import Part, has_images, with_image_parts
 from rollout_service import awake, wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
@@ -152,7 +156,7 @@ class EnvironmentJob:
         with contextlib.suppress(ValueError):  # that was logged when the prompt was rendered
             rows_tools = tools_in(row.metadata)
         return Opening(
-            messages=row.prompt if messages is None else _messages_in(messages),
+            messages=row.prompt if messages is None else await _with_images_read(_messages_in(messages)),
             tools=list({tool["function"]["name"]: tool for tool in [*rows_tools, *own_tools]}.values()),
             as_the_row=messages is None and not own_tools,
             wants_calls=self._step_takes_calls or bool(self._entry.tools),
@@ -160,13 +164,13 @@ class EnvironmentJob:
 
     async def _step(self, instance: _UserEnvironment | None, move: Move) -> Reaction:
         if move.calls and self._entry.tools:
-            return Reaction(messages=await self._toolbox.run(move.calls))
+            return Reaction(messages=await _with_images_read(await self._toolbox.run(move.calls)))
         if instance is None:
             return Reaction()
         wanted = {"tool_calls": list(map(with_parsed_arguments, move.calls))} if self._step_takes_calls else {}
         result = await instance.step(move.completion, **wanted)
         if isinstance(result, str | list) or _is_message(result):
-            return Reaction(messages=_messages_in(result))
+            return Reaction(messages=await _with_images_read(_messages_in(result)))
         return Reaction(scores=scores_in(result))
 
     async def _close(self, number: int) -> None:
@@ -204,6 +208,20 @@ def _messages_in(result: object) -> str | list[Message]:
     if isinstance(messages, list) and messages and all(map(_is_message, messages)):
         return [dict(message) for message in messages]
     raise JobError(f"returned {shorten(repr(result), 80)}, where text or messages with a role are expected")
+
+
+async def _with_images_read(messages: str | list[Message]) -> str | list[Message]:
+    """The worker gets their bytes. Other episodes share this process, so they are read in a thread."""
+
+    def read(part: Part) -> Part:
+        return {"type": "image", "image": sources.read(part, Path())}
+
+    if isinstance(messages, str) or not any(map(has_images, messages)):
+        return messages
+    try:
+        return await asyncio.to_thread(with_image_parts, messages, read)
+    except BadImage as error:
+        raise JobError(f"gave an image that cannot be used: {error}") from None
 
 
 def _is_message(value: object) -> bool:

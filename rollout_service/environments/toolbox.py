@@ -10,6 +10,8 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
+from rollout_service.images.sources import is_pillow_image
+from rollout_service.model.image_parts import Part, is_image_part
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.tools import Tool, ToolCall, tool_of
 from rollout_service.records import Message
@@ -53,7 +55,7 @@ class Toolbox:
         self.schemas.append(tool_of({"name": name, "description": inspect.getdoc(function), "parameters": parameters}))
         self._functions[name] = validate_call(function)
 
-    async def _result(self, call: ToolCall) -> str:
+    async def _result(self, call: ToolCall) -> str | list[Part]:
         """An error is a result too: the model caused it, and may learn from it."""
         name = call["function"]["name"]
         arguments = json.loads(call["function"]["arguments"])
@@ -61,11 +63,30 @@ class Toolbox:
             return f"Error: there is no tool {name}."
         try:
             result = await (function(**arguments) if is_async(function) else _in_a_thread(function, arguments))
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return _content_of(result)
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         except (Exception, SystemExit) as error:
             return f"Error: {describe(error)}"
+
+
+def _content_of(result: object) -> str | list[Part]:
+    items = result if isinstance(result, list | tuple) else [result]
+    if any(is_pillow_image(item) or is_image_part(item) for item in items):
+        return list(map(_part_of, items))
+    return _text_of(result)
+
+
+def _part_of(item: Any) -> Part:
+    if is_pillow_image(item):
+        return {"type": "image", "image": item}
+    if is_image_part(item) or (isinstance(item, dict) and item.get("type") == "text"):
+        return dict(item)
+    return {"type": "text", "text": _text_of(item)}
+
+
+def _text_of(result: object) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
 async def _in_a_thread(function: Function, arguments: dict[str, object]) -> object:

@@ -4,12 +4,15 @@ import asyncio
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from rollout_service.images.files import PreparedImage
+from rollout_service.images.vision import BadImage, Vision
+from rollout_service.model.image_parts import as_plain_text, has_images
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
@@ -38,12 +41,17 @@ class UnusableMessages(Exception):
 
 
 class Dialogue:
-    """Apart from `run`, its methods block, and may be called from any thread."""
+    """Apart from `run`, its methods block, and may be called from any thread.
+
+    Where messages are encoded, `images` are those of their image parts, in order.
+    """
 
     def __init__(self, config: Config, model: ModelFiles) -> None:
         self._config = config
         self._vocabulary = model.vocabulary or NO_LIMIT
         self._tags = model.tags
+        self.vision = model.vision
+        self._why_no_images = model.why_no_images
         self._lock = threading.RLock()
         self._is_loaded = False
         self._warned_of_tools = False
@@ -71,6 +79,11 @@ class Dialogue:
             if id(source) not in self._parsers:
                 self._parsers[id(source)] = parser_for(self.template(source), self._config.parser)
             return self._parsers[id(source)]
+
+    def vision_or_raise(self) -> Vision:
+        if not self.vision:
+            raise BadImage(self._why_no_images)
+        return self.vision
 
     def decode(self, ids: Ids) -> str:
         """The text, without special tokens."""
@@ -122,22 +135,22 @@ class Dialogue:
         return parsed
 
     def opening(
-        self, messages: str | list[Message], source: PromptsConfig, tools: list[Tool], *, prefix: str | None = None
+        self, messages: str | list[Message], source: PromptsConfig, tools: list[Tool], *, prefix: str | None = None, images: Sequence[PreparedImage] = ()
     ) -> Ids:
         """A first prompt, rendered as a row of that set would be. `prefix` is the row's own `assistant_prefix`."""
 
         def encode() -> list[int]:
-            prompt = messages if isinstance(messages, str) else self.template(source).prepared(messages)
+            prompt = messages if isinstance(messages, str) else self.template(source).prepared(self._plain(messages, source))
             if tools and not self._warned_of_tools and (cause := self.why_no_tools(source)):
                 self._warned_of_tools = True
                 _log.warning("The environment has tools, but %s.", cause)
             own = source if prefix is None else source.model_copy(update={"assistant_prefix": prefix})
             return render(self._tokenizer, prompt, own, tools)[1]
 
-        return self._checked(encode)
+        return self._checked(encode, images, NO_LIMIT)
 
     def agents_opening(
-        self, messages: list[Message], source: PromptsConfig, tools: list[Tool], *, limit: int = NO_LIMIT
+        self, messages: list[Message], source: PromptsConfig, tools: list[Tool], *, limit: int = NO_LIMIT, images: Sequence[PreparedImage] = ()
     ) -> Ids:
         """An agent cannot know what the template leaves out, so that is refused. `limit` is as for `continuation`."""
 
@@ -148,9 +161,9 @@ class Dialogue:
                 self.template(source).check_results()
             if any(message["role"] == "system" for message in messages[1:]):
                 self.template(source).check_later_system_messages()
-            return self._encode(self.template(source).render(messages, tools), limit)
+            return self._encode(self.template(source).render(self._plain(messages, source), tools), limit)
 
-        return self._checked(encode)
+        return self._checked(encode, images, limit)
 
     def continuation(
         self,
@@ -161,6 +174,7 @@ class Dialogue:
         calls: list[ToolCall],
         tools: list[Tool],
         limit: int = NO_LIMIT,
+        images: Sequence[PreparedImage] = (),
     ) -> Ids:
         """What stands between the model's last token and its next turn. `calls` are those that it has just made.
 
@@ -172,10 +186,10 @@ class Dialogue:
                 between = messages
             else:
                 new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-                between = self.template(source).between(calls, last_token, new, tools)
+                between = self.template(source).between(calls, last_token, self._plain(new, source), tools)
             return self._encode(between, limit)
 
-        return self._checked(encode)
+        return self._checked(encode, images, limit)
 
     def why_no_tools(self, source: PromptsConfig) -> str | None:
         """None if the model is shown tools, and its calls can be read."""
@@ -195,17 +209,24 @@ class Dialogue:
                 return ids
             characters *= 2
 
-    def _checked(self, encode: Callable[[], list[int]]) -> Ids:
+    def _plain(self, messages: list[Message], source: PromptsConfig) -> list[Message]:
+        if not any(map(has_images, messages)):
+            return messages
+        return as_plain_text(messages, self._tokenizer, self.vision_or_raise(), source)
+
+    def _checked(self, encode: Callable[[], list[int]], images: Sequence[PreparedImage], limit: int) -> Ids:
         try:
             with self._lock:
                 ids = encode()
-        except UnusableMessages:
+        except (UnusableMessages, BadImage):
             raise
         except Exception as error:  # chat templates are programs, and raise what they like
             raise UnusableMessages(f"cannot be rendered: {describe(error)}") from None
         if max(ids, default=0) >= self._vocabulary:  # one such id kills an SGLang server
             raise UnusableMessages(f"have the token id {max(ids)}, which the model lacks")
-        return np.array(ids, np.int32)
+        if not images or len(ids) > limit:  # then they may have been cut, and no engine will see them
+            return np.array(ids, np.int32)
+        return self.vision_or_raise().expanded(np.array(ids, np.int32), [image.tokens for image in images])
 
     @functools.cached_property
     def _folder(self) -> Path:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rollout_service.images.vision import Vision
+from rollout_service.model.vision import TEXT_ONLY, vision_of
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.text import Tags, tags_of
 
@@ -31,6 +33,8 @@ class ModelFiles:
     quantization: str | None = None  # the method, if the checkpoint is quantized
     attached: bool = False  # whether others start its servers, which may then have any context
     tags: Tags = field(default_factory=Tags)
+    vision: Vision | None = None
+    why_no_images: str = TEXT_ONLY  # if it has no `vision`
 
 
 def folder_of(model: str, with_weights: bool) -> Path:
@@ -78,6 +82,7 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
     fingerprint = model
     if os.path.isdir(model):
         fingerprint = _fingerprint((folder / "config.json").read_bytes(), sorted(folder.glob("*.safetensors")))
+    vision, why_no_images = vision_of(folder)
     return ModelFiles(
         folder=str(folder),
         vocabulary=config.get("vocab_size"),
@@ -85,6 +90,8 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
         fingerprint=fingerprint,
         quantization=_quantization_of(config, folder),
         tags=tags_of(folder),
+        vision=vision,
+        why_no_images=why_no_images,
     )
 
 

@@ -63,7 +63,7 @@ def _restored_fields(fields: dict[str, Any], restorers: dict[str, _Restore]) -> 
 
 
 def _struct(restorers: dict[str, _Restore], value: object) -> object:
-    if not isinstance(value, dict):  # `datasets` has decoded it, as it does an image
+    if not isinstance(value, dict):  # `datasets` has decoded it, as it does audio
         return value
     return Unpadded(_restored_fields(value, restorers))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import shorten
-from rollout_service.prompts import templates
+from rollout_service.prompts import images, templates
 from rollout_service.prompts.messages import messages_in, to_message
 from rollout_service.prompts.templates import Template
 from rollout_service.prompts.values import BadRow, BlankRow, Unpadded, as_text
@@ -51,7 +51,13 @@ def to_row(record: object, config: PromptsConfig, *, needs_answer: bool, first_r
         if isinstance(nested, dict):
             del metadata["metadata"]
             metadata |= nested
-    return Row(prompt, as_text(answer), metadata)
+    if config.image_field and config.image_field not in metadata:
+        raise _lacks(record, config.image_field, "image_field")
+    row = Row(prompt, as_text(answer), metadata)
+    images.move_image_parts(row)
+    if metadata and images.encoded_size(row, config) > MAX_ROW_BYTES:
+        raise BlankRow(f"its images are too large: a row holds {MAX_ROW_BYTES >> 20} MiB of base64. Give them as paths")
+    return row
 
 
 def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:

@@ -1,6 +1,7 @@
 """Prompts from Hugging Face `datasets`: a hub id, a folder of data files, or one that `save_to_disk` wrote."""
 
 from pathlib import Path
+from typing import Any
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
@@ -30,9 +31,21 @@ def read_records(source: PromptsConfig, *, first_release: bool) -> Records:
         else:
             rows = datasets.load_dataset(name, split=split, **source.args)
         records = rows.with_format(None)  # plain Python values, whatever format was saved
+        _keep_images_encoded(records.info.features, datasets.Image)
         if rows.features and not first_release:  # a stream may not know its types
             records = as_written(records, rows.features.arrow_schema, encoding=None)
         for number, record in enumerate(records, 1):
             yield f"row {number}", record
     except Exception as error:
         raise ConfigError(f"Cannot read the dataset {name}: {describe(error)}") from None
+
+
+def _keep_images_encoded(feature: Any, image_type: type[Any]) -> None:
+    """Or each would be opened and decoded. Unlike a cast, this copies no data."""
+    if isinstance(feature, image_type):
+        feature.decode = False
+    elif isinstance(feature, dict | list):
+        for each in feature.values() if isinstance(feature, dict) else feature:
+            _keep_images_encoded(each, image_type)
+    elif hasattr(feature, "feature"):  # any kind of list
+        _keep_images_encoded(feature.feature, image_type)

@@ -4,11 +4,16 @@ import ast
 import contextlib
 import json
 import re
+from typing import Any
 
+from rollout_service.images.sources import unwrapped
+from rollout_service.model.image_parts import is_image_part
 from rollout_service.errors import shorten
 from rollout_service.prompts.values import BadRow, as_text
 from rollout_service.records import Message
 
+PLACEHOLDER = "<image>"  # verl's, and LLaVA's
+IMAGE_PARTS = "image_parts"  # the key for what a prompt's image parts held. An empty one has None
 _SHAREGPT_ROLES = {
     "system": "system",
     "human": "user",
@@ -54,14 +59,26 @@ def to_message(message: object, *, first_release: bool) -> Message:
         raise BadRow(f"a message needs a role and a content, but one is {shorten(repr(message), 60)}")
     content = as_text(message.get("content"))
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise BadRow("a message has a part that is not text; image prompts are not supported")
-        parts = [part["text"] for part in content]
-        content = "".join(parts) if first_release else _kept_apart(parts)
+        if images := [unwrapped(part) for part in content if is_image_part(part)]:
+            message = message | {IMAGE_PARTS: images}
+        content = _text_of(content, first_release)
     if not isinstance(content, str) and not message.get("tool_calls"):
         raise BadRow(f"a message has no text: {shorten(repr(message), 60)}")
     # An export from Parquet gives every message the fields of all the others, as nulls.
     return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
+
+
+def _text_of(parts: list[Any], first_release: bool) -> str:
+    """With a placeholder for each image."""
+    runs: list[list[str]] = [[]]  # of text, between the images
+    for part in parts:
+        if is_image_part(part):
+            runs.append([])
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            runs[-1].append(part["text"])
+        else:
+            raise BadRow(f"a message has a part that is neither text nor an image: {shorten(repr(part), 60)}")
+    return PLACEHOLDER.join(map("".join if first_release else _kept_apart, runs))
 
 
 def _literal(text: str) -> object:

@@ -82,7 +82,7 @@ async def _run(
     """None if a limit has cut the episode off."""
     own_time = _OwnTime(seconds, conversation)
     name = f"group {sampler.wanted.generate.group_id}, seed {sampler.seed}"
-    row = sampler.wanted.prompt.row
+    row = await sampler.images.row_for_players()
     async with agents.open(own_time.answer, row=row, seed=sampler.seed, name=name, alone=alone) as result:
         own_time.release()
         try:

@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal
 
+from rollout_service.images.vision import BadImage
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
 from rollout_service.agents.tree import Node, Tree, marks_of
 from rollout_service.config.functions import AgentConfig
@@ -71,6 +72,11 @@ class Conversation:
 
     async def answer(self, request: ChatRequest) -> ChatReply:
         """Raises `ApiError`."""
+        try:
+            request.messages = await self._sampler.images.take(request.messages)
+        except BadImage as error:
+            self.last_refusal = _refusal_of(error)
+            raise self.last_refusal from None
         if self.over.done():
             raise ApiError(_OVER)
         try:
@@ -139,8 +145,12 @@ class Conversation:
 
     async def _make(self, request: ChatRequest, messages: list[Message], marks: list[bytes]) -> _Made:
         sampler = self._sampler
-        parent, added = await self._encode(self._tree.parent_of(messages, marks), messages, request.tools)
+        try:
+            parent, added = await self._encode(self._tree.parent_of(messages, marks), messages, request.tools)
+        except BadImage as error:
+            raise _refusal_of(error) from None
         context = context_of(parent.turn if parent else None, added)
+        images = sampler.images.among(messages)
         if len(context) >= sampler.context:
             raise ContextFull(len(context), sampler.context)
         most = min(request.max_tokens or NO_LIMIT, sampler.sampling.max_new_tokens, sampler.context - len(context))
@@ -149,10 +159,12 @@ class Conversation:
         sampling = sampler.sampling_with(max_new_tokens=granted, stop=stop)
         self._tokens_left -= granted
         try:
-            response = await sampler.sample(context, number, sampling)
+            response = await sampler.sample(context, number, sampling, images)
             self._tokens_left -= len(response.ids)
         except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
             raise ApiError(f"The engine refused the request: {refusal}") from None
+        except BadImage as error:
+            raise _refusal_of(error) from None
         finally:
             self._tokens_left += granted
         find_calls = request.may_call and bool(request.tools)
@@ -174,7 +186,7 @@ class Conversation:
         begun = seen.pop()["content"] if seen[-1]["role"] == "assistant" else ""
         seen.append(assistant_message(begun + reply.content, reply.reasoning, reply.calls))
         return _Made(
-            node=Node(seen, Turn(parent=parent.turn if parent else None, added=added, response=response)),
+            node=Node(seen, Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)),
             reply=reply,
             marks=marks,
             malformed=parsed.malformed,
@@ -209,17 +221,23 @@ class Conversation:
             calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
             last_token = int(parent.turn.response.ids[-1])
             encode = functools.partial(dialogue.continuation, new, source, last_token=last_token, calls=calls)
+            images = self._sampler.images.among(new)
             try:
-                return parent, await dialogue.run(lambda: encode(tools=tools, limit=limit), len(str(new)))
+                return parent, await dialogue.run(lambda: encode(tools=tools, limit=limit, images=images), len(str(new)))
             except UnusableMessages:
                 pass
         try:
             merged = _with_one_system_message(messages)
+            images = self._sampler.images.among(merged)
             return None, await dialogue.run(
-                lambda: dialogue.agents_opening(merged, source, tools, limit=limit), len(str(merged))
+                lambda: dialogue.agents_opening(merged, source, tools, limit=limit, images=images), len(str(merged))
             )
         except UnusableMessages as error:
             raise ApiError(f"The messages {error}.", param="messages") from None
+
+
+def _refusal_of(error: BadImage) -> ApiError:
+    return ApiError(f"An image cannot be used: {error}.", code="invalid_image", param="messages")
 
 
 def _finish_of(parsed: Parsed, own_stop: str | None) -> Literal["end", "calls", "stop_string"]:

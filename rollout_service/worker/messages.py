@@ -1,6 +1,7 @@
 """The messages to and from a worker that have tokens in them, and so are not the core's."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
@@ -25,6 +26,8 @@ class Prompt(Struct, array_like=True, tag=2):
     # These two are sent only if a reward's `prompt_as` needs them.
     rendered: str | None = None
     system_prompt: str | None = None
+    # None if the model is shown no images. A worker may not see the files, so this has them, by the row's own paths.
+    image_files: dict[str, bytes] | None = None
 
     def reward_call(self, samples: list[RewardSample]) -> RewardCall:
         return RewardCall(
@@ -47,10 +50,20 @@ def prompt_of(prompts: "PromptSet", row: int, config: Config) -> Prompt:
         answer_type=prompts.answer_type(row),
         rendered=prompts.text(row) if "rendered" in forms else None,
         system_prompt=source.system_prompt if "messages" in forms else None,
+        image_files=prompts.image_files(row),
     )
 
 
 WorkerMessage = Prompt | Generate | Abort | Recall  # their tags must differ
+
+
+@dataclass(slots=True)
+class RowImages:
+    """As the row gives them, and each one's content with its key."""
+
+    given: list[object]
+    contents: list[tuple[bytes, bytes]]
+    for_players: asyncio.Future[bytes] | None = None
 
 
 @dataclass(slots=True)
@@ -59,6 +72,9 @@ class GenerateRequest:
 
     generate: Generate
     prompt: Prompt
+    # Its samples share these two.
+    row_images: asyncio.Future[RowImages] | None = None
+    stored_images: set[bytes] = field(default_factory=set)  # the keys of those that the queue has been sent
 
 
 class Payload(Struct, array_like=True):
@@ -68,3 +84,4 @@ class Payload(Struct, array_like=True):
     request: int
     sample: Raw
     held_out: tuple[str, int] | None = None  # the evaluation and its row, since their groups have no id
+    images: dict[bytes, bytes] = {}  # by key: those of its own that no earlier payload of its `Generate` had

@@ -102,7 +102,8 @@ def _message(message: _Message) -> Message:
         return assistant_message(api.text_of(message.content, between=""), reasoning, calls)
     role = "system" if message.role == "developer" else message.role
     answered = {"tool_call_id": message.tool_call_id} if role == "tool" and message.tool_call_id else {}
-    return {"role": role, "content": api.text_of(message.content), **answered}
+    content = api.text_of(message.content) if role == "system" else api.content_of(message.content)
+    return {"role": role, "content": content, **answered}
 
 
 def _as_text(function: _Function) -> str:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from rollout_service.agents.apis import api
@@ -27,6 +28,10 @@ class _Text(Struct, tag="text"):
     text: str
 
 
+class _Image(Struct, tag="image"):
+    source: Json
+
+
 class _Thinking(Struct, tag="thinking"):
     thinking: str
 
@@ -42,7 +47,7 @@ class _Result(Struct, tag="tool_result"):
     content: Content = None
 
 
-_Block = _Text | _Thinking | _Call | _Result
+_Block = _Text | _Image | _Thinking | _Call | _Result
 
 
 class _Message(Struct):
@@ -73,6 +78,8 @@ def read(body: Json) -> ChatRequest:
     messages = [{"role": "system", "content": api.text_of(fields.system)}] if fields.system else []
     for role, same in itertools.groupby(fields.messages, key=lambda message: message.role):  # the API joins them
         blocks = [block for message in same for block in _blocks_in(message)]
+        if role != "user" and any(isinstance(block, _Image) for block in blocks):
+            raise unsupported("content", f" of the type 'image' in a message of the {role}")
         messages += [_turn(blocks)] if role == "assistant" else _said(role, blocks)
     return ChatRequest(
         messages=messages,
@@ -145,12 +152,12 @@ def _turn(blocks: list[_Block]) -> Message:
 def _said(role: str, blocks: list[_Block]) -> list[Message]:
     """Tools' results are blocks of the user's message here, and messages of their own in chat templates."""
     messages = [
-        {"role": "tool", "content": api.text_of(block.content), "tool_call_id": block.tool_use_id}
+        {"role": "tool", "content": api.content_of(block.content), "tool_call_id": block.tool_use_id}
         for block in blocks
         if isinstance(block, _Result)
     ]
-    if texts := [block.text for block in blocks if isinstance(block, _Text)]:
-        messages.append({"role": role, "content": "\n".join(texts)})
+    if parts := [msgspec.to_builtins(block) for block in blocks if isinstance(block, _Text | _Image)]:
+        messages.append({"role": role, "content": api.content_of(parts)})
     return messages
 
 

@@ -134,9 +134,11 @@ def _messages(items: list[_Item]) -> list[Message]:
             case _Call():
                 turn().setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
             case _Result(call_id, output):
-                messages.append({"role": "tool", "content": api.text_of(output), "tool_call_id": call_id})
-            case _Said(role, content):
-                messages.append({"role": "system" if role == "developer" else role, "content": api.text_of(content)})
+                messages.append({"role": "tool", "content": api.content_of(output), "tool_call_id": call_id})
+            case _Said("user", content):
+                messages.append({"role": "user", "content": api.content_of(content)})
+            case _Said(_, content):
+                messages.append({"role": "system", "content": api.text_of(content)})
     return messages
 
 

@@ -4,6 +4,8 @@ import { counted, element, link, number } from "./dom.js";
 
 const ENDING_CHARACTERS = 120;
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+const partText = (part) => (part?.type === "image" ? "<image>" : asText(part?.text ?? part));
+const contentText = (content) => (Array.isArray(content) ? content.map(partText).join("") : asText(content));
 
 export const fateOf = ({ fate, reason, surplus }) =>
   element("span", [fate, reason && `: ${reason}`, surplus && ", surplus"], { className: `fate ${fate}` });
@@ -42,7 +44,7 @@ function turn(role, text, className = "") {
 }
 
 function messageTurn({ role, content, reasoning_content: reasoning, tool_calls: calls }) {
-  const node = turn(asText(role), asText(content ?? ""), role === "assistant" ? "model" : "");
+  const node = turn(asText(role), contentText(content ?? ""), role === "assistant" ? "model" : "");
   if (reasoning) node.firstChild.after(element("pre", asText(reasoning), { className: "quiet" }));
   for (const call of [calls ?? []].flat()) {
     const { name, arguments: given } = call?.function ?? {};

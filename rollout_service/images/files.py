@@ -1,0 +1,98 @@
+"""Measures and decodes image files, and makes the one PNG that both the engine and the trainer read."""
+
+import contextlib
+import hashlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollout_service.errors import describe
+from rollout_service.images.vision import BadImage, Size, Vision
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 2**26  # 256 MiB once it is decoded
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads others by running further programs
+_KEY_BYTES = 16
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PreparedImage:
+    """Upright, in RGB and at the model's size, so that no reader has a choice left to make."""
+
+    key: bytes
+    png: bytes = field(repr=False)
+    tokens: int
+
+
+def key_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:_KEY_BYTES]
+
+
+def tokens_of(file: bytes | Path, vision: Vision, max_pixels: int | None) -> int:
+    """It reads only the header. A turn by the EXIF tag would change nothing."""
+    with opened(file) as image:
+        return vision.tokens(vision.size_to_send(image.size, max_pixels))
+
+
+def media_type_of(content: bytes) -> str:
+    with opened(content) as image:
+        return "image/jpeg" if image.format == "MPO" else f"image/{image.format}".lower()
+
+
+def prepare(content: bytes, vision: Vision, max_pixels: int | None) -> PreparedImage:
+    """Decodes every pixel, so it is for a thread."""
+    with opened(content) as original:
+        image = upright_rgb(original)
+        size = vision.size_to_send(image.size, max_pixels)
+        png = as_png(scaled(image, size))
+    return PreparedImage(key=key_of(png), png=png, tokens=vision.tokens(size))
+
+
+@contextlib.contextmanager
+def opened(file: bytes | Path) -> Iterator["Image"]:
+    """Whatever goes wrong in the block is a `BadImage`."""
+    import PIL.Image
+
+    too_large = f"it is too large: an image may have at most {MAX_PIXELS:,} pixels"
+    try:
+        with PIL.Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise BadImage(too_large)
+            yield image
+    except BadImage:
+        raise
+    except PIL.Image.DecompressionBombError:
+        raise BadImage(too_large) from None
+    except PIL.UnidentifiedImageError:
+        raise BadImage("it is not a PNG, JPEG, WebP, GIF, BMP or TIFF image") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise BadImage(f"it cannot be decoded ({describe(error)})") from None
+
+
+def upright_rgb(image: "Image") -> "Image":
+    """Transparent parts become white. Without their alpha they are often black, like the lines of a drawing."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()
+    return image
+
+
+def scaled(image: "Image", size: Size) -> "Image":
+    import PIL.Image
+
+    return image.resize(size, PIL.Image.Resampling.BICUBIC)
+
+
+def as_png(image: "Image") -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)  # the default takes several times as long, to save a tenth
+    return file.getvalue()

@@ -1,0 +1,57 @@
+"""Messages whose content is a list of text and image parts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.images.vision import BadImage, Vision
+from rollout_service.model.tokenizer import is_chat
+from rollout_service.records import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Part = dict[str, Any]
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+
+
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
+
+
+def has_images(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(map(is_image_part, content))
+
+
+def image_parts(messages: str | list[Message]) -> Iterator[Part]:
+    """In the order in which the model sees them."""
+    if not isinstance(messages, str):
+        for message in filter(has_images, messages):
+            yield from filter(is_image_part, message["content"])
+
+
+def with_image_parts(messages: list[Message], changed: Callable[[Part], Part]) -> list[Message]:
+    """A copy in which each image part, in turn, is what `changed` makes of it."""
+
+    def copy(message: Message) -> Message:
+        return message | {"content": [changed(part) if is_image_part(part) else part for part in message["content"]]}
+
+    return [copy(message) if has_images(message) else message for message in messages]
+
+
+def as_plain_text(
+    messages: list[Message], tokenizer: "Tokenizer", vision: Vision, source: PromptsConfig
+) -> list[Message]:
+    """Writes each image as the families' own templates do. Many others take only text, above all in a tool's result."""
+    if not is_chat(tokenizer, source):
+        raise BadImage("images need a chat template")
+    if source.chat_template_args.get("add_vision_id"):
+        raise BadImage("chat_template_args.add_vision_id is not supported. Number the images in the text")
+    image = "".join(tokenizer.convert_ids_to_tokens([vision.start_token, vision.image_token, vision.end_token]))
+
+    def copy(message: Message) -> Message:
+        texts = (image if is_image_part(part) else part["text"] for part in message["content"])
+        return message | {"content": "".join(texts)}
+
+    return [copy(message) if has_images(message) else message for message in messages]
