@@ -6,6 +6,8 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from rollout_service.images.vision import Vision
+
 Array = NDArray[Any]  # of any numeric dtype
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -24,9 +26,10 @@ RESERVED_NAMES = frozenset(
 
 
 class TokenSequence(Struct, kw_only=True, eq=False):
-    """Tokens that were sampled in one context. The arrays between the first and the last are as long as the response.
+    """Tokens that were sampled in one context. From `response_ids` to `per_token`, all are as long as the response.
 
     `routed_experts` is `[prompt + response - 1, layers, top k]`: row i is the routing with token i as the input.
+    `images` are PNG files, in the order of their tokens.
     """
 
     prompt_ids: Ids
@@ -36,6 +39,7 @@ class TokenSequence(Struct, kw_only=True, eq=False):
     loss_mask: NDArray[np.bool_]
     per_token: Columns = {}
     routed_experts: Array | None = None
+    images: list[bytes] = []
 
 
 class Sample(Struct, kw_only=True, eq=False):
@@ -64,6 +68,7 @@ class Sample(Struct, kw_only=True, eq=False):
     _per_token: Columns = field(default={}, name="per_token")
     _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
     routed_experts: Array | None = None
+    images: list[bytes] = []
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -79,6 +84,7 @@ class Sample(Struct, kw_only=True, eq=False):
             loss_mask=self.loss_mask,
             per_token=per_token,
             routed_experts=self.routed_experts,
+            images=self.images,
         )
         return [*self._earlier, last]
 
@@ -114,6 +120,7 @@ def sample_of(
         tensors=tensors,
         _per_token=per_token,
         _earlier=earlier,
+        images=last.images,
         routed_experts=last.routed_experts,
     )
 
@@ -142,10 +149,16 @@ class Group(Struct, kw_only=True, eq=False):
     metadata: dict[str, Any]
     samples: list[Sample]
     rejected_for: str | None = None
+    _vision: Vision | None = field(default=None, name="vision")  # if it has images, or its batch has
 
     def __repr__(self) -> str:
         rewards = [sample.reward for sample in self.samples]
         return f"Group(group_id={self.group_id}, prompt_id={self.prompt_id!r}, rewards={rewards})"
+
+
+def vision_among(groups: list[Group]) -> Vision | None:
+    """The model's settings for images, if these groups are of a batch that has any."""
+    return next(filter(None, (group._vision for group in groups)), None)  # noqa: SLF001
 
 
 class Verdict(Struct, frozen=True):

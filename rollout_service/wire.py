@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from rollout_service.images.vision import Vision
 from rollout_service.records import Floats, Group, Ids, Sample
 
 T = TypeVar("T")
@@ -29,12 +30,21 @@ class StoredGroup(Struct):
     advantages: list[float]
     rejected_for: str | None = None
     prompt_ids: Ids | None = None  # of the samples that have none of their own
+    images: dict[bytes, bytes] = {}  # by the keys that the samples have in their place
+    vision: Vision | None = None
 
     @property
     def size(self) -> int:
         """About its bytes in the journal, or in a page."""
         prompt_bytes = 0 if self.prompt_ids is None else self.prompt_ids.nbytes
-        return len(self.row) + prompt_bytes + sum(map(len, self.samples))
+        return len(self.row) + prompt_bytes + sum(map(len, [*self.samples, *self.images.values()]))
+
+
+class _ImageKeys(Struct):
+    """A stored sample or sequence. The other fields are skipped unread."""
+
+    images: list[bytes] = []
+    earlier_sequences: list["_ImageKeys"] = []
 
 
 class TeacherScores(Struct):
@@ -133,11 +143,24 @@ def decode_row(data: bytes) -> Row:
     return msgspec.json.decode(data, type=Row)
 
 
+def image_keys(sample: Raw) -> list[list[bytes]]:
+    """For each of a stored sample's sequences."""
+    last = decode(sample, _ImageKeys)
+    return [sequence.images for sequence in (*last.earlier_sequences, last)]
+
+
+def images_for(samples: list[Raw], images: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Those of a group's images that these samples have."""
+    if not images:
+        return {}
+    return {key: images[key] for sample in samples for keys in image_keys(sample) for key in keys}
+
+
 def with_prompts_in_samples(stored: StoredGroup) -> StoredGroup:
     """For a client that did not ask for `compact` pages."""
-    if stored.prompt_ids is None:
+    if stored.prompt_ids is None and not stored.images:
         return stored
-    return replace(stored, samples=[Raw(encode(sample)) for sample in _samples_of(stored)], prompt_ids=None)
+    return replace(stored, samples=[Raw(encode(sample)) for sample in _samples_of(stored)], prompt_ids=None, images={})
 
 
 def _samples_of(stored: StoredGroup) -> list[Sample]:
@@ -145,6 +168,9 @@ def _samples_of(stored: StoredGroup) -> list[Sample]:
     for sample in samples:
         if stored.prompt_ids is not None and not len(sample.prompt_ids):
             sample.prompt_ids = stored.prompt_ids.copy()
+        if stored.images:
+            for sequence in sample.sequences:  # the last has the sample's own list
+                sequence.images[:] = [stored.images[key] for key in sequence.images]
     return samples
 
 
@@ -164,4 +190,5 @@ def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
         metadata=row.metadata,
         samples=samples,
         rejected_for=stored.rejected_for,
+        _vision=stored.vision,
     )

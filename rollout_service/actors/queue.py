@@ -19,6 +19,7 @@ from rollout_service.history.writer import HeldOutGroup
 from rollout_service.journal.follower import EndedEvaluation
 from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
+from rollout_service.prompts.images import without_embedded_images
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
 from rollout_service.records import Ids, Sample, add_column
@@ -49,6 +50,7 @@ class Queue:
         self._spec = spec
         self._tables = tables
         self._staged: dict[int, dict[int, Raw]] = {}  # by group and request
+        self._staged_images: dict[int, dict[bytes, bytes]] = {}  # by group and key
         self._staged_held_out: dict[tuple[str, int], dict[int, Raw]] = {}  # by evaluation and row, and request
         self._asked_at: dict[int, float] = {}  # by step: when the trainer first asked for a batch that is not full
         self._changed = asyncio.Event()
@@ -93,6 +95,8 @@ class Queue:
                 self._staged_held_out.setdefault(payload.held_out, {})[payload.request] = sample
             elif not self._is_closed(payload.group_id):
                 self._staged.setdefault(payload.group_id, {})[payload.request] = sample
+                if payload.images:
+                    self._staged_images.setdefault(payload.group_id, {}).update(payload.images)
 
     async def group(self, assembly: bytes) -> bytes | None:
         """A complete group, for users' code or a teacher. None if it has been discarded meanwhile."""
@@ -140,6 +144,7 @@ class Queue:
         self._tables[None].follow(ledger)
         for group_id in [group_id for group_id in self._staged if self._is_closed(group_id)]:
             del self._staged[group_id]
+            self._staged_images.pop(group_id, None)
         for step in [step for step in self._asked_at if step < ledger.filling or lineage != ledger.weights.lineage]:
             del self._asked_at[step]
         self._changed.set()
@@ -168,13 +173,13 @@ class Queue:
     def _assemble(self, assembly: Assembly) -> StoredGroup:
         command = assembly.command
         samples = [self._staged[command.group_id][request] for request in command.requests]
-        group = _group_of(self._tables[None], command.group_id, command.ticket, samples, assembly.prompt_ids)
+        group = self._group_of(None, command.group_id, command.ticket, samples, assembly.prompt_ids)
         return replace(group, advantages=command.advantages, rejected_for=command.rejected_for)
 
     def _failed(self, failure: RecordFailure, prompt_ids: Ids | None) -> StoredGroup:
         """With the samples that it had got."""
         samples = list(self._staged.get(failure.group_id, {}).values())
-        return _group_of(self._tables[None], failure.group_id, failure.ticket, samples, prompt_ids)
+        return self._group_of(None, failure.group_id, failure.ticket, samples, prompt_ids)
 
     def _for_the_history(self, changes: Changes) -> Iterator[SettledGroup | HeldOutGroup]:
         """The groups that no trainer gets. The journal tells it of the others."""
@@ -185,7 +190,7 @@ class Queue:
             yield SettledGroup(self._failed(failure, prompt_ids), "failed", reason=failure.reason, cause=failure.cause)
         for held_out, prompt_ids in changes.held_out:
             samples = self._take_held_out(held_out)
-            group = _group_of(self._tables[held_out.evaluation], held_out.row, held_out.row, samples, prompt_ids)
+            group = self._group_of(held_out.evaluation, held_out.row, held_out.row, samples, prompt_ids)
             fate: SampleFate = "failed" if held_out.cause else "evaluated"
             settled = SettledGroup(group, fate, reason=held_out.reason, cause=held_out.cause)
             yield HeldOutGroup(settled, held_out.weights, first=held_out.first, last=held_out.last)
@@ -199,17 +204,25 @@ class Queue:
             self._staged_held_out[key] = later
         return [staged[request] for request in held_out.requests if request in staged]
 
-
-def _group_of(prompts: Table, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None) -> StoredGroup:
-    """It has no advantages yet."""
-    epoch, row = prompts.turn_of(ticket)
-    return StoredGroup(
-        group_id=group_id,
-        prompt_id=prompts.name(row),
-        source=prompts.source_of(row).label,
-        epoch=epoch,
-        row=prompts.row(row),
-        samples=samples,
-        advantages=[math.nan] * len(samples),
-        prompt_ids=prompt_ids,
-    )
+    def _group_of(
+        self, evaluation: str | None, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None
+    ) -> StoredGroup:
+        """It has no advantages yet."""
+        prompts = self._tables[evaluation]
+        epoch, row = prompts.turn_of(ticket)
+        group = StoredGroup(
+            group_id=group_id,
+            prompt_id=prompts.name(row),
+            source=prompts.source_of(row).label,
+            epoch=epoch,
+            row=prompts.row(row),
+            samples=samples,
+            advantages=[math.nan] * len(samples),
+            prompt_ids=prompt_ids,
+        )
+        if vision := self._spec.model.vision:
+            group.row = without_embedded_images(group.row, prompts.source_of(row))
+            if not evaluation and group_id in self._staged_images:
+                group.images = wire.images_for(samples, self._staged_images[group_id])
+                group.vision = vision
+        return group

@@ -71,7 +71,9 @@ class _Forked:
 class Agents:
     """`model` is the name that replies carry, and `address` is where other machines reach this one."""
 
-    def __init__(self, entry: AgentConfig, *, model: str, log: OutputLog | None, address: str, takes_images: bool) -> None:
+    def __init__(
+        self, entry: AgentConfig, *, model: str, log: OutputLog | None, address: str, takes_images: bool
+    ) -> None:
         self._entry = entry
         self._pool = agent_pool(entry, log)
         self._shared = shared_pool(entry, log) if entry.processes else None

@@ -4,7 +4,6 @@ import asyncio
 
 import numpy as np
 
-from rollout_service.images.vision import BadImage
 from rollout_service.agents.pool import AgentFailed
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
@@ -12,6 +11,7 @@ from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Request, Response
 from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.errors import ConfigError, printable, shorten
+from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.rehearsal import Difference, rehearse

@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
-from rollout_service.images.tensors import forward_inputs
-from rollout_service.images.vision import Vision
-from rollout_service.model.vision import vision_of
 from rollout_service.client.sync import connect
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.errors import ConfigError, describe, storage_errors
+from rollout_service.images.tensors import forward_inputs
+from rollout_service.images.vision import Vision
 from rollout_service.model.files import folder_of
+from rollout_service.model.vision import vision_of
 from rollout_service.records import NO_VERSION, Sample
 
 # Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.
@@ -69,7 +69,12 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
 
 
 def gaps_of(
-    model: PreTrainedModel, samples: Iterable[_Sample | Sample], *, version: int, sampling: SamplingConfig, vision: Vision | None = None
+    model: PreTrainedModel,
+    samples: Iterable[_Sample | Sample],
+    *,
+    version: int,
+    sampling: SamplingConfig,
+    vision: Vision | None = None,
 ) -> Gaps:
     """Compares the log-probs of this version's tokens with the model's."""
     gaps: dict[str, list[torch.Tensor]] = {}

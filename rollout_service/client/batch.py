@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from rollout_service.client.micro_batches import plan
 from rollout_service.errors import InvalidRequest
+from rollout_service.images.tensors import pixel_inputs, token_inputs
+from rollout_service.images.vision import Vision
 from rollout_service.records import (
     NO_VERSION,
     TEMPERATURES,
@@ -21,6 +23,7 @@ from rollout_service.records import (
     Tensors,
     TokenSequence,
     shared_names,
+    vision_among,
 )
 
 if TYPE_CHECKING:
@@ -66,7 +69,9 @@ class Batch:
     ) -> "dict[str, torch.Tensor]":
         """A row for each sequence: prompt, then response, with every per-token value at its own token's position."""
         members = self._members()
-        return _tensors(members, _columns_of(members), packed=packed, pad_id=pad_id, device=device)
+        return _tensors(
+            members, _columns_of(members), vision_among(self.groups), packed=packed, pad_id=pad_id, device=device
+        )
 
     def micro_batches(
         self, max_tokens: int, *, device: "str | torch.device" = "cpu"
@@ -82,8 +87,9 @@ class Batch:
         members = self._members()
         columns = _columns_of(members)
         places = plan([member.tokens for member in members], self._lengths_by_rank, max_tokens)
-        parts = ([members[place] for place in part] or [_filler(members[0], max_tokens)] for part in places)
-        return (_tensors(part, columns, packed=True, device=device) for part in parts)
+        vision = vision_among(self.groups)
+        parts = ([members[place] for place in part] or [_filler(members[0], max_tokens, vision)] for part in places)
+        return (_tensors(part, columns, vision, packed=True, device=device) for part in parts)
 
     def _members(self) -> list[_Member]:
         samples = enumerate(self.samples)
@@ -97,10 +103,12 @@ def _columns_of(members: list[_Member]) -> list[str]:
     return shared_names([member.sequence.per_token for member in members])
 
 
-def _filler(like: _Member, max_tokens: int) -> _Member:
+def _filler(like: _Member, max_tokens: int, vision: Vision | None) -> _Member:
     """A short prompt with no response. It has the keys and dtypes of a real sequence."""
     real = like.sequence
     ids = np.concatenate([real.prompt_ids, real.response_ids])[: min(_FILLER_TOKENS, max_tokens)]
+    if vision:  # it has no pixels
+        ids[ids == vision.image_token] = vision.end_token
     sequence = TokenSequence(
         prompt_ids=ids,
         response_ids=real.response_ids[:0],
@@ -114,10 +122,22 @@ def _filler(like: _Member, max_tokens: int) -> _Member:
 
 
 def _tensors(
-    members: list[_Member], columns: list[str], *, packed: bool, pad_id: int = 0, device: "str | torch.device"
+    members: list[_Member],
+    columns: list[str],
+    vision: Vision | None,
+    *,
+    packed: bool,
+    pad_id: int = 0,
+    device: "str | torch.device",
 ) -> "dict[str, torch.Tensor]":
     rows = [_row(member.sequence, member.sample.advantage, columns) for member in members]
+    if vision:
+        for row, member in zip(rows, members, strict=True):
+            row |= token_inputs(row["input_ids"], member.sequence.images, vision)
     arrays = _packed(rows) if packed else _padded(rows, pad_id)
+    if vision:
+        arrays["position_ids"] = np.ascontiguousarray(arrays["position_ids"].transpose(2, 0, 1))
+        arrays |= pixel_inputs([image for member in members for image in member.sequence.images], vision)
     owners = [member.sample for member in members]
     arrays["sample_index"] = np.array([member.sample_index for member in members], np.int64)
     arrays["rewards"] = np.array([sample.reward for sample in owners], np.float32)

@@ -48,6 +48,8 @@ class PromptsConfig(Section):
     weight: Annotated[Number, Field(ge=0)] | None = None
     prompt_field: str = "prompt"
     answer_field: str | None = None
+    image_field: str | Literal[False] | None = None
+    max_pixels: Count | None = None
     template: str | None = None
     system_prompt: str | None = None
     assistant_prefix: str | None = None

@@ -1,11 +1,13 @@
 """What a worker asks of any kind of engine, and what it gets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import Struct
 
 from rollout_service.config.sampling import SamplingConfig
+from rollout_service.images.vision import Vision
 from rollout_service.records import NO_VERSION, Array, Columns, FinishReason, Floats, Ids, Tensors, shared_names
 
 
@@ -47,6 +49,8 @@ class Request:
     lineage: int
     least_version: int
     row: bytes = b""  # the prompt's row, for `wire.decode_row`
+    images: Sequence[bytes] = ()  # PNG files, for which `prompt_ids` has all the tokens
+    vision: Vision | None = None  # of a model that takes images, whether or not this request has any
     begun: Response | None = None  # the tokens so far, from any engine
     routed_from: int = 0  # the prompt's first tokens have their routed experts from earlier turns
     interrupted: bool = False

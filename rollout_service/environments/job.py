@@ -12,14 +12,14 @@ from typing import Any, Literal, Protocol, Self
 import msgspec
 from msgspec import Struct
 
-from rollout_service.images import sources
-from rollout_service.images.vision import BadImage
-from rollout_service.model.image_parts import Part, has_images, with_image_parts
 from rollout_service import awake, wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
 from rollout_service.environments.toolbox import Toolbox
 from rollout_service.errors import ConfigError, shorten
+from rollout_service.images import sources
+from rollout_service.images.vision import BadImage
+from rollout_service.model.image_parts import Part, has_images, with_image_parts
 from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
 from rollout_service.records import Message
 from rollout_service.rewards.forms.form import Scores, scores_in

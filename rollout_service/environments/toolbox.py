@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
+from rollout_service.errors import ConfigError, describe
 from rollout_service.images.sources import is_pillow_image
 from rollout_service.model.image_parts import Part, is_image_part
-from rollout_service.errors import ConfigError, describe
 from rollout_service.model.tools import Tool, ToolCall, tool_of
 from rollout_service.records import Message
 from rollout_service.usercode.loading import Function, find, is_async

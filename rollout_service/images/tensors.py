@@ -43,7 +43,10 @@ def token_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Visi
 
 def forward_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Vision) -> dict[str, NDArray[Any]]:
     """For a pass over one sequence."""
-    return {"position_ids": token_inputs(ids, images, vision)["position_ids"].T[:, None], **pixel_inputs(images, vision)}
+    return {
+        "position_ids": token_inputs(ids, images, vision)["position_ids"].T[:, None],
+        **pixel_inputs(images, vision),
+    }
 
 
 def _grid(image: bytes, vision: Vision) -> Grid:

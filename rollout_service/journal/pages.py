@@ -92,7 +92,10 @@ class Pages:
         for sample in self._shards_for(query).samples[query.rank]:
             position, index = divmod(sample, group_size)
             members.setdefault(batch.groups[position], []).append(index)
-        return [_part_of(stored[group_id], indices, compact=query.compact) for group_id, indices in members.items()]
+        parts = [_part_of(stored[group_id], indices, compact=query.compact) for group_id, indices in members.items()]
+        # Every rank's tensors are to have the same form, also where its own share has no image.
+        vision = next(filter(None, (stored[group_id].vision for group_id in batch.groups)), None)
+        return [replace(part, vision=vision) for part in parts] if vision else parts
 
     def _shards_for(self, query: PageQuery) -> _Shards:
         return self._shards_of(self._store.ledger.weights.lineage, query.step, query.world_size)
@@ -128,10 +131,12 @@ def _first_page(groups: list[StoredGroup], query: PageQuery) -> list[StoredGroup
 
 def _part_of(group: StoredGroup, indices: list[int], *, compact: bool) -> StoredGroup:
     """Many ranks have a part of each group, and few read its row. So a large one is left for them to ask for."""
+    samples = [group.samples[i] for i in indices]
     return replace(
         group,
         row=b"" if compact and len(group.row) > LARGE_ROW_BYTES else group.row,
-        samples=[group.samples[i] for i in indices],
+        samples=samples,
+        images=wire.images_for(samples, group.images),
         advantages=[group.advantages[i] for i in indices],
     )
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from rollout_service.images.files import PreparedImage
-from rollout_service.images.vision import BadImage, Vision
-from rollout_service.model.image_parts import as_plain_text, has_images
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import describe
+from rollout_service.images.files import PreparedImage
+from rollout_service.images.vision import BadImage, Vision
 from rollout_service.model import text
 from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of
+from rollout_service.model.image_parts import as_plain_text, has_images
 from rollout_service.model.parsing import Parsed, Parser, parser_for
 from rollout_service.model.template import ChatTemplate, any_of
 from rollout_service.model.tokenizer import is_chat, load_tokenizer, render
@@ -135,12 +135,20 @@ class Dialogue:
         return parsed
 
     def opening(
-        self, messages: str | list[Message], source: PromptsConfig, tools: list[Tool], *, prefix: str | None = None, images: Sequence[PreparedImage] = ()
+        self,
+        messages: str | list[Message],
+        source: PromptsConfig,
+        tools: list[Tool],
+        *,
+        prefix: str | None = None,
+        images: Sequence[PreparedImage] = (),
     ) -> Ids:
         """A first prompt, rendered as a row of that set would be. `prefix` is the row's own `assistant_prefix`."""
 
         def encode() -> list[int]:
-            prompt = messages if isinstance(messages, str) else self.template(source).prepared(self._plain(messages, source))
+            prompt = (
+                messages if isinstance(messages, str) else self.template(source).prepared(self._plain(messages, source))
+            )
             if tools and not self._warned_of_tools and (cause := self.why_no_tools(source)):
                 self._warned_of_tools = True
                 _log.warning("The environment has tools, but %s.", cause)
@@ -150,7 +158,13 @@ class Dialogue:
         return self._checked(encode, images, NO_LIMIT)
 
     def agents_opening(
-        self, messages: list[Message], source: PromptsConfig, tools: list[Tool], *, limit: int = NO_LIMIT, images: Sequence[PreparedImage] = ()
+        self,
+        messages: list[Message],
+        source: PromptsConfig,
+        tools: list[Tool],
+        *,
+        limit: int = NO_LIMIT,
+        images: Sequence[PreparedImage] = (),
     ) -> Ids:
         """An agent cannot know what the template leaves out, so that is refused. `limit` is as for `continuation`."""
 

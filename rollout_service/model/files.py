@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollout_service.images.vision import Vision
-from rollout_service.model.vision import TEXT_ONLY, vision_of
 from rollout_service.errors import ConfigError, describe
+from rollout_service.images.vision import Vision
 from rollout_service.model.text import Tags, tags_of
+from rollout_service.model.vision import TEXT_ONLY, vision_of
 
 NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]

@@ -1,19 +1,26 @@
 """A table's rows as token ids. A row is tokenized when it is first needed, so a large set starts at once."""
 
+import contextlib
 import logging
 from collections import OrderedDict
 
 import numpy as np
 
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.errors import ConfigError, describe, printable
+from rollout_service.images import files, sources
+from rollout_service.images.vision import BadImage
 from rollout_service.model.files import NO_LIMIT, ModelFiles
+from rollout_service.model.image_parts import as_plain_text
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import tools_in
 from rollout_service.prompts.filled import prefix_in
+from rollout_service.prompts.images import folder_of_images, images_of, messages_with, naming, without_embedded_images
+from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.prompts.table import Table
 from rollout_service.records import Ids
-from rollout_service.wire import AnswerType, decode_row
+from rollout_service.wire import AnswerType, Row, decode_row
 
 CACHED_TOKENS = 2**24  # 64 MiB; rows beyond that are tokenized once in each epoch
 _CACHE_ENTRY_OVERHEAD = 64  # in tokens, so that the cache bounds the memory of very short rows too
@@ -36,6 +43,10 @@ class PromptSet:
         self._cached_tokens = 0
         self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length
         self._warned_of_tools = False
+        self._warned_of_images = False
+        self._vision = model.vision
+        self._why_no_images = model.why_no_images
+        self._image_tokens_by_row: dict[int, list[int]] = {}
         self.skipped: dict[int, str] = {}  # the cause, by row
 
     def __len__(self) -> int:
@@ -67,7 +78,22 @@ class PromptSet:
 
     def stored_bytes(self, row: int) -> int:
         """What the row and its ids add to a group in the queue."""
-        return self.table.size(row) + self.ids(row).nbytes
+        ids = self.ids(row)
+        if self._has_images(row):  # which the samples count
+            return len(without_embedded_images(self.table.row(row), self.table.source_of(row))) + ids.nbytes
+        return self.table.size(row) + ids.nbytes
+
+    def image_files(self, row: int) -> dict[str, bytes] | None:
+        """By the row's paths, less any that can no longer be read. None if the model is shown no image."""
+        if not self._has_images(row):
+            return None
+        source = self.table.source_of(row)
+        contents = {}
+        for value in map(sources.unwrapped, images_of(decode_row(self.table.row(row)), source)):
+            if not sources.is_embedded(value):
+                with contextlib.suppress(BadImage):
+                    contents[str(value)] = sources.read(value, folder_of_images(source))
+        return contents
 
     def answer_type(self, row: int) -> AnswerType:
         return AnswerType(self.table.answer_types[row])
@@ -117,6 +143,8 @@ class PromptSet:
             return None
         try:
             ids = self.ids(row)
+        except BadImage as error:
+            return str(error)
         except Exception as error:  # chat templates are programs, and raise what they like
             return f"it cannot be rendered ({describe(error)})"
         if not len(ids):
@@ -153,10 +181,48 @@ class PromptSet:
             tools = []
         source = self.table.source_of(row)
         source = source.model_copy(update={"assistant_prefix": prefix_in(encoded, source.assistant_prefix)})
+        tokens = self._image_tokens(row, fields, source)
+        if self._vision and tokens:
+            messages = messages_with(fields, [{"type": "image"}] * len(tokens))
+            fields.prompt = as_plain_text(messages, self._tokenizer, self._vision, source)
         text, ids = render(self._tokenizer, fields.prompt, source, tools)
+        if self._vision and tokens:
+            ids = self._vision.expanded(np.array(ids, np.int32), tokens).tolist()
         if tools and tools[0]["function"]["name"] not in text:
             self._warn_of_tools(row, "no chat template renders them")
         return text, ids
+
+    def _has_images(self, row: int) -> bool:
+        """For a row whose ids have been asked for."""
+        return row in self._image_tokens_by_row
+
+    def _image_tokens(self, row: int, fields: Row, source: PromptsConfig) -> list[int]:
+        """For each image that the model is shown. They are measured once, so that a row's ids never change."""
+        if row in self._image_tokens_by_row:
+            return self._image_tokens_by_row[row]
+        if not self._vision:
+            if IMAGE_PARTS in fields.metadata or source.image_field:
+                raise BadImage(f"it has images, but {self._why_no_images}")
+            with contextlib.suppress(BadImage):  # the field may be there for a reward, or for nothing
+                if not self._warned_of_images and images_of(fields, source):
+                    self._warn_of_images(row, self._why_no_images)
+            return []
+        tokens = []
+        for number, value in enumerate(images_of(fields, source), 1):
+            with naming(number, value):
+                file = sources.located(value, folder_of_images(source))
+                tokens.append(files.tokens_of(file, self._vision, source.max_pixels))
+        if tokens:
+            self._image_tokens_by_row[row] = tokens
+        elif source.image_field is None and PLACEHOLDER in str(fields.prompt):
+            self._warn_of_images(row, f"its text has {PLACEHOLDER}, but it has no field `images`. Set image_field")
+        return tokens
+
+    def _warn_of_images(self, row: int, cause: str) -> None:
+        """Once."""
+        if not self._warned_of_images:
+            self._warned_of_images = True
+            _log.warning("The model is not shown the images of the prompt %s: %s.", self.name(row), printable(cause))
 
     def _warn_of_tools(self, row: int, cause: str) -> None:
         """Once. The row is still used, since its environment may read that field for itself."""

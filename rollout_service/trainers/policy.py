@@ -1,10 +1,13 @@
 """The log-probs that a transformers model gives the tokens of a micro-batch."""
 
+from typing import cast
+
 import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
 from rollout_service import ConfigError
+from rollout_service.images.tensors import IMAGE_KEYS
 from rollout_service.trainers.prefixes import merge_prefixes
 
 # Logits are made for this many tokens at a time. For 32,000 tokens and a vocabulary of 150,000 they would take 19 GB.
@@ -40,7 +43,11 @@ class TokenPolicy(torch.nn.Module):
         temperatures = tensors.get("temperatures", torch.full_like(ids, self._temperature, dtype=torch.float32))[
             0, scored
         ]
-        if self._merges_prefixes and len(tensors["cu_seqlens"]) > 2:  # a sequence that is alone needs no mask
+        decoder = self.model.get_decoder()
+        if "pixel_values" in tensors:  # equal ids may stand for other images, so no prefix is shared
+            decoder = self._with_vision_tower()
+            inputs |= {name: tensors[name] for name in IMAGE_KEYS}
+        elif self._merges_prefixes and len(tensors["cu_seqlens"]) > 2:  # a sequence that is alone needs no mask
             tree = merge_prefixes(ids, tensors["cu_seqlens"])
             inputs = {
                 "input_ids": tree.input_ids,
@@ -49,7 +56,7 @@ class TokenPolicy(torch.nn.Module):
             }
             predictors = tree.places[predictors]
         with torch.autocast(ids.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            hidden = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0, predictors]
+            hidden = decoder(**inputs, use_cache=False).last_hidden_state[0, predictors]
             parts = zip(*(each.split(LOGITS_AT_ONCE) for each in (hidden, ids[0, scored], temperatures)), strict=True)
             # The backward pass makes each part's logits again, so that none are kept.
             return torch.cat([checkpoint(self._logprobs, *part, use_reentrant=False) for part in parts])
@@ -77,6 +84,12 @@ class TokenPolicy(torch.nn.Module):
         gradient = embeddings[0].grad
         assert gradient is not None
         return not gradient[0, :4].any()
+
+    def _with_vision_tower(self) -> torch.nn.Module:
+        for module in self.model.modules():
+            if "visual" in dict(module.named_children()):
+                return cast(torch.nn.Module, module)
+        raise ConfigError("The batch has images, and the model was loaded without its vision tower.")
 
     def _logprobs(self, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
         logits = self.model.get_output_embeddings()(hidden).float()

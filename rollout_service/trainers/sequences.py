@@ -14,6 +14,16 @@ def refuse_several_sequences(batch: Batch, trainer: str) -> None:
             )
 
 
+def refuse_images(batch: Batch, trainer: str) -> None:
+    """Their tokens would be trained on without their pixels."""
+    for group in batch.groups:
+        if any(sample.images for sample in group.samples):
+            raise ConfigError(
+                f"A sample of the prompt {group.prompt_id} has images, which {trainer} is not given. "
+                "Train on batch.micro_batches()."
+            )
+
+
 def refuse_several_temperatures(batch: Batch, trainer: str) -> None:
     """Its log-probs would differ from the sampled ones without a word."""
     if TEMPERATURES in batch.samples[0].sequences[0].per_token:

@@ -14,7 +14,7 @@ import trl
 from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
 from rollout_service import Client, ConfigError, PromptsExhausted, RolloutError, Status
-from rollout_service.trainers.sequences import refuse_several_sequences, refuse_several_temperatures
+from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences, refuse_several_temperatures
 
 __all__ = ["GRPOTrainer"]
 T = TypeVar("T")
@@ -72,6 +72,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._send_weights(step, first=first)
         batch = self._rollouts.batch(step)
         refuse_several_sequences(batch, "TRL")
+        refuse_images(batch, "TRL")
         refuse_several_temperatures(batch, "TRL")
         share = args.generation_batch_size // args.world_size
         if len(batch.samples) < args.generation_batch_size:

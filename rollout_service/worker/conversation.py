@@ -6,11 +6,11 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal
 
-from rollout_service.images.vision import BadImage
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
 from rollout_service.agents.tree import Node, Tree, marks_of
 from rollout_service.config.functions import AgentConfig
 from rollout_service.engines.errors import Refusal
+from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.files import NO_LIMIT
 from rollout_service.model.parsing import Parsed
@@ -186,7 +186,9 @@ class Conversation:
         begun = seen.pop()["content"] if seen[-1]["role"] == "assistant" else ""
         seen.append(assistant_message(begun + reply.content, reply.reasoning, reply.calls))
         return _Made(
-            node=Node(seen, Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)),
+            node=Node(
+                seen, Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)
+            ),
             reply=reply,
             marks=marks,
             malformed=parsed.malformed,
@@ -223,7 +225,9 @@ class Conversation:
             encode = functools.partial(dialogue.continuation, new, source, last_token=last_token, calls=calls)
             images = self._sampler.images.among(new)
             try:
-                return parent, await dialogue.run(lambda: encode(tools=tools, limit=limit, images=images), len(str(new)))
+                return parent, await dialogue.run(
+                    lambda: encode(tools=tools, limit=limit, images=images), len(str(new))
+                )
             except UnusableMessages:
                 pass
         try:

@@ -3,10 +3,10 @@
 import asyncio
 import functools
 
-from rollout_service.images.vision import BadImage
 from rollout_service.config.functions import EnvironmentConfig
 from rollout_service.environments.job import Opening
 from rollout_service.environments.pool import EnvironmentFailed, Environments, EpisodeLost, Instance
+from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import ToolCall, assistant_message, with_results_named

@@ -15,6 +15,7 @@ from rollout_service.model.files import NO_LIMIT
 from rollout_service.usercode.output import OutputLog
 from rollout_service.worker.agent_episode import play_agent
 from rollout_service.worker.environment_episode import play_environment
+from rollout_service.worker.images import EpisodeImages, ImageLoader
 from rollout_service.worker.messages import GenerateRequest
 from rollout_service.worker.sampler import Sampler, TakeTurn
 from rollout_service.worker.transcript import Branch, Episode
@@ -26,9 +27,13 @@ class Episodes:
     def __init__(self, config: Config, dialogue: Dialogue, *, agent_log: Path | None, address: str) -> None:
         self._config = config
         self._dialogue = dialogue
+        self.image_loader = ImageLoader(dialogue)
         log = OutputLog(agent_log) if agent_log else None  # environments print there too
         self._environments = [Environments(config, index, log) for index in range(len(config.environment))]
-        self._agents = [Agents(entry, model=config.model, log=log, address=address) for entry in config.agent]
+        self._agents = [
+            Agents(entry, model=config.model, log=log, address=address, takes_images=bool(dialogue.vision))
+            for entry in config.agent
+        ]
         self.context = NO_LIMIT
         # Both are by evaluation, which is None for training, and by set.
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}
@@ -52,13 +57,15 @@ class Episodes:
         return sampling.model_copy(update={"max_new_tokens": limit}) if limit else sampling
 
     async def play(self, wanted: GenerateRequest, seed: int, take_turn: TakeTurn) -> Episode:
+        source = self._sources[wanted.generate.evaluation, wanted.prompt.source]
         sampler = Sampler(
             wanted=wanted,
             seed=seed,
-            source=self._sources[wanted.generate.evaluation, wanted.prompt.source],
+            source=source,
             sampling=self.sampling_of(wanted),
             context=self.context,
             dialogue=self._dialogue,
+            images=EpisodeImages(self.image_loader, wanted, source),
             take_turn=take_turn,
         )
         player = self._config.player_of(wanted.prompt.source)
@@ -66,8 +73,9 @@ class Episodes:
             return await play_environment(self._environments[self._config.environment.index(player)], player, sampler)
         if isinstance(player, AgentConfig):
             return await self._play_agent(player, sampler)
-        response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling)
-        branch = Branch(wanted.prompt.ids, response)
+        images = await sampler.images.of_the_row()
+        response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling, images)
+        branch = Branch(wanted.prompt.ids, response, images=images)
         return Episode(branches=[branch], completion=response.text, tagged=await sampler.with_tags(response.ids))
 
     async def close(self, seconds: float) -> None:

@@ -7,12 +7,13 @@ from rollout_service import wire
 from rollout_service.core.messages import Scored
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response
+from rollout_service.images.tensors import IMAGE_KEYS
 from rollout_service.records import RESERVED_NAMES, TEMPERATURES, TokenSequence, sample_of
 from rollout_service.worker.messages import GenerateRequest, Payload
 from rollout_service.worker.transcript import Branch, Episode
 
 EXCERPT_CHARACTERS = 200  # from each end of a sample's text
-_BATCH_KEYS = RESERVED_NAMES | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
+_BATCH_KEYS = RESERVED_NAMES | IMAGE_KEYS | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
 _THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is stored once for its group
 
 
@@ -57,6 +58,9 @@ def report_of(
     payload = Payload(generate.group_id, request, Raw(wire.encode(sample)))
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
+    elif images := [image for branch in episode.branches for image in branch.images]:
+        payload.images = {image.key: image.png for image in images if image.key not in wanted.stored_images}
+        wanted.stored_images.update(payload.images)
     tokens = sum(len(sequence.loss_mask) for sequence in sequences)
     scored = Scored(
         request=request,
@@ -67,7 +71,7 @@ def report_of(
         loss_tokens=sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
         oldest_version=episode.oldest_version,
         excerpt=_excerpt(response.text),
-        stored_bytes=len(payload.sample),
+        stored_bytes=len(payload.sample) + sum(map(len, payload.images.values())),
         reward_seconds=reward_seconds,
         sequences=len(sequences),
         malformed_calls=episode.malformed_calls,
@@ -92,6 +96,7 @@ def _sequence_of(branch: Branch, mask_truncated: bool) -> TokenSequence:
         versions=response.versions,
         loss_mask=loss_mask,
         per_token=response.per_token,
+        images=[image.key for image in branch.images],  # the group has their content
         routed_experts=response.routed_experts,
     )
 

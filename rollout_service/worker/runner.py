@@ -33,6 +33,7 @@ from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.environments.pool import EnvironmentFailed
+from rollout_service.images.vision import BadImage
 from rollout_service.rewards.calls import RewardSample
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
@@ -146,6 +147,8 @@ class Runner:
             pass  # its tokens have been handed back
         except Refusal as refusal:
             self._outbox.add(RowFailed(requests[0], "refused", f"the engine refused it: {refusal}"))
+        except BadImage as error:
+            self._outbox.add(RowFailed(requests[0], "refused", str(error)))
         except CallFailed as failure:
             self._outbox.add(RowFailed(requests[0], "reward", str(failure)))
         except EnvironmentFailed as failure:

@@ -1,7 +1,7 @@
 """The model, as one sample uses it."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,14 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.core import seeds
 from rollout_service.engines.responses import Request, Response
+from rollout_service.images.files import PreparedImage
 from rollout_service.model import reasoning
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import Tool, ToolCall, tool_call
 from rollout_service.prompts.filled import prefix_in
 from rollout_service.records import Ids
+from rollout_service.worker.images import EpisodeImages
 from rollout_service.worker.messages import GenerateRequest
 
 TakeTurn = Callable[[Request], Awaitable[Response]]
@@ -30,6 +32,7 @@ class Sampler:
     sampling: SamplingConfig
     context: int  # the most tokens that the engine takes
     dialogue: Dialogue
+    images: EpisodeImages
     take_turn: TakeTurn
     _last_turn: tuple[Ids, Response] | None = field(default=None, init=False)  # with its context
 
@@ -38,11 +41,16 @@ class Sampler:
         same = all(getattr(self.sampling, name) == value for name, value in changes.items())
         return self.sampling if same else self.sampling.model_copy(update=changes)
 
-    async def sample(self, context: Ids, number: int, sampling: SamplingConfig, *, earlier: int = 0) -> Response:
+    async def sample(
+        self, context: Ids, number: int, sampling: SamplingConfig, images: Sequence[PreparedImage], *, earlier: int = 0
+    ) -> Response:
         """The episode's turn with this number, from 0. Its text is as the two `keep_` settings have it.
 
-        The first `earlier` tokens of the context are those of the turns that it goes on from.
+        The first `earlier` tokens of the context are those of the turns that it goes on from. `images` are all
+        that it has. Raises `BadImage` if its tokens do not fit them.
         """
+        if images:
+            self.dialogue.vision_or_raise().check(context, sum(image.tokens for image in images))
         request = Request(
             prompt_ids=context,
             sampling=sampling,
@@ -50,6 +58,8 @@ class Sampler:
             lineage=self.wanted.generate.lineage,
             least_version=self.wanted.generate.least_version,
             row=self.wanted.prompt.row,
+            images=[image.png for image in images],
+            vision=self.dialogue.vision,
             routed_from=max(earlier - 1, 0),
         )
         response = await self.take_turn(request)

@@ -3,13 +3,14 @@
 A turn's ids are never encoded again. Each is trained once, in the context that it was sampled in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rollout_service.config.functions import PlayerConfig
 from rollout_service.engines.responses import Response, joined, not_sampled
+from rollout_service.images.files import PreparedImage
 from rollout_service.records import Array, Ids, Message
 from rollout_service.rewards.calls import EpisodeTokens
 from rollout_service.rewards.scorer import RewardSum
@@ -20,6 +21,7 @@ from rollout_service.worker.sampler import Sampler
 class Turn:
     parent: "Turn | None"
     added: Ids  # between the parent's tokens and its own. With no parent, the whole prompt
+    images: list[PreparedImage]  # all that its context has
     response: Response
 
 
@@ -30,6 +32,7 @@ class Branch:
     prompt_ids: Ids
     response: Response
     cut_turns: tuple[slice, ...] = ()  # of the response: those that reached their token limit
+    images: Sequence[PreparedImage] = ()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -116,7 +119,8 @@ def _branch(path: list[Turn], decode: Callable[[Ids], str]) -> Branch:
     response = joined(parts)
     if response.routed_experts is not None:
         response = replace(response, routed_experts=_routing_up_to(path[-1]))
-    return Branch(context_of(path[0].parent, path[0].added), response, tuple(cut_turns))
+    prompt_ids = context_of(path[0].parent, path[0].added)
+    return Branch(prompt_ids=prompt_ids, response=response, cut_turns=tuple(cut_turns), images=path[-1].images)
 
 
 def _routing_up_to(leaf: Turn) -> Array:

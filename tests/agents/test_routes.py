@@ -119,7 +119,7 @@ NAMED = {"type": "function", "function": {"name": "tide_table"}}
         ("chat", {"logprobs": True}, "logprobs"),
         ("chat", {"response_format": {"type": "json_object"}}, "response_format"),
         ("chat", {"tools": [EXAMPLE_TOOL], "tool_choice": NAMED}, "tool_choice"),
-        ("chat", {"messages": IMAGE}, "image_url"),
+        ("chat", {"messages": IMAGE}, "takes only text"),
         ("chat", {"extra_body": {"guided_regex": "a"}}, "guided_regex"),
         ("chat", {"messages": []}, "empty"),
         ("chat", {"messages": [{"role": "wizard", "content": ""}]}, "wizard"),

@@ -40,7 +40,7 @@ class FakeModel:
         token = EOS if self.stops and draw.random() < 0.02 else draw.randrange(FIRST_WORD, len(WORDS))
         return Token(token, -(self.marker + (sequence.adapter or 0) + 0.5), 0.0)
 
-    def score(self, ids, start):
+    def score(self, ids, start, images):
         """Each log-prob names its token and its position."""
         time.sleep(self.step_seconds)
         return [-(token + position / 2**12) for position, token in enumerate(ids)][start:]

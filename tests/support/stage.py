@@ -13,6 +13,7 @@ from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import inspect_model
 from rollout_service.prompts.filled import with_prefix
 from rollout_service.worker.episodes import Episodes
+from rollout_service.worker.images import EpisodeImages
 from rollout_service.worker.messages import GenerateRequest, Prompt
 from rollout_service.worker.results import report_of
 from rollout_service.worker.sampler import Sampler
@@ -43,13 +44,15 @@ class Stage:
         return GenerateRequest(generate, Prompt(ids, row, "p"))
 
     def sampler(self, seed=1):
+        wanted = self.wanted()
         return Sampler(
-            wanted=self.wanted(),
+            wanted=wanted,
             seed=seed,
             source=self.config.prompts[0],
             sampling=self.config.sampling,
             context=self.episodes.context,
             dialogue=self.dialogue,
+            images=EpisodeImages(self.episodes.image_loader, wanted, self.config.prompts[0]),
             take_turn=self.take_turn,
         )
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Protocol, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from rollout_service.model.image_parts import is_image_part
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
+from rollout_service.model.image_parts import is_image_part
 from rollout_service.model.tools import Tool, tool_of
 
 Json = dict[str, Any]

@@ -13,7 +13,7 @@ from rollout_service.images.vision import Vision
 Context = tuple[tuple[int, ...], tuple[bytes, ...]]  # a sequence's ids, and its images
 
 
-def expand(ids: list[int], image_data: list[str], vision: Vision) -> tuple[list[int], tuple[bytes, ...]]:
+def expand_images(ids: list[int], image_data: list[str], vision: Vision) -> tuple[list[int], tuple[bytes, ...]]:
     """The ids with all their image tokens, and the images. Raises `BadImage`."""
     images = [prepare(embedded_bytes(url), vision, None) for url in image_data]
     expanded = vision.expanded(np.array(ids, np.int32), [image.tokens for image in images])

@@ -2,15 +2,19 @@
 
 import inspect
 import random
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
+from rollout_service.engines.embedded.images import expand_images, prefill_inputs
 from rollout_service.engines.embedded.lora import LoraLayers, LoraWeights
 from rollout_service.engines.embedded.server import Generation, Json, Token
 from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.images.vision import BadImage
 from rollout_service.model.files import context_of
+from rollout_service.model.vision import vision_of
 from rollout_service.protocol import Rendezvous
 from rollout_service.weights.process_group import ProcessGroup
 
@@ -23,7 +27,9 @@ class TransformersModel:
     def __init__(self, *, path: str, device: str, dtype: str, slots: int) -> None:
         self._device = device
         self._dtype = "float32" if dtype == "auto" and device == "cpu" else dtype
-        self._model = AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype).to(device).eval()
+        self._vision, self._why_no_images = vision_of(Path(path))
+        loader = AutoModelForImageTextToText if self._vision else AutoModelForCausalLM
+        self._model = loader.from_pretrained(path, dtype=self._dtype).to(device).eval()
         self._lora = LoraLayers(self._model)
         self._unconverted: dict[str, torch.Tensor] = {}  # received under names that the model does not have in memory
         self._tokenizer = AutoTokenizer.from_pretrained(path)
@@ -42,9 +48,15 @@ class TransformersModel:
         self._rows: dict[Generation, int] = {}
         self._cache: Any = None
         self._mask = torch.empty(0)
+        self._positions = torch.empty(0)  # of each row's last token
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=not special))
+
+    def expand(self, ids: list[int], image_data: list[str]) -> tuple[list[int], tuple[bytes, ...]]:
+        if not self._vision:
+            raise BadImage(self._why_no_images)
+        return expand_images(ids, image_data, self._vision)
 
     @torch.no_grad()
     def step(self, generations: list[Generation]) -> list[Token]:
@@ -54,23 +66,31 @@ class TransformersModel:
         return [_sample(row, generation) for row, generation in zip(logits.float(), generations, strict=True)]
 
     @torch.no_grad()
-    def score(self, ids: list[int], start: int) -> list[float]:
+    def score(self, ids: list[int], start: int, images: tuple[bytes, ...] = ()) -> list[float]:
         """The log-probs of the tokens from `start` on, at temperature 1. The running requests' cache is left alone."""
         self._lora.use([None], self._device)
         tokens = torch.tensor(ids, device=self._device)
         cache = None
         logprobs: list[float] = []
-        for first in range(0, len(ids) - 1, SCORED_AT_ONCE):
-            end = min(first + SCORED_AT_ONCE, len(ids) - 1)
+        at_once = len(ids) if images else SCORED_AT_ONCE  # an image's tokens cannot be parted
+        further = (
+            prefill_inputs([(tuple(ids[:-1]), images)], self._vision, self._device) if images and self._vision else {}
+        )
+        for first in range(0, len(ids) - 1, at_once):
+            end = min(first + at_once, len(ids) - 1)
             targets = tokens[max(first + 1, start) : end + 1]
             options = {self._cache_name: cache, "use_cache": True, "logits_to_keep": max(len(targets), 1)}
-            output = self._model(input_ids=tokens[None, first:end], **options)
+            output = self._model(input_ids=tokens[None, first:end], **options, **further)
             cache = getattr(output, self._cache_name)
             logprobs += output.logits[0].float().log_softmax(-1)[range(len(targets)), targets].tolist()
         return logprobs
 
     def load(self, path: str) -> None:
-        self._take(*AutoModelForCausalLM.from_pretrained(path, dtype=self._dtype, output_loading_info=True))
+        options = {"dtype": self._dtype, "output_loading_info": True}
+        if self._vision:  # the folder may have only the language model
+            self._take(*type(self._model).from_pretrained(path, config=self._model.config, **options))
+        else:
+            self._take(*AutoModelForCausalLM.from_pretrained(path, **options))
 
     def read_adapter(self, path: str) -> LoraWeights:
         return self._lora.read(path, device=self._device, dtype=self._model.dtype)
@@ -118,34 +138,38 @@ class TransformersModel:
     def _prefill(self, generations: list[Generation]) -> torch.Tensor:
         """Siblings that have not begun share one pass over their prompt."""
         self.forget_cache()
-        keys = [(generation.adapter, (*generation.prompt, *generation.output)) for generation in generations]
+        keys = [(each.adapter, (*each.prompt, *each.output), each.images) for each in generations]
         distinct = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-        contexts = [context for _, context in distinct]
-        self._lora.use([adapter for adapter, _ in distinct], self._device)
+        contexts = [context for _, context, _ in distinct]
+        self._lora.use([adapter for adapter, _, _ in distinct], self._device)
         width = max(map(len, contexts))
         ids = torch.tensor([(0,) * (width - len(context)) + context for context in contexts], device=self._device)
         lengths = torch.tensor([len(context) for context in contexts], device=self._device)
         self._mask = (torch.arange(width, device=self._device) >= width - lengths[:, None]).long()
-        logits = self._forward(ids, (self._mask.cumsum(1) - 1).clamp(min=0))
+        inputs = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)}
+        if self._vision:
+            inputs = prefill_inputs([key[1:] for key in distinct], self._vision, self._device)
+        logits = self._forward(ids, inputs)
         return logits[self._select([distinct[key] for key in keys])]
 
     def _decode_step(self, generations: list[Generation]) -> torch.Tensor:
         if len(generations) < len(self._rows):
             self._select([self._rows[generation] for generation in generations])
         self._lora.use([generation.adapter for generation in generations], self._device)
-        positions = self._mask.sum(1, keepdim=True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         ids = torch.tensor([[generation.tokens[-1].id] for generation in generations], device=self._device)
-        return self._forward(ids, positions)
+        return self._forward(ids, {"position_ids": self._positions + 1})
 
     def _select(self, rows: list[int]) -> torch.Tensor:
         index = torch.tensor(rows, device=self._device)
         self._cache.reorder_cache(index)
         self._mask = self._mask[index]
+        self._positions = self._positions[..., index, :]
         return index
 
-    def _forward(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
+    def _forward(self, ids: torch.Tensor, further: dict[str, torch.Tensor]) -> torch.Tensor:
+        self._positions = further["position_ids"][..., -1:]
+        inputs = {"input_ids": ids, "attention_mask": self._mask, **further}
         output = self._model(**inputs, **{self._cache_name: self._cache}, use_cache=True, logits_to_keep=1)
         self._cache = getattr(output, self._cache_name)
         logits: torch.Tensor = output.logits[:, -1]

@@ -1,6 +1,7 @@
 """The HTTP side, and the loop that feeds a model one step at a time."""
 
 import asyncio
+import functools
 import hmac
 import os
 import random
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple, Protocol
 
 from aiohttp import web
 
+from rollout_service.images.vision import BadImage
+
 Json = dict[str, Any]
-MAX_REQUEST_BYTES = 2**26
+MAX_REQUEST_BYTES = 2**30  # a request has all its episode's images
 PREFILLED_FOR_ONE_DECODED = 4  # tokens that are taken to cost the same
 MAX_TOKENS_IN_A_CHARACTER = 4  # one for each byte of UTF-8
 GATHER_SECONDS = 0.02  # for the rest of a burst, when the model is idle
@@ -37,6 +40,7 @@ class Generation:
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     adapter: Any = field(default=None, init=False)  # as `Model.read_adapter` gave it
+    images: tuple[bytes, ...] = field(default=(), init=False)
     tokens: list[Token] = field(default_factory=list, init=False)
     spans: list[Json] = field(default_factory=list, init=False)
     finish: asyncio.Future[str] = field(default_factory=asyncio.Future, init=False)
@@ -51,15 +55,16 @@ class Generation:
 
 
 class Model(Protocol):
-    """Its methods block. All but `read_adapter` are called one at a time."""
+    """Its methods block. All but `read_adapter` and `expand` are called one at a time."""
 
     settings: Json
     vocabulary: int
     end_ids: set[int]
 
     def step(self, generations: list[Generation]) -> list[Token]: ...
-    def score(self, ids: list[int], start: int) -> list[float]: ...
+    def score(self, ids: list[int], start: int, images: tuple[bytes, ...]) -> list[float]: ...
     def decode(self, ids: list[int], special: bool = False) -> str: ...
+    def expand(self, ids: list[int], image_data: list[str]) -> tuple[list[int], tuple[bytes, ...]]: ...
     def forget_cache(self) -> None: ...
     def load(self, path: str) -> None: ...
     def read_adapter(self, path: str) -> object: ...
@@ -136,14 +141,17 @@ class Server:
             rid = body["rid"]
             if "lora_path" in body:
                 generation.adapter = self.adapters[body["lora_path"]]
+            if "image_data" in body:
+                expand = functools.partial(self.model.expand, generation.prompt, body["image_data"])
+                generation.prompt, generation.images = await asyncio.to_thread(expand)
             if not generation.prompt or not all(0 <= token < self.model.vocabulary for token in generation.prompt):
                 raise ValueError("the prompt is empty, or has an id outside the vocabulary")
             if len(generation.prompt) + generation.max_new_tokens > self.model.settings["max_req_input_len"]:
                 raise ValueError("the prompt and max_new_tokens exceed the model's context")
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, BadImage) as error:
             return web.json_response({"error": {"message": str(error)}}, status=400)
         if not generation.max_new_tokens:
-            return web.json_response(await self._score(generation.prompt, body.get("logprob_start_len", 0)))
+            return web.json_response(await self._score(generation, body.get("logprob_start_len", 0)))
         self.generations[rid] = generation
         self._wake.set()
         try:
@@ -160,12 +168,16 @@ class Server:
         }
         return web.json_response({"loads": [load]})
 
-    async def _score(self, ids: list[int], start: int) -> Json:
+    async def _score(self, generation: Generation, start: int) -> Json:
         """As SGLang answers: the token at `start` has no log-prob."""
+        ids = generation.prompt
         async with self._model_free:
-            logprobs = await asyncio.to_thread(self.model.score, ids, start + 1)
+            logprobs = await asyncio.to_thread(self.model.score, ids, start + 1, generation.images)
         tokens = [[logprob, token, None] for logprob, token in zip([None, *logprobs], ids[start:], strict=True)]
-        return {"meta_info": {"finish_reason": {"type": "length"}, "input_token_logprobs": tokens}}
+        return {
+            "meta_info": {"finish_reason": {"type": "length"}, "input_token_logprobs": tokens},
+            **_expanded(generation),
+        }
 
     def _waiting(self) -> list[Generation]:
         running = set(self._running)
@@ -200,7 +212,7 @@ class Server:
             "output_token_sampling_logprobs": [t.renormalized for t in generation.tokens] if renormalized else None,
         }
         end = min((text.index(stop) for stop in generation.stop if stop in text), default=None)
-        return {"text": text[:end], "output_ids": ids, "meta_info": meta}
+        return {"text": text[:end], "output_ids": ids, "meta_info": meta, **_expanded(generation)}
 
     async def _info(self, _: web.Request) -> web.Response:
         return web.json_response({**self.model.settings, "weight_version": self.label})
@@ -254,6 +266,10 @@ class Server:
         async with self._model_free:
             await asyncio.to_thread(change, *args)
             self.label = body.get("weight_version", self.label)
+
+
+def _expanded(generation: Generation) -> Json:
+    return {"prompt_token_ids": generation.prompt} if generation.images else {}
 
 
 async def serve(server: Server, app: web.Application, port: int) -> None:

@@ -51,6 +51,7 @@ class _Reply(Struct):
     meta_info: _Meta
     text: str = ""
     output_ids: list[int] = []
+    prompt_token_ids: list[int] | None = None
 
 
 class _RankLoad(Struct):
@@ -77,6 +78,7 @@ class Segment:
     text: str
     finish: str  # stop, length or abort
     largest_id: int
+    prompt_ids: list[int] | None  # as the engine saw them, if it was asked
     routed_experts: bytes  # as `routing_in` reads them
 
 
@@ -138,6 +140,7 @@ def _segment_of(reply: _Reply) -> Segment:
         text=reply.text,
         finish=meta.finish_reason.type,
         largest_id=max(reply.output_ids, default=0),
+        prompt_ids=reply.prompt_token_ids,
         routed_experts=meta.routed_experts or b"",
     )
 

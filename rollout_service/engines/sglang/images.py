@@ -12,7 +12,7 @@ from rollout_service.records import Ids
 
 
 def prompt_fields(ids: Ids, images: Sequence[bytes], vision: Vision | None) -> dict[str, Any]:
-    """From the ids as they are delivered. SGLang wants one token for each image, and never answers if there are more."""
+    """From the ids as they are delivered. SGLang wants one token for each image, and hangs on more."""
     if not images:
         return {"input_ids": ids}
     assert vision

@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from rollout_service.config.sampling import SamplingConfig
+from rollout_service.core import seeds
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
 from rollout_service.engines.sglang.api import Segment
+from rollout_service.engines.sglang.images import check_expansion, prompt_fields
 from rollout_service.engines.sglang.routing import routing_in
 from rollout_service.engines.sglang.server import SglangServer
 from rollout_service.model.files import NO_LIMIT
-from rollout_service.records import RENORMALIZED, Array, Columns
+from rollout_service.records import RENORMALIZED, Array, Columns, Ids
 
 MAX_EMPTY_REPLIES = 4
+MAX_STRAY_TOKENS = 8  # in a row, before a turn ends for want of any other
 FULL_QUEUE_SECONDS = 0.25  # before asking again
 _log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class TokenSampler:
     async def sample(self, request: Request) -> Response:
         engine = self._engine
         empty_replies = 0
+        stray_tokens = 0
         while True:
             # Versions never fall within a sample, though the engine that it came from may have been ahead.
             least_version = int(request.begun.versions[-1]) if request.begun else request.least_version
@@ -53,6 +57,8 @@ class TokenSampler:
                     empty_replies = await self._after_an_empty_reply(empty_replies)
                 continue
             self._check(segment, tokens_left)
+            if request.images:
+                check_expansion(_context_of(request), segment.prompt_ids)
             if weights.adapter and any(span.version != label for span in segment.spans):
                 continue  # it waited out an update of the full weights, and then ran with the old adapter on them
             if request.sampling.routed_experts and len(segment.spans) > 1:
@@ -63,7 +69,14 @@ class TokenSampler:
                 continue
             whole = joined([request.begun, part]) if request.begun else part
             empty_replies = 0
-            if segment.finish == "abort" and len(segment.ids) < tokens_left:
+            if request.vision and whole.ids[-1] in request.vision.placeholders:
+                stray_tokens = stray_tokens + 1 if len(segment.ids) == 1 else 1
+                _take_back_the_last_token(whole, request)
+                if stray_tokens < MAX_STRAY_TOKENS:
+                    continue
+                if not request.begun:
+                    raise Refusal("the model begins its response with an image token, again and again")
+            elif segment.finish == "abort" and len(segment.ids) < tokens_left:
                 request.begun = whole
                 continue
             if request.begun:  # a character or a stop string may straddle two segments
@@ -96,10 +109,10 @@ class TokenSampler:
             parameters["sampling_seed"] = request.seed
         if sampling.stop:
             parameters["stop"] = sampling.stop
-        if sampling.stop_token_ids:
-            parameters["stop_token_ids"] = sampling.stop_token_ids
-        ids = np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids
-        body = {"rid": rid, "input_ids": ids, "sampling_params": parameters, "return_logprob": True}
+        if stop_token_ids := [*sampling.stop_token_ids, *(request.vision.placeholders if request.vision else ())]:
+            parameters["stop_token_ids"] = stop_token_ids
+        prompt = prompt_fields(_context_of(request), request.images, request.vision)
+        body = {"rid": rid, **prompt, "sampling_params": parameters, "return_logprob": True}
         if sampling.truncates and (sampling.top_p, sampling.top_k) in self._engine.renormalizes:
             body["return_sampling_mask"] = True
         if sampling.routed_experts:
@@ -216,3 +229,15 @@ class TokenSampler:
 def _first_unrouted(request: Request) -> int:
     """The position of the first input whose routing is not known yet. A token that was just made has not been one."""
     return len(request.prompt_ids) + request.made - 1 if request.begun else request.routed_from
+
+
+def _context_of(request: Request) -> Ids:
+    return np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids
+
+
+def _take_back_the_last_token(whole: Response, request: Request) -> None:
+    """An image token with no image would hang a later request, and fail the trainer's pass. So it is drawn again."""
+    whole.cut(len(whole.ids) - 1)
+    whole.finish_reason = "length"
+    request.begun = whole if len(whole.ids) else None
+    request.seed = seeds.sample_seed(seeds.derive("again", request.seed), 0)

@@ -1,0 +1,5 @@
+from tests.support.image_runs import ImageRuns
+
+
+class TestImages(ImageRuns):
+    pass
