@@ -108,3 +108,14 @@ def ranks(completions): return [sorted(completions).index(each) for each in comp
     assert {(g.source, *s.scores) for g in groups for s in g.samples} == {("train", "parity"), ("other", "ranks")}
     rates = [metrics["rollout_set_acceptance_rate", name] for name in ("train", "other")]
     assert rates == pytest.approx([0.5, 1], abs=0.15)
+
+
+def test_a_datasets_images_are_neither_opened_nor_decoded(tmp_path):
+    features = {"prompt": datasets.Value("string"), "image": datasets.Image(), "more": datasets.List(datasets.Image())}
+    cut = {"bytes": b"\x89PNG", "path": None}
+    rows = [{"prompt": "w1", "image": cut, "more": [{"bytes": None, "path": "gone.png"}]}]
+    table = pa.Table.from_pylist(rows, datasets.Features(features).arrow_schema)
+    (tmp_path / "set").mkdir()
+    pq.write_table(table, tmp_path / "set/train.parquet")
+    [row] = rows_of(tmp_path, dataset=str(tmp_path / "set"))
+    assert row.metadata == {"image": {"bytes": "iVBORw=="}, "more": [{"path": "gone.png"}]}

@@ -14,16 +14,35 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 from aiohttp import web
 
 from rollout_service.engines.embedded.server import Server, Token, serve
+from rollout_service.images.files import prepare
+from rollout_service.images.sources import embedded_bytes
+from rollout_service.images.vision import Vision
 from tests.support.words import CONTEXT, EOS, FIRST_WORD, WORDS
 
 POISON = WORDS.index("w666")
+VISION = Vision(
+    image_token=3,
+    video_token=4,
+    start_token=5,
+    end_token=6,
+    patch_size=14,
+    merge_size=2,
+    temporal_patch_size=2,
+    min_pixels=3136,
+    max_pixels=40000,
+    rescale_factor=1,
+    mean=(0, 0, 0),
+    std=(1, 1, 1),
+)
 
 
 class FakeModel:
     vocabulary, end_ids = len(WORDS), frozenset([EOS])
+    vision = VISION
 
     def __init__(self, path, slots=64, step_seconds=0.002):
         self.settings = {"device": "cpu", "max_running_requests": slots, "max_req_input_len": CONTEXT}
@@ -50,6 +69,10 @@ class FakeModel:
 
     def load(self, path):
         self.marker = json.loads(Path(path, "config.json").read_text()).get("marker", 0)
+
+    def expand(self, ids, image_data):
+        images = [prepare(embedded_bytes(url), self.vision, None) for url in image_data]
+        return self.vision.expanded(np.array(ids), [image.tokens for image in images]).tolist(), tuple(images)
 
     def forget_cache(self):
         pass

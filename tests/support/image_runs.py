@@ -1,22 +1,28 @@
 """A run with images from a row, an environment and an agent, for each engine that makes tokens."""
 
 import base64
+import dataclasses
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
 
 from rollout_service import open_run
+from rollout_service.cli import export
+from rollout_service.cli.verify import verify
+from rollout_service.config.loading import load_config
 from tests.support import vision_models
-from tests.support.services import ROOT, Service, eventually
+from tests.support.services import Service, eventually
 from tests.support.vision_models import largest_gap, picture, processed, save_vision_model
 
 PHOTO = picture(1, (300, 200), "JPEG")  # it is scaled down
 SCREEN = picture(2, (70, 130))
 CODE = """
-import base64, pathlib, time
+import base64, openai, pathlib, time
+from concurrent.futures import ThreadPoolExecutor
 HERE = pathlib.Path(__file__).parent
 
 def parity(response_ids):
@@ -31,39 +37,52 @@ class Screen:
         parts = [{"type": "text", "text": "Now "}, {"type": "image", "image": HERE / "screen.png"}]
         return 1.0 if self.turns == 2 else {"role": "user", "content": parts}
 
-def solve(prompt, metadata):
-    import openai
-    while not (HERE / f"go-{metadata['step']}").exists():
+def wait_for(name):
+    while not (HERE / name).exists():
         time.sleep(0.05)
+
+def solve(prompt, metadata, seed):
     url = "data:image/png;base64," + base64.b64encode((HERE / "screen.png").read_bytes()).decode()
-    for tokens in metadata["turns"]:
-        (HERE / f"asking-{tokens}").touch()
-        reply = openai.OpenAI().chat.completions.create(model="any", messages=prompt, max_tokens=tokens)
-        prompt += [reply.choices[0].message, {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    screen = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    create = openai.OpenAI().chat.completions.create
+
+    def after(messages, tokens):
+        return [*messages, create(model="any", messages=messages, max_tokens=tokens).choices[0].message, screen]
+
+    if metadata.get("late"):
+        wait_for("go")
+        long = ThreadPoolExecutor().submit(after, prompt, 300)
+        after(prompt, 6)  # the long turn is under way once this has ended
+        (HERE / f"begun-{seed}").touch()
+        wait_for("updated")
+        after(long.result(), 8)
+    else:
+        after(after(after(prompt, 5), 6), 7)
     return 1.0
 """
+ROWS = {
+    "two": {
+        "prompt": "Is <image> like <image>?",
+        "images": [{"bytes": base64.b64encode(PHOTO).decode()}, "screen.png"],
+    },
+    "screens": {"prompt": "Look."},
+    "agent": {"prompt": "Act.", "image": "photo.jpg"},
+    "text": {"prompt": "Only text."},
+    "late": {"prompt": "Go on.", "image": "photo.jpg", "late": True},
+}
 
 
 def _sets(folder):
-    """Two batches of three groups. The agent's second row waits until the first batch has been read."""
+    """One for each row. The last has a batch to itself."""
     (folder / "photo.jpg").write_bytes(PHOTO)
     (folder / "screen.png").write_bytes(SCREEN)
-    embedded = {"bytes": base64.b64encode(PHOTO).decode(), "path": None}
-    sets = {
-        "rows": [{"prompt": "Is <image> like <image>?", "images": [embedded, "screen.png"]}, {"prompt": "Only text."}],
-        "screens": [{"prompt": "Look."}],
-        "agents": [
-            {"prompt": "Act.", "image": "photo.jpg", "step": 0, "turns": [5, 6, 7]},
-            {"prompt": "Go on.", "image": "photo.jpg", "step": 1, "turns": [400]},
-        ],
-    }
-    order = [("rows", 0), ("screens", 0), ("agents", 0), ("rows", 1), ("rows", 0), ("agents", 1)]
-    entries = []
-    for index, (name, row) in enumerate(order):
-        (folder / f"{name}{index}.jsonl").write_text(json.dumps(sets[name][row]))
-        limit = sum(sets[name][row].get("turns", [24]))
-        entries.append({"path": str(folder / f"{name}{index}.jsonl"), "sampling": {"max_new_tokens": limit}})
-    return entries
+    for name, row in ROWS.items():
+        (folder / f"{name}.jsonl").write_text(json.dumps(row))
+        yield {"path": f"{folder}/{name}.jsonl", "sampling": {"max_new_tokens": 300 if "late" in row else 24}}
+
+
+def _in_order(batch):
+    return dataclasses.replace(batch, groups=sorted(batch.groups, key=lambda group: group.group_id))
 
 
 class ImageRuns:
@@ -78,20 +97,19 @@ class ImageRuns:
     @classmethod
     def service(cls, engine, cluster, folders, tmp_path_factory):
         folder = tmp_path_factory.mktemp("images")
-        (folder / "go-0").touch()
         service = Service(
             folder,
             folders[0],
-            cluster | {"PYTHONPATH": str(ROOT)},
+            cluster,
             code=CODE,
             engine=engine,
-            prompts=_sets(folder),
-            environment={"function": f"{folder}/mine.py:Screen", "sets": ["screens1"]},
-            agent={"function": f"{folder}/mine.py:solve", "sets": ["agents2", "agents5"]},
+            prompts=list(_sets(folder)),
+            environment={"function": f"{folder}/mine.py:Screen", "sets": ["screens"]},
+            agent={"function": f"{folder}/mine.py:solve", "sets": ["agent", "late"]},
             filters=[],
             shuffle=False,
             epochs=1,
-            batch={"groups": 3, "group_size": 2, "max_staleness": 1},
+            batch={"groups": 4, "group_size": 2, "max_staleness": 1},
         )
         with service:
             yield service
@@ -100,10 +118,11 @@ class ImageRuns:
     @classmethod
     def client(cls, service):
         with service.connect() as client:
+            client.batch(0, timeout=180)  # it would never be full if a row failed
             yield client
 
     def test_an_episode_with_an_image_in_its_second_turn_has_the_processors_ids_and_pixels(self, client, folders):
-        batch = client.batch(0)
+        batch = _in_order(client.batch(0))
         tensors = batch.to_torch()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folders[0])
         for sample in batch.groups[1].samples:
@@ -122,7 +141,7 @@ class ImageRuns:
 
     def test_log_probs_are_those_of_transformers_in_every_form(self, client, folders):
         batch = client.batch(0)
-        shards = [client.batch(0, rank=rank, world_size=3) for rank in range(3)]
+        shards = [client.batch(0, rank=rank, world_size=4) for rank in range(4)]
         forms = {
             "padded": [batch.to_torch()],
             "packed": [batch.to_torch(packed=True)],
@@ -136,9 +155,9 @@ class ImageRuns:
             assert (tokens, gap) == (batch.loss_tokens, pytest.approx(0, abs=1e-4))
 
     def test_a_group_holds_each_image_once_and_the_history_none(self, service, client):
-        groups = client.batch(0).groups
+        groups = _in_order(client.batch(0)).groups
         distinct = [{id(image) for sample in group.samples for image in sample.images} for group in groups]
-        assert list(map(len, distinct)) == [2, 1, 2]
+        assert list(map(len, distinct)) == [2, 1, 2, 0]
         assert groups[0].metadata == {"images": [None, "screen.png"]}
         held = sum(len(image) for group in groups for image in {*group.samples[0].images})
         assert held < len(service.request("/v1/batch?step=0&whole=true&compact=true")[1]) < held + 2**15
@@ -148,15 +167,27 @@ class ImageRuns:
             status, page = service.request(f"/page/group?step=0&group={group.group_id}")
             assert (status, len(page) < 10_000) == (200, True)
 
+    def test_an_export_has_each_image_once_and_verify_reads_it(self, service, client, tmp_path, capsys):
+        groups, _ = export._batch(client._link, 0)
+        export._write(tmp_path, 0, groups, [])
+        rows = pq.read_table(tmp_path / "batch-000000.parquet").to_pylist()
+        exported = [[(tmp_path / path).read_bytes() for path in row["images"][-1]] for row in rows]
+        assert exported == [sample.images for sample in client.batch(0).samples]
+        assert len(list((tmp_path / "images").iterdir())) == 2
+        for source in (str(tmp_path), service.url):
+            assert verify(load_config(service.folder / "config.yaml"), source, None, None, 64) == 0
+            assert "The log-probs match" in capsys.readouterr().out
+
     def test_a_sample_spans_an_update_that_changes_the_vision_tower_too(self, service, client, folders):
-        (service.folder / "go-1").touch()
-        eventually((service.folder / "asking-400").exists, every=0.01)
-        client.pause()
-        client.resume()
+        (service.folder / "go").touch()
+        eventually(lambda: len(list(service.folder.glob("begun-*"))) == 2, every=0.01)
         client.update_weights(folders[1], version=1)
+        (service.folder / "updated").touch()
         batch = client.batch(1)
-        print([np.bincount(s.versions) for s in batch.samples])
-        assert any(set(sample.versions) == {0, 1} for sample in batch.groups[2].samples)
+        print("tokens by version:", [np.bincount(sample.versions[sample.loss_mask]) for sample in batch.samples])
+        assert all(
+            {0, 1} <= {*np.concatenate([each.versions for each in sample.sequences])} for sample in batch.samples
+        )
         for version, folder in enumerate(folders):
             gap = largest_gap(vision_models.load(folder), batch.to_torch(), version)
             print(f"version {version}: largest gap {gap:.2g}")

@@ -59,7 +59,8 @@ _TOKENS = {
 
 def save_vision_model(folder, family="qwen2_5_vl", seed=0, template="qwen2_5_vl"):
     save_chat_model(folder, template)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<s>")
+    tokenizer.save_pretrained(folder)
     text, tower = VISION_FAMILIES[family]
     config = transformers.CONFIG_MAPPING[family](
         text_config=_TEXT | text | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id},
