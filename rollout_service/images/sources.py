@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_IMAGE_BYTES = 64 * 2**20
-_KEYS = ("bytes", "image", "image_url", "url", "path")  # `datasets` keeps a file's old name beside its bytes
+# The path is last, since `datasets` keeps a file's old name beside its bytes.
+_KEYS = ("bytes", "image", "image_url", "source", "data", "url", "path")
 # How PNG, JPEG, GIF, WebP, BMP and TIFF begin. A row's binary values are stored as base64.
 _BASE64 = re.compile(r"(iVBORw|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/]{40}")
 _FILE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rollout_service.config.prompts import PromptsConfig
+from rollout_service.errors import shorten
 from rollout_service.images.vision import BadImage, Vision
 from rollout_service.model.tokenizer import is_chat
 from rollout_service.records import Message
@@ -50,8 +51,14 @@ def as_plain_text(
         raise BadImage("chat_template_args.add_vision_id is not supported. Number the images in the text")
     image = "".join(tokenizer.convert_ids_to_tokens([vision.start_token, vision.image_token, vision.end_token]))
 
+    def text_of(part: object) -> str:
+        if is_image_part(part):
+            return image
+        if isinstance(part, Mapping) and isinstance(text := part.get("text"), str):
+            return text
+        raise BadImage(f"{shorten(repr(part), 60)} beside it is neither a text part nor an image part")
+
     def copy(message: Message) -> Message:
-        texts = (image if is_image_part(part) else part["text"] for part in message["content"])
-        return message | {"content": "".join(texts)}
+        return message | {"content": "".join(map(text_of, message["content"]))}
 
     return [copy(message) if has_images(message) else message for message in messages]

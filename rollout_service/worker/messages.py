@@ -1,7 +1,7 @@
 """The messages to and from a worker that have tokens in them, and so are not the core's."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
@@ -72,9 +72,7 @@ class GenerateRequest:
 
     generate: Generate
     prompt: Prompt
-    # Its samples share these two.
-    row_images: asyncio.Future[RowImages] | None = None
-    stored_images: set[bytes] = field(default_factory=set)  # the keys of those that the queue has been sent
+    row_images: asyncio.Future[RowImages] | None = None  # which its samples share
 
 
 class Payload(Struct, array_like=True):
@@ -84,4 +82,4 @@ class Payload(Struct, array_like=True):
     request: int
     sample: Raw
     held_out: tuple[str, int] | None = None  # the evaluation and its row, since their groups have no id
-    images: dict[bytes, bytes] = {}  # by key: those of its own that no earlier payload of its `Generate` had
+    images: dict[bytes, bytes] = {}  # by key: those of its own that its worker has not yet sent for the group

@@ -1,5 +1,7 @@
 """A scored episode, in its two forms: the sample for the queue, and the few facts for the assembler."""
 
+from collections.abc import Callable
+
 import numpy as np
 from msgspec import Raw
 
@@ -25,10 +27,12 @@ def report_of(
     mask_truncated: bool,
     reward_seconds: float,
     temperature: float | None = None,
+    sent_images: Callable[[int], set[bytes]] = lambda _: set(),
 ) -> tuple[Scored, Payload]:
     """The episode's reward is NaN if it could not be scored. Only the payload is of use then, for the history.
 
-    `temperature` is given if the trainer must be told it.
+    `temperature` is given if the trainer must be told it. `sent_images` gives the keys of those that the queue
+    has been sent for a group, and this adds to them.
     """
     generate = wanted.generate
     response = episode.last.response
@@ -59,8 +63,9 @@ def report_of(
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
     elif images := [image for branch in episode.branches for image in branch.images]:
-        payload.images = {image.key: image.png for image in images if image.key not in wanted.stored_images}
-        wanted.stored_images.update(payload.images)
+        sent = sent_images(generate.group_id)
+        payload.images = {image.key: image.png for image in images if image.key not in sent}
+        sent.update(payload.images)
     tokens = sum(len(sequence.loss_mask) for sequence in sequences)
     scored = Scored(
         request=request,

@@ -47,6 +47,7 @@ from rollout_service.worker.turns import Host, Turns
 
 FAULTY_GROUPS_IN_A_ROW = 4  # one may be a bad row; this many is a bad engine
 GAUGE_SECONDS = 2  # the longest that an engine with long samples goes without a report
+GROUPS_REMEMBERED = 4096  # with the images that were sent for them. Those of an older one are sent again
 SCORING_SHARE = 0.2  # of the time between two reports, for which a sample may wait for others to be scored with
 
 
@@ -78,6 +79,7 @@ class Runner:
         self._guests: set[asyncio.Task[Response]] = set()  # turns of other workers' samples
         self._out_of_slot: set[int] = set()  # as far as the assembler has been told
         self._faulty_rows: set[int] = set()
+        self._sent_images = functools.lru_cache(GROUPS_REMEMBERED)(lambda _group_id: set[bytes]())
         self._outbox = Outbox()
         parts.engine.on_reading = self._read
 
@@ -259,6 +261,7 @@ class Runner:
             mask_truncated=config.mask_truncated,
             reward_seconds=reward_seconds,
             temperature=self._parts.episodes.sampling_of(wanted).temperature if self._tells_temperatures else None,
+            sent_images=self._sent_images,
         )
         if config.history or not wanted.generate.evaluation:
             self._outbox.add_payload(payload)

@@ -30,7 +30,7 @@ import io, pathlib, PIL.Image
 FILE = pathlib.Path(__file__).with_name("second.png")
 
 def look():
-    return ["The screen:", PIL.Image.open(FILE)]
+    return ["The screen:", PIL.Image.open(FILE), {"type": "image", "url": "a.png"}]
 
 class Gallery:
     def __init__(self, name="second.png"):
@@ -136,8 +136,10 @@ async def test_each_api_takes_images_also_as_a_tools_result_and_each_is_stored_o
     episode = await episode_of(clients.conversation.turns, clients.sampler, AgentConfig(function="a.b"), cut_off=False)
     episode.messages = clients.conversation.messages
     wanted = clients.sampler.wanted
+    sent = set()
     (scored, payload), (again, sibling) = (
-        report_of(episode, wanted, 0, mask_truncated=False, reward_seconds=0) for _ in range(2)
+        report_of(episode, wanted, 0, mask_truncated=False, reward_seconds=0, sent_images=lambda _: sent)
+        for _ in range(2)
     )
     sample = clients.stage.sample_of(episode, wanted)
     assert_as_the_processor(clients.stage, model, sample, [FIRST, SECOND, FIRST], tools=[EXAMPLE_TOOL])
@@ -198,8 +200,9 @@ async def test_an_environment_gives_pillow_images_paths_and_bytes(stage_of, mode
 async def test_a_tool_returns_an_image(stage_of, model, code):
     stage = await stage_of([call("look"), "Seen."], model=model, environment={"tools": f"{code}:look"})
     sample = await stage.play()
-    [text, image] = sample.messages[2]["content"]
+    [text, image, data] = sample.messages[2]["content"]
     assert (text["text"], image["key"]) == ("The screen:", sample.images[0].hex())
+    assert data["text"] == '{"type": "image", "url": "a.png"}'
     assert "<tool_response>\nThe screen:<|vision_start|>" + "<|image_pad|>" * 8 in stage.text(sample.response_ids)
 
 

@@ -68,6 +68,7 @@ ROWS = {
     "screens": {"prompt": "Look."},
     "agent": {"prompt": "Act.", "image": "photo.jpg"},
     "text": {"prompt": "Only text."},
+    "opened": {"prompt": "See <image>", "image": "photo.jpg"},
     "late": {"prompt": "Go on.", "image": "photo.jpg", "late": True},
 }
 
@@ -104,12 +105,12 @@ class ImageRuns:
             code=CODE,
             engine=engine,
             prompts=list(_sets(folder)),
-            environment={"function": f"{folder}/mine.py:Screen", "sets": ["screens"]},
+            environment={"function": f"{folder}/mine.py:Screen", "sets": ["screens", "opened"]},
             agent={"function": f"{folder}/mine.py:solve", "sets": ["agent", "late"]},
             filters=[],
             shuffle=False,
             epochs=1,
-            batch={"groups": 4, "group_size": 2, "max_staleness": 1},
+            batch={"groups": 5, "group_size": 2, "max_staleness": 1},
         )
         with service:
             yield service
@@ -134,14 +135,14 @@ class ImageRuns:
             place = ids.index(*tokenizer.encode("\0"))
             first = [token for token in turns[0].tolist() if token != tokenizer.eos_token_id]
             assert [*sample.prompt_ids, *sample.response_ids] == [*ids[:place], *first, *ids[place + 1 :], *turns[1]]
-        originals = [PHOTO, SCREEN] * 2 + [SCREEN] * 2 + [PHOTO, SCREEN, SCREEN] * 2
+        originals = [PHOTO, SCREEN] * 2 + [SCREEN] * 2 + [PHOTO, SCREEN, SCREEN] * 2 + [PHOTO, SCREEN] * 2
         theirs = processed(folders[0], "<|image_pad|> " * len(originals), originals)
         assert torch.equal(tensors["image_grid_thw"], theirs["image_grid_thw"])
         torch.testing.assert_close(tensors["pixel_values"], theirs["pixel_values"], atol=1e-6, rtol=0)
 
     def test_log_probs_are_those_of_transformers_in_every_form(self, client, folders):
         batch = client.batch(0)
-        shards = [client.batch(0, rank=rank, world_size=4) for rank in range(4)]
+        shards = [client.batch(0, rank=rank, world_size=5) for rank in range(5)]
         forms = {
             "padded": [batch.to_torch()],
             "packed": [batch.to_torch(packed=True)],
@@ -157,7 +158,7 @@ class ImageRuns:
     def test_a_group_holds_each_image_once_and_the_history_none(self, service, client):
         groups = _in_order(client.batch(0)).groups
         distinct = [{id(image) for sample in group.samples for image in sample.images} for group in groups]
-        assert list(map(len, distinct)) == [2, 1, 2, 0]
+        assert list(map(len, distinct)) == [2, 1, 2, 0, 2]
         assert groups[0].metadata == {"images": [None, "screen.png"]}
         held = sum(len(image) for group in groups for image in {*group.samples[0].images})
         assert held < len(service.request("/v1/batch?step=0&whole=true&compact=true")[1]) < held + 2**15

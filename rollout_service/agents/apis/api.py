@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
+from rollout_service.images.sources import unwrapped
 from rollout_service.model.image_parts import is_image_part
 from rollout_service.model.tools import Tool, tool_of
 
@@ -59,26 +60,23 @@ def text_of(content: Content, between: str = "\n") -> str:
 
 
 def content_of(content: Content) -> str | list[Json]:
-    """Text, unless it has images. Then it is a list of text parts, and of image parts that have a URL as `image`."""
+    """Text, unless it has images. Then it is a list of text parts, and of image parts with the data as `image`."""
     if not isinstance(content, list) or not any(map(is_image_part, content)):
         return text_of(content)
     parts: list[Json] = []
     for are_images, same in itertools.groupby(content, is_image_part):
         if are_images:
-            parts += [{"type": "image", "image": _url_of(part)} for part in same]
+            parts += [{"type": "image", "image": _image_in(part)} for part in same]
         else:
             parts.append({"type": "text", "text": text_of(list(same))})
     return parts
 
 
-def _url_of(part: Json) -> str:
-    """From the image part of any of the three APIs."""
-    match part:
-        case {"image_url": str(url) | {"url": str(url)}} | {"source": {"url": str(url)}}:
-            return url
-        case {"source": {"type": "base64", "data": str(data)}}:
-            return f"data:;base64,{data}"
-    raise unsupported("content", f" of the type {part['type']!r} without the image's data")
+def _image_in(part: Json) -> str:
+    image = unwrapped(part)
+    if not isinstance(image, str):
+        raise unsupported("content", f" of the type {part['type']!r} without the image's data")
+    return image
 
 
 def tools_of(schemas: list[Json] | None, own_type: str) -> list[Tool]:
