@@ -42,7 +42,7 @@ _MERGER = {"intermediate_size": 64, "out_hidden_size": 64}
 _TOWER3 = _TOWER | _MERGER | {"num_position_embeddings": 64}
 # The settings of the language model, and of the vision tower.
 VISION_FAMILIES = {
-    "qwen2_vl": ({}, _TOWER | {"embed_dim": 64}),
+    "qwen2_vl": ({}, _TOWER | {"embed_dim": 64, "in_chans": 3}),
     "qwen2_5_vl": ({}, _TOWER | _MERGER | {"fullatt_block_indexes": [1]}),
     "qwen3_vl": (_QWEN3, _TOWER3 | {"deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": (_QWEN3 | _EXPERTS, _TOWER3 | {"deepstack_visual_indexes": [0]}),
