@@ -121,7 +121,7 @@ def rendered(folder, messages, **options):
 
 @torch.no_grad()
 def recomputed(model, tensors):
-    """Each token's log-prob, from a batch's own tensors, as docs/images.md has it."""
+    """Each token's log-prob, from a batch's own tensors."""
     keys = ("input_ids", "attention_mask", "position_ids", "pixel_values", "image_grid_thw", "mm_token_type_ids")
     logits = model(**{key: tensors[key] for key in keys if key in tensors}, use_cache=False).logits
     logprobs = logits[:, :-1].log_softmax(-1).gather(2, tensors["input_ids"][:, 1:, None])[..., 0]

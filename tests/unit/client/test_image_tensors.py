@@ -1,5 +1,6 @@
 """Each family's tensors against transformers' own, and the `transformers` engine's model against those."""
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -93,6 +94,15 @@ async def test_micro_batches_have_their_own_pixels_and_a_filler_has_no_image_tok
         assert part["position_ids"].shape == (4, *part["input_ids"].shape)
         assert torch.equal(part["input_ids"] == made.vision.image_token, part["mm_token_type_ids"].bool())
         assert largest_gap(made.model, part) < 1e-4
+
+
+async def test_a_batch_with_no_image_keeps_its_form_and_packs_once_its_positions_are_expanded(made):
+    [group] = made.batch.groups
+    group = msgspec.structs.replace(group, samples=group.samples[2:] * 2, _vision=None)
+    tensors = Batch(step=0, groups=[group], stats={}, loss_tokens=0).to_torch(packed=True)
+    assert tensors["position_ids"].shape == tensors["input_ids"].shape
+    assert largest_gap(made.model, tensors) > 0.01
+    assert largest_gap(made.model, tensors | {"position_ids": tensors["position_ids"].expand(4, -1, -1)}) < 1e-4
 
 
 async def test_the_reference_policy_shares_no_prefix_between_other_images(made):

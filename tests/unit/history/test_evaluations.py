@@ -51,7 +51,8 @@ async def test_rounds_that_share_a_commit_keep_their_own_samples_even_if_all_fai
     spec = SimpleNamespace(
         config=config, run_dir=tmp_path, identity={}, keep_rejected=False, keep_failed=False, enter_process=lambda: 0
     )
-    queue = Queue(spec, {"test": load_table(config.evaluations, lambda _: False, tmp_path)})
+    spec.model = SimpleNamespace(vision=None)
+    queue = Queue(spec, dict.fromkeys([None, "test"], load_table(config.evaluations, lambda _: False, tmp_path)))
     await queue.open()
     await queue.store(wire.encode(world.payloads))
     await queue.commit(wire.encode(world.changes))
