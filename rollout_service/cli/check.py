@@ -35,6 +35,7 @@ def check(config: Config, given: list[GivenCompletion] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         inputs = preflight(config, Path(scratch))
         _describe_engines(config.engine, inputs.model)
+        _describe_teachers(config)
         model = replace(inputs.model, attached=False)  # no server is asked
         sets = {name: PromptSet(table, model, config.sampling) for name, table in inputs.tables.items()}
         for name, prompts in sets.items():
@@ -73,6 +74,12 @@ def _describe_engines(engine: EngineConfig, model: ModelFiles) -> None:
         print(f"Engines: {engine.replicas} with {engine.gpus_wanted:g} GPUs each{among}")
     if model.attached and model.context:
         print(f"Context: taken as {model.context} tokens, from the model or engine.args. A run asks the servers.")
+
+
+def _describe_teachers(config: Config) -> None:
+    for teacher in config.teachers:
+        found = "has the policy's vocabulary" if teacher.model else "is asked for its vocabulary when a run starts"
+        print(f"The teacher {teacher.name} {found}.")
 
 
 def _describe(title: str, prompts: PromptSet) -> None:

@@ -1,7 +1,7 @@
 """`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from rollout_service.client.sync import connect
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.truncation import truncated
-from rollout_service.errors import ConfigError, describe, storage_errors
+from rollout_service.errors import ConfigError, describe, printable, storage_errors
 from rollout_service.images.tensors import forward_inputs
 from rollout_service.images.vision import Vision
 from rollout_service.model.files import folder_of
@@ -40,6 +40,10 @@ class _Sample:
     logprobs: NDArray[np.floating]
     versions: NDArray[np.integer]
     images: list[bytes]
+    source: str
+
+
+_ARRAYS = ("prompt_ids", "response_ids", "logprobs", "versions")
 
 
 def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
@@ -60,12 +64,20 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
         if not vision:
             raise ConfigError(f"The samples have images, but {cause}.")
     model = _load(weights or config.model, vision)
-    gaps = gaps_of(model, samples, version=version, sampling=config.sampling, vision=vision)
-    gap = gaps[AS_CONFIGURED]
-    print(f"{len(gap)} tokens of version {version}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
-    fine, verdict = _explain(gaps)
-    print(verdict)
-    return 0 if fine else 1
+    by_set: dict[str, list[_Sample]] = {}
+    for sample in samples:
+        if version in sample.versions:
+            by_set.setdefault(sample.source, []).append(sample)
+    all_fine = True
+    for name, own in by_set.items():  # each may have a sampling of its own
+        gaps = gaps_of(model, own, version=version, sampling=config.sampling_in(name), vision=vision)
+        gap = gaps[AS_CONFIGURED]
+        where = printable(f" in {name}") if len(by_set) > 1 else ""
+        print(f"{len(gap)} tokens of version {version}{where}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
+        fine, verdict = _explain(gaps)
+        print(verdict)
+        all_fine = all_fine and fine
+    return 0 if all_fine else 1
 
 
 def gaps_of(
@@ -95,17 +107,20 @@ def misreading(gaps: Gaps) -> str | None:
 
 
 def _fetch(source: str, limit: int) -> list[_Sample]:
-    names = [field.name for field in fields(_Sample)]
     if "://" in source:
         # Fetching acknowledges nothing, so a trainer is not disturbed.
         with connect(source, timeout=_CONNECT_SECONDS) as client:
-            samples = client.batch(client.status().next_step).samples[:limit]
-        sequences = [sequence for sample in samples for sequence in sample.sequences]
-        return [_Sample(**{name: getattr(sequence, name) for name in names}) for sequence in sequences]
+            groups = client.batch(client.status().next_step).groups
+        samples = [(group.source, sample) for group in groups for sample in group.samples][:limit]
+        return [
+            _Sample(**{name: getattr(sequence, name) for name in _ARRAYS}, images=sequence.images, source=label)
+            for label, sample in samples
+            for sequence in sample.sequences
+        ]
     files = sorted(Path(source).glob("batch-*.parquet"))
     if not files:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
-    table = pq.ParquetFile(files[0]).read([*names, "earlier_sequences"])
+    table = pq.ParquetFile(files[0]).read([*_ARRAYS, "images", "source", "earlier_sequences"])
     rows = table.filter(table["response_ids"].is_valid()).slice(0, limit).to_pylist()  # a failed group may have none
     return [sample for row in rows for sample in _sequences_in(row, Path(source))]
 
@@ -113,9 +128,9 @@ def _fetch(source: str, limit: int) -> list[_Sample]:
 def _sequences_in(row: dict[str, Any], folder: Path) -> Iterator[_Sample]:
     sequences = [*row.get("earlier_sequences", ()), row]  # older exports have none
     for sequence, paths in zip(sequences, row.get("images") or [()] * len(sequences), strict=True):
-        arrays = {field.name: np.array(sequence[field.name]) for field in fields(_Sample) if field.name != "images"}
+        arrays = {name: np.array(sequence[name]) for name in _ARRAYS}
         with storage_errors(folder):
-            yield _Sample(**arrays, images=[(folder / path).read_bytes() for path in paths])
+            yield _Sample(**arrays, images=[(folder / path).read_bytes() for path in paths], source=row["source"])
 
 
 def _load(weights: str, vision: Vision | None) -> PreTrainedModel:

@@ -1,12 +1,12 @@
 """The settings that name users' code: rewards, advantages, filters, environments and agents."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rollout_service.config.values import Count, Listed, Number, Seconds, Section, import_path
 
-_ADVANTAGES = ("normalized", "mean", "leave_one_out", "none")
+_AdvantageRule = Literal["normalized", "mean", "leave_one_out", "none"]
 _CodeName = Annotated[str, AfterValidator(import_path)]
 
 
@@ -41,11 +41,18 @@ class AdvantageConfig(FunctionConfig):
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:
-        if self.built_in and self.function not in _ADVANTAGES:
-            raise ValueError(f"expected {', '.join(_ADVANTAGES)}, or your own function as file.py:name")
+        rules = get_args(_AdvantageRule)
+        if self.built_in and self.function not in rules:
+            raise ValueError(f"expected {', '.join(rules)}, or your own function as file.py:name")
         if self.built_in and self.args:
             raise ValueError(f"{self.function} takes no args")
         return self
+
+
+# The first release took only the rules' names, and the schema must still list them.
+Advantage = Annotated[
+    AdvantageConfig, BeforeValidator(lambda value: value, json_schema_input_type=_AdvantageRule | AdvantageConfig)
+]
 
 
 class RewardConfig(FunctionConfig):

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Field, ValidationError, model_va
 
 from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
 from rollout_service.config.functions import (
+    Advantage,
     AdvantageConfig,
     AgentConfig,
     EnvironmentConfig,
@@ -92,7 +93,7 @@ class Config(Section):
     agent: Annotated[list[AgentConfig], Listed] = []
     parser: str | dict[str, Any] | None = None
     filters: Annotated[list[FunctionConfig], Listed] = []
-    advantage: AdvantageConfig = AdvantageConfig(function="normalized")
+    advantage: Advantage = AdvantageConfig(function="normalized")
     teachers: Annotated[list[TeacherConfig], Listed] = []
     mask_truncated: bool = False
     batch: BatchConfig = BatchConfig()

@@ -75,6 +75,12 @@ class _Sequence(_Versions, kw_only=True):
     loss_mask: Any
     renormalized_logprobs: Any = None
     per_token: dict[str, Any] = {}
+    routed_experts: Any = None
+
+    @property
+    def further(self) -> dict[str, _Array]:
+        """The arrays that have no column of their own."""
+        return self.per_token | ({"routed_experts": self.routed_experts} if self.routed_experts else {})
 
 
 class _Tokens(_Sequence, kw_only=True):
@@ -165,7 +171,7 @@ def _token_columns(groups: list[StoredGroup]) -> _Columns:
             samples.append(sample)
     values = {
         "tensors": [_named(sample.tensors) for sample in samples],
-        "per_token": [_named(sample.per_token) for sample in samples],
+        "per_token": [_named(sample.further) for sample in samples],
         "earlier_sequences": [list(map(_sequence_cells, sample.earlier_sequences)) for sample in samples],
     }
     lists = [name for name in TOKEN_COLUMNS if name not in values]
@@ -216,7 +222,7 @@ def _joined(arrays: list[_Array], dtype: np.dtype[Any]) -> Array:
 
 
 def _sequence_cells(sequence: _Sequence) -> _Cells:
-    further = dict(sequence.per_token)
+    further = sequence.further
     arrays = {name: getattr(sequence, name) for name in SEQUENCE_COLUMNS} | {
         RENORMALIZED: further.pop(RENORMALIZED, None)
     }

@@ -128,7 +128,7 @@ class Dialogue:
         parsed = parser.parse(spelled.body + spelled.stop, prompt_end=prompt_end, tools=tools, find_calls=find_calls)
         parsed.content = parsed.content.removesuffix(spelled.stop)
         parsed.stop = spelled.stop
-        if not parsed.malformed and not self._config.sampling.keep_special_tokens:
+        if not parsed.malformed and not self._config.sampling_of(source).keep_special_tokens:
             parsed.content = self._without_special_tokens(parsed.content)
         if parsed.calls or parsed.reasoning:
             parsed.content = parsed.content.strip()

@@ -18,10 +18,14 @@ _MLP = ["gate_proj", "up_proj", "down_proj"]
 def load_policy(options: argparse.Namespace, ranks: Ranks) -> TokenPolicy:
     """Trained weights are float32, since most steps are too small for bfloat16. The others have `options.dtype`."""
     dtype = getattr(torch, options.dtype)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=dtype, attn_implementation=options.attention
-    )
-    layers = [module for module in model.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
+    loader = transformers.AutoModelForImageTextToText if options.images else transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(options.model, dtype=dtype, attn_implementation=options.attention)
+    # A micro-batch may have no image, so a vision tower must not be sharded by itself.
+    layers = [
+        module
+        for module in model.get_decoder().modules()
+        if isinstance(module, transformers.GradientCheckpointingLayer)
+    ]
     model.requires_grad_(False)
     if options.lora_rank:
         model = _with_lora(model, options.lora_rank)

@@ -20,6 +20,7 @@ def parse_options(description: str | None, words: Sequence[str] | None = None) -
     add("--evaluate-every", type=int, default=5, help="steps; 0 for never")
     add("--lr", type=float, help=f"default: {FULL_LR:g}, or {LORA_LR:g} with LoRA")
     add("--lora-rank", type=int, default=0, help="train a LoRA adapter of this rank")
+    add("--images", action="store_true", help="load the model's vision tower too, which is not trained")
     add("--device", default="cpu", help="with cuda:N, a node's ranks take the GPUs from N on")
     add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: bfloat16 on CUDA")
     add("--max-tokens", type=int, default=8192, help="in a micro-batch; a longer sample goes alone")

@@ -40,9 +40,8 @@ class TokenPolicy(torch.nn.Module):
         inputs = {"input_ids": ids, "position_ids": tensors["position_ids"]}
         scored = tensors["loss_mask"][0].nonzero()[:, 0]
         predictors = scored - 1  # a token is predicted at the one before it
-        temperatures = tensors.get("temperatures", torch.full_like(ids, self._temperature, dtype=torch.float32))[
-            0, scored
-        ]
+        the_runs = torch.full_like(ids, self._temperature, dtype=torch.float32)
+        temperatures = tensors.get("temperatures", the_runs)[0, scored]
         decoder = self.model.get_decoder()
         if "pixel_values" in tensors:  # equal ids may stand for other images, so no prefix is shared
             decoder = self._with_vision_tower()
@@ -89,7 +88,7 @@ class TokenPolicy(torch.nn.Module):
         for module in self.model.modules():
             if "visual" in dict(module.named_children()):
                 return cast(torch.nn.Module, module)
-        raise ConfigError("The batch has images, and the model was loaded without its vision tower.")
+        raise ConfigError("The batch has images, and the model was loaded without its vision tower. Give --images.")
 
     def _logprobs(self, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
         logits = self.model.get_output_embeddings()(hidden).float()

@@ -159,7 +159,7 @@ class Conversation:
         sampling = sampler.sampling_with(max_new_tokens=granted, stop=stop)
         self._tokens_left -= granted
         try:
-            response = await sampler.sample(context, number, sampling, images)
+            response = await sampler.sample(context, number, sampling, images, earlier=len(context) - len(added))
             self._tokens_left -= len(response.ids)
         except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
             raise ApiError(f"The engine refused the request: {refusal}") from None

@@ -49,7 +49,7 @@ async def _play(instance: Instance, entry: EnvironmentConfig, sampler: Sampler, 
         parent = turns[-1] if turns else None
         context = context_of(parent, added)
         sampling = sampler.sampling_with(max_new_tokens=min(tokens_left, sampler.sampling.max_new_tokens))
-        response = await sampler.sample(context, len(turns), sampling, images)
+        response = await sampler.sample(context, len(turns), sampling, images, earlier=len(context) - len(added))
         parsed = Parsed(content=response.text)
         if opening.wants_calls:
             parsed = await sampler.parse(context, response.ids, sampling, tools=opening.tools, find_calls=True)

@@ -28,6 +28,7 @@ class TeacherServer:
         assert policy.folder
         self._entry = entry
         self._tokenizer_folder = policy.folder
+        self._vision = policy.vision
         self._seconds = entry.timeout_seconds or spec.config.budget.stall_seconds / 2
         settings = entry.engine_beside(spec.config.engine).model_copy(update={"renormalized_logprobs": False})
         config = spec.config.model_copy(update={"model": entry.model or entry.name, "engine": settings})
@@ -91,7 +92,13 @@ class TeacherServer:
             self._answered_at = awake.now()
         self._requests += 1
         try:
-            logprobs = await logprobs_of(self._engine.api, sequence.prompt_ids, sequence.response_ids)
+            logprobs = await logprobs_of(
+                self._engine.api,
+                sequence.prompt_ids,
+                sequence.response_ids,
+                images=sequence.images,
+                vision=self._vision,
+            )
         finally:
             self._requests -= 1
         self._answered_at = awake.now()

@@ -117,18 +117,18 @@ def _branch(path: list[Turn], decode: Callable[[Ids], str]) -> Branch:
             cut_turns.append(slice(length, length + len(turn.response.ids)))
         length += len(turn.response.ids)
     response = joined(parts)
-    if response.routed_experts is not None:
+    if path[0].parent and response.routed_experts is not None:
         response = replace(response, routed_experts=_routing_up_to(path[-1]))
     prompt_ids = context_of(path[0].parent, path[0].added)
     return Branch(prompt_ids=prompt_ids, response=response, cut_turns=tuple(cut_turns), images=path[-1].images)
 
 
 def _routing_up_to(leaf: Turn) -> Array:
-    """Each token's routed experts are those of the first turn that had it as an input, whatever later ones saw."""
+    """With that of the turns in its branch's prompt. A turn has the rows of the tokens that it was the first to read."""
     parts = []
     turn: Turn | None = leaf
     while turn:
         assert turn.response.routed_experts is not None
-        parts.append(turn.response.routed_experts[-len(turn.added) - len(turn.response.ids) :])
+        parts.append(turn.response.routed_experts)
         turn = turn.parent
     return np.concatenate(parts[::-1])

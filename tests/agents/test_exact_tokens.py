@@ -13,6 +13,7 @@ from rollout_service.config.functions import AgentConfig
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.worker.conversation import Conversation
 from rollout_service.worker.transcript import episode_of
+from tests.support.routing_engine import expected_routing
 from tests.support.scripted_engine import trained_turns
 
 AGENT = AgentConfig(function="mine.py:solve")
@@ -124,6 +125,7 @@ async def test_random_edits_branches_and_retries(stage_of, seed):
     got = [turn for turn in stage.sampled if turn[0] not in never_got]
     assert sorted(trained_turns(sample.sequences)) == sorted(got)
     assert len(got) == asked
+    assert all(each.routed_experts.tolist() == expected_routing(each).tolist() for each in sample.sequences)
     assert len(sample.sequences) == 1 or not only_extends
 
 

@@ -75,6 +75,8 @@ def test_all_of_it_reaches_the_trainer_and_a_dead_teacher_ends_the_run(service_o
             assert client.status().groups["rejected"] == 0
             assert service.metrics()["rollout_teacher_servers_up", "big"] == 1
             assert teacher.controls == []
+            later_turns = [each for each in engine.requests if len(each["input_ids"]) > 12]
+            assert min(each["routed_experts_start_len"] for each in later_turns) > 5  # no row is sent twice
 
             teacher.fault = "error"
             with pytest.raises(EngineFailed, match=r"The teacher big cannot be used: .*/generate answered 500"):

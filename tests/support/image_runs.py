@@ -107,6 +107,7 @@ class ImageRuns:
             prompts=list(_sets(folder)),
             environment={"function": f"{folder}/mine.py:Screen", "sets": ["screens", "opened"]},
             agent={"function": f"{folder}/mine.py:solve", "sets": ["agent", "late"]},
+            teachers=[{"name": "big", "model": str(folders[1]), "dtype": "float32"}],
             filters=[],
             shuffle=False,
             epochs=1,
@@ -154,6 +155,11 @@ class ImageRuns:
             tokens = sum(int(tensors["loss_mask"].sum()) for tensors in parts)
             print(f"{name}: {tokens} tokens, largest gap {gap:.2g}")
             assert (tokens, gap) == (batch.loss_tokens, pytest.approx(0, abs=1e-4))
+
+    def test_a_teacher_sees_the_images_too(self, client, folders):
+        tensors = client.batch(0).to_torch()
+        taught = tensors | {"logprobs": tensors["big_logprobs"]}
+        assert largest_gap(vision_models.load(folders[1]), taught) < 1e-4
 
     def test_a_group_holds_each_image_once_and_the_history_none(self, service, client):
         groups = _in_order(client.batch(0)).groups

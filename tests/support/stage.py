@@ -17,6 +17,7 @@ from rollout_service.worker.images import EpisodeImages
 from rollout_service.worker.messages import GenerateRequest, Prompt
 from rollout_service.worker.results import report_of
 from rollout_service.worker.sampler import Sampler
+from tests.support.routing_engine import routing_of
 from tests.support.scripted_engine import Script, logprob_after
 from tests.support.world import config_of
 
@@ -92,6 +93,7 @@ class Stage:
             oldest_version=0,
             text=text,
             finish_reason=finish_reason,
+            routed_experts=routing_of([*context, *ids][:-1], 0)[request.routed_from :],
         )
 
     def text(self, ids):

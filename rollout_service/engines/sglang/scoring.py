@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -10,7 +11,9 @@ from msgspec import Struct
 from rollout_service.engines.api import Api
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.sglang.api import MAX_LOGPROB
+from rollout_service.engines.sglang.images import check_expansion, prompt_fields
 from rollout_service.engines.sglang.sampling import FULL_QUEUE_SECONDS
+from rollout_service.images.vision import Vision
 from rollout_service.records import Floats, Ids
 
 
@@ -25,24 +28,33 @@ class _ScoredMeta(Struct):
 
 class _Scored(Struct):
     meta_info: _ScoredMeta
+    prompt_token_ids: list[int] | None = None
 
 
 class _Tokenized(Struct):
     tokens: list[list[int]]
 
 
-async def logprobs_of(api: Api, prompt_ids: Ids, response_ids: Ids) -> Floats:
+async def logprobs_of(
+    api: Api, prompt_ids: Ids, response_ids: Ids, *, images: Sequence[bytes] = (), vision: Vision | None = None
+) -> Floats:
     """One for each token of the response, at temperature 1. A `Refusal` is the fault of these tokens."""
+    context = np.concatenate([prompt_ids, response_ids])
+    prompt = prompt_fields(context, images, vision)
     body: dict[str, object] = {
-        "input_ids": [*prompt_ids.tolist(), *response_ids.tolist()],
+        **prompt,
+        "input_ids": prompt["input_ids"].tolist(),
         "sampling_params": {"max_new_tokens": 0},
         "return_logprob": True,
         "logprob_start_len": len(prompt_ids) - 1,
     }
     try:
-        _, *tokens = msgspec.json.decode(await _ask(api, body), type=_Scored).meta_info.input_token_logprobs
-    except (msgspec.DecodeError, ValueError) as error:
+        reply = msgspec.json.decode(await _ask(api, body), type=_Scored)
+    except msgspec.DecodeError as error:
         raise EngineFault(f"/generate gave a malformed reply: {error}") from None
+    if images:
+        check_expansion(context, reply.prompt_token_ids)
+    tokens = reply.meta_info.input_token_logprobs[1:]
     ids = np.array([token.id for token in tokens])
     # SGLang gives the id 0 for an image's tokens, and for the last of the vocabulary.
     if len(ids) != len(response_ids) or ((ids != response_ids) & (ids != 0)).any():

@@ -12,7 +12,9 @@ from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
 from rollout_service.model.files import inspect_model
 from rollout_service.records import sample_of
-from rollout_service.trainers.policy import TokenPolicy
+from rollout_service.trainers.loading import load_policy
+from rollout_service.trainers.options import parse_options
+from rollout_service.trainers.ranks import Ranks
 from rollout_service.trainers.sequences import refuse_images
 from tests.support import vision_models
 from tests.support.vision_models import VISION_FAMILIES, largest_gap, picture, processed, save_vision_model, url_of
@@ -107,7 +109,8 @@ async def test_a_batch_with_no_image_keeps_its_form_and_packs_once_its_positions
 
 async def test_the_reference_policy_shares_no_prefix_between_other_images(made):
     tensors = made.batch.to_torch(packed=True)
-    logprobs = TokenPolicy(made.model, 1.0, torch.float32)(tensors)
+    options = parse_options(None, ["demo", "--model", str(made.folder), "--images"])
+    logprobs = load_policy(options, Ranks(0, 1, torch.device("cpu")))(tensors)
     torch.testing.assert_close(logprobs, tensors["logprobs"][tensors["loss_mask"]], atol=1e-4, rtol=0)
     with pytest.raises(ConfigError, match="p:1 has images, which TRL is not given"):
         refuse_images(made.batch, "TRL")

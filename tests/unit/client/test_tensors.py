@@ -106,10 +106,14 @@ def test_renormalized_log_probs_are_a_column_and_stay_where_the_first_release_re
 def test_any_column_reaches_the_export(tmp_path):
     columns = {"experts": ([[1, 2]], np.uint8), "renormalized_logprobs": ([-0.5], np.float32)}
     group, _ = group_of(0, version=0, rewards=[1.0])
-    group.samples = [wire.encode(arrived(*[sequence_of([1], [8], **columns)] * 2))]
+    sequence = replace(sequence_of([1], [8], **columns), routed_experts=np.array([[[3, 4]]], np.uint8))
+    group.samples = [wire.encode(arrived(sequence, sequence))]
     export._write(tmp_path, 0, [group], [])
     [row] = pq.read_table(tmp_path / "batch-000000.parquet").to_pylist()
     [earlier] = row["earlier_sequences"]
     assert earlier == {name: row[name] for name in earlier}
     assert row["renormalized_logprobs"] == [-0.5]
-    assert row["per_token"] == [{"name": "experts", "dtype": "|u1", "shape": [1, 2], "data": bytes([1, 2])}]
+    assert row["per_token"] == [
+        {"name": "experts", "dtype": "|u1", "shape": [1, 2], "data": bytes([1, 2])},
+        {"name": "routed_experts", "dtype": "|u1", "shape": [1, 1, 2], "data": bytes([3, 4])},
+    ]

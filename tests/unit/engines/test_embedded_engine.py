@@ -17,7 +17,7 @@ class TestTransformers(EngineContract):
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
     @classmethod
     async def rig(cls, tiny_model, tmp_path_factory):
-        async with running(tiny_model, {}, tmp_path_factory.mktemp("logs"), sampling={"top_p": 0.9}) as rig:
+        async with running(tiny_model, {}, tmp_path_factory.mktemp("logs"), sampling={"top_k": 5}) as rig:
             yield rig
 
     async def test_batching_changes_no_sample(self, rig, folders):
