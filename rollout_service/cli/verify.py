@@ -1,21 +1,25 @@
 """`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from rollout_service.client.sync import connect
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.truncation import truncated
-from rollout_service.errors import ConfigError, describe
+from rollout_service.errors import ConfigError, describe, printable, storage_errors
+from rollout_service.images.tensors import forward_inputs
+from rollout_service.images.vision import Vision
 from rollout_service.model.files import folder_of
+from rollout_service.model.vision import vision_of
 from rollout_service.records import NO_VERSION, Sample
 
 # Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.
@@ -35,6 +39,11 @@ class _Sample:
     response_ids: NDArray[np.integer]
     logprobs: NDArray[np.floating]
     versions: NDArray[np.integer]
+    images: list[bytes]
+    source: str
+
+
+_ARRAYS = ("prompt_ids", "response_ids", "logprobs", "versions")
 
 
 def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
@@ -49,21 +58,40 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
         raise ConfigError(
             f"The samples have tokens of versions {versions} only. Give one as --version, with --weights."
         )
-    gaps = gaps_of(_load(weights or config.model), samples, version=version, sampling=config.sampling)
-    gap = gaps[AS_CONFIGURED]
-    print(f"{len(gap)} tokens of version {version}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
-    fine, verdict = _explain(gaps)
-    print(verdict)
-    return 0 if fine else 1
+    vision = None
+    if any(sample.images for sample in samples):
+        vision, cause = vision_of(folder_of(config.model, with_weights=False))
+        if not vision:
+            raise ConfigError(f"The samples have images, but {cause}.")
+    model = _load(weights or config.model, vision)
+    by_set: dict[str, list[_Sample]] = {}
+    for sample in samples:
+        if version in sample.versions:
+            by_set.setdefault(sample.source, []).append(sample)
+    all_fine = True
+    for name, own in by_set.items():  # each may have a sampling of its own
+        gaps = gaps_of(model, own, version=version, sampling=config.sampling_in(name), vision=vision)
+        gap = gaps[AS_CONFIGURED]
+        where = printable(f" in {name}") if len(by_set) > 1 else ""
+        print(f"{len(gap)} tokens of version {version}{where}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
+        fine, verdict = _explain(gaps)
+        print(verdict)
+        all_fine = all_fine and fine
+    return 0 if all_fine else 1
 
 
 def gaps_of(
-    model: PreTrainedModel, samples: Iterable[_Sample | Sample], *, version: int, sampling: SamplingConfig
+    model: PreTrainedModel,
+    samples: Iterable[_Sample | Sample],
+    *,
+    version: int,
+    sampling: SamplingConfig,
+    vision: Vision | None = None,
 ) -> Gaps:
     """Compares the log-probs of this version's tokens with the model's."""
     gaps: dict[str, list[torch.Tensor]] = {}
     for sample in samples:
-        for reading, gap in _gaps(model, sample, version=version, sampling=sampling):
+        for reading, gap in _gaps(model, sample, version=version, sampling=sampling, vision=vision):
             gaps.setdefault(reading, []).append(gap)
     return {reading: torch.cat(parts) for reading, parts in gaps.items()}
 
@@ -79,25 +107,36 @@ def misreading(gaps: Gaps) -> str | None:
 
 
 def _fetch(source: str, limit: int) -> list[_Sample]:
-    names = [field.name for field in fields(_Sample)]
     if "://" in source:
         # Fetching acknowledges nothing, so a trainer is not disturbed.
         with connect(source, timeout=_CONNECT_SECONDS) as client:
-            samples = client.batch(client.status().next_step).samples[:limit]
-        sequences = [sequence for sample in samples for sequence in sample.sequences]
-        return [_Sample(**{name: getattr(sequence, name) for name in names}) for sequence in sequences]
+            groups = client.batch(client.status().next_step).groups
+        samples = [(group.source, sample) for group in groups for sample in group.samples][:limit]
+        return [
+            _Sample(**{name: getattr(sequence, name) for name in _ARRAYS}, images=sequence.images, source=label)
+            for label, sample in samples
+            for sequence in sample.sequences
+        ]
     files = sorted(Path(source).glob("batch-*.parquet"))
     if not files:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
-    table = pq.ParquetFile(files[0]).read([*names, "earlier_sequences"])
+    table = pq.ParquetFile(files[0]).read([*_ARRAYS, "images", "source", "earlier_sequences"])
     rows = table.filter(table["response_ids"].is_valid()).slice(0, limit).to_pylist()  # a failed group may have none
-    rows += [sequence for row in rows for sequence in row.get("earlier_sequences", ())]  # older exports have none
-    return [_Sample(**{name: np.array(row[name]) for name in names}) for row in rows]
+    return [sample for row in rows for sample in _sequences_in(row, Path(source))]
 
 
-def _load(weights: str) -> PreTrainedModel:
+def _sequences_in(row: dict[str, Any], folder: Path) -> Iterator[_Sample]:
+    sequences = [*row.get("earlier_sequences", ()), row]  # older exports have none
+    for sequence, paths in zip(sequences, row.get("images") or [()] * len(sequences), strict=True):
+        arrays = {name: np.array(sequence[name]) for name in _ARRAYS}
+        with storage_errors(folder):
+            yield _Sample(**arrays, images=[(folder / path).read_bytes() for path in paths], source=row["source"])
+
+
+def _load(weights: str, vision: Vision | None) -> PreTrainedModel:
+    loader = AutoModelForImageTextToText if vision else AutoModelForCausalLM
     try:
-        model = AutoModelForCausalLM.from_pretrained(folder_of(weights, with_weights=True), dtype=torch.float32)
+        model = loader.from_pretrained(folder_of(weights, with_weights=True), dtype=torch.float32)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load {weights}: {describe(error)}") from None
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -105,14 +144,16 @@ def _load(weights: str) -> PreTrainedModel:
 
 @torch.no_grad()
 def _gaps(
-    model: PreTrainedModel, sample: _Sample | Sample, *, version: int, sampling: SamplingConfig
+    model: PreTrainedModel, sample: _Sample | Sample, *, version: int, sampling: SamplingConfig, vision: Vision | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
     chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
     if not len(chosen):
         return
-    all_logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
+    arrays = forward_inputs(ids.cpu().numpy(), sample.images, vision) if vision else {}
+    inputs = {name: torch.tensor(array, device=model.device) for name, array in arrays.items()}
+    all_logits = model(ids[None], **inputs).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
     for positions in chosen.split(_CHUNK):
         logits = all_logits[positions].float()
         tokens = ids[len(sample.prompt_ids) + positions, None]

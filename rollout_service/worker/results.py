@@ -1,5 +1,7 @@
 """A scored episode, in its two forms: the sample for the queue, and the few facts for the assembler."""
 
+from collections.abc import Callable
+
 import numpy as np
 from msgspec import Raw
 
@@ -7,12 +9,13 @@ from rollout_service import wire
 from rollout_service.core.messages import Scored
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response
+from rollout_service.images.tensors import IMAGE_KEYS
 from rollout_service.records import RESERVED_NAMES, TEMPERATURES, TokenSequence, sample_of
 from rollout_service.worker.messages import GenerateRequest, Payload
 from rollout_service.worker.transcript import Branch, Episode
 
 EXCERPT_CHARACTERS = 200  # from each end of a sample's text
-_BATCH_KEYS = RESERVED_NAMES | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
+_BATCH_KEYS = RESERVED_NAMES | IMAGE_KEYS | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
 _THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is stored once for its group
 
 
@@ -24,10 +27,12 @@ def report_of(
     mask_truncated: bool,
     reward_seconds: float,
     temperature: float | None = None,
+    sent_images: Callable[[int], set[bytes]] = lambda _: set(),
 ) -> tuple[Scored, Payload]:
     """The episode's reward is NaN if it could not be scored. Only the payload is of use then, for the history.
 
-    `temperature` is given if the trainer must be told it.
+    `temperature` is given if the trainer must be told it. `sent_images` gives the keys of those that the queue
+    has been sent for a group, and this adds to them.
     """
     generate = wanted.generate
     response = episode.last.response
@@ -57,6 +62,10 @@ def report_of(
     payload = Payload(generate.group_id, request, Raw(wire.encode(sample)))
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
+    elif images := [image for branch in episode.branches for image in branch.images]:
+        sent = sent_images(generate.group_id)
+        payload.images = {image.key: image.png for image in images if image.key not in sent}
+        sent.update(payload.images)
     tokens = sum(len(sequence.loss_mask) for sequence in sequences)
     scored = Scored(
         request=request,
@@ -67,7 +76,7 @@ def report_of(
         loss_tokens=sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
         oldest_version=episode.oldest_version,
         excerpt=_excerpt(response.text),
-        stored_bytes=len(payload.sample),
+        stored_bytes=len(payload.sample) + sum(map(len, payload.images.values())),
         reward_seconds=reward_seconds,
         sequences=len(sequences),
         malformed_calls=episode.malformed_calls,
@@ -92,6 +101,7 @@ def _sequence_of(branch: Branch, mask_truncated: bool) -> TokenSequence:
         versions=response.versions,
         loss_mask=loss_mask,
         per_token=response.per_token,
+        images=[image.key for image in branch.images],  # the group has their content
         routed_experts=response.routed_experts,
     )
 

@@ -3,13 +3,14 @@
 A turn's ids are never encoded again. Each is trained once, in the context that it was sampled in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rollout_service.config.functions import PlayerConfig
 from rollout_service.engines.responses import Response, joined, not_sampled
+from rollout_service.images.files import PreparedImage
 from rollout_service.records import Array, Ids, Message
 from rollout_service.rewards.calls import EpisodeTokens
 from rollout_service.rewards.scorer import RewardSum
@@ -20,6 +21,7 @@ from rollout_service.worker.sampler import Sampler
 class Turn:
     parent: "Turn | None"
     added: Ids  # between the parent's tokens and its own. With no parent, the whole prompt
+    images: list[PreparedImage]  # all that its context has
     response: Response
 
 
@@ -30,6 +32,7 @@ class Branch:
     prompt_ids: Ids
     response: Response
     cut_turns: tuple[slice, ...] = ()  # of the response: those that reached their token limit
+    images: Sequence[PreparedImage] = ()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -114,17 +117,18 @@ def _branch(path: list[Turn], decode: Callable[[Ids], str]) -> Branch:
             cut_turns.append(slice(length, length + len(turn.response.ids)))
         length += len(turn.response.ids)
     response = joined(parts)
-    if response.routed_experts is not None:
+    if path[0].parent and response.routed_experts is not None:
         response = replace(response, routed_experts=_routing_up_to(path[-1]))
-    return Branch(context_of(path[0].parent, path[0].added), response, tuple(cut_turns))
+    prompt_ids = context_of(path[0].parent, path[0].added)
+    return Branch(prompt_ids=prompt_ids, response=response, cut_turns=tuple(cut_turns), images=path[-1].images)
 
 
 def _routing_up_to(leaf: Turn) -> Array:
-    """Each token's routed experts are those of the first turn that had it as an input, whatever later ones saw."""
+    """With that of the turns in its branch's prompt. A turn has the rows of the tokens that it was the first to read."""
     parts = []
     turn: Turn | None = leaf
     while turn:
         assert turn.response.routed_experts is not None
-        parts.append(turn.response.routed_experts[-len(turn.added) - len(turn.response.ids) :])
+        parts.append(turn.response.routed_experts)
         turn = turn.parent
     return np.concatenate(parts[::-1])

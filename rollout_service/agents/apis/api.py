@@ -1,5 +1,6 @@
 """What the APIs share."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Protocol, TypeVar
 
@@ -7,6 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
+from rollout_service.images.sources import unwrapped
+from rollout_service.model.image_parts import is_image_part
 from rollout_service.model.tools import Tool, tool_of
 
 Json = dict[str, Any]
@@ -54,6 +57,26 @@ def text_of(content: Content, between: str = "\n") -> str:
         if part.get("type") not in _TEXT_PARTS:
             raise unsupported("content", f" of the type {part.get('type')!r}")
     return between.join(msgspec.convert([part.get("text") for part in content], list[str]))
+
+
+def content_of(content: Content) -> str | list[Json]:
+    """Text, unless it has images. Then it is a list of text parts, and of image parts with the data as `image`."""
+    if not isinstance(content, list) or not any(map(is_image_part, content)):
+        return text_of(content)
+    parts: list[Json] = []
+    for are_images, same in itertools.groupby(content, is_image_part):
+        if are_images:
+            parts += [{"type": "image", "image": _image_in(part)} for part in same]
+        else:
+            parts.append({"type": "text", "text": text_of(list(same))})
+    return parts
+
+
+def _image_in(part: Json) -> str:
+    image = unwrapped(part)
+    if not isinstance(image, str):
+        raise unsupported("content", f" of the type {part['type']!r} without the image's data")
+    return image
 
 
 def tools_of(schemas: list[Json] | None, own_type: str) -> list[Tool]:
