@@ -168,7 +168,7 @@ class WorkerLink:
                 self._last_prompt = message.evaluation, message.row
                 prompt = self._prompt_of(message)
                 messages.append(prompt)
-                size += len(prompt.row) + prompt.ids.nbytes
+                size += len(prompt.row) + prompt.ids.nbytes + sum(map(len, (prompt.image_files or {}).values()))
             messages.append(message)
         return next(self._numbers), wire.encode(messages)
 

@@ -68,7 +68,7 @@ class Stragglers:
         self._weighted_speeds = 0.0
         self._total_throughput = 0.0
         self._mean_tokens = 0.0
-        self._most_tokens = float(config.sampling.max_new_tokens)
+        self._most_tokens = float(config.max_new_tokens)
         self._batch_seconds = 0.0  # how long the last batch took to fill
         self._filling = ledger.filling
         self._filling_since: float | None = None  # None for the first batch, whose beginning was not seen

@@ -61,6 +61,11 @@ def images_of(row: Row, source: PromptsConfig) -> list[object]:
     return [next(rest) if part is None else part for part in parts]
 
 
+def image_fields(row: Row, source: PromptsConfig) -> list[object]:
+    """The values that its images would be read from, unchecked."""
+    return [row.metadata[key] for key in (_column(row, source), IMAGE_PARTS) if key in row.metadata]
+
+
 def messages_with(row: Row, parts: list[Part]) -> list[Message]:
     """The prompt with these parts for its images. With no placeholders, they begin the first message of the user."""
     places = _places(row)

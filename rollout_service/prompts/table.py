@@ -25,6 +25,7 @@ from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templa
 from rollout_service.prompts.added import AddedRows, BlockIndex
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row
 from rollout_service.prompts.filled import with_prefix
+from rollout_service.prompts.images import image_fields
 from rollout_service.prompts.values import BadRow, BlankRow
 from rollout_service.protocol import MAX_ROWS_BYTES, TOO_MANY_ROWS
 from rollout_service.wire import AnswerType, Row
@@ -235,10 +236,16 @@ def _encoded(
         yield _EncodedRow(
             content=content,
             stored=stored,
-            prompt_hash=hash(row.prompt if isinstance(row.prompt, str) else msgspec.json.encode(row.prompt)),
+            prompt_hash=_hash_of(row, source),
             blank=f"its answer is empty ({where})" if needs_answer and row.answer in (None, "", []) else None,
             answer_type=answer_type(record, row, source),
         )
+
+
+def _hash_of(row: Row, source: PromptsConfig) -> int:
+    """The same question about another image is no duplicate."""
+    images = image_fields(row, source)
+    return hash(row.prompt if isinstance(row.prompt, str) and not images else _encode(Row(row.prompt, images, {})))
 
 
 def _records(source: PromptsConfig, first_release: bool) -> Records:

@@ -29,6 +29,7 @@ def fixed_names(config: Config) -> frozenset[str]:
     """Those reasons and names of scores that no model can have written: the config or the source code spells them."""
     entries = [*config.filters, *config.rewards, *(player.code for player in config.players if player.code)]
     names = {*BUILT_IN_REASONS, "agent", "environment", *(entry.label for entry in entries)}
+    names.update(teacher.kl_score for teacher in config.teachers)
     for entry in entries:
         if not entry.built_in:
             names |= _spelled_in(entry.function.rpartition(":")[0])

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.snapshot import Snapshot, TeacherState
 
 POINT_SECONDS = 0.9  # a little under the time between two of the service's checks
 WINDOW_SECONDS = 20
@@ -19,7 +19,7 @@ _MOSTLY_IDLE = 0.5
 _WELL_USED = 0.8
 _FULL = 0.9
 
-Bottleneck = Literal["generation", "rewards", "filter", "trainer"]
+Bottleneck = Literal["generation", "rewards", "teacher", "filter", "trainer"]
 
 
 class Stopwatch:
@@ -65,6 +65,7 @@ class Point(Struct):
     generating: int  # this and the next two count samples, over all engines
     scoring: int
     capacity: int
+    teacher: TeacherState | None  # the one that most samples wait for
     held_by: Bottleneck | None = None
 
 
@@ -87,6 +88,7 @@ class Timeline:
             generating=sum(engine.generating for engine in snapshot.engines),
             scoring=sum(engine.scoring for engine in snapshot.engines),
             capacity=sum(engine.capacity for engine in snapshot.engines),
+            teacher=max(snapshot.teachers, key=lambda teacher: teacher.samples, default=None),
         )
         point.held_by = _held_by(snapshot, point, trainer_waits=trainer_waits)
         self._points.append(point)
@@ -120,8 +122,9 @@ def _held_by(snapshot: Snapshot, point: Point, *, trainer_waits: bool) -> Bottle
     mostly_idle = point.generating + point.scoring < _MOSTLY_IDLE * point.capacity
     if not trainer_waits and (ready > 1 or (ready and mostly_idle)):  # one full batch may be the one in training
         return "trainer"
-    if point.scoring > point.generating and point.generating < _FULL * point.capacity:
-        return "rewards"
+    taught = point.teacher.samples if point.teacher else 0
+    if max(point.scoring, taught) > point.generating and point.generating < _FULL * point.capacity:
+        return "teacher" if taught > point.scoring else "rewards"
     engines_are_empty = point.capacity > 0 and not point.generating
     being_judged = activity == "generating" and engines_are_empty and snapshot.status.groups["open"] > 0
     if being_judged or _is_low(point.acceptance_rate):
@@ -145,6 +148,10 @@ def _sentence(name: Bottleneck | None, points: list[Point]) -> str:
         scoring = sum(point.scoring for point in points) / len(points)
         waiting = f"{scoring:.0f} samples waited for a score or an environment"
         return f"The bottleneck is the rewards: {window} about {waiting}, and {engines}."
+    if name == "teacher":
+        teachers = [point.teacher for point in points if point.teacher and point.held_by == name]
+        waiting = f"about {sum(teacher.samples for teacher in teachers) / len(teachers):.0f} samples waited for it"
+        return f"The bottleneck is the teacher {teachers[-1].name}: {window} {waiting}, and {engines}."
     if use > _WELL_USED:
         return f"The bottleneck is generation: {window} {engines}."
     return f"The bottleneck is generation: {window} {engines}, and batches waited for their longest samples."

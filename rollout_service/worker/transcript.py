@@ -124,7 +124,7 @@ def _branch(path: list[Turn], decode: Callable[[Ids], str]) -> Branch:
 
 
 def _routing_up_to(leaf: Turn) -> Array:
-    """With that of the turns in its branch's prompt. A turn has the rows of the tokens that it was the first to read."""
+    """With that of the turns in its branch's prompt. Each turn has the rows of the tokens that it read first."""
     parts = []
     turn: Turn | None = leaf
     while turn:

@@ -35,7 +35,13 @@ def test_images_count_towards_the_byte_bound_and_outlive_a_restart_and_their_fil
             (tmp_path / name).unlink()
         with service.start(), service.connect() as client:
             after = client.batch(0)
+            added = client.add_rows([{"prompt": "<image>", "images": [picture(99, (56, 56))]}])
             plain = wire.decode(service.request("/v1/batch?step=0&whole=true")[1], Page)
+            for step in range(1, 10):
+                client.update_weights(model, version=step)
+                late = client.batch(step)
+    assert [group.prompt_id for group in late.groups if group.prompt_id in added] == ["set:22"]
+    assert [1, 4, 4] in late.to_torch()["image_grid_thw"].tolist()
     assert [sample.images for sample in after.samples] == [sample.images for sample in before.samples]
     assert after.to_torch()["image_grid_thw"].tolist() == [[1, 14, 14]] * 8
     assert wire.decode(plain.groups[0].samples[0], Sample).images == before.samples[0].images

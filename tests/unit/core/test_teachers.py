@@ -7,6 +7,7 @@ import pytest
 
 from rollout_service import EngineFailed, RolloutStalled
 from rollout_service.core import commands, events, ledger
+from rollout_service.server.timeline import Timeline
 from tests.support.world import World, config_of
 
 BIG = {"name": "big", "model": "t"}
@@ -102,6 +103,9 @@ def test_a_slow_teacher_holds_back_admission_and_loses_nothing():
     school.wait(100)
     [state] = school.run.snapshot().teachers
     assert state.samples == 2 * school.journal.issued <= 2 * 10  # two batches, and a little surplus
+    timeline = Timeline()
+    timeline.add(school.run.snapshot(), trainer_waits=True)
+    assert timeline.sentence().startswith(f"The bottleneck is the teacher big: in the last 20 s about {state.samples} ")
     assert sorted(school.train(4)) == list(range(16))
     assert school.at_once == 2
 
