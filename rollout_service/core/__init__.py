@@ -9,6 +9,7 @@ Start at `run.py`. Its `Run` takes `events`, gives `commands`, and joins the ass
     teachers     the scoring of accepted groups by other models
     stragglers   slow and draining engines
     control      the trainer's calls
+    steerer      the calls that change a live run
     watchdog     the deadlines of the run as a whole
     view         what the run is doing, as a `snapshot`
     ledger       all that survives a crash

@@ -63,7 +63,7 @@ def images_of(row: Row, source: PromptsConfig) -> list[object]:
 
 def image_fields(row: Row, source: PromptsConfig) -> list[object]:
     """The values that its images would be read from, unchecked."""
-    return [row.metadata[key] for key in (_column(row, source), IMAGE_PARTS) if key in row.metadata]
+    return [row.metadata[field] for field in _fields(row, source)]
 
 
 def messages_with(row: Row, parts: list[Part]) -> list[Message]:

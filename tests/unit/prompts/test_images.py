@@ -222,3 +222,11 @@ def test_another_model_runs_on_the_text_as_before_and_says_so_once(set_of, tiny_
     assert prompts.image_files(0) is None
     assert decode_row(prompts.table.row(0)).metadata == {"images": [{"bytes": base64.b64encode(WIDE).decode()}]}
     assert cause in set_of({"prompt": said(by_url(PATHS[0]))}, model=other).fault_of(0)
+
+
+def test_the_same_question_about_another_image_is_no_duplicate(tmp_path):
+    rows = [
+        json.dumps({"prompt": "<image>", "image": name, "id": n}) for n, name in enumerate(["a.png", "b.png", "a.png"])
+    ]
+    (tmp_path / "set.jsonl").write_text("\n".join(rows))
+    assert load_table([PromptsConfig(path=tmp_path / "set.jsonl")], lambda _: False, tmp_path).duplicates == 1
