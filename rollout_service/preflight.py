@@ -1,6 +1,7 @@
 """All that can be checked before an engine starts: the model's files, users' functions and the prompts."""
 
 import asyncio
+import functools
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -69,9 +70,10 @@ def preflight(config: Config, scratch: Path) -> Inputs:
         traits: list[RewardTraits | PlayerTraits] = [*rewards, *players]
         return any(each.needs_answer and entry.applies_to(source) for entry, each in zip(entries, traits, strict=True))
 
-    tables: dict[str | None, Table] = {None: load_table(config.prompts, needs_answer, scratch)}
+    load = functools.partial(load_table, needs_answer=needs_answer, scratch=scratch, shows_images=bool(model.vision))
+    tables: dict[str | None, Table] = {None: load(config.prompts)}
     for evaluation in config.evaluations:
-        tables[evaluation.label] = load_table([evaluation], needs_answer, scratch)
+        tables[evaluation.label] = load([evaluation])
     whole_groups = any(traits.whole_group for traits in rewards)
     return Inputs(model, tables, whole_groups=whole_groups, teacher_models=teacher_models, experts=experts)
 
@@ -206,8 +208,8 @@ def _refuse_hopeless(config: Config) -> None:
 
 
 def _samples_are_identical(config: Config) -> bool:
-    """An environment or an agent may make greedy samples differ."""
-    return all(sampling.temperature == 0 for sampling in config.training_samplings) and not config.players
+    """In any set. An environment or an agent may make greedy samples differ."""
+    return any(sampling.temperature == 0 for sampling in config.training_samplings) and not config.players
 
 
 def _check_variance_filter(config: Config, index: int, entry: FunctionConfig) -> None:
@@ -222,7 +224,7 @@ def _check_variance_filter(config: Config, index: int, entry: FunctionConfig) ->
     if entry.function in NEED_VARIANCE and _samples_are_identical(config) and config.batch.group_size > 1:
         raise ConfigError(
             f"filters.{index}: at sampling.temperature 0 the samples of a group are all the same, so "
-            f"{entry.function} would reject every group. Raise the temperature, or remove the filter."
+            f"{entry.function} would reject every group of its set. Raise the temperature, or remove the filter."
         )
 
 

@@ -98,6 +98,7 @@ class Service:
         self._publish_address()
         roster = Roster(self._run_dir, config.engine)
         allocation = gpus.allocate(config.engine, len(roster.in_use))
+        gpus.warn_of_the_trainers(config.engine, allocation)
         prompts = inputs.tables[None]
         spec = RunSpec(
             config=config,

@@ -70,9 +70,13 @@ def allocate(config: EngineConfig, engines: int | None = None) -> Allocation:
         if not kept:
             return _do_without(config, f"{lack} After {seconds:g} s, {len(placed)} of the engines had theirs.")
         reservations = kept
-    if REPORT_VARIABLE in os.environ and not in_cluster and not config.gpus:
-        _log.warning("The engines take the first GPUs that the trainer sees. To choose others, set engine.gpus.")
     return Allocation(each, reservations)
+
+
+def warn_of_the_trainers(config: EngineConfig, allocation: Allocation) -> None:
+    """A trainer that has launched the service probably uses the first GPUs itself."""
+    if allocation.each and REPORT_VARIABLE in os.environ and not ray_environment.has_cluster() and not config.gpus:
+        _log.warning("The engines take the first GPUs that the trainer sees. To choose others, set engine.gpus.")
 
 
 def reserve(gpus: float) -> PlacementGroup:

@@ -101,6 +101,9 @@ class Queue:
     async def group(self, assembly: bytes) -> bytes | None:
         """A complete group, for users' code or a teacher. None if it has been discarded meanwhile."""
         wanted = wire.decode(assembly, Assembly)
+        _, row = self._tables[None].turn_of(wanted.command.ticket)
+        while row >= len(self._tables[None]):  # it has been added, and the commit that says so is still on its way
+            await self._changed.wait()
         return wire.encode(self._assemble(wanted)) if wanted.command.group_id in self._staged else None
 
     async def add_teacher_scores(self, assembly: bytes, teacher: str, encoded: bytes) -> None:

@@ -34,6 +34,8 @@ class FunctionConfig(Section):
 class AdvantageConfig(FunctionConfig):
     """A built-in rule by its name, or the user's function of a group."""
 
+    function: _CodeName = "normalized"
+
     @property
     def rule(self) -> str:
         """The user's function is given samples with the default's advantages."""

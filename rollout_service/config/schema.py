@@ -93,7 +93,7 @@ class Config(Section):
     agent: Annotated[list[AgentConfig], Listed] = []
     parser: str | dict[str, Any] | None = None
     filters: Annotated[list[FunctionConfig], Listed] = []
-    advantage: Advantage = AdvantageConfig(function="normalized")
+    advantage: Advantage = AdvantageConfig()
     teachers: Annotated[list[TeacherConfig], Listed] = []
     mask_truncated: bool = False
     batch: BatchConfig = BatchConfig()
@@ -227,6 +227,8 @@ class Config(Section):
             except ValidationError as error:
                 cause = error.errors()[0]["msg"].removeprefix("Value error, ").replace("engine.kind", "kind")
                 raise ValueError(f"teachers.{index}: {cause}") from None
+            if any(reward.label == teacher.kl_score for reward in self.rewards):
+                raise ValueError(f"teachers.{index}: its score {teacher.kl_score} has the name of a reward: rename one")
         _refuse_a_name_twice("teachers", [teacher.name for teacher in self.teachers])
         return self
 

@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct, field
 
-from rollout_service.core.changes import Addition, LiveChange, Mix, Steering
+from rollout_service.core.changes import FleetChange, LiveChange, Steering
 from rollout_service.core.messages import PauseMode, Weights
 from rollout_service.core.skipping import PromptHistory
 from rollout_service.errors import ClientSuperseded
@@ -287,7 +287,7 @@ class Ledger(Struct):
                 self._move_cursor(source, cursor)
             case Steered(changes, call):
                 self.steering.apply(call, changes)
-                if any(isinstance(change, Addition | Mix) for change in changes):
+                if not all(isinstance(change, FleetChange) for change in changes):
                     self.exhausted_epochs = 0
             case Started():
                 self.starts += 1

@@ -193,11 +193,9 @@ class Run:
                 self._engine_answered(event, now)
             case events.EngineDown():
                 self._engine_down(event, now)
-            case events.TokensScored():
-                self._watchdog.progressed(now)
-                self._teachers.handle(event, now)
-            case events.TeacherConnected() | events.TeacherDown():
-                self._teachers.handle(event, now)
+            case events.TeacherConnected() | events.TokensScored() | events.TeacherDown():
+                if self._teachers.handle(event, now):
+                    self._watchdog.progressed(now)
             case events.Crashed(error):
                 self._fail(error)
             case _:

@@ -104,8 +104,10 @@ class Teachers:
         for teacher in self._teachers.values():
             heapq.heappush(teacher.waiting, (group.group_id, _Job(group)))
 
-    def handle(self, event: events.OfATeacher, now: float) -> None:
+    def handle(self, event: events.OfATeacher, now: float) -> bool:
+        """Returns whether any group is closer to its end, as one is that has seen a further fault."""
         teacher, server = self._servers[event.server]
+        had_jobs = bool(server.jobs)
         if isinstance(event, events.TeacherConnected):
             server.up = True
             server.cause = None
@@ -114,6 +116,7 @@ class Teachers:
             self._down(teacher, server, event, now)
         else:
             self._answered(teacher, server, event)
+        return had_jobs
 
     def tick(self, now: float) -> None:
         """Starts the servers that are due, and forgets the groups that have been given up."""
@@ -171,7 +174,8 @@ class Teachers:
         name = teacher.config.name
         server.up = False
         server.cause = event.cause
-        server.failures += 1
+        if not any(job.faults for job in server.jobs.values()):  # a suspect's crashes count against it instead
+            server.failures += 1
         server.dead = event.fatal or server.failures > self._max_restarts
         if not server.dead:
             first, longest = RESTART_SECONDS

@@ -79,9 +79,10 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         body = b"".join(self._body)
         self._body = []
-        self._body_bytes = 0
         self._large_bodies.leave(self._transport)
-        self.reusable = self.reusable and self._parser.should_keep_alive()
+        # While a large body waited, the server has been counting the connection as idle.
+        self.reusable = self.reusable and self._parser.should_keep_alive() and self._body_bytes <= LARGE_BODY_BYTES
+        self._body_bytes = 0
         if self._answer and not self._answer.done():
             self._answer.set_result((self._parser.get_status_code(), body))
         self._answer = None

@@ -11,8 +11,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_c
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollout_service.errors import ConfigError, describe
-from rollout_service.images.sources import is_embedded, is_pillow_image, unwrapped
-from rollout_service.model.image_parts import Part, is_image_part
+from rollout_service.images.sources import is_pillow_image
+from rollout_service.model.image_parts import Part
 from rollout_service.model.tools import Tool, ToolCall, tool_of
 from rollout_service.records import Message
 from rollout_service.usercode.loading import Function, find, is_async
@@ -72,19 +72,13 @@ class Toolbox:
 
 def _content_of(result: object) -> str | list[Part]:
     items = result if isinstance(result, list | tuple) else [result]
-    if any(map(_is_image, items)):
+    if any(map(is_pillow_image, items)):
         return list(map(_part_of, items))
     return _text_of(result)
 
 
-def _is_image(item: object) -> bool:
-    """An object that only names one, as a search result may, is data."""
-    inner = unwrapped(item) if is_image_part(item) else item
-    return is_pillow_image(inner) or (is_image_part(item) and is_embedded(inner))
-
-
 def _part_of(item: object) -> Part:
-    if _is_image(item):
+    if is_pillow_image(item):
         return {"type": "image", "image": item}
     if isinstance(item, dict) and item.get("type") == "text":
         return item

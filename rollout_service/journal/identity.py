@@ -32,7 +32,7 @@ def identity_of(config: Config, model: str, prompts: str, *, exporting: bool) ->
         "sampling.temperature": _temperatures(config),
         "sampling.routed_experts": config.routed_experts,
         "teachers": ", ".join(sorted(teacher.name for teacher in config.teachers)) or None,
-        "advantage": config.advantage.label,
+        "advantage": config.advantage.label + ("" if config.advantage.built_in else "()"),
         "--batches or --out": exporting,
     }
 

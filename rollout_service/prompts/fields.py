@@ -51,8 +51,10 @@ def to_row(record: object, config: PromptsConfig, *, needs_answer: bool, first_r
         if isinstance(nested, dict):
             del metadata["metadata"]
             metadata |= nested
-    if config.image_field and config.image_field not in metadata:
-        raise _lacks(record, config.image_field, "image_field")
+    if config.image_field:
+        if not (key := _key_in(metadata, config.image_field)):
+            raise _lacks(record, config.image_field, "image_field")
+        metadata[config.image_field] = metadata.pop(key)
     row = Row(prompt, as_text(answer), metadata)
     images.move_image_parts(row)
     if metadata and images.encoded_size(row, config) > MAX_ROW_BYTES:

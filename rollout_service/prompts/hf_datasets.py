@@ -5,13 +5,17 @@ from typing import Any
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
-from rollout_service.prompts.fields import Records
+from rollout_service.prompts.fields import Records, key_column, normalize
+from rollout_service.prompts.images import image_field_names
 
 _SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")  # it writes the first for several splits, the second for one
 
 
-def read_records(source: PromptsConfig, *, first_release: bool) -> Records:
-    """The rows of one split of `source.dataset`. `first_release` is as for `to_row`."""
+def read_records(source: PromptsConfig, *, first_release: bool, shows_images: bool) -> Records:
+    """The rows of one split of `source.dataset`. `first_release` is as for `to_row`.
+
+    Images that the model is not shown lose their bytes, which every group would carry.
+    """
     try:
         import datasets
     except ImportError:
@@ -31,21 +35,30 @@ def read_records(source: PromptsConfig, *, first_release: bool) -> Records:
         else:
             rows = datasets.load_dataset(name, split=split, **source.args)
         records = rows.with_format(None)  # plain Python values, whatever format was saved
-        _keep_images_encoded(records.info.features, datasets.Image)
+        shown = {*map(normalize, [*image_field_names(source), key_column(source)])} if shows_images else set()
+        features = records.info.features or {}
+        with_images = [name for name, feature in features.items() if _keep_encoded(feature, datasets.Image)]
+        unshown = [name for name in with_images if normalize(name) not in shown]
         if rows.features and not first_release:  # a stream may not know its types
             records = as_written(records, rows.features.arrow_schema, encoding=None)
         for number, record in enumerate(records, 1):
-            yield f"row {number}", record
+            yield f"row {number}", record | {name: _without_bytes(record[name]) for name in unshown}
     except Exception as error:
         raise ConfigError(f"Cannot read the dataset {name}: {describe(error)}") from None
 
 
-def _keep_images_encoded(feature: Any, image_type: type[Any]) -> None:
-    """Or each would be opened and decoded. Unlike a cast, this copies no data."""
+def _keep_encoded(feature: Any, image_type: type[Any]) -> bool:
+    """Returns whether it has any image. Each would be opened and decoded. Unlike a cast, this copies no data."""
     if isinstance(feature, image_type):
         feature.decode = False
-    elif isinstance(feature, dict | list):
-        for each in feature.values() if isinstance(feature, dict) else feature:
-            _keep_images_encoded(each, image_type)
-    elif hasattr(feature, "feature"):  # any kind of list
-        _keep_images_encoded(feature.feature, image_type)
+        return True
+    if isinstance(feature, dict | list):
+        parts = feature.values() if isinstance(feature, dict) else feature
+        return sum(_keep_encoded(each, image_type) for each in parts) > 0
+    return hasattr(feature, "feature") and _keep_encoded(feature.feature, image_type)  # any kind of list
+
+
+def _without_bytes(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: None if key == "bytes" else _without_bytes(each) for key, each in value.items()}
+    return list(map(_without_bytes, value)) if isinstance(value, list) else value

@@ -52,13 +52,20 @@ def images_of(row: Row, source: PromptsConfig) -> list[object]:
     if not parts:
         if field and not column and _places(row):
             raise BadImage(f"its text has {PLACEHOLDER}, and its field {field!r} is empty")
-        is_meant = source.image_field or _places(row) or any(map(looks_like_an_image, column))
+        is_meant = source.image_field or any(map(looks_like_an_image, column)) or (None in column and _places(row))
         return column if is_meant else []
     empty = parts.count(None)
     if empty and empty != len(column):
         raise BadImage(f"its messages have {empty} empty image parts, and the row has {len(column)} images for them")
     rest = iter(column)
     return [next(rest) if part is None else part for part in parts]
+
+
+def image_field_names(source: PromptsConfig) -> tuple[str, ...]:
+    """The fields in which the set's rows may have their images."""
+    if source.image_field is False:
+        return ()
+    return (source.image_field,) if source.image_field else _USUAL_FIELDS
 
 
 def image_fields(row: Row, source: PromptsConfig) -> list[object]:
@@ -114,10 +121,7 @@ def naming(number: int, value: object) -> Iterator[None]:
 
 
 def _column(row: Row, source: PromptsConfig) -> str | None:
-    if source.image_field is False:
-        return None
-    names = (source.image_field,) if source.image_field else _USUAL_FIELDS
-    present = [name for name in names if name in row.metadata]
+    present = [name for name in image_field_names(source) if name in row.metadata]
     return max(present, key=lambda name: bool(row.metadata[name]), default=None)
 
 

@@ -144,7 +144,8 @@ class PromptSet:
         try:
             ids = self.ids(row)
         except BadImage as error:
-            return str(error)
+            is_a_guess = self._vision and self.table.source_of(row).image_field is None
+            return f"{error} (to show the model no images, set image_field: false)" if is_a_guess else str(error)
         except Exception as error:  # chat templates are programs, and raise what they like
             return f"it cannot be rendered ({describe(error)})"
         if not len(ids):
@@ -215,7 +216,9 @@ class PromptSet:
         if tokens:
             self._image_tokens_by_row[row] = tokens
         elif source.image_field is None and PLACEHOLDER in str(fields.prompt):
-            self._warn_of_images(row, f"its text has {PLACEHOLDER}, but it has no field `images`. Set image_field")
+            self._warn_of_images(
+                row, f"its text has {PLACEHOLDER}, but no field `images` names an image. Set image_field"
+            )
         return tokens
 
     def _warn_of_images(self, row: int, cause: str) -> None:

@@ -174,7 +174,9 @@ class Table:
         return open(self.file, "rb", buffering=0)
 
 
-def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], bool], scratch: Path) -> Table:
+def load_table(
+    sources: Sequence[PromptsConfig], needs_answer: Callable[[str], bool], scratch: Path, *, shows_images: bool = True
+) -> Table:
     """`needs_answer` takes a source's name. The table's file is made in `scratch`, which must outlive it."""
     offsets = array.array("q", [0])
     hashes = array.array("q")
@@ -185,7 +187,7 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
-            for row in _encoded_rows(source, needs_answer=needs_answer(source.label)):
+            for row in _encoded_rows(source, needs_answer=needs_answer(source.label), shows_images=shows_images):
                 if row.blank:
                     blanks[len(offsets) - 1] = row.blank
                 else:
@@ -208,10 +210,12 @@ def load_table(sources: Sequence[PromptsConfig], needs_answer: Callable[[str], b
     )
 
 
-def _encoded_rows(source: PromptsConfig, *, needs_answer: bool, first_release: bool = False) -> Iterator[_EncodedRow]:
+def _encoded_rows(
+    source: PromptsConfig, *, needs_answer: bool, first_release: bool = False, shows_images: bool = False
+) -> Iterator[_EncodedRow]:
     if source.template is not None and not templates.parse(source.template).fields:
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-    records = itertools.islice(_records(source, first_release), source.limit)
+    records = itertools.islice(_records(source, first_release=first_release, shows_images=shows_images), source.limit)
     origin = str(source.path or source.dataset or source.label)
     return _encoded(records, source, origin=origin, needs_answer=needs_answer, first_release=first_release)
 
@@ -248,11 +252,11 @@ def _hash_of(row: Row, source: PromptsConfig) -> int:
     return hash(row.prompt if isinstance(row.prompt, str) and not images else _encode(Row(row.prompt, images, {})))
 
 
-def _records(source: PromptsConfig, first_release: bool) -> Records:
+def _records(source: PromptsConfig, *, first_release: bool, shows_images: bool) -> Records:
     if source.path:
         return files.read_records(source, first_release=first_release)
     if source.dataset:
-        return hf_datasets.read_records(source, first_release=first_release)
+        return hf_datasets.read_records(source, first_release=first_release, shows_images=shows_images)
     if source.reasoning_gym:
         return gym_tasks.generate(source)
     return tasks.generate(source)

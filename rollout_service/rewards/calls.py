@@ -39,7 +39,9 @@ class RewardSample(Struct, array_like=True):
     tensors: dict[str, Any] = {}
     tagged: str | None = None  # the completion with the tags that it lacks, if any
     episode_tokens: EpisodeTokens | None = None  # None for a single turn
-    max_new_tokens: int | None = None  # the limit that it was made under, if an engine made it
+    # What it was made with, if an engine made it.
+    max_new_tokens: int | None = None
+    temperature: float | None = None
 
 
 class RewardCall(Struct, array_like=True):

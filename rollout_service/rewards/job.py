@@ -52,7 +52,9 @@ class RewardJob:
             self._function = resolve(entry, _BUILT_IN)
             self._form = _form_of(self._function, entry, config)
         except ConfigError as error:
-            raise ConfigError(f"rewards.{index}: {error}") from None
+            # A set's own rewards have no place in the list that the user wrote.
+            where = f"The rewards of {', '.join(entry.sets)}" if entry.sets else f"rewards.{index}"
+            raise ConfigError(f"{where}: {error}") from None
         self.is_async = is_async(self._function)
         self.traits = self._form.traits
 

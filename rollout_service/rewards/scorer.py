@@ -108,4 +108,5 @@ def _only_wanted(sample: RewardSample, traits: RewardTraits) -> RewardSample:
         tagged=sample.tagged if traits.wants_tagged else None,
         episode_tokens=sample.episode_tokens,
         max_new_tokens=sample.max_new_tokens,
+        temperature=sample.temperature,
     )

@@ -204,7 +204,9 @@ class Gateway:
             return self._told(self.failure)
         if snapshot.activity == "finished":
             ended = f"The run has ended: its last batch was step {snapshot.filling - 1}, so there is no step {step}."
-            return self._told(PromptsExhausted(f"{ended} To go on, raise `epochs`."))
+            return self._told(
+                PromptsExhausted(f"{ended} To go on, raise `epochs`, or add rows to each set that has none left.")
+            )
         if snapshot.problem and step <= snapshot.last_weighed_step:
             return snapshot.problem.exception()
         return None

@@ -168,8 +168,10 @@ def rollouts_for(options: argparse.Namespace, ranks: Ranks) -> Iterator[Client]:
             launched = stack.enter_context(rollout_service.launch(*options.config, *_settings(options)))
         url = ranks.gather(launched.url if launched else options.connect)[0]
         rollouts = launched or stack.enter_context(rollout_service.connect(url))
-        temperature = rollouts.status().temperature
-        if not math.isclose(temperature, options.temperature):
+        temperature = rollouts.status().temperature or 1  # greedy tokens have the log-probs of 1
+        if not options.connect:  # the prompt sets may have their own
+            options.temperature = temperature
+        elif not math.isclose(temperature, options.temperature):
             raise ConfigError(f"Give --temperature {temperature:g}, as the service samples, or log-probs would differ.")
         yield rollouts
         ranks.wait_for_all()  # before the first stops the service

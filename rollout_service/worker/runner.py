@@ -224,6 +224,7 @@ class Runner:
         return response
 
     async def _score(self, wanted: GenerateRequest, requests: list[int], episodes: list[Episode]) -> None:
+        sampling = self._parts.episodes.sampling_of(wanted)
         samples = [
             RewardSample(
                 completion=episode.completion,
@@ -234,7 +235,8 @@ class Runner:
                 tensors=episode.last.response.tensors,
                 tagged=episode.tagged,
                 episode_tokens=episode.tokens,
-                max_new_tokens=self._parts.episodes.sampling_of(wanted).max_new_tokens,
+                max_new_tokens=sampling.max_new_tokens,
+                temperature=sampling.temperature,
             )
             for episode in episodes
         ]

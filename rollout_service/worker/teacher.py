@@ -19,6 +19,7 @@ from rollout_service.records import Floats, Group, Sample, TokenSequence
 from rollout_service.wire import TeacherScores
 
 _LOOKS_IN_A_TIMEOUT = 8
+_TRIAL = np.zeros(1, np.int32)
 
 
 class TeacherServer:
@@ -40,8 +41,12 @@ class TeacherServer:
         self._answered_at = 0.0
 
     async def connect(self) -> None:
-        """Starts the server, or reaches it."""
+        """Starts the server, or reaches it. One that can score nothing must fail here, where no group is blamed."""
         await self._engine.connect()
+        try:
+            await within(self._seconds, "scoring two tokens", logprobs_of(self._engine.api, _TRIAL, _TRIAL))
+        except Refusal as refusal:
+            raise EngineUnusable(f"it scores no tokens: {refusal}") from None
         if self._entry.urls:
             await within(self._seconds, "tokenizing", self._check_vocabulary())
         if not self._vocabulary:  # it has at least these

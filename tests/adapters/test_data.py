@@ -113,9 +113,11 @@ def ranks(completions): return [sorted(completions).index(each) for each in comp
 def test_a_datasets_images_are_neither_opened_nor_decoded(tmp_path):
     features = {"prompt": datasets.Value("string"), "image": datasets.Image(), "more": datasets.List(datasets.Image())}
     cut = {"bytes": b"\x89PNG", "path": None}
-    rows = [{"prompt": "w1", "image": cut, "more": [{"bytes": None, "path": "gone.png"}]}]
+    rows = [{"prompt": "w1", "image": cut, "more": [{"bytes": None, "path": "gone.png"}, cut]}]
     table = pa.Table.from_pylist(rows, datasets.Features(features).arrow_schema)
     (tmp_path / "set").mkdir()
     pq.write_table(table, tmp_path / "set/train.parquet")
     [row] = rows_of(tmp_path, dataset=str(tmp_path / "set"))
-    assert row.metadata == {"image": {"bytes": "iVBORw=="}, "more": [{"path": "gone.png"}]}
+    assert row.metadata == {"image": {"bytes": "iVBORw=="}, "more": [{"path": "gone.png"}, {"bytes": None}]}
+    table = load_table([PromptsConfig(dataset=str(tmp_path / "set"))], lambda _: False, tmp_path, shows_images=False)
+    assert wire.decode_row(table.row(0)).metadata["image"] == {"bytes": None}

@@ -81,3 +81,4 @@ def test_all_of_it_reaches_the_trainer_and_a_dead_teacher_ends_the_run(service_o
             teacher.fault = "error"
             with pytest.raises(EngineFailed, match=r"The teacher big cannot be used: .*/generate answered 500"):
                 train(range(4, 8))
+            assert client.status().groups["failed"] == 0

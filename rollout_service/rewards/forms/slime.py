@@ -49,9 +49,8 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
         row = request.row_for_peers()
         sample_class = _their_sample_class()
         samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.samples]
-        return function(
-            args_for(request.source, request.samples[0].max_new_tokens), samples if whole_group else samples[0]
-        )
+        args = args_for(request.source, request.samples[0].max_new_tokens, request.samples[0].temperature)
+        return function(args, samples if whole_group else samples[0])
 
     def read(result: object) -> Scores:
         return scores_in(result, entry.args.get("reward_key") or "reward", strict=False)
@@ -121,7 +120,13 @@ def _subject_of(function: Function) -> str | None:
     return names[1] if names in (["args", "sample"], ["args", "samples"]) else None
 
 
-def _args(entry: FunctionConfig, config: Config, source: str, max_new_tokens: int | None = None) -> Namespace:
+def _args(
+    entry: FunctionConfig,
+    config: Config,
+    source: str,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+) -> Namespace:
     """The flags that our settings decide for this set. The entry's `args` are the rest."""
     sampling = config.sampling_in(source)
     flags = {
@@ -131,7 +136,7 @@ def _args(entry: FunctionConfig, config: Config, source: str, max_new_tokens: in
         "hf_checkpoint": config.model,
         "rollout_batch_size": config.batch.groups,
         "n_samples_per_prompt": config.batch.group_size,
-        "rollout_temperature": sampling.temperature,
+        "rollout_temperature": sampling.temperature if temperature is None else temperature,
         "rollout_max_response_len": max_new_tokens or sampling.max_new_tokens,
     }
     return Namespace(**(flags | entry.args))

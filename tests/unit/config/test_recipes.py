@@ -77,6 +77,7 @@ def test_a_teacher_has_the_policys_kind_and_interpreter_but_not_its_flags():
         ([BIG, "teachers.0.args={tp_size: 2}"], "teachers.0: args is not for this kind: remove it, or set kind to"),
         ([BIG, "teachers.0.url=http://a"], r"Did you mean teachers.0.urls\?"),
         ([BIG, "engine.kind=sglang_diffusion"], "teachers: they score tokens"),
+        ([BIG, "rewards.0.name=big_kl"], "its score big_kl has the name of a reward"),
         ([BIG, "rewards=[]"], "none applies to the set 'test'"),
     ],
 )
@@ -91,7 +92,7 @@ def test_what_cannot_work_is_refused_by_name(overrides, message):
         ([BIG], r"teachers \(None to big\)"),
         (["engine.kind=sglang", "sampling.routed_experts=true"], r"sampling.routed_experts \(False to True\)"),
         (["prompts.1.sampling.temperature=0.5"], r"sampling.temperature \(1.0 to 1, 0.5\)"),
-        (["advantage=mine.py:ranks"], r"advantage \(normalized to ranks\)"),
+        (["advantage=mine.py:normalized"], r"advantage \(normalized to normalized\(\)\)"),
     ],
 )
 def test_a_stored_run_cannot_change_what_its_waiting_samples_have(change, message, tmp_path):
@@ -136,6 +137,19 @@ def test_a_run_that_no_teacher_or_filter_could_serve_is_refused(check, tiny_mode
         check(teachers=[{"name": "big", "model": str(short)}])
     with pytest.raises(ConfigError, match=r"The engines need 1 GPUs and the teachers 1, but engine.gpus"):
         check(teachers=teachers, engine={"gpus": [3]})
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"sampling": {"temperature": 0}}, "at sampling.temperature 0 the samples of a group are all the same"),
+        ({"rewards": "exactmatch"}, "^The rewards of own: "),
+    ],
+)
+def test_a_set_that_could_never_be_trained_on_is_refused(check, tmp_path, own, message):
+    path = str(tmp_path / "train.jsonl")
+    with pytest.raises(ConfigError, match=message):
+        check(prompts=[path, {"path": path, "name": "own", **own}])
 
 
 def test_routed_experts_need_a_moe_model(check, tiny_model, tmp_path):

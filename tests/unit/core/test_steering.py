@@ -168,6 +168,17 @@ def test_added_rows_join_the_current_epoch_also_in_a_run_that_had_used_up_its_ow
     )
 
 
+@pytest.mark.parametrize("weight", [None, 1])
+def test_a_lower_limit_brings_back_the_last_rows_of_a_run_that_had_ended_without_them(weight):
+    world = World(
+        config_of(2, prompts=[{"path": "p.txt", "weight": weight}], epochs=1), Rows(10, unusable=range(6, 10))
+    )
+    assert len(train(world)) == 6
+    world.rows.unusable = set()
+    world.steer(max_new_tokens=8)
+    assert sorted(row for _, row in train(world)) == [6, 7, 8, 9]
+
+
 def test_skipping_learns_about_added_rows_and_keeps_what_it_knew():
     world = World(config_of(2, skipping=True), 6, lambda row, index: float(index and row % 2))
     train(world, 20)

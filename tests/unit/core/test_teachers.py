@@ -14,7 +14,7 @@ BIG = {"name": "big", "model": "t"}
 
 
 class School(World):
-    """`answer(server, row)` gives seconds, "crash", "refuse" or "hang". `start_up(server)` seconds, or a cause."""
+    """`answer(server, row)` gives seconds, or what goes wrong. `start_up(server)` gives seconds, or a cause."""
 
     def __init__(self, *teachers, answer=lambda server, row: 0.3, start_up=lambda server: 1, world=None, **settings):
         self.answer, self.start_up = answer, start_up
@@ -59,7 +59,7 @@ class School(World):
         def end():
             if self.scoring.get(server) is not session or outcome == "hang":
                 return
-            if outcome == "crash":
+            if outcome in ("crash", "time out"):
                 self.crash_teacher(server)
                 return
             session.remove(group.group_id)
@@ -67,7 +67,7 @@ class School(World):
             answer = {"refusal": "too long"} if outcome == "refuse" else {"kl": [0.25] * len(group.requests)}
             self.handle(events.TokensScored(server=server, group_id=group.group_id, **answer))
 
-        self.later(0.2 if isinstance(outcome, str) else outcome, end)
+        self.later({"time out": 310}.get(outcome, 0.2) if isinstance(outcome, str) else outcome, end)
 
     def train(self, steps, first=0):
         rows = []
@@ -115,6 +115,13 @@ def test_a_group_that_crashes_the_teacher_fails_alone():
     assert set(school.train(3)) == set(range(13)) - {2}
     assert school.journal.counts["failed"] == {"teacher": 1}
     assert any("the teacher big keeps going down while it scores it: it crashed" in text for text in school.warnings)
+
+
+@pytest.mark.parametrize("way", ["crash", "time out"])
+def test_many_such_groups_in_a_row_neither_use_up_its_restarts_nor_stall_the_run(way):
+    school = School(answer=lambda _, row: way if row < 8 else 0.3, groups=4)
+    school.until(lambda: school.journal.filling or school.failure, seconds=10_000)
+    assert min(school.batch(0)) == 8
 
 
 def test_a_refusal_fails_the_group_by_name():

@@ -73,4 +73,5 @@ async def test_large_answers_wait_in_the_server_and_one_that_breaks_off_makes_ro
                 await until_sent(min(LARGE_BODIES_AT_ONCE + finished, clients))
                 sent[finished].write(b"!")
             lengths = [len(answer[1]) for answer in await answers if not isinstance(answer, ConnectionError)]
+            assert not any(connection.reusable for connection in pool._idle)  # the server may be about to close them
     assert lengths == [size + 1] * (clients - 1)

@@ -1,7 +1,9 @@
 """Rows from a client's arguments to every actor's table, with no service between them."""
 
+import asyncio
 import dataclasses
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -9,15 +11,20 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout_service import ConfigError, InvalidRequest, StorageError, wire
+from rollout_service.actors.queue import Assembly, Changes, Queue
 from rollout_service.client import steering
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core.changes import Addition, ticket_of
+from rollout_service.core.commands import Assemble
 from rollout_service.core.ledger import Ledger, Steered
 from rollout_service.prompts import table as table_module
 from rollout_service.prompts.added import AddedRows
 from rollout_service.prompts.table import load_table
 from rollout_service.prompts.uploads import RowUploads
 from rollout_service.protocol import AddRows
+from rollout_service.worker.messages import Payload
+from tests.support.histories import group_of
+from tests.support.world import config_of
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -72,6 +79,19 @@ async def test_added_rows_are_numbered_on_in_their_set_and_read_as_its_file_is(f
         assert wire.decode_row(table.row(8)) == wire.Row("Q: w", "6", {})
         assert (table.blanks, table.answer_types[9]) == ({5: "its prompt is empty (row 2)"}, wire.AnswerType.FLOAT)
         assert (table.turn_of(7), table.turn_of(ticket_of(3, 9, 4))) == ((1, 3), (3, 9))
+
+
+async def test_a_filter_may_ask_for_an_added_rows_group_before_the_queue_has_heard_of_the_row(folder):
+    await folder.add([{"question": "three", "answer": 3}])
+    spec = SimpleNamespace(config=config_of(history=False), run_dir=folder.path, identity={}, enter_process=lambda: 0)
+    spec.model, spec.keep_failed = SimpleNamespace(vision=None), False
+    queue = Queue(spec, {None: pickle.loads(folder.sent)})
+    await queue.open()
+    await queue.store(wire.encode([Payload(0, 1, *group_of(0, version=0, rewards=[1.0])[0].samples)]))
+    command = Assemble(group_id=0, ticket=ticket_of(0, 4, 4), requests=[1], advantages=[0.0])
+    asking = asyncio.create_task(queue.group(wire.encode(Assembly(command, np.zeros(1, np.int32)))))
+    await queue.commit(wire.encode(Changes(entries=[Steered(folder.ledger.steering.additions)])))
+    assert wire.open_group(wire.decode(await asking, wire.StoredGroup)).prompt == "Q: three"
 
 
 async def test_bytes_in_a_dict_arrive_as_those_in_parquet_do(folder):

@@ -113,7 +113,7 @@ async def test_each_layout_gives_the_processors_ids(set_of, model, layout):
 
 
 async def test_without_placeholders_images_come_first_and_templates_still_apply(set_of, model, tmp_path):
-    row = {"prompt": "Alike?", "photos": [f"file://{tmp_path}/{PATHS[0]}", url_of(TALL)]}
+    row = {"prompt": "Alike?", "Photos": [f"file://{tmp_path}/{PATHS[0]}", url_of(TALL)]}
     prompts = set_of(row, image_field="photos", template="{prompt} Be brief.")
     await assert_shown(prompts, model, said(IMAGE, IMAGE, "Alike? Be brief."))
     with pytest.raises(ConfigError, match=r"no field 'photo'.*Check image_field"):
@@ -205,6 +205,8 @@ def test_an_image_is_turned_upright_and_laid_on_white(model):
 def test_a_field_that_is_not_an_image_is_left_alone(set_of):
     plain = set_of({"prompt": "Fix it."}).ids(0).tolist()
     assert set_of({"prompt": "Fix it.", "image": "python:3.11"}).ids(0).tolist() == plain
+    assert set_of({"prompt": "docker run <image> fails", "image": "python:3.11"}).fault_of(0) is None
+    assert "set image_field: false" in set_of({"prompt": "Fix it.", "image": "gone.png"}).fault_of(0)
     assert set_of({"prompt": "Fix it.", "image": PATHS[0]}, image_field=False).ids(0).tolist() == plain
 
 
