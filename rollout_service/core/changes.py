@@ -107,8 +107,9 @@ class Steering(Struct, omit_defaults=True):
 
 def addition_of(row: int, additions: list[Addition]) -> Addition | None:
     """None for a row of the files."""
-    index = bisect.bisect(additions, row, key=attrgetter("first_row"))
-    return additions[index - 1] if index else None
+    if not additions or row < additions[0].first_row:
+        return None
+    return additions[bisect.bisect(additions, row, key=attrgetter("first_row")) - 1]
 
 
 def ticket_of(epoch: int, row: int, file_rows: int) -> int:

@@ -50,6 +50,7 @@ class Dialogue:
         self._config = config
         self._vocabulary = model.vocabulary or NO_LIMIT
         self._tags = model.tags
+        self._readers_of_tags = [each for each in config.rewards if each.function.rpartition(":")[2] in READERS_OF_TAGS]
         self.vision = model.vision
         self._why_no_images = model.why_no_images
         self._lock = threading.RLock()
@@ -106,10 +107,7 @@ class Dialogue:
 
     def tags_are_read(self, source: PromptsConfig) -> bool:
         """Whether any reward for this set is one that gets them."""
-        functions = {
-            entry.function.rpartition(":")[2] for entry in self._config.rewards if entry.applies_to(source.label)
-        }
-        return not functions.isdisjoint(READERS_OF_TAGS)
+        return any(entry.applies_to(source.label) for entry in self._readers_of_tags)
 
     def with_tags(self, ids: Ids, sampling: SamplingConfig) -> str:
         """A turn's text with tags such as </think> and </answer>, though they are special tokens or have stopped it."""

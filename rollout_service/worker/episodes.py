@@ -73,7 +73,7 @@ class Episodes:
             return await play_environment(self._environments[self._config.environment.index(player)], player, sampler)
         if isinstance(player, AgentConfig):
             return await self._play_agent(player, sampler)
-        images = await sampler.images.of_the_row()
+        images = [] if wanted.prompt.image_files is None else await sampler.images.of_the_row()
         response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling, images)
         branch = Branch(wanted.prompt.ids, response, images=images)
         return Episode(branches=[branch], completion=response.text, tagged=await sampler.with_tags(response.ids))

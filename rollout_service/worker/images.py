@@ -58,9 +58,7 @@ class EpisodeImages:
         self._by_key: dict[str, PreparedImage] = {}
 
     async def of_the_row(self) -> list[PreparedImage]:
-        """Those that the group's prompt ids have tokens for."""
-        if self._wanted.prompt.image_files is None:
-            return []
+        """Those that the group's prompt ids have tokens for. It must have some."""
         row = await self._row()
         images = []
         for number, (value, preparing) in enumerate(zip(row.given, self._begin(row.contents), strict=True), 1):

@@ -62,7 +62,8 @@ def report_of(
     payload = Payload(generate.group_id, request, Raw(wire.encode(sample)))
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
-    elif images := [image for branch in episode.branches for image in branch.images]:
+    elif episode.last.images or len(episode.branches) > 1:
+        images = [image for branch in episode.branches for image in branch.images]
         sent = sent_images(generate.group_id)
         payload.images = {image.key: image.png for image in images if image.key not in sent}
         sent.update(payload.images)

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from rollout_service.core.messages import Reading
 from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.errors import EngineFault
-from rollout_service.records import RENORMALIZED, Columns, Floats, Ids
+from rollout_service.records import RENORMALIZED, Array, Columns, Floats, Ids
 
 LARGE_REPLY_BYTES = 2**17  # it takes about half a millisecond to read
 MAX_LOGPROB = 1e-3  # that of a certain token may be rounded to just above 0
@@ -129,7 +129,9 @@ def _segment_of(reply: _Reply) -> Segment:
         raise EngineFault(f"/generate gave {len(logprobs)} log-probs for {len(ids)} tokens")
     if len(ids):
         _check_consistent(reply)
-        if max(logprobs.max(), columns.get(RENORMALIZED, logprobs).max()) > MAX_LOGPROB:
+        if _largest(logprobs) > MAX_LOGPROB or (
+            RENORMALIZED in columns and _largest(columns[RENORMALIZED]) > MAX_LOGPROB
+        ):
             raise EngineFault("/generate gave a log-prob above 0")
     return Segment(
         ids=ids,
@@ -139,10 +141,15 @@ def _segment_of(reply: _Reply) -> Segment:
         spans_are_exact=bool(meta.weight_versions),
         text=reply.text,
         finish=meta.finish_reason.type,
-        largest_id=max(reply.output_ids, default=0),
+        largest_id=int(_largest(ids.view(np.uint32))) if len(ids) else 0,
         prompt_ids=reply.prompt_token_ids,
         routed_experts=meta.routed_experts or b"",
     )
+
+
+def _largest(values: Array) -> float:
+    """For short arrays this takes a third of the time of `max`."""
+    return float(values[values.argmax()])
 
 
 def _check_consistent(reply: _Reply) -> None:
