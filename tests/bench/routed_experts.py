@@ -5,6 +5,7 @@ The engine ends all its requests at the same moment, as an update does.
 
 import asyncio
 import base64
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -81,11 +82,15 @@ def measure(folder, port):
         client = service.connect()
         readings = [megabytes(service)]
 
-        def watch():
-            while True:
-                readings.append(megabytes(service))
+        done = threading.Event()
 
-        threading.Thread(target=watch, daemon=True).start()
+        def watch():
+            while not done.is_set():
+                with contextlib.suppress(FileNotFoundError):  # a draft has been renamed
+                    readings.append(megabytes(service))
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         sample = client.batch(0).samples[0]
         expected = routing_of(len(sample.routed_experts)).astype(np.uint8)
         began = time.monotonic()
@@ -95,6 +100,8 @@ def measure(folder, port):
         rate = STEPS * GROUPS * GROUP_SIZE / (time.monotonic() - began)
         eventually(lambda: service.health()["activity"] == "waiting_for_trainer", seconds=300)
         time.sleep(10)
+        done.set()
+        watcher.join()
         figures = {
             "sample_mb": round(expected.nbytes / 1e6, 1),
             "samples_a_second": round(rate, 1),
