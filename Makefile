@@ -5,12 +5,13 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SGLANG_VERSION ?= 1.0.1
 SGLANG_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service/sglang-$(SGLANG_VERSION)
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
+NEED_SGLANG_1 := diffusion images experts_and_teachers
 KILLS ?= 200
 # The tests start thousands of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := install
-.PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent submit lint
+.PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent distill submit lint
 .PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-long chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
 
 help: ## List the targets
@@ -46,6 +47,9 @@ train-agent: install ## Train the example agent, and plot runs/agent.png
 	$(PIP) openai
 	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo configs/agent.yaml --steps 10 $(ARGS) --plot runs/agent.png
 
+distill: install ## Distil a 360M model into the demo's on the CPU
+	$(BIN)/python -m rollout_service.examples.distill $(ARGS)
+
 submit: install ## Submit CONFIG to a Ray cluster as a job
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/submit.sh $(CONFIG) $(ARGS)
 
@@ -71,7 +75,7 @@ test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and rea
 	$(PYTEST) tests/adapters
 
 test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
-	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),--ignore tests/sglang/test_diffusion.py)
+	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),$(NEED_SGLANG_1:%=--ignore tests/sglang/test_%.py))
 
 test-long: install-extras sglang-cpu ## Run test-sglang, test-slow, test-operate and test-agents as one, which is quicker
 	$(WITH_SGLANG) $(PYTEST) --durations 20 tests/sglang tests/slow tests/operate tests/agents

@@ -36,10 +36,8 @@ def sets_that_span(batches):
 
 
 @pytest.fixture(scope="module")
-def run(engine, cluster, sglang_version, checkpoints, tmp_path_factory):
+def run(engine, cluster, checkpoints, tmp_path_factory):
     """Updates come while long samples are open. Gives the batches, and the model of each version."""
-    if sglang_version.startswith("0."):
-        pytest.skip("0.5.23 cannot start at a given row of routed experts")
     folder = tmp_path_factory.mktemp("experts")
     start = families.published("qwen3_moe", folder / "start")
     (folder / "turns.jsonl").write_text("\n".join(json.dumps({"prompt": f"w{row} w2"}) for row in range(50)))

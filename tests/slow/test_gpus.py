@@ -67,6 +67,16 @@ def test_engines_take_the_named_gpus_and_no_others(eight_gpus, engine, tiny_mode
         assert "The run has only engine.gpus [4, 5, 6, 7]" in service.command("add-engine")[1]
 
 
+def test_a_teacher_has_gpus_of_its_own_from_the_same_list(eight_gpus, engine, tiny_model, tmp_path):
+    teachers = [{"name": "big", "model": str(tiny_model), "gpus_per_replica": 2}]
+    with Service(tmp_path, tiny_model, eight_gpus, engine=engine | {"gpus": [1, 2, 3]}, teachers=teachers) as service:
+        assert "big_logprobs" in service.connect().batch(0).to_torch()
+        servers = [each for each in service.processes("support.fake_engine") if "lifeline" not in title_of(each)]
+        taken = {"--tp-size 2" in title_of(each): each.environ()["CUDA_VISIBLE_DEVICES"].split(",") for each in servers}
+        assert (len(taken[True]), sorted(taken[True] + taken[False])) == (2, ["1", "2", "3"])
+        assert "will be idle" not in service.output
+
+
 def test_a_gpu_that_does_not_exist_is_refused(eight_gpus, tiny_model, tmp_path):
     service = Service(tmp_path, tiny_model, eight_gpus, engine={"gpus": [7, 8]}).start()
     assert service.process.wait(120) == 2

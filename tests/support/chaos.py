@@ -34,12 +34,13 @@ TITLES = {
     "usercode": "-m rollout_service.usercode.child",
     "agent": "-m rollout_service.usercode.child",  # forked from one of those
     "worker": "ray::Worker",
+    "teacher": "ray::Teacher",  # its server is among the engines
     "assembler": "ray::Assembler",
     "queue": "ray::Queue",
 }
 CHANGES = ["add_rows", "max_new_tokens", "add_engine", "add_rows", "drain_engine"]
 KINDS = [*TITLES, "trainer", "service"]
-WATCHED = ("engine", "worker", "assembler", "queue")  # the service replaces these if they stay frozen
+WATCHED = ("engine", "worker", "teacher", "assembler", "queue")  # the service replaces these if they stay frozen
 STALL_SECONDS = 45
 LONG_STOP_SECONDS = 25  # more than any of those may be silent for
 CODE = """
@@ -78,6 +79,7 @@ class Chaos:
                 "python": fake_engine.interpreter(folder),
                 "args": {"step_seconds": 0.01},
             },
+            teachers=[{"name": "big", "model": str(model)}],
             sampling={"max_new_tokens": 100},
             batch={"max_staleness": MAX_STALENESS},
             history={"tokens": True},

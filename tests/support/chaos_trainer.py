@@ -99,6 +99,9 @@ def check(sample, source, *, step, line):
         versions = sequence.versions[sequence.loss_mask]
         assert np.array_equal(sequence.logprobs[sequence.loss_mask], -(line + versions + 0.5)), "wrong weights"
         assert step - MAX_STALENESS <= versions.min() <= versions.max() <= step, "too stale"
+        positions = len(sequence.prompt_ids) + np.arange(len(sequence.response_ids))
+        taught = -(sequence.response_ids + positions / 2**12) * sequence.loss_mask
+        assert np.array_equal(sequence.per_token["big_logprobs"], taught), "not the teacher's log-probs"
         turns += np.count_nonzero(np.diff([0, *sequence.loss_mask.astype(int)]) == 1)
     expected = (2, 2 - sample.seed % 2) if source == "agent" else (1, 1)  # with an even seed it rewrites its history
     assert (turns, len(sample.sequences)) == expected, "a turn was lost or repeated"
