@@ -59,8 +59,9 @@ lint: install-extras ## Check style, formatting, import layers and types
 	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
 
+# In this order, so that no long file is left for one process at the end.
 test: install ## Run the unit tests, and whole services on Ray
-	$(PYTEST) tests/service tests/unit
+	$(PYTEST) --no-loadscope-reorder tests/service tests/unit
 
 test-slow: install-extras ## Test chaos, live updates, installs, stored formats and the tutorial
 	$(PYTEST) tests/slow
