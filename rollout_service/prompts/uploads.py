@@ -1,9 +1,7 @@
 """Rows on their way into a live run: a client's upload is stored unread, and then read as a set's own file is."""
 
-import asyncio
 import tempfile
 import time
-import uuid
 from collections.abc import AsyncIterable
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from rollout_service.prompts.shards import format_of
 from rollout_service.prompts.table import Table
 from rollout_service.prompts.values import Binary
 from rollout_service.protocol import LARGE_INTEGER, AddRows
+from rollout_service.uploads import path_of_upload, receive_upload
 
 ABANDONED_SECONDS = 3600  # for an upload whose call never came
 
@@ -32,17 +31,11 @@ class RowUploads:
 
     async def receive(self, pieces: AsyncIterable[bytes]) -> str:
         """Gives the name by which a call refers to the upload."""
-        upload = uuid.uuid4().hex
-        with storage_errors(self._folder):
-            self._folder.mkdir(exist_ok=True)
-            with self._path_of(upload).open("wb") as file:
-                async for piece in pieces:
-                    await asyncio.to_thread(file.write, piece)
-        return upload
+        return await receive_upload(self._folder, pieces)
 
     def store(self, call: AddRows, set_name: str) -> Block | None:
         """Checks the rows, and blocks until they are durable. None if the upload is gone, as after a first answer."""
-        path = self._path_of(call.upload)
+        path = path_of_upload(self._folder, call.upload)
         if not path.exists():
             return None
         [source] = [each for each in self._table.sources if each.label == set_name]
@@ -56,13 +49,10 @@ class RowUploads:
     def discard(self, upload: str) -> None:
         """Those that were abandoned go too."""
         with storage_errors(self._folder):
-            self._path_of(upload).unlink(missing_ok=True)
+            path_of_upload(self._folder, upload).unlink(missing_ok=True)
             for path in self._folder.glob("*.upload"):
                 if path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
                     path.unlink()
-
-    def _path_of(self, upload: str) -> Path:
-        return self._folder / f"{upload}.upload"
 
 
 def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:

@@ -1,6 +1,5 @@
 """The run's own copies of LoRA adapters, from which any engine can load the current one at any time."""
 
-import asyncio
 import hashlib
 import json
 import shutil
@@ -15,6 +14,7 @@ from rollout_service.core.digests import NO_CHANGE
 from rollout_service.core.events import Contents
 from rollout_service.disk import sync_path
 from rollout_service.errors import storage_errors
+from rollout_service.uploads import path_of_upload, receive_upload
 from rollout_service.weights.adapters import CONFIG_FILE, WEIGHTS_FILE, PlainAdapter
 from rollout_service.weights.digests import digest_of
 from rollout_service.weights.files import checksums_of, tensors_in
@@ -29,17 +29,11 @@ class AdapterStore:
         self.folder = run_dir / "adapters"
 
     def upload_path(self, upload: str) -> Path:
-        return self.folder / f"{upload}.upload"
+        return path_of_upload(self.folder, upload)
 
     async def receive(self, pieces: AsyncIterable[bytes]) -> str:
         """Stores a client's file unread, and gives the name by which its call refers to it."""
-        upload = uuid.uuid4().hex
-        with storage_errors(self.folder):
-            self.folder.mkdir(exist_ok=True)
-            with self.upload_path(upload).open("wb") as file:
-                async for piece in pieces:
-                    await asyncio.to_thread(file.write, piece)
-        return upload
+        return await receive_upload(self.folder, pieces)
 
     def add(self, adapter: PlainAdapter) -> Contents:
         """The copy is durable when this returns, since the journal will name it."""

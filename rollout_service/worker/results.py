@@ -36,14 +36,7 @@ def report_of(
     """
     generate = wanted.generate
     response = episode.last.response
-    sequences = [_sequence_of(branch, mask_truncated) for branch in episode.branches]
-    if mask_truncated and response.finish_reason == "length":
-        for sequence in sequences:
-            sequence.loss_mask[:] = False
-    if temperature is not None:
-        for sequence in sequences:  # greedy tokens have the log-probs of temperature 1
-            column = np.full(len(sequence.logprobs), temperature or 1, np.float32)
-            sequence.per_token = sequence.per_token | {TEMPERATURES: column}
+    sequences = _sequences_of(episode, mask_truncated=mask_truncated, temperature=temperature)
     prompt_ids = episode.last.prompt_ids
     if prompt_ids is wanted.prompt.ids or np.array_equal(prompt_ids, wanted.prompt.ids):
         sequences[-1].prompt_ids = _THE_GROUPS
@@ -86,6 +79,18 @@ def report_of(
         surprisal=-sum(float(sequence.logprobs.sum()) for sequence in sequences),  # other tokens have 0
     )
     return scored, payload
+
+
+def _sequences_of(episode: Episode, *, mask_truncated: bool, temperature: float | None) -> list[TokenSequence]:
+    sequences = [_sequence_of(branch, mask_truncated) for branch in episode.branches]
+    if mask_truncated and episode.last.response.finish_reason == "length":
+        for sequence in sequences:
+            sequence.loss_mask[:] = False
+    if temperature is not None:
+        for sequence in sequences:  # greedy tokens have the log-probs of temperature 1
+            column = np.full(len(sequence.logprobs), temperature or 1, np.float32)
+            sequence.per_token = sequence.per_token | {TEMPERATURES: column}
+    return sequences
 
 
 def _sequence_of(branch: Branch, mask_truncated: bool) -> TokenSequence:
