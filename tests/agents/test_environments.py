@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import pytest
 
@@ -104,18 +105,27 @@ async def test_tools_that_hang_hold_up_no_other(stage_of):
     assert (await stage.play()).messages[2]["content"] == "1.0"
 
 
-@pytest.mark.parametrize("in_a_thread", [False, True])
-async def test_only_the_episode_that_crashed_a_process_ends_up_alone(stage_of, tmp_path, in_a_thread):
+@pytest.mark.parametrize(
+    ("in_a_thread", "last_is_busy", "innocent_per_process"),
+    [(False, False, [20, 20]), (True, False, [20, 20]), (True, True, [1, 19, 20])],
+)
+async def test_only_episodes_that_were_running_at_a_crash_end_up_alone(
+    stage_of, tmp_path, in_a_thread, last_is_busy, innocent_per_process
+):
+    log = tmp_path / "log"
+
     def say(context, _):
-        return call("crash", log=str(tmp_path / "log")) if in_a_thread and "culprit" in context else "Hello."
+        return call("crash", log=str(log)) if in_a_thread and "culprit" in context else "Hello."
 
     environment = {"function": f"{TOYS}:Crashes", "tools": f"{TOYS}:crash", "timeout_seconds": 30}
     stage = await stage_of(say, environment=environment, sampling={"max_new_tokens": 500})
-    plays = [stage.play(prompt, log=str(tmp_path / "log")) for prompt in ["culprit", *["innocent"] * 20]]
+    plays = [stage.play(prompt, log=str(log), last_is_busy=last_is_busy) for prompt in ["culprit", *["innocent"] * 20]]
     culprit, *innocent = await asyncio.gather(*plays, return_exceptions=True)
     assert isinstance(culprit, EnvironmentFailed)
     assert [sample.reward for sample in innocent] == [1] * 20
-    assert len(set((tmp_path / "log").read_text().splitlines())) == 4  # each kind was in two processes
+    starts = Counter(log.read_text().splitlines())
+    assert [count for line, count in starts.items() if "culprit" in line] == [1, 1]
+    assert sorted(count for line, count in starts.items() if "innocent" in line) == innocent_per_process
 
 
 async def test_a_middle_turn_that_is_cut_off_is_masked_alone(stage_of):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -22,8 +23,11 @@ def hang():
 
 
 def crash(log: str):
-    while Path(log).read_text().count("innocent") < 20:
-        time.sleep(0.02)
+    """Ends the process: the first time, once the other episodes are in their step."""
+    crashed = Path(log).with_name("crashed")
+    if not crashed.exists():
+        Crashes.all_in_step.wait()
+    crashed.touch()
     os._exit(1)
 
 
@@ -56,20 +60,39 @@ class Talks:
 
 
 class Crashes:
-    """The episodes meet in each of their tries, and log their process."""
+    """A culprit among 20 innocent episodes. They meet in each of their tries, and log their process."""
+
+    in_step = 0
+    all_in_step = threading.Event()
 
     async def start(self, prompt, metadata):
         self.prompt = prompt
         self.log = Path(metadata["log"])
+        self.last_is_busy = metadata["last_is_busy"]
         with self.log.open("a") as file:
             print(prompt, os.getpid(), file=file)
 
     async def step(self, completion):
-        while self.log.read_text().count("innocent") < (20 if self.prompt == "culprit" else 40):
-            await asyncio.sleep(0.02)
+        if not self.log.with_name("crashed").exists():
+            await self._meet()
         if self.prompt == "culprit":
-            os._exit(1)
+            crash(self.log)
+        while self.log.read_text().count("innocent") < 40:
+            await asyncio.sleep(0.02)
         return 1.0
+
+    async def _meet(self):
+        """The innocent ones do not poll here, since whichever is running at the crash is a suspect too."""
+        if self.prompt == "culprit":
+            await asyncio.to_thread(self.all_in_step.wait)
+            return
+        Crashes.in_step += 1
+        if Crashes.in_step == 20:
+            if self.last_is_busy:
+                self.all_in_step.set()
+                hang()
+            asyncio.get_running_loop().call_later(0, self.all_in_step.set)
+        await asyncio.Event().wait()
 
 
 class NeverStarts(Talks):
