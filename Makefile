@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SGLANG_VERSION ?= 1.0.1
 SGLANG_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service/sglang-$(SGLANG_VERSION)
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
-NEED_SGLANG_1 := diffusion images experts_and_teachers
+NEED_SGLANG_1 := diffusion images images_and_experts experts_and_teachers
 KILLS ?= 200
 # The tests start thousands of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE

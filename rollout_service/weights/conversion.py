@@ -39,6 +39,8 @@ class Converter:
                 raise WeightsRefused(
                     f"The update: {name} has the shape {list(tensor.shape)}, not {list(shapes[name])}."
                 )
+            if self._layout.is_published_transposed(name):
+                return {name: tensor.mT}
             return dict(revert_weight_conversion(model, {name: tensor}))
         return {name: tensor}
 

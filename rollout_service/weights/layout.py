@@ -21,7 +21,11 @@ _AUDIO = re.compile(r"(^|\.)(audio_tower|embed_audio)\.")
 IN_A_LAYER = re.compile(
     r"(?P<prefix>model\.language_model|language_model\.model|model)\.(?P<path>layers\.(?P<layer>\d+)\..+)"
 )
+_FUSED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
 _HEAD = "lm_head.weight"
+_TRANSPOSED = (
+    " transformers saves this family's experts transposed. Send the model itself, or save it as docs/weights.md shows."
+)
 
 
 class Layout(Struct):
@@ -43,8 +47,12 @@ class Layout(Struct):
 
     def is_spare(self, name: str) -> bool:
         """Whether engines have no use for the tensor, though a trainer may have it."""
-        tied = self.text_config.get("tie_word_embeddings") or (self.shapes and name not in self.shapes)
+        tied = self._is_tied or (self.shapes and name not in self.shapes)
         return bool(_OBSOLETE.search(name) or (tied and name.endswith(_HEAD)))
+
+    def is_published_transposed(self, name: str) -> bool:
+        """Whether transformers 5 transposes the tensor as it loads it, and leaves it so when it saves it."""
+        return self.config.get("model_type") == "qwen3_vl_moe" and bool(_FUSED_EXPERTS.search(name))
 
     def optional_part(self, name: str) -> str | None:
         """The part that the tensor belongs to, if transformers may drop that part when it loads the model."""
@@ -61,7 +69,8 @@ class Layout(Struct):
         for name, shape in shapes.items():
             expected = self.shape_of(name)
             if expected is not None and shape != expected:
-                raise WeightsRefused(f"{where}: {name} has the shape {list(shape)}, not {list(expected)}.")
+                advice = _TRANSPOSED if self.is_published_transposed(name) else ""
+                raise WeightsRefused(f"{where}: {name} has the shape {list(shape)}, not {list(expected)}.{advice}")
             if expected is None and self.shapes and not self.is_spare(name):
                 raise WeightsRefused(f"{where}: the model has no tensor {name!r}. {self._advice()}")
 
@@ -87,6 +96,12 @@ class Layout(Struct):
                 if not (self.is_spare(name) or self.optional_part(name) or _BUFFER.search(name))
             }
         )
+
+    @property
+    def _is_tied(self) -> bool:
+        """A multimodal config may say both, and a head that was left out for that would silently stay as it was."""
+        said = {level.get("tie_word_embeddings") for level in (self.config, self.text_config)}
+        return True in said and False not in said
 
     def _spelt(self, name: str) -> str:
         """GPT-2's published files lack the prefix that save_pretrained gives them."""

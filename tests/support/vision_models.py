@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.chat_models import save_chat_model
 
@@ -26,7 +27,7 @@ _TEXT = {
     "rope_parameters": _ROPE,
 }
 _QWEN3 = {"head_dim": 32, "rope_parameters": _ROPE | {"mrope_section": [6, 5, 5], "mrope_interleaved": True}}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}  # no matrix is square
 _QWEN3_5 = {
     "head_dim": 32,
     "rope_parameters": _QWEN3["rope_parameters"] | {"partial_rotary_factor": 1.0},
@@ -45,7 +46,8 @@ VISION_FAMILIES = {
     "qwen2_vl": ({}, _TOWER | {"embed_dim": 64, "in_chans": 3}),
     "qwen2_5_vl": ({}, _TOWER | _MERGER | {"fullatt_block_indexes": [1]}),
     "qwen3_vl": (_QWEN3, _TOWER3 | {"deepstack_visual_indexes": [0]}),
-    "qwen3_vl_moe": (_QWEN3 | _EXPERTS, _TOWER3 | {"deepstack_visual_indexes": [0]}),
+    # SGLang expects a level of the tower for each of this family's first three layers.
+    "qwen3_vl_moe": (_QWEN3 | _EXPERTS, _TOWER3 | {"deepstack_visual_indexes": [0, 1]}),
     "qwen3_5": (_QWEN3_5, _TOWER3),
     "qwen3_5_moe": (_QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 32}, _TOWER3),
 }
@@ -71,6 +73,8 @@ def save_vision_model(folder, family="qwen2_5_vl", seed=0, template="qwen2_5_vl"
     model = transformers.AutoModelForImageTextToText.from_config(config)
     model.lm_head.weight.data[tokenizer.eos_token_id] = 0  # so that responses are long
     model.save_pretrained(folder)
+    if family == "qwen3_vl_moe":
+        _publish_experts(folder)
     settings = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": config.vision_config.patch_size}
     if family.startswith("qwen3"):  # each as it is published
         settings |= {"size": {"shortest_edge": 4096, "longest_edge": 40000}}
@@ -79,6 +83,14 @@ def save_vision_model(folder, family="qwen2_5_vl", seed=0, template="qwen2_5_vl"
         settings |= {"min_pixels": 3136, "max_pixels": 40000}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def _publish_experts(folder):
+    """Qwen's files have them transposed, and count them under another key."""
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    tensors = {name: each.mT if ".experts." in name else each for name, each in load_file(weights).items()}
+    save_file({name: each.contiguous().clone() for name, each in tensors.items()}, weights, {"format": "pt"})
+    config.write_text(config.read_text().replace("num_local_experts", "num_experts"))
 
 
 def load(folder):

@@ -11,8 +11,9 @@ from rollout_service import InvalidRequest, WeightsRefused
 from rollout_service.weights import buckets
 from rollout_service.weights.checkpoints import LanguageModelChecker
 from rollout_service.weights.conversion import Converter
+from rollout_service.weights.layout import Layout
 from rollout_service.weights.source import source_of
-from tests.support import families, tiny
+from tests.support import families, tiny, vision_models
 
 
 def sent(weights, start):
@@ -45,6 +46,14 @@ def test_a_multimodal_model_may_be_trained_whole(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(start)
     model.save_pretrained(tmp_path / "saved")
     assert same(sent(model, start), tmp_path / "saved")
+
+
+@pytest.mark.parametrize("family", vision_models.VISION_FAMILIES)
+def test_a_vision_model_is_sent_whole_and_as_it_is_published(tmp_path, family):
+    model = vision_models.load(vision_models.save_vision_model(tmp_path, family))
+    assert same(sent(model, tmp_path), tmp_path)
+    unseen = Layout(LanguageModelChecker(str(tmp_path)).layout().config, shapes={})  # as with attached engines
+    assert same(buckets.buckets_of(model.named_parameters(), unseen, Converter(unseen)), tmp_path)
 
 
 def test_a_generator_may_reuse_its_buffer_and_no_attention_layer_is_split(tiny_model, monkeypatch):
