@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 from rollout_service.trainers.policy import TokenPolicy
 from rollout_service.trainers.ranks import Ranks
+from rollout_service.weights.conversion import save_for_engines
 
 
 def last_checkpoint(folder: Path) -> int:
@@ -47,8 +48,10 @@ def save_pretrained(policy: TokenPolicy, folder: Path, ranks: Ranks) -> None:
         # Gathering has made copies of tied weights, which transformers would no longer know for one.
         tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         weights = {name: weight for name, weight in weights.items() if name not in tied}
-        further = {"save_embedding_layers": False} if is_lora else {}  # or PEFT asks the hub, at every step
-        model.save_pretrained(folder, state_dict=weights, **further)
+        if is_lora:
+            model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)  # or PEFT asks the hub
+        else:
+            save_for_engines(model, weights, folder)
     ranks.wait_for_all()
 
 

@@ -6,18 +6,29 @@ transformers fuses a MoE model's experts as it loads them, and renames the parts
 import functools
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from rollout_service.errors import WeightsRefused
-from rollout_service.weights.layout import Layout
+from rollout_service.weights.layout import Layout, is_published_transposed
 
 
 def _transformers_converts() -> bool:
     """A trainer that has not imported it has none of its names. Before 5.8 it lacks what we call."""
     transformers = sys.modules.get("transformers")
     return transformers is not None and [int(part) for part in transformers.__version__.split(".")[:2]] >= [5, 8]
+
+
+def save_for_engines(model: Any, tensors: dict[str, Any], folder: Path, **options: object) -> None:
+    """`save_pretrained` with these tensors, in the layout of the family's published checkpoints."""
+    config = model.config.to_dict()
+    transposed = {name: each.mT for name, each in tensors.items() if is_published_transposed(name, config)}
+    if transposed and _transformers_converts():
+        model.save_pretrained(folder, state_dict=tensors | transposed, save_original_format=False, **options)
+    else:
+        model.save_pretrained(folder, state_dict=tensors, **options)
 
 
 class Converter:
@@ -39,7 +50,7 @@ class Converter:
                 raise WeightsRefused(
                     f"The update: {name} has the shape {list(tensor.shape)}, not {list(shapes[name])}."
                 )
-            if self._layout.is_published_transposed(name):
+            if is_published_transposed(name, self._layout.config):
                 return {name: tensor.mT}
             return dict(revert_weight_conversion(model, {name: tensor}))
         return {name: tensor}

@@ -28,6 +28,11 @@ _TRANSPOSED = (
 )
 
 
+def is_published_transposed(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether transformers 5 transposes the tensor as it loads it, and leaves it so when it saves it."""
+    return config.get("model_type") == "qwen3_vl_moe" and bool(_FUSED_EXPERTS.search(name))
+
+
 class Layout(Struct):
     """That of the starting model. Each check raises `WeightsRefused`, and `where` begins its message."""
 
@@ -50,10 +55,6 @@ class Layout(Struct):
         tied = self._is_tied or (self.shapes and name not in self.shapes)
         return bool(_OBSOLETE.search(name) or (tied and name.endswith(_HEAD)))
 
-    def is_published_transposed(self, name: str) -> bool:
-        """Whether transformers 5 transposes the tensor as it loads it, and leaves it so when it saves it."""
-        return self.config.get("model_type") == "qwen3_vl_moe" and bool(_FUSED_EXPERTS.search(name))
-
     def optional_part(self, name: str) -> str | None:
         """The part that the tensor belongs to, if transformers may drop that part when it loads the model."""
         in_a_layer = IN_A_LAYER.fullmatch(name)
@@ -69,7 +70,7 @@ class Layout(Struct):
         for name, shape in shapes.items():
             expected = self.shape_of(name)
             if expected is not None and shape != expected:
-                advice = _TRANSPOSED if self.is_published_transposed(name) else ""
+                advice = _TRANSPOSED if is_published_transposed(name, self.config) else ""
                 raise WeightsRefused(f"{where}: {name} has the shape {list(shape)}, not {list(expected)}.{advice}")
             if expected is None and self.shapes and not self.is_spare(name):
                 raise WeightsRefused(f"{where}: the model has no tensor {name!r}. {self._advice()}")

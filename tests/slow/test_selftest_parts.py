@@ -14,7 +14,8 @@ from rollout_service.cli.selftest.reference import Reference
 from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped
 from rollout_service.cli.selftest.settings import trial_config
 from rollout_service.cli.selftest.versions import version_lines
-from tests.support import families
+from rollout_service.weights.checkpoints import LanguageModelChecker
+from tests.support import families, vision_models
 
 
 def reference_of(model, folder, *overrides):
@@ -53,6 +54,15 @@ def test_every_matrix_changes_and_comes_back_exactly(family, tmp_path):
     assert [name for name in same if before[name].any()] == []  # scaling leaves a new model's zeros
     weights.switch()
     assert all(parameter.equal(before[name]) for name, parameter in weights.model.named_parameters())
+
+
+@pytest.mark.parametrize("family", vision_models.VISION_FAMILIES)
+def test_a_vision_model_is_changed_and_saved_so_that_the_service_takes_it(family, tmp_path):
+    start = vision_models.save_vision_model(tmp_path / "model", family)
+    weights = reference_of(start, tmp_path)
+    weights.switch()
+    checker = LanguageModelChecker(str(start))
+    assert checker.check_folder(str(weights.folder())).digest not in ("", checker.starting_digest())
 
 
 def test_the_reference_has_the_engines_yarn(tiny_model, tmp_path):

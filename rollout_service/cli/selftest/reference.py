@@ -6,13 +6,21 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from rollout_service.cli.selftest.report import CheckSkipped
 from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import model_overrides
 from rollout_service.errors import describe
 from rollout_service.model.files import folder_of, inspect_model, weight_files
+from rollout_service.weights.conversion import save_for_engines
 
 FLOAT32_UP_TO_BYTES = 4 * 2**30  # a larger checkpoint is computed in its own dtype
 VECTOR_CHANGE = 0.25  # the most by which an entry of a norm or a bias changes, as a share of it
@@ -71,7 +79,7 @@ class Reference:
         if not self.changed:
             return self._starting_folder
         if not self._saved:
-            self.model.save_pretrained(self._changed_folder, max_shard_size=_SHARD_SIZE)
+            save_for_engines(self.model, self.model.state_dict(), self._changed_folder, max_shard_size=_SHARD_SIZE)
             self._saved = True
         return self._changed_folder
 
@@ -87,9 +95,15 @@ def _load(folder: Path, config: Config) -> PreTrainedModel:
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _override(architecture, model_overrides(config.engine.flags))
         dtype = torch.float32 if in_float32 else "auto"
-        return AutoModelForCausalLM.from_pretrained(folder, config=architecture, dtype=dtype, trust_remote_code=False)
+        loader = AutoModelForImageTextToText if _is_only_a_vision_model(architecture) else AutoModelForCausalLM
+        return loader.from_pretrained(folder, config=architecture, dtype=dtype, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise CheckSkipped(f"transformers cannot load the model: {describe(error)}") from None
+
+
+def _is_only_a_vision_model(architecture: PreTrainedConfig) -> bool:
+    """Whether transformers has no class for its language model alone."""
+    return hasattr(architecture, "vision_config") and type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _check_memory(needed: int) -> None:
