@@ -12,11 +12,12 @@ from msgspec import Meta, Struct
 
 from rollout_service.core.messages import Reading
 from rollout_service.engines.api import Api, Keys
-from rollout_service.engines.errors import EngineFault
+from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.records import RENORMALIZED, Array, Columns, Floats, Ids
 
 LARGE_REPLY_BYTES = 2**17  # it takes about half a millisecond to read
 MAX_LOGPROB = 1e-3  # that of a certain token may be rounded to just above 0
+FULL_QUEUE_SECONDS = 0.25  # before asking again
 
 
 class Span(Struct):
@@ -171,3 +172,11 @@ def _columns_of(reply: _Reply) -> Columns:
     if sampled and len(sampled) == len(reply.output_ids):
         columns[RENORMALIZED] = np.array(sampled, np.float32)
     return columns
+
+
+def raise_unless_queue_is_full(refusal: Refusal) -> None:
+    """One of `/generate` is raised as it is if the request is to blame, and else as an `EngineFault`."""
+    if refusal.status in (400, 413):
+        raise refusal
+    if refusal.status not in (429, 503):
+        raise EngineFault(str(refusal)) from None

@@ -15,7 +15,7 @@ from rollout_service.core import seeds
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
-from rollout_service.engines.sglang.api import Segment
+from rollout_service.engines.sglang.api import FULL_QUEUE_SECONDS, Segment, raise_unless_queue_is_full
 from rollout_service.engines.sglang.images import check_expansion, prompt_fields
 from rollout_service.engines.sglang.routing import routing_in
 from rollout_service.engines.sglang.server import SglangServer
@@ -24,7 +24,6 @@ from rollout_service.records import RENORMALIZED, Array, Columns, Ids
 
 MAX_EMPTY_REPLIES = 4
 MAX_STRAY_TOKENS = 8  # in a row, before a turn ends for want of any other
-FULL_QUEUE_SECONDS = 0.25  # before asking again
 _log = logging.getLogger(__name__)
 
 
@@ -129,10 +128,7 @@ class TokenSampler:
             with self._engine.adapters.applied_to(body):
                 return await monitor.generate(body, empty_replies)
         except Refusal as refusal:
-            if refusal.status in (400, 413):  # the row is to blame
-                raise
-            if refusal.status not in (429, 503):
-                raise EngineFault(str(refusal)) from None
+            raise_unless_queue_is_full(refusal)
         finally:
             del self._rids[request]
         await asyncio.sleep(FULL_QUEUE_SECONDS)

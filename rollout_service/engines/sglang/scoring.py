@@ -10,9 +10,8 @@ from msgspec import Struct
 
 from rollout_service.engines.api import Api
 from rollout_service.engines.errors import EngineFault, Refusal
-from rollout_service.engines.sglang.api import MAX_LOGPROB
+from rollout_service.engines.sglang.api import FULL_QUEUE_SECONDS, MAX_LOGPROB, raise_unless_queue_is_full
 from rollout_service.engines.sglang.images import check_expansion, prompt_fields
-from rollout_service.engines.sglang.sampling import FULL_QUEUE_SECONDS
 from rollout_service.images.vision import Vision
 from rollout_service.records import Floats, Ids
 
@@ -79,8 +78,5 @@ async def _ask(api: Api, body: dict[str, object]) -> bytes:
         try:
             return await api.post("generate", {"rid": uuid.uuid4().hex, **body})
         except Refusal as refusal:
-            if refusal.status in (400, 413):
-                raise
-            if refusal.status not in (429, 503):
-                raise EngineFault(str(refusal)) from None
+            raise_unless_queue_is_full(refusal)
         await asyncio.sleep(FULL_QUEUE_SECONDS)
