@@ -78,8 +78,9 @@ test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and rea
 test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
 	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),$(NEED_SGLANG_1:%=--ignore tests/sglang/test_%.py))
 
-test-long: install-extras sglang-cpu ## Run test-sglang, test-slow, test-operate and test-agents as one, which is quicker
-	$(WITH_SGLANG) $(PYTEST) --durations 20 tests/sglang tests/slow tests/operate tests/agents
+# In this order, so that no long file is left for one process at the end.
+test-long: install-extras sglang-cpu ## Run the five targets above as one, which is quicker
+	$(WITH_SGLANG) $(PYTEST) --no-loadscope-reorder --durations 20 $(addprefix tests/,sglang adapters slow operate agents)
 
 chaos: install ## Kill parts of a training run KILLS times, freeze some, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)
