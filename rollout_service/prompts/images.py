@@ -21,7 +21,7 @@ from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.records import Message
 from rollout_service.wire import Row, decode_row
 
-_USUAL_FIELDS = ("images", "image", "Images", "Image")
+_USUAL_FIELDS = ("images", "image")
 
 
 def move_image_parts(row: Row) -> None:
@@ -121,7 +121,8 @@ def naming(number: int, value: object) -> Iterator[None]:
 
 
 def _column(row: Row, source: PromptsConfig) -> str | None:
-    present = [name for name in image_field_names(source) if name in row.metadata]
+    names = image_field_names(source)
+    present = [key for key in row.metadata if key in names or str(key).strip().casefold() in names]
     return max(present, key=lambda name: bool(row.metadata[name]), default=None)
 
 

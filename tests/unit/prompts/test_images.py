@@ -22,6 +22,7 @@ from rollout_service.errors import ConfigError
 from rollout_service.images import files, sources
 from rollout_service.images.vision import BadImage
 from rollout_service.model.files import inspect_model
+from rollout_service.prompts.fields import to_row
 from rollout_service.prompts.images import without_embedded_images
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import load_table
@@ -96,6 +97,7 @@ LAYOUTS = {
     "verl's bytes": {"prompt": VERL, "images": [{"bytes": WIDE, "path": "gone.png"}, {"bytes": TALL, "path": None}]},
     "verl's paths": {"prompt": VERL, "images": [{"image": PATHS[0]}, {"path": PATHS[1]}]},
     "bare bytes": {"prompt": VERL[0]["content"], "images": [WIDE, TALL]},
+    "a spreadsheet's header": {"PROMPT": VERL, "IMAGES ": PATHS},
     "a list as text": {"prompt": VERL, "images": json.dumps(PATHS)},
     "TRL's parts": {"prompt": BETWEEN, "images": [{"bytes": WIDE}, {"bytes": TALL}]},
     "OpenAI's parts": {"prompt": said("Is ", by_url(url_of(WIDE)), " like ", by_url(PATHS[1]), "?")},
@@ -118,6 +120,11 @@ async def test_without_placeholders_images_come_first_and_templates_still_apply(
     await assert_shown(prompts, model, said(IMAGE, IMAGE, "Alike? Be brief."))
     with pytest.raises(ConfigError, match=r"no field 'photo'.*Check image_field"):
         set_of(row, image_field="photo")
+
+
+def test_metadata_may_have_keys_that_are_not_text():
+    row = to_row({"prompt": "Hi", "metadata": {1: 2}}, PromptsConfig(path="rows.parquet"), needs_answer=False)
+    assert row.metadata == {1: 2}
 
 
 async def test_paths_begin_at_the_folder_of_a_pattern_or_else_the_working_directory(
