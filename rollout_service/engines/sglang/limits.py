@@ -31,6 +31,11 @@ def frees_weights(settings: Settings) -> bool:
     return bool(settings.get("enable_memory_saver") and not settings.get("enable_weights_cpu_backup"))
 
 
+def can_resume_blindly(settings: Settings) -> bool:
+    """Whether it survives being told to resume memory that was not released."""
+    return not str(settings.get("version")).startswith("0.")
+
+
 def speculates(settings: Settings) -> bool:
     return bool(settings.get("speculative_algorithm"))
 

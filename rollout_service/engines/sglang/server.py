@@ -13,7 +13,7 @@ from rollout_service.engines.server_engine import ServerEngine
 from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.sglang.api import Segment, SglangApi
 from rollout_service.engines.sglang.command import language_server
-from rollout_service.engines.sglang.limits import frees_weights, why_no_tensors
+from rollout_service.engines.sglang.limits import can_resume_blindly, frees_weights, why_no_tensors
 from rollout_service.engines.sglang.lora import Adapters
 from rollout_service.engines.sglang.monitor import Monitor
 from rollout_service.engines.sglang.nccl_probe import nccl_setup_of
@@ -129,7 +129,7 @@ class SglangServer(ServerEngine):
     async def _undo_leftovers(self) -> None:
         """A worker that died may have left the server in the middle of a pause or an update."""
         routes = []
-        if self.settings.get("enable_memory_saver"):
+        if self.settings.get("enable_memory_saver") and can_resume_blindly(self.settings):
             routes.append("resume_memory_occupation")
         if not self.loaded_weights:
             routes.append("end_weight_update")

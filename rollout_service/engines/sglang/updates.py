@@ -13,6 +13,7 @@ from rollout_service.protocol import TensorSpec
 
 RELEASE_TRIES = 20
 RELEASE_RETRY_SECONDS = 0.25
+_MEMORY_TAGS = frozenset({"weights", "kv_cache", "cuda_graph"})
 _UNKNOWN = "unknown"  # a label that names no version
 _log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Updates:
         self._engine = engine
         self._recompute = engine.config.engine.kv_cache_on_update == "recompute"
         self._group: str | None = None  # the name of the process group that it shares with the trainer
+        self._released: frozenset[str] = frozenset()  # the tags of the memory that has yet to be resumed
 
     async def load(self, weights: Weights) -> None:
         engine = self._engine
@@ -90,7 +92,7 @@ class Updates:
         if mode == "release" and (cause := limits.why_no_release(engine.settings)):
             raise Refusal(cause)
         if engine.paused == "release":
-            await api.control("resume_memory_occupation")
+            await self._resume_memory(_MEMORY_TAGS)
         if mode:
             engine.halt(True)
             await api.control("pause_generation", mode="abort")  # open samples keep their tokens, in the worker
@@ -126,9 +128,10 @@ class Updates:
     async def _release_memory(self) -> None:
         engine = self._engine
         settings = self._engine.settings
+        self._released = _MEMORY_TAGS
         for tries_left in reversed(range(RELEASE_TRIES)):
             try:
-                await engine.api.control("release_memory_occupation")
+                await engine.api.control("release_memory_occupation", tags=sorted(_MEMORY_TAGS))
                 break
             except Refusal as refusal:  # SGLang can count as busy for a moment after its last reply
                 if not tries_left or refusal.status != 400:
@@ -140,11 +143,17 @@ class Updates:
         elif settings.get("device") == "cuda" and not settings.get("enable_memory_saver"):
             _log.warning("No GPU memory was released: start SGLang with engine.args.enable_memory_saver=true.")
 
+    async def _resume_memory(self, tags: frozenset[str]) -> None:
+        """SGLang 0.5 crashes if it is to resume memory that it has."""
+        if wanted := tags & self._released:
+            await self._engine.api.control("resume_memory_occupation", tags=sorted(wanted))
+            self._released -= wanted
+
     async def _halt(self) -> None:
         """Before an update. Open requests stay in the server, with or without their KV cache."""
         engine = self._engine
         if engine.paused == "release":
-            await engine.api.control("resume_memory_occupation", tags=["weights"])
+            await self._resume_memory(frozenset({"weights"}))
         engine.halt(True)
         mode = "retract" if self._recompute else "in_place"
         # Requests must go on without their adapters, and a request that stayed would have its routing overwritten.

@@ -135,6 +135,27 @@ async def test_what_an_update_leaves_out_comes_back_after_a_release(
         assert folders_read(fake) == first
 
 
+def resumed(fake):
+    return [body.get("tags") for route, body in fake.controls if route == "resume_memory_occupation"]
+
+
+async def test_each_kind_of_memory_is_resumed_once_for_each_release(attach, fake, tiny_model):
+    weights = Weights(1, origin="folder", path=str(tiny_model), fingerprint=fingerprint(tiny_model))
+    async with attach({}) as rig:
+        await rig.engine.set_pause("release")
+        await rig.engine.load(weights)
+        await rig.engine.load(replace(weights, version=2))
+        await rig.engine.set_pause("release")
+        await rig.engine.set_pause(None)
+    assert resumed(fake) == [["weights"], ["cuda_graph", "kv_cache"], ["cuda_graph", "kv_cache", "weights"]]
+
+
+@pytest.mark.parametrize(("version", "calls"), [("1.0.1", [None]), ("0.5.23", [])])
+async def test_a_release_that_may_be_left_over_is_undone_only_where_that_is_safe(attach, fake, version, calls):
+    async with attach({"enable_memory_saver": True, "version": version}):
+        assert resumed(fake) == calls
+
+
 @pytest.mark.parametrize("settings", [EAGLE, MTP])
 async def test_tensors_go_to_the_target_model_alone(attach, fake, settings):
     async with attach(settings) as rig:
