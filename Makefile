@@ -21,9 +21,11 @@ install: .venv/installed ## Install the package and its development tools into .
 
 install-extras: .venv/extras-installed ## Also install what lint and the longer test suites need
 
+# The tests read the chat templates that TRL ships, and import none of it.
 .venv/installed: pyproject.toml deploy/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable '.[dev,plot]'
+	$(PIP) --no-deps trl
 	touch $@
 
 .venv/extras-installed: .venv/installed tests/requirements.txt tests/adapters/frameworks.txt
