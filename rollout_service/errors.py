@@ -65,6 +65,10 @@ class ServiceUnavailable(RolloutError, ConnectionError):
     """The service cannot be reached, or is not ready."""
 
 
+class InfrastructureError(Exception):
+    """Users' code raises it for a fault that is not the policy's. The group then fails, and nothing is scored."""
+
+
 def error_named(name: str, message: str) -> RolloutError:
     """A type that this release does not know becomes a plain `RolloutError`."""
     types = {error.__name__: error for error in RolloutError.__subclasses__()}

@@ -12,7 +12,8 @@ import msgspec
 from rollout_service.actors import ray_environment
 from rollout_service.agents.job import agent_pool
 from rollout_service.config.engine import EngineConfig
-from rollout_service.config.functions import FunctionConfig, PlayerConfig, RewardConfig
+from rollout_service.config.functions import FunctionConfig, RewardConfig
+from rollout_service.config.players import PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig
 from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
@@ -196,7 +197,7 @@ async def _try_pool(pool: ProcessPool, traits_type: type[T]) -> T:
 
 def _refuse_hopeless(config: Config) -> None:
     """Refuses settings under which every reward would be 0, or no group could pass the filters."""
-    scored_otherwise = config.teachers or any(player.function for player in config.players)
+    scored_otherwise = config.teachers or any(player.gives_a_score for player in config.players)
     if not scored_otherwise and not any(entry.weight for entry in config.rewards):
         raise ConfigError("rewards: every weight is 0, so every reward would be 0.")
     for index, entry in enumerate(config.filters):

@@ -19,7 +19,7 @@ from msgspec import Struct
 from rollout_service import wire
 from rollout_service.agents.function import Access, AgentFunction, AgentResult, failure_of, result_of
 from rollout_service.agents.keeper import keep
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.errors import ConfigError
 from rollout_service.usercode.forks import ForkGuard
 from rollout_service.usercode.job import PlayerTraits

@@ -17,7 +17,7 @@ from rollout_service.agents.job import Launch, agent_pool
 from rollout_service.agents.keeper import STOP_SECONDS, TICKET_BYTES, Ending
 from rollout_service.agents.routes import Answer, Routes
 from rollout_service.agents.shared import run_shared, shared_pool
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.errors import describe, printable
 from rollout_service.usercode.lifeline import how_it_ended
 from rollout_service.usercode.output import OutputLog

@@ -70,7 +70,8 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
         "model": folder_or_id,
         "function": code,
         "kind": code,
-        "tools": lambda names: list(map(code, names)),
+        "tools": lambda tools: [code(each) if isinstance(each, str) else located(each) for each in tools],
+        "mcp": lambda server: server if isinstance(server, str) else list(map(script, server)),
         "command": lambda words: list(map(script, words)),
     }
 

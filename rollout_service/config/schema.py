@@ -6,15 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
 from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
-from rollout_service.config.functions import (
-    Advantage,
-    AdvantageConfig,
-    AgentConfig,
-    EnvironmentConfig,
-    FunctionConfig,
-    PlayerConfig,
-    RewardConfig,
-)
+from rollout_service.config.functions import Advantage, AdvantageConfig, FunctionConfig, RewardConfig
+from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.set_rewards import merged_rewards
@@ -172,7 +165,10 @@ class Config(Section):
 
     def has_reward(self, source: str) -> bool:
         """False for a set that only teachers score."""
-        scorers: list[RewardConfig | PlayerConfig] = [*self.rewards, *(each for each in self.players if each.function)]
+        scorers: list[RewardConfig | PlayerConfig] = [
+            *self.rewards,
+            *(each for each in self.players if each.gives_a_score),
+        ]
         return any(entry.applies_to(source) for entry in scorers)
 
     @property

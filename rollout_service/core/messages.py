@@ -13,7 +13,7 @@ ignored. `Gauges` are about the engine as a whole.
 The `array_like` messages travel as arrays, so their tags and the order of their fields are fixed.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -111,6 +111,18 @@ class Generated(Struct, array_like=True, tag=0):
 
     request: int
     tokens: int = 0  # made since its last such event
+
+
+ErrorCause = Literal["timeout", "exception", "exit", "crash", "unusable", "verify_timeout", "reward_timeout"]
+ERROR_CAUSES: tuple[ErrorCause, ...] = get_args(ErrorCause)
+
+
+class EpisodeError(Struct, array_like=True, frozen=True):
+    """What went wrong in a sample after the model had had a turn. The sample stays in its group, and is scored."""
+
+    cause: ErrorCause
+    message: str  # a clause, such as "the agent raised ValueError: ..."
+    trace: str = ""  # the traceback, or the end of a command's output
 
 
 class Scored(Struct, array_like=True, tag=1):

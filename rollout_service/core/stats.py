@@ -52,6 +52,8 @@ class Distributions(Struct):
     sequences: Histogram = field(default_factory=lambda: Histogram.of(_SEQUENCES))  # of each sample
     generated_tokens: int = 0
     malformed_calls: int = 0
+    episode_errors: dict[str, int] = {}  # samples, by cause
+    refused_requests: dict[str, int] = {}  # of agents, by `ApiError.reason`
 
 
 class Rates(Struct):
@@ -64,6 +66,7 @@ class Rates(Struct):
     acceptance_by_set: dict[str, float | None]
     scores_before_filter: dict[str, float]
     scores_after_filter: dict[str, float]
+    episode_errors: dict[str, float] = {}  # the share of samples, by cause. A cause that none has is left out
 
 
 class LastBatch(Struct):

@@ -27,6 +27,12 @@ class RewardSum:
     reward: float = 0.0
     scores: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, float] = field(default_factory=dict)  # the weights of the scores that `add_missing` has added
+
+    def add_missing(self, label: str, weight: float, so_far: float = 0.0) -> None:
+        """Stands in for a score that the sample never got. It falls to the group's lowest, if that is below 0."""
+        self.add(label, weight, {"reward": so_far})
+        self.missing[label] = weight
 
     def add(self, label: str, weight: float, named: Scores, reserved: frozenset[str] = frozenset()) -> None:
         """Adds one function's scores. A further name that is taken, or `reserved`, becomes `label.name`."""

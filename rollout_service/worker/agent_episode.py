@@ -7,7 +7,7 @@ from rollout_service import awake
 from rollout_service.agents.exchange import ChatReply, ChatRequest, ContextFull
 from rollout_service.agents.function import AgentResult
 from rollout_service.agents.pool import AgentFailed, Agents
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.worker.conversation import Conversation
 from rollout_service.worker.sampler import Sampler
 from rollout_service.worker.transcript import Episode, episode_of

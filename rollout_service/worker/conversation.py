@@ -8,7 +8,7 @@ from typing import Literal
 
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
 from rollout_service.agents.tree import Node, Tree, marks_of
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.engines.errors import Refusal
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 
-from rollout_service.config.functions import EnvironmentConfig
+from rollout_service.config.players import EnvironmentConfig
 from rollout_service.environments.job import Opening
 from rollout_service.environments.pool import EnvironmentFailed, Environments, EpisodeLost, Instance
 from rollout_service.images.vision import BadImage

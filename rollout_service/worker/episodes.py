@@ -1,10 +1,11 @@
 """Plays each sample as its prompt set has it: in one turn, with an environment, or by an agent."""
 
 import asyncio
+from collections import Counter
 from pathlib import Path
 
 from rollout_service.agents.pool import AgentFailed, Agents
-from rollout_service.config.functions import AgentConfig, EnvironmentConfig
+from rollout_service.config.players import AgentConfig, EnvironmentConfig
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
@@ -35,6 +36,7 @@ class Episodes:
             for entry in config.agent
         ]
         self.context = NO_LIMIT
+        self.refusals = Counter[str]()  # of agents' requests, by reason, until the runner has reported them
         # Both are by evaluation, which is None for training, and by set.
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}
         self._sources |= {(entry.label, entry.label): entry for entry in config.evaluations}

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rollout_service.config.functions import PlayerConfig
+from rollout_service.config.players import PlayerConfig
+from rollout_service.core.messages import EpisodeError
 from rollout_service.engines.responses import Response, joined, not_sampled
 from rollout_service.images.files import PreparedImage
 from rollout_service.records import Array, Ids, Message
@@ -46,6 +47,8 @@ class Episode:
     tokens: EpisodeTokens | None = None  # None for a single turn
     turns: int = 1
     malformed_calls: int = 0
+    error: EpisodeError | None = None
+    turn_rewards: list[float] = field(default_factory=list)  # one for each turn, if `step` gave any with an observation
     reward_sum: RewardSum = field(default_factory=RewardSum)  # so far, the environment's or agent's part
 
     @property

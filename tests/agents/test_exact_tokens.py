@@ -9,7 +9,7 @@ import pytest
 
 from rollout_service.agents.apis import chat
 from rollout_service.agents.exchange import ApiError
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.worker.conversation import Conversation
 from rollout_service.worker.transcript import episode_of

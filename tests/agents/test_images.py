@@ -11,7 +11,7 @@ import pytest
 
 from rollout_service import wire
 from rollout_service.agents import routes
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.images import files
 from rollout_service.model.template import EXAMPLE_TOOL

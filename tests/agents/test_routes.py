@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from rollout_service.agents import routes
-from rollout_service.config.functions import AgentConfig
+from rollout_service.config.players import AgentConfig
 from rollout_service.engines.errors import Refusal
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.worker.conversation import Conversation
