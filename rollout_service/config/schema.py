@@ -165,10 +165,8 @@ class Config(Section):
 
     def has_reward(self, source: str) -> bool:
         """False for a set that only teachers score."""
-        scorers: list[RewardConfig | PlayerConfig] = [
-            *self.rewards,
-            *(each for each in self.players if each.gives_a_score),
-        ]
+        players = [each for each in self.players if each.gives_a_score]
+        scorers: list[RewardConfig | PlayerConfig] = [*self.rewards, *players]
         return any(entry.applies_to(source) for entry in scorers)
 
     @property
