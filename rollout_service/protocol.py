@@ -1,6 +1,7 @@
 """What a client and the service say to each other. docs/http.md describes the routes."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -25,6 +26,14 @@ _Tokens = Annotated[int, Meta(ge=1, lt=2**31)]
 
 def token_from_environment() -> str | None:
     return os.environ.get(TOKEN_VARIABLE, "").strip() or None
+
+
+def token_folder() -> Path:
+    """The private folder where this user's running services on this machine leave their tokens.
+
+    No variable moves it: a service and its trainer often differ in `HOME`, `TMPDIR` and `XDG_RUNTIME_DIR`.
+    """
+    return Path(f"/tmp/rollout-service-{os.getuid()}")
 
 
 class Problem(Struct):
