@@ -3,8 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rollout_service.errors import shorten
 from rollout_service.model.tools import Tool, ToolCall
 from rollout_service.records import Message
+
+Reason = Literal[
+    "bad_image",
+    "bad_key",
+    "bad_request",
+    "chat_template",
+    "context_full",
+    "engine",
+    "over",
+    "too_large",
+    "unknown_path",
+    "unsupported",
+]
+_LONGEST_ERROR = 1000  # characters, since it may quote the request
 
 
 @dataclass(slots=True, kw_only=True)
@@ -36,13 +51,29 @@ class ChatReply:
 
 
 class ApiError(Exception):
-    """What an agent is told in place of a reply."""
+    """What an agent is told in place of a reply. `reason` is a label for metrics."""
 
-    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self,
+        message: str,
+        *,
+        reason: Reason = "bad_request",
+        status: int = 400,
+        code: str | None = None,
+        param: str | None = None,
+    ) -> None:
+        super().__init__(shorten(message, _LONGEST_ERROR))
+        self.reason = reason
         self.status = status
         self.code = code
-        self.param = param
+        self.param = param and shorten(param, _LONGEST_ERROR)
+
+
+class EpisodeOver(ApiError):
+    """The answer to every request after an episode's end. Its status is one that clients do not retry."""
+
+    def __init__(self) -> None:
+        super().__init__("The episode is over.", reason="over", code="episode_over")
 
 
 class ContextFull(ApiError):
@@ -52,6 +83,7 @@ class ContextFull(ApiError):
         super().__init__(
             f"This model's maximum context length is {context} tokens. However, your messages resulted in {tokens} "
             "tokens. Please reduce the length of the messages.",
+            reason="context_full",
             code="context_length_exceeded",
             param="messages",
         )
@@ -60,4 +92,5 @@ class ContextFull(ApiError):
 
 
 def unsupported(param: str, detail: str = "") -> ApiError:
-    return ApiError(f"{param}{detail} is not supported in training.", code="unsupported_parameter", param=param)
+    message = f"{param}{detail} is not supported in training."
+    return ApiError(message, reason="unsupported", code="unsupported_parameter", param=param)

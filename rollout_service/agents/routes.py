@@ -5,16 +5,18 @@ import contextlib
 import functools
 import secrets
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
 
 from rollout_service.agents.apis import chat, messages, responses
 from rollout_service.agents.apis.api import ChatApi, Event, Json
-from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest
+from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, EpisodeOver
 from rollout_service.errors import ConfigError
 
 Answer = Callable[[ChatRequest], Coroutine[None, None, ChatReply]]  # it is cancelled if the client hangs up
+OnRefusal = Callable[[ApiError], None]
 
 MAX_BODY_BYTES = 2**25
 MAX_BODY_BYTES_WITH_IMAGES = 2**28  # an agent sends all its screenshots with each request
@@ -28,13 +30,18 @@ _APIS: dict[str, ChatApi] = {
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 
 
+class _Episode(NamedTuple):
+    answer: Answer
+    on_refusal: OnRefusal | None
+
+
 class Routes:
     """`model` is the name that replies carry. Requests may give any."""
 
     def __init__(self, model: str, *, takes_images: bool = False) -> None:
         self._model = model
         self._max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
-        self._episodes: dict[str, Answer] = {}  # by key
+        self._episodes: dict[str, _Episode] = {}  # by key
         self._runner: web.AppRunner | None = None
 
     async def start(self, host: str) -> int:
@@ -52,10 +59,13 @@ class Routes:
         return int(self._runner.addresses[0][1])
 
     @contextlib.contextmanager
-    def open(self, answer: Answer) -> Iterator[str]:
-        """A key, whose requests go to `answer` until the block ends."""
+    def open(self, answer: Answer, on_refusal: OnRefusal | None = None) -> Iterator[str]:
+        """A key, whose requests go to `answer` until the block ends.
+
+        `on_refusal` is told of every error that the key is given, but for `EpisodeOver`.
+        """
         key = f"sk-{secrets.token_hex(24)}"
-        self._episodes[key] = answer
+        self._episodes[key] = _Episode(answer, on_refusal)
         try:
             yield key
         finally:
@@ -65,23 +75,35 @@ class Routes:
         if self._runner:
             await self._runner.cleanup()
 
-    def _episode_of(self, request: web.Request) -> Answer:
+    def _find(self, request: web.Request) -> _Episode | None:
         bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        answer = self._episodes.get(bearer) or self._episodes.get(request.headers.get("X-Api-Key", ""))
-        if not answer:
-            raise ApiError("The API key is not that of an open episode.", status=401, code="invalid_api_key")
-        return answer
+        return self._episodes.get(bearer) or self._episodes.get(request.headers.get("X-Api-Key", ""))
+
+    def _episode_of(self, request: web.Request) -> _Episode:
+        if episode := self._find(request):
+            return episode
+        message = "The API key is not that of an open episode."
+        raise ApiError(message, reason="bad_key", status=401, code="invalid_api_key")
+
+    def _report(self, request: web.Request, error: ApiError) -> None:
+        episode = self._find(request)
+        if episode and episode.on_refusal and not isinstance(error, EpisodeOver):
+            episode.on_refusal(error)
+
+    def _refuse(self, api: ChatApi, request: web.Request, error: ApiError) -> web.Response:
+        self._report(request, error)
+        return _json(api.error(error), error.status)
 
     async def _complete(self, api: ChatApi, request: web.Request) -> web.StreamResponse:
         try:
             self._episode_of(request)  # before the body is read
             body, asked = await _read(api, request)
-            answer = self._episode_of(request)
+            answer = self._episode_of(request).answer
             if asked.stream:
                 return await self._stream(api, request, body=body, reply=asyncio.create_task(answer(asked)))
             return _json(api.write(await answer(asked), self._model))
         except ApiError as error:
-            return _json(api.error(error), error.status)
+            return self._refuse(api, request, error)
 
     async def _stream(
         self, api: ChatApi, request: web.Request, *, body: Json, reply: asyncio.Task[ChatReply]
@@ -97,6 +119,7 @@ class Routes:
             except ApiError as error:
                 if not stream.prepared:
                     raise
+                self._report(request, error)
                 events = [("error", api.error(error))]
             await stream.prepare(request)
             await stream.write_eof(b"".join(map(_event, events)))
@@ -112,9 +135,10 @@ class Routes:
         try:
             self._episode_of(request)
             if request.method != "GET" or request.path not in ("/v1/models", "/v1/v1/models"):
-                raise ApiError(f"{request.method} {request.path} is not supported in training.", status=404)
+                message = f"{request.method} {request.path} is not supported in training."
+                raise ApiError(message, reason="unknown_path", status=404)
         except ApiError as error:
-            return _json(api.error(error), error.status)
+            return self._refuse(api, request, error)
         as_openai = {"id": self._model, "object": "model", "created": 0, "owned_by": "rollout-service"}
         as_anthropic = {"type": "model", "display_name": self._model, "created_at": "1970-01-01T00:00:00Z"}
         return _json({"object": "list", "data": [as_openai | as_anthropic], "has_more": False})
@@ -125,7 +149,8 @@ async def _read(api: ChatApi, request: web.Request) -> tuple[Json, ChatRequest]:
         body = msgspec.json.decode(await request.read(), type=Json)
         asked = api.read(body)
     except web.HTTPRequestEntityTooLarge:
-        raise ApiError(f"The request has more than {request.client_max_size} bytes.", status=413) from None
+        message = f"The request has more than {request.client_max_size} bytes."
+        raise ApiError(message, reason="too_large", status=413) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(f"The request cannot be used: {error}.") from None
     asked.is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both makers' SDKs send it

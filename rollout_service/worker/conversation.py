@@ -3,10 +3,11 @@
 import asyncio
 import functools
 import itertools
+import weakref
 from dataclasses import dataclass
 from typing import Literal
 
-from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
+from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, EpisodeOver
 from rollout_service.agents.tree import Node, Tree, marks_of
 from rollout_service.config.players import AgentConfig
 from rollout_service.engines.errors import Refusal
@@ -19,7 +20,7 @@ from rollout_service.records import Ids, Message
 from rollout_service.worker.sampler import Sampler
 from rollout_service.worker.transcript import Turn, context_of
 
-_OVER = "The episode is over."
+REQUESTS_AFTER_THE_END = 8  # an agent that makes so many will not stop by itself
 
 
 @dataclass(slots=True, kw_only=True)
@@ -43,7 +44,11 @@ class _Attempt:
 
 
 class Conversation:
-    """Only turns that reached the agent are kept. `over` is done when a limit is reached, or the engine has failed."""
+    """One episode's requests and turns. Only turns that reached the agent are kept.
+
+    `over` is done when a limit is reached, or the engine has failed. `ignored_the_end` is done when the agent has made
+    `REQUESTS_AFTER_THE_END` more requests.
+    """
 
     def __init__(self, entry: AgentConfig, sampler: Sampler) -> None:
         self._entry = entry
@@ -54,7 +59,11 @@ class Conversation:
         self._granted: set[asyncio.Task[object]] = set()  # their token limits are held back from `_tokens_left`
         self._turns_begun = 0
         self._tokens_left = entry.max_tokens or NO_LIMIT
+        self._refusals_in_a_row = 0
+        self._counted = weakref.WeakSet[ApiError]()
+        self._late_requests = 0
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.ignored_the_end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.last_refusal: ApiError | None = None  # unless a turn has been delivered since
 
     @property
@@ -72,13 +81,53 @@ class Conversation:
 
     async def answer(self, request: ChatRequest) -> ChatReply:
         """Raises `ApiError`."""
+        if self.over.done():
+            self._count_a_late_request()
+            raise EpisodeOver
+        try:
+            return await self._answer(request)
+        except EpisodeOver:
+            raise
+        except ApiError as error:
+            self.refused(error)
+            raise
+
+    def refused(self, error: ApiError) -> None:
+        """Counts a refusal, once. `max_turns` of them with no new turn between them end the episode."""
+        error.__traceback__ = error.__context__ = None  # their frames hold the request
+        if error in self._counted:
+            return
+        self._counted.add(error)
+        if self.over.done():
+            self._count_a_late_request()
+            return
+        self.last_refusal = error
+        self._refusals_in_a_row += 1
+        if self._refusals_in_a_row >= max(self._entry.max_turns, 2):  # after one, it may always mend its request
+            self.over.set_result(None)
+
+    async def close(self) -> None:
+        """Aborts the turns that are still being made."""
+        self.over.cancel()
+        self.ignored_the_end.cancel()
+        running = [each.made for same in self._attempts.values() for each in same if not each.made.done()]
+        for task in running:
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+    def _count_a_late_request(self) -> None:
+        self._late_requests += 1
+        if self._late_requests >= REQUESTS_AFTER_THE_END and not self.ignored_the_end.done():
+            self.ignored_the_end.set_result(None)
+
+    async def _answer(self, request: ChatRequest) -> ChatReply:
         try:
             request.messages = await self._sampler.images.take(request.messages)
         except BadImage as error:
-            self.last_refusal = _refusal_of(error)
-            raise self.last_refusal from None
+            raise _refusal_of(error) from None
         if self.over.done():
-            raise ApiError(_OVER)
+            raise EpisodeOver
         try:
             attempt = self._attempt_for(request)
             attempt.waiters += 1
@@ -87,29 +136,21 @@ class Conversation:
             finally:
                 attempt.waiters -= 1
             return self._deliver(attempt)
-        except ApiError as error:
-            self.last_refusal = error
+        except ApiError:
+            self._sampler.images.give_back(request.messages)
             raise
-
-    async def close(self) -> None:
-        """Aborts the turns that are still being made."""
-        self.over.cancel()
-        running = [each.made for same in self._attempts.values() for each in same if not each.made.done()]
-        for task in running:
-            task.cancel()
-        if running:
-            await asyncio.wait(running)
 
     def _attempt_for(self, request: ChatRequest) -> _Attempt:
         """The same request is a retry if its client says so, or left before the reply. Otherwise it wants another."""
         messages = self._messages_of(request)
         marks = marks_of(messages, request.tools)
-        same = self._attempts.setdefault((marks[-1], request.max_tokens, request.may_call, *request.stop), [])
+        asked = (marks[-1], request.max_tokens, request.may_call, *request.stop)
+        same = self._attempts.setdefault(asked, [])
         if abandoned := [each for each in same if not each.delivered and not each.waiters]:
             return abandoned[0]
         if not same or not request.is_retry:
             same.append(_Attempt(asyncio.create_task(self._make(request, messages, marks))))
-            same[-1].made.add_done_callback(self._end_on_a_fault)
+            same[-1].made.add_done_callback(functools.partial(self._settle, asked))
         return same[-1]
 
     def _messages_of(self, request: ChatRequest) -> list[Message]:
@@ -124,22 +165,27 @@ class Conversation:
             raise ApiError("The messages are empty, or end in a tool call that has no result.", param="messages")
         return messages
 
-    def _end_on_a_fault(self, task: asyncio.Task[_Made]) -> None:
+    def _settle(self, asked: object, task: asyncio.Task[_Made]) -> None:
+        """Forgets an attempt that was refused, and ends the episode on any other fault."""
         fault = None if task.cancelled() else task.exception()
-        if fault and not isinstance(fault, ApiError) and not self.over.done():
+        if isinstance(fault, ApiError):
+            if others := [each for each in self._attempts.pop(asked) if each.made is not task]:
+                self._attempts[asked] = others
+        elif fault and not self.over.done():
             self.over.set_exception(fault)
 
     def _deliver(self, attempt: _Attempt) -> ChatReply:
         # A limit is met only once all turns are made, so it must not take one that is on its way out.
         has_broken_off = self.over.done() and (self.over.cancelled() or self.over.exception())
         if attempt.made.cancelled() or has_broken_off:
-            raise ApiError(_OVER)
+            raise EpisodeOver
         made = attempt.made.result()
         if not attempt.delivered:
             attempt.delivered = True
             self._delivered[made.reply.id] = made
             self._tree.add(made.node, made.marks, made.reply.stop_string)
             made.marks = []
+            self._refusals_in_a_row = 0
         self.last_refusal = None
         return made.reply
 
@@ -162,7 +208,7 @@ class Conversation:
             response = await sampler.sample(context, number, sampling, images, earlier=len(context) - len(added))
             self._tokens_left -= len(response.ids)
         except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
-            raise ApiError(f"The engine refused the request: {refusal}") from None
+            raise ApiError(f"The engine refused the request: {refusal}", reason="engine") from None
         except BadImage as error:
             raise _refusal_of(error) from None
         finally:
@@ -203,7 +249,7 @@ class Conversation:
         if self._turns_begun == self._entry.max_turns or self._tokens_left < 1:
             if not self.over.done():
                 self.over.set_result(None)
-            raise ApiError(_OVER)
+            raise EpisodeOver
         task = asyncio.current_task()
         assert task
         self._granted.add(task)
@@ -237,11 +283,11 @@ class Conversation:
                 lambda: dialogue.agents_opening(merged, source, tools, limit=limit, images=images), len(str(merged))
             )
         except UnusableMessages as error:
-            raise ApiError(f"The messages {error}.", param="messages") from None
+            raise ApiError(f"The messages {error}.", reason="chat_template", param="messages") from None
 
 
 def _refusal_of(error: BadImage) -> ApiError:
-    return ApiError(f"An image cannot be used: {error}.", code="invalid_image", param="messages")
+    return ApiError(f"An image cannot be used: {error}.", reason="bad_image", code="invalid_image", param="messages")
 
 
 def _finish_of(parsed: Parsed, own_stop: str | None) -> Literal["end", "calls", "stop_string"]:

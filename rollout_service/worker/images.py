@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -54,14 +55,16 @@ class EpisodeImages:
         self._loader = loader
         self._wanted = wanted
         self._source = source
-        self._held: set[_Preparing] = set()
-        self._by_key: dict[str, PreparedImage] = {}
+        self._of_the_row: list[_Preparing] = []
+        self._by_key: dict[str, set[_Preparing]] = {}  # several files may give the same image
+        self._times_taken = Counter[str]()
 
     async def of_the_row(self) -> list[PreparedImage]:
         """Those that the group's prompt ids have tokens for. It must have some."""
         row = await self._row()
+        self._of_the_row = self._begin(row.contents)
         images = []
-        for number, (value, preparing) in enumerate(zip(row.given, self._begin(row.contents), strict=True), 1):
+        for number, (value, preparing) in enumerate(zip(row.given, self._of_the_row, strict=True), 1):
             with naming(number, value):
                 images.append(await asyncio.shield(preparing))
         return images
@@ -84,20 +87,25 @@ class EpisodeImages:
         contents = await self._loader.in_a_thread(
             lambda: [_keyed(sources.embedded_bytes(sources.unwrapped(part))) for part in parts]
         )
-        images = [await asyncio.shield(preparing) for preparing in self._begin(contents)]
-        for image in images:
-            self._by_key.setdefault(image.key.hex(), image)
-        rest = iter(images)
-        return with_image_parts(messages, lambda _: {"type": "image", "key": next(rest).key.hex()})
+        begun = self._begin(contents)
+        keys = [(await asyncio.shield(preparing)).key.hex() for preparing in begun]
+        for key, preparing in zip(keys, begun, strict=True):
+            self._by_key.setdefault(key, set()).add(preparing)
+        self._times_taken.update(keys)
+        rest = iter(keys)
+        return with_image_parts(messages, lambda _: {"type": "image", "key": next(rest)})
+
+    def give_back(self, messages: list[Message]) -> None:
+        """Undoes the `take` that gave these messages."""
+        self._times_taken -= Counter(part["key"] for part in image_parts(messages))
+        self._by_key = {key: self._by_key[key] for key in self._times_taken}
 
     def among(self, messages: str | list[Message]) -> list[PreparedImage]:
         """Those of messages that `take` gave."""
-        return [self._by_key[part["key"]] for part in image_parts(messages)]
+        return [next(iter(self._by_key[part["key"]])).result() for part in image_parts(messages)]
 
     def _begin(self, contents: list[tuple[bytes, bytes]]) -> list[_Preparing]:
-        preparing = [self._loader.prepared(content, key, self._source.max_pixels) for content, key in contents]
-        self._held.update(preparing)
-        return preparing
+        return [self._loader.prepared(content, key, self._source.max_pixels) for content, key in contents]
 
     async def _row(self) -> RowImages:
         wanted = self._wanted

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import io
+import tracemalloc
 
 import aiohttp
 import anthropic
@@ -40,16 +42,22 @@ class Clients:
 async def clients_of(stage_of):
     async with contextlib.AsyncExitStack() as stack:
 
-        async def clients_of(*arguments, **settings):
+        async def clients_of(*arguments, max_turns=100, **settings):
             stage = await stage_of(*arguments, **settings)
-            conversation = Conversation(AgentConfig(function="mine.py:solve"), stage.sampler())
+            conversation = Conversation(AgentConfig(function="mine.py:solve", max_turns=max_turns), stage.sampler())
             server = routes.Routes("the-model")
             port = await server.start("127.0.0.1")
             stack.push_async_callback(server.close)
             stack.push_async_callback(conversation.close)
-            key = stack.enter_context(server.open(conversation.answer))
+            reasons = []
+
+            def on_refusal(error):
+                reasons.append(error.reason)
+                conversation.refused(error)
+
+            key = stack.enter_context(server.open(conversation.answer, on_refusal))
             clients = Clients(stage, conversation, f"http://127.0.0.1:{port}", key)
-            clients.server = server
+            clients.server, clients.reasons = server, reasons
             return clients
 
         yield clients_of
@@ -179,6 +187,69 @@ async def test_of_a_huge_message_only_the_start_is_tokenized(clients_of):
     clients = await clients_of()
     with pytest.raises(openai.BadRequestError, match=r"resulted in 40\d\d\d tokens"):
         await clients.chat([{"role": "user", "content": "x" * 20_000_000}])
+
+
+REFUSED = {
+    "context_full": lambda clients: clients.chat(LONG),
+    "unsupported": lambda clients: clients.respond(tools=[{"type": "web_search"}], stream=True),
+    "bad_request": lambda clients: clients.chat([{"role": "wizard", "content": ""}]),
+    "bad_image": lambda clients: clients.chat(IMAGE, stream=True),
+    "unknown_path": lambda clients: clients.openai.embeddings.create(model="any", input="Hi"),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+async def test_every_refusal_is_reported_and_max_turns_of_them_end_the_episode(clients_of, reason):
+    clients = await clients_of(max_turns=3)
+    for _ in range(3):
+        assert not clients.conversation.over.done()
+        with pytest.raises(openai.APIStatusError) as raised:
+            await REFUSED[reason](clients)
+    assert clients.conversation.over.result() is None
+    assert clients.reasons == [reason] * 3
+    assert str(clients.conversation.last_refusal) == raised.value.body["message"]
+
+
+@pytest.mark.parametrize("max_turns", [1, 3])
+async def test_an_agent_that_shortens_its_history_gets_all_its_turns(clients_of, max_turns):
+    clients = await clients_of(max_turns=max_turns)
+    for _ in range(max_turns):
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            await clients.chat(LONG)
+        await clients.chat()
+    assert (len(clients.conversation.turns), clients.conversation.last_refusal) == (max_turns, None)
+
+
+async def test_the_end_is_no_refusal_and_is_not_retried_and_eight_more_requests_ignore_it(clients_of):
+    clients = await clients_of(max_turns=1)
+    clients.openai = clients.openai.with_options(max_retries=9)
+    clients.anthropic = clients.anthropic.with_options(max_retries=9)
+    await clients.chat()
+    for ask in [clients.chat, clients.respond, clients.message] * 3:  # the first meets the limit
+        assert not clients.conversation.ignored_the_end.done()
+        with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="The episode is over"):
+            await ask()
+    assert clients.conversation.ignored_the_end.done()
+    assert (clients.reasons, clients.conversation.last_refusal) == ([], None)
+
+
+async def test_nothing_of_a_refused_request_is_kept(clients_of):
+    async def ask(letter):
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            await clients.chat([{"role": "user", "content": letter * 4_000_000}])
+
+    clients = await clients_of()
+    await ask("a")
+    tracemalloc.start()
+    try:
+        for letter in "bcd":
+            await ask(letter)
+        await clients.openai.close()  # a connection holds its last request
+        await asyncio.sleep(0.05)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 2_000_000
+    finally:
+        tracemalloc.stop()
 
 
 async def test_a_key_opens_its_own_episode_and_dies_with_it(clients_of):
