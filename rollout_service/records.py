@@ -191,7 +191,11 @@ class Label(Struct, frozen=True):
 
 
 class Evaluation(Struct, frozen=True):
-    """A held-out set's result on one version. `prompts` counts those that were scored, and `failed` the rest."""
+    """A held-out set's result on one version. `prompts` were scored; with `failed` and `skipped`, they are the set.
+
+    The figures cover the whole set. A prompt that was not scored does not pass, and has the reward 0, or the lowest
+    of any sample if that is lower.
+    """
 
     name: str
     version: int
@@ -202,6 +206,12 @@ class Evaluation(Struct, frozen=True):
     # Only the answer of `evaluate` has these two, with the scored prompts in the set's order.
     rewards: list[list[float]] = []  # by prompt and sample
     prompt_ids: list[str] = []  # such as `test:17`
+    skipped: int = 0  # prompts that are too long, or cannot be used
+
+
+def unscored_reward(rewards: list[list[float]]) -> float:
+    """The reward that an evaluation counts for a prompt that failed or was skipped, so that neither ever helps."""
+    return min([0.0, *map(min, rewards)])
 
 
 class Status(Struct, frozen=True):

@@ -17,7 +17,7 @@ from rollout_service.core.messages import Scored, Weights
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, shorten
-from rollout_service.records import Evaluation
+from rollout_service.records import Evaluation, unscored_reward
 
 KEPT_RESULTS = 256  # for `status()`
 _NO_GROUP_ID = -1  # outside the ledger's numbers, and due before every training group at a worker
@@ -78,13 +78,15 @@ class _Round:
         rewards = [self.scored[row].rewards for row in order]
         passed = [self.scored[row].passed for row in order]
         ks = sorted({2**power for power in range(size.bit_length())} | {size})  # 1, 2, 4 and so on, and all
-        rates = {k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(passed) for k in ks}
+        rates = {k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(rows) for k in ks}
+        of_the_unscored = (len(rows) - len(order)) * size * unscored_reward(rewards)
         return Evaluation(
             name=self.config.label,
             version=self.weights.version,
             prompts=len(passed),
             failed=len(self.causes),
-            mean_reward=math.fsum(map(sum, rewards)) / (size * len(passed)),
+            skipped=len(rows) - len(order) - len(self.causes),
+            mean_reward=math.fsum([*map(sum, rewards), of_the_unscored]) / (size * len(rows)),
             pass_at_k={} if self.lacks_pass_score else rates,
             rewards=rewards,
             prompt_ids=[rows.name(row) for row in order],
@@ -206,7 +208,10 @@ class Evaluations:
         elif current.causes:
             version = current.weights.version
             failed = len(current.causes)
-            nothing = Evaluation(name, version, prompts=0, failed=failed, mean_reward=math.nan, pass_at_k={})
+            skipped = len(self._sets[name]) - failed
+            nothing = Evaluation(
+                name, version, prompts=0, failed=failed, skipped=skipped, mean_reward=math.nan, pass_at_k={}
+            )
             self._emit(RecordEvaluation(nothing, current.weights.lineage))
         if current.unscored:
             self._emit(Warn(current.missing_scores()))

@@ -69,3 +69,10 @@ def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         values = pa.repeat(pa.scalar(values, field.type), len(table))
     return table.set_column(table.schema.get_field_index(name), field, values)
+
+
+def with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Adds, as nulls, the schema's columns that a table of an earlier release lacks."""
+    if set(schema.names) <= set(table.column_names):
+        return table
+    return pa.concat_tables([schema.empty_table(), table], promote_options="default")

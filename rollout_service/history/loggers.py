@@ -125,7 +125,8 @@ def _feed(logger: _Logger, progress: _Progress, steps: pa.Table, evaluations: pa
         progress.steps += 1
     for row in [row for row in evaluations.to_pylist() if row["time"].timestamp() > progress.evaluated_at]:
         progress.evaluated_at = row["time"].timestamp()
-        metrics = {f"{row['name']}/{name}": value for name, value in _numbers(row).items()}
+        counts = {name: float(row[name]) for name in ("prompts", "failed", "skipped") if row[name] is not None}
+        metrics = {f"{row['name']}/{name}": value for name, value in (_numbers(row) | counts).items()}
         logger.log("evaluation", row["version"], metrics, progress.evaluated_at)
     logger.flush()
 

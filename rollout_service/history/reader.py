@@ -20,7 +20,6 @@ from rollout_service.history.tables import (
     EVALUATION_SCHEMA,
     GROUP_SCHEMA,
     STEP_SCHEMA,
-    read_groups,
     read_table,
 )
 
@@ -142,7 +141,7 @@ def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.T
     steps = read_table(folder.steps, STEP_SCHEMA)
     tables = [GROUP_SCHEMA.empty_table()]
     for path in sorted(folder.groups.glob("[0-9]*.parquet")):
-        table = read_groups(path)
+        table = read_table(path, GROUP_SCHEMA)
         tables.append(table if where is None else table.filter(where))
     groups = pa.concat_tables(tables)
     rows = pc.index_in(_keys(groups), _keys(steps))

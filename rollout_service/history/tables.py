@@ -11,7 +11,7 @@ from rollout_service import wire
 from rollout_service.core.changes import Addition, FleetChange, LiveChange, Mix, ResponseLimit
 from rollout_service.core.ledger import Summary
 from rollout_service.disk import replacing
-from rollout_service.history.columns import with_column
+from rollout_service.history.columns import with_all_columns, with_column
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.journal.follower import EndedEvaluation, FullBatch, MadeChange, Position
 from rollout_service.records import Sample
@@ -37,6 +37,7 @@ EVALUATION_SCHEMA = pa.schema(
         "time": _TIME,
         "prompts": pa.int64(),
         "failed": pa.int64(),
+        "skipped": pa.int64(),
         "mean_reward": pa.float64(),
     }
 )
@@ -70,17 +71,11 @@ _Cells = dict[str, object]
 
 
 def read_table(path: Path, schema: pa.Schema) -> pa.Table:
-    """Empty, if there is no such file yet. It is opened once, since a new one may take its place at any time."""
+    """Reads a small table, which is empty if its file does not exist yet. Columns that the file lacks are null."""
     if not path.exists():
         return schema.empty_table()
-    with pq.ParquetFile(path) as file:
-        return file.read(use_threads=False)
-
-
-def read_groups(path: Path) -> pa.Table:
-    """A file that was written without `passes` gets nulls for them."""
-    tables = [GROUP_SCHEMA.empty_table(), read_table(path, GROUP_SCHEMA)]
-    return pa.concat_tables(tables, promote_options="default")
+    with pq.ParquetFile(path) as file:  # opened once, since a new file may take its place at any time
+        return with_all_columns(file.read(use_threads=False), schema)
 
 
 class Tables:
@@ -115,6 +110,7 @@ class Tables:
         row |= {
             "prompts": result.prompts,
             "failed": result.failed,
+            "skipped": result.skipped,
             "mean_reward": result.mean_reward if result.prompts else None,
         }
         passes = {f"pass_at_{k}": rate for k, rate in result.pass_at_k.items()}
@@ -149,7 +145,7 @@ class Tables:
         grown = 0
         for path, rows in self._new_groups.items():
             new = pa.Table.from_pylist(rows, GROUP_SCHEMA)
-            stored = read_groups(path)
+            stored = read_table(path, GROUP_SCHEMA)
             unique = pc.invert(pc.is_in(stored["group_id"], new["group_id"]))  # a crash may have left them there
             grown += _write(path, pa.concat_tables([stored.filter(unique), new]))
         self._new_groups = {}

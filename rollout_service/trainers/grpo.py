@@ -125,7 +125,10 @@ class ReferenceTrainer:
     def _evaluate(self, version: int) -> None:
         result = self._mending(lambda: self._rollouts.evaluate() if self._ranks.is_first else None, version)
         if result:
-            self._ranks.print(f"version {version}: held-out reward {result.mean_reward:.2f}")
+            self._ranks.print(
+                f"version {version}: held-out reward {result.mean_reward:.2f} "
+                f"({result.prompts} prompts scored, {result.failed} failed, {result.skipped} skipped)"
+            )
 
     def _mending(self, call: Callable[[], T], version: int) -> T:
         """Engines that restart have lost any tensors. If one rank hears of that, all must help to send them again."""

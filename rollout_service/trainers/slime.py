@@ -25,6 +25,7 @@ from rollout_service.config.loading import load_config
 from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
+from rollout_service.records import Metrics, unscored_reward
 from rollout_service.rewards.forms.slime import their_samples
 from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences
 
@@ -56,7 +57,8 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     session = _sessions[id(args)]
     outputs = _module("rollout.base_types")
     if evaluation:
-        return outputs.RolloutFnEvalOutput(data=session.evaluate())
+        data, counts = session.evaluate()
+        return outputs.RolloutFnEvalOutput(data=data, metrics=counts)
     batch = session.batch(rollout_id)
     refuse_several_sequences(batch, "this adapter")
     refuse_images(batch, "this adapter")
@@ -111,14 +113,18 @@ class _Session:
         self._next = rollout_id + 1
         return batch
 
-    def evaluate(self) -> dict[str, dict[str, list[float]]]:
+    def evaluate(self) -> tuple[dict[str, dict[str, list[float]]], Metrics]:
+        """Gives each set's rewards, and its numbers of prompts. The trainer takes their mean, so every row has some."""
         label, version = self._weights()
         self.client.update_weights(label, version)
         by_name = {}
+        counts: Metrics = {}
         for entry in self._config.evaluations:
             result = self.client.evaluate(entry.label)
-            by_name[result.name] = {"rewards": [reward for group in result.rewards for reward in group]}
-        return by_name
+            unscored = [unscored_reward(result.rewards)] * ((result.failed + result.skipped) * entry.samples)
+            by_name[result.name] = {"rewards": [*itertools.chain(*result.rewards), *unscored]}
+            counts |= {f"eval/{result.name}/{name}": getattr(result, name) for name in ("prompts", "failed", "skipped")}
+        return by_name, counts
 
     def _weights(self) -> tuple[Label, int]:
         """The engines' label, and the version that it stands for."""

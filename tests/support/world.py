@@ -63,6 +63,8 @@ def mixed(row, index):
 class World:
     """`reward(row, index)` gives a number, or "error", "refused", "fault" or "crash". `seconds` gives the time."""
 
+    held_out = Rows(3)  # the rows of each evaluation
+
     def __init__(
         self, config, rows=1000, reward=mixed, seconds=None, capacity=16, seed=0, *, memory=None, last_step=math.inf
     ):
@@ -95,7 +97,7 @@ class World:
         self.indices = {}  # for each group, its samples' indices by seed
         self.sessions = [0] * len(self.loaded_weights)  # each engine's crashes, to tell which actions are outdated
         stored = wire.decode(wire.encode(self.journal), ledger.Ledger)
-        held_out = {entry.label: Rows(3) for entry in self.config.evaluations}
+        held_out = {entry.label: self.held_out for entry in self.config.evaluations}
         self.ledger = stored  # the core's own, which `journal` must equal
         self.rows.added = stored.steering.added
         self.run = Run(

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from rollout_service import ConfigError
 from rollout_service.core.messages import Scored
 from rollout_service.protocol import Evaluate
-from tests.support.world import World, config_of
+from tests.support.world import Rows, World, config_of
 
 
 class Penalized(World):
@@ -52,3 +52,15 @@ def test_rewards_are_in_the_sets_order_with_their_prompts_ids():
     )
     result = world.call(Evaluate)
     assert (result.prompt_ids, result.rewards, result.failed) == (["rows:0", "rows:2"], [[0, 0.5], [2, 2.5]], 1)
+
+
+@pytest.mark.parametrize(("other", "mean"), [(1.0, 0.25), (-2.0, -13 / 8)])
+def test_prompts_that_fail_or_are_skipped_count_and_never_help(other, mean):
+    class TwoTooLong(World):
+        held_out = Rows(4, unusable=[0, 3])
+
+    config = config_of(evaluations=[{"path": "held.txt", "samples": 2}], filters=[])
+    world = TwoTooLong(config, reward=lambda row, index: "error" if row == 1 else [1.0, other][index])
+    result = world.call(Evaluate)
+    assert (result.prompts, result.failed, result.skipped, result.mean_reward) == (1, 1, 2, mean)
+    assert result.pass_at_k == {1: 0.25 if other == 1 else 0.125, 2: 0.25}

@@ -2,18 +2,22 @@
 
 import contextlib
 import math
+import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 
-from rollout_service import RolloutError, open_run, wire
+from rollout_service import Evaluation, RolloutError, open_run, wire
 from rollout_service.actors.queue import Changes, Queue
 from rollout_service.core.commands import RecordEvaluation, RecordHeldOut, Send
 from rollout_service.core.messages import Generate
+from rollout_service.history import loggers
+from rollout_service.journal.follower import EndedEvaluation
 from rollout_service.prompts.table import load_table
 from rollout_service.protocol import Evaluate
 from rollout_service.worker.messages import Payload
-from tests.support.histories import group_of
+from tests.support.histories import Recording, group_of
 from tests.support.world import World, config_of
 
 
@@ -65,3 +69,15 @@ async def test_rounds_that_share_a_commit_keep_their_own_samples_even_if_all_fai
     assert samples["text"] == ["on 0"] * 6 + ["on 1"] * 6 + ["on 2"] * 6
     assert samples["reason"] == [None] * 12 + ["reward"] * 6
     assert not queue._staged_held_out
+
+
+def test_the_unscored_prompts_stand_beside_the_figures_in_the_table_and_the_loggers(tmp_path, monkeypatch):
+    result = Evaluation("held", 0, prompts=1, failed=1, skipped=2, mean_reward=0.25, pass_at_k={1: 0.25})
+    with Recording(tmp_path) as run:
+        run.commit([], evaluations=[EndedEvaluation(result, 0, time.time())])
+    expected = {"prompts": 1, "failed": 1, "skipped": 2, "mean_reward": 0.25, "pass_at_1": 0.25}
+    assert open_run(tmp_path).evaluations().select(list(expected)).to_pylist() == [expected]
+    board = Mock()
+    monkeypatch.setattr(loggers, "_TensorBoard", lambda _: board)
+    loggers.Loggers(config_of(tensorboard=tmp_path / "board"), tmp_path).catch_up()
+    assert board.log.call_args.args[:3] == ("evaluation", 0, {f"held/{name}": n for name, n in expected.items()})
