@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import logging
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -10,29 +12,35 @@ from typing import TypeVar
 import msgspec
 
 from rollout_service.actors import ray_environment
+from rollout_service.agents.command import AgentCommand, commands_of
+from rollout_service.agents.function import Access
 from rollout_service.agents.job import agent_pool
 from rollout_service.config.engine import EngineConfig
 from rollout_service.config.functions import FunctionConfig, RewardConfig
-from rollout_service.config.players import PlayerConfig
+from rollout_service.config.players import AgentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig
 from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.filters import NEED_VARIANCE
 from rollout_service.environments.job import environment_pool
-from rollout_service.errors import ConfigError
+from rollout_service.errors import ConfigError, printable
 from rollout_service.history.loggers import check_loggers
 from rollout_service.model.experts import ExpertLayout, expert_layout
 from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, read_config
 from rollout_service.model.parsing import configured_parser
 from rollout_service.model.vocabulary import difference_from
 from rollout_service.prompts.table import Table, load_table
+from rollout_service.prompts.values import BadRow
 from rollout_service.rewards.advantage import advantage_pool
 from rollout_service.rewards.calls import RewardTraits
 from rollout_service.rewards.filter_chain import FilterJob, filter_pool
 from rollout_service.rewards.job import RewardJob, reward_pool
+from rollout_service.sandbox.setup import check_apart
+from rollout_service.sandbox.workspaces import Sandboxes, needs_workspace
 from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.pool import ProcessPool
+from rollout_service.usercode.variables import OUR_SECRETS, check_allowed, without_secrets
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -56,6 +64,7 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     check_loggers(config)
     if config.parser:
         configured_parser(config.parser)
+    _check_secrets(config)
     rewards, players = asyncio.run(_try_functions(config))
     model = _served_model(config)
     _warn_of_quantization(config.engine, model)
@@ -75,8 +84,45 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     tables: dict[str | None, Table] = {None: load(config.prompts)}
     for evaluation in config.evaluations:
         tables[evaluation.label] = load([evaluation])
+    for player, traits in zip(config.players, players, strict=True):
+        _check_workspaces(config, player, traits, tables.values())
     whole_groups = any(traits.whole_group for traits in rewards)
     return Inputs(model, tables, whole_groups=whole_groups, teacher_models=teacher_models, experts=experts)
+
+
+def _check_secrets(config: Config) -> None:
+    """Names the variables that agents and tools do not get, since one of them may need one."""
+    for player in config.players:
+        check_allowed(player.env)
+        if withheld := sorted(os.environ.keys() - without_secrets(player.env).keys() - OUR_SECRETS):
+            _log.warning(
+                "These variables look secret, so the %s does not get them unless its `env` names them: %s.",
+                player.section,
+                printable(", ".join(withheld)),
+            )
+
+
+def _check_workspaces(config: Config, player: PlayerConfig, traits: PlayerTraits, tables: Iterable[Table]) -> None:
+    """Tries the player's sandbox, and finds the folders and the command of each of its rows."""
+    commands = commands_of(player) if isinstance(player, AgentConfig) else []
+    if not needs_workspace(player, commands, takes_workspace=traits.takes_workspace):
+        return
+    try:
+        sandboxes = Sandboxes(config, player, commands)
+    except ConfigError as error:
+        raise ConfigError(f"{player.section}.{error}") from None
+    command = AgentCommand(player) if isinstance(player, AgentConfig) and commands else None
+    folders = set()
+    for table in tables:
+        for row in range(len(table)):
+            if row not in table.blanks and player.applies_to(table.source_of(row).label):
+                try:
+                    folders.add(sandboxes.folders_of(table.row(row), table.source_of(row)))
+                    if command:
+                        command.told_of(table.row(row), Access(url="", key="", seed=0))
+                except BadRow as error:
+                    raise ConfigError(f"The prompt {table.name(row)}: {error}.") from None
+    check_apart(folders)
 
 
 def _experts_of(config: Config, model: ModelFiles) -> ExpertLayout:

@@ -1,14 +1,19 @@
 """A user's agent function: how it is called, and how its result is read."""
 
+import inspect
+import os
 import traceback
+import urllib.parse
 
 import msgspec
 from msgspec import Struct
 
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
-from rollout_service.errors import ConfigError, describe, encodable
+from rollout_service.core.messages import ErrorCause
+from rollout_service.errors import ConfigError, InfrastructureError, describe, encodable
 from rollout_service.rewards.forms.form import Scores, scores_in
+from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec
 from rollout_service.usercode.job import JobError, PlayerTraits
 from rollout_service.usercode.loading import check_call, is_async, is_required, resolve, wanted_of
 
@@ -16,12 +21,30 @@ TRACE_CHARACTERS = 2**14
 _OFFERED = ("base_url", "api_key", "prompt", "answer", "metadata", "seed")
 
 
-class Access(Struct):
+class Access(Struct, kw_only=True):
     """What one episode is given beside its row."""
 
     url: str  # of the routes, without /v1
     key: str
     seed: int
+    workspace: WorkspaceSpec | None = None
+
+    @property
+    def port(self) -> int | None:
+        return urllib.parse.urlsplit(self.url).port
+
+    def variables(self) -> dict[str, str]:
+        """The environment variables that point the SDKs at the episode's routes."""
+        host = urllib.parse.urlsplit(self.url).hostname
+        not_proxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), host]))
+        return {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "OPENAI_API_KEY": self.key,
+            "ANTHROPIC_BASE_URL": self.url,
+            "ANTHROPIC_API_KEY": self.key,
+            "NO_PROXY": not_proxied,
+            "no_proxy": not_proxied,
+        }
 
 
 class AgentResult(Struct):
@@ -29,8 +52,10 @@ class AgentResult(Struct):
 
     scores: Scores | None = None
     answer: str | None = None
+    code: int = 0  # a command's, as `subprocess` gives it
     error: str | None = None  # in words that follow "the agent"
-    trace: str = ""  # of that error, for the log
+    cause: ErrorCause | None = None  # of that error. None if it is the infrastructure's, so that the group must fail
+    trace: str = ""  # the error's traceback, or the end of the output
     killed: bool = False  # by what need not be its own fault, such as a node that is out of memory
 
 
@@ -44,17 +69,25 @@ class AgentFunction:
         except ConfigError as error:
             raise ConfigError(f"agent: {error}") from None
         self._wanted = wanted_of(self._function, _OFFERED, code)
+        takes_workspace = "workspace" in inspect.signature(self._function).parameters and "workspace" not in code.args
+        if takes_workspace:  # never for **kwargs, since it needs a sandbox
+            self._wanted.append("workspace")
         try:
             check_call(self._function, code, **dict.fromkeys(self._wanted))
         except ConfigError as error:
-            raise ConfigError(f"agent: {error} An agent is given {', '.join(_OFFERED)}, and its `args`.") from None
+            raise ConfigError(
+                f"agent: {error} An agent is given {', '.join(_OFFERED)}, workspace, and its `args`."
+            ) from None
         if shares_a_process and not (is_async(self._function) and {"base_url", "api_key"} <= set(self._wanted)):
             raise ConfigError("agent.processes is for an async function that takes base_url and api_key.")
-        self.traits = PlayerTraits(needs_answer="answer" in self._wanted and is_required(self._function, "answer"))
+        needs_answer = "answer" in self._wanted and is_required(self._function, "answer")
+        self.traits = PlayerTraits(needs_answer=needs_answer, takes_workspace=takes_workspace)
 
     def __call__(self, access: Access, row: bytes) -> object:
         offered = msgspec.structs.asdict(wire.decode_row(row))
         offered |= {"base_url": f"{access.url}/v1", "api_key": access.key, "seed": access.seed}
+        if access.workspace:
+            offered["workspace"] = Workspace(access.workspace, access.variables(), access.port)
         return self._function(**{name: offered[name] for name in self._wanted}, **self._args)
 
 
@@ -66,7 +99,18 @@ def result_of(returned: object) -> AgentResult:
 
 
 def failure_of(error: BaseException) -> AgentResult:
+    """The result of an agent that raised this error."""
     if isinstance(error, JobError):
-        return AgentResult(error=str(error))
-    trace = "".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]
-    return AgentResult(error=encodable(f"raised {describe(error)}"), trace=encodable(trace))
+        return AgentResult(error=str(error), cause="unusable")
+    return AgentResult(
+        error=encodable(f"raised {describe(error)}"),
+        cause=None if _is_of_the_infrastructure(error) else "exception",
+        trace=encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]),
+    )
+
+
+def _is_of_the_infrastructure(error: BaseException) -> bool:
+    """A task group raises its tasks' errors as a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(InfrastructureError) is not None
+    return isinstance(error, InfrastructureError)

@@ -5,26 +5,26 @@ import contextlib
 import gc
 import inspect
 import os
-import shutil
 import signal
 import sys
-import tempfile
-import urllib.parse
 from typing import NoReturn, Self
 
-import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollout_service import wire
+from rollout_service.agents.command import AgentCommand
 from rollout_service.agents.function import Access, AgentFunction, AgentResult, failure_of, result_of
 from rollout_service.agents.keeper import keep
 from rollout_service.config.players import AgentConfig
-from rollout_service.errors import ConfigError
+from rollout_service.prompts.values import BadRow
+from rollout_service.sandbox.workspace import Workspace
 from rollout_service.usercode.forks import ForkGuard
 from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
+from rollout_service.usercode.variables import without_secrets
 
 FORK_SECONDS = 60
 
@@ -46,6 +46,7 @@ def agent_pool(entry: AgentConfig, log: OutputLog | None = None) -> ProcessPool:
         size=1,
         timeout=FORK_SECONDS,
         log=log,
+        variables=without_secrets(entry.env),
         spare_daemons=True,  # each episode has a keeper of its own, and outlives the process that forked it
     )
 
@@ -56,11 +57,10 @@ class AgentJob:
     is_async = False
 
     def __init__(self, entry: AgentConfig) -> None:
-        self._command = entry.command
+        self._entry = entry
         self._function = AgentFunction(entry.code, shares_a_process=bool(entry.processes)) if entry.code else None
+        self._command = None if entry.code else AgentCommand(entry)
         self.traits = self._function.traits if self._function else PlayerTraits()
-        if entry.command and not shutil.which(entry.command[0]):
-            raise ConfigError(f"agent.command: there is no program {entry.command[0]!r}.")
 
     @classmethod
     def load(cls, entry_json: str) -> Self:
@@ -79,17 +79,33 @@ class AgentJob:
         return pid
 
     def _play(self, access: Access, row: bytes) -> AgentResult:
-        os.environ.update(_variables(access))
+        signal.signal(signal.SIGTERM, _stop)
         try:
-            if not self._function:
-                _become(self._command, row, access.seed)
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit("it was stopped"))  # so that its `finally` blocks run
-            np.random.seed()  # unlike Python's own, it is the same in every fork
-            with ForkGuard():
-                returned = self._function(access, row)
-                return result_of(asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
+            return self._command(access, row) if self._command else self._call(access, row)
+        except _Stopped as stop:  # the worker knows if it was its own doing
+            return replace(failure_of(stop), error="was stopped by SIGTERM", cause="crash", killed=True)
+        except BadRow as error:
+            return AgentResult(error=f"cannot be given the row: {error}")
         except BaseException as error:  # it may call sys.exit
             return failure_of(error)
+
+    def _call(self, access: Access, row: bytes) -> AgentResult:
+        assert self._function
+        os.environ.update(access.variables())
+        if access.workspace and self._entry.workspace:
+            os.chdir(Workspace(access.workspace).path)
+        np.random.seed()  # unlike Python's own, it is the same in every fork
+        with ForkGuard():
+            returned = self._function(access, row)
+            return result_of(asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
+
+
+class _Stopped(SystemExit):
+    """Raised in an agent by SIGTERM, so that its `finally` blocks run."""
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Stopped("it was stopped")
 
 
 def _warm_up_sdks() -> None:
@@ -101,26 +117,3 @@ def _warm_up_sdks() -> None:
             _ = client.chat.completions, client.responses
         if anthropic := sys.modules.get("anthropic"):
             _ = anthropic.Anthropic(**unused).messages
-
-
-def _variables(access: Access) -> dict[str, str]:
-    host = urllib.parse.urlsplit(access.url).hostname
-    not_proxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), host]))
-    return {
-        "OPENAI_BASE_URL": f"{access.url}/v1",
-        "OPENAI_API_KEY": access.key,
-        "ANTHROPIC_BASE_URL": access.url,
-        "ANTHROPIC_API_KEY": access.key,
-        "NO_PROXY": not_proxied,
-        "no_proxy": not_proxied,
-    }
-
-
-def _become(command: list[str], row: bytes, seed: int) -> NoReturn:
-    """The row is in a file, so a command need not read it."""
-    with tempfile.TemporaryFile() as file:
-        file.write(msgspec.json.encode(msgspec.structs.asdict(wire.decode_row(row)) | {"seed": seed}) + b"\n")
-        file.seek(0)
-        os.dup2(file.fileno(), 0)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and programs inherit that
-    os.execvp(command[0], command)

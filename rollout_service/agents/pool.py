@@ -12,13 +12,19 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from rollout_service import awake, wire
-from rollout_service.agents.function import Access, AgentResult
+from rollout_service.agents.command import commands_of
+from rollout_service.agents.exchange import ApiError
+from rollout_service.agents.function import TRACE_CHARACTERS, Access, AgentResult
 from rollout_service.agents.job import Launch, agent_pool
 from rollout_service.agents.keeper import STOP_SECONDS, TICKET_BYTES, Ending
 from rollout_service.agents.routes import Answer, Routes
 from rollout_service.agents.shared import run_shared, shared_pool
 from rollout_service.config.players import AgentConfig
+from rollout_service.config.schema import Config
 from rollout_service.errors import describe, printable
+from rollout_service.sandbox.workspace import WorkspaceSpec
+from rollout_service.sandbox.workspaces import Workspaces
+from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.lifeline import how_it_ended
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
@@ -29,7 +35,7 @@ _Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class AgentFailed(Exception):
-    """The episode cannot go on: its agent raised, crashed, timed out or gave something unusable."""
+    """The episode gave no sample, through no fault of the policy. Its group fails."""
 
 
 class _Forked:
@@ -54,30 +60,36 @@ class _Forked:
         except (ConnectionError, msgspec.DecodeError):
             with contextlib.suppress(OSError):
                 os.killpg(self._keeper, signal.SIGKILL)
-            return AgentResult(error="lost its process, which was killed from outside", killed=True)
+            return AgentResult(error="lost its process, which was killed from outside", cause="crash", killed=True)
         finally:
             self._writer.close()
         output = ending.log.decode(errors="replace").strip()
-        with contextlib.suppress(msgspec.DecodeError):  # there is none, or it was killed while it wrote
+        try:
             result = wire.decode(ending.result, AgentResult)
-            self._log(f"{output}\n{result.trace}")
-            return result
-        self._log(output)
+        except msgspec.DecodeError:  # there is none, or it was killed while it wrote
+            result = AgentResult(code=ending.code, killed=ending.code == -signal.SIGKILL)
+        self._log(f"{output}\n{result.trace}")
         last_words = f": {printable(output[-LAST_OUTPUT_CHARACTERS:])}" if output else ""
-        error = how_it_ended(ending.code) + last_words if ending.code else None
-        return AgentResult(error=error, killed=ending.code == -signal.SIGKILL)
+        if result.error and not result.cause:  # such as bubblewrap's, which only its output explains
+            result.error += last_words
+        if result.code:
+            result.error = how_it_ended(result.code) + last_words
+            result.cause = "exit" if result.code > 0 else "crash"
+            result.trace = printable(output[-TRACE_CHARACTERS:])
+        return result
 
 
 class Agents:
-    """`model` is the name that replies carry, and `address` is where other machines reach this one."""
+    """The routes, processes and workspaces of one agent. `address` is where other machines reach this one."""
 
     def __init__(
-        self, entry: AgentConfig, *, model: str, log: OutputLog | None, address: str, takes_images: bool
+        self, config: Config, entry: AgentConfig, *, log: OutputLog | None, address: str, takes_images: bool
     ) -> None:
         self._entry = entry
         self._pool = agent_pool(entry, log)
         self._shared = shared_pool(entry, log) if entry.processes else None
-        self._routes = Routes(model, takes_images=takes_images)
+        self.workspaces = Workspaces(config, entry)
+        self._routes = Routes(config.model, takes_images=takes_images)
         self._log = log
         self._host = entry.host
         if entry.host == "0.0.0.0":  # the service's own Ray knows only loopback
@@ -88,7 +100,10 @@ class Agents:
 
     async def start(self) -> None:
         """Imports the agent, and opens the routes. Raises `ConfigError`. It may be called again."""
-        await (self._shared or self._pool).start()
+        pool = self._shared or self._pool
+        await pool.start()
+        traits = msgspec.convert(pool.traits, PlayerTraits)
+        await self.workspaces.start(commands_of(self._entry), takes_workspace=traits.takes_workspace)
         if not self._door:
             port = await self._routes.start(self._entry.host)
             self._url = f"http://[{self._host}]:{port}" if ":" in self._host else f"http://{self._host}:{port}"
@@ -96,14 +111,27 @@ class Agents:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, answer: Answer, *, row: bytes, seed: int, name: str, alone: bool
+        self,
+        answer: Answer,
+        on_refusal: Callable[[ApiError], None],
+        *,
+        row: bytes,
+        seed: int,
+        workspace: WorkspaceSpec | None,
+        name: str,
+        alone: bool,
     ) -> AsyncIterator[asyncio.Task[AgentResult]]:
         """Runs the agent until the block ends. `name` is the episode's, in the log. Raises `AgentFailed`.
 
         `alone` gives it a process of its own, though the config lets episodes share one.
         """
-        with self._routes.open(answer) as key:
-            access = Access(self._url, key, seed)
+
+        def refused(error: ApiError) -> None:
+            self._write_log(name, f"A request was refused with {error.status}: {error}")
+            on_refusal(error)
+
+        with self._routes.open(answer, refused) as key:
+            access = Access(url=self._url, key=key, seed=seed, workspace=workspace)
             if self._shared and not alone:
                 async with run_shared(self._shared, access, row) as result:
                     yield result
@@ -118,6 +146,9 @@ class Agents:
                 yield process.result
             finally:
                 process.stop()
+            await asyncio.wait(
+                [process.result], timeout=CALL_BACK_SECONDS
+            )  # so that nothing of it runs during `verify`
 
     async def close(self) -> None:
         """Waits for the agents that have been stopped."""
@@ -130,6 +161,7 @@ class Agents:
             await self._shared.settle(STOP_SECONDS)
             self._shared.close()
         await self._routes.close()
+        await self.workspaces.close()
 
     def _write_log(self, name: str, text: str) -> None:
         if self._log and (text := text.strip()):

@@ -15,6 +15,7 @@ from rollout_service.usercode.forks import ForkGuard
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import PinnedProcess, ProcessPool
 from rollout_service.usercode.process import CallFailed
+from rollout_service.usercode.variables import without_secrets
 
 WAIT_SECONDS = 10  # for an episode's end, in one call
 BLOCKED_SECONDS = 2 * WAIT_SECONDS  # a process that leaves a call unanswered for this long is killed
@@ -29,10 +30,10 @@ class SharedAgentJob:
     """`start` and `wait` give the `AgentResult`, or None while the episode goes on."""
 
     is_async = True
-    traits = None
 
     def __init__(self, function: AgentFunction) -> None:
         self._function = function
+        self.traits = function.traits
         self._episodes: dict[str, asyncio.Task[AgentResult]] = {}  # by key
 
     @classmethod
@@ -57,7 +58,7 @@ class SharedAgentJob:
             with ForkGuard():
                 return result_of(await cast(Awaitable[object], self._function(access, row)))
         except asyncio.CancelledError:
-            return AgentResult(error="was cancelled")
+            return AgentResult(error="was cancelled", cause="exception")
         except BaseException as error:  # it may call sys.exit
             return failure_of(error)
 
@@ -72,6 +73,7 @@ def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
         size=entry.processes,
         timeout=BLOCKED_SECONDS,
         log=log,
+        variables=without_secrets(entry.env),
     )
 
 
@@ -90,7 +92,7 @@ async def _play(pool: ProcessPool, access: Access, row: bytes) -> AgentResult:
         async with pool.pin(alone=False) as process:
             return await _follow(process, access, row)
     except CallFailed as error:  # any of the process's episodes may be the cause
-        return AgentResult(error=f"was lost: {error}", killed=True)
+        return AgentResult(error=f"was lost: {error}", cause="crash", killed=True)
 
 
 async def _follow(process: PinnedProcess, access: Access, row: bytes) -> AgentResult:

@@ -64,6 +64,11 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
         is_script = word.startswith("./") or word.endswith((".py", ".sh", ".js"))
         return str(find(word)) if is_script and os.path.isfile(find(word)) else word
 
+    def task_folder(template: str) -> str:
+        """The part before the first field is located now. The rest is looked for with each row."""
+        fixed = os.path.dirname(template.partition("{")[0]) if "{" in template else template
+        return f"{find(fixed)}{template.removeprefix(fixed)}" if fixed.strip("/") and _exists(find(fixed)) else template
+
     ways: dict[str, Callable[[Any], object]] = {
         "path": find,
         "dataset": folder_or_id,
@@ -72,6 +77,9 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
         "kind": code,
         "tools": lambda tools: [code(each) if isinstance(each, str) else located(each) for each in tools],
         "mcp": lambda server: server if isinstance(server, str) else list(map(script, server)),
+        "readable": lambda paths: [str(find(path)) for path in paths],
+        "workspace": task_folder,
+        "verify": lambda verify: verify.model_copy(update={"files": verify.files and task_folder(verify.files)}),
         "command": lambda words: list(map(script, words)),
     }
 

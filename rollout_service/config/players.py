@@ -1,6 +1,6 @@
 """The settings of agents and environments, with their workspace, sandbox and verification."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -44,6 +44,7 @@ class McpConfig(Section):
 class PlayerConfig(Section):
     """Users' code that plays episodes with the model: an environment or an agent."""
 
+    section: ClassVar[str]  # its key in the config
     function: CodeName | None = None
     args: dict[str, Any] = {}
     sets: Annotated[list[str], Listed] = []
@@ -82,6 +83,7 @@ class PlayerConfig(Section):
 
 
 class EnvironmentConfig(PlayerConfig):
+    section = "environment"
     tools: Annotated[list[CodeName | McpConfig], Listed] = []
     max_turns: Count = 8
     processes: Count = 1
@@ -94,6 +96,7 @@ class EnvironmentConfig(PlayerConfig):
 
 
 class AgentConfig(PlayerConfig):
+    section = "agent"
     harness: HarnessName | None = None
     command: Words = []
     fields: Annotated[list[str], Listed] = []
@@ -110,6 +113,8 @@ class AgentConfig(PlayerConfig):
             raise ValueError("args are for a function; put a command's in its list")
         if not self.function and self.processes:
             raise ValueError("processes is for an async function; a command has a process for each episode")
+        if not self.network and self.host != "127.0.0.1":
+            raise ValueError("host is for a sandbox on another machine, so it cannot go with network: false")
         if self.fields and (self.function or self.harness):
             raise ValueError("fields are for a command of your own; a function declares what it takes")
         return self

@@ -80,6 +80,22 @@ def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
     return _fill(template, record, prompt, setting="assistant_prefix")
 
 
+def filled_path(template: str, fields: _Record, *, setting: str) -> str:
+    """A path with these fields of a row. Raises `BadRow` if one is missing or empty."""
+    parsed = templates.parse(template)
+    for field in parsed.fields:
+        if field_in(fields, field, setting=setting) in (None, ""):
+            raise BadRow(f"its field {field!r}, for {setting}, is empty")
+    return _fill(parsed, fields, "", setting=setting)
+
+
+def field_in(fields: _Record, field: str, *, setting: str) -> object:
+    """The value of a row's field, which may have a dotted name. Raises `BadRow` if there is none."""
+    if (value := _find(fields, field)) is _ABSENT:
+        raise _lacks(fields, field, setting)
+    return value
+
+
 def _with_fields(record: object, config: PromptsConfig) -> _Record:
     if isinstance(record, str | list):  # a bare prompt
         return {key_column(config): record}

@@ -29,6 +29,7 @@ class PlayerTraits(Struct):
     """What the parameters of an environment or an agent say of it."""
 
     needs_answer: bool = False  # so a prompt without one is refused at the start
+    takes_workspace: bool = False  # so its episodes need a sandbox
 
 
 class JobError(Exception):

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from rollout_service.usercode.keeper import Keeper
 from rollout_service.usercode.lifeline import REAP_SECONDS
@@ -23,7 +24,9 @@ _SPARE_DAEMONS = "--spare-daemons"
 class KeptProcess:
     """The pool's side. It starts at once, with `link` as its standard output. Without a `log`, it prints as we do."""
 
-    def __init__(self, link: socket.socket, log: OutputLog | None, *, spare_daemons: bool) -> None:
+    def __init__(
+        self, link: socket.socket, log: OutputLog | None, *, variables: Mapping[str, str], spare_daemons: bool
+    ) -> None:
         # With -P, files in the working directory cannot shadow the modules that the child itself imports.
         command = [*_SHELL, sys.executable, "-P", "-m", "rollout_service.usercode.child"]
         if spare_daemons:
@@ -35,6 +38,7 @@ class KeptProcess:
                 stdin=theirs.fileno(),
                 stdout=link.fileno(),
                 stderr=subprocess.PIPE if log else None,
+                env=variables,
                 start_new_session=True,
             )
         if log and self._shell.stderr:

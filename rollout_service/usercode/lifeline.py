@@ -9,12 +9,14 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 # The watcher keeps the pipe as descriptor 3 and ignores SIGTERM. The command takes over the first shell and its pid.
-_WATCHER = 'exec 3<&0; (trap "" TERM; read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_WATCHER = 'exec 3<&0 <"$1"; shift; (trap "" TERM; read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 # It lets the killed processes end before it removes their folder.
-_CLEANER = 'read _; folder=$1; shift; kill -9 "$@" 2>/dev/null; sleep 2; rm -rf "$folder"'
+_CLEANER = 'read _; folder=$1; shift; kill -9 "$@" 2>/dev/null; sleep 2; chmod -R u+rwX "$folder"; rm -rf "$folder"'
 _SHELL_NAME = "rollout-service-lifeline"  # the scripts' $0, as `ps` shows it
+FIRST_FREE_DESCRIPTOR = 10  # for `pass_fds`, since the shell uses lower ones itself
 REAP_SECONDS = 1  # bounded, since `kill` blocks its caller
 
 
@@ -23,14 +25,20 @@ def spawn(
     env: Mapping[str, str] | None = None,
     stdout: int | None = None,
     stderr: int | None = None,
+    *,
+    stdin: str | Path = os.devnull,
+    cwd: Path | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
     """Starts the command in a process group that ends with this process, or with `kill`."""
     return subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHER, _SHELL_NAME, *command],
+        ["/bin/sh", "-c", _WATCHER, _SHELL_NAME, stdin, *command],
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
         env=env,
+        cwd=cwd,
+        pass_fds=pass_fds,
         start_new_session=True,
     )
 

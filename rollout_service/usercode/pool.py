@@ -9,7 +9,7 @@ import functools
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from rollout_service import awake
@@ -20,6 +20,7 @@ from rollout_service.usercode.kept import KeptProcess
 from rollout_service.usercode.loading import import_path
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import STOPPED, CallFailed, Culprit, JobRefused, PendingCall, Process, ProcessLost
+from rollout_service.usercode.variables import without_our_secrets
 
 CALLS_AT_ONCE = 64  # the most that one process is sent, whether side by side or as a bundle
 # Calls are gathered for at least this long, and sent this much work at a time. Waking a process costs more than most.
@@ -61,7 +62,8 @@ class ProcessPool:
 
     `arguments` must be plain data, `timeout` is for one call, and `label` is the subject of error messages.
     What they print goes to `log`, or else to our standard error. All that a process starts ends with it, but for
-    what `spare_daemons` spares: those that have left its process group.
+    what `spare_daemons` spares: those that have left its process group. By default their `variables` are ours, without
+    the service's own secrets.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class ProcessPool:
         size: int,
         timeout: float,
         log: OutputLog | None = None,
+        variables: Mapping[str, str] | None = None,
         spare_daemons: bool = False,
     ) -> None:
         self._label = label
@@ -83,7 +86,8 @@ class ProcessPool:
             import_path=import_path(),
             timeout=timeout,
         )
-        self._spawn = functools.partial(KeptProcess, log=log, spare_daemons=spare_daemons)
+        variables = without_our_secrets() if variables is None else variables
+        self._spawn = functools.partial(KeptProcess, log=log, variables=variables, spare_daemons=spare_daemons)
         self._shared = [Process(self._assignment, self._spawn, self._on_free)]
         # One more process, which serves one caller at a time, so that a crash there has only one cause.
         self._solitary = Process(self._assignment, self._spawn)

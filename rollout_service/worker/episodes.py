@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
+from rollout_service.agents.exchange import ApiError
 from rollout_service.agents.pool import AgentFailed, Agents
 from rollout_service.config.players import AgentConfig, EnvironmentConfig
 from rollout_service.config.prompts import PromptsConfig
@@ -32,11 +34,12 @@ class Episodes:
         log = OutputLog(agent_log) if agent_log else None  # environments print there too
         self._environments = [Environments(config, index, log) for index in range(len(config.environment))]
         self._agents = [
-            Agents(entry, model=config.model, log=log, address=address, takes_images=bool(dialogue.vision))
+            Agents(config, entry, log=log, address=address, takes_images=bool(dialogue.vision))
             for entry in config.agent
         ]
         self.context = NO_LIMIT
         self.refusals = Counter[str]()  # of agents' requests, by reason, until the runner has reported them
+        self.on_refusal: Callable[[ApiError], None] = lambda _: None
         # Both are by evaluation, which is None for training, and by set.
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}
         self._sources |= {(entry.label, entry.label): entry for entry in config.evaluations}
@@ -90,12 +93,18 @@ class Episodes:
 
     async def _play_agent(self, entry: AgentConfig, sampler: Sampler) -> Episode:
         agents = self._agents[self._config.agent.index(entry)]
-        episode = await play_agent(agents, entry, sampler, seconds=self._config.seconds_for(entry))
+        episode = await play_agent(
+            agents, entry, sampler, seconds=self._config.seconds_for(entry), on_refusal=self._count
+        )
         has_rewards = any(reward.applies_to(sampler.source.label) for reward in self._config.rewards)
         only_taught = self._config.teachers and not sampler.wanted.generate.evaluation
         if not episode.reward_sum.scores and not has_rewards and not only_taught:
             raise AgentFailed("the agent returned no reward, and the config has no `rewards` for its prompt set")
         return episode
+
+    def _count(self, refusal: ApiError) -> None:
+        self.refusals[refusal.reason] += 1
+        self.on_refusal(refusal)
 
     def _try_template(self, source: PromptsConfig) -> None:
         """This loads the tokenizer too, which an agent's first request should not wait for."""

@@ -49,22 +49,45 @@ async def test_a_function_returns_scores_or_its_answer_or_nothing(stage_of):
 
 
 @pytest.mark.parametrize(
+    ("prompt", "metadata", "cause", "message", "trace"),
+    [
+        ("raise", {}, "exception", "the agent raised KeyError: 'no such tool'", 'raise KeyError("no such tool")'),
+        ("crash", {}, "exit", "the agent exited with code 3: last words", "last words"),
+        ("hang", {}, "timeout", "the agent took more than its timeout_seconds, 2 s", "time.sleep(600)"),
+        ("Go.", {"result": [1]}, "unusable", "the agent returned [1], where a finite number is expected", ""),
+    ],
+)
+async def test_an_error_after_a_turn_is_scored_and_leaves_no_child(
+    stage_of, tmp_path, prompt, metadata, cause, message, trace
+):
+    timeout = 2 if prompt == "hang" else 100
+    stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}, timeout_seconds=timeout), rewards=[])
+    sample = await stage.play(prompt, **metadata)
+    assert (sample.scores, stage.episode.reward_sum.missing) == ({"agent": 0}, {"agent": 1})
+    assert trained_turns(sample.sequences) == stage.sampled
+    error = stage.episode.error
+    assert (error.cause, error.message.startswith(message), trace in error.trace) == (cause, True, True), error
+    await assert_all_end(tmp_path)
+    assert (tmp_path / "cleaned").exists() == (prompt == "hang")
+
+
+@pytest.mark.parametrize(
     ("prompt", "metadata", "cause"),
     [
-        ("raise", {}, "the agent raised KeyError: 'no such tool'"),
-        ("crash", {}, "the agent exited with code 3: last words"),
-        ("hang", {}, "the agent took more than its timeout_seconds, 2 s"),
-        ("Go.", {"result": [1]}, r"the agent returned \[1\], where a finite number is expected"),
+        ("outage", {}, "the agent raised InfrastructureError: no container"),
+        ("outage in a task", {}, "InfrastructureError: no container"),
+        ("raise at once", {}, r"(?s)the agent raised KeyError: 'early'\nTraceback.*in solve"),
+        ("refused", {}, "raised HTTPError.*Its last request was refused: logprobs is not supported"),
         ("Go.", {"result": "42"}, "the agent returned no reward, and the config has no `rewards`"),
     ],
 )
-async def test_a_failure_has_its_cause_and_leaves_no_child(stage_of, tmp_path, prompt, metadata, cause):
-    timeout = 2 if prompt == "hang" else 100
-    stage = await stage_of(agent=toy(args={"folder": str(tmp_path)}, timeout_seconds=timeout), rewards=[])
+async def test_what_the_policy_did_not_cause_fails_the_group(stage_of, prompt, metadata, cause):
+    stage = await stage_of(agent=toy(), rewards=[])
     with pytest.raises(AgentFailed, match=cause):
         await stage.play(prompt, **metadata)
-    await assert_all_end(tmp_path)
-    assert (tmp_path / "cleaned").exists() == (prompt == "hang")
+    assert stage.episodes.refusals == ({"unsupported": 1} if prompt == "refused" else {})
+    logged = stage.log.read_text() if stage.log.exists() else ""
+    assert ("A request was refused with 400: logprobs" in logged) == (prompt == "refused")
 
 
 async def test_an_aborted_episode_leaves_no_child(stage_of, tmp_path):
@@ -114,8 +137,8 @@ async def test_an_episode_that_is_killed_from_outside_begins_again_twice(stage_o
         if victim == "keeper":
             daemon.kill()  # only the keeper could have found it
         (agent.parent() if victim == "keeper" else agent).kill()
-    with pytest.raises(AgentFailed, match="was killed by signal 9"):
-        await playing
+    assert (await playing).reward == 0
+    assert (stage.episode.error.cause, "was killed by signal 9" in stage.episode.error.message) == ("crash", True)
     await asyncio.to_thread(eventually, lambda: not any(map(is_alive, started)), 30)
 
 
@@ -159,8 +182,20 @@ async def test_an_agent_may_fork(stage_of):
 
 
 async def test_refused_requests_do_not_keep_an_agent_from_its_timeout(stage_of):
-    with pytest.raises(AgentFailed, match="timeout_seconds"):
-        await (await stage_of(agent=toy(timeout_seconds=0.5))).play("insist")
+    stage = await stage_of(agent=toy(timeout_seconds=0.5, max_turns=10**6))
+    assert (await stage.play("insist")).finish_reason == "length"
+
+
+async def test_an_agent_that_asks_again_and_again_after_a_refusal_meets_its_limit(stage_of):
+    stage = await stage_of(agent=toy(max_turns=5))
+    sample = await stage.play("insist")
+    assert (sample.finish_reason, sample.reward, stage.episodes.refusals) == ("length", 0, {"context_full": 5})
+
+
+async def test_a_function_may_score_what_was_done_before_the_limit(stage_of):
+    stage = await stage_of(agent=toy(max_turns=3))
+    sample = await stage.play("until refused")
+    assert (sample.finish_reason, sample.scores, stage.episode.error) == ("length", {"agent": 3}, None)
 
 
 async def test_an_agent_that_never_asks_the_model_fails(stage_of):
@@ -193,27 +228,18 @@ async def test_hundreds_are_open_at_once(stage_of, tmp_path):
 async def test_async_episodes_may_share_a_process_and_one_that_fails_harms_no_other(stage_of, tmp_path):
     stage = await stage_of(agent={"function": f"{TOYS}:solve_async", "processes": 1, "timeout_seconds": 3})
     plays = (stage.play(prompt, log=str(tmp_path / "log")) for prompt in ("Go.", "raise", "hang", "Go."))
-    first, raised, hung, last = await asyncio.gather(*plays, return_exceptions=True)
-    assert first.reward == last.reward  # their process's id
-    assert ("raised KeyError" in str(raised), "timeout_seconds" in str(hung)) == (True, True)
+    first, raised, hung, last = await asyncio.gather(*plays)
+    assert first.reward == last.reward > 0  # their process's id
+    assert ("raised KeyError" in raised.notes["error"], "timeout_seconds" in hung.notes["error"]) == (True, True)
     await asyncio.to_thread(eventually, (tmp_path / "cleaned").exists)
 
 
 async def test_after_a_crash_of_a_shared_process_each_episode_has_its_own(stage_of, tmp_path):
     stage = await stage_of(agent={"function": f"{TOYS}:solve_async", "processes": 1})
     plays = (stage.play(prompt, log=str(tmp_path / "log")) for prompt in ("crash", "bystander"))
-    crashed, bystander = await asyncio.gather(*plays, return_exceptions=True)
-    assert "exited with code 3" in str(crashed)
+    crashed, bystander = await asyncio.gather(*plays)
+    assert "exited with code 3" in crashed.notes["error"]
     assert len(trained_turns(bystander.sequences)) == 1
-
-
-async def test_a_command_gets_the_row_and_fails_by_its_exit_code(stage_of):
-    stage = await stage_of(agent={"command": [sys.executable, TOYS]})
-    sample = await stage.play("Gö; $(x)", 0, level=2)
-    assert [message["content"] for message in sample.messages] == ["Gö; $(x)", "Hello."]
-    assert "{'prompt': 'Gö; $(x)', 'answer': 0, 'metadata': {'level': 2}, 'seed': 1}" in stage.log.read_text()
-    with pytest.raises(AgentFailed, match="exited with code 7: the row is"):
-        await stage.play("Go.", 7)
 
 
 @pytest.mark.parametrize(

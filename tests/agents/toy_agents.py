@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from rollout_service import InfrastructureError
+
 
 def ask(*texts, access=None, **fields):
     url, key = access or (os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"])
@@ -39,12 +41,25 @@ def start_children(folder):
 def solve(prompt, answer, metadata, seed, folder=""):
     if prompt == "silent":
         return 1.0
+    if prompt == "raise at once":
+        raise KeyError("early")
+    if prompt == "refused":
+        ask(prompt, logprobs=True)
     history = [prompt, ask(prompt)]
     if folder:
         start_children(folder)
     match prompt:
         case "raise":
             raise KeyError("no such tool")
+        case "outage":
+            raise InfrastructureError("no container")
+        case "outage in a task":
+            raise ExceptionGroup("tasks", [InfrastructureError("no container")])
+        case "until refused":
+            with contextlib.suppress(OSError):
+                while True:
+                    history += ["More.", ask(*history, "More.")]
+            return len(history) / 2
         case "crash":
             print("last words", file=sys.stderr)
             os._exit(3)
@@ -102,10 +117,3 @@ async def solve_async(base_url, api_key, prompt, metadata):
             while log.read_text().count("crash") < 2:
                 await asyncio.sleep(0.02)
     return os.getpid()
-
-
-if __name__ == "__main__":
-    row = json.load(sys.stdin)
-    print("the row is", row)
-    ask(row["prompt"])
-    sys.exit(row["answer"])

@@ -1,0 +1,1 @@
+"""Each episode's own folders, and the sandbox that its commands run in."""

@@ -1,0 +1,66 @@
+"""The arguments with which bubblewrap confines a command. It shows the paths that it is given, and no others."""
+
+import os
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+PROGRAM = "bwrap"
+# The same in every episode. A harness's system prompt names them, so engines and trainers can then share that prompt.
+WORKSPACE = "/episode/workspace"
+HOME = "/episode/home"
+_CONFINED = (
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--hostname", "localhost", "--cap-drop", "ALL", "--die-with-parent"),
+    "--new-session",  # or `kill 0` would reach processes outside
+    *("--proc", "/proc", "--dev", "/dev"),
+)
+_TMP = Path("/tmp")
+
+
+def arguments(folder: Path, mounts: list[str], *, network: bool) -> list[str]:
+    """Bubblewrap's flags for a command of the episode that has this folder."""
+    own = {"workspace": WORKSPACE, "home": HOME, "tmp": str(_TMP)}
+    writable = [word for name, inside in own.items() for word in ("--bind", str(folder / name), inside)]
+    offline = [] if network else ["--unshare-net"]
+    return [*_CONFINED, *offline, *writable, *mounts, "--remount-ro", "/", "--chdir", WORKSPACE]
+
+
+def mounts_of(shown: Collection[Path], private: Collection[Path]) -> list[str]:
+    """The flags that show these paths read-only, and cover the private ones among them."""
+    paths = _outermost({*shown, *(path.resolve() for path in shown)})
+    # A command can write to /tmp, and so could turn a later command's mount points there into links.
+    in_tmp = sorted({str(Path(*path.parts[:3])) for path in paths if _TMP in path.parent.parents})
+    words = [word for top in in_tmp for word in ("--tmpfs", top)]
+    covered = _outermost({*(path.resolve() for path in private if path.exists()), *_closed_to_others(Path("/etc"))})
+    for path in paths:
+        real = path.resolve()
+        if any(real.is_relative_to(each) for each in covered if not each.is_dir()):
+            continue
+        if path.is_symlink() and path.parent != _TMP:
+            words += ["--symlink", str(real), str(path)]
+            continue
+        words += ["--ro-bind", str(path), str(path)]
+        for each in covered:
+            if each.is_relative_to(real):
+                inside = str(path / each.relative_to(real))
+                words += (
+                    ["--tmpfs", inside, "--remount-ro", inside] if each.is_dir() else ["--ro-bind", os.devnull, inside]
+                )
+    return words + [word for top in in_tmp for word in ("--remount-ro", top)]
+
+
+def _outermost(paths: set[Path]) -> list[Path]:
+    return sorted(path for path in paths if paths.isdisjoint(path.parents))
+
+
+def _closed_to_others(folder: Path) -> Iterator[Path]:
+    """The files that the service's user may read and others may not, such as /etc/shadow for root."""
+    for entry in os.scandir(folder):
+        mode = entry.stat(follow_symlinks=False).st_mode
+        if not os.access(entry.path, os.R_OK):
+            continue
+        if not mode & stat.S_IROTH:
+            yield Path(entry.path)
+        elif stat.S_ISDIR(mode):
+            yield from _closed_to_others(Path(entry.path))

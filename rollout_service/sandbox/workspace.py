@@ -1,0 +1,196 @@
+"""One episode's folders, and how a command is run in them. Any process may hold a `Workspace` of the same episode.
+
+The episode's folder has `workspace`, `home` and `tmp`, which are all that its commands can write to, and a folder
+named after the episode's phase, with a file for each command that has not ended.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import selectors
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from rollout_service import awake
+from rollout_service.errors import InfrastructureError, encodable
+from rollout_service.sandbox import bubblewrap, relay
+from rollout_service.usercode import lifeline
+from rollout_service.usercode.variables import without_secrets
+
+OUTPUT_BYTES = 2**20  # of each of a command's two streams: the last
+STOP_SECONDS = 1.5  # between SIGTERM and SIGKILL, in which `docker run` can stop its container
+WRITABLE = ("workspace", "home", "tmp")
+_POLL_SECONDS = 0.1
+# These would lead a command back to the service's own folders.
+_OF_THE_HOST = ("XDG_", "OLDPWD", "TMP", "TEMP", "_ROLLOUT_", "RAY_")
+
+
+class Confinement(Struct, frozen=True, kw_only=True):
+    """How commands are confined: by bubblewrap if there are `mounts`, or else by the `prefix`, which may be empty."""
+
+    mounts: list[str] | None = None
+    prefix: list[str] = []
+    network: bool = True
+    secrets: list[str] = []  # the names of those that commands may have
+
+
+class WorkspaceSpec(Struct, frozen=True):
+    """All that another process needs to make the `Workspace`."""
+
+    folder: str
+    confinement: Confinement
+    phase: str = "playing"  # or "verifying"
+
+
+class Workspace:
+    """An episode's own folder, `path`, and the sandbox around it."""
+
+    def __init__(self, spec: WorkspaceSpec, variables: Mapping[str, str] = {}, port: int | None = None) -> None:
+        """Commands get these further variables, and reach this port of loopback even without a network."""
+        self.spec = spec
+        self.variables = variables
+        self.port = port
+        self.path = Path(spec.folder, "workspace")
+
+    def run(
+        self, command: str | Sequence[str], *, input: str = "", timeout: float | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a list of words, or a line of bash, in the sandbox. All that it has started ends with it.
+
+        The result has the last MiB of each output. Raises `subprocess.TimeoutExpired`, with the output so far.
+        """
+        words = ["bash", "-c", command] if isinstance(command, str) else list(map(os.fspath, command))
+        with started(self, words, input=input, output=subprocess.PIPE) as process:
+            stdout, stderr = _outputs_of(process, timeout)
+            if process.poll() is None:
+                raise subprocess.TimeoutExpired(command, timeout or 0, stdout, stderr)
+        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def command_line(
+    workspace: Workspace, words: Sequence[str], flags: Sequence[str] = ()
+) -> tuple[list[str], dict[str, str]]:
+    """The words and variables that run a command in the sandbox, from `workspace.path`. `flags` are bubblewrap's."""
+    folder = Path(workspace.spec.folder)
+    confinement = workspace.spec.confinement
+    for name in WRITABLE:  # an earlier command may have locked one, or without a sandbox removed it
+        (folder / name).mkdir(exist_ok=True)
+        (folder / name).chmod(0o700)
+    inherited = without_secrets(confinement.secrets)
+    variables = {name: value for name, value in inherited.items() if not name.startswith(_OF_THE_HOST)}
+    own = {name: inherited[name] for name in confinement.secrets if name in inherited} | dict(workspace.variables)
+    if confinement.mounts is not None:
+        variables |= {"HOME": bubblewrap.HOME, "PWD": bubblewrap.WORKSPACE} | own
+        arguments = bubblewrap.arguments(folder, confinement.mounts, network=confinement.network)
+        return [bubblewrap.PROGRAM, *flags, *arguments, "--", *words], variables
+    variables |= {"HOME": str(folder / "home"), "PWD": str(workspace.path), "TMPDIR": str(folder / "tmp")} | own
+    (folder / "env").write_text("".join(f"{name}={value}\n" for name, value in own.items()))
+    prefix = confinement.prefix
+    for name, path in (("workspace", workspace.path), ("home", folder / "home"), ("env_file", folder / "env")):
+        prefix = [word.replace(f"{{{name}}}", str(path)) for word in prefix]
+    return [*prefix, *words], variables
+
+
+@contextlib.contextmanager
+def started(
+    workspace: Workspace, words: Sequence[str], *, input: str, output: int | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a command until the block ends. Raises `InfrastructureError` if bubblewrap fails before it."""
+    confinement = workspace.spec.confinement
+    running = Path(workspace.spec.folder, workspace.spec.phase)
+    with contextlib.ExitStack() as stack:
+        given = running / f"input-{secrets.token_hex(8)}"
+        given.write_bytes(encodable(input).encode())
+        stack.callback(given.unlink, missing_ok=True)
+        status = stack.enter_context(tempfile.TemporaryFile(dir=running))
+        inherited: list[int] = []
+        flags = []
+
+        def inherit(descriptor: int) -> int:
+            inherited.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lifeline.FIRST_FREE_DESCRIPTOR))
+            stack.callback(os.close, inherited[-1])
+            return inherited[-1]
+
+        if confinement.mounts is not None:
+            flags = ["--json-status-fd", str(inherit(status.fileno()))]
+            # Through a shell, so that a missing program is the command's failure, and not bubblewrap's.
+            words = ["/bin/sh", "-c", 'exec "$@"', "sh", *words]
+            if workspace.port and not confinement.network:
+                link = inherit(stack.enter_context(relay.serving(workspace.port)))
+                words = [*relay.listening(workspace.port, link), *words]
+        line, variables = command_line(workspace, words, flags)
+        process = lifeline.spawn(line, variables, output, output, cwd=workspace.path, stdin=given, pass_fds=inherited)
+        stack.callback(_end, process)
+        # Its start time tells it from a later process with the same id.
+        mark = running / f"{process.pid}-{psutil.Process(process.pid).create_time()}"
+        mark.touch()
+        stack.callback(mark.unlink, missing_ok=True)
+        yield process
+        status.seek(0)
+        if flags and process.returncode == 1 and b"exit-code" not in status.read():
+            raise InfrastructureError("bubblewrap could not set up the sandbox")
+
+
+def end_commands(folder: Path, phase: str) -> None:
+    """Ends the commands that any process still runs in this phase of the episode. No further one can start."""
+    with contextlib.suppress(FileNotFoundError):  # the phase is over, or never began
+        (folder / phase).rename(folder / f"after-{phase}")
+    for mark in folder.glob(f"after-{phase}/[0-9]*"):
+        pid, _, began = mark.name.partition("-")
+        with contextlib.suppress(psutil.Error):
+            if abs((process := psutil.Process(int(pid))).create_time() - float(began)) < 1:
+                _stop(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            _stop(psutil.Process(process.pid))
+    lifeline.kill(process)
+    for stream in filter(None, (process.stdout, process.stderr)):
+        stream.close()
+
+
+def _stop(top: psutil.Process) -> None:
+    """Sends SIGTERM to a command and all that it has started, and then SIGKILL."""
+    below = top.children(recursive=True)
+    # Bubblewrap would not pass the signal on, but kill the command at once.
+    for process in below if top.name() == bubblewrap.PROGRAM else [top, *below]:
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    with contextlib.suppress(psutil.Error):
+        while top.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS / 5)
+    for process in [top, *below]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _outputs_of(process: subprocess.Popen[bytes], timeout: float | None) -> tuple[str, str]:
+    """Reads both streams until the process has ended, or the time has run out. A daemon may hold them open."""
+    assert process.stdout
+    assert process.stderr
+    outputs = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
+    began = awake.now()
+    with selectors.PollSelector() as selector:
+        for descriptor in outputs:
+            selector.register(descriptor, selectors.EVENT_READ)
+        while timeout is None or awake.now() - began < timeout:
+            has_ended = process.poll() is not None
+            for key, _ in selector.select(0 if has_ended else _POLL_SECONDS if selector.get_map() else 0.002):
+                if not (data := os.read(key.fd, OUTPUT_BYTES)):
+                    selector.unregister(key.fd)
+                outputs[key.fd] += data
+                del outputs[key.fd][:-OUTPUT_BYTES]
+            if has_ended:
+                break
+    stdout, stderr = (output.decode(errors="replace") for output in outputs.values())
+    return stdout, stderr

@@ -1,0 +1,142 @@
+"""A worker's side of one agent's or environment's workspaces: it opens one for each episode, and verifies it."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from rollout_service.config.players import PlayerConfig
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.schema import Config
+from rollout_service.errors import ConfigError, InfrastructureError, describe
+from rollout_service.prompts.values import BadRow
+from rollout_service.sandbox.folders import EpisodeFolders, remove
+from rollout_service.sandbox.setup import RowFolders, confinement_of, folders_of, private_paths, shown_paths
+from rollout_service.sandbox.verification import Verification, verify
+from rollout_service.sandbox.workspace import Confinement, WorkspaceSpec, end_commands
+
+T = TypeVar("T")
+COPIES_AT_ONCE = 4
+# Test runs that had to share the cores with many more would time out, and the policy would be blamed.
+VERIFICATIONS_AT_ONCE = max(2 * (os.cpu_count() or 1), 8)
+
+
+@dataclass(frozen=True)
+class OpenWorkspace:
+    """One episode's workspace, as its worker knows it. Users' code is sent only the `spec`."""
+
+    spec: WorkspaceSpec
+    folders: RowFolders
+
+
+class Sandboxes:
+    """The sandboxes of one agent or environment. Making one tries them, and raises `ConfigError`.
+
+    `commands` are those that the service itself starts for it, whose programs must be usable.
+    """
+
+    def __init__(self, config: Config, entry: PlayerConfig, commands: Sequence[Sequence[str]]) -> None:
+        self._entry = entry
+        self.private = private_paths(config)
+        self.for_the_policy, shown = self._confinement(commands)
+        self._shown = frozenset(path.resolve() for path in shown)
+        if entry.verify:
+            program = entry.verify.command[0]
+            if (
+                isinstance(entry.sandbox, str)
+                and not ("/" in program and program[0] != "/")
+                and not shutil.which(program)
+            ):
+                raise ConfigError(f"verify.command: there is no program {program!r}.")
+            self.for_verify = self._confinement([entry.verify.command])[0]
+
+    def folders_of(self, row: bytes, source: PromptsConfig) -> RowFolders:
+        """Raises `BadRow`."""
+        return folders_of(self._entry, row, source, self._shown)
+
+    def _confinement(self, commands: Sequence[Sequence[str]]) -> tuple[Confinement, set[Path]]:
+        entry = self._entry
+        shown: set[Path] = set()
+        if entry.sandbox == "bubblewrap":
+            shown = shown.union(*(shown_paths(entry, command) for command in commands or [[]]))
+        return confinement_of(entry.sandbox, shown, self.private, network=entry.network, secrets=entry.env), shown
+
+
+class Workspaces:
+    """Gives each episode of one agent or environment a workspace, if it needs one. It raises `InfrastructureError`."""
+
+    def __init__(self, config: Config, entry: PlayerConfig) -> None:
+        self._config = config
+        self._entry = entry
+        self._folders: EpisodeFolders | None = None
+        self._copiers = ThreadPoolExecutor(COPIES_AT_ONCE, "workspace")
+        self._verifiers = ThreadPoolExecutor(VERIFICATIONS_AT_ONCE, "verify")
+        self._removals: set[asyncio.Task[None]] = set()
+        self.verify_seconds = (entry.verify and entry.verify.timeout_seconds) or config.budget.stall_seconds / 4
+
+    async def start(self, commands: Sequence[Sequence[str]], *, takes_workspace: bool) -> None:
+        """Tries the sandbox, if episodes need one. Raises `ConfigError`. It may be called again."""
+        if not self._folders and needs_workspace(self._entry, commands, takes_workspace=takes_workspace):
+            self._sandboxes = await asyncio.to_thread(Sandboxes, self._config, self._entry, commands)
+            self._folders = await asyncio.to_thread(EpisodeFolders)
+
+    @contextlib.asynccontextmanager
+    async def open(self, row: bytes, source: PromptsConfig) -> AsyncIterator[OpenWorkspace | None]:
+        """A fresh copy of the row's folder. When the block ends, its commands are ended and it is removed."""
+        if not self._folders:
+            yield None
+            return
+        making = asyncio.create_task(self._in(self._copiers, functools.partial(self._make, self._folders, row, source)))
+        try:
+            yield await asyncio.shield(making)
+        finally:
+            removal = asyncio.create_task(self._remove(making))
+            self._removals.add(removal)
+            removal.add_done_callback(self._removals.discard)
+
+    async def verify(self, workspace: OpenWorkspace) -> Verification:
+        """Ends the episode's commands, and runs `verify`."""
+        assert self._entry.verify
+        spec = WorkspaceSpec(workspace.spec.folder, self._sandboxes.for_verify)
+        run = functools.partial(verify, spec, self._entry.verify.command, workspace.folders, self.verify_seconds)
+        return await self._in(self._verifiers, run)
+
+    async def close(self) -> None:
+        if self._removals:
+            await asyncio.wait(self._removals)
+        if folders := self._folders:
+            self._folders = None
+            await asyncio.to_thread(folders.close)
+
+    def _make(self, episodes: EpisodeFolders, row: bytes, source: PromptsConfig) -> OpenWorkspace:
+        folders = self._sandboxes.folders_of(row, source)
+        folder = episodes.make(folders.original, [*self._sandboxes.private, *filter(None, [folders.hidden])])
+        return OpenWorkspace(WorkspaceSpec(str(folder), self._sandboxes.for_the_policy), folders)
+
+    async def _remove(self, making: asyncio.Task[OpenWorkspace]) -> None:
+        def run(folder: Path) -> None:
+            for phase in ("playing", "verifying"):
+                end_commands(folder, phase)
+            remove(folder)
+
+        with contextlib.suppress(InfrastructureError):  # the episode has been told
+            await self._in(self._copiers, functools.partial(run, Path((await making).spec.folder)))
+
+    async def _in(self, threads: ThreadPoolExecutor, call: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, call)
+        except BadRow as error:
+            raise InfrastructureError(f"the row cannot be played: {error}") from None
+        except OSError as error:
+            raise InfrastructureError(f"the workspace cannot be used: {describe(error)}") from None
+
+
+def needs_workspace(entry: PlayerConfig, commands: Sequence[Sequence[str]], *, takes_workspace: bool) -> bool:
+    """Whether episodes need a workspace, and so a sandbox."""
+    return bool(commands or takes_workspace or entry.workspace or entry.verify)
