@@ -23,6 +23,7 @@ from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
 from rollout_service.actors.teacher_pool import teacher_actors
+from rollout_service.client.address import link_to
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.disk import replacing
@@ -35,6 +36,7 @@ from rollout_service.journal.lock import SERVICE_LOCK, lock
 from rollout_service.preflight import preflight
 from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
+from rollout_service.server.credentials import Credentials
 from rollout_service.server.figures import Figures
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.overview import Overview, overview_of, store_overview, stored_overview
@@ -62,6 +64,7 @@ class Service:
         self._keep_rejected = keep_rejected
         self.last_step = math.inf if batches is None else config.start_step + batches - 1
         self._gateway = Gateway(config)
+        self.credentials = Credentials(token_from_environment())
         self._history: HistoryFolder | None = None
         self._earlier_figures: Figures | None = None
         self._stored_at = -math.inf
@@ -223,13 +226,13 @@ class Service:
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
-        token = token_from_environment()
-        with routes.listen(self._config.http, token) as listener:
+        with routes.listen(self._config.http) as listener, self.credentials.published(listener):
             self._listener = listener
             self.url = routes.url_of(listener)
+            self.link = link_to(self.url, self.credentials.made)
             threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
             page = StatusPage(self._overview, self._history)
-            application = routes.application(self._gateway, page, token)
+            application = routes.application(self._gateway, page, self.credentials)
             runner = web.AppRunner(application, access_log=None, shutdown_timeout=_HTTP_SHUTDOWN_SECONDS)
             self._on_loop(runner.setup())
             self._on_loop(web.SockSite(runner, listener, backlog=routes.LISTEN_BACKLOG).start())

@@ -16,7 +16,7 @@ from rollout_service.client.sync import Client
 from rollout_service.disk import replacing
 from rollout_service.errors import ConfigError, PromptsExhausted, printable, storage_errors
 from rollout_service.history.sample_table import export_table
-from rollout_service.protocol import PageQuery, token_from_environment
+from rollout_service.protocol import PageQuery
 from rollout_service.records import BatchStats
 from rollout_service.wire import StoredGroup
 
@@ -26,7 +26,7 @@ _IMAGES = pa.field("images", pa.list_(pa.list_(pa.string())))
 
 def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float) -> None:
     """Plays the trainer until the run's last batch, which `--batches` may have set."""
-    link = Link(url, token_from_environment(), reconnect_seconds=60)
+    link = Link(url, None, reconnect_seconds=60)
     client = Client(link)
     failed: list[str] = []
     status = client.status()

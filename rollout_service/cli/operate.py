@@ -1,6 +1,7 @@
 """The commands that speak to a running service: `status`, `steer`, `add-rows`, `add-engine` and `drain-engine`."""
 
 import os
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from rollout_service.client.sync import Client
 from rollout_service.errors import InvalidRequest, StorageError, printable
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.journal.lock import SERVICE_LOCK, lock
-from rollout_service.protocol import AddEngine, DrainEngine, token_from_environment
+from rollout_service.protocol import AddEngine, DrainEngine
 from rollout_service.server.overview import Overview, stored_overview
 
 RECONNECT_SECONDS = 3
@@ -23,8 +24,11 @@ def status(url: str) -> int:
     """Prints what the status page says. Returns 1 if the run has failed, or has stopped before its end."""
     history = HistoryFolder(Path(url))
     has_stopped = os.path.isfile(history.status) and _is_free(Path(url))  # another run may have its address by now
-    overview = stored_overview(history) if has_stopped else _overview(_link(url))
+    link = None if has_stopped else _link(url)
+    overview = _overview(link) if link else stored_overview(history)
     print(printable("\n".join(_lines(overview))))
+    if link and link.page_link and sys.stdout.isatty():  # the token is kept out of logs
+        print(f"Page: {link.page_link}")
     return 1 if overview.label in ("failed", "stopped", "not live") else 0
 
 
@@ -76,7 +80,7 @@ def _is_free(run_dir: Path) -> bool:
 
 
 def _link(url: str) -> Link:
-    return Link(url, token_from_environment(), reconnect_seconds=RECONNECT_SECONDS)
+    return Link(url, None, reconnect_seconds=RECONNECT_SECONDS)
 
 
 def _overview(link: Link) -> Overview:

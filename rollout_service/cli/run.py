@@ -68,9 +68,9 @@ def _should_linger(service: Service, error: RolloutError) -> bool:
 
 
 def _serve(service: Service, consumer: Future[None] | None, *, quiet: bool) -> None:
-    report("address", service.url.encode())
+    report("address", service.link.encode())
     if not quiet:
-        print(f"Serving on {service.url}", file=sys.stderr, flush=True)
+        service.credentials.announce(service.url, sys.stderr)
     service.start()
     _watch(service, consumer, quiet=quiet)
 
@@ -94,7 +94,7 @@ def _start_consumer(service: Service, out: Path | None, *, rejected: bool) -> Fu
 
     def consume_all() -> None:
         try:
-            consume(service.url, out, with_rejected=rejected, last_step=service.last_step)
+            consume(service.link, out, with_rejected=rejected, last_step=service.last_step)
             done.set_result(None)
         except Exception as error:
             done.set_exception(error)

@@ -4,12 +4,17 @@ import http.client
 import os
 import re
 from pathlib import Path
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from rollout_service.errors import InvalidRequest
 from rollout_service.protocol import ADDRESS_FILE
 
 _RELATIVE_PATH = re.compile(r"(?!localhost/)[^/.:]+/.*")  # a host with a path after it has a dot in its name, or a port
+
+
+def link_to(url: str, token: str) -> str:
+    """The status page's address with a token, in the fragment, which a browser sends to no server."""
+    return f"{url}/#token={token}"
 
 
 class Address:
@@ -20,8 +25,11 @@ class Address:
         reads_as_a_path = self._given.startswith(("/", ".", "~")) or _RELATIVE_PATH.fullmatch(self._given)
         self._is_folder = not isinstance(given, str) or bool(reads_as_a_path)
         self._folder = Path(given).expanduser().absolute()  # the trainer may change its directory
+        self.token: str | None = None  # if a service's printed link was given
         if not self._names_a_folder():
-            self.url = _parts_of(self._given).geturl()
+            parts = _parts_of(self._given)
+            self.url = parts._replace(path=parts.path.rstrip("/"), fragment="").geturl()
+            self.token = next(iter(parse_qs(parts.fragment).get("token", [])), None)
 
     def open(self, timeout: float) -> tuple[http.client.HTTPConnection, str]:
         """Returns a connection, and the path under which the routes lie."""

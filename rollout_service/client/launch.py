@@ -15,11 +15,11 @@ import msgspec
 from rollout_service.client.link import Link
 from rollout_service.client.sync import Client
 from rollout_service.errors import ServiceUnavailable
-from rollout_service.protocol import Problem, token_from_environment
+from rollout_service.protocol import Problem
 from rollout_service.records import Status
 from rollout_service.usercode import lifeline
 
-REPORT_VARIABLE = "_ROLLOUT_SERVICE_REPORT"  # a folder, where the child leaves its address and its last error
+REPORT_VARIABLE = "_ROLLOUT_SERVICE_REPORT"  # a private folder, where the child leaves its link and its last error
 STOP_SECONDS = 30
 _UNTIL_CLOSED = 10**9  # seconds
 
@@ -53,7 +53,7 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
         while not (folder / "address").exists():
             _check_alive(process, folder)
             time.sleep(0.05)
-        link = Link((folder / "address").read_text(), token_from_environment(), reconnect_seconds=60)
+        link = Link((folder / "address").read_text(), None, reconnect_seconds=60)
         link.check_alive = lambda: _check_alive(process, folder)
         link.get("/v1/status", Status)
         return Client(link, stack.pop_all().close)

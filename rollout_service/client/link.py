@@ -1,5 +1,6 @@
 """HTTP to the service. Every request is short and safe to repeat, so the link can ride out a restart."""
 
+import contextlib
 import copy
 import http.client
 import math
@@ -14,7 +15,8 @@ from urllib.parse import urlencode
 import msgspec
 
 from rollout_service import awake, wire
-from rollout_service.client.address import Address
+from rollout_service.client.address import Address, link_to
+from rollout_service.client.token_files import token_at
 from rollout_service.errors import (
     PromptsExhausted,
     RolloutError,
@@ -23,7 +25,7 @@ from rollout_service.errors import (
     describe,
     error_named,
 )
-from rollout_service.protocol import MAX_ADAPTER_BYTES, Call, Page, PageQuery, Problem
+from rollout_service.protocol import MAX_ADAPTER_BYTES, Call, Page, PageQuery, Problem, token_from_environment
 
 T = TypeVar("T")
 SOCKET_SECONDS = 30
@@ -46,16 +48,20 @@ def calls_stop_on(event: threading.Event) -> None:
 
 
 class Link:
-    """Its calls raise the service's own errors, or `ServiceUnavailable` after `reconnect_seconds` of silence."""
+    """A client's requests. They raise the service's errors, or `ServiceUnavailable` after `reconnect_seconds`.
+
+    Without a `token`, each request has that of the user's own service at the address, or else the one in the printed
+    link or the environment.
+    """
 
     def __init__(self, url: str | os.PathLike[str], token: str | None, reconnect_seconds: float) -> None:
         self._address = Address(url)
         self._reconnect_seconds = reconnect_seconds
-        self._headers = {"Content-Type": "application/json"}
-        if token:
-            self._headers["Authorization"] = f"Bearer {token}"
+        self._token = token
+        self._fallback_token = self._address.token or token_from_environment()
         self.check_alive: Callable[[], None] = lambda: None  # for a service that this process started
         self.local_address = "127.0.0.1"  # from which the service was last reached
+        self.page_link: str | None = None  # with the token, once that of the user's own service has been found
         self.closed = False
         self._knows_ending = False  # whether the trainer has been told of `_ending`
         self._ending: RolloutError | None = None
@@ -147,15 +153,27 @@ class Link:
             time.sleep(RETRY_SECONDS)
 
     def _exchange(self, route: str, body: bytes | None, timeout: float, *, method: str = "POST") -> tuple[int, bytes]:
-        """`method` is for a request with a body."""
-        connection, prefix = self._address.open(timeout)
-        try:
-            connection.request("GET" if body is None else method, prefix + route, body, self._headers)
-            self.local_address = connection.sock.getsockname()[0]
-            response = connection.getresponse()
-            return response.status, response.read()
-        finally:
-            connection.close()
+        """Makes one request, and gives the answer's status and body. `method` is for a request with a body."""
+        while True:
+            connection, prefix = self._address.open(timeout)
+            with contextlib.closing(connection):
+                connection.connect()
+                peer = connection.sock.getpeername()[:2]
+                self.local_address = own_host = connection.sock.getsockname()[0]
+                token = self._token_for(peer, own_host)
+                headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+                connection.request("GET" if body is None else method, prefix + route, body, headers)
+                response = connection.getresponse()
+                # A service takes connections a moment before it has written its token.
+                if response.status != 401 or self._token_for(peer, own_host) == token:
+                    return response.status, response.read()
+
+    def _token_for(self, peer: tuple[str, int], own_host: str) -> str | None:
+        if self._token:
+            return self._token
+        found = token_at(peer, own_host)
+        self.page_link = found and link_to(self.url, found)
+        return found or self._fallback_token
 
 
 def _watch(reference: "weakref.ref[Link]") -> None:

@@ -40,9 +40,10 @@ def connect(
 ) -> "Client":
     """Waits up to `timeout` for the service to start. Later calls ride out `reconnect_seconds` of silence.
 
-    `url` may be the run's `run_dir`, where the service leaves its address each time that it starts.
+    `url` may be the run's `run_dir`, where the service leaves its address each time that it starts, or the
+    link that it prints. The token of a service that this user runs on this machine is found unaided.
     """
-    link = Link(url, token or protocol.token_from_environment(), reconnect_seconds)
+    link = Link(url, token, reconnect_seconds)
     link.get("/v1/status", Status, awake.now() + timeout)
     link.watch_for_the_end()
     return Client(link)

@@ -1,22 +1,22 @@
-"""What all routes share: who may ask, and errors as answers."""
+"""What all routes share: the check of the token, and errors as answers."""
 
-import contextlib
-import hmac
-import ipaddress
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Middleware
 
 from rollout_service import errors
 from rollout_service.errors import InvalidRequest, RolloutError, ServiceUnavailable
 from rollout_service.protocol import TOKEN_VARIABLE, Problem
+from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import StillRunning
 
 MAX_REQUEST_BYTES = 4 * 2**20
+_NO_TOKEN = (
+    "The token is missing or wrong. It is found unaided only by the service's own user, on its machine. From "
+    f"elsewhere, set {TOKEN_VARIABLE} to one secret for the service and its clients, or pass token=."
+)
 _STATUSES: dict[type[RolloutError], HTTPStatus] = {
     InvalidRequest: HTTPStatus.BAD_REQUEST,
     errors.WeightsRefused: HTTPStatus.UNPROCESSABLE_ENTITY,
@@ -28,41 +28,22 @@ _STATUSES: dict[type[RolloutError], HTTPStatus] = {
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def is_authorized(request: web.Request, token: str | None) -> bool:
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    return not token or hmac.compare_digest(given, f"Bearer {token}".encode())
-
-
-def local_only(own_host: str, token: str | None) -> list[Middleware]:
-    """Without a token, only the loopback address guards a service, and any web page can have a browser call that."""
-
-    @web.middleware
-    async def refuse_foreign(request: web.Request, handler: Handler) -> web.StreamResponse:
-        host = request.headers.get("Host", "localhost")
-        origin = request.headers.get("Origin")
-        if _is_local(host, own_host) and origin in (None, f"http://{host}", f"https://{host}"):
-            return await handler(request)
-        message = f"The request's Host or Origin is not this service's. To serve others, set {TOKEN_VARIABLE}."
-        return _problem(InvalidRequest(message), HTTPStatus.FORBIDDEN)
-
-    return [] if token else [refuse_foreign]
-
-
-def _is_local(host: str, own_host: str) -> bool:
-    """Any port will do, since a tunnel has its own."""
-    with contextlib.suppress(ValueError):
-        name = urlsplit(f"//{host}").hostname or ""
-        return name in ("localhost", own_host.lower()) or ipaddress.ip_address(name).is_loopback
-    return False
-
-
-def guarded(handler: Handler, token: str | None) -> Handler:
-    """Asks for the token, and turns errors into answers that the client raises as the same type."""
+def guarded(handler: Handler, credentials: Credentials) -> Handler:
+    """Wraps a handler as `with_problems` does, and refuses a request that has no token."""
+    answer = with_problems(handler)
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        if not is_authorized(request, token):
-            message = f"The token is missing or wrong. Set {TOKEN_VARIABLE}, or pass token=."
-            return _problem(InvalidRequest(message), HTTPStatus.UNAUTHORIZED)
+        if credentials.admit(request):
+            return await answer(request)
+        return _problem(InvalidRequest(_NO_TOKEN), HTTPStatus.UNAUTHORIZED)
+
+    return handle
+
+
+def with_problems(handler: Handler) -> Handler:
+    """Wraps a handler, and turns its errors into answers that the client raises as the same type."""
+
+    async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
         except StillRunning:

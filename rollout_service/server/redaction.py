@@ -2,10 +2,13 @@
 
 import ast
 import contextlib
+import hmac
+import re
+import secrets
 import sys
-from collections import Counter
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -15,7 +18,9 @@ from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ResubmissionBudgetExceeded, RolloutError
 from rollout_service.usercode.loading import import_path
 
+T = TypeVar("T")
 WITHHELD = "The cause needs the token."
+_IDENTIFIER = re.compile(r"[^\W\d][\w./:@+-]{0,63}")  # such as too_long_3, tests/unit or pass@1
 
 
 def public_message(error: RolloutError) -> str:
@@ -25,28 +30,46 @@ def public_message(error: RolloutError) -> str:
     return WITHHELD
 
 
-def fixed_names(config: Config) -> frozenset[str]:
-    """Those reasons and names of scores that no model can have written: the config or the source code spells them."""
+class PublicNames:
+    """Decides which filters' reasons and scores' names a scrape without the token may read.
+
+    A name is public if the config or the function's source spells it, or if it has the shape of an identifier. With
+    `only_spelled` the shape is not enough, since one word of a sample can have it too.
+    """
+
+    def __init__(self, config: Config, *, only_spelled: bool) -> None:
+        self._spelled = _spelled_by(config)
+        self._only_spelled = only_spelled
+        self._key = secrets.token_bytes(16)  # a plain digest would give a short answer away to whoever tries them all
+
+    def masked(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot with every series, where each name that is not public has a digest in its place."""
+        counts = dict(snapshot.counts)
+        if "rejected" in counts:
+            counts["rejected"] = self._relabelled(counts["rejected"])
+        before = self._relabelled(snapshot.rates.scores_before_filter)
+        after = self._relabelled(snapshot.rates.scores_after_filter)
+        rates = replace(snapshot.rates, scores_before_filter=before, scores_after_filter=after)
+        return replace(snapshot, counts=counts, rates=rates)
+
+    def _relabelled(self, values: dict[str, T]) -> dict[str, T]:
+        return {self._label(name): value for name, value in values.items()}
+
+    def _label(self, name: str) -> str:
+        if name in self._spelled or (not self._only_spelled and _IDENTIFIER.fullmatch(name)):
+            return name
+        return f"hidden_{hmac.digest(self._key, name.encode(errors='replace'), 'sha256').hex()[:10]}"
+
+
+def _spelled_by(config: Config) -> set[str]:
+    """The reasons and names of scores that no model can have written: the config or the source code spells them."""
     entries = [*config.filters, *config.rewards, *(player.code for player in config.players if player.code)]
-    names = {*BUILT_IN_REASONS, "agent", "environment", *(entry.label for entry in entries)}
+    names = {*BUILT_IN_REASONS, "agent", "environment", "verify", "other", *(entry.label for entry in entries)}
     names.update(teacher.kl_score for teacher in config.teachers)
     for entry in entries:
         if not entry.built_in:
             names |= _spelled_in(entry.function.rpartition(":")[0])
-    return frozenset(names)
-
-
-def with_names_among(snapshot: Snapshot, names: frozenset[str]) -> Snapshot:
-    """Any other reason is counted as `other`, and any other score is left out."""
-    counts = dict(snapshot.counts)
-    if "rejected" in counts:
-        counts["rejected"] = Counter[str]()
-        for reason, count in snapshot.counts["rejected"].items():
-            counts["rejected"][reason if reason in names else "other"] += count
-    before = {name: mean for name, mean in snapshot.rates.scores_before_filter.items() if name in names}
-    after = {name: mean for name, mean in snapshot.rates.scores_after_filter.items() if name in names}
-    rates = replace(snapshot.rates, scores_before_filter=before, scores_after_filter=after)
-    return replace(snapshot, counts=counts, rates=rates)
+    return names
 
 
 def _spelled_in(where: str) -> set[str]:

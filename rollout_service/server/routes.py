@@ -1,6 +1,5 @@
 """The routes. docs/http.md describes them."""
 
-import ipaddress
 import socket
 from http import HTTPStatus
 
@@ -10,27 +9,23 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollout_service.config.schema import HttpConfig
 from rollout_service.errors import ConfigError, InvalidRequest
-from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, TOKEN_VARIABLE, AnyCall, PageQuery
-from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, is_authorized, json_answer, local_only
+from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, AnyCall, PageQuery
+from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, json_answer
+from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.health import health_of
 from rollout_service.server.metrics import exposition
-from rollout_service.server.redaction import fixed_names, with_names_among
+from rollout_service.server.redaction import PublicNames
 from rollout_service.server.status_page import StatusPage
 
 LISTEN_BACKLOG = 4096
 _decode_call = msgspec.json.Decoder(AnyCall).decode
 
 
-def listen(config: HttpConfig, token: str | None) -> socket.socket:
-    """Opens the service's port. Without a token, only a loopback address is allowed."""
+def listen(config: HttpConfig) -> socket.socket:
+    """Opens the service's port."""
     try:
         family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-        if not token and not ipaddress.ip_address(address[0]).is_loopback:
-            raise ConfigError(
-                f"http.host: {config.host} is reachable from other machines, so the trainer's routes need a token. "
-                f"Set {TOKEN_VARIABLE} to a secret, for the service and for the trainer."
-            )
         return socket.create_server(address, family=family, backlog=LISTEN_BACKLOG)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -49,21 +44,21 @@ def url_of(listener: socket.socket, own_address: str | None = None) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Application:
-    """All routes. Those that show a sample's text or change the run need the token, if there is one."""
-    names = fixed_names(gateway.config) if token else frozenset()
+def application(gateway: Gateway, page: StatusPage, credentials: Credentials) -> web.Application:
+    """All routes. Those that show a sample's text or change the run need the token."""
+    names = PublicNames(gateway.config, only_spelled=bool(credentials.chosen))
 
     async def health(request: web.Request) -> web.Response:
         await gateway.refresh()
-        report = health_of(gateway, authorized=is_authorized(request, token))
+        report = health_of(gateway, authorized=credentials.admit(request))
         is_up = report["status"] in ("ok", "degraded")
         return json_answer(report, HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def metrics(request: web.Request) -> web.Response:
         await gateway.refresh()
         snapshot = gateway.latest
-        if snapshot and not is_authorized(request, token):
-            snapshot = with_names_among(snapshot, names)
+        if snapshot and not credentials.admit(request):
+            snapshot = names.masked(snapshot)
         return web.Response(body=exposition(gateway, snapshot), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def status(_: web.Request) -> web.Response:
@@ -77,7 +72,7 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
         return web.Response(body=await gateway.row(request.query.get("prompt_id", "")), content_type="application/json")
 
     async def call(request: web.Request) -> web.Response:
-        if request.content_type != "application/json":  # which a web page cannot send to another origin unasked
+        if request.content_type != "application/json":
             raise InvalidRequest("A call needs the header Content-Type: application/json.")
         decoded = _decode_call(await request.read())
         return json_answer(await gateway.call(decoded))
@@ -92,18 +87,18 @@ def application(gateway: Gateway, page: StatusPage, token: str | None) -> web.Ap
             raise InvalidRequest(f"Rows need a Content-Length, of at most {MAX_ROWS_BYTES >> 20} MiB.")
         return json_answer(await gateway.receive_rows(request.content.iter_any()))
 
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=local_only(gateway.config.http.host, token))
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(
         [
             web.get("/health", health),
             web.get("/metrics", metrics),
-            web.get("/v1/status", guarded(status, token)),
-            web.get("/v1/batch", guarded(batch, token)),
-            web.get("/v1/row", guarded(row, token)),
-            web.post("/v1/call", guarded(call, token)),
-            web.put("/v1/adapter", guarded(adapter, token)),
-            web.put("/v1/rows", guarded(rows, token)),
-            *page.routes(token),
+            web.get("/v1/status", guarded(status, credentials)),
+            web.get("/v1/batch", guarded(batch, credentials)),
+            web.get("/v1/row", guarded(row, credentials)),
+            web.post("/v1/call", guarded(call, credentials)),
+            web.put("/v1/adapter", guarded(adapter, credentials)),
+            web.put("/v1/rows", guarded(rows, credentials)),
+            *page.routes(credentials),
         ]
     )
     return app

@@ -17,12 +17,19 @@ from aiohttp import web
 from rollout_service.history import browse
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.reader import RunHistory
-from rollout_service.server.answers import Handler, guarded, is_authorized, json_answer
+from rollout_service.server.answers import Handler, guarded, json_answer, with_problems
+from rollout_service.server.credentials import Credentials
 from rollout_service.server.overview import Overview
 
 POLL_SECONDS = 1  # The server sets the pace, since browsers slow down the timers of a hidden tab.
 SHOWN_CHANGES = 200  # the latest, since a curriculum may make some at every step
 _USERS_NAMES = re.compile(r"(^|/)(rejected|score)/")
+_SAMPLE_VIEWS = (
+    ("groups", browse.groups, browse.GroupsQuery),
+    ("group", browse.group, browse.GroupQuery),
+    ("prompts", browse.prompts, browse.PromptsQuery),
+    ("prompt", browse.prompt, browse.PromptQuery),
+)
 _FOLDER = Path(__file__).with_name("page")
 _HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 
@@ -36,12 +43,12 @@ class StatusPage:
         self._readers = ThreadPoolExecutor(2, "page")  # few, which bounds what a crowd of readers can cost
         self.polled_at = -math.inf  # when a browser last asked
 
-    def routes(self, token: str | None) -> list[web.RouteDef]:
-        """Those that show any text of a prompt or a sample need the token."""
+    def routes(self, credentials: Credentials) -> list[web.RouteDef]:
+        """The page's routes. Any text of a prompt or a sample needs the token."""
 
         async def overview(request: web.Request) -> web.Response:
             current = self._overview()
-            return json_answer(current if is_authorized(request, token) else current.for_strangers())
+            return json_answer(current if credentials.admit(request) else current.for_strangers())
 
         async def poll(request: web.Request) -> web.Response:
             self.polled_at = time.monotonic()
@@ -49,7 +56,7 @@ class StatusPage:
                 await asyncio.sleep(POLL_SECONDS)
             current = self._overview()
             revision = await asyncio.to_thread(self._history.revision) if self._history else None
-            unlocked = is_authorized(request, token)
+            unlocked = credentials.admit(request)
             shown = current if unlocked else current.for_strangers()
             return json_answer({"overview": shown, "revision": revision, "unlocked": unlocked})
 
@@ -59,16 +66,12 @@ class StatusPage:
         if history := self._history:
 
             async def curves(request: web.Request) -> web.StreamResponse:
-                read = _curves if is_authorized(request, token) else _public_curves
+                read = _curves if credentials.admit(request) else _public_curves
                 return await self._reading(history, read, browse.NoQuery)(request)
 
-            routes += [
-                web.get("/page/curves", guarded(curves, None)),
-                web.get("/page/groups", guarded(self._reading(history, browse.groups, browse.GroupsQuery), token)),
-                web.get("/page/group", guarded(self._reading(history, browse.group, browse.GroupQuery), token)),
-                web.get("/page/prompts", guarded(self._reading(history, browse.prompts, browse.PromptsQuery), token)),
-                web.get("/page/prompt", guarded(self._reading(history, browse.prompt, browse.PromptQuery), token)),
-            ]
+            routes.append(web.get("/page/curves", with_problems(curves)))
+            for name, reader, kind in _SAMPLE_VIEWS:
+                routes.append(web.get(f"/page/{name}", guarded(self._reading(history, reader, kind), credentials)))
         return routes
 
     def _reading(self, history: HistoryFolder, read: Callable[[HistoryFolder, Any], object], kind: type) -> Handler:

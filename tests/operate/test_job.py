@@ -62,9 +62,10 @@ def latest_job(head):
 
 def test_a_job_serves_a_trainer_that_knows_only_its_run_dir_and_succeeds(submit, head, tmp_path):
     job = submit("epochs=1", "prompts.0.limit=4", "filters=[]")
-    with rollout_service.connect(tmp_path / "run", token="secret") as client:
+    with rollout_service.connect(tmp_path / "run") as client:
+        rollout_service.connect(client.url, token="secret").close()
         with pytest.raises(rollout_service.InvalidRequest, match="token"):
-            rollout_service.connect(client.url)
+            rollout_service.connect(client.url, token="wrong")
         assert all(sample.reward == sample.response_ids[0] % 2 for sample in client.batch(0).samples)
         client.ack(0)
     output = job.communicate()[0]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import socket
 import subprocess
 import threading
 
@@ -10,12 +11,15 @@ from aiohttp import web
 from playwright.sync_api import expect
 
 from rollout_service import PromptsExhausted
+from rollout_service.client.address import link_to
 from rollout_service.core.messages import Gauges
+from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.overview import overview_of
+from rollout_service.server.routes import url_of
 from rollout_service.server.status_page import StatusPage
 from tests.support.browser import browser_page, legend, viewed
-from tests.support.services import BIN, eventually, free_port
+from tests.support.services import BIN, eventually
 from tests.support.world import World, config_of
 
 MARKUP = "<img src=x onerror='window.injected = 1'>"
@@ -43,8 +47,8 @@ def steerable(service_of, folder, **changes):
 
 
 def open_at_once(page, service):
-    eventually(lambda: service.health()["status"])
-    page.goto(service.url)
+    eventually(lambda: "Serving on" in service.output)
+    page.goto(service.link)
 
 
 def status_of(target):
@@ -104,6 +108,10 @@ def test_a_run_from_its_start_over_a_restart_to_its_end(service_of, page, tiny_m
             expect(page.locator("#figures")).to_have_class("old")
             expect(legend(page, "Reward", "step")).to_have_text("15")
         expect(page.locator("#as-of")).to_be_hidden()
+        expect(page.locator("#refused")).to_contain_text("from before a restart")
+        page.goto(service.link)
+        expect(page.locator("#unlock")).to_be_hidden()
+        assert page.url == f"{service.url}/"
         with contextlib.suppress(PromptsExhausted):
             train(range(12, 1000))
         assert service.process.wait(60) == 0
@@ -157,7 +165,7 @@ def test_a_reward_that_is_slow_then_0_then_raises_is_named_and_the_failure_stays
     with viewed(tmp_path / "run") as url:
         page.goto(url)
         shows_the_failure()
-        page.goto(f"{url}/#fate=failed")
+        page.goto(f"{url}&fate=failed")
         page.locator(".group summary", has_text="failed: reward").first.click()
         expect(page.locator(".turn.bad")).to_contain_text(MARKUP)
         expect(page.locator(".sample", has_text="not scored")).not_to_have_count(0)  # others may have been in time
@@ -172,13 +180,15 @@ def page_of(world):
         gateway.observe(world.run.snapshot())
         return overview_of(gateway)
 
-    gateway, application, port = Gateway(world.config), web.Application(), free_port()
-    application.add_routes(StatusPage(overview, None).routes(None))
+    gateway, application = Gateway(world.config), web.Application()
+    credentials, listener = Credentials(None), socket.create_server(("127.0.0.1", 0))
+    application.add_routes(StatusPage(overview, None).routes(credentials))
     loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=2)
     threading.Thread(target=loop.run_forever, daemon=True).start()
     asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
-    asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", port).start(), loop).result()
-    yield f"http://127.0.0.1:{port}"
+    asyncio.run_coroutine_threadsafe(web.SockSite(runner, listener).start(), loop).result()
+    with credentials.published(listener):
+        yield link_to(url_of(listener), credentials.made)
     asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
     loop.call_soon_threadsafe(loop.stop)
 

@@ -103,7 +103,7 @@ def test_the_charts_have_the_whole_run_and_lead_to_a_step(page, url):
     page.click("#marks li:last-child a")
     expect(page.locator("#view h2")).to_have_text("Step 4, abandoned in a rewind")
     expect(page.locator("#count")).to_have_text("5 groups.")
-    page.goto(f"{url}/#step=4")
+    page.goto(f"{url}&step=4")
     expect(page.locator("#count")).to_have_text("1 group.")
     page.click("text=Next step")
     page.click("text=Next 100")
@@ -134,7 +134,7 @@ def test_groups_are_filtered_and_the_address_keeps_the_filter(page, url):
         ({"fate": "failed"}, {"text": "<img src"}, ["train:2"]),
         ({}, {"text": ".*"}, []),
     ]:
-        page.goto(f"{url}/#step=2")
+        page.goto(f"{url}&step=2")
         expect(page.locator(".group")).to_have_count(5)
         for name, value in choices.items():
             page.select_option(f"[name={name}]", value)
@@ -145,18 +145,18 @@ def test_groups_are_filtered_and_the_address_keeps_the_filter(page, url):
             expect(page.locator("#count")).to_have_text(f"{len(expected)} of 5 groups.")
             expect(page.locator(".group")).to_contain_text(expected)
             page.reload()
-    page.goto(f"{url}/#step=nine")
+    page.goto(f"{url}&step=nine")
     expect(page.locator("#view")).to_contain_text("Malformed request")
 
 
 def test_rewards_keep_their_digits_and_previews_differ(page, url):
-    page.goto(f"{url}/#step=2")
+    page.goto(f"{url}&step=2")
     expect(page.locator(".rewards")).to_have_text(["0 0", "", "100 101", "0.996 2", "0 1"])
     assert len({text[:50] for text in page.locator(".preview").all_inner_texts()}) == 5
 
 
 def test_a_sample_opens_whole_and_has_a_link(page, url):
-    page.goto(f"{url}/#step=2")
+    page.goto(f"{url}&step=2")
     for group in (2, 4):
         page.locator(".group > summary").nth(group).click()
         page.locator(".group").nth(group).locator(".sample > summary").first.click()
@@ -203,6 +203,23 @@ def test_text_stays_text_behind_the_token(page, run_dir):
         assert (page.evaluate("window.injected"), page.locator("body script, body img").count()) == (None, 0)
 
 
+def test_the_printed_link_opens_the_samples_and_leaves_no_token_in_the_address(page, url):
+    address, token = url.split("#token=")
+    page.goto(f"{address}#step=2")
+    expect(page.locator("#unlock")).to_be_visible()
+    expect(legend(page, "Acceptance rate", "all groups")).to_have_text("100%")
+    assert ("long rules" in page.content(), page.locator(".group").count()) == (False, 0)
+    page.goto("about:blank")
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(f"{url}&step=2")
+    for _ in range(2):
+        expect(page.locator(".group")).to_have_count(5)
+        assert page.url == f"{address}#step=2"
+        page.reload()
+    assert token not in page.content() + "".join(requested)
+
+
 def open_everything(page):
     expect(page.locator(".group")).to_have_count(5)
     for selector, result, count in ((".group", ".sample", 9), (".sample", ".scores", 9)):
@@ -213,7 +230,7 @@ def open_everything(page):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_a_phone_can_read_it(url, scheme):
     with browser_page(viewport={"width": 390, "height": 800}, color_scheme=scheme) as page:
-        page.goto(f"{url}/#step=2")
+        page.goto(f"{url}&step=2")
         open_everything(page)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert min(page.locator(".turn pre").evaluate_all("all => all.map((pre) => pre.clientWidth)")) > 300

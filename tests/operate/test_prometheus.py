@@ -68,7 +68,7 @@ def test_a_scrape_matches_the_ledger_and_feeds_every_panel(service_of, tiny_mode
             values = query(expression.replace("$instance", target).replace("$__rate_interval", "5m"))
             assert any(map(math.isfinite, values)), expression
 
-        scrape = service.request("/metrics")[1]
+        scrape = service.request("/metrics", stranger=True)[1]
     subprocess.run(["promtool", "check", "metrics"], input=scrape, check=True)
     exposed = set(re.findall(r"# TYPE (\w+)", scrape.decode()))
     assert set(re.findall(r"rollout_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())) <= exposed

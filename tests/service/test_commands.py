@@ -40,7 +40,6 @@ def test_check_fails_on_a_reward_that_does(command):
     ("override", "message"),
     [
         ("batch.grops=2", "Did you mean batch.groups?"),
-        ("http.host=0.0.0.0", "need a token"),
         ("prompts=[no.csv]", "no.csv"),
     ],
 )

@@ -146,7 +146,7 @@ def test_a_rewind_shuts_out_the_earlier_client(client, service, weights):
     step = client.status().next_step
     client.batch(step)
     client.update_weights(weights(step + 1), version=step + 1)
-    with service.connect(token=TOKEN) as restarted:
+    with service.connect() as restarted:
         for _ in range(2):
             restarted.rewind(step, weights(step))
         check(batch := restarted.batch(step))
@@ -156,7 +156,7 @@ def test_a_rewind_shuts_out_the_earlier_client(client, service, weights):
 
 
 async def test_the_async_client(service, weights):
-    async with await rollout_service.connect_async(service.url, token=TOKEN) as client:
+    async with await rollout_service.connect_async(service.folder / "run") as client:
         step = (await client.status()).next_step
         ahead = asyncio.ensure_future(client.batch(step + 3))
         assert ids_of([group async for group in client.groups(step)]) == ids_of((await client.batch(step)).groups)
@@ -193,17 +193,18 @@ def test_the_metrics_agree_with_the_ledger(client, service):
     ids=range(11),
 )
 def test_a_malformed_request_harms_nothing(service, route, body, expected):
-    status, reply = service.request(route, body, Authorization=f"Bearer {TOKEN}")
+    status, reply = service.request(route, body)
     assert (status, bool(json.loads(reply)["message"])) == (expected, True)
     assert service.health()["status"] == "ok"
 
 
 def test_the_trainers_routes_need_the_token_and_no_secret_is_written(service):
-    assert service.request("/v1/status")[0] == 401
+    assert service.request("/v1/status", stranger=True)[0] == 401
     with pytest.raises(InvalidRequest, match="token"):
         service.connect(token="wrong")
     written = b"".join(path.read_bytes() for path in service.folder.rglob("*") if path.is_file())
     written += service.request("/health")[1] + service.request("/metrics")[1]
     assert b"Serving on" in written
     assert TOKEN.encode() not in written
+    assert service.token.encode() not in written
     assert ADMIN_KEY.encode() not in written

@@ -6,8 +6,8 @@ from tests.support.services import Service, eventually, title_of
 
 def test_the_page_tells_of_an_engine_that_is_killed_and_comes_back(engine, tiny_model, tmp_path):
     with Service(tmp_path, tiny_model, engine=engine) as service, browser_page() as page:
-        eventually(lambda: service.health()["status"])
-        page.goto(service.url)
+        eventually(lambda: "Serving on" in service.output)
+        page.goto(service.link)
         expect(page.locator("#sentence")).to_have_text("The engines are starting.")
         expect(page.locator("#cause")).to_be_hidden()
         client = service.connect()

@@ -30,7 +30,7 @@ def browser_page(**options):
 
 @contextlib.contextmanager
 def viewed(run_dir, **variables):
-    """Yields the page's address."""
+    """Yields the link that it prints."""
     command = [BIN / "rollout-service", "view", run_dir]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process:
         try:

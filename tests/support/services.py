@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import rollout_service
+from rollout_service.client.token_files import token_at
 from rollout_service.usercode import lifeline
 
 BIN = Path(sys.executable).parent
@@ -112,8 +114,19 @@ class Service:
     def connect(self, **options):
         return rollout_service.connect(self.url, timeout=300, **options)
 
-    def request(self, route, body=None, **headers):
-        request = urllib.request.Request(self.url + route, body, {"Content-Type": "application/json", **headers})
+    @property
+    def token(self):
+        """The one that it has made, while it runs."""
+        return token_at(("127.0.0.1", self.settings["http"]["port"]), "127.0.0.1")
+
+    @property
+    def link(self):
+        """The last one that it has printed."""
+        return re.findall(r"Serving on (\S+)", self.output)[-1]
+
+    def request(self, route, body=None, *, stranger=False):
+        headers = {"Content-Type": "application/json"} | ({} if stranger else {"Authorization": f"Bearer {self.token}"})
+        request = urllib.request.Request(self.url + route, body, headers)
         try:
             with urllib.request.urlopen(request, timeout=30) as response:
                 return response.status, response.read()
@@ -128,7 +141,7 @@ class Service:
         return json.loads(body) | {"code": status}
 
     def metrics(self):
-        families = text_string_to_metric_families(self.request("/metrics")[1].decode())
+        families = text_string_to_metric_families(self.request("/metrics", stranger=True)[1].decode())
         return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
     def processes(self, title=""):

@@ -1,13 +1,16 @@
 """Who may ask the service what. The routes are real, and the core behind them runs in virtual time."""
 
 import gzip
+import re
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
+from msgspec.structs import replace
 
 from rollout_service import RolloutStalled
 from rollout_service.core import events
 from rollout_service.history.folder import HistoryFolder
+from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.overview import overview_of
 from rollout_service.server.routes import application
@@ -16,7 +19,8 @@ from tests.support.histories import Recording
 from tests.support.world import World, config_of
 
 QUOTE = "plugh"  # what a model has said
-JSON = {"Content-Type": "application/json"}
+MADE = "made-up"
+JSON = {"Content-Type": "application/json", "Authorization": f"Bearer {MADE}"}
 ACK = b'{"call": "ack", "id": "a", "step": 0}'
 
 
@@ -40,7 +44,9 @@ async def serve(tmp_path):
         gateway = Gateway(world.config)
         gateway.backend = Backend(world)
         page = StatusPage(lambda: overview_of(gateway), history)
-        clients.append(TestClient(TestServer(application(gateway, page, token))))
+        credentials = Credentials(token)
+        credentials.made = MADE
+        clients.append(TestClient(TestServer(application(gateway, page, credentials))))
         await clients[-1].start_server()
         return clients[-1], gateway.backend.calls
 
@@ -49,29 +55,23 @@ async def serve(tmp_path):
         await client.close()
 
 
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [
-        ({"Host": "rebound.example:8080"}, 403),
-        ({"Host": "localhost.rebound.example"}, 403),
-        ({"Host": "[oops"}, 403),
-        ({"Origin": "https://elsewhere.example"}, 403),
-        ({"Origin": "null"}, 403),
-        ({"Host": "localhost:8080", "Origin": "http://localhost:3000"}, 403),
-        ({"Host": "localhost:9000", "Origin": "http://localhost:9000"}, 200),
-        ({"Host": "[::1]:9000"}, 200),
-    ],
-)
-async def test_without_a_token_only_this_machines_own_requests_are_served(serve, headers, status):
-    client, calls = await serve(World(config_of()))
-    assert (await client.post("/v1/call", data=ACK, headers=JSON | headers)).status == status
-    assert (await client.get("/page/overview", headers=headers)).status == status
-    assert len(calls) == (1 if status == 200 else 0)
+@pytest.mark.parametrize("chosen", [None, "secret"])
+async def test_every_route_but_the_listed_ones_needs_a_token(serve, tmp_path, chosen):
+    client, calls = await serve(World(config_of()), token=chosen, history=HistoryFolder(tmp_path))
+    routes = {(route.method, route.resource.canonical) for route in client.app.router.routes()}
+    for given in ("", "Bearer ", "Bearer None", "Bearer wrong"):
+        answers = [
+            (path, await client.request(method, path, headers={"Authorization": given})) for method, path in routes
+        ]
+        served = {path for path, answer in answers if answer.status != 401 and "." not in path}
+        assert served == {"/", "/health", "/metrics", "/page/overview", "/page/poll", "/page/curves"}
+    assert not calls
 
 
-async def test_with_a_token_any_host_will_do(serve):
+@pytest.mark.parametrize("token", [MADE, "secret"])
+async def test_the_made_token_and_the_chosen_one_serve_from_any_host(serve, token):
     client, _ = await serve(World(config_of()), token="secret")
-    headers = JSON | {"Host": "rollout.example", "Authorization": "Bearer secret"}
+    headers = JSON | {"Host": "rollout.example", "Authorization": f"Bearer {token}"}
     assert (await client.post("/v1/call", data=ACK, headers=headers)).status == 200
 
 
@@ -105,7 +105,7 @@ async def test_a_body_that_is_not_the_gzip_it_claims_to_be_is_refused(serve, bod
 
 def judged_world(tmp_path, reason_of):
     """Its filter's source spells one reason. `reason_of` gives each group's, by its id."""
-    (tmp_path / "mine.py").write_text("def picky(group): return Verdict(False, 'too_short')")
+    (tmp_path / "mine.py").write_text("def picky(group): return Verdict(False, 'too short')")
     world = World(config_of(filters=[f"{tmp_path}/mine.py:picky"], budget={"max_resubmissions": 30}))
     carry_out = world.carry_out
 
@@ -119,22 +119,38 @@ def judged_world(tmp_path, reason_of):
 
 
 @pytest.mark.parametrize("trouble", ["reasons", "budget", "engine", "stall"])
-async def test_no_text_of_a_sample_shows_without_the_token(serve, tmp_path, trouble):
-    world = judged_world(tmp_path, lambda group_id: QUOTE if group_id % 4 else "too_short")
+@pytest.mark.parametrize(("chosen", "reason"), [("secret", QUOTE), (None, f"it said {QUOTE}"), (None, f"42{QUOTE}")])
+async def test_no_text_of_a_sample_shows_without_the_token(serve, tmp_path, trouble, chosen, reason):
+    world = judged_world(tmp_path, lambda group_id: reason if group_id % 4 else "too short")
     world.until(lambda: world.failure if trouble == "budget" else world.journal.total("rejected") >= 20)
     if trouble in ("engine", "stall"):
         world.crash_engine(0, cause=f"cannot go on from {QUOTE}")
     if trouble == "stall":
         world.handle(events.Crashed(RolloutStalled(world.run.snapshot().awaited)))
-    client, _ = await serve(world, token="secret")
+    client, _ = await serve(world, token=chosen)
     routes = ["/metrics", "/page/overview", "/page/poll", "/health"]
     strangers = [await (await client.get(route)).text() for route in routes]
-    owners = [await (await client.get(route, headers={"Authorization": "Bearer secret"})).text() for route in routes]
+    owners = [await (await client.get(route, headers=JSON)).text() for route in routes]
     assert [QUOTE in text for text in strangers] == [False] * 4
     assert [QUOTE in text for text in owners] == [True, True, True, trouble != "reasons"]
     counts = world.journal.counts["rejected"]
-    assert f'reason="too_short"}} {counts["too_short"]}.0' in strangers[0]
-    assert f'reason="other"}} {counts[QUOTE]}.0' in strangers[0]
+    assert f'reason="too short"}} {counts["too short"]}.0' in strangers[0]
+    assert re.search(rf'reason="hidden_\w+"}} {counts[reason]}.0', strangers[0])
+
+
+async def test_a_scrape_without_the_token_has_every_series(serve, tmp_path):
+    names = ["too_long_3", "tests/unit", "pass@1", "Größe", f"it said {QUOTE}", "it said 42"]
+    world = judged_world(tmp_path, lambda group_id: names[group_id % len(names)])
+    world.until(lambda: world.journal.total("rejected") >= 20)
+    snapshot = world.run.snapshot()
+    scores = {name: float(index) for index, name in enumerate(names)}
+    rates = replace(snapshot.rates, scores_before_filter=scores, scores_after_filter=scores)
+    world.run.snapshot = lambda: replace(snapshot, rates=rates)
+    client, _ = await serve(world)
+    first, second, owners = [await (await client.get("/metrics", headers=each)).text() for each in ({}, {}, JSON)]
+    assert first == second
+    assert re.sub(r"hidden_\w+", "?", first) == re.sub(r"it said \w+", "?", owners)
+    assert len(set(re.findall(r"hidden_\w+", first))) == 2
 
 
 async def test_nor_do_the_names_of_curves(serve, tmp_path):

@@ -12,7 +12,6 @@ from rollout_service.client.sync import WeightSource
 from rollout_service.config.schema import Config
 from rollout_service.engines.server_process import QUOTED_CHARACTERS, QUOTED_LINES
 from rollout_service.errors import EngineFailed, shorten
-from rollout_service.protocol import token_from_environment
 from rollout_service.records import Sample
 from rollout_service.server.overview import Overview
 
@@ -28,7 +27,7 @@ class TrialRun:
         folder.mkdir(parents=True)
         with _stderr_to(folder / "service.log"):  # the service inherits it, and would repeat each error there
             self.client = launch(config.model_dump(mode="json", exclude_unset=True) | {"run_dir": str(folder)})
-        self._link = Link(self.client.url, token_from_environment(), _RECONNECT_SECONDS)
+        self._link = Link(self.client.url, None, _RECONNECT_SECONDS)
         self._step = 0
         self.version = 0
 

@@ -1,6 +1,6 @@
 // Keeps the head and the charts up to date, and shows the view that the address names.
 // A view is never replaced unless the reader asks, or it is empty, so nothing moves while it is read.
-import { get, hasToken, setToken } from "./api.js";
+import { get, hasToken, setToken, takeTokenFromAddress } from "./api.js";
 import { currentSteps, showCurves } from "./curves.js";
 import { byId, element, setText } from "./dom.js";
 import { groupView } from "./group.js";
@@ -62,7 +62,7 @@ async function refresh(wait) {
   const wasLocked = !unlocked;
   unlocked = answer.unlocked;
   byId("unlock").hidden = unlocked;
-  setText(byId("refused"), !unlocked && hasToken() ? "That token is wrong." : "");
+  setText(byId("refused"), !unlocked && hasToken() ? "That token is wrong, or is from before a restart." : "");
   byId("no-history").hidden = answer.revision !== null;
   if (answer.revision === null || (answer.revision === revision && !wasLocked)) return;
   if (answer.revision !== revision || (wasLocked && unlocked)) await refreshCurves(answer.revision);
@@ -98,7 +98,10 @@ async function follow() {
   }
 }
 
-addEventListener("hashchange", () => showView().then(scrollToView));
+addEventListener("hashchange", () => {
+  if (takeTokenFromAddress()) refresh().then(showView).catch(showSilence);
+  else showView().then(scrollToView);
+});
 document.querySelector("header a").addEventListener("click", () => location.hash || showView().then(scrollToView));
 byId("view").addEventListener("input", (event) => event.target.classList.add("edited"));
 byId("unlock").addEventListener("submit", (event) => {
@@ -106,4 +109,5 @@ byId("unlock").addEventListener("submit", (event) => {
   setToken(byId("token").value);
   refresh().catch(showSilence);
 });
+takeTokenFromAddress();
 follow();
