@@ -18,6 +18,14 @@ groups:
           summary: The present batch has {{ $value | humanizePercentage }} of its resubmission budget left.
           action: Mend what the filters reject, or raise budget.max_resubmissions. Running again resumes.
 
+      - alert: RolloutEpisodeErrors
+        expr: sum without (cause) (rollout_episode_error_rate) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of samples end in a time-out, an exception or another error."
+          action: Read the causes on the status page. Such samples are trained on, so mend any cause that is not the policy's.
+
       - alert: RolloutStalled
         expr: >
           increase(rollout_generated_tokens_total[5m]) == 0

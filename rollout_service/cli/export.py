@@ -16,8 +16,7 @@ from rollout_service.client.sync import Client
 from rollout_service.disk import replacing
 from rollout_service.errors import ConfigError, PromptsExhausted, printable, storage_errors
 from rollout_service.history.sample_table import export_table
-from rollout_service.protocol import PageQuery
-from rollout_service.records import BatchStats
+from rollout_service.protocol import Page, PageQuery
 from rollout_service.wire import StoredGroup
 
 NAMED_FAILURES = 20
@@ -31,15 +30,15 @@ def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float
     failed: list[str] = []
     status = client.status()
     for step in itertools.count(status.next_step):
-        accepted, stats = _batch(link, step)
+        accepted, last = _batch(link, step)
         # Groups that were dropped after the last batch are surplus, unless the prompts have run out.
         dropped = _dropped(link, step) if step <= last_step else []
         failed += [group.prompt_id for group in dropped if _has_failed(group)]
         if out:
             _write(out, step, accepted, dropped if with_rejected else [])
-        if not stats:
+        if not last.stats:
             break
-        show_batch(step, len(accepted), stats)
+        show_batch(step, len(accepted), last.stats, last.metrics)
         if not out:
             show_groups([open_group(group, link.row) for group in accepted[:SHOWN_GROUPS]])
         client.ack(step)
@@ -62,17 +61,17 @@ def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
         marker.write_text(ours)
 
 
-def _batch(link: Link, step: int) -> tuple[list[StoredGroup], BatchStats | None]:
-    """Waits for it. After the run's last batch, there are no groups and no stats."""
+def _batch(link: Link, step: int) -> tuple[list[StoredGroup], Page]:
+    """Waits for a batch's groups and its last page. After the run's last batch, there are no groups and no stats."""
     groups: list[StoredGroup] = []
     while True:
         try:
             page = link.page(PageQuery(step, start=len(groups), whole=True, compact=True), None)
         except PromptsExhausted:
-            return [], None
+            return [], Page(lineage=0)
         groups += page.groups
         if page.stats:
-            return groups, page.stats
+            return groups, page
 
 
 def _dropped(link: Link, step: int) -> list[StoredGroup]:

@@ -7,10 +7,12 @@ import time
 import msgspec
 
 from rollout_service.client.launch import report
+from rollout_service.core.messages import ERROR_CAUSES
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ConfigError, RolloutError, printable, shorten
 from rollout_service.protocol import Problem
-from rollout_service.records import BatchStats, Group
+from rollout_service.records import BatchStats, Group, Metrics
+from rollout_service.server.figures import describe_errors
 
 SHOWN_GROUPS = 8
 _PROMPT_CHARACTERS = 40  # from a prompt's start
@@ -27,7 +29,7 @@ def show_error(error: RolloutError) -> int:
     return 2 if isinstance(error, ConfigError) else 1
 
 
-def show_batch(step: int, groups: int, stats: BatchStats) -> None:
+def show_batch(step: int, groups: int, stats: BatchStats, metrics: Metrics) -> None:
     dropped = "".join(f", {count} {reason}" for reason, count in stats["rejected"].items())
     acceptance = f"acceptance rate {stats['acceptance_rate']:.0%}"
     if stats["failed"]:
@@ -37,7 +39,14 @@ def show_batch(step: int, groups: int, stats: BatchStats) -> None:
         f"Batch {step}: {groups} groups accepted{dropped}; {acceptance}; "
         f"reward {stats['reward_before_filter']:.2f} before filtering, {stats['reward_after_filter']:.2f} after"
     )
-    print(printable(line), flush=True)
+    errors: dict[str, float] = {
+        each: share for each in ERROR_CAUSES if (share := metrics.get(f"episode_errors/{each}"))
+    }
+    print(printable(line + _of_errors(errors)), flush=True)
+
+
+def _of_errors(shares: dict[str, float]) -> str:
+    return f"; samples with an error: {describe_errors(shares)}" if shares else ""
 
 
 def show_groups(groups: list[Group]) -> None:
@@ -70,7 +79,7 @@ class ProgressLine:
             f"[{snapshot.activity.replace('_', ' ')}] version {snapshot.status.version}, batch {snapshot.filling} has "
             f"{snapshot.placed} groups; {groups['open']} open, {groups['queued']} queued, {groups['delivered']} "
             f"delivered, {groups['rejected']} rejected, {groups['failed']} failed; "
-            f"{acceptance}budget left {snapshot.budget_remaining}"
+            f"{acceptance}budget left {snapshot.budget_remaining}{_of_errors(snapshot.rates.episode_errors)}"
         )
         interval = _TERMINAL_INTERVAL_SECONDS if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
         if line != self._line and time.monotonic() - self._shown_at > interval:

@@ -1,6 +1,7 @@
 """A snapshot in words, so that the status page and `rollout-service status` cannot disagree."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,6 +48,7 @@ def figures_of(snapshot: Snapshot, *, time: float, tokens_a_second: float | None
             _trainer(snapshot),
             _filling(snapshot),
             _reward(snapshot),
+            _errors(snapshot),
             _groups(snapshot),
             _load(snapshot, tokens_a_second),
         ],
@@ -117,6 +119,32 @@ def _reward(snapshot: Snapshot) -> Tile:
     else:
         return Tile("Reward", "None yet", "No group has been scored since the service started.")
     return Tile("Reward", f"{before:.6g}", f"{detail} Acceptance rate {acceptance:.0%}.")
+
+
+def _errors(snapshot: Snapshot) -> Tile:
+    rates = snapshot.rates
+    if not rates.groups:
+        figure = "None yet"
+        detail = "No group has been scored since the service started."
+    elif rates.episode_errors:
+        figure = f"{_percent(sum(rates.episode_errors.values()))} of samples"
+        detail = f"In the last {rates.groups} groups: {describe_errors(rates.episode_errors)}."
+    else:
+        figure = "None"
+        detail = f"No sample of the last {rates.groups} groups ended in an error."
+    if refused := snapshot.distributions.refused_requests:
+        detail += f" Requests refused: {_listed(refused)}."
+    return Tile("Errors", figure, detail)
+
+
+def describe_errors(shares: Mapping[str, float]) -> str:
+    """Lists samples' errors by cause, the commonest first, as in `25% timeout, 0.1% exit`."""
+    return ", ".join(f"{_percent(shares[cause])} {cause}" for cause in sorted(shares, key=lambda each: -shares[each]))
+
+
+def _percent(share: float) -> str:
+    """A share with three digits, so that a rare error does not read as 0%."""
+    return f"{100 * share:.3g}%"
 
 
 def _groups(snapshot: Snapshot) -> Tile:

@@ -18,6 +18,7 @@ def health_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
             "groups": snapshot.status.groups,
             "engines": [engine.state for engine in snapshot.engines],
             "set_aside": snapshot.set_aside[:_MOST_ROWS_NAMED],
+            "episode_errors": snapshot.rates.episode_errors,
         }
     if gateway.failure:
         report["error"] = type(gateway.failure).__name__

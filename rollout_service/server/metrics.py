@@ -3,11 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rollout_service.agents.exchange import Reason
+from rollout_service.core.messages import ERROR_CAUSES
 from rollout_service.core.snapshot import ACTIVITIES, Snapshot
 from rollout_service.core.stats import Histogram
 from rollout_service.server.gateway import Gateway
@@ -47,6 +50,7 @@ class _GatewayCollector(Collector):
         if snapshot := self._snapshot:
             yield from _groups(snapshot)
             yield from _samples(snapshot)
+            yield from _episodes(snapshot)
             yield from _weights(snapshot)
             yield from _engines(snapshot)
             yield from _teachers(snapshot)
@@ -97,6 +101,21 @@ def _samples(snapshot: Snapshot) -> Iterator[Metric]:
     yield _counter("malformed_tool_calls", "Turns with a tool call that could not be read.", seen.malformed_calls)
 
 
+def _episodes(snapshot: Snapshot) -> Iterator[Metric]:
+    """Errors and refusals. Each series exists from the start, or `increase` would miss its first count."""
+    seen = snapshot.distributions
+    rates = snapshot.rates
+    errors: _ByLabels = {(cause,): seen.episode_errors.get(cause, 0) for cause in ERROR_CAUSES}
+    shares: _ByLabels = {
+        (cause,): rates.episode_errors.get(cause, 0) if rates.groups else None for cause in ERROR_CAUSES
+    }
+    refused = dict.fromkeys(get_args(Reason), 0) | seen.refused_requests
+    refusals: _ByLabels = {(reason,): count for reason, count in refused.items()}
+    yield _counter("episode_errors", "Samples that were scored after an error.", errors, labels=["cause"])
+    yield _gauge("episode_error_rate", "Their share in the last 512 scored groups.", shares, labels=["cause"])
+    yield _counter("agent_refusals", "Requests of agents that were refused.", refusals, labels=["reason"])
+
+
 def _weights(snapshot: Snapshot) -> Iterator[Metric]:
     yield _histogram("weight_update_duration_seconds", "Time until an engine has new weights.", snapshot.update_seconds)
     yield _gauge("weights_version", "The current version of the weights.", snapshot.status.version)
@@ -123,11 +142,16 @@ def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
     rewards: _ByLabels = {(name,): result.mean_reward for name, result in latest.items()}
     versions: _ByLabels = {(name,): result.version for name, result in latest.items()}
     passes: dict[_Labels, float] = {}
+    prompts: dict[_Labels, int] = {}
     for name, result in latest.items():
+        prompts[name, "scored"] = result.prompts
+        prompts[name, "failed"] = result.failed
+        prompts[name, "skipped"] = result.skipped
         for k, rate in result.pass_at_k.items():
             passes[name, str(k)] = rate
     yield _gauge("evaluation_reward", "Mean reward on a held-out set.", rewards, labels=["set"])
     yield _gauge("evaluation_pass_at_k", "pass@k on a held-out set.", passes, labels=["set", "k"])
+    yield _gauge("evaluation_prompts", "Its prompts, by what became of them.", prompts, labels=["set", "outcome"])
     yield _gauge("evaluation_version", "The version last evaluated.", versions, labels=["set"])
 
 

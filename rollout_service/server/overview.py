@@ -127,6 +127,8 @@ def _of_streak(streak: Streak) -> _Headline:
     groups = f"the last {streak.groups} groups"
     if streak.kind == "failed":
         sentence = f"All of {groups} failed, in the {_FAILED_PARTS.get(streak.reason, streak.reason)}."
+        if streak.reason == "episodes":  # these groups were scored all the same
+            sentence = f"Every sample of {groups} ended in an error."
         return _Headline("failing", "bad", sentence, cause=streak.cause)
     if streak.kind == "rejected":
         return _Headline(

@@ -12,6 +12,8 @@ tests:
       - {series: 'rollout_generated_tokens_total', values: 0+1000x60}
       - {series: 'rollout_engine_up{engine="0"}', values: 1x60}
       - {series: 'rollout_trainer_wait_seconds_total', values: 0+20x60}
+      - {series: 'rollout_episode_error_rate{cause="timeout"}', values: 0.1x44 0.5x15}
+      - {series: 'rollout_episode_error_rate{cause="exit"}', values: 0.05x60}
     promql_expr_test:
       - expr: sum by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 50m
@@ -35,6 +37,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'rollout_acceptance_rate', values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN}
+      - {series: 'rollout_episode_error_rate{cause="exit"}', values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN}
       - {series: 'rollout_activity{activity="starting"}', values: 1x60}
       - {series: 'rollout_activity{activity="generating"}', values: 0x60}
       - {series: 'rollout_generated_tokens_total', values: 0x60}
@@ -82,6 +85,17 @@ tests:
       - expr: sum by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 10m
         exp_samples: [{labels: '{alertname="RolloutBudgetNearlySpent"}', value: 1}]
+
+  - name: two causes of errors are common together, in one run of two
+    interval: 1m
+    input_series:
+      - {series: 'rollout_episode_error_rate{instance="a", cause="timeout"}', values: 0.15x20}
+      - {series: 'rollout_episode_error_rate{instance="a", cause="exit"}', values: 0.1x20}
+      - {series: 'rollout_episode_error_rate{instance="b", cause="timeout"}', values: 0.15x20}
+    promql_expr_test:
+      - expr: sum by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="RolloutEpisodeErrors", instance="a"}', value: 1}]
 
   - name: no sample is scored
     interval: 1m

@@ -98,7 +98,11 @@ def test_the_charts_have_the_whole_run_and_lead_to_a_step(page, url):
     area.click(position={"x": area.bounding_box()["width"] / 5, "y": 20})
     expect(page.locator("#view h2")).to_have_text("Step 1")
     page.click("#marks summary")
-    marks = ["Evaluated test at version 2: 0.75.", "Restarted before step 3.", "Rewound to step 4, which abandoned"]
+    marks = [
+        "Evaluated test at version 2: 0.75. 1 prompt scored, 0 failed, 0 skipped.",
+        "Restarted before step 3.",
+        "Rewound to step 4, which abandoned",
+    ]
     expect(page.locator("#marks li")).to_contain_text(marks)
     page.click("#marks li:last-child a")
     expect(page.locator("#view h2")).to_have_text("Step 4, abandoned in a rewind")

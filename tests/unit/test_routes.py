@@ -1,14 +1,17 @@
 """Who may ask the service what. The routes are real, and the core behind them runs in virtual time."""
 
 import gzip
+import math
 import re
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
-from rollout_service import RolloutStalled
+from rollout_service import Evaluation, RolloutStalled
 from rollout_service.core import events
+from rollout_service.core.messages import ERROR_CAUSES
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway
@@ -161,3 +164,42 @@ async def test_nor_do_the_names_of_curves(serve, tmp_path):
     owners = await (await client.get("/page/curves", headers={"Authorization": "Bearer secret"})).text()
     assert (QUOTE in strangers, "acceptance_rate" in strangers) == (False, True)
     assert all(name in owners for name in (f"rejected/{QUOTE}", f"set/train/score/{QUOTE}/after_filter"))
+
+
+async def series_of(client, name):
+    families = text_string_to_metric_families(await (await client.get("/metrics")).text())
+    return {"/".join(s.labels.values()): s.value for family in families for s in family.samples if s.name == name}
+
+
+async def test_errors_and_refusals_have_series_from_the_start(serve):
+    client, _ = await serve(World(config_of()))
+    assert await series_of(client, "rollout_episode_errors_total") == dict.fromkeys(ERROR_CAUSES, 0)
+    rates = await series_of(client, "rollout_episode_error_rate")
+    assert [math.isnan(rates[cause]) for cause in ERROR_CAUSES] == [True] * len(ERROR_CAUSES)
+    assert (await series_of(client, "rollout_agent_refusals_total"))["context_full"] == 0
+
+
+async def test_errors_refusals_and_unscored_prompts_show_without_the_token(serve):
+    world = World(config_of())
+    world.batch(0)
+    plain = world.run.snapshot()
+    shares = {"exit": 0.001, "timeout": 0.25}
+    result = Evaluation("test", 0, prompts=1, failed=2, skipped=3, mean_reward=1 / 6, pass_at_k={})
+    world.run.snapshot = lambda: replace(
+        plain,
+        rates=replace(plain.rates, groups=500, episode_errors=shares),
+        distributions=replace(plain.distributions, episode_errors={"exit": 7}, refused_requests={"unsupported": 2}),
+        status=replace(plain.status, evaluations=[result]),
+    )
+    client, _ = await serve(world, token="secret")
+    none = dict.fromkeys(ERROR_CAUSES, 0)
+    assert await series_of(client, "rollout_episode_errors_total") == none | {"exit": 7}
+    assert await series_of(client, "rollout_episode_error_rate") == none | shares
+    assert (await series_of(client, "rollout_agent_refusals_total"))["unsupported"] == 2
+    prompts = await series_of(client, "rollout_evaluation_prompts")
+    assert prompts == {"scored/test": 1, "failed/test": 2, "skipped/test": 3}
+    assert (await (await client.get("/health")).json())["episode_errors"] == shares
+    tiles = (await (await client.get("/page/overview")).json())["figures"]["tiles"]
+    assert [(tile["figure"], tile["detail"]) for tile in tiles if tile["name"] == "Errors"] == [
+        ("25.1% of samples", "In the last 500 groups: 25% timeout, 0.1% exit. Requests refused: 2 unsupported.")
+    ]

@@ -9,9 +9,9 @@ const DASHES = { restart: [2, 3], rewind: [6, 3] };
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 /** With no cursor, the legend has the last values. One that is not of the last step says so. */
-function lastOf(data, index, format) {
+function lastOf(data, index, format, remarkAt) {
   const at = data[index].findLastIndex((value) => value !== null);
-  return format(data[index][at]) + (at >= 0 && at < data[0].length - 1 ? ` at ${data[0][at]}` : "");
+  return format(data[index][at]) + (at >= 0 && at < data[0].length - 1 ? ` at ${data[0][at]}` : "") + remarkAt(at);
 }
 
 export class Chart {
@@ -25,7 +25,10 @@ export class Chart {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.plot?.redraw(false, true));
   }
 
-  /** `series` maps each name to its values, with null where there is none. A mark has a `kind` and a `step`. */
+  /**
+   * `series` maps each name to its values, with null where there is none. A mark has a `kind` and a `step`.
+   * One that names a `series` has a `remark`, which the legend puts beside that series' value at that step.
+   */
   show(steps, series, marks = []) {
     this.marks = marks;
     const names = [...series.keys()];
@@ -51,14 +54,17 @@ export class Chart {
     const axis = { stroke: () => colour("quiet"), grid: { stroke: () => colour("line"), width: 1 }, ticks: { show: false } };
     const labels = (_, values) => values.map((value) => this.format(value));
     const widest = (_, values) => 14 + 7 * Math.max(3, ...(values ?? []).map((label) => label.length));
-    const legend = (format) => (plot, value, index, at) => (at === null ? lastOf(plot.data, index, format) : format(value));
+    const legend = (format, label) => (plot, value, index, at) => {
+      const remarkAt = (row) => this.marks.findLast(({ series, step }) => series === label && step === plot.data[0][row])?.remark ?? "";
+      return at === null ? lastOf(plot.data, index, format, remarkAt) : format(value) + remarkAt(at);
+    };
     const line = (label, index) => ({
       label,
       stroke: () => colour(`series-${index % COLOURS}`),
       width: 1.5,
       spanGaps: true,
       points: { size: 4 },
-      value: legend(this.format),
+      value: legend(this.format, label),
     });
     return {
       ...this.size(),
@@ -71,7 +77,7 @@ export class Chart {
         { ...axis, size: widest, gap: 2, values: labels, space: 24 },
       ],
       cursor: { y: false, sync: { key: "steps" } },
-      series: [{ label: "step", value: legend(number) }, ...names.map(line)],
+      series: [{ label: "step", value: legend(number, "step") }, ...names.map(line)],
       hooks: { draw: [(plot) => this.drawMarks(plot)] },
     };
   }

@@ -7,6 +7,7 @@ const mean = (value) => number(value, 6);
 const CHARTS = [
   ["Reward", mean, { "before filtering": /^reward_before_filter$/, "after filtering": /^reward_after_filter$/ }],
   ["Acceptance rate", percent, { "all groups": /^acceptance_rate$/ }],
+  ["Samples with an error", percent, { all: /^episode_errors$/, cause: /^episode_errors\/(.*)$/ }, (series) => series.size > 1],
   ["Named scores, before filtering", mean, { score: /^score\/(.*)\/before_filter$/s }],
   ["Reward by set, before filtering", mean, { set: /^set\/(.*)\/reward_before_filter$/s }, (series) => series.size > 1],
   ["Response tokens", mean, { delivered: /^mean_response_tokens$/, rejected: /^mean_rejected_response_tokens$/ }],
@@ -44,6 +45,7 @@ export function showCurves(curves) {
       }
     }
     if (title === "Reward") addEvaluations(series, xs, evaluations);
+    if (title === "Samples with an error") fillInZeros(series);
     if (charts.has(title) || (series.size && isWorthShowing(series))) chartOf(title, format, order).show(xs, series, marks);
   });
   listMarks(marks, curves.changes);
@@ -57,11 +59,26 @@ function chartOf(title, format, order) {
   return charts.get(title);
 }
 
+/** A step has no share for a cause that none of its samples had, and the line would bridge that gap. */
+function fillInZeros(series) {
+  const all = series.get("all");
+  for (const [name, shares] of series) series.set(name, shares.map((share, row) => share ?? (all[row] === null ? null : 0)));
+}
+
 function addEvaluations(series, xs, evaluations) {
   for (const name of new Set(evaluations.map((each) => each.name))) {
     const rewards = new Map(evaluations.filter((each) => each.name === name).map((each) => [each.version, each.mean_reward]));
     series.set(`evaluation ${name}`, xs.map((version) => rewards.get(version) ?? null));
   }
+}
+
+/** A history without `skipped` has figures over the scored prompts alone. */
+const unscoredOf = ({ failed, skipped }) => (skipped === null ? `${failed} failed and left out` : `${failed} failed, ${skipped} skipped`);
+
+/** An evaluation's figure, and its numbers of prompts. */
+export function resultOf(evaluation) {
+  const figure = evaluation.mean_reward === null ? "no figure" : mean(evaluation.mean_reward);
+  return `${figure}. ${counted(evaluation.prompts, "prompt")} scored, ${unscoredOf(evaluation)}.`;
 }
 
 /** A change may have a row for each set. */
@@ -91,9 +108,11 @@ function marksOf({ steps, evaluations, changes }) {
       marks.push({ kind: "rewind", step, words: `Rewound to step ${step}.`, fields: { step } });
     }
   });
-  for (const { name, version, lineage, rewound, mean_reward: reward } of evaluations) {
-    const words = `Evaluated ${name} at version ${version}: ${reward === null ? "every prompt failed" : mean(reward)}.`;
-    if (!rewound) marks.push({ kind: "evaluation", step: version, words, fields: { step: version, lineage, evaluation: name } });
+  for (const evaluation of evaluations.filter((each) => !each.rewound)) {
+    const { name, version: step, lineage, failed, skipped } = evaluation;
+    const words = `Evaluated ${name} at version ${step}: ${resultOf(evaluation)}`;
+    const remark = failed || skipped ? ` (${unscoredOf(evaluation)})` : "";
+    marks.push({ kind: "evaluation", step, words, fields: { step, lineage, evaluation: name }, series: `evaluation ${name}`, remark });
   }
   return marks.sort((a, b) => a.step - b.step);
 }

@@ -57,7 +57,9 @@ function sampleRow(sample, fields, open) {
   const tokens = counted(sample.response_tokens, "token") + (sample.finish_reason === "length" ? ", cut off" : "");
   const ending = sample.text.length > ENDING_CHARACTERS ? `...${sample.text.slice(-ENDING_CHARACTERS)}` : sample.text;
   const reward = element("b", sample.reward === null ? "not scored" : `reward ${number(sample.reward)}`);
-  const row = element("details", element("summary", [reward, `, ${tokens} `, element("code", ending, { className: "quiet" })]), { className: "sample", open });
+  const error = sample.notes?.error ? element("span", `${sample.notes.error.split("\n")[0].slice(0, ENDING_CHARACTERS)} `, { className: "bad" }) : null;
+  const summary = element("summary", [reward, `, ${tokens} `, error, element("code", ending, { className: "quiet" })]);
+  const row = element("details", summary, { className: "sample", open });
   const fill = () => row.append(element("div", sampleParts(sample, fields), { className: "inside" }));
   if (open) fill();
   else row.addEventListener("toggle", fill, { once: true }); // 32,000 tokens take a while to lay out
@@ -67,9 +69,11 @@ function sampleRow(sample, fields, open) {
 function sampleParts(sample, fields) {
   const { oldest_version: oldest, newest_version: newest } = sample;
   const facts = Object.entries(sample.scores).map(([name, value]) => `${name} ${number(value)}`);
+  if (sample.turn_rewards) facts.push(`rewards by turn ${sample.turn_rewards.map((each) => number(each)).join(", ")}`);
   if (sample.advantage !== null) facts.push(`advantage ${number(sample.advantage, 4)}`);
+  if (sample.turn_advantages) facts.push(`advantages by turn ${sample.turn_advantages.map((each) => number(each, 4)).join(", ")}`);
   if (oldest !== null) facts.push(oldest === newest ? `version ${oldest}` : `versions ${oldest} to ${newest}`);
-  const notes = Object.entries(sample.notes ?? {}).map(([name, text]) => turn(`note: ${name}`, text));
+  const notes = Object.entries(sample.notes ?? {}).map(([name, text]) => (name === "error" ? turn(name, text, "bad") : turn(`note: ${name}`, text)));
   const turns = sample.messages?.map(messageTurn) ?? [turn("response", sample.text, "model")];
   const tokens = sample.messages && element("details", [element("summary", "As the model saw it"), element("pre", sample.text)]);
   const head = [`${facts.join(" · ")} `, link("Link to this sample", { ...fields, sample: sample.sample })];

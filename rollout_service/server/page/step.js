@@ -1,5 +1,6 @@
 // A step's groups, or an evaluation's, and the filters for them.
 import { get } from "./api.js";
+import { resultOf } from "./curves.js";
 import { addressOf, counted, element, link, number, pager, quiet } from "./dom.js";
 import { fateOf, groupParts } from "./group.js";
 
@@ -24,12 +25,15 @@ export async function stepView(fields, curves) {
   kept.clear();
   const evaluated = curves.evaluations.filter((each) => each.version === Number(step) && !each.rewound);
   const others = evaluated.map(({ name, lineage }) => link(`Evaluation ${name}`, { step, lineage, evaluation: name }));
+  const isShown = (each) => each.name === evaluation && each.version === Number(step) && (lineage ? each.lineage === Number(lineage) : !each.rewound);
+  const result = curves.evaluations.findLast(isShown);
   const same = { ...fields, offset: null };
   const neighbours = evaluation
     ? [link(`Step ${step}`, { step })]
     : [step > 0 && link("Previous step", { ...same, step: step - 1 }), link("Next step", { ...same, step: Number(step) + 1 })];
   return [
     element("h2", evaluation ? `Evaluation ${evaluation} at version ${step}` : `Step ${step}${stateOf(step, lineage, curves)}`),
+    result ? element("p", `Mean reward: ${resultOf(result)}`, { id: "result" }) : null,
     element("nav", [...neighbours, ...others, element("button", "", { id: "newer", className: "unseen" })]),
     filters(fields, listing),
     element("p", countOf(listing), { id: "count", className: "quiet" }),
