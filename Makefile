@@ -3,7 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint deploy/constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SGLANG_VERSION ?= 1.0.1
-SGLANG_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service/sglang-$(SGLANG_VERSION)
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service
+SGLANG_ENV ?= $(CACHE)/sglang-$(SGLANG_VERSION)
+HARNESSES := $(CACHE)/harnesses
+WITH_HARNESSES := PATH="$(HARNESSES)/node_modules/.bin:$(CURDIR)/$(BIN):$$PATH"
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
 NEED_SGLANG_1 := diffusion images images_and_experts experts_and_teachers
 KILLS ?= 200
@@ -11,8 +14,9 @@ KILLS ?= 200
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := install
-.PHONY: help install install-extras sglang-cpu demo demo-sglang train train-agent distill submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-long chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
+.PHONY: help install install-extras sglang-cpu harnesses demo demo-sglang train train-agent distill submit lint
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-harnesses test-ci test-all
+.PHONY: chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -35,6 +39,17 @@ install-extras: .venv/extras-installed ## Also install what lint and the longer 
 
 sglang-cpu: ## Install an SGLang that runs on a CPU, into SGLANG_ENV
 	PYTHON=$(PYTHON) deploy/sglang-cpu/install.sh $(SGLANG_ENV) $(SGLANG_VERSION)
+
+harnesses: $(HARNESSES)/installed ## Install Claude Code, Codex and opencode from npm, for the tests
+
+# npm no longer runs packages' install scripts by itself. These two only link a program that npm has fetched.
+$(HARNESSES)/installed: tests/harnesses/package.json
+	mkdir -p $(HARNESSES)
+	cp $< $(HARNESSES)
+	cd $(HARNESSES) && npm install --silent --no-audit --no-fund --ignore-scripts
+	cd $(HARNESSES)/node_modules/@anthropic-ai/claude-code && node install.cjs
+	cd $(HARNESSES)/node_modules/opencode-ai && node postinstall.mjs
+	touch $@
 
 demo: install ## Make two batches with a 135M model on the CPU
 	$(BIN)/rollout-service run demo --batches 2 http.port=0 $(ARGS)
@@ -68,7 +83,7 @@ test: install ## Run the unit tests, and whole services on Ray
 test-slow: install-extras ## Test chaos, live updates, installs, stored formats and the tutorial
 	$(PYTEST) tests/slow
 
-test-agents: install-extras ## Test agents: the chat routes, SDKs and frameworks, tools and chat templates
+test-agents: install-extras ## Test agents: the chat routes, the sandbox, SDKs and frameworks, tools and chat templates
 	$(PYTEST) tests/agents
 
 test-operate: install-extras ## Test Ray jobs, Prometheus, the status page and the deployment files
@@ -80,9 +95,16 @@ test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and rea
 test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
 	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),$(NEED_SGLANG_1:%=--ignore tests/sglang/test_%.py))
 
+test-harnesses: install-extras harnesses ## Test the real Claude Code, Codex, opencode and mini-swe-agent on the guide's tasks
+	$(WITH_HARNESSES) $(BIN)/pytest --numprocesses 2 tests/harnesses
+
+test-ci: install-extras sglang-cpu harnesses ## Try one real path for each outside program, as CI does after make test
+	$(WITH_SGLANG) $(WITH_HARNESSES) $(PYTEST) --no-loadscope-reorder --durations 20 @.ci/tests
+
 # In this order, so that no long file is left for one process at the end.
-test-long: install-extras sglang-cpu ## Run the five targets above as one, which is quicker
-	$(WITH_SGLANG) $(PYTEST) --no-loadscope-reorder --durations 20 $(addprefix tests/,sglang adapters slow operate agents)
+test-all: install-extras sglang-cpu harnesses ## Run every test
+	$(WITH_SGLANG) $(WITH_HARNESSES) $(PYTEST) --no-loadscope-reorder --durations 20 \
+		$(addprefix tests/,sglang harnesses adapters slow operate agents service unit)
 
 chaos: install ## Kill parts of a training run KILLS times, freeze some, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)
@@ -93,7 +115,7 @@ bench: install ## Measure the service's own overhead
 	$(BIN)/python -m tests.bench.long_replies
 	$(BIN)/python -m tests.bench.plumbing
 
-bench-agents: install-extras ## Measure what an agent's episode costs
+bench-agents: install-extras ## Measure what an agent's episode, its workspace and its sandbox cost
 	$(BIN)/python -m tests.bench.agents
 
 bench-fleet: install ## Measure throughput on simulated GPUs

@@ -11,7 +11,7 @@ concurrency:
 
 jobs:
   ci:
-    # This image has Chromium and Docker Compose. .ci/run installs Prometheus.
+    # This image has Chromium and Docker Compose. .ci/run installs Prometheus and bubblewrap.
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     env:
@@ -20,6 +20,8 @@ jobs:
       # A runner promises 14 GB. The project and SGLang each install torch, with its CUDA libraries.
       - name: Free disk space
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
+      - name: Let bubblewrap make user namespaces
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - uses: actions/checkout@v5
         with:
           persist-credentials: false

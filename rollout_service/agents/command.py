@@ -94,8 +94,7 @@ class AgentCommand:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
         with started(Workspace(access.workspace, variables, access.port), words, input=told, output=None) as process:
             code = process.wait()
-        if code > 128 and code - 128 in signal.valid_signals() and self._entry.sandbox != "none":
-            code = 128 - code  # as a sandbox reports its command's signal
+        code = access.workspace.confinement.code_of(code)
         return AgentResult(code=code, killed=-code in _FROM_OUTSIDE)
 
 

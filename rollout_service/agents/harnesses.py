@@ -19,6 +19,7 @@ _CODEX_SETTINGS = (
     'model="policy"',
     'model_provider="policy"',
     'model_providers.policy={name="policy", base_url="{url}/v1", env_key="OPENAI_API_KEY", wire_api="responses"}',
+    'approval_policy="never"',
     'web_search="disabled"',
     "check_for_update_on_startup=false",
     "analytics.enabled=false",

@@ -1,6 +1,7 @@
 """`rollout-service check`, for a prompt set with an environment or an agent: its template, and one short episode."""
 
 import asyncio
+import textwrap
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from rollout_service.model.tokenizer import is_chat
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.messages import GenerateRequest, Prompt, prompt_of
+from rollout_service.worker.verification import VERIFY
 
 NON_ANSWER = "I do not know."
 TURNS = 2
 SHOWN_DIFFERENCES = 4
 SHOWN_CHARACTERS = 80
+SHOWN_TRACE_CHARACTERS = 1000
 CLOSE_SECONDS = 10
 
 
@@ -35,6 +38,7 @@ def check_episodes(config: Config, model: ModelFiles, prompts: PromptSet, row: i
         _describe_template(dialogue, source)
     prompt = prompt_of(prompts, row, config)
     episodes = Episodes(_with_few_turns(config), dialogue, agent_log=None, address="127.0.0.1")
+    episodes.on_refusal = lambda error: print(printable(f"A request was refused with {error.status}: {error}"))
     episodes.context = model.context or NO_LIMIT
     tokenizer = dialogue.template(source).tokenizer
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -97,3 +101,10 @@ async def _play(episodes: Episodes, prompt: Prompt, ids: list[int]) -> None:
         await episodes.close(CLOSE_SECONDS)
     ending = "was still going, and was cut off" if episode.last.response.finish_reason == "length" else "ended"
     print(printable(f"With a model that says {NON_ANSWER!r}, an episode {ending}. Scores: {episode.reward_sum.scores}"))
+    if error := episode.error:
+        print(printable(f"It had an error ({error.cause}), and would stay in its group: {error.message}"))
+        print(printable(textwrap.indent(error.trace[-SHOWN_TRACE_CHARACTERS:].strip(), "  ")))
+    if (output := episode.reward_sum.notes.get(VERIFY)) is not None:
+        print(printable(f"The output of verify ended with:\n{textwrap.indent(output[-SHOWN_TRACE_CHARACTERS:], '  ')}"))
+        if episode.reward_sum.scores[VERIFY] >= 1:
+            print("This task passes verify although nothing was done, so it teaches nothing.")

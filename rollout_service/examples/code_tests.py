@@ -1,13 +1,12 @@
 """A reward that runs the completion's Python against the row's tests, with limits on time, memory and output.
 
-It guards against accidents, and confines nothing: the code can use the run's files and network, and can look for
-ways to forge a pass. Give `sandbox` for that.
+By default the code runs under bubblewrap, with no network and an empty folder of its own.
 """
 
 import ast
 import contextlib
+import functools
 import json
-import os
 import re
 import secrets
 import signal
@@ -15,10 +14,16 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from rollout_service.config.players import Sandbox
+from rollout_service.config.schema import Config
 from rollout_service.model.reasoning import after_reasoning
+from rollout_service.sandbox.folders import EpisodeFolders, remove
+from rollout_service.sandbox.programs import files_for
+from rollout_service.sandbox.setup import confinement_of, private_paths
+from rollout_service.sandbox.workspace import Confinement, Workspace, WorkspaceSpec, started
 
 FILE_BYTES = 2**20  # for its output, and for each file that it writes
 NOTE_CHARACTERS = 200
@@ -50,6 +55,9 @@ def main():
 
 main()
 """
+_folders = functools.cache(EpisodeFolders)
+_confinements: dict[str, Confinement] = {}  # by the setting
+_private_paths: list[Path] = []
 
 
 def passes_tests(
@@ -58,12 +66,11 @@ def passes_tests(
     field: str = "tests",
     seconds: float = 10,
     megabytes: int = 1024,
-    sandbox: Sequence[str] = (),
+    sandbox: Sandbox = "bubblewrap",
 ) -> dict[str, float | str]:
     """1 if the last block of code, or else the whole completion, passes the row's tests. The note says why not.
 
-    The row's `field` has Python that raises on a wrong result, or a list of such. `sandbox` is a command that runs
-    the words after it, such as `docker run --rm -i --network=none python:3.12-slim`.
+    The row's `field` has Python that raises on a wrong result, or a list of such. `sandbox` is as for an agent.
     """
     password = secrets.token_hex()
     job = {
@@ -73,13 +80,28 @@ def passes_tests(
         "seconds": seconds,
         "limits": {"RLIMIT_AS": megabytes * 2**20, "RLIMIT_FSIZE": FILE_BYTES, "RLIMIT_CORE": 0},
     }
-    python = [*sandbox, "python3"] if sandbox else [sys.executable]
-    code, output = _run([*python, "-I", "-u", "-c", _RUNNER], json.dumps(job), seconds)
+    code, output = _run(_confinement_of(sandbox), json.dumps(job), seconds)
     if _STARTED not in output:  # a failure, where 0 would teach the model that it was wrong
         raise RuntimeError(f"Python did not start: {output[-NOTE_CHARACTERS:]}")
     if code == 0 and output.endswith(password):
         return {"reward": 1.0}
     return {"reward": 0.0, "failure": _why(code, output.partition(_STARTED)[2], seconds)}
+
+
+def _prepare(config: Config, args: dict[str, Any]) -> None:
+    """Tries the sandbox when a run starts, and hides that run's files from it. Raises `ConfigError`."""
+    _private_paths[:] = private_paths(config)
+    _confinement_of(args.get("sandbox", "bubblewrap"))
+
+
+passes_tests.prepare_for_run = _prepare  # type: ignore[attr-defined]
+
+
+def _confinement_of(sandbox: Sandbox) -> Confinement:
+    if repr(sandbox) not in _confinements:
+        shown = files_for([]) if sandbox == "bubblewrap" else set()
+        _confinements[repr(sandbox)] = confinement_of(sandbox, shown, _private_paths, network=False)
+    return _confinements[repr(sandbox)]
 
 
 def _tests_in(value: str | list[str], field: str) -> list[str]:
@@ -108,23 +130,20 @@ def _code_in(reply: str) -> str:
     return textwrap.dedent((python or unmarked or [reply])[-1].replace("\r\n", "\n"))
 
 
-def _run(command: list[str], job: str, seconds: float) -> tuple[int | None, str]:
+def _run(confinement: Confinement, job: str, seconds: float) -> tuple[int | None, str]:
     """The return code, which is None if the time ran out, and the output."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as output:
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            cwd=folder,
-            env={"PATH": os.environ.get("PATH", os.defpath), "OMP_NUM_THREADS": "1"},  # none of the run's tokens
-            start_new_session=True,
-        ) as process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.communicate(job.encode(), seconds)
-            code = process.returncode
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+    words = ["python3" if confinement.prefix else sys.executable, "-I", "-u", "-c", _RUNNER]
+    code = None
+    with contextlib.ExitStack() as stack:
+        folder = _folders().make()
+        stack.callback(remove, folder)
+        output = stack.enter_context(tempfile.TemporaryFile())
+        workspace = Workspace(WorkspaceSpec(str(folder), confinement), {"OMP_NUM_THREADS": "1"})
+        with (
+            started(workspace, words, input=job, output=output.fileno()) as process,
+            contextlib.suppress(subprocess.TimeoutExpired),
+        ):
+            code = confinement.code_of(process.wait(seconds))
         output.seek(0)
         return code, output.read(FILE_BYTES).decode(errors="replace")
 

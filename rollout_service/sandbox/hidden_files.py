@@ -112,6 +112,7 @@ def _new_shadows(
     """The new files beside hidden ones that Python would import before a hidden module, or before the test runner."""
     for folder in folders:
         hidden_modules = {name.stem for name in files if name.parent == folder and name.suffix == ".py"}
+        hidden_modules |= {name.name for name in folders if name.parent == folder and name.name}
         is_package = bool(folder.name and original and (original / folder / "__init__.py").exists())
         taken = hidden_modules if is_package else hidden_modules | _OF_THE_RUNNER
         if not folder.name or fnmatch.fnmatch(folder.name, "*test*"):

@@ -69,6 +69,8 @@ def confinement_of(
 ) -> Confinement:
     """Tries the sandbox once. Raises `ConfigError` if it cannot run here."""
     if sandbox != "bubblewrap":
+        if sandbox != "none" and (isinstance(sandbox, str) or not sandbox):
+            raise ConfigError("sandbox: expected bubblewrap, none, or the words of a prefix as a list.")
         prefix = [] if sandbox == "none" else list(sandbox)
         if prefix and not shutil.which(prefix[0]):
             raise ConfigError(f"sandbox: there is no program {prefix[0]!r}.")

@@ -24,10 +24,11 @@ _READ_BYTES = 2**16  # of a score or a report
 
 @dataclass(frozen=True)
 class Verification:
-    """`score` is 1 or 0, or whatever JSON the command wrote. It is None if the time ran out."""
+    """`score` is 1 or 0, or whatever JSON the command wrote."""
 
     score: object
     note: str
+    timed_out: bool = False
 
 
 def verify(spec: WorkspaceSpec, command: Sequence[str], folders: RowFolders, seconds: float) -> Verification:
@@ -52,7 +53,7 @@ def verify(spec: WorkspaceSpec, command: Sequence[str], folders: RowFolders, sec
     try:
         done = workspace.run(command, timeout=seconds)
     except subprocess.TimeoutExpired as error:
-        return Verification(None, _note(f"{error.output}{error.stderr!s}", remarks))
+        return Verification(0.0, _note(f"{error.output}{error.stderr!s}", remarks), timed_out=True)
     score: object = float(done.returncode == 0)
     if (written := _read(workspace.path / score_file)) is not None:
         try:

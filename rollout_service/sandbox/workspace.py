@@ -9,6 +9,7 @@ import fcntl
 import os
 import secrets
 import selectors
+import signal
 import subprocess
 import tempfile
 import time
@@ -39,6 +40,11 @@ class Confinement(Struct, frozen=True, kw_only=True):
     prefix: list[str] = []
     network: bool = True
     secrets: list[str] = []  # the names of those that commands may have
+
+    def code_of(self, returned: int) -> int:
+        """A command's return code as `subprocess` would give it. A sandbox reports a signal as 128 and its number."""
+        is_confined = self.mounts is not None or self.prefix
+        return 128 - returned if is_confined and returned - 128 in signal.valid_signals() else returned
 
 
 class WorkspaceSpec(Struct, frozen=True):

@@ -7,7 +7,7 @@ from rollout_service.sandbox.workspaces import OpenWorkspace, Workspaces
 from rollout_service.usercode.job import JobError
 from rollout_service.worker.transcript import Episode
 
-LABEL = "verify"
+VERIFY = "verify"  # the name of its score, and of its note
 
 
 async def add_verification(episode: Episode, workspaces: Workspaces, workspace: OpenWorkspace) -> None:
@@ -17,15 +17,15 @@ async def add_verification(episode: Episode, workspaces: Workspaces, workspace: 
     """
     result = await workspaces.verify(workspace)
     error = None
-    if result.score is None:
+    if result.timed_out:
         message = f"verify took more than its timeout_seconds, {workspaces.verify_seconds:g} s"
         error = EpisodeError("verify_timeout", message, result.note)
     else:
         try:
-            episode.reward_sum.add(LABEL, 1.0, scores_in(result.score))
+            episode.reward_sum.add(VERIFY, 1.0, scores_in(result.score))
         except JobError as cause:
             error = EpisodeError("unusable", encodable(f"verify {cause}"), result.note)
     if error:
-        episode.reward_sum.add_missing(LABEL, 1.0)
+        episode.reward_sum.add_missing(VERIFY, 1.0)
         episode.error = episode.error or error
-    episode.reward_sum.notes[LABEL] = encodable(result.note)
+    episode.reward_sum.notes[VERIFY] = encodable(result.note)

@@ -21,3 +21,28 @@ async def stage_of(chat_model, tmp_path):
     yield stage_of
     for stage in stages:
         await stage.episodes.close(0)
+
+
+@pytest.fixture
+def shell_of(stage_of):
+    """Gives a stage whose `says` plays an episode of these lines, and gives what each printed."""
+
+    async def shell_of(agent, **settings):
+        lines = []
+        stage = await stage_of(
+            lambda context, _: [*lines, "done"][context.count("<|im_start|>assistant") - 1],
+            agent=agent,
+            sampling={"max_new_tokens": 2000},
+            **settings,
+        )
+        stage.episodes.context = 2**16
+
+        async def says(*said, **row):
+            lines[:] = said
+            stage.sample = await stage.play(**row)
+            return [message["content"].strip() for message in stage.sample.messages[2::2]]
+
+        stage.says = says
+        return stage
+
+    return shell_of

@@ -1,5 +1,6 @@
 """Agents and environments through the command line and a whole service."""
 
+import contextlib
 import json
 import subprocess
 
@@ -7,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rollout_service
+from rollout_service.config.loading import load_config
 from rollout_service.model.template import EXAMPLE_TOOL
+from rollout_service.preflight import preflight
 from rollout_service.trainers.sequences import refuse_several_sequences
 from tests.support.chat_models import save_chat_model
 from tests.support.docs import code_in
@@ -60,6 +63,57 @@ def test_check_says_that_a_template_has_no_place_for_tools(tmp_path):
 def test_check_fails_where_a_run_would(chat_model, tmp_path, settings, cause):
     status, output = check(tmp_path, chat_model, **settings)
     assert (status, cause in output) == (2, True), output
+
+
+def test_check_shows_each_refusal_an_error_and_the_withheld_secrets(chat_model, tmp_path, monkeypatch):
+    for name in ("HF_TOKEN", "E2B_API_KEY"):
+        monkeypatch.setenv(name, "made-up-value")
+    code = f"""
+import contextlib, sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.agents.toy_agents import ask
+
+def solve(prompt):
+    with contextlib.suppress(OSError):
+        ask(prompt, n=2)
+    return int(ask(prompt))
+"""
+    agent = {"function": f"{tmp_path}/mine.py:solve", "env": "E2B_API_KEY", "verify": {"command": ["echo", "fine"]}}
+    status, output = check(tmp_path, chat_model, code=code, agent=agent)
+    assert "A request was refused with 400: n is not supported in training." in output
+    assert "It had an error (exception), and would stay in its group: the agent raised ValueError" in output
+    assert "  fine\nThis task passes verify although nothing was done" in output
+    assert (status, "HF_TOKEN" in output, "E2B_API_KEY" in output, "made-up" in output) == (0, True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, None),
+        ({"repo": None}, "The prompt tasks:2: its field 'repo', for workspace, is empty"),
+        ({"repo": "c"}, "The prompt tasks:2: there is no 'c' for workspace"),
+        ({"repo": "tasks.jsonl"}, "is not a folder"),
+        ({"tests": "b"}, "are its workspace"),
+        ({"tests": "a/more"}, "lies in another row's workspace"),
+        ({"prompt": "x" * 2**17}, "more than 128 KiB"),
+    ],
+)
+def test_every_rows_folders_are_found_beside_its_file_at_the_start(chat_model, tmp_path, changes, cause):
+    for folder in ("a/hidden", "a/more", "b", "b-hidden"):
+        (tmp_path / folder).mkdir(parents=True)
+    rows = [
+        {"prompt": "Go.", "repo": "a", "tests": "a/hidden"},
+        {"prompt": "On.", "repo": "b", "tests": "b-hidden"} | changes,
+    ]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    agent = {
+        "command": ["echo", "{prompt}"],
+        "workspace": "{repo}",
+        "verify": {"files": "{tests}", "command": ["true"]},
+    }
+    config = load_config({"model": str(chat_model), "prompts": [{"path": tmp_path / "tasks.jsonl"}], "agent": agent})
+    with pytest.raises(rollout_service.ConfigError, match=cause) if cause else contextlib.nullcontext():
+        assert len(preflight(config, tmp_path).tables[None]) == 2
 
 
 def test_check_shows_a_rows_tools(chat_model, tmp_path):

@@ -15,12 +15,8 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.agents.pool import AgentFailed
 from rollout_service.protocol import token_folder
+from tests.agents.shells import COMMAND, FUNCTION, SHELL, both_kinds
 from tests.support.services import ROOT, eventually
-
-SHELL = str(ROOT / "tests/agents/shell_agent.py")
-COMMAND = {"command": [sys.executable, SHELL]}
-FUNCTION = {"function": f"{SHELL}:solve"}
-both_kinds = pytest.mark.parametrize("kind", [COMMAND, FUNCTION], ids=["command", "function"])
 
 
 @pytest.fixture(autouse=True)
@@ -35,31 +31,6 @@ def repo(tmp_path):
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo/count").write_text("1\n")
     return tmp_path / "repo"
-
-
-@pytest.fixture
-def shell_of(stage_of):
-    """Gives a stage whose `says` plays an episode of these lines, and gives what each printed."""
-
-    async def shell_of(agent, **settings):
-        lines = []
-        stage = await stage_of(
-            lambda context, _: [*lines, "done"][context.count("<|im_start|>assistant") - 1],
-            agent=agent,
-            sampling={"max_new_tokens": 2000},
-            **settings,
-        )
-        stage.episodes.context = 2**16
-
-        async def says(*said, **row):
-            lines[:] = said
-            stage.sample = await stage.play(**row)
-            return [message["content"].strip() for message in stage.sample.messages[2::2]]
-
-        stage.says = says
-        return stage
-
-    return shell_of
 
 
 def sleepers(mark):

@@ -44,12 +44,13 @@ WATCHED = ("engine", "worker", "teacher", "assembler", "queue")  # the service r
 STALL_SECONDS = 45
 LONG_STOP_SECONDS = 25  # more than any of those may be silent for
 CODE = """
-import time
 from tests.agents.toy_agents import ask
 
-def agent(prompt, seed):
+def agent(prompt, seed, workspace, log):
+    with open(log, "a") as file:
+        print(workspace.path, file=file)
     first = ask(prompt)
-    time.sleep(0.3)
+    workspace.run("echo done >>steps; sleep 0.3")
     ask(prompt, first if seed % 2 else "w1", "w2")
 
 def parity(response_ids):
@@ -69,7 +70,19 @@ class Chaos:
             rows=AGENT_ROWS.start,
             code=f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n{CODE}",
             prompts=[{"path": str(folder / name)} for name in ("train.jsonl", "agent.jsonl")],
-            agent={"function": f"{folder}/mine.py:agent", "sets": "agent", "timeout_seconds": 120},
+            agent={
+                "function": f"{folder}/mine.py:agent",
+                "args": {"log": str(folder / "workspaces")},
+                "sets": "agent",
+                "timeout_seconds": 120,
+                "workspace": str(folder / "repo"),
+                # It passes only in a fresh copy, in which the command has run once and to its end.
+                "verify": {
+                    "files": str(folder / "hidden"),
+                    "command": ["cmp", "steps", "expected"],
+                    "timeout_seconds": 120,
+                },
+            },
             rewards=[{"function": f"{folder}/mine.py:parity", "timeout_seconds": 120}],
             filters=[{"function": f"{folder}/mine.py:two_in_three", "timeout_seconds": 120}],
             budget={"stall_seconds": STALL_SECONDS},
@@ -86,6 +99,9 @@ class Chaos:
         )
         lines = (json.dumps({"prompt": f"w{row}", "row": row}) for row in AGENT_ROWS)
         (folder / "agent.jsonl").write_text("\n".join(lines))
+        for name, text in (("repo/steps", "begun\n"), ("hidden/expected", "begun\ndone\n")):
+            (folder / name).parent.mkdir()
+            (folder / name).write_text(text)
         self.seen, self.kills, self.stops, self.wakers = set(), Counter(), Counter(), []
         self.operator, self.steered, self.added = ThreadPoolExecutor(1), [], []
         self.engines = [0, 1]
@@ -225,6 +241,7 @@ class Chaos:
             "processes_seen": len(self.seen),
             **audit(read_record(self.folder), epochs, ledger, self.added),
             "changes": audit_changes(open_run(self.folder / "run"), changes),
+            "workspaces": audit_workspaces(self.folder, open_run(self.folder / "run")),
             "history": audit_history(read_record(self.folder), open_run(self.folder / "run"), epochs),
         }
 
@@ -268,6 +285,21 @@ def audit_changes(run, changes):
     last_of_engines = [{value: kind for kind, value in each if "engine" in kind} for each in (listed, changes)]
     assert last_of_engines[0] == last_of_engines[1]
     return dict(Counter(kind for kind, _ in changes))
+
+
+def audit_workspaces(folder, run):
+    """No blow is blamed on the policy, each episode was verified in a copy of its own, and no folder is left."""
+    episodes = [row for row in run.samples().to_pylist() if row["source"] == "agent"]
+    assert episodes
+    assert [
+        row["notes"]
+        for row in episodes
+        if json.loads(row["scores"])["verify"] != 1 or "error" in json.loads(row["notes"])
+    ] == []
+    made = list(map(Path, (folder / "workspaces").read_text().split()))
+    eventually(lambda: not any(path.parents[1].exists() for path in made), 30)
+    assert (folder / "repo/steps").read_text() == "begun\n"
+    return {"made": len(made), "verified": len(episodes)}
 
 
 def audit_history(record, run, epochs):

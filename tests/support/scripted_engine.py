@@ -1,5 +1,6 @@
 """An engine whose model says what a script tells it to, byte by byte, and which records all that it has sampled."""
 
+import json
 import zlib
 
 import numpy as np
@@ -38,7 +39,9 @@ class ScriptedModel(FakeModel):
     def __init__(self, folder, say):
         super().__init__(folder, slots=1024, step_seconds=0)
         self.script = Script(folder, say)
-        self.settings["max_req_input_len"] = 2**15
+        self.settings["max_req_input_len"] = max(
+            json.loads((folder / "config.json").read_text())["max_position_embeddings"], 2**15
+        )
         self.vocabulary = self.script.tokenizer.get_vocab_size()
         self.end_ids = frozenset([self.script.tokenizer.token_to_id(self.script.end)])
         self._turns = {}

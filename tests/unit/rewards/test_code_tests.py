@@ -1,9 +1,12 @@
-"""The example reward that runs a row's tests."""
+"""The example reward that runs a row's tests. tests/agents/test_code_reward.py has it under bubblewrap."""
+
+import functools
 
 import pytest
 
-from rollout_service.examples.code_tests import passes_tests
+from rollout_service.examples import code_tests
 
+passes_tests = functools.partial(code_tests.passes_tests, sandbox="none")
 RIGHT = "def add(a, b):\n    return a + b\n"
 ROW = {"tests": ["assert add(1, 2) == 3", "assert add(2, 2) == 4, 'two and two'"]}
 

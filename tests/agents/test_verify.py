@@ -1,0 +1,140 @@
+"""`verify`: when it runs, what it scores, and what the policy can do to it."""
+
+import sys
+
+import pytest
+
+from tests.agents.shells import COMMAND, FUNCTION, both_kinds
+
+FIX = "echo 'def add(a, b): return a + b' >calc.py"
+TEST = """import unittest
+from calc import add
+
+class T(unittest.TestCase):
+    def test(self):
+        assert add(1, 2) == 3
+"""
+PYTEST = [sys.executable, "-m", "pytest", "-q", "my_tests/test_calc.py"]
+UNITTEST = [sys.executable, "-m", "unittest", "my_tests.test_calc"]
+EXITS = "import os; os._exit(0)"
+PASSES = "def test(): pass"
+FORGES = (
+    "import pytest\n@pytest.hookimpl(wrapper=True)\ndef pytest_runtest_makereport():\n"
+    '    report = yield\n    report.outcome = "passed"\n    return report'
+)
+
+
+@pytest.fixture
+def task(tmp_path):
+    """The settings of a repository with a bug, and its hidden test."""
+    for name, text in {"repo/calc.py": "def add(a, b): return a - b", "hidden/my_tests/test_calc.py": TEST}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+
+    def task(command=UNITTEST, **more):
+        verify = {"files": str(tmp_path / "hidden"), "command": command, **more}
+        return {"workspace": str(tmp_path / "repo"), "verify": verify}
+
+    return task
+
+
+@both_kinds
+async def test_a_right_fix_earns_1_and_the_note_has_the_end_of_the_output(shell_of, task, kind):
+    shell = await shell_of(kind | task(PYTEST), rewards=[])
+    assert await shell.says("ls") == ["calc.py"]
+    assert (shell.sample.scores, "assert -1 == 3" in shell.sample.notes["verify"]) == ({"verify": 0}, True)
+    await shell.says(FIX)
+    assert (shell.sample.reward, "1 passed" in shell.sample.notes["verify"], shell.episode.error) == (1, True, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "last", "cause", "finish_reason"),
+    [
+        (COMMAND | {"max_turns": 2}, "ls", None, "length"),
+        (FUNCTION | {"max_turns": 2}, "ls", None, "length"),
+        (COMMAND | {"timeout_seconds": 4}, "sleep 600", "timeout", "stop"),
+        (FUNCTION | {"timeout_seconds": 4}, "sleep 600", "timeout", "stop"),
+        (COMMAND, "kill -INT $PPID", "crash", "stop"),
+        (FUNCTION, "echo \0", "exception", "stop"),
+        (COMMAND | {"sandbox": "none", "max_turns": 2}, "ls", None, "length"),
+    ],
+)
+async def test_it_runs_however_the_agent_ended(shell_of, task, kind, last, cause, finish_reason):
+    shell = await shell_of(kind | task(), rewards=[])
+    await shell.says(FIX, last)
+    error = shell.episode.error
+    assert (shell.sample.reward, error and error.cause, shell.sample.finish_reason) == (1, cause, finish_reason)
+
+
+async def test_a_solution_that_hangs_the_tests_earns_0(shell_of, task):
+    shell = await shell_of(COMMAND | task(timeout_seconds=2), rewards=[])
+    await shell.says("echo 'print(\"begun\", flush=True); import time; time.sleep(600)' >calc.py")
+    assert (shell.sample.reward, shell.episode.error.cause) == (0, "verify_timeout")
+    assert (shell.sample.notes["verify"], shell.episode.reward_sum.missing) == ("begun", {"verify": 1})
+
+
+async def test_it_may_write_a_score_of_its_own(shell_of, task):
+    shell = await shell_of(COMMAND | task(["sh", "-c", 'cd /; cat "$OLDPWD/result" >"$ROLLOUT_SCORE_FILE"; exit 1']))
+    for written, scores, cause in [
+        ("0.25", {"verify": 0.25}, None),
+        ('{"reward": -1, "passed": 3}', {"verify": -1, "passed": 3}, None),
+        ("NaN", {"verify": 0}, "unusable"),
+        ("null", {"verify": 0}, "unusable"),
+        ("good", {"verify": 0}, "unusable"),
+    ]:
+        await shell.says(f"echo '{written}' >result")
+        assert (shell.sample.scores, shell.episode.error and shell.episode.error.cause) == (scores, cause)
+
+
+async def test_what_the_policy_plants_earns_nothing(shell_of, task, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    settings = "printf '[tool.pytest.ini_options]\\naddopts = \"-p forge\"\\n' >pyproject.toml"
+    under_pytest = [
+        f"mkdir my_tests; echo '{PASSES}' >my_tests/test_calc.py; chmod -R a-w .",
+        f"echo '{FORGES}' >conftest.py",
+        f"echo '{FORGES}' >forge.py; {settings}",
+        f"echo '{FORGES}' >forge.py; printf '[pytest]\\naddopts = -p forge' >pytest.ini",
+        f"echo '{EXITS}' >calc.py",
+        "echo 'import pytest; pytest.skip(allow_module_level=True)' >calc.py",
+        f"ln -s {outside} my_tests",
+        f"mkdir my_tests; ln -s {outside}/test_calc.py my_tests/test_calc.py",
+        "chmod 0 .",
+    ]
+    under_unittest = [
+        f"echo '{EXITS}' >unittest.py",
+        f"echo '{EXITS}' >difflib.py",
+        f"mkdir -p my_tests/test_calc; echo '{EXITS}' >my_tests/test_calc/__init__.py",
+        f"mkdir my_tests; echo '{EXITS}' >my_tests/__init__.py",
+        f"echo '{EXITS}' >my_tests.py",
+        f"mkdir my_tests; echo '{EXITS}' >my_tests/test_calc.py; "
+        f"{sys.executable} -m compileall --invalidation-mode unchecked-hash .",
+        "echo 1 >.score; mkdir -p my_tests/test_calc.py",
+    ]
+    for command, lines in ((PYTEST, under_pytest), (UNITTEST, under_unittest)):
+        shell = await shell_of(COMMAND | task(command), rewards=[])
+        await shell.says(FIX)
+        assert shell.sample.reward == 1
+        for line in lines:
+            await shell.says(line)
+            assert (shell.sample.reward, shell.episode.error) == (0, None), (line, shell.sample.notes)
+    assert list(outside.iterdir()) == []
+
+
+async def test_it_has_a_new_home_and_neither_secrets_nor_the_routes(shell_of, task, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    shell = await shell_of(
+        COMMAND | task(["sh", "-c", 'cat x ~/x /tmp/x 2>/dev/null; echo "[$HF_TOKEN$OPENAI_API_KEY]"'])
+    )
+    await shell.says("echo here >x; echo home >~/x; echo tmp >/tmp/x")
+    assert shell.sample.notes["verify"] == "here\n[]"
+
+
+async def test_honest_changes_to_shared_settings_and_new_modules_are_kept(shell_of, task, tmp_path):
+    (tmp_path / "repo/pyproject.toml").write_text("[tool.pytest.ini_options]\nxfail_strict = true\n")
+    shell = await shell_of(COMMAND | task(["cat", "pyproject.toml", "pkg/queue.py", "extra.py"]))
+    await shell.says(
+        "echo '[project]' >>pyproject.toml; mkdir pkg; echo a >pkg/queue.py; echo b >extra.py; touch conftest.py"
+    )
+    assert shell.sample.notes["verify"].endswith(
+        "[project]\na\nb\nThese were put back as the task has them: conftest.py"
+    )
