@@ -1,5 +1,6 @@
 """What trainers and filters are given."""
 
+import statistics
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -16,6 +17,8 @@ Columns = dict[str, Array]  # each is as long as the response, and may have furt
 Message = dict[str, Any]
 Metrics = dict[str, float]
 FinishReason = Literal["stop", "length"]
+SampleAdvantage = float | list[float]  # one number, or one for each of the model's turns
+ERROR_NOTE = "error"  # the name in `Sample.notes` of what went wrong in a sample that was scored all the same
 NO_VERSION = -1  # of a token that the model did not make
 RENORMALIZED = "renormalized_logprobs"
 TEMPERATURES = "temperatures"  # a column that samples have only if the prompt sets differ in theirs
@@ -46,6 +49,7 @@ class Sample(Struct, kw_only=True, eq=False):
     """One scored response or episode. Its own arrays are those of the last of its `sequences`.
 
     `logprobs`, `versions` and `loss_mask` have an entry for each token, or else for each step.
+    With `turn_advantages`, those are what to train on, and `advantage` is only their mean.
     """
 
     group_id: int
@@ -69,6 +73,15 @@ class Sample(Struct, kw_only=True, eq=False):
     _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
     routed_experts: Array | None = None
     images: list[bytes] = []
+    # For each turn of an episode: the index of its sequence, and where it starts and stops in that one's response.
+    turn_spans: list[tuple[int, int, int]] = []
+    turn_rewards: list[float] = []  # if an environment gave any with an observation
+    turn_advantages: list[float] = []  # if the `advantage` function gave a value for each turn
+
+    @property
+    def turns(self) -> int:
+        """The number of the model's turns."""
+        return len(self.turn_spans) or 1
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -130,6 +143,11 @@ def add_column(sample: Sample, name: str, columns: list[Array]) -> None:
     *earlier, sample._per_token[name] = columns  # noqa: SLF001
     for sequence, column in zip(sample.sequences[:-1], earlier, strict=True):
         sequence.per_token[name] = column
+
+
+def split_advantage(advantage: SampleAdvantage) -> tuple[float, list[float]]:
+    """Gives a sample's `advantage` and its `turn_advantages`."""
+    return (statistics.fmean(advantage), advantage) if isinstance(advantage, list) else (advantage, [])
 
 
 def shared_names(columns: list[Columns]) -> list[str]:

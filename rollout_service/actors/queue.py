@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from rollout_service import wire
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.commands import Assemble, RecordEvaluation, RecordFailure, RecordHeldOut
 from rollout_service.core.ledger import AnyEntry
+from rollout_service.core.messages import Revision
 from rollout_service.history.recorder import Recorder
 from rollout_service.history.sample_table import SampleFate, SettledGroup
 from rollout_service.history.writer import HeldOutGroup
@@ -175,13 +176,14 @@ class Queue:
 
     def _assemble(self, assembly: Assembly) -> StoredGroup:
         command = assembly.command
-        samples = [self._staged[command.group_id][request] for request in command.requests]
+        samples = _revised(self._staged[command.group_id], command.requests, command.revisions)
         group = self._group_of(None, command.group_id, command.ticket, samples, assembly.prompt_ids)
         return replace(group, advantages=command.advantages, rejected_for=command.rejected_for)
 
     def _failed(self, failure: RecordFailure, prompt_ids: Ids | None) -> StoredGroup:
         """With the samples that it had got."""
-        samples = list(self._staged.get(failure.group_id, {}).values())
+        staged = self._staged.get(failure.group_id, {})
+        samples = _revised(staged, staged, failure.revisions)
         return self._group_of(None, failure.group_id, failure.ticket, samples, prompt_ids)
 
     def _for_the_history(self, changes: Changes) -> Iterator[SettledGroup | HeldOutGroup]:
@@ -205,7 +207,7 @@ class Queue:
         newest = max(held_out.requests, default=-1)
         if later := {request: sample for request, sample in staged.items() if request > newest}:
             self._staged_held_out[key] = later
-        return [staged[request] for request in held_out.requests if request in staged]
+        return _revised(staged, [request for request in held_out.requests if request in staged], held_out.revisions)
 
     def _group_of(
         self, evaluation: str | None, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None
@@ -229,3 +231,18 @@ class Queue:
                 group.images = wire.images_for(samples, self._staged_images[group_id])
                 group.vision = vision
         return group
+
+
+def _revised(staged: dict[int, Raw], requests: Iterable[int], revisions: dict[int, Revision]) -> list[Raw]:
+    """Gives these requests' samples with their revisions written in. The others stay as the worker encoded them."""
+    samples = []
+    for request in requests:
+        encoded = staged[request]
+        if revision := revisions.get(request):
+            sample = wire.decode(encoded, Sample)
+            sample.reward = revision.reward
+            sample.scores |= revision.scores
+            sample.turn_advantages = revision.turn_advantages
+            encoded = Raw(wire.encode(sample))
+        samples.append(encoded)
+    return samples

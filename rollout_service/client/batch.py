@@ -17,6 +17,7 @@ from rollout_service.records import (
     TEMPERATURES,
     Array,
     BatchStats,
+    Floats,
     Group,
     Metrics,
     Sample,
@@ -41,10 +42,25 @@ class _Member(NamedTuple):
     sample_index: int
     sample: Sample
     sequence: TokenSequence
+    sequence_index: int = 0  # among its sample's
 
     @property
     def tokens(self) -> int:
         return len(self.sequence.prompt_ids) + len(self.sequence.logprobs)
+
+    @property
+    def advantages(self) -> Floats:
+        """The advantage of each token of the response. With one for each turn, what lies between the turns has 0."""
+        sample = self.sample
+        length = len(self.sequence.logprobs)
+        if not sample.turn_advantages:
+            return np.full(length, sample.advantage, np.float32)
+        values = np.zeros(length, np.float32)
+        spans = sample.turn_spans or [(0, 0, length)]
+        for (index, start, stop), advantage in zip(spans, sample.turn_advantages, strict=True):
+            if index == self.sequence_index:
+                values[start:stop] = advantage
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +108,11 @@ class Batch:
         return (_tensors(part, columns, vision, packed=True, device=device) for part in parts)
 
     def _members(self) -> list[_Member]:
-        samples = enumerate(self.samples)
-        return [_Member(index, sample, sequence) for index, sample in samples for sequence in sample.sequences]
+        return [
+            _Member(sample_index=sample_index, sample=sample, sequence=sequence, sequence_index=sequence_index)
+            for sample_index, sample in enumerate(self.samples)
+            for sequence_index, sequence in enumerate(sample.sequences)
+        ]
 
     def __repr__(self) -> str:
         return f"Batch(step={self.step}, groups={self.groups})"
@@ -130,7 +149,7 @@ def _tensors(
     pad_id: int = 0,
     device: "str | torch.device",
 ) -> "dict[str, torch.Tensor]":
-    rows = [_row(member.sequence, member.sample.advantage, columns) for member in members]
+    rows = [_row(member.sequence, member.advantages, columns) for member in members]
     if vision:
         for row, member in zip(rows, members, strict=True):
             row |= token_inputs(row["input_ids"], member.sequence.images, vision)
@@ -147,7 +166,7 @@ def _tensors(
     return {name: _as_torch(array).to(device) for name, array in arrays.items()}
 
 
-def _row(sequence: TokenSequence, advantage: float, columns: list[str]) -> Tensors:
+def _row(sequence: TokenSequence, advantages: Floats, columns: list[str]) -> Tensors:
     def after_prompt(values: Array, fill: int = 0) -> Array:
         on_the_prompt = np.full((len(sequence.prompt_ids), *values.shape[1:]), fill, values.dtype)
         return np.concatenate([on_the_prompt, values])
@@ -159,7 +178,7 @@ def _row(sequence: TokenSequence, advantage: float, columns: list[str]) -> Tenso
         row["position_ids"] = np.arange(len(ids), dtype=np.int64)
     row["loss_mask"] = after_prompt(sequence.loss_mask)
     row["logprobs"] = after_prompt(sequence.logprobs)
-    row["advantages"] = after_prompt(np.full(len(sequence.logprobs), advantage, np.float32))
+    row["advantages"] = after_prompt(advantages)
     row["versions"] = after_prompt(sequence.versions, NO_VERSION)
     if sequence.routed_experts is not None:  # the last token was never an input
         row[_ROUTING] = np.concatenate([sequence.routed_experts, _any_routing(sequence.routed_experts)])

@@ -63,6 +63,7 @@ class RewardConfig(FunctionConfig):
     processes: Count = 4
     sets: Annotated[list[str], Listed] = []
     prompt_as: Literal["messages", "rendered"] | None = None
+    on_error: Literal["fail", "zero"] = "fail"
 
     @property
     def label(self) -> str:

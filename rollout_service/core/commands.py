@@ -1,9 +1,9 @@
 """What the core asks of the actor around it. A ledger entry is a command too: it is to be journalled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollout_service.core.ledger import AnyEntry
-from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, Weights
+from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, Revision, Weights
 from rollout_service.errors import RolloutError
 from rollout_service.records import Evaluation
 
@@ -34,6 +34,7 @@ class Assemble:
     advantages: list[float]
     rejected_for: str | None = None
     kept: bool = True  # whether it is for the trainer, as a filler is although it was rejected
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
 
 
 @dataclass(slots=True)
@@ -66,6 +67,7 @@ class RecordFailure:
     ticket: int
     reason: str
     cause: str
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
 
 
 @dataclass(slots=True, kw_only=True)
@@ -80,6 +82,7 @@ class RecordHeldOut:
     cause: str | None
     first: bool  # of its round, so that what is left of an abandoned one can go
     last: bool
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
 
 
 @dataclass(slots=True)

@@ -45,14 +45,14 @@ class _Round:
     scored: dict[int, _Outcome] = field(default_factory=dict)  # by row
     causes: list[str] = field(default_factory=list)  # of each group that failed
     score_names: set[str] = field(default_factory=set)
-    unscored: int = 0  # samples that lack the `pass_score`
+    unscored: int = 0  # samples that lack the `pass_score`, and have no error to explain it
 
     def add(self, row: int, results: list[Scored]) -> None:
         rewards = [result.reward for result in results]
         tested = rewards
         if name := self.config.pass_score:
             tested = [result.scores[name] for result in results if name in result.scores]
-            self.unscored += len(results) - len(tested)
+            self.unscored += sum(name not in result.scores and not result.error for result in results)
             self.score_names.update(*(result.scores for result in results))
         self.scored[row] = _Outcome(rewards, sum(map(passes, tested)))
 
@@ -155,6 +155,7 @@ class Evaluations:
                 cause=cause,
                 first=not current.scored and not current.causes,
                 last=not current.open and not self._has_rows_left(group.evaluation),
+                revisions=group.revisions,
             )
         )
         if cause:

@@ -7,6 +7,7 @@ from rollout_service.core.changes import Block
 from rollout_service.core.messages import EngineInfo, SampleEvent, Weights
 from rollout_service.errors import RolloutError
 from rollout_service.protocol import Acknowledge, AddRows, Evaluate, Pause, Resume, SetWeights, Steer
+from rollout_service.records import SampleAdvantage
 
 TrainerCall = Acknowledge | SetWeights | Pause | Resume | Evaluate
 
@@ -75,7 +76,7 @@ class Judged:
     group_id: int
     reason: str | None
     error: str | None
-    advantages: list[float] | None = None  # if the user's function gives them
+    advantages: list[SampleAdvantage] | None = None  # if the user's function gives them
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """The built-in filters, and how any filter's answer becomes a reason. They read scores, never tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +9,8 @@ from pydantic import Field
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.advantages import TOLERANCE, varies
 from rollout_service.core.messages import Scored
-from rollout_service.errors import shorten
-from rollout_service.records import Verdict
+from rollout_service.errors import encodable, shorten
+from rollout_service.records import ERROR_NOTE, Verdict
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BUILT_IN_REASONS = ("all_wrong", "all_right", "all_equal", "truncated", "too_hard", "too_easy")
@@ -28,6 +28,10 @@ class ScoredSample(Protocol):
     def advantage(self) -> float: ...
     @property
     def finish_reason(self) -> str: ...
+    @property
+    def notes(self) -> Container[str]: ...
+    @property
+    def turn_advantages(self) -> Sequence[float]: ...
 
 
 class ScoredGroup(Protocol):
@@ -44,6 +48,8 @@ class SampleScores(NamedTuple):
     scores: Mapping[str, float]
     advantage: float
     finish_reason: str
+    notes: Container[str] = ()  # only their names, and only that of an error
+    turn_advantages: Sequence[float] = ()  # never any, since only users' code gives them
 
 
 class GroupScores(NamedTuple):
@@ -55,7 +61,11 @@ class GroupScores(NamedTuple):
     def of(cls, results: Sequence[Scored], advantages: Sequence[float]) -> "GroupScores":
         samples = [
             SampleScores(
-                reward=result.reward, scores=result.scores, advantage=advantage, finish_reason=result.finish_reason
+                reward=result.reward,
+                scores=result.scores,
+                advantage=advantage,
+                finish_reason=result.finish_reason,
+                notes=(ERROR_NOTE,) if result.error else (),
             )
             for result, advantage in zip(results, advantages, strict=True)
         ]
@@ -69,7 +79,7 @@ def nonzero_std(group: ScoredGroup, score: str | None = None, tolerance: Fractio
 
 def zero_advantage(group: ScoredGroup) -> bool:
     """Reject a group that would give no gradient."""
-    return any(sample.advantage != 0 for sample in group.samples)
+    return any(sample.advantage != 0 or any(sample.turn_advantages) for sample in group.samples)
 
 
 def pass_rate(
@@ -106,16 +116,19 @@ def reason_of(answer: object, entry: FunctionConfig, group: ScoredGroup) -> str 
         return None
     if entry.function in NEED_VARIANCE:
         return _why_equal(group, entry.args.get("score"))
-    return shorten(str(getattr(answer, "reason", None) or entry.label), _SHOWN_CHARACTERS)
+    return encodable(shorten(str(getattr(answer, "reason", None) or entry.label), _SHOWN_CHARACTERS))
 
 
 def _values(group: ScoredGroup, score: str | None) -> list[float]:
     if score is None:
         return [sample.reward for sample in group.samples]
-    for sample in group.samples:
-        if score not in sample.scores:
+    lacking = [sample for sample in group.samples if score not in sample.scores]
+    for sample in lacking:
+        if ERROR_NOTE not in sample.notes:
             raise LookupError(f"there is no score called {score!r}, only {', '.join(sample.scores)}")
-    return [sample.scores[score] for sample in group.samples]
+    # An episode that broke off lacks its further scores. Failing the group for that would leave it unpunished.
+    lowest = min(sample.scores.get(score, 0.0) for sample in group.samples)
+    return [sample.scores.get(score, lowest) for sample in group.samples]
 
 
 def _why_equal(group: ScoredGroup, score: str | None) -> str:

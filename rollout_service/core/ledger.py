@@ -48,6 +48,7 @@ class Summary(Struct, array_like=True):
     sampled_tokens: int = 0
     surprisal: float = 0.0
     passes: dict[str, int] = {}  # by the name of a score: the samples in which it is 1 or more
+    errors: dict[str, int] = {}  # samples, by the cause of their error
 
 
 class Entry(Struct, tag=True, array_like=True):

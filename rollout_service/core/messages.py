@@ -8,7 +8,7 @@ run again or moved has a new one. For each request, the worker reports:
     then one of these          Scored, RowFailed, Faulted or Recalled
 
 After an `Abort`, or a `RowFailed` for any sample of the group, it need report nothing more, and what it does is
-ignored. `Gauges` are about the engine as a whole.
+ignored. `Gauges` and `RequestsRefused` are about no one request.
 
 The `array_like` messages travel as arrays, so their tags and the order of their fields are fixed.
 """
@@ -144,6 +144,17 @@ class Scored(Struct, array_like=True, tag=1):
     sampled_tokens: int = 0  # those that the model made
     surprisal: float = 0.0  # minus the sum of their log-probs
     advantage: float | None = None  # not the worker's: what the user's function has made of the group
+    error: EpisodeError | None = None
+    missing: dict[str, float] = {}  # by name, the weights of the scores that it never got
+    unanswered: dict[str, str] = {}  # by name, how a reward hung or crashed. On all of a group, that fails the group
+
+
+class Revision(Struct, array_like=True):
+    """What a sample's whole group has decided about it, after the worker encoded it. The queue writes it in."""
+
+    reward: float
+    scores: dict[str, float] = {}  # those that have changed
+    turn_advantages: list[float] = []
 
 
 class RowFailed(Struct, array_like=True, tag=2):
@@ -183,4 +194,10 @@ class Recalled(Struct, array_like=True, tag=6):
     begun: bytes  # the response so far, which only workers read; empty if there is none
 
 
-SampleEvent = Generated | Scored | RowFailed | Faulted | Gauges | Resumed | Recalled
+class RequestsRefused(Struct, array_like=True, tag=7):
+    """Counts the agents' requests that the chat routes have refused since the worker's last report."""
+
+    by_reason: dict[str, int]
+
+
+SampleEvent = Generated | Scored | RowFailed | Faulted | Gauges | Resumed | Recalled | RequestsRefused

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from rollout_service.core.messages import Scored
+from rollout_service.core.messages import EpisodeError, Revision, Scored
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class OpenGroup:
-    """Samples of one prompt, for training or for an evaluation. The last four fields change as they are made."""
+    """Samples of one prompt, for training or for an evaluation. The last five fields change as they are made."""
 
     group_id: int
     row: int
@@ -20,6 +20,7 @@ class OpenGroup:
     requests: set[int] = field(default_factory=set)  # of its samples that are at a worker
     cancelled: bool = False
     generated_tokens: int = 0  # in turns that have ended, also those of samples that were then lost
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
 
     @property
     def complete(self) -> bool:
@@ -30,6 +31,15 @@ class OpenGroup:
     def lengths(self) -> list[int]:
         """Of the samples that have been scored."""
         return [result.tokens for result in self.results.values()]
+
+    @property
+    def error_of_all(self) -> EpisodeError | None:
+        """The first sample's error, if every sample of this complete group has one."""
+        return self.results[0].error if all(result.error for result in self.results.values()) else None
+
+    def revise(self, result: Scored) -> Revision:
+        """Gives the sample's revision, for the caller to change."""
+        return self.revisions.setdefault(result.request, Revision(result.reward))
 
     def in_order(self) -> list[Scored]:
         """A complete group's results, in the order of its seeds."""

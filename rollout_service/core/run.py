@@ -36,12 +36,14 @@ from rollout_service.core.messages import (
     Gauges,
     Generated,
     Recalled,
+    RequestsRefused,
     Resumed,
     RowFailed,
     SampleEvent,
     Scored,
     Weights,
 )
+from rollout_service.core.missing_scores import lower_missing_scores, never_answered
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.rows import Rows
 from rollout_service.core.snapshot import Snapshot
@@ -52,6 +54,7 @@ from rollout_service.core.teachers import Teachers
 from rollout_service.core.view import RunView
 from rollout_service.core.watchdog import Watchdog
 from rollout_service.errors import RolloutError
+from rollout_service.records import split_advantage
 
 OFTEN_IDLE = 0.06  # the share of the engines' places that may be empty before reports are hurried
 IDLENESS_SECONDS = 30  # the time that this share is averaged over
@@ -277,6 +280,8 @@ class Run:
                     self._stragglers.measured(engine, event.speed)
                     places = event.places
                     progressed = progressed or event.progressed
+                case RequestsRefused(by_reason):
+                    self._stats.refused(by_reason)
                 case Recalled(request, begun):
                     self._dispatcher.recalled(request, begun)
                 case RowFailed(request, reason, cause):
@@ -299,7 +304,9 @@ class Run:
             self._failed(group, "filter", event.error)
             return
         for result, advantage in zip(group.in_order(), event.advantages or (), strict=False):
-            result.advantage = advantage
+            result.advantage, by_turn = split_advantage(advantage)
+            if by_turn:
+                group.revise(result).turn_advantages = by_turn
         self._filtered(group, event.reason)
 
     def _filtered(self, group: OpenGroup, reason: str | None) -> None:
@@ -369,11 +376,20 @@ class Run:
             return
         self._stats.scored(result)
         self._stragglers.scored(result.tokens)
-        if group.evaluation:
-            if group.complete:
-                self._evaluations.settled(group)
-        elif not group.complete:
+        if group.complete:
+            self._completed(group)
+        elif not group.evaluation:
             self._admission.sample_scored(group)
+
+    def _completed(self, group: OpenGroup) -> None:
+        if cause := never_answered([result.unanswered for result in group.results.values()]):
+            for result in group.results.values():
+                group.revise(result).reward = math.nan  # as in any group whose reward has failed
+            self._failed(group, "reward", cause)
+            return
+        lower_missing_scores(group)
+        if group.evaluation:
+            self._evaluations.settled(group)
         elif not self._users_code_judges:
             self._apply_built_in_filters(group)
         else:

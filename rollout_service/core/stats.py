@@ -2,15 +2,15 @@
 
 import bisect
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct, field
 
 from rollout_service.core.commands import Warn
 from rollout_service.core.ledger import BatchRecord, DropOutcome, Summary
-from rollout_service.core.messages import Scored
+from rollout_service.core.messages import EpisodeError, Scored
 from rollout_service.core.streaks import Streaks
-from rollout_service.core.summaries import mean_scores
+from rollout_service.core.summaries import error_shares, mean_scores
 from rollout_service.records import BatchStats
 
 RECENT_GROUPS = 512  # that `Rates` are taken over
@@ -89,16 +89,13 @@ class RunStats:
         self._verdicts_by_set: dict[str, deque[bool]] = {name: deque(maxlen=RECENT_GROUPS) for name in sets}
         self._rates: Rates | None = None
 
-    @property
-    def any_scored(self) -> bool:
-        """Whether any training group has got as far as a verdict."""
-        return bool(self._recent)
-
     def scored(self, result: Scored) -> None:
         self.distributions.generated_tokens += result.tokens
         self.distributions.reward_seconds.add((result.reward_seconds,))
         self.distributions.sequences.add((result.sequences,))
         self.distributions.malformed_calls += result.malformed_calls
+        if result.error:
+            _add(self.distributions.episode_errors, {result.error.cause: 1})
         if result.sequences >= MANY_SEQUENCES and not self._warned_of_sequences:
             self._warned_of_sequences = True
             self._emit(
@@ -108,11 +105,14 @@ class RunStats:
                 )
             )
 
-    def judged(self, summary: Summary) -> None:
+    def refused(self, by_reason: Mapping[str, int]) -> None:
+        _add(self.distributions.refused_requests, by_reason)
+
+    def judged(self, summary: Summary, error_of_all: EpisodeError | None) -> None:
         self._recent.append(summary)
         self._verdicts_by_set[summary.source].append(summary.rejected_for is None)
         self._rates = None
-        self.streaks.judged(summary)
+        self.streaks.judged(summary, error_of_all)
 
     def failed(self, reason: str, cause: str) -> None:
         self.streaks.failed(reason, cause)
@@ -142,8 +142,14 @@ class RunStats:
                 acceptance_by_set={name: _mean(verdicts) for name, verdicts in self._verdicts_by_set.items()},
                 scores_before_filter=mean_scores(self._recent),
                 scores_after_filter=mean_scores(kept),
+                episode_errors=error_shares(self._recent),
             )
         return self._rates
+
+
+def _add(counts: dict[str, int], more: Mapping[str, int]) -> None:
+    for name, count in more.items():
+        counts[name] = counts.get(name, 0) + count
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rollout_service.core.ledger import Summary
+from rollout_service.core.messages import EpisodeError
 
 FAILURES = 3  # in a row
 LEAST_GROUPS = 16  # in a row
@@ -15,7 +16,10 @@ EXPECTED_BREAKS = 7
 
 
 class Streak(Struct):
-    """The latest `groups` have all failed, had one reward, or been rejected."""
+    """The latest `groups` have all failed, had one reward, or been rejected.
+
+    A group in which every sample has an error counts as failed, with the reason `episodes`.
+    """
 
     kind: Literal["failed", "same_reward", "rejected"]
     groups: int
@@ -51,7 +55,7 @@ class Streaks:
     """Is told of each training group as it ends."""
 
     def __init__(self) -> None:
-        self._failures = Counter[str]()  # by reason, since a group was last scored
+        self._failures = Counter[str]()  # by reason, since a sample was last scored without an error
         self._cause = ""
         self._same = _Series()
         self._reward = 0.0
@@ -63,8 +67,11 @@ class Streaks:
         self._failures[reason] += 1
         self._cause = cause
 
-    def judged(self, group: Summary) -> None:
-        self._failures.clear()
+    def judged(self, group: Summary, error_of_all: EpisodeError | None) -> None:
+        if error_of_all:
+            self.failed("episodes", error_of_all.message)
+        else:
+            self._failures.clear()
         reward = group.rewards[0]
         same = all(each == reward for each in group.rewards) and (reward == self._reward or not self._same.length)
         self._same.add(same)

@@ -1,7 +1,8 @@
 """From a group's samples to its summary, and from a batch's summaries to its metrics. docs/history.md lists them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
 from rollout_service.core.advantages import passes
 from rollout_service.core.ledger import Summary
@@ -23,6 +24,7 @@ class Summarizer:
         results = group.in_order()
         rewards = [result.reward for result in results]
         scores = self._score_sums(result.scores for result in results)
+        causes = [result.error.cause for result in results if result.error]
         return Summary(
             least_version=group.least_version,
             rejected_for=rejected_for,
@@ -41,6 +43,7 @@ class Summarizer:
             sampled_tokens=sum(result.sampled_tokens for result in results),
             surprisal=sum(result.surprisal for result in results),
             passes={name: sum(passes(result.scores.get(name, 0)) for result in results) for name in scores},
+            errors={cause: causes.count(cause) for cause in causes},
         )
 
     def failed(self, group: OpenGroup, source: str) -> Summary:
@@ -67,6 +70,15 @@ def mean_scores(groups: Iterable[Summary]) -> dict[str, float]:
     return {name: total / count for name, (total, count) in sums.items()}
 
 
+def error_shares(groups: Collection[Summary]) -> dict[str, float]:
+    """The share of these groups' samples that has an error, for each cause that any has."""
+    counts = Counter[str]()
+    for group in groups:
+        if group.errors:
+            counts.update(group.errors)
+    return {cause: count / _samples(groups) for cause, count in sorted(counts.items())}
+
+
 def batch_metrics(step: int, stats: BatchStats, *, kept: list[Summary], dropped: list[Summary]) -> Metrics:
     """`dropped` are the groups that the batch's `stats` cover. A metric that has no value is left out."""
     metrics = {name: value for name, value in stats.items() if isinstance(value, int | float)}
@@ -87,7 +99,9 @@ def _of_samples(kept: list[Summary], scored: list[Summary]) -> Metrics:
         "truncated_before_filter": sum(group.truncated for group in scored) / _samples(scored),
         "truncated_after_filter": sum(group.truncated for group in kept) / _samples(kept),
         "mean_turns": sum(group.turns for group in kept) / _samples(kept),
+        "episode_errors": sum(sum(group.errors.values()) for group in scored) / _samples(scored),
     }
+    metrics |= {f"episode_errors/{cause}": share for cause, share in error_shares(scored).items()}
     if tokens := sum(group.sampled_tokens for group in scored):
         metrics["entropy"] = sum(group.surprisal for group in scored) / tokens
     return metrics
@@ -109,7 +123,7 @@ def _of_set(kept: list[Summary], scored: list[Summary]) -> Metrics:
     return metrics | _of_scores(kept, scored)
 
 
-def _samples(groups: list[Summary]) -> int:
+def _samples(groups: Iterable[Summary]) -> int:
     return sum(len(group.lengths) for group in groups)
 
 

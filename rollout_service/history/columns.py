@@ -36,6 +36,9 @@ _EXPORT_COLUMNS = {
     "messages": pa.large_string(),
     "earlier_sequences": pa.large_list(pa.struct(SEQUENCE_COLUMNS | {"per_token": _TENSORS})),
     "notes": pa.string(),
+    "turn_spans": pa.list_(pa.list_(pa.int64())),
+    "turn_rewards": pa.list_(pa.float64()),
+    "turn_advantages": pa.list_(pa.float64()),
 }
 _HISTORY_COLUMNS = {
     "lineage": pa.int64(),
@@ -73,6 +76,8 @@ def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
 
 def with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Adds, as nulls, the schema's columns that a table of an earlier release lacks."""
-    if set(schema.names) <= set(table.column_names):
-        return table
-    return pa.concat_tables([schema.empty_table(), table], promote_options="default")
+    present = set(table.column_names)
+    for index, field in enumerate(schema):
+        if field.name not in present:
+            table = table.add_column(index, field, pa.nulls(len(table), field.type))
+    return table

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollout_service.disk import draft_of, publish
-from rollout_service.history.columns import SAMPLE_SCHEMA
+from rollout_service.history.columns import SAMPLE_SCHEMA, with_all_columns
 from rollout_service.history.sample_table import SettledGroup
 
 ROW_GROUP_BYTES = 8 * 2**20  # about; a group of samples is never split
@@ -72,15 +72,21 @@ def row_groups(
         file = pq.ParquetFile(path, pre_buffer=False)
     except FileNotFoundError:
         return
+    names = SAMPLE_SCHEMA.names if columns is None else list(columns)
+    schema = pa.schema(map(SAMPLE_SCHEMA.field, names))
+
+    def read(index: int) -> pa.Table:
+        return with_all_columns(file.read_row_group(index, names, use_threads=False), schema)
+
     with file:
         for index in range(file.num_row_groups):
             if group_ids is None:
-                yield file.read_row_group(index, columns, use_threads=False)
+                yield read(index)
                 continue
             present = file.read_row_group(index, ["group_id"], use_threads=False)["group_id"]
             wanted = pc.is_in(present, pa.array(group_ids, pa.int64()))
             if pc.any(wanted).as_py():
-                yield file.read_row_group(index, columns, use_threads=False).filter(wanted)
+                yield read(index).filter(wanted)
 
 
 def thinned_to(path: Path) -> int:

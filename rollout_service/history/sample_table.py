@@ -66,6 +66,9 @@ class _Sample(_Versions, kw_only=True):
     messages: list[object] = []
     notes: dict[str, str] = {}
     earlier_sequences: list[_Versions] = []
+    turn_spans: list[list[int]] = []
+    turn_rewards: list[float] = []
+    turn_advantages: list[float] = []
 
 
 class _Sequence(_Versions, kw_only=True):
@@ -156,6 +159,9 @@ def _sample_columns(samples: list[_Sample]) -> _Columns:
         "seed": [sample.seed for sample in samples],
         "messages": [_json(sample.messages) if sample.messages else None for sample in samples],
         "notes": [_json(sample.notes) if sample.notes else None for sample in samples],
+        "turn_spans": [sample.turn_spans or None for sample in samples],
+        "turn_rewards": [sample.turn_rewards or None for sample in samples],
+        "turn_advantages": [sample.turn_advantages or None for sample in samples],
     }
     columns = {name: _column(name, each) for name, each in values.items()}
     return columns | {"versions": _lists("versions", [sample.versions for sample in samples])}

@@ -9,6 +9,7 @@ from typing import Self
 from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, shorten
+from rollout_service.records import SampleAdvantage
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import check_call, resolve
 from rollout_service.usercode.output import OutputLog
@@ -19,7 +20,7 @@ _LARGEST = 3e38  # that float32 holds
 
 
 def advantage_pool(config: Config, log: OutputLog | None = None) -> ProcessPool:
-    """Its calls take an encoded `StoredGroup` beside an empty payload, and give a number for each sample."""
+    """Its calls take an encoded `StoredGroup` beside an empty payload, and give each sample's advantage."""
     entry = config.advantage
     return ProcessPool(
         label=f"the advantage {entry.label}",
@@ -50,22 +51,40 @@ class AdvantageJob:
         """The job of one process."""
         return cls(Config.model_validate_json(config_json))
 
-    def __call__(self, _: bytes, stored: bytes) -> list[float] | Awaitable[list[float]]:
+    def __call__(self, _: bytes, stored: bytes) -> list[SampleAdvantage] | Awaitable[list[SampleAdvantage]]:
         group = wire.open_group(wire.decode(stored, wire.StoredGroup))
-        size = len(group.samples)
+        turns = [sample.turns for sample in group.samples]
         result = self._function(group, **self._entry.args)
-        return _read_later(result, size) if inspect.isawaitable(result) else _read(result, size)
+        return _read_later(result, turns) if inspect.isawaitable(result) else _read(result, turns)
 
 
-async def _read_later(result: Awaitable[object], size: int) -> list[float]:
-    return _read(await result, size)
+async def _read_later(result: Awaitable[object], turns: list[int]) -> list[SampleAdvantage]:
+    return _read(await result, turns)
 
 
-def _read(result: object, size: int) -> list[float]:
-    values = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
-    if not isinstance(values, list | tuple) or len(values) != size or not all(map(_is_number, values)):
-        raise JobError(f"returned {shorten(repr(result), 80)}, where {size} finite numbers are expected")
-    return [float(value) for value in values]
+def _read(result: object, turns: list[int]) -> list[SampleAdvantage]:
+    """Checks what the function returned for samples with these numbers of turns."""
+    values = _plain(result)
+    if not isinstance(values, list) or len(values) != len(turns) or not all(map(_is_advantage, values)):
+        raise JobError(
+            f"returned {shorten(repr(result), 80)}, where {len(turns)} finite numbers are expected, "
+            "or for any sample a sequence of them, with one for each of its turns"
+        )
+    for index, (value, count) in enumerate(zip(values, turns, strict=True)):
+        if isinstance(value, list) and len(value) != count:
+            raise JobError(f"returned {len(value)} values for sample {index}, whose `turns` is {count}")
+    return [list(map(float, value)) if isinstance(value, list) else float(value) for value in values]
+
+
+def _plain(value: object) -> object:
+    """Turns arrays, tensors and other sequences into lists, at any depth."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return list(map(_plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def _is_advantage(value: object) -> bool:
+    return all(map(_is_number, value)) if isinstance(value, list) else _is_number(value)
 
 
 def _is_number(value: object) -> bool:

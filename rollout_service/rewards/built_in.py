@@ -5,17 +5,15 @@ imports its own libraries when it is called.
 """
 
 import ast
-import functools
 import io
 import re
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from rollout_service.model.reasoning import after_reasoning
-
-_GymScorer = Callable[[str, dict[str, Any]], float]  # of the given answer, and the task's entry
+from rollout_service.rewards import gym_scoring
 
 
 def math(completion: str, answer: Any) -> float:
@@ -63,11 +61,7 @@ def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer
     # A row is JSON, which turns tuples into lists, and some scorers compare them.
     exact = ast.literal_eval(metadata["python_literal"]) if "python_literal" in metadata else metadata
     entry = {"question": prompt, "answer": answer, "metadata": exact}
-    scorer = _gym_scorer(metadata["source_dataset"])
-    try:
-        return float(scorer(given.strip(), entry))
-    except ValueError:  # how some scorers say that they cannot read the answer
-        return 0.0
+    return gym_scoring.score(metadata["source_dataset"], given.strip(), entry)
 
 
 def jpeg_compressibility(image: Any, quality: Annotated[int, Field(ge=1, le=100)] = 95) -> float:
@@ -77,14 +71,6 @@ def jpeg_compressibility(image: Any, quality: Annotated[int, Field(ge=1, le=100)
     file = io.BytesIO()
     Image.fromarray(image).save(file, "JPEG", quality=quality)
     return -file.tell() / 1000
-
-
-@functools.cache
-def _gym_scorer(task: str) -> _GymScorer:
-    from reasoning_gym import get_score_answer_fn
-
-    scorer: _GymScorer = get_score_answer_fn(task)
-    return scorer
 
 
 def _accepted(answer: object) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollout_service.records import Ids
+from rollout_service.records import Ids, Message
 from rollout_service.wire import AnswerType, Row, decode_row
 
 
@@ -18,6 +18,9 @@ class RewardTraits(Struct):
     wants_ids: bool = False
     wants_tensors: bool = False
     wants_tagged: bool = False
+    wants_messages: bool = False
+    wants_replies: bool = False
+    wants_response: bool = False
     concurrency: int | None = None  # the most calls at once, in the whole run
 
 
@@ -42,6 +45,16 @@ class RewardSample(Struct, array_like=True):
     # What it was made with, if an engine made it.
     max_new_tokens: int | None = None
     temperature: float | None = None
+    # An episode's. For a single turn, the reward's process makes `messages` from the row.
+    turns: int | None = None
+    messages: list[Message] | None = None
+    replies: list[Message] | None = None  # the messages from the model's first turn on
+    response: str | None = None  # the text of `response_ids`, with what was said between the turns
+
+    @property
+    def whole_completion(self) -> str:
+        """The text that other frameworks give a reward, which in an episode is more than the last turn."""
+        return self.completion if self.response is None else self.response
 
 
 class RewardCall(Struct, array_like=True):
@@ -52,7 +65,7 @@ class RewardCall(Struct, array_like=True):
     samples: list[RewardSample]
     answer_type: AnswerType = AnswerType.UNCHANGED
     rendered: str | None = None  # the prompt as the model saw it, for `prompt_as: rendered`
-    system_prompt: str | None = None  # of its set, for `prompt_as: messages`
+    system_prompt: str | None = None  # of its set, for `messages` and `prompt_as: messages`
 
     def row_for_peers(self) -> Row:
         """Other frameworks give a numeric answer as a number."""

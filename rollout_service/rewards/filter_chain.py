@@ -10,7 +10,7 @@ from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
 from rollout_service.core import filters
 from rollout_service.errors import ConfigError
-from rollout_service.records import Group
+from rollout_service.records import Group, SampleAdvantage, split_advantage
 from rollout_service.rewards.advantage import MAX_PROCESSES, advantage_pool
 from rollout_service.rewards.forms import slime
 from rollout_service.usercode.job import JobError
@@ -31,13 +31,13 @@ class FilterChain:
         """Imports the functions. Raises `ConfigError` for one that cannot be used."""
         await asyncio.gather(*(pool.start() for pool in self._all_pools))
 
-    async def advantages_of(self, group: bytes) -> list[float] | None:
+    async def advantages_of(self, group: bytes) -> list[SampleAdvantage] | None:
         """What the user's function makes of the encoded `StoredGroup`, if there is one. Raises `CallFailed`."""
-        advantages: list[float] | None = await self._advantage.call(b"", group) if self._advantage else None
+        advantages: list[SampleAdvantage] | None = await self._advantage.call(b"", group) if self._advantage else None
         return advantages
 
     async def reason_against(
-        self, group: bytes, answer_type: wire.AnswerType, advantages: list[float] | None = None
+        self, group: bytes, answer_type: wire.AnswerType, advantages: list[SampleAdvantage] | None = None
     ) -> str | None:
         """The reason of the first filter that rejects the encoded `StoredGroup`, if any does. Raises `CallFailed`."""
         payload = wire.encode((answer_type, advantages))
@@ -84,10 +84,10 @@ class FilterJob:
         return cls(Config.model_validate_json(config_json), index)
 
     def __call__(self, payload: bytes, stored: bytes) -> str | Awaitable[str | None] | None:
-        answer_type, advantages = wire.decode(payload, tuple[wire.AnswerType, list[float] | None])
+        answer_type, advantages = wire.decode(payload, tuple[wire.AnswerType, list[SampleAdvantage] | None])
         group = wire.open_group(wire.decode(stored, wire.StoredGroup))
         for sample, advantage in zip(group.samples, advantages or (), strict=False):
-            sample.advantage = advantage
+            sample.advantage, sample.turn_advantages = split_advantage(advantage)
         verdict = self._function(group, answer_type)
         if inspect.iscoroutine(verdict):
             return self._read_later(verdict, group)

@@ -11,19 +11,19 @@ from rollout_service import rewards, wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe, shorten
-from rollout_service.rewards import judge
+from rollout_service.rewards import gym_scoring, judge
 from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms import built_in, native, slime, trl, verl
 from rollout_service.rewards.forms.form import Form, Scores
-from rollout_service.rewards.prompt_as import advice_on, with_prompt_as
+from rollout_service.rewards.prompt_as import advice_on, with_messages, with_prompt_as
 from rollout_service.rewards.remote import remote
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import Function, is_async, resolve
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 
-_ASK_A_SERVER: dict[str, Function] = {"remote": remote, "judge": judge.judge}
-_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | _ASK_A_SERVER
+ASK_A_SERVER: dict[str, Function] = {"remote": remote, "judge": judge.judge}
+_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | ASK_A_SERVER
 
 SampleResults = list[Scores | None]  # one for each sample of a call. None: the reward does not apply to it
 
@@ -67,6 +67,8 @@ class RewardJob:
 
     def __call__(self, payload: bytes, row: bytes) -> SampleResults | Awaitable[SampleResults]:
         call = replace(wire.decode(payload, RewardCall), row=row)
+        if self.traits.wants_messages:
+            call = with_messages(call)
         if self._entry.prompt_as and self.traits.wants_prompt:
             call = with_prompt_as(call, self._entry)
         with self._advising(call):
@@ -81,6 +83,8 @@ class RewardJob:
             rewards.math("1", "1")
         elif self._function is rewards.reasoning_gym:
             import reasoning_gym  # noqa: F401
+
+            gym_scoring.limit_memory()
 
     async def _read_later(self, result: Awaitable[object], call: RewardCall) -> SampleResults:
         with self._advising(call):

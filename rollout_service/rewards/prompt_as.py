@@ -1,4 +1,4 @@
-"""A reward's `prompt_as`: the prompt as messages or as rendered text, whichever form its row has."""
+"""The prompt as messages or as rendered text, whichever form its row has: for `prompt_as` and `messages`."""
 
 import re
 
@@ -22,6 +22,18 @@ def with_prompt_as(call: RewardCall, entry: RewardConfig) -> RewardCall:
     else:
         row.prompt = messages_of(row.prompt, call.system_prompt)
     return replace(call, row=msgspec.json.encode(row))
+
+
+def with_messages(call: RewardCall) -> RewardCall:
+    """Gives each sample of a single turn its conversation: the prompt's messages, and the reply."""
+    if all(sample.messages is not None for sample in call.samples):
+        return call
+    opening = messages_of(wire.decode_row(call.row).prompt, call.system_prompt)
+    samples = [
+        replace(sample, messages=[*opening, {"role": "assistant", "content": sample.completion}])
+        for sample in call.samples
+    ]
+    return replace(call, samples=samples)
 
 
 def advice_on(error: Exception, call: RewardCall) -> str | None:

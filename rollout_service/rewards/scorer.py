@@ -1,23 +1,20 @@
 """All of a run's rewards, weighed into one."""
 
-import asyncio
-from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-from msgspec.structs import replace
-
-from rollout_service import wire
-from rollout_service.config.functions import RewardConfig
 from rollout_service.config.schema import Config
-from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
+from rollout_service.core.messages import EpisodeError
+from rollout_service.core.missing_scores import never_answered
+from rollout_service.errors import encodable, shorten
+from rollout_service.records import ERROR_NOTE
+from rollout_service.rewards.calls import RewardCall
 from rollout_service.rewards.forms.form import Scores
-from rollout_service.rewards.job import SampleResults, reward_pool
-from rollout_service.rewards.slots import Slots
+from rollout_service.rewards.running import RunningReward
 from rollout_service.usercode.output import OutputLog
-from rollout_service.usercode.pool import ProcessPool
 from rollout_service.usercode.process import CallFailed
+
+ERROR_CHARACTERS = 4000  # of an error's message, and of the end of its trace. Both pass through the assembler
 
 
 @dataclass(slots=True)
@@ -28,6 +25,17 @@ class RewardSum:
     scores: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     missing: dict[str, float] = field(default_factory=dict)  # the weights of the scores that `add_missing` has added
+    error: EpisodeError | None = None  # the first that `add_error` has added
+    unanswered: dict[str, str] = field(default_factory=dict)  # as in `Scored`
+
+    def add_error(self, error: EpisodeError, label: str = "episode") -> None:
+        """Notes what went wrong. The first error is the sample's, and a later one becomes the note `label.error`."""
+        message = encodable(shorten(error.message, ERROR_CHARACTERS))
+        name = f"{label}.{ERROR_NOTE}" if self.error else ERROR_NOTE
+        if not self.error and ERROR_NOTE in self.notes:  # users' code has taken the name
+            self.notes[f"reward.{ERROR_NOTE}"] = self.notes[ERROR_NOTE]
+        self.notes[name] = f"{error.cause}: {message}"
+        self.error = self.error or EpisodeError(error.cause, message, encodable(error.trace[-ERROR_CHARACTERS:]))
 
     def add_missing(self, label: str, weight: float, so_far: float = 0.0) -> None:
         """Stands in for a score that the sample never got. It falls to the group's lowest, if that is below 0."""
@@ -53,66 +61,54 @@ class Scorer:
     """
 
     def __init__(self, config: Config, log: OutputLog | None = None, run_dir: Path | None = None) -> None:
-        self._rewards = [(entry, reward_pool(config, index, log)) for index, entry in enumerate(config.rewards)]
-        self._run_dir = run_dir
-        self._slots: dict[ProcessPool, Slots] = {}  # for the rewards that have a limit
+        self._rewards = [RunningReward(config, index, log=log, run_dir=run_dir) for index in range(len(config.rewards))]
         self._labels = frozenset(entry.label for entry in config.rewards)
+
+    @property
+    def searching(self) -> bool:
+        """Whether a reward for whole groups is looking for the samples that it fails on, which takes some timeouts."""
+        return any(reward.searches for reward in self._rewards)
 
     async def start(self) -> None:
         """Imports the functions. Raises `ConfigError` for one that cannot be used."""
-        for index, (_, pool) in enumerate(self._rewards):
-            await pool.start()
-            if limit := msgspec.convert(pool.traits, RewardTraits).concurrency:
-                folder = self._run_dir / "slots" / str(index) if self._run_dir else None
-                self._slots.setdefault(pool, Slots(limit, folder))
+        for reward in self._rewards:
+            await reward.start()
 
-    async def score(self, call: RewardCall, reward_sums: list[RewardSum]) -> None:
-        """Adds to each sample's `RewardSum`. Raises `CallFailed`."""
-        rewards = [(entry, pool) for entry, pool in self._rewards if entry.applies_to(call.source)]
-        for entry, pool in rewards:
-            results = await _ask(entry, pool, self._slots.get(pool), call)
-            for scores, reward_sum in zip(results, reward_sums, strict=True):
-                if scores:
-                    reward_sum.add(entry.label, entry.weight, scores, reserved=self._labels)
-        if rewards and not all(reward_sum.scores for reward_sum in reward_sums):
-            raise CallFailed("every reward returned None for one of its samples")
+    def wants_response(self, source: str) -> bool:
+        """Whether any reward of this set reads an episode's whole response, which must be decoded for it."""
+        return any(reward.entry.applies_to(source) and reward.traits.wants_response for reward in self._rewards)
+
+    async def score(self, call: RewardCall, reward_sums: list[RewardSum], *, part_of_group: bool = False) -> None:
+        """Adds to each sample's `RewardSum`. Raises `CallFailed` if their group fails.
+
+        A reward that hangs or crashes on all of a group fails it. For a `part_of_group`, that is left to the core.
+        """
+        rewards = [reward for reward in self._rewards if reward.entry.applies_to(call.source)]
+        for reward in rewards:
+            entry = reward.entry
+            for result, reward_sum in zip(await reward.ask(call), reward_sums, strict=True):
+                if isinstance(result, EpisodeError):
+                    reward_sum.add_missing(entry.label, entry.weight)
+                    reward_sum.add_error(result, entry.label)
+                    if reward.must_answer_once:
+                        reward_sum.unanswered[entry.label] = result.message
+                elif result:
+                    reward_sum.add(entry.label, entry.weight, result, reserved=self._labels)
+            if not part_of_group and (cause := never_answered([each.unanswered for each in reward_sums])):
+                raise CallFailed(cause)
+        for reward_sum in reward_sums:
+            if reward_sum.error and len(reward_sum.scores) == len(reward_sum.missing):  # nothing has scored it
+                for reward in rewards:
+                    if reward.entry.label not in reward_sum.scores:
+                        reward_sum.add_missing(reward.entry.label, reward.entry.weight)
+            elif rewards and not reward_sum.scores:
+                raise CallFailed("every reward returned None for one of its samples")
 
     def gather_for(self, seconds: float) -> None:
         """Sets how long a sample may wait for others to be scored with, over all the rewards in turn."""
-        for _, pool in self._rewards:
-            pool.gather_seconds = seconds / len(self._rewards)
+        for reward in self._rewards:
+            reward.pool.gather_seconds = seconds / len(self._rewards)
 
     def close(self) -> None:
-        for _, pool in self._rewards:
-            pool.close()
-
-
-async def _ask(entry: RewardConfig, pool: ProcessPool, slots: Slots | None, call: RewardCall) -> SampleResults:
-    traits = msgspec.convert(pool.traits, RewardTraits)  # a restarted process imports the function afresh
-    samples = [_only_wanted(sample, traits) for sample in call.samples]
-    row = call.row if traits.wants_row else b""
-    rendered = call.rendered if entry.prompt_as == "rendered" else None
-
-    def ask_about(some: list[RewardSample]) -> Awaitable[SampleResults]:
-        payload = wire.encode(replace(call, row=b"", samples=some, rendered=rendered))  # the row travels beside it
-        return slots.run(lambda: pool.call(payload, row)) if slots else pool.call(payload, row)
-
-    if traits.whole_group or len(samples) == 1:
-        return await ask_about(samples)
-    answers = await asyncio.gather(*(ask_about([sample]) for sample in samples))
-    return [results[0] for results in answers]
-
-
-def _only_wanted(sample: RewardSample, traits: RewardTraits) -> RewardSample:
-    return RewardSample(
-        completion=sample.completion,
-        finish_reason=sample.finish_reason,
-        version=sample.version,
-        prompt_ids=sample.prompt_ids if traits.wants_ids else None,
-        response_ids=sample.response_ids if traits.wants_ids else None,
-        tensors=sample.tensors if traits.wants_tensors else {},
-        tagged=sample.tagged if traits.wants_tagged else None,
-        episode_tokens=sample.episode_tokens,
-        max_new_tokens=sample.max_new_tokens,
-        temperature=sample.temperature,
-    )
+        for reward in self._rewards:
+            reward.pool.close()

@@ -14,6 +14,16 @@ def refuse_several_sequences(batch: Batch, trainer: str) -> None:
             )
 
 
+def refuse_turn_advantages(batch: Batch, trainer: str) -> None:
+    """Refuses advantages by turn, which the trainer would replace with one of its own for the whole sample."""
+    for group in batch.groups:
+        if any(sample.turn_advantages for sample in group.samples):
+            raise ConfigError(
+                f"advantage: your function gave a sample of the prompt {group.prompt_id} a value for each turn, and "
+                f"{trainer} computes one for each sample itself. Remove `advantage`, or train on batch.micro_batches()."
+            )
+
+
 def refuse_images(batch: Batch, trainer: str) -> None:
     """Their tokens would be trained on without their pixels."""
     for group in batch.groups:

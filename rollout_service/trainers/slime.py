@@ -27,7 +27,7 @@ from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
 from rollout_service.records import Metrics, unscored_reward
 from rollout_service.rewards.forms.slime import their_samples
-from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences
+from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences, refuse_turn_advantages
 
 __all__ = ["generate_rollout"]
 CONFIG_VARIABLE = "ROLLOUT_SERVICE_CONFIG"
@@ -62,6 +62,7 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     batch = session.batch(rollout_id)
     refuse_several_sequences(batch, "this adapter")
     refuse_images(batch, "this adapter")
+    refuse_turn_advantages(batch, "this adapter")
     sample_class = _module("utils.types").Sample
     reward_key = getattr(args, "reward_key", None)
     groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]

@@ -14,7 +14,12 @@ import trl
 from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
 from rollout_service import Client, ConfigError, PromptsExhausted, RolloutError, Status
-from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences, refuse_several_temperatures
+from rollout_service.trainers.sequences import (
+    refuse_images,
+    refuse_several_sequences,
+    refuse_several_temperatures,
+    refuse_turn_advantages,
+)
 
 __all__ = ["GRPOTrainer"]
 T = TypeVar("T")
@@ -73,6 +78,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         batch = self._rollouts.batch(step)
         refuse_several_sequences(batch, "TRL")
         refuse_images(batch, "TRL")
+        refuse_turn_advantages(batch, "TRL")
         refuse_several_temperatures(batch, "TRL")
         share = args.generation_batch_size // args.world_size
         if len(batch.samples) < args.generation_batch_size:

@@ -6,6 +6,7 @@ its value is a `LoadReport`. Each call is answered by an `Outcome`, in a frame w
 
 import math
 import struct
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,6 +14,9 @@ from msgspec import Struct
 # which it must not be begun. A row may have megabytes, so it is not copied into payloads, nor sent twice running.
 HEADER = struct.Struct("<QQqd")
 SAME_ROW = -1  # in place of the row's length: no row follows, and the last one stands
+
+# What users' code did in a call that failed.
+Misstep = Literal["timeout", "crash", "exception", "unusable"]
 
 
 class Assignment(Struct):
@@ -39,6 +43,8 @@ class Outcome(Struct, array_like=True):
     error: str | None = None
     seconds: float = 0.0  # measured for sync jobs only
     begun: bool = True  # False if the process came to it too late, and left it for another
+    misstep: Misstep | None = None  # with an error, unless that is an `InfrastructureError`
+    trace: str = ""  # the end of an exception's traceback
 
 
 def frame(number: int, payload: bytes, row_size: int = 0, begin_by: float = math.inf) -> bytes:

@@ -8,11 +8,12 @@ import pkgutil
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Coroutine, Iterator
 from typing import NamedTuple
 
 from rollout_service import awake, wire
-from rollout_service.errors import ConfigError, describe, encodable
+from rollout_service.errors import ConfigError, InfrastructureError, describe, encodable
 from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
 from rollout_service.usercode.forks import ForkGuard
@@ -20,6 +21,7 @@ from rollout_service.usercode.job import Job, JobError, JobLoader
 from rollout_service.usercode.kept import fork_under_keeper
 
 READ_BUFFER_BYTES = 2**18
+TRACE_CHARACTERS = 4000
 
 
 class _ReceivedCall(NamedTuple):
@@ -45,7 +47,7 @@ def main() -> None:
         with ForkGuard():
             job = load(**assignment.arguments)
     except ConfigError as error:
-        _reply(link, first, Outcome(LoadReport(refusal=str(error))))
+        _reply(link, first, Outcome(LoadReport(refusal=encodable(str(error)))))
         return
     _reply(link, first, Outcome(LoadReport(is_async=job.is_async, traits=job.traits)))
     if job.is_async:
@@ -128,12 +130,18 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
 def _overdue(error: BaseException, timeout: float) -> Outcome:
     """The job may have noted, on its cancellation, what it was waiting for."""
     notes = getattr(error.__cause__, "__notes__", [])
-    return Outcome(error=encodable(", ".join([f"did not return within {timeout:g} s", *notes])))
+    return Outcome(error=encodable(", ".join([f"did not return within {timeout:g} s", *notes])), misstep="timeout")
 
 
 def _failure(error: BaseException) -> Outcome:
-    cause = str(error) if isinstance(error, JobError) else f"raised {describe(error)}"
-    return Outcome(error=encodable(cause))
+    if isinstance(error, JobError):
+        return Outcome(error=encodable(str(error)), misstep="unusable")
+    raised = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
+    return Outcome(
+        error=encodable(f"raised {describe(error)}"),
+        misstep=None if raised.subgroup(InfrastructureError) else "exception",
+        trace=encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]),
+    )
 
 
 if __name__ == "__main__":

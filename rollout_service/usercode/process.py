@@ -15,7 +15,7 @@ import msgspec
 from rollout_service import awake, wire
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.blame import share_mark
-from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
+from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Misstep, Outcome, frame
 from rollout_service.usercode.kept import KeptProcess
 
 IMPORT_SECONDS = 300  # for loading the job, which does not count against a call's timeout
@@ -33,7 +33,22 @@ STOPPED = "was stopped"
 
 
 class CallFailed(Exception):
-    """Users' code raised, hung, crashed or returned something unusable."""
+    """Users' code raised, hung, crashed or returned something unusable.
+
+    `misstep` says which. It is None if the call is not to blame: the pool was closed, the code could not be imported,
+    or it raised `InfrastructureError`.
+    """
+
+    def __init__(self, message: str, misstep: Misstep | None = None, trace: str = "") -> None:
+        super().__init__(message)
+        self.misstep = misstep
+        self.trace = trace
+
+    @property
+    def origin(self) -> "CallFailed":
+        """The process's own error, which has the `misstep`. A pool raises it again, with its label in the message."""
+        replaced = self.__context__ if self.__suppress_context__ else None  # any other context is an earlier try
+        return replaced.origin if isinstance(replaced, CallFailed) else self
 
 
 class ProcessLost(CallFailed):
@@ -124,12 +139,16 @@ class Process:
         if not self._timer:  # nothing can be taken back sooner than this
             self._timer = asyncio.get_running_loop().call_later(2 * self._check_seconds, self._check_deadlines)
 
-    def stop(self, cause: str | None = None, blame: type[CallFailed] = ProcessLost) -> None:
+    def stop(
+        self, cause: str | None = None, blame: type[CallFailed] = ProcessLost, misstep: Misstep | None = None
+    ) -> None:
         """Kills the child. Calls that it had begun fail with `blame`, and the others are handed back."""
         if not self._reading:
             return
         self._reading.cancel()
         self._reading = None
+        if not self.ready:  # it was still importing
+            misstep = None
         self.ready = False
         self._writer.close()
         code = self._child.kill()
@@ -138,7 +157,7 @@ class Process:
         for number, call in self._calls.items():
             if call and not call.answer.done():
                 was_running = number and number in self._mark
-                call.answer.set_exception(Culprit(cause) if was_running else blame(cause))
+                call.answer.set_exception(Culprit(cause, misstep) if was_running else blame(cause, misstep))
         self._calls.clear()
         self._on_free(unbegun)
 
@@ -178,7 +197,7 @@ class Process:
             while True:
                 number, payload_size, _, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
                 self._on_outcome(number, wire.decode(await reader.readexactly(payload_size), Outcome))
-        self.stop()
+        self.stop(misstep="crash")
 
     def _on_outcome(self, number: int, outcome: Outcome) -> None:
         call = self._calls.pop(number)
@@ -190,7 +209,7 @@ class Process:
             return
         if call and not call.answer.done():
             if outcome.error:
-                call.answer.set_exception(CallFailed(outcome.error))
+                call.answer.set_exception(CallFailed(outcome.error, outcome.misstep, outcome.trace))
             else:
                 call.answer.set_result(outcome.value)
         if self.is_async or not self._calls:
@@ -232,7 +251,7 @@ class Process:
             overdue = waited > timeout
             blame = CallFailed
         if overdue:
-            self.stop(f"did not return within {timeout:g} s", blame)
+            self.stop(f"did not return within {timeout:g} s", blame, "timeout")
             return
         self._timer = asyncio.get_running_loop().call_later(self._check_seconds, self._check_deadlines)
         if waited > TAKE_BACK_SECONDS:

@@ -23,8 +23,7 @@ class Prompt(Struct, array_like=True, tag=2):
     row: bytes
     source: str
     answer_type: AnswerType = AnswerType.UNCHANGED
-    # These two are sent only if a reward's `prompt_as` needs them.
-    rendered: str | None = None
+    rendered: str | None = None  # only if a reward's `prompt_as` needs it
     system_prompt: str | None = None
     # None if the model is shown no images. A worker may not see the files, so this has them, by the row's own paths.
     image_files: dict[str, bytes] | None = None
@@ -49,7 +48,7 @@ def prompt_of(prompts: "PromptSet", row: int, config: Config) -> Prompt:
         source=source.label,
         answer_type=prompts.answer_type(row),
         rendered=prompts.text(row) if "rendered" in forms else None,
-        system_prompt=source.system_prompt if "messages" in forms else None,
+        system_prompt=source.system_prompt,
         image_files=prompts.image_files(row),
     )
 

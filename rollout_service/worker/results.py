@@ -34,6 +34,7 @@ def report_of(
     `temperature` is given if the trainer must be told it. `sent_images` gives the keys of those that the queue
     has been sent for a group, and this adds to them.
     """
+    episode.note_error()
     generate = wanted.generate
     response = episode.last.response
     sequences = _sequences_of(episode, mask_truncated=mask_truncated, temperature=temperature)
@@ -52,6 +53,9 @@ def report_of(
     )
     sample.messages = episode.messages
     sample.notes = episode.reward_sum.notes
+    if episode.tokens:
+        sample.turn_spans = episode.turn_spans
+        sample.turn_rewards = episode.turn_rewards
     payload = Payload(generate.group_id, request, Raw(wire.encode(sample)))
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
@@ -77,6 +81,9 @@ def report_of(
         turns=episode.turns,
         sampled_tokens=episode.tokens.sampled if episode.tokens else tokens,
         surprisal=-sum(float(sequence.logprobs.sum()) for sequence in sequences),  # other tokens have 0
+        error=episode.reward_sum.error,
+        missing=episode.reward_sum.missing,
+        unanswered=episode.reward_sum.unanswered,
     )
     return scored, payload
 

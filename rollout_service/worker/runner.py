@@ -24,6 +24,7 @@ from rollout_service.core.messages import (
     Reading,
     Recall,
     Recalled,
+    RequestsRefused,
     Resumed,
     RowFailed,
     Scored,
@@ -118,7 +119,12 @@ class Runner:
         """As `Outbox.take`. Its last event is the engine's gauges."""
         self._parts.scorer.gather_for(gather_seconds * SCORING_SHARE)
         bundle = await self._outbox.take(seconds, gather_seconds)
-        bundle.events.append(self._gate.gauges())
+        if refusals := self._parts.episodes.refusals:
+            bundle.events.append(RequestsRefused(dict(refusals)))
+            refusals.clear()
+        gauges = self._gate.gauges()
+        gauges.progressed |= self._parts.scorer.searching  # a search ends by itself, so it is no stall
+        bundle.events.append(gauges)
         return bundle
 
     def stop(self) -> None:
@@ -240,10 +246,20 @@ class Runner:
             )
             for episode in episodes
         ]
+        for episode, sample in zip(episodes, samples, strict=True):
+            if episode.tokens:
+                episode.note_error()
+                sample.turns = episode.turns
+                sample.messages = episode.messages
+                sample.replies = episode.replies
+                if self._parts.scorer.wants_response(wanted.prompt.source):
+                    sample.response = await episode.whole_response()
         began = time.monotonic()
         call = wanted.prompt.reward_call(samples)
         try:
-            await self._parts.scorer.score(call, [episode.reward_sum for episode in episodes])
+            await self._parts.scorer.score(
+                call, [episode.reward_sum for episode in episodes], part_of_group=not self._parts.whole_groups
+            )
         except CallFailed:
             for request, episode in zip(requests, episodes, strict=True):  # the history shows what it failed on
                 episode.reward_sum.reward = math.nan

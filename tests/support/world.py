@@ -11,6 +11,7 @@ from rollout_service.core import changes, commands, events, ledger
 from rollout_service.core.messages import (
     Abort,
     EngineInfo,
+    EpisodeError,
     Faulted,
     Generated,
     Recall,
@@ -21,6 +22,15 @@ from rollout_service.core.messages import (
 )
 from rollout_service.core.run import Run
 from rollout_service.protocol import Acknowledge, AddRows, SetWeights, Steer
+
+UNSCORED = {
+    "broken": {"error": EpisodeError("exception", "the agent raised KeyError", "line 7"), "missing": {"math": 1.0}},
+    "hang": {
+        "error": EpisodeError("reward_timeout", "math did not return"),
+        "missing": {"math": 1.0},
+        "unanswered": {"math": "math did not return"},
+    },
+}
 
 
 class Rows:
@@ -61,7 +71,10 @@ def mixed(row, index):
 
 
 class World:
-    """`reward(row, index)` gives a number, or "error", "refused", "fault" or "crash". `seconds` gives the time."""
+    """`reward(row, index)` gives a number, or "error", "refused", "fault" or "crash". `seconds` gives the time.
+
+    With "broken" the episode has an error, and with "hang" its reward does not return. Both are scored as missing.
+    """
 
     held_out = Rows(3)  # the rows of each evaluation
 
@@ -83,6 +96,7 @@ class World:
         self.loaded_weights = [Weights(config.start_step)] * config.engine.count
         self.entries = []  # every ledger entry so far
         self.replies = {}
+        self.assembled = []  # every `Assemble` so far
         self.warnings = []
         self.seeds = {}  # the group and index that each training seed was used for
         self.generated = []  # the engine and the `Generate` of each request
@@ -221,6 +235,8 @@ class World:
                 self.later(0.1, lambda: self.handle(events.EngineAnswered(engine, self.loaded_weights[engine])), engine)
             case commands.Reply(call, result):
                 self.replies[call] = result
+            case commands.Assemble():
+                self.assembled.append(command)
             case commands.Warn(text):
                 self.warnings.append(text)
             case ledger.Entry():
@@ -272,7 +288,8 @@ class World:
             else:
                 self.oldest[message.group_id] = min(self.oldest.get(message.group_id, version), version)
                 finish_reason = "length" if reward == "truncated" else "stop"
-                reward = 0.0 if reward == "truncated" else reward
+                unscored = UNSCORED.get(reward, {})
+                reward = 0.0 if reward == "truncated" or unscored else reward
                 scored = Scored(
                     request=request,
                     reward=reward,
@@ -283,6 +300,7 @@ class World:
                     oldest_version=version,
                     excerpt="the end",
                     sampled_tokens=3,
+                    **unscored,
                 )
                 self.report(engine, Generated(request, 3), scored)
 

@@ -84,7 +84,9 @@ class Admission:
         self._queue_limit = QueueLimit(config, ledger)
         self._stats = stats
         self._summarizer = Summarizer(rows)
-        self._failures = Failures(config.budget.max_failures_in_a_row, len(rows))
+        self._failures = Failures(
+            config.budget.max_failures_in_a_row, len(rows), any_succeeded=ledger.total("accepted") > 0
+        )
         self._reasons = set(ledger.counts.get("rejected", ()))
         self.error: RolloutError | None = None  # why no further batch can be filled
         self.record(Started())
@@ -221,6 +223,7 @@ class Admission:
             advantages=given or advantages([result.reward for result in results], self._config.advantage.rule),
             rejected_for=rejected_for,
             kept=kept,
+            revisions=group.revisions,
         )
 
     def foresee(self, group: OpenGroup, *, accepted: bool) -> None:
@@ -237,11 +240,17 @@ class Admission:
         candidate.summary = self._summarizer.judged(group, self._source_names[candidate.source], reason)
         self._forecasts[candidate.source].learn(group, accepted=reason is None)
         self._queue_limit.learn(candidate.summary.stored_bytes)
-        self._failures.succeeded(group.row)
+        if error := group.error_of_all:
+            candidate.example = diagnosis.all_errored(group.group_id, self._rows.name(group.row), error)
+            self._failures.all_errored(group.row, candidate.example)
+            if self._failures.in_a_row <= WARNED_FAILURES:
+                self._emit(Warn(f"Scored, but broken: {candidate.example}"))
+        else:
+            self._failures.succeeded(group.row)
         self._sampler.restore(group.row)
         if self._config.skipping:
             self.record(Visited(group.row, informative=reason is None))
-        self._stats.judged(candidate.summary)
+        self._stats.judged(candidate.summary, error)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 
     def failed(self, group: OpenGroup, reason: str, cause: str) -> None:
@@ -332,7 +341,9 @@ class Admission:
         self._cancel(group)
         self._stats.failed(reason, cause)
         ticket = self._ledger.open[group.group_id]
-        self._emit(RecordFailure(group_id=group.group_id, ticket=ticket, reason=reason, cause=cause))
+        self._emit(
+            RecordFailure(group_id=group.group_id, ticket=ticket, reason=reason, cause=cause, revisions=group.revisions)
+        )
         return candidate
 
     def _bounded_reason(self, reason: str) -> str:
@@ -404,8 +415,7 @@ class Admission:
         if self._open or (self._sampler.peek() is not None and not failures.widespread):
             return None
         unusable = self._sampler.unusable_source
-        never_scored = not self._stats.any_scored and not self._ledger.total("accepted")
-        if failures.widespread or (failures.in_a_row and (unusable is not None or never_scored)):
+        if failures.widespread or (failures.in_a_row and (unusable is not None or not failures.any_succeeded)):
             return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
         if unusable is not None:
             return self._no_prompt_left(unusable)

@@ -1,7 +1,7 @@
 """The words of the errors with which admission ends a run."""
 
 from rollout_service.core.batching.budget import Budget
-from rollout_service.core.messages import Scored
+from rollout_service.core.messages import EpisodeError, Scored
 
 _SHOWN_REWARDS = 16
 _SHOWN_CHARACTERS = 60
@@ -25,6 +25,12 @@ def example_of(group_id: int, prompt: str, results: list[Scored]) -> str:
     rewards = ", ".join(f"{result.reward:.7g}" for result in results[:_SHOWN_REWARDS])
     ending = results[0].excerpt[-_SHOWN_CHARACTERS:]
     return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {ending!r}"
+
+
+def all_errored(group_id: int, prompt: str, error: EpisodeError) -> str:
+    """Describes a group in which every sample has an error, with the traceback of one."""
+    example = f"{error.message}\n{error.trace}".strip()
+    return f"group {group_id}, prompt {prompt}: every sample has an error, such as: {example}"
 
 
 def budget_exceeded(budget: Budget, batch_groups: int, sets: list[str]) -> str:

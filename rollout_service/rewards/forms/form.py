@@ -37,9 +37,9 @@ def scores_in(result: object, key: str = "reward", *, strict: bool = True) -> Sc
     scores: Scores = {}
     for name, value in result.items():
         if isinstance(value, str) and name != key:
-            scores[str(name)] = encodable(str(value))
+            scores[encodable(str(name))] = encodable(str(value))
         elif strict or name == key or _is_finite(value):
-            scores[str(name)] = _number(value, f"returned, as {name!r},")
+            scores[encodable(str(name))] = _number(value, f"returned, as {name!r},")
     reward = scores.pop(key)
     return scores | {"reward": reward}
 

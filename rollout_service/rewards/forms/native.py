@@ -16,23 +16,26 @@ from rollout_service.usercode.loading import Function, check_call, is_required, 
 
 _OF_THE_ROW = ("prompt", "answer", "metadata")
 _OFFERED = ("completion", *_OF_THE_ROW, "response_ids", "finish_reason", "tensors")
+_BY_NAME_ONLY = ("messages", "image")
 
 
 def form_of(function: Function, entry: FunctionConfig) -> Form:
     """For a function of no other form. Raises `ConfigError` if it does not fit this one either."""
     wanted = wanted_of(function, _OFFERED, entry)
-    if "image" in inspect.signature(function).parameters:  # never for **kwargs, since most engines give none
-        wanted.append("image")
+    # Neither is for **kwargs: most engines give no image, and an episode's messages may have megabytes.
+    declared = inspect.signature(function).parameters
+    wanted += [name for name in wanted_of(function, _BY_NAME_ONLY, entry) if name in declared]
     try:
         check_call(function, entry, **dict.fromkeys(wanted))
     except ConfigError as error:
-        raise ConfigError(f"{error} A reward is given {', '.join(_OFFERED)}, image, and its `args`.") from None
+        raise ConfigError(f"{error} A reward is given {', '.join(_OFFERED + _BY_NAME_ONLY)}, and its `args`.") from None
     traits = RewardTraits(
         needs_answer="answer" in wanted and is_required(function, "answer"),
-        wants_row=any(name in wanted for name in _OF_THE_ROW),
+        wants_row=any(name in wanted for name in (*_OF_THE_ROW, "messages")),
         wants_prompt="prompt" in wanted,
         wants_ids="response_ids" in wanted,
         wants_tensors="tensors" in wanted or "image" in wanted,
+        wants_messages="messages" in wanted,
     )
 
     def call(request: RewardCall) -> object:

@@ -48,14 +48,16 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     def call(request: RewardCall) -> object:
         row = request.row_for_peers()
         sample_class = _their_sample_class()
-        samples = [_their_sample(sample_class, row, sample, sample.completion) for sample in request.samples]
+        samples = [_their_sample(sample_class, row, sample, sample.whole_completion) for sample in request.samples]
         args = args_for(request.source, request.samples[0].max_new_tokens, request.samples[0].temperature)
         return function(args, samples if whole_group else samples[0])
 
     def read(result: object) -> Scores:
         return scores_in(result, entry.args.get("reward_key") or "reward", strict=False)
 
-    return Form(call, read, RewardTraits(whole_group=whole_group, wants_prompt=True, wants_ids=True))
+    return Form(
+        call, read, RewardTraits(whole_group=whole_group, wants_prompt=True, wants_ids=True, wants_response=True)
+    )
 
 
 def as_our_filter(

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
+from rollout_service.model.tools import with_parsed_arguments
 from rollout_service.records import Message
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Form, Scores, scores_in
@@ -22,9 +23,19 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     def call(request: RewardCall) -> object:
         row = request.row_for_peers()
         offered = _keywords(row, request.samples, answer_fields[request.source] or "answer")
+        if traits.wants_messages:  # a column of that name stands, as in TRL
+            offered.setdefault("messages", [sample.messages for sample in request.samples])
         return function(**{name: offered[name] for name in wanted_of(function, offered, entry)}, **entry.args)
 
-    traits = RewardTraits(whole_group=True, wants_prompt=True, wants_ids=True, wants_tensors="tensors" in declared)
+    traits = RewardTraits(
+        whole_group=True,
+        wants_prompt=True,
+        wants_ids=True,
+        wants_tensors="tensors" in declared,
+        wants_messages="messages" in declared,
+        wants_replies=True,
+        wants_response=True,
+    )
     return Form(call, _read, traits)
 
 
@@ -46,8 +57,16 @@ def _keywords(row: wire.Row, samples: list[RewardSample], answer_field: str) -> 
 def _completion(sample: RewardSample, row: wire.Row) -> str | list[Message]:
     """Text or messages, as the prompt is."""
     if isinstance(row.prompt, str):
-        return sample.completion
-    return [{"role": "assistant", "content": sample.completion}]
+        return sample.whole_completion
+    if sample.replies is None:
+        return [{"role": "assistant", "content": sample.completion}]
+    return [_as_in_trl(message) for message in sample.replies]
+
+
+def _as_in_trl(message: Message) -> Message:
+    """TRL has a call's arguments as a dict, where OpenAI's form has JSON."""
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(with_parsed_arguments, calls))} if calls else message
 
 
 def _read(result: object) -> Scores | None:

@@ -18,12 +18,16 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
 
     def call(request: RewardCall) -> object:
         row = request.row_for_peers()
+        [sample] = request.samples
+        extra_info = row.metadata.get("extra_info") or {}
+        if sample.turns and isinstance(extra_info, dict):
+            extra_info["num_turns"] = 2 * sample.turns  # verl counts the prompt, and what is said between the turns
         values = {
             "data_source": row.metadata.get("data_source", request.source),
-            "solution_str": request.samples[0].completion,
+            "solution_str": sample.whole_completion,
             "ground_truth": row.answer,
-            "extra_info": row.metadata.get("extra_info") or {},
+            "extra_info": extra_info,
         }
         return function(**{name: values[name] for name in wanted}, **entry.args)
 
-    return Form(call, functools.partial(scores_in, key="score", strict=False), RewardTraits())
+    return Form(call, functools.partial(scores_in, key="score", strict=False), RewardTraits(wants_response=True))

@@ -10,11 +10,12 @@ import pytest
 
 from rollout_service import ResubmissionBudgetExceeded, RolloutError, WeightsRefused
 from rollout_service.core import changes, ledger
+from rollout_service.core.messages import Scored
 from rollout_service.protocol import Evaluate, Pause, Resume, SetWeights
 from tests.support.world import Rows, World, config_of
 
 
-def random_world(seed, starts=(0,), sizes=(1, 7, 40), **settings):
+def random_world(seed, starts=(0,), sizes=(1, 7, 40), max_failures_in_a_row=64, **settings):
     pick = random.Random(seed)
     config = config_of(
         groups=pick.choice([1, 2, 5]),
@@ -25,6 +26,7 @@ def random_world(seed, starts=(0,), sizes=(1, 7, 40), **settings):
         budget={
             "max_resubmissions": pick.choice([None, None, None, 0, 6]),
             "on_exhausted": pick.choice(["raise", "fill"]),
+            "max_failures_in_a_row": max_failures_in_a_row,
         },
         evaluations=[{"path": "held.txt", "every": pick.choice([None, 3])}],
         epochs=pick.choice([None, 1, 3]),
@@ -124,6 +126,38 @@ def test_random_runs_that_are_steered_keep_the_promises(seed):
     for _, message in world.generated:
         in_force = [tokens for first, tokens in limits[set_of(world, message.row)] if first <= message.group_id]
         assert message.max_new_tokens == (None if message.evaluation else in_force[-1])
+
+
+@pytest.mark.parametrize("seed", range(200, 260))
+def test_random_runs_with_episode_errors_keep_the_promises_and_no_error_pays(seed):
+    world, pick = random_world(seed, max_failures_in_a_row=[4, 64][seed % 2])
+    usual, share = world.reward, pick.choice([0.1, 0.5, 1])
+
+    def reward(row, index):
+        if pick.random() < share:
+            return pick.choice(["broken", "broken", "hang"])
+        return value - 0.5 * index if isinstance(value := usual(row, index), float) else value
+
+    reported = {}  # by request
+    report, carry_out = world.report, world.carry_out
+
+    def remember(engine, *samples):
+        reported.update({each.request: (each.reward, each.error) for each in samples if isinstance(each, Scored)})
+        report(engine, *samples)
+
+    def check(command):
+        carry_out(command)
+        if isinstance(command, ledger.Accepted | ledger.Dropped) and command.summary.rewards:
+            group = world.assembled[-1]
+            given, errors = zip(*(reported[request] for request in group.requests), strict=True)
+            expected = [min(0, *given) if error else each for each, error in zip(given, errors, strict=True)]
+            stored = [group.revisions[r].reward if r in group.revisions else reported[r][0] for r in group.requests]
+            assert command.summary.rewards == stored == expected
+            assert command.summary.errors == Counter(error.cause for error in errors if error)
+            assert command.summary.errors.get("reward_timeout", 0) < len(given)
+
+    world.reward, world.report, world.carry_out = reward, remember, check
+    check_the_promises(world, pick)
 
 
 def set_of(world, row):
