@@ -1,98 +1,125 @@
-"""Plain Python functions as a model's tools."""
+"""The tools that the service calls for the model: plain Python functions, and those of MCP servers."""
 
 import asyncio
-import functools
 import inspect
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import ValidationError
 
-from rollout_service.errors import ConfigError, describe
-from rollout_service.images.sources import is_pillow_image
+from rollout_service import awake
+from rollout_service.config.players import EnvironmentConfig, McpConfig
+from rollout_service.environments.function_tool import FunctionTool
+from rollout_service.environments.mcp_servers import McpSession, ServerCrashed, import_mcp
+from rollout_service.errors import ConfigError, InfrastructureError, describe
 from rollout_service.model.image_parts import Part
-from rollout_service.model.tools import Tool, ToolCall, tool_of
+from rollout_service.model.tools import ToolCall
 from rollout_service.records import Message
-from rollout_service.usercode.loading import Function, find, is_async
+from rollout_service.sandbox.workspace import Workspace
+from rollout_service.usercode.loading import find
 
-
-class _WithoutTitles(GenerateJsonSchema):
-    """They repeat the parameters' names, in every prompt."""
-
-    def field_title_should_be_set(self, schema: object) -> bool:
-        return False
+TRY_SECONDS = 60  # the most that a server gets to list its tools at the start of a run
 
 
 class Toolbox:
-    """Each name is that of a function, or of a list of them. Making one imports them, and raises `ConfigError`."""
+    """The config's `tools`. Making one imports the functions, and raises `ConfigError`."""
 
-    def __init__(self, names: list[str]) -> None:
-        self.schemas: list[Tool] = []
-        self._functions: dict[str, Function] = {}
-        for name in names:
+    def __init__(self, entry: EnvironmentConfig) -> None:
+        self.functions: dict[str, FunctionTool] = {}
+        self.servers = [each for each in entry.tools if isinstance(each, McpConfig)]
+        self.confines_servers = bool(entry.workspace)
+        if self.servers:
+            import_mcp()
+        for name in (each for each in entry.tools if isinstance(each, str)):
             found = find(name)
             for function in found if isinstance(found, list | tuple) else [found]:
                 if not inspect.isroutine(function):
                     raise ConfigError(f"tools: {name} is not a function, or a list of functions.")
-                self._add(function)
+                if function.__name__ in self.functions:
+                    raise ConfigError(f"tools: two are called {function.__name__}.")
+                self.functions[function.__name__] = FunctionTool(function)
+        self.takes_workspace = any(function.takes_workspace for function in self.functions.values())
+
+    async def try_servers(self, seconds: float, workspace: Workspace | None, *, must_reach_urls: bool) -> None:
+        """Lists each server's tools once. Raises `ConfigError` if that fails, or if two have one name."""
+        tools = EpisodeTools(self, workspace)
+        seconds = min(seconds, TRY_SECONDS)
+        try:
+            for server in self.servers:
+                if self.confines_servers and not workspace and not isinstance(server.mcp, str):
+                    continue
+                session = tools.connect(server)
+                try:
+                    async with awake.timeout(seconds):
+                        await tools.add(session)
+                except (InfrastructureError, TimeoutError) as error:
+                    if must_reach_urls or not session.is_remote:
+                        cause = str(error) or f"{session.label} did not list its tools within {seconds:g} s"
+                        raise ConfigError(f"tools: {cause}.") from None
+        finally:
+            await tools.close()
+
+
+class EpisodeTools:
+    """One episode's tools: the toolbox's functions, and a session of its own with each server."""
+
+    def __init__(self, toolbox: Toolbox, workspace: Workspace | None) -> None:
+        self._toolbox = toolbox
+        self._workspace = workspace
+        self._sessions: list[McpSession] = []
+        self._session_of: dict[str, McpSession] = {}  # by the tool's name
+        self.schemas = [function.schema for function in toolbox.functions.values()]
+
+    async def open(self) -> None:
+        """Starts all the sessions at once, and waits for their tools."""
+        for session in list(map(self.connect, self._toolbox.servers)):
+            await self.add(session)
+
+    def connect(self, server: McpConfig) -> McpSession:
+        """Begins a session, which lasts until `close`."""
+        self._sessions.append(McpSession(server, self._workspace if self._toolbox.confines_servers else None))
+        return self._sessions[-1]
+
+    async def add(self, session: McpSession) -> None:
+        """Waits for a session's tools. Raises `InfrastructureError`, or `ConfigError` if they cannot be offered."""
+        await session.wait_until_open()
+        if not session.schemas:
+            raise ConfigError(f"tools: {session.label} has none.")
+        for schema in session.schemas:
+            name = schema["function"]["name"]
+            if name in self._session_of or name in self._toolbox.functions:
+                raise ConfigError(f"tools: two are called {name}, and one is from {session.label}.")
+            self._session_of[name] = session
+            self.schemas.append(schema)
 
     async def run(self, calls: list[ToolCall]) -> list[Message]:
-        """One after another, since a call may need what the one before it did."""
+        """Makes the calls one after another, since a call may need what the one before it did."""
         return [{"role": "tool", "tool_call_id": call["id"], "content": await self._result(call)} for call in calls]
 
-    def _add(self, function: Any) -> None:
-        name = function.__name__
-        if name in self._functions:
-            raise ConfigError(f"tools: two are called {name}.")
-        try:
-            parameters = TypeAdapter(function).json_schema(schema_generator=_WithoutTitles)
-        except (PydanticUserError, NameError) as error:
-            cause = str(error).splitlines()[0]
-            raise ConfigError(f"tools: the parameters of {name} have no JSON schema: {cause}") from None
-        parameters.pop("additionalProperties", None)
-        self.schemas.append(tool_of({"name": name, "description": inspect.getdoc(function), "parameters": parameters}))
-        self._functions[name] = validate_call(function)
+    async def close(self) -> None:
+        await asyncio.gather(*(session.close() for session in self._sessions))
 
     async def _result(self, call: ToolCall) -> str | list[Part]:
-        """An error is a result too: the model caused it, and may learn from it."""
-        name = call["function"]["name"]
-        arguments = json.loads(call["function"]["arguments"])
-        if not (function := self._functions.get(name)):
-            return f"Error: there is no tool {name}."
+        """Gives an error as a result too: the model caused it, and may learn from it."""
         try:
-            result = await (function(**arguments) if is_async(function) else _in_a_thread(function, arguments))
-            return _content_of(result)
+            return await self._call(call["function"]["name"], json.loads(call["function"]["arguments"]))
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         except (Exception, SystemExit) as error:
+            if is_infrastructure(error) or isinstance(error, ServerCrashed):
+                raise
             return f"Error: {describe(error)}"
 
-
-def _content_of(result: object) -> str | list[Part]:
-    items = result if isinstance(result, list | tuple) else [result]
-    if any(map(is_pillow_image, items)):
-        return list(map(_part_of, items))
-    return _text_of(result)
-
-
-def _part_of(item: object) -> Part:
-    if is_pillow_image(item):
-        return {"type": "image", "image": item}
-    if isinstance(item, dict) and item.get("type") == "text":
-        return item
-    return {"type": "text", "text": _text_of(item)}
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str | list[Part]:
+        if session := self._session_of.get(name):
+            return await session.call(name, arguments)
+        if not (function := self._toolbox.functions.get(name)):
+            return f"Error: there is no tool {name}."
+        return await function.call(arguments, self._workspace)
 
 
-def _text_of(result: object) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-
-async def _in_a_thread(function: Function, arguments: dict[str, object]) -> object:
-    """One of its own: in a pool, calls would wait behind slow ones, and those that hang would use it up."""
-    thread = ThreadPoolExecutor(1)
-    try:
-        return await asyncio.get_running_loop().run_in_executor(thread, functools.partial(function, **arguments))
-    finally:
-        thread.shutdown(wait=False)
+def is_infrastructure(error: BaseException) -> bool:
+    """Whether it is an `InfrastructureError`, or a task group's exception with one inside."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(InfrastructureError) is not None
+    return isinstance(error, InfrastructureError)

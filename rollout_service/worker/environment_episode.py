@@ -4,76 +4,139 @@ import asyncio
 import functools
 
 from rollout_service.config.players import EnvironmentConfig
-from rollout_service.environments.job import Opening
+from rollout_service.core.messages import EpisodeError
+from rollout_service.environments.moves import Opening
 from rollout_service.environments.pool import EnvironmentFailed, Environments, EpisodeLost, Instance
+from rollout_service.errors import InfrastructureError
+from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.parsing import Parsed
 from rollout_service.model.tools import ToolCall, assistant_message, with_results_named
 from rollout_service.prompts.filled import prefix_in
 from rollout_service.records import Ids, Message
+from rollout_service.rewards.forms.form import Scores
 from rollout_service.usercode.pool import LOSSES_BEFORE_ISOLATION
 from rollout_service.worker.sampler import Sampler
 from rollout_service.worker.transcript import Episode, Turn, context_of, episode_of
+from rollout_service.worker.verification import add_verification
 
 
 async def play_environment(environments: Environments, entry: EnvironmentConfig, sampler: Sampler) -> Episode:
-    """An episode whose process was lost begins again, and alone if it may have been the cause."""
+    """Plays one episode. Once the model has had a turn, what goes wrong in the environment is the episode's `error`.
+
+    An episode whose process was lost begins again, and alone if it may have been the cause. Raises
+    `EnvironmentFailed`, or what the engine did.
+    """
     row = await sampler.images.row_for_players()
-    try:
-        for _ in range(LOSSES_BEFORE_ISOLATION):
-            try:
-                async with environments.open(alone=False) as instance:
-                    return await _play(instance, entry, sampler, row)
-            except EpisodeLost as loss:
-                if loss.suspected:
-                    break
-        async with environments.open(alone=True) as instance:
-            return await _play(instance, entry, sampler, row)
-    except UnusableMessages as error:
-        raise EnvironmentFailed(f"the environment's messages {error}") from None
-    except BadImage as error:
-        raise EnvironmentFailed(f"an image of the environment cannot be used: {error}") from None
+    for _ in range(LOSSES_BEFORE_ISOLATION):
+        try:
+            return await _Try(entry, sampler).play(environments, row, alone=False)
+        except EpisodeLost as loss:
+            if loss.suspected:
+                break
+    return await _Try(entry, sampler).play(environments, row, alone=True)
 
 
-async def _play(instance: Instance, entry: EnvironmentConfig, sampler: Sampler, row: bytes) -> Episode:
-    opening = await instance.start(row, sampler.seed)
-    opening.messages = await _taken(opening.messages, sampler)
-    added = await _opening_ids(opening, sampler)
-    tokens_left = min(entry.max_tokens or sampler.context, sampler.context - len(added))
-    messages = _as_messages(opening.messages)
-    images = sampler.images.among(messages)
-    turns: list[Turn] = []
-    malformed_calls = 0
-    while True:
-        parent = turns[-1] if turns else None
+class _Try:
+    """One try of an episode, with what has happened in it so far."""
+
+    def __init__(self, entry: EnvironmentConfig, sampler: Sampler) -> None:
+        self._entry = entry
+        self._sampler = sampler
+        self._turns: list[Turn] = []
+        self._messages: list[Message] = []  # up to the last turn
+        self._malformed_calls = 0
+        self._step_rewards: dict[int, float] = {}  # by turn, from 0
+        self._final_scores: Scores | None = None
+        self._cut_off = False
+        self._error: EpisodeError | None = None
+
+    async def play(self, environments: Environments, row: bytes, *, alone: bool) -> Episode:
+        try:
+            async with environments.open(row, self._sampler.source, alone=alone) as instance:
+                await self._play_to_the_end(instance, row, alone=alone)
+                episode = await self._episode()
+                if self._entry.verify and instance.workspace:
+                    await instance.close()  # its servers must not go on working while it is verified
+                    await add_verification(episode, environments.workspaces, instance.workspace)
+        except InfrastructureError as error:
+            raise EnvironmentFailed(str(error)) from None
+        return episode
+
+    async def _play_to_the_end(self, instance: Instance, row: bytes, *, alone: bool) -> None:
+        try:
+            await self._take_turns(instance, row)
+        except EpisodeLost as loss:
+            if not alone:
+                raise
+            self._error = EpisodeError(loss.cause, str(loss))
+        except UnusableMessages as error:
+            self._error = EpisodeError("unusable", f"the environment's messages {error}")
+        except BadImage as error:
+            self._error = EpisodeError("unusable", f"an image of the environment cannot be used: {error}")
+        if self._error and not self._turns:
+            raise EnvironmentFailed(self._error.message)
+
+    async def _take_turns(self, instance: Instance, row: bytes) -> None:
+        sampler = self._sampler
+        opening = await instance.start(row, sampler.seed)
+        opening.messages = await _taken(opening.messages, sampler)
+        added = await _opening_ids(opening, sampler)
+        tokens_left = min(self._entry.max_tokens or sampler.context, sampler.context - len(added))
+        heard = _as_messages(opening.messages)
+        images: list[PreparedImage] = []
+        while tokens_left > 0:
+            images = images + sampler.images.among(heard)
+            turn, calls = await self._take_turn(opening, heard, added=added, images=images, most=tokens_left)
+            reaction = await instance.step(turn.response.text, calls)
+            self._final_scores = reaction.scores
+            self._error = reaction.error
+            if reaction.reward is not None:
+                self._step_rewards[len(self._turns) - 1] = reaction.reward
+            if reaction.messages is None:
+                return
+            said = await _taken(reaction.messages, sampler)
+            added = await _continuation(said, sampler, turn=turn, calls=calls, opening=opening)
+            if len(self._turns) == self._entry.max_turns:
+                break
+            tokens_left -= len(turn.response.ids) + len(added)
+            heard = with_results_named(_as_messages(said), calls)
+        self._cut_off = True
+
+    async def _take_turn(
+        self, opening: Opening, heard: list[Message], *, added: Ids, images: list[PreparedImage], most: int
+    ) -> tuple[Turn, list[ToolCall]]:
+        """The model's answer to the messages `heard`, whose tokens are `added`, in at most that many tokens."""
+        sampler = self._sampler
+        number = len(self._turns)
+        parent = self._turns[-1] if self._turns else None
         context = context_of(parent, added)
-        sampling = sampler.sampling_with(max_new_tokens=min(tokens_left, sampler.sampling.max_new_tokens))
-        response = await sampler.sample(context, len(turns), sampling, images, earlier=len(context) - len(added))
+        sampling = sampler.sampling_with(max_new_tokens=min(most, sampler.sampling.max_new_tokens))
+        response = await sampler.sample(context, number, sampling, images, earlier=len(context) - len(added))
         parsed = Parsed(content=response.text)
         if opening.wants_calls:
             parsed = await sampler.parse(context, response.ids, sampling, tools=opening.tools, find_calls=True)
-        calls = sampler.calls_in(parsed, len(turns))
-        malformed_calls += parsed.malformed
-        turns.append(Turn(parent=parent, added=added, images=images, response=response))
-        messages.append(assistant_message(parsed.content, parsed.reasoning, calls))
-        reaction = await instance.step(response.text, calls)
-        if reaction.messages is None:
-            break
-        said = await _taken(reaction.messages, sampler)
-        added = await _continuation(said, sampler, turn=turns[-1], calls=calls, opening=opening)
-        tokens_left -= len(response.ids) + len(added)
-        if tokens_left < 1 or len(turns) == entry.max_turns:
-            break
-        messages += with_results_named(_as_messages(said), calls)
-        images = images + sampler.images.among(said)
-    cut_off = reaction.messages is not None
-    episode = await episode_of(turns, sampler, entry, cut_off=cut_off)
-    episode.messages = messages
-    episode.malformed_calls = malformed_calls
-    if entry.function:
-        episode.reward_sum.add("environment", 1.0, reaction.scores or {"reward": 0.0})
-    return episode
+        calls = sampler.calls_in(parsed, number)
+        self._malformed_calls += parsed.malformed
+        self._turns.append(Turn(parent=parent, added=added, images=images, response=response))
+        self._messages += [*heard, assistant_message(parsed.content, parsed.reasoning, calls)]
+        return self._turns[-1], calls
+
+    async def _episode(self) -> Episode:
+        episode = await episode_of(self._turns, self._sampler, self._entry, cut_off=self._cut_off)
+        episode.messages = self._messages
+        episode.malformed_calls = self._malformed_calls
+        episode.error = self._error
+        by_turn = [self._step_rewards.get(number, 0.0) for number in range(len(self._turns))]
+        if self._final_scores:
+            by_turn[-1] = float(self._final_scores["reward"])
+            episode.reward_sum.add("environment", 1.0, self._final_scores | {"reward": sum(by_turn)})
+        elif self._entry.function:
+            episode.reward_sum.add_missing("environment", 1.0, sum(by_turn))
+        if self._step_rewards:
+            episode.turn_rewards = by_turn
+        return episode
 
 
 async def _opening_ids(opening: Opening, sampler: Sampler) -> Ids:

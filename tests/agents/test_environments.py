@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.scorer import RewardSum, Scorer
@@ -16,6 +15,19 @@ from tests.support.scripted_engine import trained_turns
 from tests.support.services import ROOT
 
 TOYS = ROOT / "tests/agents/toy_tools.py"
+ATLAS = """
+from __future__ import annotations
+from pydantic import BaseModel, Field
+
+class Place(BaseModel):
+    city: str
+
+class Atlas:
+    def locate(self, workspace: NotImported, place: Place, zoom: int = Field(3, description="How close.")) -> Map:
+        return f"{place.city} {zoom} {workspace.path.name}"
+
+atlas = Atlas()
+"""
 
 
 def call(name, **arguments):
@@ -53,6 +65,15 @@ async def test_plain_functions_serve_as_tools(stage_of):
     assert "<tool_response>\n0.25\n</tool_response>" in stage.text(sample.response_ids)
     assert trained_turns(sample.sequences) == stage.sampled
     assert (sample.finish_reason, sample.scores, stage.episode.completion) == ("stop", {}, "Done.")
+
+
+async def test_a_tools_postponed_annotations_and_defaults_are_kept(stage_of, tmp_path):
+    (code := tmp_path / "atlas.py").write_text(ATLAS)
+    turns = [call("locate", place={"city": "Cork"}), "Done."]
+    stage = await stage_of(turns, environment={"tools": f"{code}:atlas.locate", "sandbox": "none"})
+    sample = await stage.play()
+    assert sample.messages[2]["content"] == "Cork 3 workspace"
+    assert '"description": "How close."' in stage.text(sample.prompt_ids)
 
 
 async def test_a_class_beside_tools_gets_the_turns_without_a_call(stage_of):
@@ -100,8 +121,8 @@ async def test_tools_that_hang_hold_up_no_other(stage_of):
     stage = await stage_of(
         say, environment={"tools": [f"{TOYS}:hang", f"{TOYS}:divide"], "timeout_seconds": 1, "max_turns": 2}
     )
-    hung = await asyncio.gather(*(stage.play("Hang.") for _ in range(40)), return_exceptions=True)
-    assert {type(each) for each in hung} == {EnvironmentFailed}
+    hung = await asyncio.gather(*(stage.episodes.play(stage.wanted("Hang."), 1, stage.take_turn) for _ in range(40)))
+    assert {episode.error.cause for episode in hung} == {"timeout"}
     assert (await stage.play()).messages[2]["content"] == "1.0"
 
 
@@ -120,8 +141,8 @@ async def test_only_episodes_that_were_running_at_a_crash_end_up_alone(
     environment = {"function": f"{TOYS}:Crashes", "tools": f"{TOYS}:crash", "timeout_seconds": 30}
     stage = await stage_of(say, environment=environment, sampling={"max_new_tokens": 500})
     plays = [stage.play(prompt, log=str(log), last_is_busy=last_is_busy) for prompt in ["culprit", *["innocent"] * 20]]
-    culprit, *innocent = await asyncio.gather(*plays, return_exceptions=True)
-    assert isinstance(culprit, EnvironmentFailed)
+    culprit, *innocent = await asyncio.gather(*plays)
+    assert culprit.scores == {"environment": 0}
     assert [sample.reward for sample in innocent] == [1] * 20
     starts = Counter(log.read_text().splitlines())
     assert [count for line, count in starts.items() if "culprit" in line] == [1, 1]

@@ -1,12 +1,18 @@
 """Tools, and environments that use them."""
 
 import asyncio
+import contextlib
+import inspect
 import os
 import threading
 import time
 from pathlib import Path
 
+import anyio
+
+from rollout_service import InfrastructureError
 from rollout_service.model.template import EXAMPLE_TOOL
+from rollout_service.sandbox.workspace import Workspace
 
 
 def divide(a: float, b: float = 1) -> float:
@@ -98,3 +104,78 @@ class Crashes:
 class NeverStarts(Talks):
     async def start(self):
         raise ConnectionError("no sandbox")
+
+
+class Obeys:
+    """Does what the model's turn says. Each of its methods logs the task that it runs in."""
+
+    def __init__(self, log=os.devnull):
+        self.log = log
+        self.note("__init__")
+
+    async def start(self, prompt):
+        self.note("start")
+        self.stack = contextlib.AsyncExitStack()
+        self.tasks = await self.stack.enter_async_context(anyio.create_task_group())
+        if prompt == "Raise.":
+            raise KeyError("no such level")
+
+    async def step(self, completion):
+        self.note("step")
+        result = eval(completion)
+        return await result if inspect.isawaitable(result) else result
+
+    async def close(self):
+        await self.stack.aclose()
+        self.note("closed")
+
+    def note(self, event):
+        with open(self.log, "a") as file:
+            print(event, id(asyncio.current_task()), file=file)
+
+    async def lose_a_task(self, error):
+        async def fail():
+            raise error
+
+        self.tasks.start_soon(fail)
+        await asyncio.sleep(600)
+
+    async def ignore_cancellation(self):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(600)
+        await asyncio.sleep(600)
+
+
+LOCK = threading.Lock()
+
+
+def evaluate(code: str):
+    """Gives the value of an expression, under a lock."""
+    with LOCK:
+        return eval(code)
+
+
+def unavailable():
+    raise InfrastructureError("the index is down")
+
+
+def shell(command: str, workspace: Workspace) -> str:
+    """Runs a command."""
+    done = workspace.run(command)
+    return done.stdout + done.stderr
+
+
+class UsesItsWorkspace:
+    async def start(self, workspace):
+        with (workspace.path / "starts").open("a") as file:
+            file.write("x")
+
+    async def step(self, completion, workspace, **others):
+        if completion == "Crash.":
+            os._exit(1)
+        return {"reward": 0, "starts": len((workspace.path / "starts").read_text())}
+
+
+class TakesAnything(Talks):
+    async def start(self, **offered):
+        return " ".join(sorted(offered))

@@ -5,7 +5,7 @@ from tests.support.words import WORDS
 
 
 def test_a_slow_tool_holds_no_slot_and_its_episode_spans_an_update(service_of, fake, tiny_model, tmp_path):
-    rows = ["w807", "w801", *(f"w{row}" for row in range(100))]
+    rows = ["w807", "w808", *(f"w{row}" for row in range(100))]
     batch = {"groups": 2, "group_size": 2, "max_staleness": 1}
     with FakeEngine(tiny_model) as other:
         settings = {"engine": attached(fake, other) | {"concurrency": 1}, "environment": three_turns(tmp_path)}

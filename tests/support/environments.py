@@ -4,6 +4,8 @@ import asyncio
 import os
 from pathlib import Path
 
+from rollout_service import InfrastructureError
+
 
 class ThreeTurns:
     """The prompt's first word may ask for trouble."""
@@ -30,6 +32,8 @@ class ThreeTurns:
                 return "beyond"
             case "w806":
                 return "w1"
+            case "w808":
+                raise InfrastructureError("no such server")
             case "w807" if len(self.heard) == 1:
                 self.log.with_name("waiting").touch()
                 while not self.log.with_name("go").exists():

@@ -9,7 +9,6 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
-from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import inspect_model
 from rollout_service.worker.episodes import Episodes
@@ -93,10 +92,10 @@ async def test_a_limit_cuts_an_episode_off_after_a_turn_of_the_model(player_of, 
 async def test_a_failing_episode_harms_no_other_and_is_closed(player_of, tmp_path):
     causes = {"w801": "KeyError", "w802": "timeout_seconds", "w804": "returned None", "w805": "the model lacks"}
     play = await player_of(three_turns(tmp_path, timeout_seconds=2))
-    good, *bad = await asyncio.gather(*map(play, ["w1", *causes]), return_exceptions=True)
+    good, *bad = await asyncio.gather(*map(play, ["w1", *causes]))
     assert good[0].reward_sum.scores["turns"] == 3
-    for failure, cause in zip(bad, causes.values(), strict=True):
-        assert (type(failure), cause in str(failure)) == (EnvironmentFailed, True), failure
+    for (episode, _), cause in zip(bad, causes.values(), strict=True):
+        assert (episode.turns, episode.reward_sum.reward, cause in episode.error.message) == (1, 0, True), episode.error
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(play("w802 abandoned"), 0.5)
     await play.settle(30)
@@ -105,9 +104,9 @@ async def test_a_failing_episode_harms_no_other_and_is_closed(player_of, tmp_pat
 
 async def test_an_episode_that_kills_its_process_fails_alone(player_of, tmp_path):
     play = await player_of(three_turns(tmp_path))
-    first, killer, last = await asyncio.gather(*map(play, ["w1", "w803", "w2"]), return_exceptions=True)
+    first, killer, last = await asyncio.gather(*map(play, ["w1", "w803", "w2"]))
     assert (first[0].reward_sum.scores["turns"], last[0].reward_sum.scores["turns"]) == (3, 3)
-    assert "crashed" in str(killer)
+    assert (killer[0].error.cause, killer[0].reward_sum.missing) == ("crash", {"environment": 1})
 
 
 async def test_the_calculator_example(player_of):
