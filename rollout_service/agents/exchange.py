@@ -1,10 +1,11 @@
 """One request of an agent and its reply, whichever API they are written in."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rollout_service.errors import shorten
-from rollout_service.model.tools import Tool, ToolCall
+from rollout_service.model.tools import Tool, ToolCall, tool_call
 from rollout_service.records import Message
 
 Reason = Literal[
@@ -22,12 +23,22 @@ Reason = Literal[
 _LONGEST_ERROR = 1000  # characters, since it may quote the request
 
 
+class CallForm(NamedTuple):
+    """How a client knows a tool that the model is shown as a plain function."""
+
+    kind: str  # the tool's type in the Responses API
+    name: str
+    namespace: str | None
+
+
 @dataclass(slots=True, kw_only=True)
 class ChatRequest:
     """Its messages are in the form of OpenAI's chat API, with no other keys than ours. See `content_of`."""
 
     messages: list[Message]
     tools: list[Tool]
+    deferred_tools: list[Tool] = field(default_factory=list)  # they may be called, but only a search shows them
+    call_forms: dict[str, CallForm] = field(default_factory=dict)  # by the name that the model knows
     may_call: bool  # whether the agent takes tool calls in the reply
     max_tokens: int | None
     stream: bool
@@ -36,18 +47,29 @@ class ChatRequest:
     instructions: str = ""
     previous_id: str | None = None
     is_retry: bool = False  # by the client's own word
+    only_counts: bool = False  # it wants no turn, but the reply's `prompt_tokens`
+
+    def as_it_comes_back(self, call: ToolCall) -> ToolCall:
+        """A custom tool takes one text. If the model has written other arguments, that text is their JSON."""
+        name, written = call["function"]["name"], call["function"]["arguments"]
+        if name not in self.call_forms or self.call_forms[name].kind != "custom":
+            return call
+        arguments = json.loads(written)
+        is_text = arguments.keys() == {"input"} and isinstance(arguments["input"], str)
+        return call if is_text else custom_call(call["id"], name, written)
 
 
 @dataclass(slots=True, kw_only=True)
 class ChatReply:
-    id: str
-    content: str
-    reasoning: str
-    calls: list[ToolCall]
-    finish: Literal["end", "calls", "length", "stop_string"]
-    stop_string: str | None
-    prompt_tokens: int
-    tokens: int
+    id: str = ""
+    content: str = ""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    call_forms: dict[str, CallForm] = field(default_factory=dict)  # as the request's
+    finish: Literal["end", "calls", "length", "stop_string"] = "end"
+    stop_string: str | None = None
+    prompt_tokens: int = 0
+    tokens: int = 0
 
 
 class ApiError(Exception):
@@ -89,6 +111,11 @@ class ContextFull(ApiError):
         )
         self.tokens = tokens
         self.context = context
+
+
+def custom_call(call_id: str, name: str, text: str) -> ToolCall:
+    """The call of a tool that takes free text."""
+    return tool_call(call_id, name, json.dumps({"input": text}, ensure_ascii=False))
 
 
 def unsupported(param: str, detail: str = "") -> ApiError:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import secrets
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import NamedTuple
@@ -12,14 +13,17 @@ from aiohttp import web
 
 from rollout_service.agents.apis import chat, messages, responses
 from rollout_service.agents.apis.api import ChatApi, Event, Json
+from rollout_service.agents.apis.given import Given
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, EpisodeOver
 from rollout_service.errors import ConfigError
+from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than, without_lone_surrogates
 
 Answer = Callable[[ChatRequest], Coroutine[None, None, ChatReply]]  # it is cancelled if the client hangs up
 OnRefusal = Callable[[ApiError], None]
 
 MAX_BODY_BYTES = 2**25
 MAX_BODY_BYTES_WITH_IMAGES = 2**28  # an agent sends all its screenshots with each request
+MAX_BODY_DEPTH = MAX_ARGUMENTS_DEPTH + 20
 PING_SECONDS = 5  # of silence in a stream, which clients and proxies may take for a dead one
 _APIS: dict[str, ChatApi] = {
     "/v1/chat/completions": chat,
@@ -27,12 +31,42 @@ _APIS: dict[str, ChatApi] = {
     "/v1/messages": messages,
     "/v1/v1/messages": messages,  # Anthropic's SDK adds /v1 to a base_url that has it
 }
+_COUNTERS: dict[str, tuple[ChatApi, Callable[[int], Json]]] = {
+    "/v1/responses/input_tokens": (responses, responses.write_count),
+    "/v1/messages/count_tokens": (messages, messages.write_count),
+    "/v1/v1/messages/count_tokens": (messages, messages.write_count),
+}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 
 
 class _Episode(NamedTuple):
     answer: Answer
     on_refusal: OnRefusal | None
+    given: Given
+
+
+class _Stream:
+    """The server-sent events of one reply."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._request = request
+        self._numbers = itertools.count()
+
+    async def ping(self, events: Iterable[Event]) -> None:
+        await self.response.prepare(self._request)
+        await self.response.write(b"".join(map(self._encoded, events)) or b": ping\n\n")
+
+    async def end(self, events: Iterable[Event]) -> None:
+        await self.response.prepare(self._request)
+        await self.response.write_eof(b"".join(map(self._encoded, events)))
+
+    def _encoded(self, event: Event) -> bytes:
+        name, data = event
+        if isinstance(data, dict) and "sequence_number" in data:
+            data = data | {"sequence_number": next(self._numbers)}
+        encoded = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
+        return (f"event: {name}\n".encode() if name else b"") + b"data: " + encoded + b"\n\n"
 
 
 class Routes:
@@ -49,6 +83,8 @@ class Routes:
         application = web.Application(client_max_size=self._max_body_bytes)
         for path, api in _APIS.items():
             application.router.add_post(path, functools.partial(self._complete, api))
+        for path, (api, write) in _COUNTERS.items():
+            application.router.add_post(path, functools.partial(self._count, api, write))
         application.router.add_route("*", "/{path:.*}", self._other)
         self._runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
@@ -65,7 +101,7 @@ class Routes:
         `on_refusal` is told of every error that the key is given, but for `EpisodeOver`.
         """
         key = f"sk-{secrets.token_hex(24)}"
-        self._episodes[key] = _Episode(answer, on_refusal)
+        self._episodes[key] = _Episode(answer, on_refusal, Given())
         try:
             yield key
         finally:
@@ -96,38 +132,55 @@ class Routes:
 
     async def _complete(self, api: ChatApi, request: web.Request) -> web.StreamResponse:
         try:
-            self._episode_of(request)  # before the body is read
-            body, asked = await _read(api, request)
-            answer = self._episode_of(request).answer
+            body, asked = await _read(api, request, self._episode_of(request).given)
+            episode = self._episode_of(request)  # it may have ended since
             if asked.stream:
-                return await self._stream(api, request, body=body, reply=asyncio.create_task(answer(asked)))
-            return _json(api.write(await answer(asked), self._model))
+                reply = asyncio.create_task(episode.answer(asked))
+                return await self._stream(api, request, body=body, reply=reply, given=episode.given)
+            written = api.write(await episode.answer(asked), self._model)
+            episode.given.add(written)
+            return _json(written)
+        except ApiError as error:
+            return self._refuse(api, request, error)
+
+    async def _count(self, api: ChatApi, write: Callable[[int], Json], request: web.Request) -> web.Response:
+        try:
+            _, asked = await _read(api, request, self._episode_of(request).given)
+            asked.only_counts = True
+            return _json(write((await self._episode_of(request).answer(asked)).prompt_tokens))
         except ApiError as error:
             return self._refuse(api, request, error)
 
     async def _stream(
-        self, api: ChatApi, request: web.Request, *, body: Json, reply: asyncio.Task[ChatReply]
+        self, api: ChatApi, request: web.Request, *, body: Json, reply: asyncio.Task[ChatReply], given: Given
     ) -> web.StreamResponse:
         """The turn is sent when it is whole. An error that comes before the first ping has its own status."""
-        stream = web.StreamResponse(headers=_STREAM_HEADERS)
+        stream = _Stream(request)
+        blank: Json = {}  # what the stream has begun with, under an id of its own
         try:
             while not (await asyncio.wait([reply], timeout=PING_SECONDS))[0]:
-                await stream.prepare(request)
-                await stream.write(b": ping\n\n")
+                if not blank:
+                    blank = api.write(ChatReply(id=secrets.token_hex(12)), self._model)
+                    await stream.ping(api.opening(blank))
+                await stream.ping(api.ping(blank))
             try:
-                events: Iterable[Event] = api.events(api.write(reply.result(), self._model), body)
+                written = api.write(reply.result(), self._model)
             except ApiError as error:
-                if not stream.prepared:
+                if not blank:
                     raise
                 self._report(request, error)
-                events = [("error", api.error(error))]
-            await stream.prepare(request)
-            await stream.write_eof(b"".join(map(_event, events)))
+                await stream.end(api.failure(blank, error))
+            else:
+                given.add(written, streamed_as=blank.get("id"))
+                if blank:
+                    await stream.end(api.events(written | {"id": blank["id"]}, body))
+                else:
+                    await stream.end([*api.opening(written), *api.events(written, body)])
         except ConnectionError:
             pass  # the client has gone
         finally:
             reply.cancel()
-        return stream
+        return stream.response
 
     async def _other(self, request: web.Request) -> web.Response:
         """The list of models has the fields of both makers' APIs."""
@@ -144,24 +197,39 @@ class Routes:
         return _json({"object": "list", "data": [as_openai | as_anthropic], "has_more": False})
 
 
-async def _read(api: ChatApi, request: web.Request) -> tuple[Json, ChatRequest]:
+async def _read(api: ChatApi, request: web.Request, given: Given) -> tuple[Json, ChatRequest]:
     try:
-        body = msgspec.json.decode(await request.read(), type=Json)
+        if (request.content_length or 0) > request.client_max_size:
+            raise _too_large(request.client_max_size, "bytes")
+        body = _decoded(await request.read())
+        if is_deeper_than(body, MAX_BODY_DEPTH):
+            raise ApiError(f"The request is nested more than {MAX_BODY_DEPTH} deep.")
+        given.resolve(body)
         asked = api.read(body)
     except web.HTTPRequestEntityTooLarge:
-        message = f"The request has more than {request.client_max_size} bytes."
-        raise ApiError(message, reason="too_large", status=413) from None
+        raise _too_large(request.client_max_size, "bytes") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(f"The request cannot be used: {error}.") from None
+    if sum(_text_length(message["content"]) for message in asked.messages) > MAX_BODY_BYTES:  # the rest is for images
+        raise _too_large(MAX_BODY_BYTES, "characters of text")
     asked.is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both makers' SDKs send it
     return body, asked
 
 
+def _decoded(body: bytes) -> Json:
+    try:
+        return msgspec.json.decode(body, type=Json)
+    except (msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(without_lone_surrogates(body.decode(errors="surrogatepass")), type=Json)
+
+
+def _text_length(content: str | list[Json]) -> int:
+    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
+
+
+def _too_large(limit: int, unit: str) -> ApiError:
+    return ApiError(f"The request has more than {limit} {unit}.", reason="too_large", status=413)
+
+
 def _json(body: Json, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
-
-
-def _event(event: Event) -> bytes:
-    name, data = event
-    encoded = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + encoded + b"\n\n"

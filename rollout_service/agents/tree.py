@@ -1,20 +1,23 @@
 """Finds the stored turn that a request's messages go on from.
 
 Messages are compared by what they say. Clients add keys, give calls other ids, format their arguments anew, trim
-white space and drop reasoning, and none of that makes another conversation.
+white space and drop reasoning, and none of that makes another conversation. Nor does tidying a call's arguments.
 """
 
 import hashlib
+import json
+import re
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import msgspec
 
-from rollout_service.model.tools import Tool, with_parsed_arguments
+from rollout_service.model.tools import Tool, ToolCall, with_parsed_arguments
 from rollout_service.records import Message
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder(order="sorted").encode
+_UNTIDY = re.compile(r"\Acd [^&]+&&|[\s\\]+")
 
 
 @dataclass(slots=True, eq=False)
@@ -28,13 +31,29 @@ class Tree(Generic[T]):
 
     def __init__(self) -> None:
         self._nodes: dict[bytes, list[Node[T]]] = {}  # by the mark of their messages, the oldest first
+        self._calls: dict[str, ToolCall] = {}  # by id
 
     def add(self, node: Node[T], marks: list[bytes], stop_string: str | None) -> None:
         """Some clients put the stop string back at the end of the turn."""
         turn = node.messages[-1]
+        self._calls.update((call["id"], call) for call in turn.get("tool_calls", ()))
         forms = [turn, turn | {"content": turn["content"] + stop_string}] if stop_string else [turn]
         for form in forms:
             self._nodes.setdefault(_after(marks[len(node.messages) - 1], form), []).append(node)
+
+    def with_calls_as_written(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
+        """Puts the model's own call in place of each that the client has only tidied."""
+
+        def as_written(call: ToolCall) -> ToolCall:
+            written = self._calls.get(call["id"])
+            return written if written and (call == written or _is_tidied(call, written, tools)) else call
+
+        return [
+            message | {"tool_calls": list(map(as_written, message["tool_calls"]))}
+            if "tool_calls" in message
+            else message
+            for message in messages
+        ]
 
     def parent_of(self, messages: list[Message], marks: list[bytes]) -> Node[T] | None:
         """The longest that the messages extend. Of several that say the same: the one with their ids, or the newest."""
@@ -68,6 +87,24 @@ def _sorted(value: object) -> object:
     if isinstance(value, list):
         return list(map(_sorted, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _is_tidied(call: ToolCall, written: ToolCall, tools: list[Tool]) -> bool:
+    """Claude Code adds defaults, drops unknown keys, converts types, trims lines and takes off a needless `cd`."""
+    name = written["function"]["name"]
+    theirs, ours = (with_parsed_arguments(each)["function"]["arguments"] for each in (call, written))
+    if call["function"]["name"] != name or not isinstance(theirs, dict):
+        return False
+    schemas = (tool["function"]["parameters"] for tool in tools if tool["function"]["name"] == name)
+    known = next((schema.get("properties") for schema in schemas), None)
+    return all(
+        _bare(theirs[key]) == _bare(value) if key in theirs else isinstance(known, dict) and key not in known
+        for key, value in ours.items()
+    )
+
+
+def _bare(value: object) -> str:
+    return _UNTIDY.sub("", value if isinstance(value, str) else json.dumps(_sorted(value)))
 
 
 def _same_reasoning(stored: list[Message], asked: list[Message]) -> bool:

@@ -16,13 +16,13 @@ from rollout_service.config.schema import Config
 from rollout_service.errors import describe
 from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage, Vision
-from rollout_service.model import text
+from rollout_service.model import system_messages, text
 from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of
-from rollout_service.model.image_parts import as_plain_text, has_images
+from rollout_service.model.image_parts import as_plain_text, has_images, image_parts
 from rollout_service.model.parsing import Parsed, Parser, parser_for
 from rollout_service.model.template import ChatTemplate, any_of
 from rollout_service.model.tokenizer import is_chat, load_tokenizer, render
-from rollout_service.model.tools import Tool, ToolCall
+from rollout_service.model.tools import Tool, ToolCall, with_results_in_order
 from rollout_service.records import Ids, Message
 
 if TYPE_CHECKING:
@@ -171,9 +171,8 @@ class Dialogue:
                 raise UnusableMessages(f"come with tools, but {cause}")
             if any(message["role"] == "tool" for message in messages):
                 self.template(source).check_results()
-            if any(message["role"] == "system" for message in messages[1:]):
-                self.template(source).check_later_system_messages()
-            return self._encode(self.template(source).render(self._plain(messages, source), tools), limit)
+            plain = self._plain(system_messages.with_one_at_the_start(messages), source)
+            return self._encode(self.template(source).render(plain, tools), limit)
 
         return self._checked(encode, images, limit)
 
@@ -198,7 +197,7 @@ class Dialogue:
                 between = messages
             else:
                 new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-                between = self.template(source).between(calls, last_token, self._plain(new, source), tools)
+                between = self.template(source).between(calls, last_token, self._plain(new, source, calls), tools)
             return self._encode(between, limit)
 
         return self._checked(encode, images, limit)
@@ -221,7 +220,11 @@ class Dialogue:
                 return ids
             characters *= 2
 
-    def _plain(self, messages: list[Message], source: PromptsConfig) -> list[Message]:
+    def _plain(self, messages: list[Message], source: PromptsConfig, calls: Sequence[ToolCall] = ()) -> list[Message]:
+        """With results in the order of their calls, and text for images. `calls` are those before the messages."""
+        ordered = with_results_in_order(messages, list(calls))
+        if list(image_parts(ordered)) == list(image_parts(messages)):  # the caller has listed the images in its order
+            messages = ordered
         if not any(map(has_images, messages)):
             return messages
         return as_plain_text(messages, self._tokenizer, self.vision_or_raise(), source)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rollout_service.errors import ConfigError
 from rollout_service.model.formats import FORMATS, Format, response_template
+from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, ChatTemplate
 from rollout_service.model.tools import Tool, with_references_resolved
 
@@ -89,6 +90,8 @@ def _checked(call: dict[str, Any]) -> ParsedCall:
     function = call["function"]
     if not isinstance(function["name"], str) or not isinstance(function["arguments"], dict):
         raise TypeError("not a call")
+    if is_deeper_than(function["arguments"], MAX_ARGUMENTS_DEPTH):
+        raise ValueError("nested too deeply")
     checked = ParsedCall(function["name"], json.dumps(function["arguments"], ensure_ascii=False, allow_nan=False))
     "".join(checked).encode()  # an escape may have made half of a surrogate pair
     return checked

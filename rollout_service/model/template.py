@@ -7,12 +7,14 @@ place of the model's turn, and what follows the stand-in is kept.
 import contextlib
 import enum
 import functools
+import itertools
 import json
 import os
 import re
 from typing import TYPE_CHECKING
 
 from rollout_service.config.prompts import PromptsConfig
+from rollout_service.model import system_messages
 from rollout_service.model.tokenizer import apply_template
 from rollout_service.model.tools import Tool, ToolCall, tool_call, with_parsed_arguments, with_results_named
 from rollout_service.records import Message
@@ -69,10 +71,13 @@ class ChatTemplate:
 
     def prepared(self, messages: list[Message]) -> list[Message]:
         """From the API's form into the one that this template reads."""
+        start = len(list(itertools.takewhile(system_messages.is_system, messages)))
+        messages = messages[:start] + self._with_later_system_messages_placed(messages[start:])
         return [self._prepared(message) for message in with_results_named(messages, [])]
 
     def between(self, calls: list[ToolCall], last_token: int, new: list[Message], tools: list[Tool] | None) -> str:
         """The text after a turn that made these calls and ended with this token, up to the model's next."""
+        new = self._with_later_system_messages_placed(new)
         results = [message for message in new if message["role"] == "tool"]
         if not calls and new[0]["role"] == "tool":  # an environment may have read the calls itself
             calls = [
@@ -100,12 +105,6 @@ class ChatTemplate:
         """Raises if the template refuses tools' results, or leaves them out."""
         self.between([EXAMPLE_CALL], -1, [{"role": "tool", "content": _NEXT_MESSAGE}], [EXAMPLE_TOOL])
 
-    def check_later_system_messages(self) -> None:
-        """Raises if the template refuses one after the first turn, or leaves it out."""
-        later = [{"role": "assistant", "content": _TURN_END}, {"role": "system", "content": _NEXT_MESSAGE}]
-        if _NEXT_MESSAGE not in self.render([_QUESTION, *later, _QUESTION], None):
-            raise ValueError("the chat template leaves out a system message that is not the first")
-
     def example_call(self) -> str | None:
         """What the model would write to make `EXAMPLE_CALL`. None if the template writes no calls."""
         if not self.writes_calls:
@@ -120,6 +119,27 @@ class ChatTemplate:
     def first_end(self, text: str, start: int = 0) -> re.Match[str] | None:
         """The first token in the text that ends a turn."""
         return self._ends.search(text, start) or self._closer.search(text, start)
+
+    def _with_later_system_messages_placed(self, later: list[Message]) -> list[Message]:
+        if not any(map(system_messages.is_system, later)):
+            return later
+        if not self._keeps_later_system_messages:
+            return system_messages.folded(later)
+        return [message | {"role": "system"} if system_messages.is_system(message) else message for message in later]
+
+    @functools.cached_property
+    def _keeps_later_system_messages(self) -> bool:
+        """Whether they stay where they are. Templates also refuse them, leave them out or move them to the top."""
+        turn = {"role": "assistant", "content": _TURN_END}
+        later = {"role": "system", "content": _NEXT_MESSAGE}
+        for messages in ([_QUESTION, later], [_QUESTION, turn, later], [_QUESTION, turn, later, _QUESTION]):
+            try:
+                text = apply_template(self.tokenizer, messages, self._source, tools=None)
+            except Exception:
+                return False
+            if not re.search(".*".join(message["content"] for message in messages), text, re.DOTALL):
+                return False
+        return True
 
     def _prepared(self, message: Message) -> Message:
         calls = message.get("tool_calls")

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_service.errors import shorten
+from rollout_service.model.json_text import without_lone_surrogates
 from rollout_service.records import Message
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
@@ -72,24 +73,48 @@ def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> Me
 def with_parsed_arguments(call: ToolCall) -> ToolCall:
     """As most templates want it. Arguments that are not JSON stay text."""
     try:
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-    except (ValueError, LookupError, TypeError, RecursionError):
+        arguments = json.loads(without_lone_surrogates(call["function"]["arguments"]))
+        return call | {"function": call["function"] | {"arguments": arguments}}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return call
 
 
 def with_results_named(messages: list[Message], calls: list[ToolCall]) -> list[Message]:
     """Gives each tool's result both the id and the name of its call. `calls` are those before the first message."""
-    named = []
-    unanswered = list(calls)
-    for message in messages:
-        if message["role"] == "assistant":
-            unanswered = list(message.get("tool_calls") or ())
-        elif message["role"] == "tool" and unanswered:
-            call = next((call for call in unanswered if _answers(message, call)), unanswered[0])
-            unanswered.remove(call)
-            message = {"name": _name_of(call), **message, "tool_call_id": call.get("id", "")}
-        named.append(message)
+    named = list(messages)
+    for results in _results_by_turn(messages, calls):
+        for place, _, call in results:
+            named[place] = {"name": _name_of(call), **messages[place], "tool_call_id": call.get("id", "")}
     return named
+
+
+def with_results_in_order(messages: list[Message], calls: list[ToolCall]) -> list[Message]:
+    """Puts tools' results in the order of their calls, since most templates show no ids. `calls` are as above."""
+    ordered = list(messages)
+    for results in _results_by_turn(messages, calls):
+        for slot, result in zip(results, sorted(results, key=lambda result: result.number), strict=True):
+            ordered[slot.place] = messages[result.place]
+    return ordered
+
+
+class _Result(NamedTuple):
+    place: int  # among the messages
+    number: int  # of its call, among those of the turn
+    call: ToolCall
+
+
+def _results_by_turn(messages: list[Message], calls: list[ToolCall]) -> list[list[_Result]]:
+    """A result that names no call answers the first that is left."""
+    turns: list[list[_Result]] = [[]]
+    unanswered = dict(enumerate(calls))
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant":
+            unanswered = dict(enumerate(message.get("tool_calls") or ()))
+            turns.append([])
+        elif message["role"] == "tool" and unanswered:
+            number = next((number for number, call in unanswered.items() if _answers(message, call)), min(unanswered))
+            turns[-1].append(_Result(place, number, unanswered.pop(number)))
+    return turns
 
 
 def _answers(result: Message, call: ToolCall) -> bool:

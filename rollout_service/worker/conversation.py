@@ -1,9 +1,10 @@
 """Answers one agent's requests, each with a turn that goes on from the tokens of the turn before it."""
 
 import asyncio
+import contextlib
 import functools
-import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +16,7 @@ from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.files import NO_LIMIT
 from rollout_service.model.parsing import Parsed
-from rollout_service.model.tools import Tool, assistant_message
+from rollout_service.model.tools import Tool, assistant_message, with_results_in_order
 from rollout_service.records import Ids, Message
 from rollout_service.worker.sampler import Sampler
 from rollout_service.worker.transcript import Turn, context_of
@@ -32,6 +33,7 @@ class _Made:
     marks: list[bytes]  # of its request
     malformed: bool
     has_instructions: bool
+    deferred_tools: list[Tool]
 
 
 @dataclass(slots=True)
@@ -128,7 +130,10 @@ class Conversation:
             raise _refusal_of(error) from None
         if self.over.done():
             raise EpisodeOver
+        is_kept = not request.only_counts
         try:
+            if request.only_counts:
+                return await self._count(request)
             attempt = self._attempt_for(request)
             attempt.waiters += 1
             try:
@@ -137,8 +142,16 @@ class Conversation:
                 attempt.waiters -= 1
             return self._deliver(attempt)
         except ApiError:
-            self._sampler.images.give_back(request.messages)
+            is_kept = False
             raise
+        finally:
+            if not is_kept:
+                self._sampler.images.give_back(request.messages)
+
+    async def _count(self, request: ChatRequest) -> ChatReply:
+        messages = self._messages_of(request)
+        parent, added = await self._encode(messages, marks_of(messages, request.tools), request.tools)
+        return ChatReply(prompt_tokens=len(context_of(parent.turn if parent else None, added)))
 
     def _attempt_for(self, request: ChatRequest) -> _Attempt:
         """The same request is a retry if its client says so, or left before the reply. Otherwise it wants another."""
@@ -154,16 +167,20 @@ class Conversation:
         return same[-1]
 
     def _messages_of(self, request: ChatRequest) -> list[Message]:
+        """All that it stands for. With `previous_id`, it also inherits the tools that searches have found."""
         messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
         if request.previous_id:
             if not (previous := self._delivered.get(request.previous_id)):
                 code = "previous_response_not_found"
                 raise ApiError("This episode has no such response.", code=code, param="previous_response_id")
             messages += previous.node.messages[previous.has_instructions :]
+            request.deferred_tools += [each for each in previous.deferred_tools if each not in request.deferred_tools]
+            request.call_forms = previous.reply.call_forms | request.call_forms
         messages += request.messages
         if not messages or messages[-1].get("tool_calls"):
             raise ApiError("The messages are empty, or end in a tool call that has no result.", param="messages")
-        return messages
+        messages = self._tree.with_calls_as_written(messages, request.tools + request.deferred_tools)
+        return with_results_in_order(messages, [])
 
     def _settle(self, asked: object, task: asyncio.Task[_Made]) -> None:
         """Forgets an attempt that was refused, and ends the episode on any other fault."""
@@ -191,10 +208,7 @@ class Conversation:
 
     async def _make(self, request: ChatRequest, messages: list[Message], marks: list[bytes]) -> _Made:
         sampler = self._sampler
-        try:
-            parent, added = await self._encode(self._tree.parent_of(messages, marks), messages, request.tools)
-        except BadImage as error:
-            raise _refusal_of(error) from None
+        parent, added = await self._encode(messages, marks, request.tools)
         context = context_of(parent.turn if parent else None, added)
         images = sampler.images.among(messages)
         if len(context) >= sampler.context:
@@ -213,8 +227,9 @@ class Conversation:
             raise _refusal_of(error) from None
         finally:
             self._tokens_left += granted
-        find_calls = request.may_call and bool(request.tools)
-        parsed = await sampler.parse(context, response.ids, sampling, tools=request.tools, find_calls=find_calls)
+        tools = request.tools + request.deferred_tools
+        find_calls = request.may_call and bool(tools)
+        parsed = await sampler.parse(context, response.ids, sampling, tools=tools, find_calls=find_calls)
         own_stop = parsed.stop if parsed.stop and parsed.stop in request.stop else None
         if sampling.keep_stop_text and not own_stop and not parsed.calls:
             parsed.content += parsed.stop
@@ -222,7 +237,8 @@ class Conversation:
             id=f"{sampler.seed:08x}{number:04x}",
             content=parsed.content,
             reasoning=parsed.reasoning,
-            calls=sampler.calls_in(parsed, number),
+            calls=list(map(request.as_it_comes_back, sampler.calls_in(parsed, number))),
+            call_forms=request.call_forms,
             finish="length" if response.finish_reason == "length" else _finish_of(parsed, own_stop),
             stop_string=own_stop,
             prompt_tokens=len(context),
@@ -239,6 +255,7 @@ class Conversation:
             marks=marks,
             malformed=parsed.malformed,
             has_instructions=bool(request.instructions),
+            deferred_tools=request.deferred_tools,
         )
 
     async def _grant(self, most: int, *, added: int) -> tuple[int, int]:
@@ -258,32 +275,29 @@ class Conversation:
         return self._turns_begun - 1, min(most, self._tokens_left)
 
     async def _encode(
-        self, parent: Node[Turn] | None, messages: list[Message], tools: list[Tool]
+        self, messages: list[Message], marks: list[bytes], tools: list[Tool]
     ) -> tuple[Node[Turn] | None, Ids]:
-        """What to add to the parent's tokens. If the template cannot go on from those, all is rendered afresh."""
+        """The turn to go on from, and what to add to its tokens. If the template cannot go on, it begins afresh."""
         dialogue = self._sampler.dialogue
         source = self._sampler.source
-        limit = self._sampler.context
-        if parent:
-            new = messages[len(parent.messages) :]
-            calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
-            last_token = int(parent.turn.response.ids[-1])
-            encode = functools.partial(dialogue.continuation, new, source, last_token=last_token, calls=calls)
-            images = self._sampler.images.among(new)
-            try:
-                return parent, await dialogue.run(
-                    lambda: encode(tools=tools, limit=limit, images=images), len(str(new))
-                )
-            except UnusableMessages:
-                pass
+
+        async def run(encode: Callable[..., Ids], said: list[Message]) -> Ids:
+            images = self._sampler.images.among(said)
+            call = functools.partial(encode, said, source, tools=tools, limit=self._sampler.context, images=images)
+            return await dialogue.run(call, len(str(said)))
+
         try:
-            merged = _with_one_system_message(messages)
-            images = self._sampler.images.among(merged)
-            return None, await dialogue.run(
-                lambda: dialogue.agents_opening(merged, source, tools, limit=limit, images=images), len(str(merged))
-            )
+            if parent := self._tree.parent_of(messages, marks):
+                calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
+                last_token = int(parent.turn.response.ids[-1])
+                go_on = functools.partial(dialogue.continuation, last_token=last_token, calls=calls)
+                with contextlib.suppress(UnusableMessages):
+                    return parent, await run(go_on, messages[len(parent.messages) :])
+            return None, await run(dialogue.agents_opening, messages)
         except UnusableMessages as error:
             raise ApiError(f"The messages {error}.", reason="chat_template", param="messages") from None
+        except BadImage as error:
+            raise _refusal_of(error) from None
 
 
 def _refusal_of(error: BadImage) -> ApiError:
@@ -294,10 +308,3 @@ def _finish_of(parsed: Parsed, own_stop: str | None) -> Literal["end", "calls", 
     if parsed.calls:
         return "calls"
     return "stop_string" if own_stop else "end"
-
-
-def _with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Agents often begin with several, and many templates take only one."""
-    first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-    merged = [{"role": "system", "content": "\n\n".join(message["content"] for message in first)}] if first else []
-    return merged + messages[len(first) :]

@@ -1,7 +1,6 @@
 """The routes, with the makers' own SDKs as clients."""
 
 import asyncio
-import contextlib
 import gc
 import io
 import tracemalloc
@@ -12,55 +11,14 @@ import openai
 import pytest
 
 from rollout_service.agents import routes
-from rollout_service.config.players import AgentConfig
 from rollout_service.engines.errors import Refusal
 from rollout_service.model.template import EXAMPLE_TOOL
-from rollout_service.worker.conversation import Conversation
+from tests.agents import clients as sdk_clients
+from tests.agents.clients import HI, Clients
 from tests.support.chat_models import save_chat_model
 
-HI = [{"role": "user", "content": "Hi"}]
+clients_of = sdk_clients.clients_of
 LONG = [{"role": "user", "content": "x" * 5000}]
-
-
-class Clients:
-    def __init__(self, stage, conversation, url, key):
-        self.stage, self.conversation, self.url, self.key = stage, conversation, url, key
-        self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
-        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key=key, max_retries=0)
-
-    def chat(self, messages=HI, **options):
-        return self.openai.chat.completions.create(model="any", messages=messages, **options)
-
-    def respond(self, messages=HI, **options):
-        return self.openai.responses.create(model="any", input=messages, **options)
-
-    def message(self, messages=HI, max_tokens=100, **options):
-        return self.anthropic.messages.create(model="any", messages=messages, max_tokens=max_tokens, **options)
-
-
-@pytest.fixture
-async def clients_of(stage_of):
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def clients_of(*arguments, max_turns=100, **settings):
-            stage = await stage_of(*arguments, **settings)
-            conversation = Conversation(AgentConfig(function="mine.py:solve", max_turns=max_turns), stage.sampler())
-            server = routes.Routes("the-model")
-            port = await server.start("127.0.0.1")
-            stack.push_async_callback(server.close)
-            stack.push_async_callback(conversation.close)
-            reasons = []
-
-            def on_refusal(error):
-                reasons.append(error.reason)
-                conversation.refused(error)
-
-            key = stack.enter_context(server.open(conversation.answer, on_refusal))
-            clients = Clients(stage, conversation, f"http://127.0.0.1:{port}", key)
-            clients.server, clients.reasons = server, reasons
-            return clients
-
-        yield clients_of
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -162,14 +120,6 @@ async def test_tools_that_the_template_would_drop_are_refused(clients_of, tmp_pa
     result = [*HI, {"role": "assistant", "content": "Hello."}, {"role": "tool", "content": "5"}]
     with pytest.raises(openai.BadRequestError, match="leaves out a message with the role"):
         await clients.chat(result)
-
-
-async def test_a_system_message_that_the_template_would_drop_is_refused(clients_of, tmp_path):
-    clients = await clients_of(model=save_chat_model(tmp_path / "model", "gptoss"))
-    with pytest.raises(openai.BadRequestError, match="leaves out a system message"):
-        await clients.chat(
-            [*HI, {"role": "assistant", "content": "Hello."}, {"role": "developer", "content": "No."}, *HI]
-        )
 
 
 async def test_what_the_engine_refuses_is_the_agents_to_handle(clients_of):

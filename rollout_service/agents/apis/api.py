@@ -1,6 +1,8 @@
 """What the APIs share."""
 
 import itertools
+import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Protocol, TypeVar
 
@@ -10,7 +12,8 @@ from msgspec import Meta, Struct
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
 from rollout_service.images.sources import unwrapped
 from rollout_service.model.image_parts import is_image_part
-from rollout_service.model.tools import Tool, tool_of
+from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, are_too_deep
+from rollout_service.model.tools import Tool, ToolCall, tool_call, tool_of
 
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # of a stream: its name, and its data
@@ -26,6 +29,7 @@ _HINTS = {"model", "metadata", "user", "safety_identifier", "service_tier", "sto
 _CACHING = {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
 _IGNORED = _SAMPLING | _PENALTIES | _HINTS | _CACHING
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class ChatApi(Protocol):
@@ -36,8 +40,17 @@ class ChatApi(Protocol):
 
     def write(self, reply: ChatReply, model: str) -> Json: ...
 
+    def opening(self, blank: Json) -> list[Event]:
+        """The events that begin a stream before its turn is made. `blank` is what `write` gave for an empty reply."""
+
+    def ping(self, blank: Json) -> list[Event]:
+        """Events that say nothing. Some clients count only events as signs of life."""
+
     def events(self, written: Json, body: Json) -> Iterator[Event]:
-        """What `write` gave, as a stream."""
+        """What `write` gave, as the rest of a stream."""
+
+    def failure(self, blank: Json, error: ApiError) -> list[Event]:
+        """The events that end a stream which has begun."""
 
     def error(self, error: ApiError) -> Json: ...
 
@@ -57,6 +70,11 @@ def text_of(content: Content, between: str = "\n") -> str:
         if part.get("type") not in _TEXT_PARTS:
             raise unsupported("content", f" of the type {part.get('type')!r}")
     return between.join(msgspec.convert([part.get("text") for part in content], list[str]))
+
+
+def system_text_of(content: Content) -> str:
+    """Without the line that Claude Code sends for Anthropic's billing, which may change with each request."""
+    return _BILLING_LINE.sub("", text_of(content))
 
 
 def content_of(content: Content) -> str | list[Json]:
@@ -88,6 +106,19 @@ def tools_of(schemas: list[Json] | None, own_type: str) -> list[Tool]:
         return [tool_of(schema) for schema in schemas or ()]
     except ValueError as error:
         raise ApiError(f"tools: {error}.", param="tools") from None
+
+
+def schema_text(tool: Tool) -> str:
+    """A tool that a search has found, as the model reads of it."""
+    return json.dumps(tool, ensure_ascii=False)
+
+
+def call_of(call_id: str, name: str, arguments: str | Json) -> ToolCall:
+    """A call in a request's history."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    if are_too_deep(text):
+        raise ApiError(f"The arguments of a call of {name} are nested more than {MAX_ARGUMENTS_DEPTH} deep.")
+    return tool_call(call_id, name, text)
 
 
 def may_call(tool_choice: object) -> bool:

@@ -1,6 +1,5 @@
 """OpenAI's /v1/chat/completions."""
 
-import json
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -9,8 +8,8 @@ from msgspec import Struct
 
 from rollout_service.agents.apis import api
 from rollout_service.agents.apis.api import Content, Event, Json, TokenLimit
-from rollout_service.agents.exchange import ChatReply, ChatRequest
-from rollout_service.model.tools import assistant_message, tool_call
+from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest
+from rollout_service.model.tools import assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"stream_options", "reasoning_effort", "verbosity"}
@@ -80,6 +79,21 @@ def write(reply: ChatReply, model: str) -> Json:
     }
 
 
+def opening(blank: Json) -> list[Event]:
+    """As `ChatApi.opening`. The first chunk has the turn."""
+    return []
+
+
+def ping(blank: Json) -> list[Event]:
+    """As `ChatApi.ping`. This API has no such event."""
+    return []
+
+
+def failure(blank: Json, error: ApiError) -> list[Event]:
+    """As `ChatApi.failure`."""
+    return [("error", api.openai_error(error))]
+
+
 def events(written: Json, body: Json) -> Iterator[Event]:
     """As `ChatApi.events`."""
     [choice] = written["choices"]
@@ -97,15 +111,10 @@ def events(written: Json, body: Json) -> Iterator[Event]:
 
 def _message(message: _Message) -> Message:
     if message.role == "assistant":
-        calls = [tool_call(call.id, call.function.name, _as_text(call.function)) for call in message.tool_calls or ()]
+        calls = [api.call_of(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()]
         reasoning = message.reasoning_content or message.reasoning or ""
         return assistant_message(api.text_of(message.content, between=""), reasoning, calls)
     role = "system" if message.role == "developer" else message.role
     answered = {"tool_call_id": message.tool_call_id} if role == "tool" and message.tool_call_id else {}
-    content = api.text_of(message.content) if role == "system" else api.content_of(message.content)
+    content = api.system_text_of(message.content) if role == "system" else api.content_of(message.content)
     return {"role": role, "content": content, **answered}
-
-
-def _as_text(function: _Function) -> str:
-    arguments = function.arguments
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

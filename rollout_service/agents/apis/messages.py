@@ -11,7 +11,7 @@ from msgspec import Struct
 from rollout_service.agents.apis import api
 from rollout_service.agents.apis.api import Content, Event, Json, TokenLimit
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, unsupported
-from rollout_service.model.tools import assistant_message, tool_call
+from rollout_service.model.tools import Tool, assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"thinking", "context_management"}
@@ -47,7 +47,15 @@ class _Result(Struct, tag="tool_result"):
     content: Content = None
 
 
-_Block = _Text | _Image | _Thinking | _Call | _Result
+class _Addition(Struct, tag="tool_addition"):
+    tool: Json
+
+
+class _Removal(Struct, tag="tool_removal"):
+    tool: Json
+
+
+_Block = _Text | _Image | _Thinking | _Call | _Result | _Addition | _Removal
 
 
 class _Message(Struct):
@@ -75,15 +83,20 @@ def read(body: Json) -> ChatRequest:
     fields = api.fields_of(body, _Body, _IGNORED, {})
     if fields.output_config and fields.output_config.get("format"):
         raise unsupported("output_config.format")
-    messages = [{"role": "system", "content": api.text_of(fields.system)}] if fields.system else []
+    tools = api.tools_of(fields.tools, "custom")
+    shown = [tool for tool, schema in zip(tools, fields.tools or (), strict=True) if not schema.get("defer_loading")]
+    by_name = {tool["function"]["name"]: tool for tool in tools}
+    system = api.system_text_of(fields.system)
+    messages = [{"role": "system", "content": system}] if system else []
     for role, same in itertools.groupby(fields.messages, key=lambda message: message.role):  # the API joins them
-        blocks = [block for message in same for block in _blocks_in(message)]
+        blocks = [_with_tools_as_text(block, by_name) for message in same for block in _blocks_in(message)]
         if role != "user" and any(isinstance(block, _Image) for block in blocks):
             raise unsupported("content", f" of the type 'image' in a message of the {role}")
         messages += [_turn(blocks)] if role == "assistant" else _said(role, blocks)
     return ChatRequest(
         messages=messages,
-        tools=api.tools_of(fields.tools, "custom"),
+        tools=shown,
+        deferred_tools=[tool for tool in by_name.values() if tool not in shown],
         may_call=api.may_call(fields.tool_choice and fields.tool_choice.type),
         max_tokens=fields.max_tokens,
         stream=bool(fields.stream),
@@ -112,11 +125,30 @@ def write(reply: ChatReply, model: str) -> Json:
     }
 
 
+def write_count(tokens: int) -> Json:
+    return {"input_tokens": tokens}
+
+
+def opening(blank: Json) -> list[Event]:
+    """As `ChatApi.opening`."""
+    begun = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": blank["usage"] | {"output_tokens": 0}}
+    return [("message_start", {"type": "message_start", "message": blank | begun})]
+
+
+def ping(blank: Json) -> list[Event]:
+    """As `ChatApi.ping`."""
+    return [("ping", {"type": "ping"})]
+
+
+def failure(blank: Json, refusal: ApiError) -> list[Event]:
+    """As `ChatApi.failure`."""
+    return [("error", error(refusal))]
+
+
 def events(written: Json, body: Json) -> Iterator[Event]:
     """As `ChatApi.events`."""
     ending = {key: written[key] for key in ("stop_reason", "stop_sequence")}
-    begun: Json = written | dict.fromkeys(ending) | {"content": [], "usage": written["usage"] | {"output_tokens": 0}}
-    steps: list[tuple[str, Json]] = [("message_start", {"message": begun})]
+    steps: list[tuple[str, Json]] = []
     for index, block in enumerate(written["content"]):
         emptied, deltas = _in_pieces(block)
         steps.append(("content_block_start", {"index": index, "content_block": block | emptied}))
@@ -138,14 +170,45 @@ def _blocks_in(message: _Message) -> list[_Block]:
     return [_Text(message.content)] if isinstance(message.content, str) else message.content
 
 
+def _with_tools_as_text(block: _Block, tools: dict[str, Tool]) -> _Block:
+    """The model reads a deferred tool's schema where it is found, so the tokens before that stay as they were.
+
+    A tool that the block itself defines is added to `tools`.
+    """
+
+    def schema_of(name: object) -> str:
+        if not isinstance(name, str) or name not in tools:
+            raise ApiError(f"A tool_reference names {name!r}, which is not among the tools.", param="messages")
+        return api.schema_text(tools[name])
+
+    match block:
+        case _Result(call_id, list(parts)):
+            return _Result(
+                call_id,
+                [
+                    {"type": "text", "text": schema_of(part.get("tool_name"))}
+                    if part.get("type") == "tool_reference"
+                    else part
+                    for part in parts
+                ],
+            )
+        case _Addition({"type": "tool_reference", "name": name}):
+            return _Text(f"This tool can now be called: {schema_of(name)}")
+        case _Addition({"type": "tool_definition", "definition": dict(definition)}):
+            [tool] = api.tools_of([definition], "custom")
+            tools[tool["function"]["name"]] = tool
+            return _Text(f"This tool can now be called: {api.schema_text(tool)}")
+        case _Removal({"type": "tool_reference", "name": name}):
+            return _Text(f"The tool {name} can no longer be called.")
+        case _Addition(tool) | _Removal(tool):
+            raise unsupported("content", f" that adds or removes a tool of the type {tool.get('type')!r}")
+    return block
+
+
 def _turn(blocks: list[_Block]) -> Message:
     content = "".join(block.text for block in blocks if isinstance(block, _Text))
     reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, _Thinking))
-    calls = [
-        tool_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
-        for block in blocks
-        if isinstance(block, _Call)
-    ]
+    calls = [api.call_of(block.id, block.name, block.input) for block in blocks if isinstance(block, _Call)]
     return assistant_message(content, reasoning, calls)
 
 

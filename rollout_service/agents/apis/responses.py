@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from rollout_service.agents.apis import api
 from rollout_service.agents.apis.api import Content, Event, Json, TokenLimit
-from rollout_service.agents.exchange import ChatReply, ChatRequest, unsupported
-from rollout_service.model.tools import assistant_message, tool_call
+from rollout_service.agents.apis.responses_tools import SEARCH, Toolbox, flat_name, item_of
+from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, custom_call, unsupported
+from rollout_service.model.tools import ToolCall, assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"reasoning", "stream_options", "client_metadata"}
@@ -38,6 +39,19 @@ class _Call(Struct, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class _CustomCall(Struct, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class _Search(Struct, tag="tool_search_call"):
+    call_id: str
+    arguments: Json
 
 
 class _Result(Struct, tag="function_call_output"):
@@ -45,7 +59,16 @@ class _Result(Struct, tag="function_call_output"):
     output: Content
 
 
-_Item = _Said | _Reasoning | _Call | _Result
+class _CustomResult(_Result, tag="custom_tool_call_output"):
+    pass
+
+
+class _Found(Struct, tag="tool_search_output"):
+    call_id: str
+    tools: list[Json]
+
+
+_Item = _Said | _Reasoning | _Call | _CustomCall | _Search | _Result | _CustomResult | _Found
 
 
 class _Text(Struct):
@@ -69,9 +92,13 @@ def read(body: Json) -> ChatRequest:
     if fields.text and fields.text.format not in (None, {"type": "text"}):
         raise unsupported("text.format")
     items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
+    toolbox = Toolbox()
+    toolbox.declare(fields.tools or [])
     return ChatRequest(
-        messages=_messages(msgspec.convert([{"type": "message"} | item for item in items], list[_Item])),
-        tools=api.tools_of(fields.tools, "function"),
+        messages=_messages(msgspec.convert([{"type": "message"} | item for item in items], list[_Item]), toolbox),
+        tools=toolbox.shown,
+        deferred_tools=toolbox.deferred,
+        call_forms=toolbox.forms,
         may_call=api.may_call(fields.tool_choice),
         max_tokens=fields.max_output_tokens,
         stream=bool(fields.stream),
@@ -104,18 +131,48 @@ def write(reply: ChatReply, model: str) -> Json:
     }
 
 
+def write_count(tokens: int) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+def opening(blank: Json) -> list[Event]:
+    """As `ChatApi.opening`."""
+    return [_event("created", {"response": _begun(blank)}), *ping(blank)]
+
+
+def ping(blank: Json) -> list[Event]:
+    """As `ChatApi.ping`."""
+    return [_event("in_progress", {"response": _begun(blank)})]
+
+
+def failure(blank: Json, refusal: ApiError) -> list[Event]:
+    """As `ChatApi.failure`. Codex reads the first, and retries on most codes. SDKs raise on the second."""
+    code = "context_length_exceeded" if refusal.reason == "context_full" else "invalid_prompt"
+    failed = _begun(blank) | {"status": "failed", "error": {"code": code, "message": str(refusal)}}
+    told = error(refusal)
+    return [_event("failed", {"response": failed}), ("error", told | told["error"] | _numbered("error"))]
+
+
 def events(written: Json, body: Json) -> Iterator[Event]:
     """As `ChatApi.events`."""
-    begun: Json = written | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(written["output"]):
-        steps += [(name, data | {"output_index": index}) for name, data in _steps_of(item)]
-    steps.append((written["status"], {"response": written}))
-    for number, (name, data) in enumerate(steps):
-        yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number, **data}
+        yield from (_event(name, data | {"output_index": index}) for name, data in _steps_of(item))
+    yield _event(written["status"], {"response": written})
 
 
-def _messages(items: list[_Item]) -> list[Message]:
+def _begun(written: Json) -> Json:
+    return written | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+
+
+def _event(name: str, data: Json) -> Event:
+    return f"response.{name}", _numbered(f"response.{name}") | data
+
+
+def _numbered(kind: str) -> Json:
+    return {"type": kind, "sequence_number": None}  # the stream fills it in
+
+
+def _messages(items: list[_Item], toolbox: Toolbox) -> list[Message]:
     """One turn of the model is several items: its reasoning, its text and each call."""
     messages: list[Message] = []
 
@@ -131,15 +188,26 @@ def _messages(items: list[_Item]) -> list[Message]:
                     turn()["reasoning_content"] = reasoning
             case _Said("assistant", content):
                 turn()["content"] += api.text_of(content, between="")
-            case _Call():
-                turn().setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
+            case _Call() | _CustomCall() | _Search():
+                turn().setdefault("tool_calls", []).append(_call_of(item))
+            case _Found(call_id, tools):
+                messages.append({"role": "tool", "content": toolbox.load(tools), "tool_call_id": call_id})
             case _Result(call_id, output):
                 messages.append({"role": "tool", "content": api.content_of(output), "tool_call_id": call_id})
             case _Said("user", content):
                 messages.append({"role": "user", "content": api.content_of(content)})
             case _Said(_, content):
-                messages.append({"role": "system", "content": api.text_of(content)})
+                messages.append({"role": "system", "content": api.system_text_of(content)})
     return messages
+
+
+def _call_of(item: _Call | _CustomCall | _Search) -> ToolCall:
+    if isinstance(item, _Search):
+        return api.call_of(item.call_id, SEARCH, item.arguments)
+    name = flat_name(item.name, item.namespace)
+    if isinstance(item, _CustomCall):
+        return custom_call(item.call_id, name, item.input)
+    return api.call_of(item.call_id, name, item.arguments)
 
 
 def _output(reply: ChatReply) -> Iterator[Json]:
@@ -151,8 +219,7 @@ def _output(reply: ChatReply) -> Iterator[Json]:
         status = "incomplete" if reply.finish == "length" else "completed"
         yield {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": status, "content": [text]}
     for call in reply.calls:
-        ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
-        yield {"type": "function_call", **ids, **call["function"], "status": "completed"}
+        yield item_of(call, reply.call_forms.get(call["function"]["name"]))
 
 
 def _steps_of(item: Json) -> Iterator[tuple[str, Json]]:
@@ -161,6 +228,12 @@ def _steps_of(item: Json) -> Iterator[tuple[str, Json]]:
         yield "output_item.added", {"item": item | {"arguments": "", "status": "in_progress"}}
         yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
         yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
+    elif item["type"] == "custom_tool_call":
+        yield "output_item.added", {"item": item | {"input": "", "status": "in_progress"}}
+        yield "custom_tool_call_input.delta", place | {"delta": item["input"]}
+        yield "custom_tool_call_input.done", place | {"input": item["input"]}
+    elif item["type"] == "tool_search_call":
+        yield "output_item.added", {"item": item | {"status": "in_progress"}}
     else:
         [part] = item["content"]
         place["content_index"] = 0
