@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from rollout_service import awake, wire
+from rollout_service import wire
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import ErrorCause
@@ -43,12 +43,9 @@ class EpisodeLost(Exception):
 class Instance:
     """Stands for one episode in another process. Its moves raise `EnvironmentFailed` or `EpisodeLost`."""
 
-    def __init__(
-        self, process: PinnedProcess, episode: int, *, seconds: float, workspace: OpenWorkspace | None
-    ) -> None:
+    def __init__(self, process: PinnedProcess, episode: int, workspace: OpenWorkspace | None) -> None:
         self._process = process
         self._episode = episode
-        self._seconds = seconds
         self.workspace = workspace
         self._closing: asyncio.Task[object] | None = None
         self.has_timed_out = False
@@ -81,13 +78,12 @@ class Instance:
         return None
 
     async def _move(self, move: Move, row: bytes = b"") -> object:
-        began = awake.now()
         try:
             return await self._process.call(wire.encode(move), row)
         except CallFailed as error:
             if not isinstance(error, ProcessLost) or str(error).endswith(STOPPED):
                 raise EnvironmentFailed(str(error)) from None
-            cause: ErrorCause = "timeout" if awake.now() - began > self._seconds else "crash"
+            cause: ErrorCause = "timeout" if error.origin.misstep == "timeout" else "crash"
             raise EpisodeLost(str(error), cause, suspected=isinstance(error, Culprit)) from None
 
 
@@ -104,7 +100,6 @@ class Environments:
         self._pool = self._new_pool()
         self._episodes_in = Counter[ProcessPool]()
         self._entry = config.environment[index]
-        self._seconds = config.seconds_for(self._entry)
         self._episode_numbers = itertools.count()
         self._endings: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -131,7 +126,7 @@ class Environments:
                 process = await process_held.enter_async_context(pool.pin(alone=alone))
             except CallFailed as error:
                 raise EnvironmentFailed(str(error)) from None
-            instance = Instance(process, next(self._episode_numbers), seconds=self._seconds, workspace=workspace)
+            instance = Instance(process, next(self._episode_numbers), workspace)
             try:
                 yield instance
             finally:
