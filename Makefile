@@ -6,6 +6,7 @@ SGLANG_VERSION ?= 1.0.1
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service
 SGLANG_ENV ?= $(CACHE)/sglang-$(SGLANG_VERSION)
 HARNESSES := $(CACHE)/harnesses
+HUBS := $(CACHE)/hubs
 WITH_HARNESSES := PATH="$(HARNESSES)/node_modules/.bin:$(CURDIR)/$(BIN):$$PATH"
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
 NEED_SGLANG_1 := diffusion images images_and_experts experts_and_teachers
@@ -14,8 +15,8 @@ KILLS ?= 200
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := install
-.PHONY: help install install-extras sglang-cpu harnesses demo demo-sglang train train-agent distill submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-harnesses test-ci test-all
+.PHONY: help install install-extras sglang-cpu harnesses hubs demo demo-sglang train train-agent distill submit lint
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-harnesses test-hubs test-ci test-all
 .PHONY: chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
 
 help: ## List the targets
@@ -33,7 +34,7 @@ install-extras: .venv/extras-installed ## Also install what lint and the longer 
 	touch $@
 
 .venv/extras-installed: .venv/installed tests/requirements.txt tests/adapters/frameworks.txt
-	$(PIP) --no-warn-conflicts --editable '.[trl,datasets,reasoning-gym,control,openai,tensorboard,wandb]' --requirement tests/requirements.txt
+	$(PIP) --no-warn-conflicts --editable '.[trl,datasets,reasoning-gym,control,mcp,openai,tensorboard,wandb]' --requirement tests/requirements.txt
 	$(PIP) --no-deps --requirement tests/adapters/frameworks.txt
 	touch $@
 
@@ -49,6 +50,13 @@ $(HARNESSES)/installed: tests/harnesses/package.json
 	cd $(HARNESSES) && npm install --silent --no-audit --no-fund --ignore-scripts
 	cd $(HARNESSES)/node_modules/@anthropic-ai/claude-code && node install.cjs
 	cd $(HARNESSES)/node_modules/opencode-ai && node postinstall.mjs
+	touch $@
+
+hubs: $(HUBS)/verifiers/installed $(HUBS)/openenv/installed ## Install verifiers and OpenEnv, each in an environment of its own
+
+$(HUBS)/%/installed: tests/hubs/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 demo: install ## Make two batches with a 135M model on the CPU
@@ -98,13 +106,16 @@ test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
 test-harnesses: install-extras harnesses ## Test the real Claude Code, Codex, opencode and mini-swe-agent on the guide's tasks
 	$(WITH_HARNESSES) $(BIN)/pytest --numprocesses 2 tests/harnesses
 
-test-ci: install-extras sglang-cpu harnesses ## Try one real path for each outside program, as CI does after make test
-	$(WITH_SGLANG) $(WITH_HARNESSES) $(PYTEST) --no-loadscope-reorder --durations 20 @.ci/tests
+test-hubs: install-extras hubs ## Test the examples against the real verifiers and OpenEnv
+	ROLLOUT_HUBS=$(HUBS) $(PYTEST) tests/hubs
+
+test-ci: install-extras sglang-cpu harnesses hubs ## Try one real path for each outside program, as CI does after make test
+	$(WITH_SGLANG) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 @.ci/tests
 
 # In this order, so that no long file is left for one process at the end.
-test-all: install-extras sglang-cpu harnesses ## Run every test
-	$(WITH_SGLANG) $(WITH_HARNESSES) $(PYTEST) --no-loadscope-reorder --durations 20 \
-		$(addprefix tests/,sglang harnesses adapters slow operate agents service unit)
+test-all: install-extras sglang-cpu harnesses hubs ## Run every test
+	$(WITH_SGLANG) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 \
+		$(addprefix tests/,sglang harnesses hubs adapters slow operate agents service unit)
 
 chaos: install ## Kill parts of a training run KILLS times, freeze some, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)

@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+TRACE_CHARACTERS = 2**14
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -89,6 +91,18 @@ def storage_errors(path: Path) -> Iterator[None]:
 def describe(error: BaseException, limit: int = 500) -> str:
     """Someone else's exception, as part of one of our messages."""
     return shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+
+
+def trace_of(error: BaseException) -> str:
+    """The end of someone else's traceback."""
+    return encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:])
+
+
+def is_infrastructure(error: BaseException) -> bool:
+    """Whether the error is an `InfrastructureError`, or a task group's exception with one inside."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(InfrastructureError) is not None
+    return isinstance(error, InfrastructureError)
 
 
 def printable(text: str) -> str:

@@ -17,12 +17,13 @@ from rollout_service.agents.function import Access
 from rollout_service.agents.job import agent_pool
 from rollout_service.config.engine import EngineConfig
 from rollout_service.config.functions import FunctionConfig, RewardConfig
-from rollout_service.config.players import AgentConfig, PlayerConfig
+from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig
 from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.filters import NEED_VARIANCE
+from rollout_service.environments.confined_servers import confined_commands, try_confined_servers
 from rollout_service.environments.job import environment_pool
 from rollout_service.errors import ConfigError, printable
 from rollout_service.history.loggers import check_loggers
@@ -102,9 +103,11 @@ def _check_secrets(config: Config) -> None:
             )
 
 
-def _check_workspaces(config: Config, player: PlayerConfig, traits: PlayerTraits, tables: Iterable[Table]) -> None:
+def _check_workspaces(
+    config: Config, player: AgentConfig | EnvironmentConfig, traits: PlayerTraits, tables: Iterable[Table]
+) -> None:
     """Tries the player's sandbox, and finds the folders and the command of each of its rows."""
-    commands = commands_of(player) if isinstance(player, AgentConfig) else []
+    commands = commands_of(player) if isinstance(player, AgentConfig) else confined_commands(player)
     if not needs_workspace(player, commands, takes_workspace=traits.takes_workspace):
         return
     try:
@@ -112,17 +115,24 @@ def _check_workspaces(config: Config, player: PlayerConfig, traits: PlayerTraits
     except ConfigError as error:
         raise ConfigError(f"{player.section}.{error}") from None
     command = AgentCommand(player) if isinstance(player, AgentConfig) and commands else None
+    rows = [
+        (table, row)
+        for table in tables
+        for row in range(len(table))
+        if row not in table.blanks and player.applies_to(table.source_of(row).label)
+    ]
     folders = set()
-    for table in tables:
-        for row in range(len(table)):
-            if row not in table.blanks and player.applies_to(table.source_of(row).label):
-                try:
-                    folders.add(sandboxes.folders_of(table.row(row), table.source_of(row)))
-                    if command:
-                        command.told_of(table.row(row), Access(url="", key="", seed=0))
-                except BadRow as error:
-                    raise ConfigError(f"The prompt {table.name(row)}: {error}.") from None
+    for table, row in rows:
+        try:
+            folders.add(sandboxes.folders_of(table.row(row), table.source_of(row)))
+            if command:
+                command.told_of(table.row(row), Access(url="", key="", seed=0))
+        except BadRow as error:
+            raise ConfigError(f"The prompt {table.name(row)}: {error}.") from None
     check_apart(folders)
+    if isinstance(player, EnvironmentConfig) and rows:
+        table, row = rows[0]
+        asyncio.run(try_confined_servers(config, player, table.row(row), table.source_of(row)))
 
 
 def _experts_of(config: Config, model: ModelFiles) -> ExpertLayout:

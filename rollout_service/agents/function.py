@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import traceback
 import urllib.parse
 
 import msgspec
@@ -11,13 +10,12 @@ from msgspec import Struct
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.messages import ErrorCause
-from rollout_service.errors import ConfigError, InfrastructureError, describe, encodable
+from rollout_service.errors import ConfigError, describe, encodable, is_infrastructure, trace_of
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec
 from rollout_service.usercode.job import JobError, PlayerTraits
 from rollout_service.usercode.loading import check_call, is_async, is_required, resolve, wanted_of
 
-TRACE_CHARACTERS = 2**14
 _OFFERED = ("base_url", "api_key", "prompt", "answer", "metadata", "seed")
 
 
@@ -104,13 +102,6 @@ def failure_of(error: BaseException) -> AgentResult:
         return AgentResult(error=str(error), cause="unusable")
     return AgentResult(
         error=encodable(f"raised {describe(error)}"),
-        cause=None if _is_of_the_infrastructure(error) else "exception",
-        trace=encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]),
+        cause=None if is_infrastructure(error) else "exception",
+        trace=trace_of(error),
     )
-
-
-def _is_of_the_infrastructure(error: BaseException) -> bool:
-    """A task group raises its tasks' errors as a group."""
-    if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(InfrastructureError) is not None
-    return isinstance(error, InfrastructureError)

@@ -14,14 +14,14 @@ import msgspec
 from rollout_service import awake, wire
 from rollout_service.agents.command import commands_of
 from rollout_service.agents.exchange import ApiError
-from rollout_service.agents.function import TRACE_CHARACTERS, Access, AgentResult
+from rollout_service.agents.function import Access, AgentResult
 from rollout_service.agents.job import Launch, agent_pool
 from rollout_service.agents.keeper import STOP_SECONDS, TICKET_BYTES, Ending
 from rollout_service.agents.routes import Answer, Routes
 from rollout_service.agents.shared import run_shared, shared_pool
 from rollout_service.config.players import AgentConfig
 from rollout_service.config.schema import Config
-from rollout_service.errors import describe, printable
+from rollout_service.errors import TRACE_CHARACTERS, describe, printable
 from rollout_service.sandbox.workspace import WorkspaceSpec
 from rollout_service.sandbox.workspaces import Workspaces
 from rollout_service.usercode.job import PlayerTraits

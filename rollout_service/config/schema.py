@@ -170,7 +170,7 @@ class Config(Section):
         return any(entry.applies_to(source) for entry in scorers)
 
     @property
-    def players(self) -> list[PlayerConfig]:
+    def players(self) -> list[EnvironmentConfig | AgentConfig]:
         return [*self.environment, *self.agent]
 
     def player_of(self, source: str) -> PlayerConfig | None:

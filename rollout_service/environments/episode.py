@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +14,9 @@ from rollout_service.environments.episode_task import STOP_SECONDS, EpisodeTask,
 from rollout_service.environments.mcp_servers import ServerCrashed
 from rollout_service.environments.moves import Opening, Reaction
 from rollout_service.environments.observations import is_observation, observation_in, without_surrogates
-from rollout_service.environments.toolbox import EpisodeTools, Toolbox, is_infrastructure
+from rollout_service.environments.toolbox import EpisodeTools, Toolbox
 from rollout_service.environments.user_class import UserClass
-from rollout_service.errors import describe, encodable, shorten
+from rollout_service.errors import describe, encodable, is_infrastructure, shorten, trace_of
 from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
 from rollout_service.rewards.forms.form import scores_in
 from rollout_service.sandbox.workspace import Workspace
@@ -113,7 +112,7 @@ class OpenEpisode:
         error = failure.error
         cause: ErrorCause = "exception"
         message = f"raised {describe(error)}"
-        trace = "".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]
+        trace = trace_of(error)
         if failure.timed_out:
             cause = "timeout"
             message = f"took more than its timeout_seconds, {self._seconds:g} s, in one episode"

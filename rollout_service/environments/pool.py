@@ -136,19 +136,15 @@ class Environments:
         if instance.has_timed_out:  # the next episode must not meet what this one has left hanging
             await asyncio.shield(ending)
 
-    async def settle(self, seconds: float) -> None:
+    async def close(self, seconds: float) -> None:
         """Gives the episodes' `close` methods this long to finish. Then ends the processes, and removes workspaces."""
         if self._endings:
             await asyncio.wait(self._endings, timeout=seconds)
-        self.close()
-        await asyncio.gather(*self._endings)
-        await self.workspaces.close()
-
-    def close(self) -> None:
-        """Ends the processes at once."""
         self._closed = True
         for pool in {self._pool, *self._episodes_in}:
             pool.close()
+        await asyncio.gather(*self._endings)
+        await self.workspaces.close()
 
     async def _end(self, instance: Instance, pool: ProcessPool, process_held: _Held, workspace_held: _Held) -> None:
         async with process_held:

@@ -11,7 +11,7 @@ from rollout_service import awake
 from rollout_service.config.players import EnvironmentConfig, McpConfig
 from rollout_service.environments.function_tool import FunctionTool
 from rollout_service.environments.mcp_servers import McpSession, ServerCrashed, import_mcp
-from rollout_service.errors import ConfigError, InfrastructureError, describe
+from rollout_service.errors import ConfigError, InfrastructureError, describe, is_infrastructure
 from rollout_service.model.image_parts import Part
 from rollout_service.model.tools import ToolCall
 from rollout_service.records import Message
@@ -116,10 +116,3 @@ class EpisodeTools:
         if not (function := self._toolbox.functions.get(name)):
             return f"Error: there is no tool {name}."
         return await function.call(arguments, self._workspace)
-
-
-def is_infrastructure(error: BaseException) -> bool:
-    """Whether it is an `InfrastructureError`, or a task group's exception with one inside."""
-    if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(InfrastructureError) is not None
-    return isinstance(error, InfrastructureError)

@@ -7,6 +7,7 @@ named after the episode's phase, with a file for each command that has not ended
 import contextlib
 import fcntl
 import os
+import re
 import secrets
 import selectors
 import signal
@@ -30,7 +31,7 @@ STOP_SECONDS = 1.5  # between SIGTERM and SIGKILL, in which `docker run` can sto
 WRITABLE = ("workspace", "home", "tmp")
 _POLL_SECONDS = 0.1
 # These would lead a command back to the service's own folders.
-_OF_THE_HOST = ("XDG_", "OLDPWD", "TMP", "TEMP", "_ROLLOUT_", "RAY_")
+_OF_THE_HOST = re.compile(r"(XDG|RAY|_ROLLOUT)_.*|OLDPWD|TMPDIR|TE?MP")
 
 
 class Confinement(Struct, frozen=True, kw_only=True):
@@ -90,7 +91,7 @@ def command_line(
         (folder / name).mkdir(exist_ok=True)
         (folder / name).chmod(0o700)
     inherited = without_secrets(confinement.secrets)
-    variables = {name: value for name, value in inherited.items() if not name.startswith(_OF_THE_HOST)}
+    variables = {name: value for name, value in inherited.items() if not _OF_THE_HOST.fullmatch(name)}
     own = {name: inherited[name] for name in confinement.secrets if name in inherited} | dict(workspace.variables)
     if confinement.mounts is not None:
         variables |= {"HOME": bubblewrap.HOME, "PWD": bubblewrap.WORKSPACE} | own

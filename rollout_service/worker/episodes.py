@@ -86,8 +86,7 @@ class Episodes:
     async def close(self, seconds: float) -> None:
         """Gives the environments' `close` methods this long to finish, and ends the processes."""
         for environments in self._environments:
-            await environments.settle(seconds / len(self._environments))
-            environments.close()
+            await environments.close(seconds / len(self._environments))
         for agents in self._agents:
             await agents.close()
 
