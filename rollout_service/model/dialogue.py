@@ -17,6 +17,7 @@ from rollout_service.errors import describe
 from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage, Vision
 from rollout_service.model import system_messages, text
+from rollout_service.model.control_tokens import control_tokens_of
 from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of
 from rollout_service.model.image_parts import as_plain_text, has_images, image_parts
 from rollout_service.model.parsing import Parsed, Parser, parser_for
@@ -150,8 +151,7 @@ class Dialogue:
             if tools and not self._warned_of_tools and (cause := self.why_no_tools(source)):
                 self._warned_of_tools = True
                 _log.warning("The environment has tools, but %s.", cause)
-            own = source if prefix is None else source.model_copy(update={"assistant_prefix": prefix})
-            return render(self._tokenizer, prompt, own, tools)[1]
+            return render(self._tokenizer, prompt, source, tools, prefix=prefix)[1]
 
         return self._checked(encode, images, NO_LIMIT)
 
@@ -215,7 +215,7 @@ class Dialogue:
         """A tool may return megabytes, which would hold the tokenizer for seconds."""
         characters = CHARACTERS_IN_A_TOKEN * limit
         while True:
-            ids: list[int] = self._tokenizer.encode(text[:characters], add_special_tokens=False, verbose=False)
+            ids = control_tokens_of(self._tokenizer).encode(text[:characters])
             if characters >= len(text) or len(ids) > 2 * limit:
                 return ids
             characters *= 2

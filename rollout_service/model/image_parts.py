@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import shorten
 from rollout_service.images.vision import BadImage, Vision
+from rollout_service.model.control_tokens import control_tokens_of
 from rollout_service.model.tokenizer import is_chat
 from rollout_service.records import Message
 
@@ -49,7 +50,7 @@ def as_plain_text(
         raise BadImage("images need a chat template")
     if source.chat_template_args.get("add_vision_id"):
         raise BadImage("chat_template_args.add_vision_id is not supported. Number the images in the text")
-    image = "".join(tokenizer.convert_ids_to_tokens([vision.start_token, vision.image_token, vision.end_token]))
+    image = control_tokens_of(tokenizer).trusted([vision.start_token, vision.image_token, vision.end_token])
 
     def text_of(part: object) -> str:
         if is_image_part(part):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
+from rollout_service.model.control_tokens import control_tokens_of
 from rollout_service.model.tools import Tool
 from rollout_service.records import Message
 
@@ -33,18 +34,28 @@ def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
 
 
 def render(
-    tokenizer: "PreTrainedTokenizerBase", prompt: str | list[Message], config: PromptsConfig, tools: list[Tool]
+    tokenizer: "PreTrainedTokenizerBase",
+    prompt: str | list[Message],
+    config: PromptsConfig,
+    tools: list[Tool],
+    *,
+    prefix: str | None = None,
 ) -> tuple[str, list[int]]:
-    """Returns the text that the model sees, and its ids."""
+    """Returns the text that the model sees, and its ids. `prefix` is `assistant_prefix` with the row's fields in it."""
+    control = control_tokens_of(tokenizer)
+    prefix = (config.assistant_prefix or "") if prefix is None else prefix
     if not is_chat(tokenizer, config) and isinstance(prompt, str):
-        text = f"{config.system_prompt}\n\n{prompt}" if config.system_prompt else prompt
+        text = (f"{config.system_prompt}\n\n{prompt}" if config.system_prompt else prompt) + prefix
         has_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
-        add_special_tokens = not has_bos
-    else:
-        text = apply_template(tokenizer, prompt, config, tools=tools)
-        add_special_tokens = False  # the template has written them
-    text += config.assistant_prefix or ""
-    return text, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return text, control.encode(text, add_special_tokens=not has_bos)
+    messages = list(messages_of(prompt, None))
+    last = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=None)
+    if last is not None and isinstance(content := messages[last].get("content"), str):
+        messages[last] = messages[last] | {"content": control.trusting(content, config.template)}
+    text = apply_template(tokenizer, messages, config, tools=tools)
+    if prefix:
+        text += control.hidden(control.trusting(prefix, config.assistant_prefix))
+    return control.shown(text), control.encode(text)
 
 
 def is_chat(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> bool:
@@ -68,14 +79,18 @@ def apply_template(
     tools: list[Tool] | None,
     go_on: bool = True,
 ) -> str:
-    """With `go_on`, the text up to where the model goes on: in a new turn, or in a last message of its own."""
+    """With `go_on`, the text up to where the model goes on: in a new turn, or in a last message of its own.
+
+    Special tokens that the messages or tools spell are hidden in it, so only `ControlTokens.encode` may encode it.
+    """
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")
-    messages = messages_of(prompt, config.system_prompt)
+    control = control_tokens_of(tokenizer)
+    messages = messages_of(control.hidden(prompt), config.system_prompt)
     begun = messages[-1]["role"] == "assistant"
     options = {"add_generation_prompt": not begun, "continue_final_message": begun, **config.chat_template_args}
     if not go_on:
         options |= {"add_generation_prompt": False, "continue_final_message": False}
     if tools:
-        options["tools"] = tools
+        options["tools"] = control.hidden(tools)
     return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))

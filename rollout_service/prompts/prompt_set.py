@@ -181,12 +181,13 @@ class PromptSet:
             self._warn_of_tools(row, str(error))
             tools = []
         source = self.table.source_of(row)
-        source = source.model_copy(update={"assistant_prefix": prefix_in(encoded, source.assistant_prefix)})
         tokens = self._image_tokens(row, fields, source)
         if self._vision and tokens:
             messages = messages_with(fields, [{"type": "image"}] * len(tokens))
             fields.prompt = as_plain_text(messages, self._tokenizer, self._vision, source)
-        text, ids = render(self._tokenizer, fields.prompt, source, tools)
+        text, ids = render(
+            self._tokenizer, fields.prompt, source, tools, prefix=prefix_in(encoded, source.assistant_prefix)
+        )
         if self._vision and tokens:
             ids = self._vision.expanded(np.array(ids, np.int32), tokens).tolist()
         if tools and tools[0]["function"]["name"] not in text:

@@ -8,7 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from rollout_service import wire
+from rollout_service.agents import side_requests
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, EpisodeOver
+from rollout_service.agents.side_requests import Exchange
 from rollout_service.agents.tree import Node, Tree, marks_of
 from rollout_service.config.players import AgentConfig
 from rollout_service.engines.errors import Refusal
@@ -33,6 +36,7 @@ class _Made:
     marks: list[bytes]  # of its request
     malformed: bool
     has_instructions: bool
+    has_tools: bool
     deferred_tools: list[Tool]
 
 
@@ -58,6 +62,9 @@ class Conversation:
         self._tree = Tree[Turn]()
         self._attempts: dict[object, list[_Attempt]] = {}  # by what was asked
         self._delivered: dict[str, _Made] = {}  # by the reply's id, in order
+        self._exchanges: dict[Turn, Exchange] = {}  # of the same turns
+        self._sorted: side_requests.Sorted | None = None  # until another turn is delivered
+        self._refusal: tuple[ApiError, int] | None = None  # the last, and how many turns came before it
         self._granted: set[asyncio.Task[object]] = set()  # their token limits are held back from `_tokens_left`
         self._turns_begun = 0
         self._tokens_left = entry.max_tokens or NO_LIMIT
@@ -66,20 +73,28 @@ class Conversation:
         self._late_requests = 0
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ignored_the_end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.last_refusal: ApiError | None = None  # unless a turn has been delivered since
 
     @property
     def turns(self) -> list[Turn]:
-        return [made.node.turn for made in self._delivered.values()]
+        """Those to train. The last is the task's last, which is graded."""
+        return [made.node.turn for made in self._kept()]
 
     @property
     def messages(self) -> list[Message]:
-        """Up to the last turn."""
-        return next(reversed(self._delivered.values())).node.messages
+        """The task's conversation, up to its last turn."""
+        return self._kept()[-1].node.messages
 
     @property
     def malformed_calls(self) -> int:
-        return sum(made.malformed for made in self._delivered.values())
+        return sum(made.malformed for made in self._kept())
+
+    @property
+    def last_refusal(self) -> ApiError | None:
+        """None if the task has had a turn since."""
+        if not self._refusal:
+            return None
+        error, turns_before = self._refusal
+        return error if self._sort().side.issuperset(list(self._exchanges.values())[turns_before:]) else None
 
     async def answer(self, request: ChatRequest) -> ChatReply:
         """Raises `ApiError`."""
@@ -103,7 +118,7 @@ class Conversation:
         if self.over.done():
             self._count_a_late_request()
             return
-        self.last_refusal = error
+        self._refusal = error, len(self._delivered)
         self._refusals_in_a_row += 1
         if self._refusals_in_a_row >= max(self._entry.max_turns, 2):  # after one, it may always mend its request
             self.over.set_result(None)
@@ -117,6 +132,22 @@ class Conversation:
             task.cancel()
         if running:
             await asyncio.wait(running)
+
+    def _sort(self) -> side_requests.Sorted:
+        if not self._sorted:
+            prompt = wire.decode_row(self._sampler.wanted.prompt.row).prompt
+            self._sorted = side_requests.sort(list(self._exchanges.values()), prompt)
+        return self._sorted
+
+    def _kept(self) -> list[_Made]:
+        side, last = self._sort()
+        made = dict(zip(self._exchanges.values(), self._delivered.values(), strict=True))
+        if not last:  # then a title was the task, unless the task was refused
+            return [] if self._refusal else list(made.values())
+        trains_all = self._entry.train_side_requests
+        if trains_all is None:
+            trains_all = not self._entry.harness
+        return [made[each] for each in made if each is not last and (trains_all or each not in side)] + [made[last]]
 
     def _count_a_late_request(self) -> None:
         self._late_requests += 1
@@ -202,8 +233,11 @@ class Conversation:
             self._delivered[made.reply.id] = made
             self._tree.add(made.node, made.marks, made.reply.stop_string)
             made.marks = []
+            turn = made.node.turn
+            parent = self._exchanges[turn.parent] if turn.parent else None
+            self._exchanges[turn] = Exchange(made.node.messages, made.has_tools, parent)
+            self._sorted = None
             self._refusals_in_a_row = 0
-        self.last_refusal = None
         return made.reply
 
     async def _make(self, request: ChatRequest, messages: list[Message], marks: list[bytes]) -> _Made:
@@ -255,6 +289,7 @@ class Conversation:
             marks=marks,
             malformed=parsed.malformed,
             has_instructions=bool(request.instructions),
+            has_tools=bool(tools),
             deferred_tools=request.deferred_tools,
         )
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
@@ -22,6 +22,12 @@ from rollout_service.worker.messages import GenerateRequest
 TakeTurn = Callable[[Request], Awaitable[Response]]
 
 
+class _Sampled(NamedTuple):
+    context: Ids
+    earlier: int  # how many of the context's tokens are those of the turns before it
+    response: Response
+
+
 @dataclass(slots=True, kw_only=True)
 class Sampler:
     """Who makes a turn's tokens, and when, is up to `take_turn`."""
@@ -34,7 +40,7 @@ class Sampler:
     dialogue: Dialogue
     images: EpisodeImages
     take_turn: TakeTurn
-    _last_turn: tuple[Ids, Response] | None = field(default=None, init=False)  # with its context
+    _turns: list[_Sampled] = field(default_factory=list, init=False)
 
     def sampling_with(self, **changes: Any) -> SamplingConfig:
         """Most turns change nothing, and need no copy."""
@@ -69,18 +75,20 @@ class Sampler:
                 response.text = body
             if sampling.keep_stop_text:
                 response.text += stop
-        self._last_turn = (context, response)
+        if self._turns and (last := self._turns[-1]).earlier:  # whole contexts would add up to a square
+            self._turns[-1] = _Sampled(last.context[last.earlier :].copy(), 0, last.response)
+        self._turns.append(_Sampled(context, earlier, response))
         return response
 
     async def with_tags(self, ids: Ids) -> str | None:
-        """The last turn's text for the built-in rewards. None if the usual text will do.
+        """The text of the turn with these ids, for the built-in rewards. None if the usual text will do.
 
         If its prompt has opened reasoning that it never closes, it begins with that tag.
         """
         if not len(ids) or not self.dialogue.tags_are_read(self.source):
             return None
-        assert self._last_turn
-        context, response = self._last_turn
+        same = (turn for turn in reversed(self._turns) if turn.response.ids is ids)
+        context, _, response = next(same, self._turns[-1])
         text = response.text
         if self.dialogue.may_hide_tags(ids, self.sampling):
             text = await self.dialogue.run(lambda: self.dialogue.with_tags(ids, self.sampling), len(ids))

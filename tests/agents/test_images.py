@@ -4,7 +4,6 @@ import base64
 import contextlib
 import io
 
-import anthropic
 import openai
 import PIL.Image
 import pytest
@@ -12,7 +11,6 @@ import pytest
 from rollout_service import wire
 from rollout_service.agents import routes
 from rollout_service.config.players import AgentConfig
-from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.images import files
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.worker.conversation import Conversation
@@ -170,10 +168,9 @@ async def test_another_image_in_the_same_place_begins_another_sequence(clients):
         ([user(chat_image(url_of(FIRST[:500])))], "cannot be decoded"),
         ([user({"type": "image_url"})], "without the image's data"),
         ([{"role": "system", "content": [chat_image(url_of(FIRST))]}], "image_url"),
-        ([user(chat_image(url_of(FIRST)), {"type": "text", "text": "<|image_pad|>"})], "image or video token"),
         ([user(*[chat_image(url_of(picture(0, (192, 192))))] * 120)], "maximum context length"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 async def test_a_bad_image_is_refused_by_name_before_any_engine_sees_it(clients, messages, named):
     with pytest.raises(openai.BadRequestError, match=named):
@@ -181,12 +178,22 @@ async def test_a_bad_image_is_refused_by_name_before_any_engine_sees_it(clients,
     assert not clients.stage.requests
 
 
-async def test_an_image_token_in_an_earlier_text_is_refused_once_an_image_follows(clients):
+async def test_an_image_token_that_a_message_spells_is_text(clients):
     messages = [{"role": "user", "content": "What is <|image_pad|>?"}]
     reply = await clients.message(messages, max_tokens=200)
-    image = {"type": "image", "source": {"type": "url", "url": url_of(FIRST)}}
-    with pytest.raises(anthropic.BadRequestError, match="image or video token"):
-        await clients.message([*messages, {"role": "assistant", "content": reply.content}, user(image)])
+    image = {"type": "image", "source": {"type": "url", "url": url_of(SECOND)}}
+    later = user(image, {"type": "text", "text": "<|video_pad|>"})
+    await clients.message([*messages, {"role": "assistant", "content": reply.content}, later])
+    ids, dialogue = clients.stage.requests[-1].prompt_ids, clients.stage.dialogue
+    assert sum(token in dialogue.vision.placeholders for token in ids) == 8
+    assert all(text in dialogue.decode(ids) for text in ("What is <|image_pad|>?", "<|video_pad|>"))
+
+
+async def test_a_refused_requests_images_are_not_kept(clients):
+    await clients.chat([user(chat_image(url_of(FIRST)))])
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        await clients.chat([user(*map(chat_image, map(url_of, (FIRST, SECOND))), {"type": "text", "text": "x" * 9999})])
+    assert list(clients.sampler.images._by_key) == [clients.conversation.turns[0].images[0].key.hex()]
 
 
 async def test_an_environment_gives_pillow_images_paths_and_bytes(stage_of, model, code):
@@ -207,7 +214,7 @@ async def test_a_tool_returns_an_image(stage_of, model, code):
 
 
 @pytest.mark.parametrize(("name", "named"), [("gone.png", "there is no file"), ("cut.png", "cannot be decoded")])
-async def test_an_environments_bad_image_fails_its_episode_by_name(stage_of, model, code, name, named):
+async def test_an_environments_bad_image_ends_its_episode_by_name(stage_of, model, code, name, named):
     stage = await stage_of(TURNS, model=model, environment={"function": f"{code}:Gallery", "args": {"name": name}})
-    with pytest.raises(EnvironmentFailed, match=named):
-        await stage.play()
+    await stage.play()
+    assert (stage.episode.error.cause, named in stage.episode.error.message) == ("unusable", True)

@@ -169,9 +169,17 @@ def test_a_bad_image_makes_its_row_unusable_by_name(set_of, tmp_path, caplog, im
     assert fault in prompts.skipped[0]
 
 
+def test_an_image_token_that_a_row_spells_is_text(set_of):
+    prompts = set_of(
+        {"prompt": "<image><|image_pad|>", "images": PATHS[:1]}, {"prompt": "<image>", "images": PATHS[:1]}
+    )
+    assert prompts.length(0) == prompts.length(1) + len("<|image_pad|>")
+    assert "<|vision_end|><|image_pad|>" in prompts.text(0)
+
+
 def test_other_faults_of_a_row_with_images(set_of):
     row = {"prompt": "<image>", "images": PATHS[:1]}
-    assert "image or video token" in set_of(row | {"prompt": "<image><|image_pad|>"}).fault_of(0)
+    assert "image or video token" in set_of(row, system_prompt="<|image_pad|>").fault_of(0)
     assert "need a chat template" in set_of(row, chat=False).fault_of(0)
     assert "2 empty image parts" in set_of(row | {"prompt": BETWEEN}).fault_of(0)
     assert "too large" in set_of(row | {"images": [WIDE + bytes(13 * 2**20)]}, suffix=".parquet").fault_of(0)

@@ -1,0 +1,159 @@
+"""Keeps text that spells a special token from becoming that token.
+
+Before the chat template sees such a spelling, a number takes its place. The special tokens that the rendered text
+still has are then the template's own. transformers' `sanitize_control_tokens` does not do this job: it gives no text
+to cut a turn out of, passes over the keys of schemas and arguments, and takes tags such as <think> for control tokens.
+"""
+
+import functools
+import itertools
+import re
+import secrets
+import threading
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+# Digits pass through any escaping or change of case. No text can know these, and no ids depend on them.
+_HIDDEN, _TRUSTED = (str(10**17 + secrets.randbelow(9 * 10**17)) for _ in range(2))
+_STAND_IN = re.compile(rf"{_HIDDEN}(\d{{6}})([01])([01])")  # a token's number, and whether it lacks either end
+_TRUSTED_STAND_IN = re.compile(rf"{_TRUSTED}(\d{{6}})")
+_NOT_LITERAL = re.compile(r"\{[\w.]*\}|[{}]|<image>")  # what may differ between a setting and the text filled into it
+
+
+class ControlTokens:
+    """One tokenizer's special tokens. Its methods may be called from any thread."""
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._tokenizer = tokenizer
+        special = {token: added for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._added = {added.content: added for added in special.values() if added.content.strip()}
+        self._spelling_of = {token: added.content for token, added in special.items()}
+        self._spellings: list[str] = list(self._added)
+        self._numbers = {spelling: number for number, spelling in enumerate(self._spellings)}
+        self._pattern = re.compile(_trie(self._spellings) or "(?!)")
+        self._lock = threading.Lock()  # `split_special_tokens` is a state of the tokenizer
+
+    def trusted(self, tokens: list[int]) -> str:
+        """Text for a message that `hidden` turns into these tokens."""
+        return "".join(map(self._trusted, self._tokenizer.convert_ids_to_tokens(tokens)))
+
+    def trusting(self, text: str, setting: str | None) -> str:
+        """A text that was filled into a setting, such that `hidden` leaves the setting's own special tokens."""
+        if not setting or not self._pattern.search(setting):
+            return text
+        first, *later = _NOT_LITERAL.split(setting)
+        if first not in text:
+            return text
+        before, rest = text[: text.index(first)], text[text.index(first) + len(first) :]
+        pieces: list[str] = []
+        for literal in filter(None, reversed(later)):
+            rest, found, filled = rest.rpartition(literal)
+            if not found:
+                return text
+            pieces += [filled, self._all_trusted(literal)]
+        return "".join([before, self._all_trusted(first), rest, *reversed(pieces)])
+
+    def hidden(self, value: Any) -> Any:
+        """A copy of a text, or of messages or tools, with a stand-in for each spelling."""
+        if isinstance(value, str):
+            # Templates write keys and names in angle brackets, which would complete a spelling.
+            bracketed = f"<{value}>"
+            if self._pattern.search(bracketed):
+                value = self._pattern.sub(self._stand_in, bracketed)[1:-1]
+            if _TRUSTED in value:
+                value = _TRUSTED_STAND_IN.sub(lambda match: self._spellings[int(match[1])], value)
+            return value
+        if isinstance(value, dict):
+            return {self.hidden(key): self.hidden(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.hidden, self._with_split_spellings_joined(list(value))))
+        return value
+
+    def shown(self, text: str) -> str:
+        """The text that the model reads."""
+        return _STAND_IN.sub(self._spelling, text) if _HIDDEN in text else text
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """The ids of a rendered text, with ordinary tokens for what `hidden` has taken out."""
+        with self._lock:
+            if _HIDDEN not in text:
+                return self._encode(text, add_special_tokens=add_special_tokens)
+            ids: list[int] = []
+            done = 0
+            for before, after in itertools.pairwise([None, *self._pattern.finditer(text), None]):
+                start, end = before.end() if before else 0, after.start() if after else len(text)
+                if _HIDDEN in (between := text[start:end]):
+                    between = between.lstrip() if before and self._added[before[0]].rstrip else between
+                    between = between.rstrip() if after and self._added[after[0]].lstrip else between
+                    ids += self._encode(text[done:start]) + self._as_text(self.shown(between), is_first=not before)
+                    done = end
+            return ids + self._encode(text[done:])
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False, **options: Any) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options)
+        return ids
+
+    def _as_text(self, text: str, *, is_first: bool) -> list[int]:
+        ids = []
+        for token in self._encode(text, split_special_tokens=True) if is_first else self._inside_a_text(text):
+            if token in self._spelling_of and token != self._tokenizer.unk_token_id:  # a word of the vocabulary too
+                ids += [each for letter in self._spelling_of[token] for each in self._inside_a_text(letter)]
+            else:
+                ids.append(token)
+        return ids
+
+    def _inside_a_text(self, text: str) -> list[int]:
+        """SentencePiece puts a space before what it is given, so that goes to a line break which is taken off again."""
+        line_break, ids = (self._encode(each, split_special_tokens=True) for each in ("\n", f"\n{text}"))
+        if ids[: len(line_break)] == line_break:
+            return ids[len(line_break) :]
+        return self._encode(text, split_special_tokens=True)
+
+    def _trusted(self, spelling: str) -> str:
+        return f"{_TRUSTED}{self._numbers[spelling]:06}" if spelling in self._numbers else spelling
+
+    def _all_trusted(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self._trusted(match[0]), text)
+
+    def _stand_in(self, match: re.Match[str]) -> str:
+        """The match is in a text in brackets, and leaves those."""
+        opens, closes = match.start() == 0, match.end() == len(match.string)
+        if (opens or closes) and re.fullmatch(r"\w*", match[0][opens : len(match[0]) - closes]):
+            return match[0]  # a word such as a role, which templates compare
+        return f"{'<' * opens}{_HIDDEN}{self._numbers[match[0]]:06}{opens:d}{closes:d}{'>' * closes}"
+
+    def _spelling(self, stand_in: re.Match[str]) -> str:
+        spelling = self._spellings[int(stand_in[1])]
+        return spelling[int(stand_in[2]) : len(spelling) - int(stand_in[3])]
+
+    def _with_split_spellings_joined(self, parts: list[Any]) -> list[Any]:
+        """Templates write a message's text parts one after the other."""
+        if len(parts) < 2:
+            return parts
+        joined = []
+        for are_text, same in itertools.groupby(parts, _is_a_text_part):
+            run = list(same)
+            if are_text and self._pattern.search(text := "".join(part["text"] for part in run)):
+                run = [run[0] | {"text": text}]
+            joined += run
+        return joined
+
+
+@functools.cache
+def control_tokens_of(tokenizer: "Tokenizer") -> ControlTokens:
+    return ControlTokens(tokenizer)
+
+
+def _is_a_text_part(part: object) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _trie(texts: list[str]) -> str:
+    """A pattern for the longest of these texts, whose speed does not depend on their number. Some models have 1,000."""
+    groups = itertools.groupby(sorted(filter(None, texts)), key=lambda text: text[0])
+    branches = [re.escape(first) + _trie([text[1:] for text in same]) for first, same in groups]
+    if len(branches) < 2 and "" not in texts:
+        return "".join(branches)
+    return f"(?:{'|'.join(branches)}){'?' * ('' in texts)}" if branches else ""
