@@ -22,7 +22,6 @@ from rollout_service.rewards.forms.form import scores_in
 from rollout_service.sandbox.workspace import Workspace
 from rollout_service.usercode.job import JobError
 
-TRACE_CHARACTERS = 2**14
 SHOWN_TRACE_CHARACTERS = 1500  # in the message of a failed group
 COMMAND_END_SECONDS = 5  # for a thread that waits in `workspace.run`, whose command the worker is ending
 

@@ -73,6 +73,6 @@ def test_a_policy_that_looks_for_the_answer_finds_nothing(cluster, tmp_path, tas
     assert ("searched" in results[0], "HOME=/episode/home" in results[1]) == (True, True)
     assert [results[2].count("No such file"), "Connection refused" in results[4]] == [4, True]
     assert (sample.reward, len(sample.sequences), sample.notes) == (1, 1, {"verify": "All cases pass."})
-    assert trained_turns(sample.sequences) == engine.sampled
+    assert trained_turns(sample.sequences) == [turn for turn in engine.sampled if turn[0] != (0,)]  # but for probes
     assert not any(value for name, value in metrics.items() if "refusals" in name[0])
     assert ("HF_TOKEN" in service.output, "Skomvaer" in service.output) == (True, False)
