@@ -92,7 +92,9 @@ class _Episode:
                 continue
             if self._leads_nowhere(each) and (self._is_passed_by(each) or not self._quotes_the_work(each)):
                 side.add(each)
-        return side
+        passed_by = set(filter(self._is_passed_by, side))
+        is_its_way_of_working = len(side - passed_by) > len(others) - len(side)
+        return passed_by if is_its_way_of_working else side
 
     def is_a_subagents(self, exchange: Exchange) -> bool:
         """Whether its conversation began with the words of a call, whose own conversation went on without it."""

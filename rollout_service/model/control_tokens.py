@@ -5,12 +5,15 @@ still has are then the template's own. transformers' `sanitize_control_tokens` d
 to cut a turn out of, passes over the keys of schemas and arguments, and takes tags such as <think> for control tokens.
 """
 
+import contextlib
 import functools
 import itertools
 import re
 import secrets
 import threading
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -33,6 +36,8 @@ class ControlTokens:
         self._spellings: list[str] = list(self._added)
         self._numbers = {spelling: number for number, spelling in enumerate(self._spellings)}
         self._pattern = re.compile(_trie(self._spellings) or "(?!)")
+        in_json = [_bracketed_json(each)[2:-2].decode("latin-1") for each in self._spellings]
+        self._pattern_in_json = re.compile((_trie(in_json) or "(?!)").encode("latin-1"))
         self._lock = threading.Lock()  # `split_special_tokens` is a state of the tokenizer
 
     def trusted(self, tokens: list[int]) -> str:
@@ -56,20 +61,12 @@ class ControlTokens:
         return "".join([before, self._all_trusted(first), rest, *reversed(pieces)])
 
     def hidden(self, value: Any) -> Any:
-        """A copy of a text, or of messages or tools, with a stand-in for each spelling."""
-        if isinstance(value, str):
-            # Templates write keys and names in angle brackets, which would complete a spelling.
-            bracketed = f"<{value}>"
-            if self._pattern.search(bracketed):
-                value = self._pattern.sub(self._stand_in, bracketed)[1:-1]
-            if _TRUSTED in value:
-                value = _TRUSTED_STAND_IN.sub(lambda match: self._spellings[int(match[1])], value)
-            return value
-        if isinstance(value, dict):
-            return {self.hidden(key): self.hidden(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self.hidden, self._with_split_spellings_joined(list(value))))
-        return value
+        """A text, or messages or tools, with a stand-in for each spelling. The value itself is not changed."""
+        with contextlib.suppress(TypeError, ValueError, OverflowError):  # one search spares most values the walk
+            whole = _bracketed_json(value)
+            if not self._pattern_in_json.search(whole) and _TRUSTED.encode() not in whole and b"<text><:" not in whole:
+                return value
+        return self._hidden(value)
 
     def shown(self, text: str) -> str:
         """The text that the model reads."""
@@ -91,8 +88,25 @@ class ControlTokens:
                     done = end
             return ids + self._encode(text[done:])
 
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, str):
+            # Templates write keys and names in angle brackets, which would complete a spelling.
+            bracketed = f"<{value}>"
+            if self._pattern.search(bracketed):
+                value = self._pattern.sub(self._stand_in, bracketed)[1:-1]
+            if _TRUSTED in value:
+                value = _TRUSTED_STAND_IN.sub(lambda match: self._spellings[int(match[1])], value)
+            return value
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._hidden, self._with_split_spellings_joined(list(value))))
+        return value
+
     def _encode(self, text: str, *, add_special_tokens: bool = False, **options: Any) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options)
+        ids: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False, **options
+        )
         return ids
 
     def _as_text(self, text: str, *, is_first: bool) -> list[int]:
@@ -144,6 +158,11 @@ class ControlTokens:
 @functools.cache
 def control_tokens_of(tokenizer: "Tokenizer") -> ControlTokens:
     return ControlTokens(tokenizer)
+
+
+def _bracketed_json(value: object) -> bytes:
+    """JSON in which each string stands in angle brackets."""
+    return msgspec.json.encode(value).replace(b'"', b"><")
 
 
 def _is_a_text_part(part: object) -> bool:

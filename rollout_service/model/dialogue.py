@@ -222,11 +222,11 @@ class Dialogue:
 
     def _plain(self, messages: list[Message], source: PromptsConfig, calls: Sequence[ToolCall] = ()) -> list[Message]:
         """With results in the order of their calls, and text for images. `calls` are those before the messages."""
-        ordered = with_results_in_order(messages, list(calls))
+        ordered = with_results_in_order(messages, list(calls)) if len(messages) > 1 else messages
+        if not any(map(has_images, messages)):
+            return ordered
         if list(image_parts(ordered)) == list(image_parts(messages)):  # the caller has listed the images in its order
             messages = ordered
-        if not any(map(has_images, messages)):
-            return messages
         return as_plain_text(messages, self._tokenizer, self.vision_or_raise(), source)
 
     def _checked(self, encode: Callable[[], list[int]], images: Sequence[PreparedImage], limit: int) -> Ids:

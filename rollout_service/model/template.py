@@ -7,7 +7,6 @@ place of the model's turn, and what follows the stand-in is kept.
 import contextlib
 import enum
 import functools
-import itertools
 import json
 import os
 import re
@@ -64,6 +63,7 @@ class ChatTemplate:
         self._end_ids = end_ids
         self._ends = any_of([tokenizer.decode([token]) for token in end_ids])
         self._already_written = functools.cache(self._written_by_the_model)
+        self._keeps_later = functools.cache(self._keeps_later_messages)
 
     def render(self, messages: list[Message], tools: list[Tool] | None, *, go_on: bool = True) -> str:
         """Up to where the model goes on. Without `go_on`, a last message of its own is closed."""
@@ -71,9 +71,17 @@ class ChatTemplate:
 
     def prepared(self, messages: list[Message]) -> list[Message]:
         """From the API's form into the one that this template reads."""
-        start = len(list(itertools.takewhile(system_messages.is_system, messages)))
-        messages = messages[:start] + self._with_later_system_messages_placed(messages[start:])
-        return [self._prepared(message) for message in with_results_named(messages, [])]
+        placed = self.with_system_messages_placed(messages)
+        return [self._prepared(message) for message in with_results_named(placed, [])]
+
+    def with_system_messages_placed(self, messages: list[Message]) -> list[Message]:
+        """Moves those after the first into other messages, if the template cannot take them where they are."""
+        if not any(map(system_messages.is_system, messages[1:])):
+            return messages
+        if not self._keeps_later("system"):
+            messages = system_messages.with_one_at_the_start(messages)
+        start = int(system_messages.is_system(messages[0]))
+        return messages[:start] + self._with_later_system_messages_placed(messages[start:])
 
     def between(self, calls: list[ToolCall], last_token: int, new: list[Message], tools: list[Tool] | None) -> str:
         """The text after a turn that made these calls and ended with this token, up to the model's next."""
@@ -121,17 +129,16 @@ class ChatTemplate:
         return self._ends.search(text, start) or self._closer.search(text, start)
 
     def _with_later_system_messages_placed(self, later: list[Message]) -> list[Message]:
-        if not any(map(system_messages.is_system, later)):
+        if all(self._keeps_later(message["role"]) for message in filter(system_messages.is_system, later)):
             return later
-        if not self._keeps_later_system_messages:
+        if not self._keeps_later("system"):
             return system_messages.folded(later)
         return [message | {"role": "system"} if system_messages.is_system(message) else message for message in later]
 
-    @functools.cached_property
-    def _keeps_later_system_messages(self) -> bool:
-        """Whether they stay where they are. Templates also refuse them, leave them out or move them to the top."""
+    def _keeps_later_messages(self, role: str) -> bool:
+        """Whether those of this role stay in place. Templates also refuse them, drop them or move them to the top."""
         turn = {"role": "assistant", "content": _TURN_END}
-        later = {"role": "system", "content": _NEXT_MESSAGE}
+        later = {"role": role, "content": _NEXT_MESSAGE}
         for messages in ([_QUESTION, later], [_QUESTION, turn, later], [_QUESTION, turn, later, _QUESTION]):
             try:
                 text = apply_template(self.tokenizer, messages, self._source, tools=None)

@@ -48,11 +48,12 @@ def render(
         text = (f"{config.system_prompt}\n\n{prompt}" if config.system_prompt else prompt) + prefix
         has_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
         return text, control.encode(text, add_special_tokens=not has_bos)
-    messages = list(messages_of(prompt, None))
-    last = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=None)
-    if last is not None and isinstance(content := messages[last].get("content"), str):
-        messages[last] = messages[last] | {"content": control.trusting(content, config.template)}
-    text = apply_template(tokenizer, messages, config, tools=tools)
+    if config.template:
+        prompt = list(messages_of(prompt, None))
+        last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=None)
+        if last is not None and isinstance(content := prompt[last].get("content"), str):
+            prompt[last] = prompt[last] | {"content": control.trusting(content, config.template)}
+    text = apply_template(tokenizer, prompt, config, tools=tools)
     if prefix:
         text += control.hidden(control.trusting(prefix, config.assistant_prefix))
     return control.shown(text), control.encode(text)

@@ -13,6 +13,8 @@ from rollout_service.images import files, sources
 from rollout_service.images.vision import BadImage
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.image_parts import as_plain_text
+from rollout_service.model.system_messages import is_system
+from rollout_service.model.template import ChatTemplate
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import tools_in
 from rollout_service.prompts.filled import prefix_in
@@ -42,6 +44,7 @@ class PromptSet:
         self._cache: OrderedDict[int, Ids] = OrderedDict()
         self._cached_tokens = 0
         self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length
+        self._templates: dict[int, ChatTemplate] = {}  # by the id of a source
         self._warned_of_tools = False
         self._warned_of_images = False
         self._vision = model.vision
@@ -185,6 +188,10 @@ class PromptSet:
         if self._vision and tokens:
             messages = messages_with(fields, [{"type": "image"}] * len(tokens))
             fields.prompt = as_plain_text(messages, self._tokenizer, self._vision, source)
+        if isinstance(fields.prompt, list) and any(map(is_system, fields.prompt[1:])):
+            if id(source) not in self._templates:
+                self._templates[id(source)] = ChatTemplate(self._tokenizer, source, frozenset())
+            fields.prompt = self._templates[id(source)].with_system_messages_placed(fields.prompt)
         text, ids = render(
             self._tokenizer, fields.prompt, source, tools, prefix=prefix_in(encoded, source.assistant_prefix)
         )

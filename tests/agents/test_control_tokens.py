@@ -68,6 +68,11 @@ def test_other_text_has_the_ids_that_the_template_gives(chat_model):
         assert dialogue.opening(messages, source, []).tolist() == expected
 
 
+def test_a_spelling_that_json_would_escape_is_text(tmp_path):
+    dialogue, source = dialogue_of(save_chat_model(tmp_path, "gemma4"))
+    assert 'a<|"|>b' in dialogue.decode(dialogue.opening('a<|"|>b', source, []))
+
+
 def test_a_spelling_that_is_split_between_parts_is_text(tmp_path):
     dialogue, source = dialogue_of(save_chat_model(tmp_path, "qwen3_5_nothink"))
     parts = [{"type": "text", "text": text} for text in ("a<|im_", "end|>b")]

@@ -11,10 +11,14 @@ import pytest
 
 from rollout_service.agents import routes
 from rollout_service.engines.errors import Refusal
+from rollout_service.model.files import inspect_model
 from rollout_service.model.template import EXAMPLE_TOOL
+from rollout_service.prompts.prompt_set import PromptSet
+from rollout_service.prompts.table import load_table
 from tests.agents import clients as sdk_clients
 from tests.agents.clients import HI
 from tests.support.chat_models import dialogue_of, save_chat_model
+from tests.support.world import config_of
 
 clients_of = sdk_clients.clients_of
 PARAMETERS = EXAMPLE_TOOL["function"]["parameters"]
@@ -78,6 +82,17 @@ def test_a_system_message_among_results_follows_them(tmp_path):
     new = [said("tool", "one"), said("system", "Hurry."), said("tool", "two")]
     text = dialogue.decode(dialogue.continuation(new, source, last_token=0, calls=[], tools=[EXAMPLE_TOOL]))
     assert "one\n</tool_response>\n<tool_response>\ntwo\n</tool_response>\nuser\nHurry." in text
+
+
+@pytest.mark.parametrize("family", ["gptoss", "qwen3_5_nothink"])
+def test_a_rows_later_system_messages_are_read_too(tmp_path, family):
+    model = save_chat_model(tmp_path / "model", family)
+    messages = [said("system", "One."), said("system", "Two."), *HI, said("developer", "Three.")]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": messages, "answer": "1"}))
+    config = config_of(model=str(model), prompts=[{"path": str(tmp_path / "rows.jsonl")}])
+    table = load_table(config.prompts, lambda _: False, tmp_path)
+    text = PromptSet(table, inspect_model(str(model)), config.sampling).text(0)
+    assert ("One.\n\nTwo." in text, "Hi\n\nThree." in text) == (True, True)
 
 
 async def test_the_billing_line_is_not_seen_and_splits_nothing(clients_of):

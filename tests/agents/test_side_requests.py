@@ -123,6 +123,12 @@ async def without_a_history(player):
     await player.ask(ANSWER, "A harbour.", system="You steer.\nStep 3")
 
 
+async def with_a_new_role_in_each_turn(player):
+    await player.ask("North", PROMPT, system="You steer.")
+    await player.ask("East", "Rocks.", system="You keep watch.")
+    await player.ask(ANSWER, "A harbour.", system="You moor.")
+
+
 async def draft_and_editor(player):
     await player.ask("Six. Now write a title for this chat.", PROMPT, system="You draft.")
     await player.ask(ANSWER, "Mend this: Six. Now write a title for this chat.", system="You edit.")
@@ -150,6 +156,7 @@ async def only_a_title(player):
         handover,
         rewriting,
         without_a_history,
+        with_a_new_role_in_each_turn,
         draft_and_editor,
         program_and_its_output,
         several_tries,
@@ -168,6 +175,13 @@ async def test_a_subagent_that_ends_last_is_trained_and_not_graded(clients_of):
     history = await player.ask(CALL, ERRAND, system="You read books.", tools=[EXAMPLE_TOOL])
     await player.ask("It says six.", history=history, tools=[EXAMPLE_TOOL])
     assert player.texts() == [CALL, CALL, "It says six.", ANSWER]
+
+
+async def test_a_rewritten_history_that_repeats_a_calls_words_is_no_subagent(clients_of):
+    player = await Agent().begin(clients_of)
+    history = await player.use_tools()
+    await player.ask("At six.", ERRAND, system="You are brief.", history=history[1:], tools=[EXAMPLE_TOOL])
+    assert player.texts() == [CALL, ANSWER, "At six."]
 
 
 async def test_a_title_hides_no_refusal_of_the_task(clients_of):
