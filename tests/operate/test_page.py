@@ -166,6 +166,7 @@ def test_a_reward_that_is_slow_then_0_then_raises_is_named_and_the_failure_stays
         page.goto(url)
         shows_the_failure()
         page.goto(f"{url}&fate=failed")
+        expect(page.locator("[name=fate]")).to_have_value("failed")  # or the click could land in the list before
         page.locator(".group summary", has_text="failed: reward").first.click()
         expect(page.locator(".turn.bad")).to_contain_text(MARKUP)
         expect(page.locator(".sample", has_text="not scored")).not_to_have_count(0)  # others may have been in time

@@ -55,7 +55,13 @@ def groups_of_a_step(step):
         {"prompt_id": "train:2", "prompt": prompt("Why?"), "rewards": [math.nan], "failed": f"it raised {MARKUP}"},
         {"prompt_id": "train:3", "prompt": prompt("Name a prime."), "rewards": (100.0, 101.0), "text": LONG},
         {"prompt_id": "train:4", "prompt": prompt(MARKUP), "rewards": (0.996, float(step)), "scores": scores},
-        {"prompt_id": "tools:1", "prompt": TURNS[:1], "messages": TURNS, "notes": {"judge": f"well done {MARKUP}"}},
+        {
+            "prompt_id": "tools:1",
+            "prompt": TURNS[:1],
+            "messages": TURNS,
+            "notes": {"judge": f"well done {MARKUP}"},
+            "turn_rewards": [0.25, -0.25],
+        },
     ]
 
 
@@ -172,7 +178,7 @@ def test_a_sample_opens_whole_and_has_a_link(page, url):
     expect(turns.nth(2).locator("pre")).to_contain_text(["I should add.", 'calls add with {\n  "a": 40'])
     expect(turns.last.locator("pre")).to_have_text(MARKUP)
     expect(page.locator(".answer pre")).to_have_text("42")
-    expect(page.locator(".scores")).to_contain_text("math 0 · advantage 0 · version 2")
+    expect(page.locator(".scores")).to_contain_text("math 0 · rewards by turn 0.25, -0.25 · advantage 0 · version 2")
 
 
 def test_a_prompt_is_followed_through_the_run(page, url):

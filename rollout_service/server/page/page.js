@@ -99,7 +99,7 @@ async function follow() {
 }
 
 addEventListener("hashchange", () => {
-  if (takeTokenFromAddress()) refresh().then(showView).catch(showSilence);
+  if (takeTokenFromAddress() && !unlocked) refresh().then(showView).catch(showSilence);
   else showView().then(scrollToView);
 });
 document.querySelector("header a").addEventListener("click", () => location.hash || showView().then(scrollToView));
