@@ -51,6 +51,8 @@ class RewardJob:
         try:
             self._function = resolve(entry, _BUILT_IN)
             self._form = _form_of(self._function, entry, config)
+            if prepare := getattr(self._function, "prepare_for_run", None):  # the code reward sets up its sandbox
+                prepare(config, entry.args)
         except ConfigError as error:
             # A set's own rewards have no place in the list that the user wrote.
             where = f"The rewards of {', '.join(entry.sets)}" if entry.sets else f"rewards.{index}"
