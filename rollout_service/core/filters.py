@@ -49,7 +49,11 @@ class SampleScores(NamedTuple):
     advantage: float
     finish_reason: str
     notes: Container[str] = ()  # only their names, and only that of an error
-    turn_advantages: Sequence[float] = ()  # never any, since only users' code gives them
+
+    @property
+    def turn_advantages(self) -> Sequence[float]:
+        """Always empty, since only users' code gives any."""
+        return ()
 
 
 class GroupScores(NamedTuple):

@@ -145,8 +145,9 @@ class Scored(Struct, array_like=True, tag=1):
     surprisal: float = 0.0  # minus the sum of their log-probs
     advantage: float | None = None  # not the worker's: what the user's function has made of the group
     error: EpisodeError | None = None
-    missing: dict[str, float] = {}  # by name, the weights of the scores that it never got
-    unanswered: dict[str, str] = {}  # by name, how a reward hung or crashed. On all of a group, that fails the group
+    # These two are by a score's name. They are None when empty, which spares each plain sample two dicts.
+    missing: dict[str, float] | None = None  # the weights of the scores that it never got
+    unanswered: dict[str, str] | None = None  # how a reward hung or crashed. On all of a group, that fails the group
 
 
 class Revision(Struct, array_like=True):

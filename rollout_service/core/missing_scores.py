@@ -1,13 +1,18 @@
 """The scores that a sample never got, which can be settled only once its group is complete."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from rollout_service.core.open_group import OpenGroup
 
 
-def never_answered(unanswered: Sequence[Mapping[str, str]]) -> str | None:
+def never_answered(unanswered: Iterable[Mapping[str, str] | None]) -> str | None:
     """The failure of a reward that hung or crashed on each of these samples, so that no completion is to blame."""
-    return next((cause for name, cause in unanswered[0].items() if all(name in each for each in unanswered)), None)
+    common: Mapping[str, str] | None = None
+    for causes in unanswered:
+        if not causes:
+            return None
+        common = causes if common is None else {name: cause for name, cause in common.items() if name in causes}
+    return next(iter(common.values())) if common else None
 
 
 def lower_missing_scores(group: OpenGroup) -> None:
@@ -17,6 +22,8 @@ def lower_missing_scores(group: OpenGroup) -> None:
     """
     results = group.results.values()
     for result in results:
+        if not result.missing:
+            continue
         for name, weight in result.missing.items():
             scores = [each.scores[name] for each in results if name in each.scores]
             worst = min(scores) if weight > 0 else max(scores)

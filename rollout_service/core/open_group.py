@@ -35,7 +35,8 @@ class OpenGroup:
     @property
     def error_of_all(self) -> EpisodeError | None:
         """The first sample's error, if every sample of this complete group has one."""
-        return self.results[0].error if all(result.error for result in self.results.values()) else None
+        error = self.results[0].error
+        return error if error and all(result.error for result in self.results.values()) else None
 
     def revise(self, result: Scored) -> Revision:
         """Gives the sample's revision, for the caller to change."""

@@ -382,7 +382,7 @@ class Run:
             self._admission.sample_scored(group)
 
     def _completed(self, group: OpenGroup) -> None:
-        if cause := never_answered([result.unanswered for result in group.results.values()]):
+        if cause := never_answered(result.unanswered for result in group.results.values()):
             for result in group.results.values():
                 group.revise(result).reward = math.nan  # as in any group whose reward has failed
             self._failed(group, "reward", cause)

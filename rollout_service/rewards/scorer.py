@@ -94,7 +94,7 @@ class Scorer:
                         reward_sum.unanswered[entry.label] = result.message
                 elif result:
                     reward_sum.add(entry.label, entry.weight, result, reserved=self._labels)
-            if not part_of_group and (cause := never_answered([each.unanswered for each in reward_sums])):
+            if not part_of_group and (cause := never_answered(each.unanswered for each in reward_sums)):
                 raise CallFailed(cause)
         for reward_sum in reward_sums:
             if reward_sum.error and len(reward_sum.scores) == len(reward_sum.missing):  # nothing has scored it

@@ -82,8 +82,8 @@ def report_of(
         sampled_tokens=episode.tokens.sampled if episode.tokens else tokens,
         surprisal=-sum(float(sequence.logprobs.sum()) for sequence in sequences),  # other tokens have 0
         error=episode.reward_sum.error,
-        missing=episode.reward_sum.missing,
-        unanswered=episode.reward_sum.unanswered,
+        missing=episode.reward_sum.missing or None,
+        unanswered=episode.reward_sum.unanswered or None,
     )
     return scored, payload
 
