@@ -50,6 +50,8 @@ def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
     label = " ".join(f"w{word}" for word in range(0, 1000, 9))
     for name, rows in (("train", 100), ("test", 3)):
         lines = [json.dumps({"prompt": f"w{row}", "label": label}) for row in range(rows)]
+        if name == "test":
+            lines.append(json.dumps({"prompt": "w1 " * 50_000, "label": label}))  # too long, so it is skipped
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
     teacher = {"name": "big", "model": str(tiny_model), "urls": [fake.url]}
     more = f"budget: {{stall_seconds: 20}}\nteachers: {json.dumps([teacher])}"
@@ -109,7 +111,9 @@ def test_its_loader_takes_our_function_through_pushes_an_evaluation_and_a_resume
         for step in range(4):
             assert check(call(RolloutFnTrainInput(step)), step, client()) <= {step - 1, step}
             push(step + 2, step + 1, pause_seconds=6 * (step == 2))  # beyond a request's usual deadline
-        assert len(call(RolloutFnEvalInput(3)).data["test"]["rewards"]) == 3
+        evaluated = call(RolloutFnEvalInput(3))
+        assert (len(evaluated.data["test"]["rewards"]), evaluated.data["test"]["rewards"][-1]) == (4, 0)
+        assert evaluated.metrics == {"eval/test/prompts": 3, "eval/test/failed": 0, "eval/test/skipped": 1}
         assert (client().status().version, client().status().groups["failed"]) == (4, 0)
     eventually(lambda: not fake.generations)
     with trainer_of(start=2) as (call, push, client):

@@ -14,6 +14,9 @@ CODE = """
 def parity(completion, metadata, response_ids, finish_reason):
     return {"reward": 1 / len(response_ids), "row": metadata["row"], "why": finish_reason}
 
+def said(messages):
+    return {"reward": 0, "said": " ".join(f"{each['role']}={each['content']}" for each in messages)}
+
 def ranks(completions):
     return [sorted(completions).index(each) for each in completions]
 """
@@ -46,6 +49,11 @@ def test_each_completion_shows_its_scores_or_its_failure(check):
         "  why: length",
         "1 of 3 completions could not be scored.",
     ]
+
+
+def test_a_reward_gets_the_messages_of_a_run(check, tmp_path):
+    code, output = check(f"rewards=[{tmp_path}/mine.py:said]", "prompts.0.system_prompt=w9", "--completion", "w2")
+    assert (code, "said: system=w9 user=w0 w0 assistant=w2" in output) == (0, True), output
 
 
 def test_a_prompts_completions_are_one_group(check, tmp_path):
