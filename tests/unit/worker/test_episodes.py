@@ -98,7 +98,7 @@ async def test_a_failing_episode_harms_no_other_and_is_closed(player_of, tmp_pat
         assert (episode.turns, episode.reward_sum.reward, cause in episode.error.message) == (1, 0, True), episode.error
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(play("w802 abandoned"), 0.5)
-    await play.close(30)
+    await play.settle(30)
     assert sorted((tmp_path / "closed").read_text().splitlines()) == sorted(["w1", "w802 abandoned", *causes])
 
 
