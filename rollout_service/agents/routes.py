@@ -157,12 +157,13 @@ class Routes:
         """The turn is sent when it is whole. An error that comes before the first ping has its own status."""
         stream = _Stream(request)
         blank: Json = {}  # what the stream has begun with, under an id of its own
+        pings = itertools.count(1)
         try:
             while not (await asyncio.wait([reply], timeout=PING_SECONDS))[0]:
                 if not blank:
                     blank = api.write(ChatReply(id=secrets.token_hex(12)), self._model)
                     await stream.ping(api.opening(blank))
-                await stream.ping(api.ping(blank))
+                await stream.ping(api.ping(blank, next(pings)))
             try:
                 written = api.write(reply.result(), self._model)
             except ApiError as error:

@@ -247,8 +247,8 @@ async def test_a_long_turns_message_has_pings_and_its_usage(clients_of, monkeypa
     clients.stage.before_turn = released.wait
     async with aiohttp.ClientSession(headers={"X-Api-Key": clients.key}) as session:
         reply = await session.post(f"{clients.url}/v1/messages", json={"messages": HI, "stream": True})
-        names = [(await reply.content.readuntil(b"\n\n")).split()[1] for _ in range(3)]
-    assert names == [b"message_start", b"ping", b"ping"]
+        names = [(await reply.content.readuntil(b"\n\n")).split()[1] for _ in range(26)]
+    assert names == [b"message_start", *[b"ping"] * 23, b"message_delta", b"ping"]
     async with clients.anthropic.messages.stream(model="any", messages=HI, max_tokens=99) as stream:
         released.set()
         message = await stream.get_final_message()

@@ -43,8 +43,8 @@ class ChatApi(Protocol):
     def opening(self, blank: Json) -> list[Event]:
         """The events that begin a stream before its turn is made. `blank` is what `write` gave for an empty reply."""
 
-    def ping(self, blank: Json) -> list[Event]:
-        """Events that say nothing. Some clients count only events as signs of life."""
+    def ping(self, blank: Json, number: int) -> list[Event]:
+        """Events that say nothing. Some clients count only events as signs of life. `number` begins at 1."""
 
     def events(self, written: Json, body: Json) -> Iterator[Event]:
         """What `write` gave, as the rest of a stream."""

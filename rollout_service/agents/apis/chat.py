@@ -84,7 +84,7 @@ def opening(blank: Json) -> list[Event]:
     return []
 
 
-def ping(blank: Json) -> list[Event]:
+def ping(blank: Json, number: int) -> list[Event]:
     """As `ChatApi.ping`. This API has no such event."""
     return []
 

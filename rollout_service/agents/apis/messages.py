@@ -15,6 +15,7 @@ from rollout_service.model.tools import Tool, assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"thinking", "context_management"}
+_PINGS_FOR_A_DELTA = 24
 _STOP_REASONS = {"end": "end_turn", "stop_string": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -135,9 +136,12 @@ def opening(blank: Json) -> list[Event]:
     return [("message_start", {"type": "message_start", "message": blank | begun})]
 
 
-def ping(blank: Json) -> list[Event]:
-    """As `ChatApi.ping`."""
-    return [("ping", {"type": "ping"})]
+def ping(blank: Json, number: int) -> list[Event]:
+    """As `ChatApi.ping`. Claude Code stops counting pings after five minutes, so a few are empty deltas."""
+    if number % _PINGS_FOR_A_DELTA:
+        return [("ping", {"type": "ping"})]
+    nothing = {"delta": {"stop_reason": None, "stop_sequence": None}, "usage": {"output_tokens": 0}}
+    return [("message_delta", {"type": "message_delta", **nothing})]
 
 
 def failure(blank: Json, refusal: ApiError) -> list[Event]:

@@ -137,10 +137,10 @@ def write_count(tokens: int) -> Json:
 
 def opening(blank: Json) -> list[Event]:
     """As `ChatApi.opening`."""
-    return [_event("created", {"response": _begun(blank)}), *ping(blank)]
+    return [_event("created", {"response": _begun(blank)}), *ping(blank, 0)]
 
 
-def ping(blank: Json) -> list[Event]:
+def ping(blank: Json, number: int) -> list[Event]:
     """As `ChatApi.ping`."""
     return [_event("in_progress", {"response": _begun(blank)})]
 
