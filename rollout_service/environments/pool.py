@@ -83,7 +83,7 @@ class Instance:
         except CallFailed as error:
             if not isinstance(error, ProcessLost) or str(error).endswith(STOPPED):
                 raise EnvironmentFailed(str(error)) from None
-            cause: ErrorCause = "timeout" if error.origin.misstep == "timeout" else "crash"
+            cause: ErrorCause = "timeout" if error.misstep == "timeout" else "crash"
             raise EpisodeLost(str(error), cause, suspected=isinstance(error, Culprit)) from None
 
 

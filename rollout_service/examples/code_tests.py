@@ -19,6 +19,7 @@ from typing import Any
 
 from rollout_service.config.players import Sandbox
 from rollout_service.config.schema import Config
+from rollout_service.errors import InfrastructureError
 from rollout_service.model.reasoning import after_reasoning
 from rollout_service.sandbox.folders import EpisodeFolders, remove
 from rollout_service.sandbox.programs import files_for
@@ -82,7 +83,7 @@ def passes_tests(
     }
     code, output = _run(_confinement_of(sandbox), json.dumps(job), seconds)
     if _STARTED not in output:  # a failure, where 0 would teach the model that it was wrong
-        raise RuntimeError(f"Python did not start: {output[-NOTE_CHARACTERS:]}")
+        raise InfrastructureError(f"Python did not start: {output[-NOTE_CHARACTERS:]}")
     if code == 0 and output.endswith(password):
         return {"reward": 1.0}
     return {"reward": 0.0, "failure": _why(code, output.partition(_STARTED)[2], seconds)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Awaitable, Iterator
 from typing import Self
 
@@ -40,6 +41,8 @@ def reward_pool(config: Config, index: int, log: OutputLog | None = None) -> Pro
         size=entry.processes,
         timeout=entry.timeout_seconds or default_seconds,
         log=log,
+        # These two run only our code, and may be told to use an engine's key.
+        variables=dict(os.environ) if entry.function in ASK_A_SERVER else None,
     )
 
 

@@ -83,7 +83,7 @@ class RunningReward:
         try:
             [result] = await self._ask_about([sample], call)
         except CallFailed as failure:
-            if not failure.origin.misstep:
+            if not failure.misstep:
                 raise
             return None  # the function may need more than one sample
         return result if isinstance(result, EpisodeError) else None
@@ -97,10 +97,10 @@ class RunningReward:
             else:
                 results = await self.pool.call(payload, call.row)
         except CallFailed as failure:
-            cause = self._sample_errors.get(failure.origin.misstep)
+            cause = self._sample_errors.get(failure.misstep)
             if not cause:
                 raise
-            results = [EpisodeError(cause, str(failure), failure.origin.trace)] * len(samples)
+            results = [EpisodeError(cause, str(failure), failure.trace)] * len(samples)
         return results
 
     def _only_wanted(self, call: RewardCall, traits: RewardTraits) -> RewardCall:

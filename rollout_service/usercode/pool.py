@@ -45,7 +45,7 @@ class PinnedProcess:
         try:
             return await self._process.ask(payload, row)
         except CallFailed as error:
-            raise type(error)(f"{self._label} {error}") from None
+            raise type(error)(f"{self._label} {error}", error.misstep, error.trace) from None
 
     def notify(self, payload: bytes) -> None:
         """Makes a call whose answer nobody waits for, if the process lives."""
@@ -118,7 +118,7 @@ class ProcessPool:
         try:
             return await self._call_until_blamed(payload, row)
         except CallFailed as error:
-            raise CallFailed(f"{self._label} {error}") from None
+            raise CallFailed(f"{self._label} {error}", error.misstep, error.trace) from None
 
     @contextlib.asynccontextmanager
     async def pin(self, *, alone: bool) -> AsyncIterator[PinnedProcess]:

@@ -44,12 +44,6 @@ class CallFailed(Exception):
         self.misstep = misstep
         self.trace = trace
 
-    @property
-    def origin(self) -> "CallFailed":
-        """The process's own error, which has the `misstep`. A pool raises it again, with its label in the message."""
-        replaced = self.__context__ if self.__suppress_context__ else None  # any other context is an earlier try
-        return replaced.origin if isinstance(replaced, CallFailed) else self
-
 
 class ProcessLost(CallFailed):
     """The process died during the call, which may not be to blame."""

@@ -28,3 +28,9 @@ def test_all_that_was_released_is_still_there(tmp_path):
 )
 def test_what_counts_as_a_break(present, expected):
     assert breaks(CONNECT, present) == expected
+
+
+def test_only_an_old_section_may_not_gain_a_required_key():
+    released = {"setting .", "setting batch", "setting batch.groups", "setting tools"}
+    added = {"required . model", "required batch size", "required tools mcp"}
+    assert breaks(released, released | added) == ["required . model", "required batch size"]

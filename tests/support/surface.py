@@ -50,7 +50,9 @@ def breaks(released, present):
     gone = {fact for fact in released - present if not fact.startswith("required ")}
     required = {fact for fact in present - released if fact.startswith("required ")}
     # A new function or section may have required parts. An old one may gain none.
-    owners = {fact.split()[1] for fact in released}
+    owners = {fact.split()[1] for fact in released if not fact.startswith(("setting ", "choice "))}
+    # A setting that had no keys was no section, so a form of it that has keys is new.
+    owners |= {fact.split()[1].rpartition(".")[0] or "." for fact in released if fact.startswith("setting ")}
     return sorted(gone | {fact for fact in required if fact.split()[1] in owners})
 
 

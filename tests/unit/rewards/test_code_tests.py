@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from rollout_service import InfrastructureError
 from rollout_service.examples import code_tests
 
 passes_tests = functools.partial(code_tests.passes_tests, sandbox="none")
@@ -63,5 +64,5 @@ def test_a_broken_row_or_sandbox_is_a_failure_and_no_wrong_answer():
             passes_tests(RIGHT, {"tests": tests})
     with pytest.raises(SyntaxError):
         passes_tests(RIGHT, {"tests": "assert ("})
-    with pytest.raises(RuntimeError, match="did not start"):
+    with pytest.raises(InfrastructureError, match="did not start"):
         passes_tests(RIGHT, ROW, sandbox=["false"])
