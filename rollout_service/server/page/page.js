@@ -99,8 +99,8 @@ async function follow() {
 }
 
 addEventListener("hashchange", () => {
-  if (takeTokenFromAddress() && !unlocked) refresh().then(showView).catch(showSilence);
-  else showView().then(scrollToView);
+  if (takeTokenFromAddress() && !unlocked) shown = null; // so that the poll which unlocks the page shows the view
+  showView().then(scrollToView);
 });
 document.querySelector("header a").addEventListener("click", () => location.hash || showView().then(scrollToView));
 byId("view").addEventListener("input", (event) => event.target.classList.add("edited"));
