@@ -1,4 +1,4 @@
-# A Ray cluster: make submit CONFIG=configs/cluster.yaml. The service needs ROLLOUT_SERVICE_TOKEN.
+# A Ray cluster: make submit CONFIG=configs/cluster.yaml. Trainers on other nodes need ROLLOUT_SERVICE_TOKEN.
 model: Qwen/Qwen2.5-32B-Instruct
 engine:
   kind: sglang
