@@ -39,7 +39,7 @@ class AgentCommand:
         self._entry = entry
         [self._words] = commands_of(entry)
         self._harness = HARNESSES[entry.harness] if entry.harness else None
-        names = ["prompt", *entry.fields, *(["url", "key"] if self._harness else [])]
+        names = ["prompt", *entry.fields, *(["url", "key", "context"] if self._harness else [])]
         self._placeholder = re.compile(rf"(?<!\$)\{{({'|'.join(map(re.escape, names))})\}}")
         self._takes_prompt = any("prompt" in self._placeholder.findall(word) for word in self._words)
         if isinstance(entry.sandbox, str) and not shutil.which(self._words[0]):  # a prefix has programs of its own
@@ -65,7 +65,7 @@ class AgentCommand:
             for name, value in named.items()
         }
         if self._harness:
-            values |= {"url": access.url, "key": access.key}
+            values |= {"url": access.url, "key": access.key, "context": str(access.context)}
         if self._takes_prompt or self._harness:
             values["prompt"] = _as_text(decoded.prompt)
         words = [self._placeholder.sub(lambda match: values[match[1]], word) for word in self._words]

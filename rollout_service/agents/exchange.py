@@ -51,7 +51,8 @@ class ChatRequest:
 
     def as_it_comes_back(self, call: ToolCall) -> ToolCall:
         """A custom tool takes one text. If the model has written other arguments, that text is their JSON."""
-        name, written = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        written = call["function"]["arguments"]
         if name not in self.call_forms or self.call_forms[name].kind != "custom":
             return call
         arguments = json.loads(written)

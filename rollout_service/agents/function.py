@@ -25,6 +25,7 @@ class Access(Struct, kw_only=True):
     url: str  # of the routes, without /v1
     key: str
     seed: int
+    context: int = 0  # the most tokens that the engine takes
     workspace: WorkspaceSpec | None = None
 
     @property

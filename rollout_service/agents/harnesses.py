@@ -7,7 +7,7 @@ from rollout_service.config.players import HarnessName
 
 
 class Harness(NamedTuple):
-    """A preset. `{url}` and `{key}` are the episode's. The prompt is standard input, unless a word has `{prompt}`."""
+    """A preset. `{url}`, `{key}` and `{context}` are filled in. Without `{prompt}`, standard input is the prompt."""
 
     program: str
     words: list[str]
@@ -19,6 +19,7 @@ _CODEX_SETTINGS = (
     'model="policy"',
     'model_provider="policy"',
     'model_providers.policy={name="policy", base_url="{url}/v1", env_key="OPENAI_API_KEY", wire_api="responses"}',
+    "model_context_window={context}",  # or it gives up on a full context, and does not compact it
     'approval_policy="never"',
     'web_search="disabled"',
     "check_for_update_on_startup=false",

@@ -117,6 +117,7 @@ class Agents:
         *,
         row: bytes,
         seed: int,
+        context: int,
         workspace: WorkspaceSpec | None,
         name: str,
         alone: bool,
@@ -131,7 +132,7 @@ class Agents:
             on_refusal(error)
 
         with self._routes.open(answer, refused) as key:
-            access = Access(url=self._url, key=key, seed=seed, workspace=workspace)
+            access = Access(url=self._url, key=key, seed=seed, context=context, workspace=workspace)
             if self._shared and not alone:
                 async with run_shared(self._shared, access, row) as result:
                     yield result

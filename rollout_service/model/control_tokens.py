@@ -51,7 +51,8 @@ class ControlTokens:
         first, *later = _NOT_LITERAL.split(setting)
         if first not in text:
             return text
-        before, rest = text[: text.index(first)], text[text.index(first) + len(first) :]
+        before = text[: text.index(first)]
+        rest = text[text.index(first) + len(first) :]
         pieces: list[str] = []
         for literal in filter(None, reversed(later)):
             rest, found, filled = rest.rpartition(literal)
@@ -80,7 +81,8 @@ class ControlTokens:
             ids: list[int] = []
             done = 0
             for before, after in itertools.pairwise([None, *self._pattern.finditer(text), None]):
-                start, end = before.end() if before else 0, after.start() if after else len(text)
+                start = before.end() if before else 0
+                end = after.start() if after else len(text)
                 if _HIDDEN in (between := text[start:end]):
                     between = between.lstrip() if before and self._added[before[0]].rstrip else between
                     between = between.rstrip() if after and self._added[after[0]].lstrip else between
@@ -133,7 +135,8 @@ class ControlTokens:
 
     def _stand_in(self, match: re.Match[str]) -> str:
         """The match is in a text in brackets, and leaves those."""
-        opens, closes = match.start() == 0, match.end() == len(match.string)
+        opens = match.start() == 0
+        closes = match.end() == len(match.string)
         if (opens or closes) and re.fullmatch(r"\w*", match[0][opens : len(match[0]) - closes]):
             return match[0]  # a word such as a role, which templates compare
         return f"{'<' * opens}{_HIDDEN}{self._numbers[match[0]]:06}{opens:d}{closes:d}{'>' * closes}"

@@ -72,6 +72,7 @@ class _Try:
             self._refused,
             row=await sampler.images.row_for_players(),
             seed=sampler.seed,
+            context=sampler.context,
             workspace=workspace.spec if workspace else None,
             name=f"group {sampler.wanted.generate.group_id}, seed {sampler.seed}",
             alone=alone,

@@ -12,7 +12,7 @@ from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.parsing import Parsed
-from rollout_service.model.tools import ToolCall, assistant_message, with_results_named
+from rollout_service.model.tools import ToolCall, assistant_message, with_results_in_order, with_results_named
 from rollout_service.prompts.filled import prefix_in
 from rollout_service.records import Ids, Message
 from rollout_service.rewards.forms.form import Scores
@@ -97,6 +97,7 @@ class _Try:
             if reaction.messages is None:
                 return
             said = await _taken(reaction.messages, sampler)
+            said = said if isinstance(said, str) else with_results_in_order(said, calls)
             added = await _continuation(said, sampler, turn=turn, calls=calls, opening=opening)
             if len(self._turns) == self._entry.max_turns:
                 break

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from rollout_service.agents.apis import api
 from rollout_service.agents.apis.api import Content, Event, Json, TokenLimit
-from rollout_service.agents.apis.responses_tools import SEARCH, Toolbox, flat_name, item_of
+from rollout_service.agents.apis.responses_tools import SEARCH, ResponsesTools, flat_name, item_of
 from rollout_service.agents.exchange import ApiError, ChatReply, ChatRequest, custom_call, unsupported
 from rollout_service.model.tools import ToolCall, assistant_message
 from rollout_service.records import Message
@@ -92,7 +92,7 @@ def read(body: Json) -> ChatRequest:
     if fields.text and fields.text.format not in (None, {"type": "text"}):
         raise unsupported("text.format")
     items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
-    toolbox = Toolbox()
+    toolbox = ResponsesTools()
     toolbox.declare(fields.tools or [])
     return ChatRequest(
         messages=_messages(msgspec.convert([{"type": "message"} | item for item in items], list[_Item]), toolbox),
@@ -172,7 +172,7 @@ def _numbered(kind: str) -> Json:
     return {"type": kind, "sequence_number": None}  # the stream fills it in
 
 
-def _messages(items: list[_Item], toolbox: Toolbox) -> list[Message]:
+def _messages(items: list[_Item], toolbox: ResponsesTools) -> list[Message]:
     """One turn of the model is several items: its reasoning, its text and each call."""
     messages: list[Message] = []
 

@@ -33,7 +33,7 @@ class _Schema(Struct):
 
 
 @dataclass(slots=True)
-class Toolbox:
+class ResponsesTools:
     """One request's tools."""
 
     shown: list[Tool] = field(default_factory=list)
@@ -77,7 +77,8 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 def item_of(call: ToolCall, form: CallForm | None) -> Json:
     """The output item that makes the client run this call."""
-    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    name = call["function"]["name"]
+    arguments = call["function"]["arguments"]
     form = form or CallForm("function", name, None)
     item = {"call_id": call["id"], "status": "completed"}
     if form.kind == SEARCH:
