@@ -86,9 +86,11 @@ if __name__ == "__main__":
     print(solve(sys.argv[1:]))
 '''
 # The program runs in a process of its own, so it cannot pass by ending or patching the test.
-_TEST = """import subprocess
+_TEST = """import os
+import subprocess
 import sys
 
+os.remove("hidden_test.py")  # or the program could read what it should print
 for words, expected in {cases}.items():
     done = subprocess.run([sys.executable, "{name}.py", *words.split()], capture_output=True, text=True)
     assert done.stdout.strip() == expected, f"{{words}} gave {{done.stdout}}{{done.stderr}}"

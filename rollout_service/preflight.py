@@ -37,7 +37,7 @@ from rollout_service.rewards.advantage import advantage_pool
 from rollout_service.rewards.calls import RewardTraits
 from rollout_service.rewards.filter_chain import FilterJob, filter_pool
 from rollout_service.rewards.job import RewardJob, reward_pool
-from rollout_service.sandbox.setup import check_apart
+from rollout_service.sandbox.tasks import check_apart
 from rollout_service.sandbox.workspaces import Sandboxes, needs_workspace
 from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.pool import ProcessPool
@@ -121,15 +121,15 @@ def _check_workspaces(
         for row in range(len(table))
         if row not in table.blanks and player.applies_to(table.source_of(row).label)
     ]
-    folders = set()
+    tasks = set()
     for table, row in rows:
         try:
-            folders.add(sandboxes.folders_of(table.row(row), table.source_of(row)))
+            tasks.add(sandboxes.task_of(table.row(row), table.source_of(row)))
             if command:
                 command.told_of(table.row(row), Access(url="", key="", seed=0))
         except BadRow as error:
             raise ConfigError(f"The prompt {table.name(row)}: {error}.") from None
-    check_apart(folders)
+    check_apart(tasks)
     if isinstance(player, EnvironmentConfig) and rows:
         table, row = rows[0]
         asyncio.run(try_confined_servers(config, player, table.row(row), table.source_of(row)))

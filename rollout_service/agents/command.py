@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-from pathlib import Path
 
 import msgspec
 
@@ -17,11 +16,10 @@ from rollout_service.prompts.fields import field_in
 from rollout_service.prompts.values import BadRow
 from rollout_service.records import Message
 from rollout_service.sandbox.programs import module_of
+from rollout_service.sandbox.tasks import is_code
 from rollout_service.sandbox.workspace import Workspace, started
 
 MAX_WORD_BYTES = 2**17 - 1  # Linux's limit for one argument
-_READS_CODE = re.compile(r"(ba|da|z)?sh|python[\d.]*")  # in the word after -c
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)
 
 
 def commands_of(entry: AgentConfig) -> list[list[str]]:
@@ -47,9 +45,8 @@ class AgentCommand:
             raise ConfigError(
                 f"agent.{setting}: there is no program {self._words[0]!r}. Install it, or put it on PATH."
             )
-        for program, flag, code in zip(self._words, self._words[1:], self._words[2:], strict=False):
-            is_code = _READS_CODE.fullmatch(Path(program).name) and re.fullmatch(r"-\w*c", flag)
-            if is_code and (found := self._placeholder.search(code)):
+        for place, word in enumerate(self._words):
+            if is_code(self._words, place) and (found := self._placeholder.search(word)):
                 raise ConfigError(
                     f"agent.command: {found[0]} would be run as code there. Give it as a word of its own, as in "
                     f'[sh, -c, \'my-agent "$1"\', sh, "{found[0]}"].'
@@ -93,9 +90,10 @@ class AgentCommand:
         elif module_of(words):  # Python would have looked for it in the service's working directory
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
         with started(Workspace(access.workspace, variables, access.port), words, input=told, output=None) as process:
-            code = process.wait()
-        code = access.workspace.confinement.code_of(code)
-        return AgentResult(code=code, killed=-code in _FROM_OUTSIDE)
+            returned = process.wait()
+        code = access.workspace.confinement.code_of(returned)
+        # A SIGTERM inside a sandbox is the policy's. A SIGKILL there may be the kernel's, for want of memory.
+        return AgentResult(code=code, killed=code == -signal.SIGKILL or returned == -signal.SIGTERM)
 
 
 def _as_text(prompt: str | list[Message]) -> str:

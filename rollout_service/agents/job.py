@@ -19,7 +19,6 @@ from rollout_service.agents.function import Access, AgentFunction, AgentResult, 
 from rollout_service.agents.keeper import keep
 from rollout_service.config.players import AgentConfig
 from rollout_service.prompts.values import BadRow
-from rollout_service.sandbox.workspace import Workspace
 from rollout_service.usercode.forks import ForkGuard
 from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.output import OutputLog
@@ -57,7 +56,6 @@ class AgentJob:
     is_async = False
 
     def __init__(self, entry: AgentConfig) -> None:
-        self._entry = entry
         self._function = AgentFunction(entry.code, shares_a_process=bool(entry.processes)) if entry.code else None
         self._command = None if entry.code else AgentCommand(entry)
         self.traits = self._function.traits if self._function else PlayerTraits()
@@ -92,8 +90,6 @@ class AgentJob:
     def _call(self, access: Access, row: bytes) -> AgentResult:
         assert self._function
         os.environ.update(access.variables())
-        if access.workspace and self._entry.workspace:
-            os.chdir(Workspace(access.workspace).path)
         np.random.seed()  # unlike Python's own, it is the same in every fork
         with ForkGuard():
             returned = self._function(access, row)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Awaitable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, Self, cast
 
 import msgspec
@@ -34,6 +36,7 @@ class SharedAgentJob:
     def __init__(self, function: AgentFunction) -> None:
         self._function = function
         self.traits = function.traits
+        self._threads = ThreadPoolExecutor(sys.maxsize)  # with a limit, one episode's command would wait for another's
         self._episodes: dict[str, asyncio.Task[AgentResult]] = {}  # by key
 
     @classmethod
@@ -46,6 +49,7 @@ class SharedAgentJob:
     async def __call__(self, payload: bytes, row: bytes) -> AgentResult | None:
         order = wire.decode(payload, _Order)
         if order.kind == "start":
+            asyncio.get_running_loop().set_default_executor(self._threads)
             self._episodes[order.access.key] = asyncio.create_task(self._play(order.access, row))
         episode = self._episodes[order.access.key]
         if order.kind == "stop":

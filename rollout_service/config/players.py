@@ -32,6 +32,7 @@ class VerifyConfig(Section):
 
     command: Annotated[Words, Field(min_length=1)]
     files: _Path | None = None
+    network: bool = False  # so that the ports of tests that run at once cannot collide
     timeout_seconds: Seconds | None = None
 
 

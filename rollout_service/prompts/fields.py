@@ -80,8 +80,8 @@ def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
     return _fill(template, record, prompt, setting="assistant_prefix")
 
 
-def filled_path(template: str, fields: _Record, *, setting: str) -> str:
-    """A path with these fields of a row. Raises `BadRow` if one is missing or empty."""
+def filled_word(template: str, fields: _Record, *, setting: str) -> str:
+    """A path or a command's word, with these fields of a row. Raises `BadRow` if one is missing or empty."""
     parsed = templates.parse(template)
     for field in parsed.fields:
         if field_in(fields, field, setting=setting) in (None, ""):

@@ -1,9 +1,13 @@
 """The arguments with which bubblewrap confines a command. It shows the paths that it is given, and no others."""
 
+import contextlib
 import os
+import re
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+from rollout_service.usercode.variables import looks_secret
 
 PROGRAM = "bwrap"
 # The same in every episode. A harness's system prompt names them, so engines and trainers can then share that prompt.
@@ -15,6 +19,7 @@ _CONFINED = (
     "--new-session",  # or `kill 0` would reach processes outside
     *("--proc", "/proc", "--dev", "/dev"),
 )
+_SETTINGS = ("environment", "*_environment", "profile.d/*", "pip.conf", "npmrc", "gitconfig")
 _TMP = Path("/tmp")
 
 
@@ -32,7 +37,8 @@ def mounts_of(shown: Collection[Path], private: Collection[Path]) -> list[str]:
     # A command can write to /tmp, and so could turn a later command's mount points there into links.
     in_tmp = sorted({str(Path(*path.parts[:3])) for path in paths if _TMP in path.parent.parents})
     words = [word for top in in_tmp for word in ("--tmpfs", top)]
-    covered = _outermost({*(path.resolve() for path in private if path.exists()), *_closed_to_others(Path("/etc"))})
+    private = [*private, *_closed_to_others(Path("/etc")), *_settings_with_secrets()]
+    covered = _outermost({path.resolve() for path in private if path.exists()})
     for path in paths:
         real = path.resolve()
         if any(real.is_relative_to(each) for each in covered if not each.is_dir()):
@@ -52,6 +58,15 @@ def mounts_of(shown: Collection[Path], private: Collection[Path]) -> list[str]:
 
 def _outermost(paths: set[Path]) -> list[Path]:
     return sorted(path for path in paths if paths.isdisjoint(path.parents))
+
+
+def _settings_with_secrets() -> Iterator[Path]:
+    """The public files in which machines often keep the same secrets as in their variables."""
+    for file in (file for pattern in _SETTINGS for file in Path("/etc").glob(pattern)):
+        with contextlib.suppress(OSError):
+            settings = re.findall(r"^[^#\n]*?(\w+)\s*=\s*(\S+)", file.read_text(errors="replace"), re.MULTILINE)
+            if any(looks_secret(name, value) for name, value in settings):
+                yield file
 
 
 def _closed_to_others(folder: Path) -> Iterator[Path]:

@@ -51,17 +51,17 @@ def lay_out(folder: Path, source: Path | None = None, leave_out: Collection[Path
     if source:
         _copy(source, folder / "workspace", [path for path in leave_out if source in path.parents])
         if not source.stat().st_mode & 0o200:  # as on a shared, read-only set of tasks
-            unlock(folder / "workspace")
+            _unlock(folder / "workspace")
 
 
 def remove(path: Path) -> None:
     """Removes a file or a folder, however deep it is and whatever modes a command has given it. No link is followed."""
     if subprocess.run(["rm", "-rf", path], stderr=subprocess.DEVNULL).returncode:
-        unlock(path)
+        _unlock(path)
         subprocess.run(["rm", "-rf", path], stderr=subprocess.DEVNULL)
 
 
-def unlock(folder: Path) -> None:
+def _unlock(folder: Path) -> None:
     """Lets the folder's owner read and change all that is in it."""
     subprocess.run(["chmod", "-R", "u+rwX", folder], stderr=subprocess.DEVNULL)
 

@@ -19,7 +19,7 @@ link.sendmsg([b"l"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.fileno()
 link.close()
 for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
     _signal.signal(ignored_by_python, _signal.SIG_DFL)
-os.execv(sys.argv[3], sys.argv[3:])
+os.execvp(sys.argv[3], sys.argv[3:])
 """
 _CHUNK_BYTES = 2**16
 

@@ -12,7 +12,6 @@ import secrets
 import selectors
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +29,9 @@ OUTPUT_BYTES = 2**20  # of each of a command's two streams: the last
 STOP_SECONDS = 1.5  # between SIGTERM and SIGKILL, in which `docker run` can stop its container
 WRITABLE = ("workspace", "home", "tmp")
 _POLL_SECONDS = 0.1
+# A sandbox's own failure has an exit code too, so a shell inside it says that the command is about to begin.
+_BEGUN = b"rollout-service-begun\n"
+_ANNOUNCED = ("/bin/sh", "-c", f'echo {_BEGUN.decode().strip()} >&2; exec "$@"', "sh")
 # These would lead a command back to the service's own folders.
 _OF_THE_HOST = re.compile(r"(XDG|RAY|_ROLLOUT)_.*|OLDPWD|TMPDIR|TE?MP")
 
@@ -71,20 +73,21 @@ class Workspace:
     ) -> subprocess.CompletedProcess[str]:
         """Runs a list of words, or a line of bash, in the sandbox. All that it has started ends with it.
 
-        The result has the last MiB of each output. Raises `subprocess.TimeoutExpired`, with the output so far.
+        The result has the last MiB of each output. Raises `subprocess.TimeoutExpired`, with the output so far, or
+        `InfrastructureError` if the sandbox did not start.
         """
         words = ["bash", "-c", command] if isinstance(command, str) else list(map(os.fspath, command))
-        with started(self, words, input=input, output=subprocess.PIPE) as process:
-            stdout, stderr = _outputs_of(process, timeout)
+        with started(self, [*_ANNOUNCED, *words], input=input, output=subprocess.PIPE) as process:
+            stdout, stderr, has_begun = _outputs_of(process, timeout)
             if process.poll() is None:
                 raise subprocess.TimeoutExpired(command, timeout or 0, stdout, stderr)
+        if not has_begun and process.returncode >= 0:
+            raise InfrastructureError(f"the sandbox did not start: {(stdout + stderr).strip()[-300:]}")
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
-def command_line(
-    workspace: Workspace, words: Sequence[str], flags: Sequence[str] = ()
-) -> tuple[list[str], dict[str, str]]:
-    """The words and variables that run a command in the sandbox, from `workspace.path`. `flags` are bubblewrap's."""
+def command_line(workspace: Workspace, words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The words and variables that run a command in the sandbox, from `workspace.path`."""
     folder = Path(workspace.spec.folder)
     confinement = workspace.spec.confinement
     for name in WRITABLE:  # an earlier command may have locked one, or without a sandbox removed it
@@ -96,7 +99,7 @@ def command_line(
     if confinement.mounts is not None:
         variables |= {"HOME": bubblewrap.HOME, "PWD": bubblewrap.WORKSPACE} | own
         arguments = bubblewrap.arguments(folder, confinement.mounts, network=confinement.network)
-        return [bubblewrap.PROGRAM, *flags, *arguments, "--", *words], variables
+        return [bubblewrap.PROGRAM, *arguments, "--", *words], variables
     variables |= {"HOME": str(folder / "home"), "PWD": str(workspace.path), "TMPDIR": str(folder / "tmp")} | own
     (folder / "env").write_text("".join(f"{name}={value}\n" for name, value in own.items()))
     prefix = confinement.prefix
@@ -109,30 +112,19 @@ def command_line(
 def started(
     workspace: Workspace, words: Sequence[str], *, input: str, output: int | None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a command until the block ends. Raises `InfrastructureError` if bubblewrap fails before it."""
-    confinement = workspace.spec.confinement
+    """Runs a command until the block ends."""
     running = Path(workspace.spec.folder, workspace.spec.phase)
     with contextlib.ExitStack() as stack:
         given = running / f"input-{secrets.token_hex(8)}"
         given.write_bytes(encodable(input).encode())
         stack.callback(given.unlink, missing_ok=True)
-        status = stack.enter_context(tempfile.TemporaryFile(dir=running))
-        inherited: list[int] = []
-        flags = []
-
-        def inherit(descriptor: int) -> int:
-            inherited.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lifeline.FIRST_FREE_DESCRIPTOR))
-            stack.callback(os.close, inherited[-1])
-            return inherited[-1]
-
-        if confinement.mounts is not None:
-            flags = ["--json-status-fd", str(inherit(status.fileno()))]
-            # Through a shell, so that a missing program is the command's failure, and not bubblewrap's.
-            words = ["/bin/sh", "-c", 'exec "$@"', "sh", *words]
-            if workspace.port and not confinement.network:
-                link = inherit(stack.enter_context(relay.serving(workspace.port)))
-                words = [*relay.listening(workspace.port, link), *words]
-        line, variables = command_line(workspace, words, flags)
+        inherited = []
+        if workspace.port and not workspace.spec.confinement.network:
+            link = stack.enter_context(relay.serving(workspace.port))
+            inherited.append(fcntl.fcntl(link, fcntl.F_DUPFD_CLOEXEC, lifeline.FIRST_FREE_DESCRIPTOR))
+            stack.callback(os.close, inherited[0])
+            words = [*relay.listening(workspace.port, inherited[0]), *words]
+        line, variables = command_line(workspace, words)
         process = lifeline.spawn(line, variables, output, output, cwd=workspace.path, stdin=given, pass_fds=inherited)
         stack.callback(_end, process)
         # Its start time tells it from a later process with the same id.
@@ -140,9 +132,6 @@ def started(
         mark.touch()
         stack.callback(mark.unlink, missing_ok=True)
         yield process
-        status.seek(0)
-        if flags and process.returncode == 1 and b"exit-code" not in status.read():
-            raise InfrastructureError("bubblewrap could not set up the sandbox")
 
 
 def end_commands(folder: Path, phase: str) -> None:
@@ -181,12 +170,13 @@ def _stop(top: psutil.Process) -> None:
             process.kill()
 
 
-def _outputs_of(process: subprocess.Popen[bytes], timeout: float | None) -> tuple[str, str]:
-    """Reads both streams until the process has ended, or the time has run out. A daemon may hold them open."""
+def _outputs_of(process: subprocess.Popen[bytes], timeout: float | None) -> tuple[str, str, bool]:
+    """Both streams until the process or the time has ended, as a daemon may hold them open, and whether it began."""
     assert process.stdout
     assert process.stderr
     outputs = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
     began = awake.now()
+    has_begun = False
     with selectors.PollSelector() as selector:
         for descriptor in outputs:
             selector.register(descriptor, selectors.EVENT_READ)
@@ -196,8 +186,10 @@ def _outputs_of(process: subprocess.Popen[bytes], timeout: float | None) -> tupl
                 if not (data := os.read(key.fd, OUTPUT_BYTES)):
                     selector.unregister(key.fd)
                 outputs[key.fd] += data
+                if not has_begun and (has_begun := _BEGUN in outputs[key.fd]):
+                    outputs[key.fd] = outputs[key.fd].replace(_BEGUN, b"", 1)
                 del outputs[key.fd][:-OUTPUT_BYTES]
             if has_ended:
                 break
     stdout, stderr = (output.decode(errors="replace") for output in outputs.values())
-    return stdout, stderr
+    return stdout, stderr, has_begun

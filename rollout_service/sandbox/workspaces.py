@@ -17,7 +17,8 @@ from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, InfrastructureError, describe
 from rollout_service.prompts.values import BadRow
 from rollout_service.sandbox.folders import EpisodeFolders, remove
-from rollout_service.sandbox.setup import RowFolders, confinement_of, folders_of, private_paths, shown_paths
+from rollout_service.sandbox.setup import confinement_of, private_paths, shown_paths
+from rollout_service.sandbox.tasks import RowTask, task_of
 from rollout_service.sandbox.verification import Verification, verify
 from rollout_service.sandbox.workspace import Confinement, WorkspaceSpec, end_commands
 
@@ -32,7 +33,7 @@ class OpenWorkspace:
     """One episode's workspace, as its worker knows it. Users' code is sent only the `spec`."""
 
     spec: WorkspaceSpec
-    folders: RowFolders
+    task: RowTask
 
 
 class Sandboxes:
@@ -44,28 +45,25 @@ class Sandboxes:
     def __init__(self, config: Config, entry: PlayerConfig, commands: Sequence[Sequence[str]]) -> None:
         self._entry = entry
         self.private = private_paths(config)
-        self.for_the_policy, shown = self._confinement(commands)
+        self.for_the_policy, shown = self._confinement(commands, network=entry.network)
         self._shown = frozenset(path.resolve() for path in shown)
         if entry.verify:
             program = entry.verify.command[0]
-            if (
-                isinstance(entry.sandbox, str)
-                and not ("/" in program and program[0] != "/")
-                and not shutil.which(program)
-            ):
+            is_installed = "{" not in program and (os.path.isabs(program) or "/" not in program)
+            if isinstance(entry.sandbox, str) and is_installed and not shutil.which(program):
                 raise ConfigError(f"verify.command: there is no program {program!r}.")
-            self.for_verify = self._confinement([entry.verify.command])[0]
+            self.for_verify = self._confinement([entry.verify.command], network=entry.verify.network)[0]
 
-    def folders_of(self, row: bytes, source: PromptsConfig) -> RowFolders:
-        """Raises `BadRow`."""
-        return folders_of(self._entry, row, source, self._shown)
+    def task_of(self, row: bytes, source: PromptsConfig) -> RowTask:
+        """The row's folders and its verifying command. Raises `BadRow`."""
+        return task_of(self._entry, row, source, shown=self._shown, private=self.private)
 
-    def _confinement(self, commands: Sequence[Sequence[str]]) -> tuple[Confinement, set[Path]]:
+    def _confinement(self, commands: Sequence[Sequence[str]], *, network: bool) -> tuple[Confinement, set[Path]]:
         entry = self._entry
         shown: set[Path] = set()
         if entry.sandbox == "bubblewrap":
             shown = shown.union(*(shown_paths(entry, command) for command in commands or [[]]))
-        return confinement_of(entry.sandbox, shown, self.private, network=entry.network, secrets=entry.env), shown
+        return confinement_of(entry.sandbox, shown, self.private, network=network, secrets=entry.env), shown
 
 
 class Workspaces:
@@ -102,10 +100,8 @@ class Workspaces:
 
     async def verify(self, workspace: OpenWorkspace) -> Verification:
         """Ends the episode's commands, and runs `verify`."""
-        assert self._entry.verify
         spec = WorkspaceSpec(workspace.spec.folder, self._sandboxes.for_verify)
-        run = functools.partial(verify, spec, self._entry.verify.command, workspace.folders, self.verify_seconds)
-        return await self._in(self._verifiers, run)
+        return await self._in(self._verifiers, functools.partial(verify, spec, workspace.task, self.verify_seconds))
 
     async def close(self) -> None:
         if self._removals:
@@ -115,9 +111,9 @@ class Workspaces:
             await asyncio.to_thread(folders.close)
 
     def _make(self, episodes: EpisodeFolders, row: bytes, source: PromptsConfig) -> OpenWorkspace:
-        folders = self._sandboxes.folders_of(row, source)
-        folder = episodes.make(folders.original, [*self._sandboxes.private, *filter(None, [folders.hidden])])
-        return OpenWorkspace(WorkspaceSpec(str(folder), self._sandboxes.for_the_policy), folders)
+        task = self._sandboxes.task_of(row, source)
+        folder = episodes.make(task.original, [*self._sandboxes.private, *filter(None, [task.hidden])])
+        return OpenWorkspace(WorkspaceSpec(str(folder), self._sandboxes.for_the_policy), task)
 
     async def _remove(self, making: asyncio.Task[OpenWorkspace]) -> None:
         def run(folder: Path) -> None:

@@ -38,9 +38,14 @@ def without_our_secrets() -> dict[str, str]:
 def without_secrets(allowed: Collection[str]) -> dict[str, str]:
     """This process's variables, for agents and tools: none that looks secret, unless it is `allowed`."""
     variables = without_our_secrets()
-    secret = {name for name, value in variables.items() if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)}
+    secret = {name for name, value in variables.items() if looks_secret(name, value)}
     granted = {name: variables[name] for name in allowed if name in variables}
     return _without(variables, secret - granted.keys()) | granted
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Whether a variable or a setting seems to hold a secret."""
+    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
 
 
 def check_allowed(names: Collection[str]) -> None:

@@ -99,6 +99,8 @@ class _Try:
         told = f". Its last request was refused: {refusal}" if refusal else ""
         if result.error and not (result.cause and conversation.turns):
             trace = f"\n{result.trace[-TRACE_IN_A_CAUSE:]}" if result.trace and not result.code else ""
+            if result.code and not refusal and not self._entry.function and self._entry.sandbox == "bubblewrap":
+                told = ". If it misses a file, which the sandbox may not show, name that in agent.readable"
             raise AgentFailed(f"the agent {result.error}{told}{trace}")
         if not conversation.turns:
             hint = told or ": it must use the base URL and the key that it is given"

@@ -256,7 +256,7 @@ def solve(workspace):
 
 @pytest.mark.parametrize(
     ("bwrap", "cause"),
-    [(None, "there is no bwrap"), ("echo no namespaces >&2; exit 1", "cannot run here: no namespaces")],
+    [(None, "there is no bwrap"), ("echo no namespaces >&2; exit 1", "did not start: no namespaces")],
 )
 async def test_without_bubblewrap_the_start_is_refused_with_the_ways_out(stage_of, tmp_path, monkeypatch, bwrap, cause):
     if bwrap:
@@ -284,3 +284,20 @@ async def test_without_bubblewrap_the_start_is_refused_with_the_ways_out(stage_o
 async def test_settings_that_cannot_be_honoured_are_refused(stage_of, agent, cause):
     with pytest.raises(ConfigError, match=cause):
         await stage_of(agent=agent)
+
+
+async def test_episodes_that_share_a_process_do_not_wait_for_each_others_commands(stage_of, tmp_path):
+    (tmp_path / "mine.py").write_text(f"""
+import asyncio, sys, threading
+sys.path.insert(0, {str(ROOT)!r})
+from tests.agents.toy_agents import ask
+
+ALL = threading.Barrier(40)
+
+async def solve(base_url, api_key, workspace):
+    await asyncio.to_thread(ask, "Go.", access=(base_url, api_key))
+    await asyncio.to_thread(ALL.wait, 60)
+    return (await asyncio.to_thread(workspace.run, "exit 3")).returncode
+""")
+    stage = await stage_of(agent={"function": f"{tmp_path}/mine.py:solve", "processes": 1})
+    assert [sample.reward for sample in await asyncio.gather(*(stage.play() for _ in range(40)))] == [3] * 40

@@ -1,9 +1,13 @@
 """`verify`: when it runs, what it scores, and what the policy can do to it."""
 
+import socket
+import subprocess
 import sys
 
 import pytest
 
+from rollout_service import ConfigError
+from rollout_service.agents.pool import AgentFailed
 from tests.agents.shells import COMMAND, FUNCTION, both_kinds
 
 FIX = "echo 'def add(a, b): return a + b' >calc.py"
@@ -54,7 +58,7 @@ async def test_a_right_fix_earns_1_and_the_note_has_the_end_of_the_output(shell_
         (FUNCTION | {"max_turns": 2}, "ls", None, "length"),
         (COMMAND | {"timeout_seconds": 4}, "sleep 600", "timeout", "stop"),
         (FUNCTION | {"timeout_seconds": 4}, "sleep 600", "timeout", "stop"),
-        (COMMAND, "kill -INT $PPID", "crash", "stop"),
+        (COMMAND, "kill $PPID", "crash", "stop"),
         (FUNCTION, "echo \0", "exception", "stop"),
         (COMMAND | {"sandbox": "none", "max_turns": 2}, "ls", None, "length"),
     ],
@@ -64,6 +68,7 @@ async def test_it_runs_however_the_agent_ended(shell_of, task, kind, last, cause
     await shell.says(FIX, last)
     error = shell.episode.error
     assert (shell.sample.reward, error and error.cause, shell.sample.finish_reason) == (1, cause, finish_reason)
+    assert len(shell.sampled) == 2  # it had no second try
 
 
 async def test_a_solution_that_hangs_the_tests_earns_0(shell_of, task):
@@ -74,7 +79,7 @@ async def test_a_solution_that_hangs_the_tests_earns_0(shell_of, task):
 
 
 async def test_it_may_write_a_score_of_its_own(shell_of, task):
-    shell = await shell_of(COMMAND | task(["sh", "-c", 'cd /; cat "$OLDPWD/result" >"$ROLLOUT_SCORE_FILE"; exit 1']))
+    shell = await shell_of(COMMAND | task(["sh", "-c", 'cd /; cat "$OLDPWD/result" >"$0"; exit 1', "{score_file}"]))
     for written, scores, cause in [
         ("0.25", {"verify": 0.25}, None),
         ('{"reward": -1, "passed": 3}', {"verify": -1, "passed": 3}, None),
@@ -99,6 +104,7 @@ async def test_what_the_policy_plants_earns_nothing(shell_of, task, tmp_path):
         f"ln -s {outside} my_tests",
         f"mkdir my_tests; ln -s {outside}/test_calc.py my_tests/test_calc.py",
         "chmod 0 .",
+        f"ln -s {'x' * 300} setup.cfg; ln -s {'x' * 300} conftest.py; ln -s loop loop; mkfifo tox.ini",
     ]
     under_unittest = [
         f"echo '{EXITS}' >unittest.py",
@@ -138,3 +144,65 @@ async def test_honest_changes_to_shared_settings_and_new_modules_are_kept(shell_
     assert shell.sample.notes["verify"].endswith(
         "[project]\na\nb\nThese were put back as the task has them: conftest.py"
     )
+
+
+async def test_plain_pytest_runs_the_tasks_tests_and_none_of_the_policys(shell_of, task, tmp_path):
+    (tmp_path / "repo/test_old.py").write_text(PASSES)
+    (tmp_path / "hidden/my_tests/__pycache__").mkdir()  # as its author's own run has left it
+    (tmp_path / "hidden/my_tests/__pycache__/test_calc.cpython-311.pyc").touch()
+    patches = "echo 'import calc; calc.add = lambda a, b: 3' >"
+    for sandbox in ("bubblewrap", ["env"]):
+        shell = await shell_of(COMMAND | task(PYTEST[:-1]) | {"sandbox": sandbox}, rewards=[])
+        for line, reward in [
+            (f"{FIX}; echo 'def test(): 1 / 0' >test_calc.py", 1),
+            (f"{patches}a_test.py", 0),
+            (f"{patches}>test_old.py", 0),
+            ("echo 'import pytest; pytest.skip(allow_module_level=True)' >calc.py", 0),
+            (f"echo '{EXITS}' >calc.py", 0),
+        ]:
+            await shell.says(line)
+            assert (shell.sample.reward, shell.episode.error) == (reward, None), (line, shell.sample.notes)
+
+
+async def test_its_words_have_the_rows_fields_and_it_sees_the_modes_that_were_left(shell_of, task):
+    shell = await shell_of(COMMAND | task(["sh", "-c", 'stat -c "%a {n}" "$@"', "sh", "{files}", "{name}.py"]))
+    await shell.says("touch a 'b c'; chmod 400 a; chmod 0 'b c'; chmod 500 calc.py", files=["a", "b c"], name="calc")
+    assert shell.sample.notes["verify"] == "400 {n}\n0 {n}\n500 {n}"
+
+
+@pytest.mark.parametrize(("network", "reward"), [({}, 1), ({"network": True}, 0)])
+async def test_it_has_ports_of_its_own_by_default(shell_of, task, network, reward):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        binds = [sys.executable, "-c", f"import socket; socket.create_server({taken.getsockname()})"]
+        shell = await shell_of(COMMAND | task(binds, **network))
+        await shell.says()
+    assert shell.sample.reward == reward
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("git init -q; cp -r ../hidden .; git add .", "git would show .*hidden to the policy"),
+        ("echo 'gitdir: elsewhere' >.git", "is a git worktree or submodule"),
+        ("mv calc.py ..; ln -s ../calc.py", "calc.py is a link out of its workspace"),
+        ("true", "neither its workspace nor its hidden files have ./run.sh"),
+    ],
+)
+async def test_a_task_that_would_leak_or_always_fail_is_refused(shell_of, task, tmp_path, change, cause):
+    subprocess.run(["sh", "-ec", change], cwd=tmp_path / "repo", check=True)
+    inside = {"files": str(tmp_path / "repo/hidden")} if "hidden" in change else {}
+    shell = await shell_of(COMMAND | task(["./run.sh"], **inside))
+    with pytest.raises(AgentFailed, match=cause):
+        await shell.says()
+    assert shell.sampled == []
+
+
+async def test_a_sandbox_that_does_not_start_is_not_the_policys_fault(shell_of, task, tmp_path):
+    prefix = ["sh", "-c", f'[ ! -e {tmp_path}/down ] && exec "$@"; echo no daemon >&2; exit 125', "sh"]
+    shell = await shell_of(FUNCTION | task() | {"sandbox": prefix})
+    (tmp_path / "down").touch()
+    for lines in ([FIX], []):  # in the agent's command, and in verify
+        with pytest.raises(AgentFailed, match="the sandbox did not start: no daemon"):
+            await shell.says(*lines)
+    with pytest.raises(ConfigError, match="the sandbox did not start: no daemon"):
+        await shell_of(FUNCTION | {"sandbox": prefix})

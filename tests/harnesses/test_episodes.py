@@ -1,6 +1,7 @@
 """Each real harness on the guide's tasks, with a scripted model. `make test-harnesses` installs them."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -36,13 +37,16 @@ async def stage_of(tmp_path):
 async def test_a_right_fix_earns_1_as_one_sequence_of_the_engines_tokens(stage_of, row, harness, family, monkeypatch):
     for name in ("CLAUDE_CODE_USE_BEDROCK", "CODEX_HOME", "OPENAI_API_BASE", "OPENCODE_CONFIG"):
         monkeypatch.setenv(name, "1")  # as a user's shell may have them
-    stage = await stage_of(harness, family, lambda _: ["cat median.py", FIX, "python3 median.py 3 1 2"])
+    stage = await stage_of(
+        harness, family, lambda _: ["cat median.py", FIX, "python3 median.py 3 1 2; command -v mini"]
+    )
     sample = await stage.play(**row)
     assert (sample.scores, sample.finish_reason, stage.episode.error) == ({"verify": 1}, "stop", None), sample.notes
     assert (len(sample.sequences), len(stage.sampled)) == (1, 4)
     assert trained_turns(sample.sequences) == stage.sampled
     results = [message["content"] for message in sample.messages if message["role"] == "tool"]
     assert ("values = list(map" in results[0], "2.0" in results[2]) == (True, True)
+    assert shutil.which("mini") in results[2]  # its shell has kept the service's PATH
     assert row["prompt"] in stage.text(sample.prompt_ids)
 
 

@@ -34,10 +34,11 @@ def test_each_task_fails_its_hidden_test_until_it_is_mended(tasks, tmp_path):
     assert len(rows) == 15
     for row in rows:
         [program] = shutil.copytree(tasks / row["repo"], tmp_path / row["repo"]).glob("*.py")
-        test = [sys.executable, tasks / row["tests"] / "hidden_test.py"]
-        assert subprocess.run(test, cwd=program.parent, capture_output=True).returncode == 1
-        program.write_text(TASKS["source_of"](TASKS["PROGRAMS"][program.stem]))
-        assert subprocess.run(test, cwd=program.parent, capture_output=True).returncode == 0
+        right = TASKS["source_of"](TASKS["PROGRAMS"][program.stem])
+        for source, code in ((program.read_text(), 1), (f"open('hidden_test.py')\n{right}", 1), (right, 0)):
+            program.write_text(source)
+            test = shutil.copy(tasks / row["tests"] / "hidden_test.py", program.parent)
+            assert subprocess.run([sys.executable, test], cwd=program.parent, capture_output=True).returncode == code
 
 
 @pytest.mark.parametrize(

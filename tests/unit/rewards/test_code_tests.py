@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from rollout_service import InfrastructureError
+from rollout_service import ConfigError, InfrastructureError
 from rollout_service.examples import code_tests
 
 passes_tests = functools.partial(code_tests.passes_tests, sandbox="none")
@@ -64,5 +64,7 @@ def test_a_broken_row_or_sandbox_is_a_failure_and_no_wrong_answer():
             passes_tests(RIGHT, {"tests": tests})
     with pytest.raises(SyntaxError):
         passes_tests(RIGHT, {"tests": "assert ("})
-    with pytest.raises(InfrastructureError, match="did not start"):
+    with pytest.raises(ConfigError, match="did not start"):
         passes_tests(RIGHT, ROW, sandbox=["false"])
+    with pytest.raises(InfrastructureError, match="Python did not start"):
+        passes_tests(RIGHT, ROW, sandbox=["env", "PATH=/nowhere"])
