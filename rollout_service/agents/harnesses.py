@@ -20,6 +20,7 @@ _CODEX_SETTINGS = (
     'model_provider="policy"',
     'model_providers.policy={name="policy", base_url="{url}/v1", env_key="OPENAI_API_KEY", wire_api="responses"}',
     "model_context_window={context}",  # or it gives up on a full context, and does not compact it
+    "allow_login_shell=false",  # which would reset PATH, and lose a virtual environment
     'approval_policy="never"',
     'web_search="disabled"',
     "check_for_update_on_startup=false",
