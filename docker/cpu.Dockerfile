@@ -1,6 +1,10 @@
 # The service with the transformers engine. From the repository's root: docker build -f docker/cpu.Dockerfile .
 FROM python:3.11-slim
 
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends bubblewrap \
+    && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /opt/source
 COPY pyproject.toml README.md deploy/constraints.txt ./
 COPY rollout_service rollout_service

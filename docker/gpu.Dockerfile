@@ -4,7 +4,7 @@ FROM nvidia/cuda:13.2.1-devel-ubuntu24.04
 
 # wget is for KubeRay's probes.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libnuma1 python3-dev python3-venv wget \
+    && apt-get install --yes --no-install-recommends bubblewrap libnuma1 python3-dev python3-venv wget \
     && rm -rf /var/lib/apt/lists/*
 
 # SGLang pins torch and transformers, so it has an environment of its own.

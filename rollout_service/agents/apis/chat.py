@@ -49,7 +49,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """As `ChatApi.read`."""
+    """Reads a request's body."""
     fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
     return ChatRequest(
         messages=list(map(_message, fields.messages)),
@@ -80,22 +80,22 @@ def write(reply: ChatReply, model: str) -> Json:
 
 
 def opening(blank: Json) -> list[Event]:
-    """As `ChatApi.opening`. The first chunk has the turn."""
+    """The events that begin a stream. The first chunk has the turn."""
     return []
 
 
 def ping(blank: Json, number: int) -> list[Event]:
-    """As `ChatApi.ping`. This API has no such event."""
+    """The events that keep a stream alive. This API has no such event."""
     return []
 
 
 def failure(blank: Json, error: ApiError) -> list[Event]:
-    """As `ChatApi.failure`."""
+    """The events that end a stream with an error."""
     return [("error", api.openai_error(error))]
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """As `ChatApi.events`."""
+    """The events of a whole reply."""
     [choice] = written["choices"]
     chunk = {key: written[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     delta = dict(choice["message"])

@@ -80,7 +80,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """As `ChatApi.read`."""
+    """Reads a request's body."""
     fields = api.fields_of(body, _Body, _IGNORED, {})
     if fields.output_config and fields.output_config.get("format"):
         raise unsupported("output_config.format")
@@ -131,13 +131,13 @@ def write_count(tokens: int) -> Json:
 
 
 def opening(blank: Json) -> list[Event]:
-    """As `ChatApi.opening`."""
+    """The events that begin a stream."""
     begun = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": blank["usage"] | {"output_tokens": 0}}
     return [("message_start", {"type": "message_start", "message": blank | begun})]
 
 
 def ping(blank: Json, number: int) -> list[Event]:
-    """As `ChatApi.ping`. Claude Code stops counting pings after five minutes, so a few are empty deltas."""
+    """The events that keep a stream alive. Claude Code stops counting pings after five minutes, so a few are empty deltas."""
     if number % _PINGS_FOR_A_DELTA:
         return [("ping", {"type": "ping"})]
     nothing = {"delta": {"stop_reason": None, "stop_sequence": None}, "usage": {"output_tokens": 0}}
@@ -145,12 +145,12 @@ def ping(blank: Json, number: int) -> list[Event]:
 
 
 def failure(blank: Json, refusal: ApiError) -> list[Event]:
-    """As `ChatApi.failure`."""
+    """The events that end a stream with an error."""
     return [("error", error(refusal))]
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """As `ChatApi.events`."""
+    """The events of a whole reply."""
     ending = {key: written[key] for key in ("stop_reason", "stop_sequence")}
     steps: list[tuple[str, Json]] = []
     for index, block in enumerate(written["content"]):

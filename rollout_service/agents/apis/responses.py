@@ -87,7 +87,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """As `ChatApi.read`."""
+    """Reads a request's body."""
     fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
     if fields.text and fields.text.format not in (None, {"type": "text"}):
         raise unsupported("text.format")
@@ -136,17 +136,17 @@ def write_count(tokens: int) -> Json:
 
 
 def opening(blank: Json) -> list[Event]:
-    """As `ChatApi.opening`."""
+    """The events that begin a stream."""
     return [_event("created", {"response": _begun(blank)}), *ping(blank, 0)]
 
 
 def ping(blank: Json, number: int) -> list[Event]:
-    """As `ChatApi.ping`."""
+    """The events that keep a stream alive."""
     return [_event("in_progress", {"response": _begun(blank)})]
 
 
 def failure(blank: Json, refusal: ApiError) -> list[Event]:
-    """As `ChatApi.failure`. Codex reads the first, and retries on most codes. SDKs raise on the second."""
+    """The events that end a stream with an error. Codex reads the first, and retries on most codes. SDKs raise on the second."""
     code = "context_length_exceeded" if refusal.reason == "context_full" else "invalid_prompt"
     failed = _begun(blank) | {"status": "failed", "error": {"code": code, "message": str(refusal)}}
     told = error(refusal)
@@ -154,7 +154,7 @@ def failure(blank: Json, refusal: ApiError) -> list[Event]:
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """As `ChatApi.events`."""
+    """The events of a whole reply."""
     for index, item in enumerate(written["output"]):
         yield from (_event(name, data | {"output_index": index}) for name, data in _steps_of(item))
     yield _event(written["status"], {"response": written})
