@@ -137,7 +137,7 @@ def opening(blank: Json) -> list[Event]:
 
 
 def ping(blank: Json, number: int) -> list[Event]:
-    """The events that keep a stream alive. Claude Code stops counting pings after five minutes, so a few are empty deltas."""
+    """Keeps a stream alive. Claude Code stops counting pings after five minutes, so a few are empty deltas."""
     if number % _PINGS_FOR_A_DELTA:
         return [("ping", {"type": "ping"})]
     nothing = {"delta": {"stop_reason": None, "stop_sequence": None}, "usage": {"output_tokens": 0}}

@@ -146,7 +146,7 @@ def ping(blank: Json, number: int) -> list[Event]:
 
 
 def failure(blank: Json, refusal: ApiError) -> list[Event]:
-    """The events that end a stream with an error. Codex reads the first, and retries on most codes. SDKs raise on the second."""
+    """Two events for an error. Codex reads the first, and retries on most codes. SDKs raise on the second."""
     code = "context_length_exceeded" if refusal.reason == "context_full" else "invalid_prompt"
     failed = _begun(blank) | {"status": "failed", "error": {"code": code, "message": str(refusal)}}
     told = error(refusal)
