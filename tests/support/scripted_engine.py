@@ -39,9 +39,8 @@ class ScriptedModel(FakeModel):
     def __init__(self, folder, say):
         super().__init__(folder, slots=1024, step_seconds=0)
         self.script = Script(folder, say)
-        self.settings["max_req_input_len"] = max(
-            json.loads((folder / "config.json").read_text())["max_position_embeddings"], 2**15
-        )
+        context = json.loads((folder / "config.json").read_text()).get("max_position_embeddings", 0)
+        self.settings["max_req_input_len"] = max(context, 2**15)
         self.vocabulary = self.script.tokenizer.get_vocab_size()
         self.end_ids = frozenset([self.script.tokenizer.token_to_id(self.script.end)])
         self._turns = {}
