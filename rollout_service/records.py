@@ -19,6 +19,7 @@ Metrics = dict[str, float]
 FinishReason = Literal["stop", "length"]
 SampleAdvantage = float | list[float]  # one number, or one for each of the model's turns
 ERROR_NOTE = "error"  # the name in `Sample.notes` of what went wrong in a sample that was scored all the same
+EVALUATION_COUNTS = ("prompts", "failed", "skipped", "episode_errors")  # which stand beside its figures
 NO_VERSION = -1  # of a token that the model did not make
 RENORMALIZED = "renormalized_logprobs"
 TEMPERATURES = "temperatures"  # a column that samples have only if the prompt sets differ in theirs
@@ -225,6 +226,7 @@ class Evaluation(Struct, frozen=True):
     rewards: list[list[float]] = []  # by prompt and sample
     prompt_ids: list[str] = []  # such as `test:17`
     skipped: int = 0  # prompts that are too long, or cannot be used
+    episode_errors: int = 0  # samples that were scored after an error, such as a time-out
 
 
 def unscored_reward(rewards: list[list[float]]) -> float:

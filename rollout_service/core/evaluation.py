@@ -45,11 +45,13 @@ class _Round:
     scored: dict[int, _Outcome] = field(default_factory=dict)  # by row
     causes: list[str] = field(default_factory=list)  # of each group that failed
     score_names: set[str] = field(default_factory=set)
+    episode_errors: int = 0  # samples
     unscored: int = 0  # samples that lack the `pass_score`, and have no error to explain it
 
     def add(self, row: int, results: list[Scored]) -> None:
         rewards = [result.reward for result in results]
         tested = rewards
+        self.episode_errors += sum(bool(result.error) for result in results)
         if name := self.config.pass_score:
             tested = [result.scores[name] for result in results if name in result.scores]
             self.unscored += sum(name not in result.scores and not result.error for result in results)
@@ -86,6 +88,7 @@ class _Round:
             prompts=len(passed),
             failed=len(self.causes),
             skipped=len(rows) - len(order) - len(self.causes),
+            episode_errors=self.episode_errors,
             mean_reward=math.fsum([*map(sum, rewards), of_the_unscored]) / (size * len(rows)),
             pass_at_k={} if self.lacks_pass_score else rates,
             rewards=rewards,

@@ -15,7 +15,7 @@ from rollout_service.disk import replacing
 from rollout_service.errors import ConfigError, describe
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.tables import EVALUATION_SCHEMA, STEP_SCHEMA, read_table
-from rollout_service.records import Metrics
+from rollout_service.records import EVALUATION_COUNTS, Metrics
 
 _log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ def _feed(logger: _Logger, progress: _Progress, steps: pa.Table, evaluations: pa
         progress.steps += 1
     for row in [row for row in evaluations.to_pylist() if row["time"].timestamp() > progress.evaluated_at]:
         progress.evaluated_at = row["time"].timestamp()
-        counts = {name: float(row[name]) for name in ("prompts", "failed", "skipped") if row[name] is not None}
+        counts = {name: float(row[name]) for name in EVALUATION_COUNTS if row[name] is not None}
         metrics = {f"{row['name']}/{name}": value for name, value in (_numbers(row) | counts).items()}
         logger.log("evaluation", row["version"], metrics, progress.evaluated_at)
     logger.flush()

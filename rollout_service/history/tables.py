@@ -38,6 +38,7 @@ EVALUATION_SCHEMA = pa.schema(
         "prompts": pa.int64(),
         "failed": pa.int64(),
         "skipped": pa.int64(),
+        "episode_errors": pa.int64(),
         "mean_reward": pa.float64(),
     }
 )
@@ -111,6 +112,7 @@ class Tables:
             "prompts": result.prompts,
             "failed": result.failed,
             "skipped": result.skipped,
+            "episode_errors": result.episode_errors,
             "mean_reward": result.mean_reward if result.prompts else None,
         }
         passes = {f"pass_at_{k}": rate for k, rate in result.pass_at_k.items()}

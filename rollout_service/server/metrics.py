@@ -140,6 +140,7 @@ def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
     if not latest:
         return
     rewards: _ByLabels = {(name,): result.mean_reward for name, result in latest.items()}
+    errors: _ByLabels = {(name,): result.episode_errors for name, result in latest.items()}
     versions: _ByLabels = {(name,): result.version for name, result in latest.items()}
     passes: dict[_Labels, float] = {}
     prompts: dict[_Labels, int] = {}
@@ -152,6 +153,7 @@ def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("evaluation_reward", "Mean reward on a held-out set.", rewards, labels=["set"])
     yield _gauge("evaluation_pass_at_k", "pass@k on a held-out set.", passes, labels=["set", "k"])
     yield _gauge("evaluation_prompts", "Its prompts, by what became of them.", prompts, labels=["set", "outcome"])
+    yield _gauge("evaluation_episode_errors", "Its samples that were scored after an error.", errors, labels=["set"])
     yield _gauge("evaluation_version", "The version last evaluated.", versions, labels=["set"])
 
 

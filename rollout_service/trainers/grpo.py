@@ -127,7 +127,8 @@ class ReferenceTrainer:
         if result:
             self._ranks.print(
                 f"version {version}: held-out reward {result.mean_reward:.2f} "
-                f"({result.prompts} prompts scored, {result.failed} failed, {result.skipped} skipped)"
+                f"({result.prompts} prompts scored, {result.failed} failed, {result.skipped} skipped; "
+                f"{result.episode_errors} samples with errors)"
             )
 
     def _mending(self, call: Callable[[], T], version: int) -> T:

@@ -16,8 +16,8 @@ def plot(stats: dict[int, BatchStats], evaluations: list[Evaluation], path: Path
     versions = [evaluation.version for evaluation in evaluations]
     axes.plot(versions, [evaluation.mean_reward for evaluation in evaluations], "o-", label="held-out")
     for each in evaluations:
-        if each.failed or each.skipped:
-            unscored = f"{each.failed} failed\n{each.skipped} skipped"
+        if each.failed or each.skipped or each.episode_errors:
+            unscored = f"{each.failed} failed\n{each.skipped} skipped\n{each.episode_errors} with errors"
             axes.annotate(unscored, (each.version, each.mean_reward), (0, 6), textcoords="offset points", size=7)
     axes.plot(steps, [stats[step]["reward_before_filter"] for step in steps], label="before filtering")
     axes.plot(steps, [stats[step]["reward_after_filter"] for step in steps], "--", label="after filtering")

@@ -25,7 +25,7 @@ from rollout_service.config.loading import load_config
 from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
-from rollout_service.records import Metrics, unscored_reward
+from rollout_service.records import EVALUATION_COUNTS, Metrics, unscored_reward
 from rollout_service.rewards.forms.slime import their_samples
 from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences, refuse_turn_advantages
 
@@ -124,7 +124,7 @@ class _Session:
             result = self.client.evaluate(entry.label)
             unscored = [unscored_reward(result.rewards)] * ((result.failed + result.skipped) * entry.samples)
             by_name[result.name] = {"rewards": [*itertools.chain(*result.rewards), *unscored]}
-            counts |= {f"eval/{result.name}/{name}": getattr(result, name) for name in ("prompts", "failed", "skipped")}
+            counts |= {f"eval/{result.name}/{name}": getattr(result, name) for name in EVALUATION_COUNTS}
         return by_name, counts
 
     def _weights(self) -> tuple[Label, int]:

@@ -113,7 +113,10 @@ def test_its_loader_takes_our_function_through_pushes_an_evaluation_and_a_resume
             push(step + 2, step + 1, pause_seconds=6 * (step == 2))  # beyond a request's usual deadline
         evaluated = call(RolloutFnEvalInput(3))
         assert (len(evaluated.data["test"]["rewards"]), evaluated.data["test"]["rewards"][-1]) == (4, 0)
-        assert evaluated.metrics == {"eval/test/prompts": 3, "eval/test/failed": 0, "eval/test/skipped": 1}
+        assert evaluated.metrics == {
+            f"eval/test/{name}": count
+            for name, count in {"prompts": 3, "failed": 0, "skipped": 1, "episode_errors": 0}.items()
+        }
         assert (client().status().version, client().status().groups["failed"]) == (4, 0)
     eventually(lambda: not fake.generations)
     with trainer_of(start=2) as (call, push, client):

@@ -184,7 +184,7 @@ async def test_errors_refusals_and_unscored_prompts_show_without_the_token(serve
     world.batch(0)
     plain = world.run.snapshot()
     shares = {"exit": 0.001, "timeout": 0.25}
-    result = Evaluation("test", 0, prompts=1, failed=2, skipped=3, mean_reward=1 / 6, pass_at_k={})
+    result = Evaluation("test", 0, prompts=1, failed=2, skipped=3, episode_errors=4, mean_reward=1 / 6, pass_at_k={})
     world.run.snapshot = lambda: replace(
         plain,
         rates=replace(plain.rates, groups=500, episode_errors=shares),
@@ -198,6 +198,7 @@ async def test_errors_refusals_and_unscored_prompts_show_without_the_token(serve
     assert (await series_of(client, "rollout_agent_refusals_total"))["unsupported"] == 2
     prompts = await series_of(client, "rollout_evaluation_prompts")
     assert prompts == {"scored/test": 1, "failed/test": 2, "skipped/test": 3}
+    assert await series_of(client, "rollout_evaluation_episode_errors") == {"test": 4}
     assert (await (await client.get("/health")).json())["episode_errors"] == shares
     tiles = (await (await client.get("/page/overview")).json())["figures"]["tiles"]
     assert [(tile["figure"], tile["detail"]) for tile in tiles if tile["name"] == "Errors"] == [

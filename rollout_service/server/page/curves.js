@@ -73,7 +73,10 @@ function addEvaluations(series, xs, evaluations) {
 }
 
 /** A history without `skipped` has figures over the scored prompts alone. */
-const unscoredOf = ({ failed, skipped }) => (skipped === null ? `${failed} failed and left out` : `${failed} failed, ${skipped} skipped`);
+function unscoredOf({ failed, skipped, episode_errors: errors }) {
+  const prompts = skipped === null ? `${failed} failed and left out` : `${failed} failed, ${skipped} skipped`;
+  return errors ? `${prompts}, ${counted(errors, "sample")} with an error` : prompts;
+}
 
 /** An evaluation's figure, and its numbers of prompts. */
 export function resultOf(evaluation) {
@@ -111,7 +114,7 @@ function marksOf({ steps, evaluations, changes }) {
   for (const evaluation of evaluations.filter((each) => !each.rewound)) {
     const { name, version: step, lineage, failed, skipped } = evaluation;
     const words = `Evaluated ${name} at version ${step}: ${resultOf(evaluation)}`;
-    const remark = failed || skipped ? ` (${unscoredOf(evaluation)})` : "";
+    const remark = failed || skipped || evaluation.episode_errors ? ` (${unscoredOf(evaluation)})` : "";
     marks.push({ kind: "evaluation", step, words, fields: { step, lineage, evaluation: name }, series: `evaluation ${name}`, remark });
   }
   return marks.sort((a, b) => a.step - b.step);

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_service import ConfigError
-from rollout_service.core.messages import Scored
+from rollout_service.core.messages import EpisodeError, Scored
 from rollout_service.protocol import Evaluate
 from tests.support.world import Rows, World, config_of
 
@@ -64,3 +64,15 @@ def test_prompts_that_fail_or_are_skipped_count_and_never_help(other, mean):
     result = world.call(Evaluate)
     assert (result.prompts, result.failed, result.skipped, result.mean_reward) == (1, 1, 2, mean)
     assert result.pass_at_k == {1: 0.25 if other == 1 else 0.125, 2: 0.25}
+
+
+def test_samples_that_time_out_do_not_pass_and_are_counted_beside_the_figure():
+    class TimesOut(World):
+        def report(self, engine, *samples):
+            error = EpisodeError("timeout", "the agent took too long")
+            timed = (replace(each, error=error) if getattr(each, "reward", 1) == 0 else each for each in samples)
+            super().report(engine, *timed)
+
+    config = config_of(evaluations=[{"path": "held.txt", "samples": 1}], filters=[])
+    result = TimesOut(config, reward=lambda row, _: float(row == 0)).call(Evaluate)
+    assert (result.prompts, result.failed, result.episode_errors, result.pass_at_k) == (3, 0, 2, {1: 1 / 3})

@@ -72,10 +72,12 @@ async def test_rounds_that_share_a_commit_keep_their_own_samples_even_if_all_fai
 
 
 def test_the_unscored_prompts_stand_beside_the_figures_in_the_table_and_the_loggers(tmp_path, monkeypatch):
-    result = Evaluation("held", 0, prompts=1, failed=1, skipped=2, mean_reward=0.25, pass_at_k={1: 0.25})
+    result = Evaluation(
+        "held", 0, prompts=1, failed=1, skipped=2, episode_errors=3, mean_reward=0.25, pass_at_k={1: 0.25}
+    )
     with Recording(tmp_path) as run:
         run.commit([], evaluations=[EndedEvaluation(result, 0, time.time())])
-    expected = {"prompts": 1, "failed": 1, "skipped": 2, "mean_reward": 0.25, "pass_at_1": 0.25}
+    expected = {"prompts": 1, "failed": 1, "skipped": 2, "episode_errors": 3, "mean_reward": 0.25, "pass_at_1": 0.25}
     assert open_run(tmp_path).evaluations().select(list(expected)).to_pylist() == [expected]
     board = Mock()
     monkeypatch.setattr(loggers, "_TensorBoard", lambda _: board)
