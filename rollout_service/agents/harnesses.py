@@ -24,6 +24,7 @@ _CODEX_SETTINGS = (
     'approval_policy="never"',
     'web_search="disabled"',
     "check_for_update_on_startup=false",
+    "features.plugins=false",  # or it fetches a list of them from GitHub
     "analytics.enabled=false",
     "feedback.enabled=false",
 )

@@ -2,9 +2,12 @@
 
 import asyncio
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
+from rollout_service.agents.harnesses import HARNESSES
 from tests.harnesses.coding import CONTEXT, FIX, agent_of, model_that_runs, tokens_and_tree
 from tests.support.chat_models import save_chat_model
 from tests.support.scripted_engine import trained_turns
@@ -81,3 +84,10 @@ async def test_a_group_of_claude_codes_episodes_has_five_times_the_tokens_of_its
     assert [sample.reward for sample in samples] == [1] * 8
     assert len({tuple(sample.prompt_ids.tolist()) for sample in samples}) == 1
     assert tokens >= 5 * tree
+
+
+@every_harness
+async def test_it_contacts_nothing_but_its_routes(stage_of, row, harness):
+    command = [sys.executable, str(Path(__file__).with_name("watched.py")), HARNESSES[harness].program]
+    stage = await stage_of(harness, "qwen3", lambda _: [FIX, "sleep 2"], command=command)
+    assert ((await stage.play(**row)).reward, stage.episode.error) == (1, None)
