@@ -97,7 +97,9 @@ class _Try:
             if reaction.messages is None:
                 return
             said = await _taken(reaction.messages, sampler)
-            said = said if isinstance(said, str) else with_results_in_order(said, calls)
+            # The calls of a turn that the environment has written are not checked until it is rendered.
+            if not isinstance(said, str) and all(message["role"] != "assistant" for message in said):
+                said = with_results_in_order(said, calls)
             added = await _continuation(said, sampler, turn=turn, calls=calls, opening=opening)
             if len(self._turns) == self._entry.max_turns:
                 break
