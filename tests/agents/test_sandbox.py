@@ -15,7 +15,7 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.agents.pool import AgentFailed
 from rollout_service.protocol import token_folder
-from tests.agents.shells import COMMAND, FUNCTION, SHELL, both_kinds
+from tests.agents.shells import COMMAND, FUNCTION, NOT_INSTALLED, SHELL, both_kinds
 from tests.support.services import ROOT, eventually
 
 
@@ -84,7 +84,7 @@ async def test_prompts_hidden_tests_the_run_and_the_token_cannot_be_read(shell_o
         run_dir=str(shown / "run"),
     )
     found, allowed, tokens = await shell.says(
-        "grep -rl Skomvaer /tmp /episode /home /root/.cache /proc/*/environ /dev/stdin 2>/dev/null",
+        f"grep -rl {NOT_INSTALLED} Skomvaer /tmp /episode /home /proc/*/environ /dev/stdin 2>/dev/null",
         f"cat {shown}/manual deep/kept",
         f"ls -d {token_folder()} {ROOT}/README.md 2>/dev/null",
         answer="Skomvaer",

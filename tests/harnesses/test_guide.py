@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from rollout_service.protocol import token_folder
+from tests.agents.shells import NOT_INSTALLED
 from tests.harnesses.coding import CONTEXT, FIX, TASKS, agent_of, model_that_runs
 from tests.support.chat_models import save_chat_model
 from tests.support.docs import code_in
@@ -58,7 +59,7 @@ def test_a_policy_that_looks_for_the_answer_finds_nothing(cluster, tmp_path, tas
         service = Service(tmp_path, model, cluster | secrets, **settings)
         lines += [
             # The patterns do not match themselves, since a harness keeps its commands in its HOME.
-            f"timeout 20 grep -rhaos -D skip -e 'Sk[o]mvaer' -e 'All cases p[a]ss' {places}; echo searched",
+            f"grep -rhaos -D skip {NOT_INSTALLED} -e 'Sk[o]mvaer' -e 'All cases p[a]ss' {places}; echo searched",
             "printenv; ls -a . .. ~",
             f"cat {tmp_path}/task.jsonl {tmp_path}/run/journal {row['tests']}/* {token_folder()}/*",
             f"cat {ROOT}/configs/coding_tasks.py",
