@@ -125,11 +125,11 @@ class ReferenceTrainer:
     def _evaluate(self, version: int) -> None:
         result = self._mending(lambda: self._rollouts.evaluate() if self._ranks.is_first else None, version)
         if result:
-            self._ranks.print(
-                f"version {version}: held-out reward {result.mean_reward:.2f} "
-                f"({result.prompts} prompts scored, {result.failed} failed, {result.skipped} skipped; "
-                f"{result.episode_errors} samples with errors)"
-            )
+            line = f"version {version}: held-out reward {result.mean_reward:.2f}"
+            if result.failed or result.skipped or result.episode_errors:
+                line += f" ({result.failed} prompts failed, {result.skipped} skipped"
+                line += f"; {result.episode_errors} samples with errors)"
+            self._ranks.print(line)
 
     def _mending(self, call: Callable[[], T], version: int) -> T:
         """Engines that restart have lost any tensors. If one rank hears of that, all must help to send them again."""
