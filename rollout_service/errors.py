@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 TRACE_CHARACTERS = 2**14
+SHOWN_TRACE_CHARACTERS = 1500  # in the message of a failed group: the last
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

@@ -1,6 +1,5 @@
 """A user's agent function: how it is called, and how its result is read."""
 
-import inspect
 import os
 import urllib.parse
 
@@ -14,7 +13,7 @@ from rollout_service.errors import ConfigError, describe, encodable, is_infrastr
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec
 from rollout_service.usercode.job import JobError, PlayerTraits
-from rollout_service.usercode.loading import check_call, is_async, is_required, resolve, wanted_of
+from rollout_service.usercode.loading import check_call, declared_of, is_async, is_required, resolve, wanted_of
 
 _OFFERED = ("base_url", "api_key", "prompt", "answer", "metadata", "seed")
 
@@ -68,9 +67,7 @@ class AgentFunction:
         except ConfigError as error:
             raise ConfigError(f"agent: {error}") from None
         self._wanted = wanted_of(self._function, _OFFERED, code)
-        takes_workspace = "workspace" in inspect.signature(self._function).parameters and "workspace" not in code.args
-        if takes_workspace:  # never for **kwargs, since it needs a sandbox
-            self._wanted.append("workspace")
+        self._wanted += declared_of(self._function, ["workspace"], code)  # never for **kwargs: it needs a sandbox
         try:
             check_call(self._function, code, **dict.fromkeys(self._wanted))
         except ConfigError as error:
@@ -80,7 +77,7 @@ class AgentFunction:
         if shares_a_process and not (is_async(self._function) and {"base_url", "api_key"} <= set(self._wanted)):
             raise ConfigError("agent.processes is for an async function that takes base_url and api_key.")
         needs_answer = "answer" in self._wanted and is_required(self._function, "answer")
-        self.traits = PlayerTraits(needs_answer=needs_answer, takes_workspace=takes_workspace)
+        self.traits = PlayerTraits(needs_answer=needs_answer, takes_workspace="workspace" in self._wanted)
 
     def __call__(self, access: Access, row: bytes) -> object:
         offered = msgspec.structs.asdict(wire.decode_row(row))

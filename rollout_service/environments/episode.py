@@ -16,13 +16,12 @@ from rollout_service.environments.moves import Opening, Reaction
 from rollout_service.environments.observations import is_observation, observation_in, without_surrogates
 from rollout_service.environments.toolbox import EpisodeTools, Toolbox
 from rollout_service.environments.user_class import UserClass
-from rollout_service.errors import describe, encodable, is_infrastructure, shorten, trace_of
+from rollout_service.errors import SHOWN_TRACE_CHARACTERS, describe, encodable, is_infrastructure, shorten, trace_of
 from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
 from rollout_service.rewards.forms.form import scores_in
 from rollout_service.sandbox.workspace import Workspace
 from rollout_service.usercode.job import JobError
 
-SHOWN_TRACE_CHARACTERS = 1500  # in the message of a failed group
 COMMAND_END_SECONDS = 5  # for a thread that waits in `workspace.run`, whose command the worker is ending
 
 

@@ -5,7 +5,14 @@ from typing import Any, cast
 
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.errors import ConfigError
-from rollout_service.usercode.loading import Function, check_call, is_async, is_required, resolve, wanted_of
+from rollout_service.usercode.loading import (
+    check_call,
+    declared_of,
+    is_async,
+    is_required,
+    resolve,
+    wanted_of,
+)
 
 _OFFERED_TO_START = ("prompt", "answer", "metadata", "seed")
 
@@ -19,8 +26,10 @@ class UserClass:
         check_call(self._class, code)
         if not all(_has_async_method(self._class, name) for name in ("start", "step")):
             raise ConfigError(f"{code.label} must be a class with the async methods start and step.")
-        self.start_takes = wanted_of(self._class.start, _OFFERED_TO_START) + _declared(self._class.start, "workspace")
-        self.step_takes = _declared(self._class.step, "tool_calls", "workspace")
+        self.start_takes = wanted_of(self._class.start, _OFFERED_TO_START) + declared_of(
+            self._class.start, ["workspace"]
+        )
+        self.step_takes = declared_of(self._class.step, ["tool_calls", "workspace"])
         self.takes_workspace = "workspace" in self.start_takes + self.step_takes
         self.needs_answer = is_required(self._class.start, "answer")
         try:
@@ -41,11 +50,6 @@ class UserClass:
 
     def new_instance(self) -> Any:
         return self._class(**self._args)
-
-
-def _declared(method: Function, *names: str) -> list[str]:
-    """Those of the names that the method has as parameters. `**kwargs` asks for none of them."""
-    return [name for name in names if name in inspect.signature(method).parameters]
 
 
 def _has_async_method(owner: object, name: str) -> bool:

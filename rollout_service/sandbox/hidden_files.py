@@ -32,13 +32,13 @@ _MAX_SETTINGS_BYTES = 2**20
 _DEPTH = "12"  # of folders that are searched, so that every path is short enough to open
 
 
-def lay_over(workspace: Path, hidden: Path | None, original: Path | None, *, collects_tests: bool) -> list[str]:
+def lay_over(workspace: Path, files: dict[Path, Path], original: Path | None, *, collects_tests: bool) -> list[str]:
     """Gives the names of the files that were put back as the `original` folder has them, or removed.
 
+    `files` are the hidden ones, as `files_in` gives them.
     `collects_tests` says that the runner imports any file with a test's name, so that those are put back too.
     No command may be running in the workspace. A link that the policy has made is never followed.
     """
-    files = files_in(hidden)
     folders = sorted({Path(), *(folder for name in files for folder in name.parents)})
     for folder in folders:
         if os.path.islink(workspace / folder) or not os.path.isdir(workspace / folder):

@@ -34,8 +34,9 @@ def verify(spec: WorkspaceSpec, task: RowTask, seconds: float) -> Verification:
     """Ends the episode's commands, lays the hidden files over its workspace, and runs the task's command there."""
     workspace = _handed_over(spec)
     after_pytest = _place_of_pytests_flags(task.command)
-    hidden_tests = {name.stem for name in files_in(task.hidden) if any(map(name.match, TEST_FILES))}
-    put_back = lay_over(workspace.path, task.hidden, task.original, collects_tests=bool(after_pytest and hidden_tests))
+    hidden = files_in(task.hidden)
+    hidden_tests = {name.stem for name in hidden if any(map(name.match, TEST_FILES))}
+    put_back = lay_over(workspace.path, hidden, task.original, collects_tests=bool(after_pytest and hidden_tests))
     remarks = [f"These were put back as the task has them: {', '.join(put_back)[:300]}"] if put_back else []
     # Where a prefix mounts the workspace is not known, but the command starts there.
     inside = "." if spec.confinement.prefix else bubblewrap.WORKSPACE if spec.confinement.mounts else workspace.path

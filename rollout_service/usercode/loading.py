@@ -71,6 +71,14 @@ def wanted_of(function: Function, offered: Iterable[str], entry: FunctionConfig 
     return [name for name in offered if (takes_all or name in declared) and name not in configured]
 
 
+def declared_of(function: Function, offered: Iterable[str], entry: FunctionConfig | None = None) -> list[str]:
+    """The offered keywords that the function names as parameters, and that its entry's `args` do not give.
+
+    Unlike in `wanted_of`, `**kwargs` asks for none of them.
+    """
+    return [name for name in wanted_of(function, offered, entry) if name in inspect.signature(function).parameters]
+
+
 def check_call(function: Function, entry: FunctionConfig, *args: object, **offered: object) -> None:
     """Raises `ConfigError` unless the function takes these arguments together with its entry's `args`."""
     try:

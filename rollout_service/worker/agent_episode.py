@@ -11,7 +11,7 @@ from rollout_service.agents.function import AgentResult
 from rollout_service.agents.pool import AgentFailed, Agents
 from rollout_service.config.players import AgentConfig
 from rollout_service.core.messages import EpisodeError
-from rollout_service.errors import InfrastructureError
+from rollout_service.errors import SHOWN_TRACE_CHARACTERS, InfrastructureError
 from rollout_service.sandbox.workspaces import OpenWorkspace
 from rollout_service.worker.conversation import Conversation
 from rollout_service.worker.sampler import Sampler
@@ -19,7 +19,6 @@ from rollout_service.worker.transcript import Episode, episode_of
 from rollout_service.worker.verification import add_verification
 
 TRIES = 3  # of an episode whose process is killed from outside, or by another episode
-TRACE_IN_A_CAUSE = 1500  # characters: the last
 
 
 class _OwnTime:
@@ -98,7 +97,7 @@ class _Try:
         refusal = conversation.last_refusal
         told = f". Its last request was refused: {refusal}" if refusal else ""
         if result.error and not (result.cause and conversation.turns):
-            trace = f"\n{result.trace[-TRACE_IN_A_CAUSE:]}" if result.trace and not result.code else ""
+            trace = f"\n{result.trace[-SHOWN_TRACE_CHARACTERS:]}" if result.trace and not result.code else ""
             if result.code and not refusal and not self._entry.function and self._entry.sandbox == "bubblewrap":
                 told = ". If it misses a file, which the sandbox may not show, name that in agent.readable"
             raise AgentFailed(f"the agent {result.error}{told}{trace}")

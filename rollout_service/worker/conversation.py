@@ -76,7 +76,7 @@ class Conversation:
 
     @property
     def turns(self) -> list[Turn]:
-        """Those to train. The last is the task's last, which is graded."""
+        """The turns to train on. They end with the task's last turn, which is graded."""
         return [made.node.turn for made in self._kept()]
 
     @property

@@ -1,6 +1,5 @@
 """Our own form: one sample, by keyword, with only the parameters that the function declares."""
 
-import inspect
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from rollout_service.errors import ConfigError
 from rollout_service.rewards.calls import RewardCall, RewardTraits
 from rollout_service.rewards.forms.form import Form, scores_in
 from rollout_service.usercode.job import JobError
-from rollout_service.usercode.loading import Function, check_call, is_required, wanted_of
+from rollout_service.usercode.loading import Function, check_call, declared_of, is_required, wanted_of
 
 _OF_THE_ROW = ("prompt", "answer", "metadata")
 _OFFERED = ("completion", *_OF_THE_ROW, "response_ids", "finish_reason", "tensors")
@@ -23,8 +22,7 @@ def form_of(function: Function, entry: FunctionConfig) -> Form:
     """For a function of no other form. Raises `ConfigError` if it does not fit this one either."""
     wanted = wanted_of(function, _OFFERED, entry)
     # Neither is for **kwargs: most engines give no image, and an episode's messages may have megabytes.
-    declared = inspect.signature(function).parameters
-    wanted += [name for name in wanted_of(function, _BY_NAME_ONLY, entry) if name in declared]
+    wanted += declared_of(function, _BY_NAME_ONLY, entry)
     try:
         check_call(function, entry, **dict.fromkeys(wanted))
     except ConfigError as error:
