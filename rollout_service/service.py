@@ -24,6 +24,7 @@ from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
 from rollout_service.actors.teacher_pool import teacher_actors
 from rollout_service.client.address import link_to
+from rollout_service.config.run_folder import new_run_folder
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
 from rollout_service.disk import replacing
@@ -78,10 +79,11 @@ class Service:
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-")))
             cleaner = lifeline.clean_up_after_us([], str(self._scratch))  # in case this process is killed
             stack.callback(lifeline.kill, cleaner)
-            self._run_dir = self._config.run_dir or self._scratch / "run"
-            stack.enter_context(lock(self._run_dir / SERVICE_LOCK, _LOCK_TIMEOUT_SECONDS))
+            self.run_dir = self._run_folder(stack)
+            self._config = self._config.model_copy(update={"run_dir": self.run_dir, "temporary": False})
+            stack.enter_context(lock(self.run_dir / SERVICE_LOCK, _LOCK_TIMEOUT_SECONDS))
             if self._config.history:
-                self._history = HistoryFolder(self._run_dir)
+                self._history = HistoryFolder(self.run_dir)
                 self._earlier_figures = stored_overview(self._history).figures
             stack.enter_context(self._serving())
             self._resources = stack.pop_all()
@@ -99,13 +101,13 @@ class Service:
         inputs = preflight(config, self._scratch)
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
-        roster = Roster(self._run_dir, config.engine)
+        roster = Roster(self.run_dir, config.engine)
         allocation = gpus.allocate(config.engine, len(roster.in_use))
         gpus.warn_of_the_trainers(config.engine, allocation)
         prompts = inputs.tables[None]
         spec = RunSpec(
             config=config,
-            run_dir=self._run_dir,
+            run_dir=self.run_dir,
             run_id=secrets.token_hex(4),
             identity=identity_of(config, inputs.model.fingerprint, prompts.fingerprint, exporting=self._exporting),
             model=inputs.model,
@@ -124,7 +126,7 @@ class Service:
         self._supervisor = Supervisor(spec, inputs.tables, teachers=teachers, roster=roster)
         self._resources.callback(self._supervisor.stop)
         self._check()
-        self._loggers = self._resources.enter_context(contextlib.closing(Loggers(config, self._run_dir)))
+        self._loggers = self._resources.enter_context(contextlib.closing(Loggers(config, self.run_dir)))
         self._resources.callback(self._complete_history)
         self._gateway.backend = self._supervisor
         self.started = True
@@ -158,6 +160,13 @@ class Service:
             if not self._gateway.failure and self._gateway.latest and not self._is_over(self._gateway.latest):
                 return True
         return False
+
+    def _run_folder(self, stack: contextlib.ExitStack) -> Path:
+        if self._config.run_dir:
+            return self._config.run_dir
+        if self._config.temporary:
+            return self._scratch / "run"
+        return stack.enter_context(new_run_folder())
 
     def _is_over(self, snapshot: Snapshot) -> bool:
         all_taken = not snapshot.status.ready_batches or self._gateway.trainer_left
@@ -193,12 +202,10 @@ class Service:
 
     def _publish_address(self) -> None:
         """A job may land on any node, so trainers read its address from the run folder or the job's log."""
-        if "/runtime_resources/" in str(self._run_dir):
-            _log.warning("run_dir lies in the job's working directory, which Ray deletes. Give an absolute path.")
         address = routes.url_of(self._listener, cluster.own_address())
         if address != self.url:
             _log.warning("Other machines reach the service at %s", address)
-        with storage_errors(self._run_dir), replacing(self._run_dir / ADDRESS_FILE) as draft:
+        with storage_errors(self.run_dir), replacing(self.run_dir / ADDRESS_FILE) as draft:
             draft.write_text(f"{address}\n")
 
     def _check(self) -> Snapshot | None:

@@ -11,6 +11,13 @@ from tests.support.services import Service, attached, ray_head
 from tests.support.world import config_of
 
 
+@pytest.fixture(scope="session", autouse=True)
+def runs_outside_the_checkout(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROLLOUT_SERVICE_RUNS", str(tmp_path_factory.mktemp("runs")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Four models of one shape. Each has its position as its seed."""

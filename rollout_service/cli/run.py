@@ -10,6 +10,7 @@ from pathlib import Path
 from rollout_service.cli.export import consume, refuse_to_overwrite
 from rollout_service.cli.terminal import ProgressLine, show_error
 from rollout_service.client.launch import REPORT_VARIABLE, report
+from rollout_service.config.run_folder import refuse_folders_of_ray
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, RolloutError, StorageError
 from rollout_service.service import Service
@@ -23,6 +24,7 @@ class _Stopped(BaseException):
 
 def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool, quiet: bool) -> int:
     """Serves a trainer, or with `batches` or `out` takes the batches itself. Returns the exit code."""
+    refuse_folders_of_ray({"run_dir": config.run_dir, "tensorboard": config.tensorboard, "--out": out})
     exporting = bool(batches or out)
     if exporting:
         config = _for_export(config, out)
@@ -31,9 +33,13 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
     for number in _SIGNALS:
         signal.signal(number, _stop)
     code = 1 if exporting else 0  # being stopped is how serving ends, but it leaves an export unfinished
+    new_folder = None
     try:
         with Service(config, exporting=exporting, batches=batches, keep_rejected=rejected) as service:
             try:
+                if not config.run_dir and not config.temporary:
+                    new_folder = service.run_dir
+                    print(f"The run is kept in {new_folder}", file=sys.stderr, flush=True)
                 consumer = _start_consumer(service, out, rejected=rejected) if exporting else None
                 _serve(service, consumer, quiet=quiet)
                 code = 0
@@ -47,13 +53,21 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
                 _ignore_signals()
     except (_Stopped, SystemExit):  # the second is SIGTERM while Ray starts, with a handler of its own
         if REPORT_VARIABLE not in os.environ:  # or the trainer has closed its client, and needs no telling
-            print("Stopped. Running again resumes." if config.run_dir else "Stopped.", file=sys.stderr)
+            print(_farewell(config, new_folder), file=sys.stderr)
     return code
+
+
+def _farewell(config: Config, new_folder: Path | None) -> str:
+    if new_folder and new_folder.exists():
+        return f"Stopped. To resume, add run_dir={new_folder}"
+    return "Stopped. Running again resumes." if config.run_dir else "Stopped."
 
 
 def _for_export(config: Config, out: Path | None) -> Config:
     """No weights will come, so staleness has no bound. The run is kept in the export's folder, to be resumed."""
     run_dir = config.run_dir
+    if out and config.temporary:
+        raise ConfigError("temporary: an export keeps its run, in the folder of --out or in run_dir. Remove one.")
     if out and not run_dir:
         run_dir = out.absolute() / ".run"
     unbounded = config.batch.model_copy(update={"max_staleness": None})

@@ -99,6 +99,7 @@ class Config(Section):
     start_step: Natural = 0
     http: HttpConfig = HttpConfig()
     run_dir: Path | None = None
+    temporary: bool = False
     history: Annotated[HistoryConfig | None, BeforeValidator(_switch)] = HistoryConfig()
     tensorboard: Path | None = None
     wandb: WandbConfig | None = None
@@ -270,6 +271,8 @@ class Config(Section):
             )
         if self.skipping and not self.filters:
             raise ValueError("skipping learns from what the filters reject, so it needs one, such as nonzero_std")
+        if self.temporary and self.run_dir:
+            raise ValueError("temporary: such a run is deleted when it ends, so it takes no run_dir: remove one")
         if (self.tensorboard or self.wandb) and not self.history:
             raise ValueError("tensorboard and wandb are fed from the history, so history must be on")
         return self

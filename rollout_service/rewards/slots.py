@@ -51,8 +51,11 @@ class Slots:
 
     async def _take_shared(self, folder: Path, held: contextlib.ExitStack) -> None:
         try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError:  # this node does not have the run folder, so there is none to share the slots through
+            return
+        try:
             async with self._next_in_line:
-                folder.mkdir(parents=True, exist_ok=True)
                 # A worker waits here while another looks for a slot, so none takes back each one that it frees.
                 with (folder / "turn").open("ab") as turn:
                     while not _locks(turn):
