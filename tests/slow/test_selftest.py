@@ -60,7 +60,7 @@ def test_it_passes_with_a_users_config_and_leaves_all_else_alone(tmp_path):
         command = [BIN / "rollout-service", "selftest", "config.yaml"]
         result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     output = result.stdout + result.stderr
-    assert (result.returncode, "8 passed, 0 failed, 0 skipped" in output) == (0, True), output
+    assert (result.returncode, "9 passed, 0 failed, 0 skipped" in output) == (0, True), output
     assert re.search(r"Python 3\S+, rollout-service \S+, torch \S+, transformers \S+, ray \S+", output)
     assert "a-secret" not in output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.yaml", "model", "temporary"]
@@ -94,9 +94,10 @@ def test_wrong_log_probs(sabotaged, fault, cause):
 
 
 def test_each_silent_fault_is_named_though_the_one_before_it_failed(sabotaged):
-    faults = ("ignore_folders", "lose_weights", "ignore_adapters", "ignore_tensors")
+    faults = ("greedy", "ignore_folders", "lose_weights", "ignore_adapters", "ignore_tensors")
     outcomes = sabotaged(*faults, overrides=["engine.dtype=bfloat16", "engine.lora.max_rank=8"])
     assert outcomes["log-probs"].startswith("ok")
+    assert re.match("FAIL.*another distribution", outcomes["frequencies"])
     for name in ("folder update", "adapter", "tensor update"):
         assert re.match("FAIL.*ignored the update", outcomes[name])
     assert re.match("FAIL.*lost its weights", outcomes["memory release"])

@@ -74,6 +74,17 @@ def wrong_logprobs():
     _around("step", lambda original, *args: [token._replace(logprob=token.logprob - 0.5) for token in original(*args)])
 
 
+def greedy():
+    """As speculative decoding does on a CPU: the log-probs are right, and the draws are not."""
+
+    def step(original, model, generations):
+        for generation in generations:
+            generation.top_k = 1
+        return original(model, generations)
+
+    _around("step", step)
+
+
 def ignore_folders():
     _around("load", lambda *_: None)
 

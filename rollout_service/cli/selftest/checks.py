@@ -12,15 +12,18 @@ import torch
 from rollout_service.actors.ray_environment import has_cluster
 from rollout_service.cli.selftest.adapter import RandomAdapter
 from rollout_service.cli.selftest.comparison import Comparison
+from rollout_service.cli.selftest.frequencies import check_frequencies
 from rollout_service.cli.selftest.gpus import EngineGpus, check_freed
 from rollout_service.cli.selftest.reference import Reference
 from rollout_service.cli.selftest.report import MESSAGE_CHARACTERS, CheckFailed, CheckSkipped
+from rollout_service.cli.selftest.routing import check_routing
 from rollout_service.cli.selftest.trial_run import TrialRun, end_of_log
 from rollout_service.config.schema import Config
 from rollout_service.errors import RolloutError, describe
 from rollout_service.records import Sample
 
 MAX_ADAPTER_DOUBLINGS = 12
+COUNTED_BATCHES = 8  # about 1,500 tokens, for their frequencies
 _IF_NO_START = "see the end of the engine's log, and check engine.python, engine.args and that the GPUs are free."
 _IF_ON_A_CLUSTER = " On a Ray cluster, TMPDIR must be a folder that every node has."
 _IF_NO_TOKENS = "see the engine's log. If it is only slow, raise budget.stall_seconds."
@@ -90,6 +93,22 @@ class Checks:
         found = comparison.at_the_start(self._samples)
         self._comparison = comparison
         return found
+
+    def frequencies(self) -> str:
+        model = self._compared().reference.model
+        sampling = self._config.sampling
+        if not sampling.temperature:
+            raise CheckSkipped("at temperature 0 nothing is left to chance.")
+        run = self._generating_run()
+        with self._driving(_IF_NO_TOKENS):
+            samples = [sample for _ in range(COUNTED_BATCHES) for sample in run.fresh_samples()]
+        self._in_doubt = False
+        return check_frequencies(model, samples, sampling)
+
+    def routing(self) -> str:
+        comparison = self._compared()
+        self._generating_run()
+        return check_routing(comparison.reference.model, self._samples, in_float32=comparison.in_float32)
 
     def update_by_folder(self) -> str:
         reference = self._compared().reference

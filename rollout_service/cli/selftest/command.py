@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from rollout_service.cli.selftest.checks import Checks
+from rollout_service.cli.selftest.checks import COUNTED_BATCHES, Checks
 from rollout_service.cli.selftest.report import Report
 from rollout_service.cli.selftest.settings import trial_config
 from rollout_service.cli.selftest.versions import version_lines
@@ -42,6 +42,8 @@ def _run_checks(config: Config, checks: Checks, report: Report) -> None:
         "start": checks.start,
         "generate": checks.generate,
         "log-probs": checks.logprobs,
+        "frequencies": checks.frequencies,
+        "routing": checks.routing,
         "folder update": checks.update_by_folder,
         "memory release": checks.release,
         "update while released": checks.update_while_released,
@@ -50,8 +52,11 @@ def _run_checks(config: Config, checks: Checks, report: Report) -> None:
     }
     if not config.engine.lora:
         del in_order["adapter"]
+    if not config.routed_experts:
+        del in_order["routing"]
     for name, check in in_order.items():
-        if not report.run(name, check, checks.deadline_seconds):
+        batches = COUNTED_BATCHES if check == checks.frequencies else 1
+        if not report.run(name, check, batches * checks.deadline_seconds):
             checks.after_failure()
 
 

@@ -26,7 +26,8 @@ class Comparison:
             noise *= 3
         self.limit = min(noise * ALTERED_LIMIT, MAX_LIMIT)
         self._starting_limit = min(noise * ROUNDING, MAX_LIMIT)
-        if engine.dtype == "float32" and not quantized:
+        self.in_float32 = engine.dtype == "float32" and not quantized
+        if self.in_float32:
             self.limit = FLOAT32_LIMIT
             self._starting_limit = FLOAT32_LIMIT
 

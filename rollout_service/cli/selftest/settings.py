@@ -39,14 +39,15 @@ def trial_config(source: str | None, overrides: Sequence[str], scratch: Path) ->
     given = load_config(source or defaults, overrides)
     _refuse_untestable(given.engine)
     if given.model == str(tiny):
-        save_tiny_model(tiny)
+        save_tiny_model(tiny, with_experts=given.routed_experts)
     groups = max(MIN_GROUPS, 2 * given.engine.replicas)  # so that every engine makes some
     _write_prompts(prompts, groups)
     return load_config(
         {
             "model": given.model,
             "engine": _engine_section(given.engine, with_memory_saver=not source),
-            "sampling": given.sampling.model_dump(exclude_unset=True) | {"max_new_tokens": MAX_NEW_TOKENS},
+            "sampling": given.sampling.model_dump(exclude_unset=True)
+            | {"max_new_tokens": MAX_NEW_TOKENS, "routed_experts": given.routed_experts},
             "budget": {"stall_seconds": given.budget.stall_seconds},
             "prompts": [{"path": str(prompts), "chat": False}],
             "rewards": _REWARDS,

@@ -1,18 +1,20 @@
-"""A random Llama of 7M parameters with a vocabulary of bytes, for a selftest with no config."""
+"""A random Llama of 7M parameters, or a Qwen3 MoE, with a vocabulary of bytes, for a selftest with no config."""
 
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 _END = "</s>"
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
 
 
-def save_tiny_model(folder: Path) -> None:
+def save_tiny_model(folder: Path, *, with_experts: bool = False) -> None:
     tokenizer = _tokenizer()
     # GPU attention kernels take only some head sizes, and 128 is the usual one. All sizes divide among 8 GPUs.
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        "qwen3_moe" if with_experts else "llama",
         vocab_size=512,
         hidden_size=512,
         intermediate_size=1024,
@@ -24,6 +26,7 @@ def save_tiny_model(folder: Path) -> None:
         initializer_range=0.04,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
+        **(_EXPERTS if with_experts else {}),
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
