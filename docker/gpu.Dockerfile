@@ -15,7 +15,10 @@ ENV PATH=/opt/service/bin:$PATH ROLLOUT_SGLANG_PYTHON=/opt/sglang/bin/python
 WORKDIR /opt/source
 COPY pyproject.toml README.md deploy/constraints.txt ./
 COPY rollout_service rollout_service
-RUN pip install --no-cache-dir --constraint constraints.txt .
+# NCCL cannot broadcast between two of its versions, so the service gets SGLang's build of torch.
+RUN sed --in-place '/^torch==/d' constraints.txt \
+    && /opt/sglang/bin/pip freeze | grep --extended-regexp '^(torch|nvidia-nccl-cu[0-9]+)==' >> constraints.txt \
+    && pip install --no-cache-dir --constraint constraints.txt .
 
 # Ubuntu's image has this user.
 USER 1000

@@ -162,6 +162,15 @@ class _SglangServerConfig(EngineConfig):
             raise ValueError(f"the service sets {', '.join(sorted(taken))} itself: remove it from args")
         return self
 
+    @model_validator(mode="after")
+    def _on_one_node(self) -> Self:
+        if not self.urls and (size_of(named_flags(self.args), "nnodes") or 1) > 1:
+            raise ValueError(
+                "args.nnodes: the service starts an engine on one node. Start a server that spans several yourself, "
+                "and name its first node in engine.urls"
+            )
+        return self
+
 
 class SglangConfig(_SglangServerConfig):
     makes_tokens = True

@@ -84,7 +84,6 @@ class Parallelism:
     dp: int
     pp: int
     attention_dp: int
-    nodes: int
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> Self:
@@ -99,17 +98,16 @@ class Parallelism:
             dp=dp,
             pp=size_of(flags, "pp_size") or 1,
             attention_dp=attention_dp,
-            nodes=size_of(flags, "nnodes") or 1,
         )
 
     @property
     def gpus(self) -> int:
-        """The fewest that these sizes need on the server's own node."""
-        return max((self.tp or self.attention_dp) * self.dp * self.pp // self.nodes, 1)
+        """The fewest that these sizes need."""
+        return (self.tp or self.attention_dp) * self.dp * self.pp
 
     def tp_on(self, gpus: float) -> int:
         """The tensor-parallel size that uses the most of these GPUs. Raises `ValueError` if they are too few."""
-        ranks = max(int(gpus), 1) * self.nodes  # a share of a GPU holds one rank
+        ranks = max(int(gpus), 1)  # a share of a GPU holds one rank
         tp = self.tp or max(ranks // (self.dp * self.pp), 1)
         if tp * self.dp * self.pp > ranks:
             raise ValueError(self._mismatch(gpus))
@@ -124,14 +122,13 @@ class Parallelism:
 
     def idle_of(self, gpus: float) -> int:
         """How many of these GPUs the server leaves unused."""
-        return max(int(gpus), 1) - max(self.tp_on(gpus) * self.dp * self.pp // self.nodes, 1)
+        return max(int(gpus), 1) - self.tp_on(gpus) * self.dp * self.pp
 
     def _mismatch(self, gpus: float) -> str:
         sizes = {"tp_size": self.tp, "dp_size": self.dp, "pp_size": self.pp}
         product = " * ".join(f"{name} {size}" for name, size in sizes.items() if size and size > 1) or "tp_size 1"
         need = str(self.tp * self.dp * self.pp) if self.tp else f"at least {self.dp * self.pp}"
-        nodes = f" on each of nnodes {self.nodes}" if self.nodes > 1 else ""
         return (
-            f"with {product} in args an engine uses {need} GPUs, but gpus_per_replica is {gpus:g}{nodes}: "
+            f"with {product} in args an engine uses {need} GPUs, but gpus_per_replica is {gpus:g}: "
             "change one of them, or leave gpus_per_replica out"
         )

@@ -11,6 +11,7 @@ import importlib
 import itertools
 import json
 import os
+import re
 import sys
 import urllib.request
 from pathlib import Path
@@ -27,7 +28,7 @@ from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
 from rollout_service.records import EVALUATION_COUNTS, Metrics, unscored_reward
 from rollout_service.rewards.forms.slime import their_samples
-from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences, refuse_turn_advantages
+from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences
 
 __all__ = ["generate_rollout"]
 CONFIG_VARIABLE = "ROLLOUT_SERVICE_CONFIG"
@@ -62,7 +63,6 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
     batch = session.batch(rollout_id)
     refuse_several_sequences(batch, "this adapter")
     refuse_images(batch, "this adapter")
-    refuse_turn_advantages(batch, "this adapter")
     sample_class = _module("utils.types").Sample
     reward_key = getattr(args, "reward_key", None)
     groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]
@@ -90,7 +90,7 @@ class _Session:
         self._next = self._start  # the step after the last that it fetched
         overrides = _overrides(args, self._urls)
         self._config = load_config(path, overrides)
-        _check_config(self._config)
+        _check_config(self._config, args)
         self.teacher = next(iter(self._config.teachers), None)
         start_step = _first_start(self._config.run_dir, self._start)
         self.client = rollout_service.launch(path, *overrides, f"start_step={start_step}")
@@ -149,12 +149,34 @@ def _check_top_p(args: argparse.Namespace) -> None:
         )
 
 
-def _check_config(config: Config) -> None:
-    """Refuses what the trainer's samples have no place for."""
+def _check_config(config: Config, args: argparse.Namespace) -> None:
+    """Refuses what the trainer's samples have no place for, or what its flags would undo."""
+    if "advantage" in config.model_fields_set and config.advantage.function != _advantage_rule(args):
+        raise ConfigError(
+            f"advantage: this trainer computes advantages from the rewards, and by its flags they are not "
+            f"{config.advantage.function}. Remove `advantage`, and choose with --advantage-estimator, "
+            "--disable-grpo-std-normalization or --custom-reward-post-process-path."
+        )
+    mode = getattr(args, "pause_generation_mode", "abort")  # slime has no such flag, and aborts
+    if config.routed_experts and mode != "abort":
+        raise ConfigError(
+            f"Routing replay needs --pause-generation-mode abort. With {mode}, a request outlasts an update, and its "
+            "routed experts need not be those that its tokens were sampled with."
+        )
     if len(config.teachers) > 1:
         raise ConfigError("This trainer takes the log-probs of one teacher. Remove the others from teachers.")
     if any(each.temperature != config.sampling.temperature for each in config.training_samplings):
         raise ConfigError("This trainer has one temperature, --rollout-temperature. Remove the prompt sets' own.")
+
+
+def _advantage_rule(args: argparse.Namespace) -> str | None:
+    """The built-in `advantage` that the trainer's flags amount to, if there is one."""
+    by_group = getattr(args, "advantage_estimator", "grpo") in ("grpo", "gspo")
+    if not by_group or getattr(args, "custom_reward_post_process_path", None):
+        return None
+    if not getattr(args, "rewards_normalization", True):
+        return "none"
+    return "normalized" if getattr(args, "grpo_std_normalization", True) else "mean"
 
 
 def _overrides(args: argparse.Namespace, engine_urls: list[str]) -> list[str]:
@@ -185,11 +207,12 @@ def _first_start(run_dir: Path | None, start: int) -> int:
 
 
 def _engines_behind(router: str) -> list[str]:
-    """A router lists its engines under one of two routes."""
+    """A router lists its engines under one of two routes, and with data-parallel attention as URL@RANK."""
     try:
-        return [worker["url"] for worker in _get(f"{router}/workers")["workers"]]
+        urls = [worker["url"] for worker in _get(f"{router}/workers")["workers"]]
     except (rollout_service.ServiceUnavailable, LookupError):
-        return list(_get(f"{router}/list_workers")["urls"])
+        urls = _get(f"{router}/list_workers")["urls"]
+    return list(dict.fromkeys(re.sub(r"@\d+$", "", url) for url in urls))
 
 
 def _get(url: str) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def router(fake):
         def do_GET(self):
             self.send_response(200 if self.path == "/list_workers" else 404)
             self.end_headers()
-            self.wfile.write(json.dumps({"urls": [fake.url]}).encode())
+            self.wfile.write(json.dumps({"urls": [f"{fake.url}@{rank}" for rank in (0, 1)]}).encode())
 
     with HTTPServer(("127.0.0.1", 0), Router) as server:
         threading.Thread(target=server.serve_forever).start()

@@ -31,7 +31,8 @@ PIECE_BYTES = 2**18
 
 
 def routing_of(rows):
-    return np.random.default_rng(0).integers(EXPERTS, size=(rows, LAYERS, TOP_K), dtype="<i4")
+    first = np.random.default_rng(0).integers(EXPERTS, size=(rows, LAYERS, 1), dtype="<i4")
+    return (first + np.arange(TOP_K, dtype="<i4")) % EXPERTS  # a token's experts are distinct
 
 
 @functools.cache

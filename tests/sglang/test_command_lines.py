@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
+from rollout_service.config import sglang_refusals
 from rollout_service.config.sglang_flags import named_flags
 from tests.support.commands import YARN, model_with, started
 from tests.support.contract import running
+from tests.support.routing_engine import LAYOUT
 from tests.support.words import CONTEXT
 
 PARSER = """
@@ -77,6 +79,15 @@ def test_sglang_gets_the_sizes_and_the_context_that_we_count_on(ask, tmp_path):
         for index, (config, gpus, args, *_) in enumerate(cases)
     ]
     assert [tuple(answer.values()) for answer in ask(READ, lines)] == [case[3:] for case in cases]
+
+
+def test_sglang_reads_the_flags_that_replace_its_gpu_defaults_and_has_those_that_we_refuse(ask, tmp_path):
+    args = {"speculative_algorithm": "NGRAM"}
+    line, *_ = started(tmp_path, model_with(tmp_path / "model"), experts=LAYOUT, args=args)
+    flags = ask("print(json.dumps(vars(parser.parse_args(json.load(sys.stdin))), default=str))", line)
+    assert (flags["moe_runner_backend"], flags["max_running_requests"]) == ("triton", 512)
+    assert {*sglang_refusals._ACCEPT_THRESHOLDS, *sglang_refusals._OUTSIDE_CACHES} <= set(flags)
+    assert sglang_refusals.why_wrong_samples(flags, draws=True, routed_experts=True) is None
 
 
 async def test_the_server_takes_a_prompt_that_only_yarn_makes_room_for(engine, tiny_model, tmp_path):

@@ -19,7 +19,7 @@ def model_with(folder, **changes):
     return folder
 
 
-def started(folder, model, gpus=None, **settings):
+def started(folder, model, gpus=None, experts=None, **settings):
     """The arguments and the environment that reach the engine's interpreter, and its `ServerProcess`."""
     python = Path(folder, "spy")
     python.write_text(
@@ -27,7 +27,7 @@ def started(folder, model, gpus=None, **settings):
     )
     python.chmod(0o755)
     engine = engine_of(model, {"kind": "sglang", "python": str(python)} | settings, folder)
-    engine.spec = replace(engine.spec, gpus=engine.config.engine.gpus_wanted if gpus is None else gpus)
+    engine.spec = replace(engine.spec, gpus=engine.config.engine.gpus_wanted if gpus is None else gpus, experts=experts)
     process = ServerProcess(engine.command(str(model)), engine.spec, folder / "log")
     eventually(lambda: process.exit_code is not None, every=0.005)
     process.kill()

@@ -103,8 +103,21 @@ class FakeEngine(Server):
         self.has_loads = True
         self.garble = lambda reply: None  # changes each reply
         self.refusals = 0  # of the next requests
+        self.busy_flushes = 0  # the next flushes that fail
         self.hidden = []  # fields that an older SGLang's replies lack
         self.controls = []  # the route and the body of each call
+
+    def application(self):
+        app = super().application()
+        app.add_routes([web.post("/flush_cache", self.flush_cache)])
+        return app
+
+    async def flush_cache(self, request):
+        self.controls.append(("flush_cache", {}))
+        if self.busy_flushes:
+            self.busy_flushes -= 1
+            raise web.HTTPBadRequest(text="Flush cache failed.")
+        return web.Response(text="Cache flushed.")
 
     def _control(self, action):
         handle = super()._control(action)

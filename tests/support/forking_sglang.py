@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 
-def interpreter(python, folder):
+def interpreter(python, folder, program=__file__):
     """A value for `engine.python`."""
     script = Path(folder, "forking-python")
-    script.write_text(f'#!/bin/sh\nPATH="{Path(python).parent}:$PATH" exec "{python}" -P "{__file__}" "$@"\n')
+    script.write_text(f'#!/bin/sh\nPATH="{Path(python).parent}:$PATH" exec "{python}" -P "{program}" "$@"\n')
     script.chmod(0o755)
     return str(script)
 

@@ -15,7 +15,8 @@ LAYOUT = ExpertLayout(layers=2, top_k=2, experts=256)
 def routing_of(ids, markers):
     """A row for each input, which names its position, its token, and the weights that read it."""
     ids = np.asarray(ids)
-    columns = [np.arange(len(ids)) % 256, ids % 256, ids // 256, np.broadcast_to(markers, len(ids))]
+    # A layer's two experts come from different halves, since a token never goes to one twice.
+    columns = [np.arange(len(ids)) % 128, 128 + ids % 128, ids // 128, 128 + np.broadcast_to(markers, len(ids))]
     return np.stack(columns, 1).reshape(-1, 2, 2)
 
 

@@ -116,7 +116,7 @@ class Checks:
         return self._switch_weights(lambda run: run.update(reference.folder()), _IF_NO_FOLDER)
 
     def release(self) -> str:
-        run = self._generating_run()
+        run = self._releasing_run()
         with self._driving(_IF_NO_RELEASE):
             running = self._gpus.taken()
             run.client.pause(release_memory=True)
@@ -128,16 +128,14 @@ class Checks:
         else:
             found = "it generates again, with log-probs that were not compared"
         self._in_doubt = False
-        engine = self._config.engine
         if not running:
             return f"no GPU memory to measure; {found}"
-        if engine.kind == "sglang" and not engine.flags.get("enable_memory_saver"):
-            raise CheckSkipped(f"SGLang frees nothing without engine.args.enable_memory_saver=true; {found}")
         return f"{check_freed(running, released)}; {found}"
 
     def update_while_released(self) -> str:
         reference = self._compared().reference
         reference.check_disk()
+        self._releasing_run()
 
         def send(run: TrialRun) -> None:
             run.client.pause(release_memory=True)
@@ -185,6 +183,13 @@ class Checks:
         run = self._start()
         with self._driving(_IF_NO_TOKENS):
             self._samples = run.fresh_samples()
+        return run
+
+    def _releasing_run(self) -> TrialRun:
+        run = self._generating_run()
+        engine = self._config.engine
+        if engine.kind == "sglang" and not engine.flags.get("enable_memory_saver") and self._gpus.taken():
+            raise CheckSkipped("SGLang releases GPU memory only with engine.args.enable_memory_saver=true.")
         return run
 
     def _compared(self) -> Comparison:

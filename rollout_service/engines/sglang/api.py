@@ -45,6 +45,7 @@ class _Meta(Struct):
     output_token_sampling_logprobs: list[float] | None = None
     weight_versions: list[Span] | None = None
     weight_version: str | None = None  # the label at the request's end, which is all that older servers give
+    total_retractions: int | None = None  # as those servers name it
     routed_experts: bytes | None = None  # in base64
 
 
@@ -76,6 +77,7 @@ class Segment:
     per_token: Columns
     spans: list[Span]
     spans_are_exact: bool  # or else earlier tokens may be of older weights than their span says
+    never_retracted: bool  # whether a server without exact spans says that it computed each token only once
     text: str
     finish: str  # stop, length or abort
     largest_id: int
@@ -140,6 +142,7 @@ def _segment_of(reply: _Reply) -> Segment:
         per_token=columns,
         spans=meta.weight_versions or [Span(meta.weight_version or "", 0, len(ids))],
         spans_are_exact=bool(meta.weight_versions),
+        never_retracted=meta.total_retractions == 0,
         text=reply.text,
         finish=meta.finish_reason.type,
         largest_id=int(_largest(ids.view(np.uint32))) if len(ids) else 0,

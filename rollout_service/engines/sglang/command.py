@@ -5,14 +5,18 @@ import secrets
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
+from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides, named_flags
+from rollout_service.config.sglang_refusals import why_wrong_samples
 from rollout_service.engines.engine import EngineSpec
+from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.server_process import ServerCommand, free_ports
 from rollout_service.engines.sglang.lora import lora_flags
 from rollout_service.model.files import context_of, read_config
 
 PYTHON_VARIABLE = "ROLLOUT_SGLANG_PYTHON"
+MAX_AUTOMATIC_CONCURRENCY = 512  # on a GPU it reports thousands of slots, which its memory could never fill
 _ON_A_CPU = {
     "device": "cpu",
     "attention-backend": "torch_native",
@@ -40,6 +44,9 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
     if not spec.gpus:
         flags |= _ON_A_CPU
     flags |= _with_dashes(given)
+    if spec.gpus:
+        flags |= _in_place_of_gpu_defaults(spec)
+    refuse_wrong_samples(spec, named_flags(flags), "engine.args")
     if spec.gpus and (tp := Parallelism.of(given).tp_on(spec.gpus)) > 1:
         flags["tp-size"] = tp
     variables = {}
@@ -67,6 +74,28 @@ def diffusion_server(spec: EngineSpec, model: str) -> ServerCommand:
     return _command(spec, module="sglang.multimodal_gen.runtime.launch_server", port=port, flags=flags, variables={})
 
 
+def refuse_wrong_samples(spec: EngineSpec, settings: Mapping[str, Any], where: str) -> None:
+    """Raises `EngineUnusable` if a server with these settings would make wrong samples for this run."""
+    config = spec.config
+    draws = any(config.sampling_of(source).temperature for source in [*config.prompts, *config.evaluations])
+    if cause := why_wrong_samples(settings, draws=draws, routed_experts=bool(spec.experts)):
+        raise EngineUnusable(f"{where}: {cause}.")
+
+
+def _in_place_of_gpu_defaults(spec: EngineSpec) -> dict[str, object]:
+    """Gives flags for what the user has left to SGLang, where its own choice does not suit."""
+    engine = spec.config.engine
+    given = engine.flags
+    flags: dict[str, object] = {}
+    # On Blackwell it would choose a kernel that records no routing. An all-to-all backend brings its own, which does.
+    all_to_all = given.get("moe_a2a_backend") not in (None, "none")
+    if spec.experts and given.get("moe_runner_backend") in (None, "auto") and not all_to_all:
+        flags["moe-runner-backend"] = "triton"
+    if given.get("speculative_algorithm") and not given.get("max_running_requests"):  # it would stop at 48
+        flags["max-running-requests"] = engine.concurrency or MAX_AUTOMATIC_CONCURRENCY
+    return flags
+
+
 def _with_dashes(args: Mapping[str, object]) -> dict[str, object]:
     return {key.strip("-").replace("_", "-"): value for key, value in args.items()}
 
@@ -91,6 +120,7 @@ def _command(
         defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{rendezvous_file}"
     environment: dict[str, str | None] = {name: os.environ.get(name, value) for name, value in defaults.items()}
     environment["SGLANG_RETURN_ORIGINAL_LOGPROB"] = None  # it would take the temperature out of the log-probs
+    environment["SGLANG_SIMULATE_ACC_LEN"] = None  # a benchmark's setting, which accepts draft tokens unchecked
     return ServerCommand(
         module=module,
         port=port,

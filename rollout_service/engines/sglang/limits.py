@@ -1,4 +1,4 @@
-"""Updates that cannot work on a server with these settings, each with its way out. They are refused before it halts."""
+"""What a server's settings mean for updates. One that cannot work is refused, with its way out, before it halts."""
 
 from typing import Any
 
@@ -21,6 +21,8 @@ def why_no_folders(settings: Settings) -> str | None:
 
 
 def why_no_release(settings: Settings) -> str | None:
+    if settings.get("device") == "cuda" and not settings.get("enable_memory_saver"):
+        return "SGLang would free no GPU memory. Set engine.args.enable_memory_saver, or pause without release_memory"
     if _has_its_own_draft(settings) and frees_weights(settings) and not settings.get("enable_draft_weights_cpu_backup"):
         return "a release would lose its draft model. Set engine.args.enable_draft_weights_cpu_backup"
     return None
@@ -41,8 +43,15 @@ def speculates(settings: Settings) -> bool:
 
 
 def drafts_from_the_checkpoint(settings: Settings) -> bool:
-    """As with multi-token prediction."""
-    return speculates(settings) and settings.get("speculative_draft_model_path") == settings.get("model_path")
+    """Whether the draft's weights are in the model's own files, as with multi-token prediction. NGRAM has none."""
+    return speculates(settings) and settings["speculative_algorithm"] != "NGRAM" and not _has_its_own_draft(settings)
+
+
+def tokens_in_flight(settings: Settings) -> int:
+    """The most tokens of a request that have been computed, but not yet counted, when the server pauses in place."""
+    if settings.get("disable_overlap_schedule", True) and (settings.get("pp_size") or 1) == 1:
+        return 0
+    return int(settings.get("speculative_num_draft_tokens") or 1) if speculates(settings) else 1
 
 
 def _has_its_own_draft(settings: Settings) -> bool:

@@ -5,12 +5,14 @@ waits for that. Requests have no deadline, since they hang for as long as the tr
 """
 
 import asyncio
+from typing import Any
 
 from rollout_service.core.messages import EngineInfo, PauseMode, Weights
 from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Request, Response
 from rollout_service.engines.sglang.api import Segment
+from rollout_service.engines.sglang.command import refuse_wrong_samples
 from rollout_service.engines.sglang.sampling import TokenSampler
 from rollout_service.engines.sglang.server import UNTOUCHED, SglangServer
 
@@ -38,10 +40,16 @@ class ObservedEngine(SglangServer):
 
     async def load(self, weights: Weights) -> None:
         """Loads nothing: it checks that the server has the label, and notes the version that this stands for."""
-        label = await self._label()
+        served = await self._model_info()
+        label = str(served.get("weight_version", UNTOUCHED))
         wanted = weights.fingerprint if weights.origin == "label" else UNTOUCHED
         if label != wanted:
             raise Refusal(f"{self.api.url} has the weight label {label!r}, not {wanted!r}")
+        # Here and not in `_inspect`, which a teacher's server passes too.
+        refuse_wrong_samples(self.spec, self.settings, self.api.url)
+        await self._identify(served)
+        if self.stranger and weights.origin == "model":
+            raise self.stranger_error("engine.observe_only is set")
         self._versions[weights.lineage, label] = weights.version
         if len(self._versions) > KEPT_LABELS:
             del self._versions[next(iter(self._versions))]
@@ -71,8 +79,10 @@ class ObservedEngine(SglangServer):
         await self._label()
 
     async def _label(self) -> str:
-        served = await within(ANSWER_SECONDS, "answering", self.api.get("model_info"))
-        return str(served.get("weight_version", UNTOUCHED))
+        return str((await self._model_info()).get("weight_version", UNTOUCHED))
+
+    async def _model_info(self) -> dict[str, Any]:
+        return await within(ANSWER_SECONDS, "answering", self.api.get("model_info"))
 
 
 class _ObservedSampler(TokenSampler):

@@ -17,6 +17,7 @@ from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response, joined
 from rollout_service.engines.sglang.api import FULL_QUEUE_SECONDS, Segment, raise_unless_queue_is_full
 from rollout_service.engines.sglang.images import check_expansion, prompt_fields
+from rollout_service.engines.sglang.limits import tokens_in_flight
 from rollout_service.engines.sglang.routing import routing_in
 from rollout_service.engines.sglang.server import SglangServer
 from rollout_service.model.files import NO_LIMIT
@@ -60,7 +61,7 @@ class TokenSampler:
                 check_expansion(_context_of(request), segment.prompt_ids)
             if weights.adapter and any(span.version != label for span in segment.spans):
                 continue  # it waited out an update of the full weights, and then ran with the old adapter on them
-            if request.sampling.routed_experts and len(segment.spans) > 1:
+            if request.sampling.routed_experts and self._may_be_rerouted(segment, request, weights):
                 self._warn_of_lost_routing()
                 continue
             part = await self._labelled(segment, request, weights)
@@ -157,6 +158,9 @@ class TokenSampler:
         if covered < len(versions) or oldest < request.least_version:
             labels = [span.version for span in segment.spans]
             raise EngineFault(f"it labelled tokens {labels}, where version {request.least_version} or later is due")
+        if lag := self._label_lag():
+            versions = np.concatenate([np.full(lag, min(oldest, sent_to.version), np.int32), versions])[:-lag]
+            oldest = int(versions[0])
         return Response(
             ids=segment.ids,
             logprobs=segment.logprobs,
@@ -167,6 +171,20 @@ class TokenSampler:
             per_token=self._columns(segment, request.sampling),
             routed_experts=self._routing(segment, request) if request.sampling.routed_experts else None,
         )
+
+    def _label_lag(self) -> int:
+        """The number of tokens after an update that may have the new label, though the old weights made them."""
+        engine = self._engine.config.engine
+        may_pause_in_place = engine.observe_only or engine.kv_cache_on_update == "keep"
+        return tokens_in_flight(self._engine.settings) if may_pause_in_place else 0
+
+    def _may_be_rerouted(self, segment: Segment, request: Request, sent_to: Weights) -> bool:
+        """Whether the request may have stayed in the server during an update."""
+        if segment.spans_are_exact:
+            return len(segment.spans) > 1
+        if segment.never_retracted or not self._engine.config.engine.observe_only:
+            return False
+        return self._engine.version_of(segment.spans[0].version, request.lineage) != sent_to.version
 
     def _columns(self, segment: Segment, sampling: SamplingConfig) -> Columns:
         """A batch has a column only if all its samples do, so a set that truncates nothing has this one too."""

@@ -5,25 +5,25 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Collection
-from pathlib import Path
+from typing import Any
 
 from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.server_engine import ServerEngine
 from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.sglang.api import Segment, SglangApi
-from rollout_service.engines.sglang.command import language_server
-from rollout_service.engines.sglang.limits import can_resume_blindly, frees_weights, why_no_tensors
+from rollout_service.engines.sglang.command import MAX_AUTOMATIC_CONCURRENCY, language_server, refuse_wrong_samples
+from rollout_service.engines.sglang.identity import other_architecture, started_with
+from rollout_service.engines.sglang.limits import can_resume_blindly, frees_weights, speculates, why_no_tensors
 from rollout_service.engines.sglang.lora import Adapters
 from rollout_service.engines.sglang.monitor import Monitor
-from rollout_service.engines.sglang.nccl_probe import nccl_setup_of
+from rollout_service.engines.sglang.nccl_probe import has_rocm, nccl_setup_of
 from rollout_service.model.files import folder_of
 from rollout_service.protocol import NcclSetup
 from rollout_service.records import RENORMALIZED
 from rollout_service.weights.checkpoints import LanguageModelChecker
 
 UNTOUCHED = "default"  # SGLang's label for the weights that it started with
-MAX_AUTOMATIC_CONCURRENCY = 512  # on a GPU it reports thousands of slots, which its memory could never fill
 _SLOTS_IF_UNKNOWN = 256
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ class SglangServer(ServerEngine):
     adapters: Adapters  # likewise
     renormalizes: Collection[tuple[float, int | None]] = ()  # top-p and top-k, after which it gives log-probs too
     label = UNTOUCHED  # that the server has while `loaded_weights` are known
-    freed = False  # whether its memory may hold no weights at all, not even the parts that an update can leave out
+    freed = False  # whether it may hold none of the model's weights, not even the parts that an update can leave out
+    stranger: str | None = None  # the path that an attached server was started with, if that is not the run's model
     _nccl: NcclSetup | None = None
 
     def command(self, model: str) -> ServerCommand:
@@ -55,6 +56,8 @@ class SglangServer(ServerEngine):
         self.monitor = Monitor(self, self.api)
         if self._process and info.device == "cuda":
             info.nccl = self._nccl = self._nccl or await nccl_setup_of(self._process)
+            if speculates(self.settings) and await has_rocm(self._process):
+                refuse_wrong_samples(self.spec, self.settings | {"rocm": True}, "engine.args")
         return info
 
     def label_of(self, weights: Weights) -> str:
@@ -68,16 +71,26 @@ class SglangServer(ServerEngine):
         version = label.removeprefix(f"{self.spec.run_id}.{lineage}.")
         return int(version) if version != label and version.isdecimal() else None
 
+    def stranger_error(self, cause: object) -> EngineUnusable:
+        """Makes the error for a `stranger` that cannot be given the run's model."""
+        model = self.config.model
+        return EngineUnusable(
+            f"{self.api.url} serves {self.stranger}, and cannot be given {model} in its place: {cause}. Start it with "
+            f"that model. If it has the same weights in a folder that only it can see, add --served-model-name {model}"
+        )
+
     async def _inspect(self) -> EngineInfo:
         served = await self.api.get("model_info")
         label = served.get("weight_version", UNTOUCHED)
-        if self.spec.url and label == UNTOUCHED and not self.settings:
-            self._warn_of_another_model(str(served.get("model_path") or self.config.model))
         self.settings = await self.api.get("server_info")
-        if not self.loaded_weights or label != self.label:
+        refuse_wrong_samples(self.spec, self.settings, self.api.url)
+        if self.spec.url:
+            await self._identify(served)
+        if not self.loaded_weights or label != self.label or self.stranger:
             # A failed update changes the weights, but not their label.
-            self.loaded_weights = Weights(self.config.start_step) if label == UNTOUCHED and not self._touched else None
-            self.freed = not self.loaded_weights and frees_weights(self.settings)
+            as_started = label == UNTOUCHED and not self._touched and not self.stranger
+            self.loaded_weights = Weights(self.config.start_step) if as_started else None
+            self.freed = bool(self.stranger) or (not self.loaded_weights and frees_weights(self.settings))
             self.label = label
         if not self.paused:
             await self._undo_leftovers()
@@ -118,13 +131,14 @@ class SglangServer(ServerEngine):
             raise EngineFault(f"{self.api.url} was restarted, or someone else changed its weights")
         return None
 
-    def _warn_of_another_model(self, served: str) -> None:
-        """Paths differ from machine to machine, so another name is a reason to look, not a proof."""
-        if Path(self.config.model).name not in served:
-            message = (
-                "%s serves %s, and its tokens will count as those of %s. Make sure that they are the same weights."
-            )
-            _log.warning(message, self.api.url, served, self.config.model)
+    async def _identify(self, served: dict[str, Any]) -> None:
+        """Refuses an attached server with another architecture, and sets `stranger`. `served` is from `/model_info`."""
+        model = self.config.model
+        if difference := await asyncio.to_thread(other_architecture, served, model):
+            raise EngineUnusable(f"{self.api.url} serves {served['model_path']}, which is not {model}: {difference}.")
+        untouched = served.get("weight_version", UNTOUCHED) == UNTOUCHED
+        is_stranger = untouched and not await asyncio.to_thread(started_with, served, model)
+        self.stranger = served["model_path"] if is_stranger else None
 
     async def _undo_leftovers(self) -> None:
         """A worker that died may have left the server in the middle of a pause or an update."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 
 from rollout_service.core.messages import PauseMode, TransferRole, Weights
 from rollout_service.engines.engine import check_unchanged
@@ -11,11 +10,10 @@ from rollout_service.engines.sglang import limits
 from rollout_service.engines.sglang.server import SglangServer
 from rollout_service.protocol import TensorSpec
 
-RELEASE_TRIES = 20
-RELEASE_RETRY_SECONDS = 0.25
+IDLE_TRIES = 80
+IDLE_RETRY_SECONDS = 0.25
 _MEMORY_TAGS = frozenset({"weights", "kv_cache", "cuda_graph"})
 _UNKNOWN = "unknown"  # a label that names no version
-_log = logging.getLogger(__name__)
 
 
 class Updates:
@@ -28,23 +26,12 @@ class Updates:
         self._released: frozenset[str] = frozenset()  # the tags of the memory that has yet to be resumed
 
     async def load(self, weights: Weights) -> None:
-        engine = self._engine
-        if weights.adapter and engine.loaded_weights and _same_files(engine.loaded_weights, weights):
-            await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
-            engine.loaded_weights = weights
-            engine.halt(bool(engine.paused))
-            return
-        if cause := limits.why_no_folders(engine.settings):
-            raise Refusal(cause)
-        await check_unchanged(weights)
-        await self._halt()
-        if weights.partial:
-            await self._restore_if_freed()
-        await self._read(weights.path or await engine.starting_model(), engine.label_of(weights.base))
-        await check_unchanged(weights)  # it may have been rewritten while it was read
-        if weights.adapter:
-            await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
-        await self._take_up(weights)
+        try:
+            await self._load(weights)
+        except Refusal as refusal:
+            if self._engine.stranger and weights.origin == "model":
+                raise self._engine.stranger_error(refusal) from None
+            raise
 
     async def begin_transfer(self, role: TransferRole) -> None:
         api = self._engine.api
@@ -108,8 +95,27 @@ class Updates:
 
     @property
     def _selector(self) -> dict[str, str]:
-        """Or SGLang would load the tensors into its draft model too."""
+        """Restricts the update to the target model under speculative decoding."""
         return {"selector": "target"} if limits.speculates(self._engine.settings) else {}
+
+    async def _load(self, weights: Weights) -> None:
+        engine = self._engine
+        if weights.adapter and engine.loaded_weights and _same_files(engine.loaded_weights, weights):
+            await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
+            engine.loaded_weights = weights
+            engine.halt(bool(engine.paused))
+            return
+        if cause := limits.why_no_folders(engine.settings):
+            raise Refusal(cause)
+        await check_unchanged(weights)
+        await self._halt()
+        if weights.partial:
+            await self._restore_if_freed()
+        await self._read(weights.path or await engine.starting_model(), engine.label_of(weights.base))
+        await check_unchanged(weights)  # it may have been rewritten while it was read
+        if weights.adapter:
+            await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
+        await self._take_up(weights)
 
     async def _read(self, path: str, label: str) -> None:
         await self._engine.api.control(
@@ -127,21 +133,22 @@ class Updates:
 
     async def _release_memory(self) -> None:
         engine = self._engine
-        settings = self._engine.settings
         self._released = _MEMORY_TAGS
-        for tries_left in reversed(range(RELEASE_TRIES)):
-            try:
-                await engine.api.control("release_memory_occupation", tags=sorted(_MEMORY_TAGS))
-                break
-            except Refusal as refusal:  # SGLang can count as busy for a moment after its last reply
-                if not tries_left or refusal.status != 400:
-                    raise
-                await asyncio.sleep(RELEASE_RETRY_SECONDS)
-        if limits.frees_weights(settings):
+        await self._once_idle("release_memory_occupation", tags=sorted(_MEMORY_TAGS))
+        if limits.frees_weights(engine.settings):
             engine.forget_weights()
             engine.freed = True
-        elif settings.get("device") == "cuda" and not settings.get("enable_memory_saver"):
-            _log.warning("No GPU memory was released: start SGLang with engine.args.enable_memory_saver=true.")
+
+    async def _once_idle(self, route: str, **body: object) -> None:
+        """Repeats a call that SGLang refuses while it is busy, as it can be for a while after its last reply."""
+        for tries_left in reversed(range(IDLE_TRIES)):
+            try:
+                await self._engine.api.control(route, **body)
+                return
+            except Refusal as refusal:
+                if not tries_left or refusal.status != 400:
+                    raise
+                await asyncio.sleep(IDLE_RETRY_SECONDS)
 
     async def _resume_memory(self, tags: frozenset[str]) -> None:
         """SGLang 0.5 crashes if it is to resume memory that it has."""
@@ -150,14 +157,16 @@ class Updates:
             self._released -= wanted
 
     async def _halt(self) -> None:
-        """Before an update. Open requests stay in the server, with or without their KV cache."""
+        """Stops generation for an update. Open requests stay in the server if they can, and else return."""
         engine = self._engine
         if engine.paused == "release":
             await self._resume_memory(frozenset({"weights"}))
         engine.halt(True)
         mode = "retract" if self._recompute else "in_place"
         # Requests must go on without their adapters, and a request that stayed would have its routing overwritten.
-        if engine.adapters.in_use or engine.spec.experts:
+        # A hierarchical cache cannot be flushed while it copies to the host, which only `abort` lets it finish.
+        must_drain = self._recompute and engine.settings.get("enable_hierarchical_cache")
+        if engine.adapters.in_use or engine.spec.experts or must_drain:
             mode = "abort"
         if not engine.paused:
             try:
@@ -167,11 +176,14 @@ class Updates:
                 raise
         engine.forget_weights()
         engine.adapters.retire()
+        if must_drain and engine.paused != "release":  # the update's own flush would get only one try
+            await self._once_idle("flush_cache")
 
     async def _take_up(self, weights: Weights) -> None:
         """After a whole update."""
         self._engine.label = self._engine.label_of(weights.base)
         self._engine.freed = False
+        self._engine.stranger = None
         await self._go_on(weights)
 
     async def _go_on(self, weights: Weights) -> None:

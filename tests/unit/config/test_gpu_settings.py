@@ -52,7 +52,7 @@ def test_what_does_not_add_up_is_refused_by_name(text, message):
         ("kind: sglang, args: {tensor_parallel_size: 2, --data-parallel-size: '2', pipeline-parallel: 2}", 8),
         ("kind: sglang, args: {attention_data_parallel_size: 4}", 4),
         ("kind: sglang, args: {tp: 4, dp: 4, enable_dp_attention: true}", 4),
-        ("kind: sglang, args: {tp: 16, nnodes: 2}", 8),
+        ("kind: sglang, urls: ['http://127.0.0.1:1'], args: {tp: 16, nnodes: 2}", 0),
         ("kind: sglang, args: {tp: null, pp_max_micro_batch_size: 8, moe_dp_size: 1}", 1),
         ("kind: sglang, gpus_per_replica: 0, args: {tp: 2}", 0),
         ("kind: sglang, args: {tp: 2, device: cpu}", 0),

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, EngineUnusable
 from rollout_service.engines.responses import Interrupted
-from rollout_service.model.experts import expert_layout
+from rollout_service.engines.sglang.routing import routing_in
+from rollout_service.model.experts import ExpertLayout, expert_layout
 from rollout_service.records import TokenSequence
 from tests.support.contract import PROMPT, Rig
 from tests.support.fake_engine import marked_checkpoint
@@ -99,6 +101,9 @@ async def test_tokens_whose_routing_a_trainers_own_update_overwrote_are_made_aga
         (lambda routing: routing[1:], r"where int32 of the shape \(16, 2, 2\) are due"),
         (lambda routing: routing + 256, "not among the model's 256"),
         (lambda routing: routing - 1, "not among the model's 256"),
+        (lambda routing: routing * 0, "expert 0 for every token.*moe_runner_backend triton"),
+        (lambda routing: np.concatenate([routing[:-1], routing[-1:] * 0]), "the same expert twice"),
+        (lambda routing: routing[..., [1, 1]], "the same expert twice"),
     ],
 )
 async def test_routing_that_cannot_be_the_models_is_the_engines_fault(garble, cause, attach, fake):
@@ -106,6 +111,51 @@ async def test_routing_that_cannot_be_the_models_is_the_engines_fault(garble, ca
     async with attach() as rig:
         with pytest.raises(EngineFault, match=cause):
             await rig.sample(routed_experts=True)
+
+
+async def test_a_dense_layer_may_be_all_zeros(attach, fake):
+    fake.garble_routing = lambda routing: routing * [[0], [1]]
+    async with attach() as rig:
+        routing = (await rig.sample(routed_experts=True)).routed_experts
+    assert (routing[:, 0].tolist(), routing[:, 1, 1].tolist()) == ([[0, 0]] * 16, [128] * 16)
+
+
+def test_a_repeat_is_found_between_any_two_of_a_tokens_experts():
+    layout = ExpertLayout(layers=3, top_k=4, experts=300)
+    right = np.argsort(np.random.default_rng(0).random((5, 3, 300)))[..., :4].astype("<i4")
+    assert routing_in(right.tobytes(), 5, layout).tolist() == right.tolist()
+    for one, other in itertools.combinations(range(4), 2):
+        wrong = right.copy()
+        wrong[3, 2, one] = wrong[3, 2, other]
+        with pytest.raises(EngineFault, match="twice"):
+            routing_in(wrong.tobytes(), 5, layout)
+
+
+def test_with_one_expert_for_each_token_only_a_long_run_of_zeros_is_a_fault():
+    layout = ExpertLayout(layers=2, top_k=1, experts=4)
+    assert routing_in(bytes(8), 1, layout).tolist() == [[[0], [0]]]
+    with pytest.raises(EngineFault, match="expert 0 for every token"):
+        routing_in(bytes(8 * 200), 200, layout)
+
+
+@pytest.mark.parametrize(("retractions", "requests"), [(1, 2), (None, 2), (0, 1)])
+async def test_without_spans_a_request_that_may_have_been_retracted_is_made_again(retractions, requests, attach, fake):
+    fake.hidden = ["weight_versions"]
+    fake.garble = lambda reply: reply["meta_info"].update(total_retractions=retractions)
+    async with attach(observe_only=True) as rig:
+        await rig.engine.load(Weights(0))
+        sampling = asyncio.create_task(rig.sample(max_new_tokens=300, routed_experts=True))
+        await has_tokens(fake)
+        fake.model.marker, fake.label = 1, "1"
+        await rig.engine.load(Weights(1, origin="label", fingerprint="1"))
+        response = await sampling
+    assert (len(fake.requests), set(response.versions)) == (requests, {requests - 1})
+
+
+async def test_a_server_whose_kernel_records_no_routing_is_refused_by_name(attach, fake):
+    fake.model.settings["moe_runner_backend"] = "flashinfer_trtllm"
+    with pytest.raises(EngineUnusable, match="flashinfer_trtllm records no routing"):
+        await attach().__aenter__()
 
 
 async def test_a_server_without_the_flag_is_refused_by_name(attach, fake):

@@ -15,8 +15,8 @@ from rollout_service.weights.checkpoints import fingerprint
 from tests.support.contract import running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 
-EAGLE = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "draft", "model_path": "target"}
-MTP = EAGLE | {"speculative_draft_model_path": "target"}
+EAGLE = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "draft", "device": "cuda"}
+MTP = EAGLE | {"speculative_draft_model_path": None}
 
 
 @pytest.fixture
@@ -174,6 +174,75 @@ async def test_what_would_ruin_a_draft_model_is_refused_while_the_engine_serves_
             await rig.engine.set_pause("release")
         assert len((await rig.sample()).ids)
     assert "pause_generation" not in routes(fake)
+
+
+@pytest.mark.parametrize(("algorithm", "draft"), [("EAGLE", None), ("EAGLE", "the model"), ("NGRAM", None)])
+async def test_a_draft_in_the_checkpoint_is_read_again_after_a_release(attach, fake, tiny_model, algorithm, draft):
+    model = str(tiny_model)
+    settings = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft and model}
+    async with attach(MTP | settings | {"model_path": model, "enable_memory_saver": True}) as rig:
+        await rig.engine.set_pause("release")
+        await rig.engine.begin_transfer(role_for(Weights(1, origin="tensors")))
+    assert folders_read(fake) == ([] if algorithm == "NGRAM" else [model])
+
+
+async def test_a_release_that_would_free_nothing_is_refused_while_the_engine_serves_on(attach, fake):
+    async with attach({"device": "cuda"}) as rig:
+        with pytest.raises(Refusal, match="enable_memory_saver"):
+            await rig.engine.set_pause("release")
+        assert len((await rig.sample()).ids) == 12
+    assert "pause_generation" not in routes(fake)
+
+
+async def test_a_hierarchical_cache_is_drained_and_flushed_before_an_update(attach, fake, tiny_model, tmp_path):
+    async with attach({"enable_hierarchical_cache": True}) as rig:
+        sample = await begin_sample(rig, fake)
+        fake.controls.clear()
+        fake.busy_flushes = 2
+        await rig.load(marked_checkpoint(tiny_model, tmp_path / "new", 1))
+        fake.fault = None
+        response = await sample
+    assert fake.controls[0] == ("pause_generation", {"mode": "abort"})
+    assert routes(fake)[1:] == [*["flush_cache"] * 3, "update_weights_from_disk", "continue_generation"]
+    assert (len(response.ids), set(response.versions)) == (400, {0, 1})
+    assert (response.logprobs == -(response.versions + 0.5)).all()
+
+
+@pytest.mark.parametrize("observed", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "in_flight"),
+    [
+        ({"disable_overlap_schedule": True}, 0),
+        ({"disable_overlap_schedule": False}, 1),
+        ({"disable_overlap_schedule": True, "pp_size": 2}, 1),
+        (MTP | {"disable_overlap_schedule": False, "speculative_num_draft_tokens": 4}, 4),
+    ],
+)
+async def test_a_step_that_is_in_flight_at_a_pause_in_place_keeps_its_version(
+    attach, fake, tiny_model, tmp_path, settings, in_flight, observed
+):
+    def count_the_step_late(reply):
+        spans = reply["meta_info"]["weight_versions"]
+        if len(spans) == 2:
+            spans[0]["end"] = spans[1]["start"] = max(spans[0]["end"] - in_flight, 0)
+
+    fake.garble = count_the_step_late
+    folder = marked_checkpoint(tiny_model, tmp_path / "new", 1)
+    async with attach(settings, **{"observe_only": True} if observed else {"kv_cache_on_update": "keep"}) as rig:
+        if observed:
+            await rig.engine.load(Weights(0))
+        sample = asyncio.ensure_future(rig.sample(max_new_tokens=400))
+        await until(lambda: any(len(each.tokens) > in_flight for each in fake.generations.copy().values()))
+        fake.fault = "freeze"
+        if observed:
+            await rig.engine.api.control("update_weights_from_disk", model_path=str(folder), weight_version="1")
+            await rig.engine.load(Weights(1, origin="label", fingerprint="1"))
+        else:
+            await rig.load(folder)
+        fake.fault = None
+        response = await sample
+    assert (set(response.versions), response.oldest_version) == ({0, 1}, 0)
+    assert (response.logprobs == -(response.versions + 0.5)).all()
 
 
 @pytest.mark.parametrize(
