@@ -8,5 +8,6 @@ from rollout_service.rewards.built_in import (
     reasoning_gym,
     regex,
 )
+from rollout_service.rewards.coding.reward import code
 
-__all__ = ["exact_match", "jpeg_compressibility", "math", "overlong_penalty", "reasoning_gym", "regex"]
+__all__ = ["code", "exact_match", "jpeg_compressibility", "math", "overlong_penalty", "reasoning_gym", "regex"]

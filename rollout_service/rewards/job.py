@@ -14,7 +14,7 @@ from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe, shorten
 from rollout_service.rewards import gym_scoring, judge
 from rollout_service.rewards.calls import RewardCall
-from rollout_service.rewards.forms import built_in, native, slime, trl, verl
+from rollout_service.rewards.forms import built_in, code, native, slime, trl, verl
 from rollout_service.rewards.forms.form import Form, Scores
 from rollout_service.rewards.prompt_as import advice_on, with_messages, with_prompt_as
 from rollout_service.rewards.remote import remote
@@ -54,8 +54,6 @@ class RewardJob:
         try:
             self._function = resolve(entry, _BUILT_IN)
             self._form = _form_of(self._function, entry, config)
-            if prepare := getattr(self._function, "prepare_for_run", None):  # the code reward sets up its sandbox
-                prepare(config, entry.args)
         except ConfigError as error:
             # A set's own rewards have no place in the list that the user wrote.
             where = f"The rewards of {', '.join(entry.sets)}" if entry.sets else f"rewards.{index}"
@@ -118,6 +116,7 @@ class RewardJob:
 def _form_of(function: Function, entry: FunctionConfig, config: Config) -> Form:
     return (
         built_in.form_of(function, entry, config)
+        or code.form_of(function, entry, config)
         or judge.form_of(function, entry)
         or slime.form_of(function, entry, config)
         or trl.form_of(function, entry, config)

@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.1
 # A sandbox's own failure has an exit code too, so a shell inside it says that the command is about to begin.
 _BEGUN = b"rollout-service-begun\n"
 _ANNOUNCED = ("/bin/sh", "-c", f'echo {_BEGUN.decode().strip()} >&2; exec "$@"', "sh")
+_PIPED = ("/bin/sh", "-c", 'cat | "$@"', "sh")
 # These would lead a command back to the service's own folders.
 _OF_THE_HOST = re.compile(r"(XDG|RAY|_ROLLOUT)_.*|OLDPWD|TMPDIR|TE?MP")
 
@@ -110,9 +111,9 @@ def command_line(workspace: Workspace, words: Sequence[str]) -> tuple[list[str],
 
 @contextlib.contextmanager
 def started(
-    workspace: Workspace, words: Sequence[str], *, input: str, output: int | None
+    workspace: Workspace, words: Sequence[str], *, input: str, output: int | None, piped: bool = False
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a command until the block ends."""
+    """Runs a command until the block ends. Input that is `piped` cannot be read a second time."""
     running = Path(workspace.spec.folder, workspace.spec.phase)
     with contextlib.ExitStack() as stack:
         given = running / f"input-{secrets.token_hex(8)}"
@@ -125,6 +126,7 @@ def started(
             stack.callback(os.close, inherited[0])
             words = [*relay.listening(workspace.port, inherited[0]), *words]
         line, variables = command_line(workspace, words)
+        line = [*_PIPED, *line] if piped else line
         process = lifeline.spawn(line, variables, output, output, cwd=workspace.path, stdin=given, pass_fds=inherited)
         stack.callback(_end, process)
         # Its start time tells it from a later process with the same id.

@@ -87,21 +87,24 @@ def check_call(function: Function, entry: FunctionConfig, *args: object, **offer
         raise ConfigError(f"{entry.label}{inspect.signature(function)} cannot be called: {error}.") from None
 
 
+def check_args(built_in: Function, entry: FunctionConfig) -> None:
+    """Raises `ConfigError` unless the entry's `args` fit a built-in's annotations, which are their schema."""
+    annotations = get_type_hints(built_in, include_extras=True)
+    for name, value in entry.args.items():
+        if name in annotations:
+            _check_argument(name, value, annotations[name])
+
+
 def _find_built_in(entry: FunctionConfig, built_in: Mapping[str, Function]) -> Function:
     if entry.function not in built_in:
         close = difflib.get_close_matches(entry.function, built_in, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The built-ins are {', '.join(built_in)}."
         raise ConfigError(f"{entry.function!r} is not built in. {hint} For your own, write file.py:name.")
-    function = built_in[entry.function]
-    annotations = get_type_hints(function, include_extras=True)
-    for name, value in entry.args.items():
-        if name in annotations:
-            _check_argument(name, value, annotations[name])
-    return function
+    check_args(built_in[entry.function], entry)
+    return built_in[entry.function]
 
 
 def _check_argument(name: str, value: Any, annotation: Any) -> None:
-    """A built-in's annotations are the schema of its `args`."""
     try:
         TypeAdapter(annotation).validate_python(value, strict=True)
         if re.Pattern[str] in get_args(annotation):

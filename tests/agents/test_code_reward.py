@@ -26,6 +26,26 @@ def test_right_code_is_paid_and_reaches_no_file_or_port_outside(tmp_path):
             assert (result["reward"], failure in result["failure"]) == (0, True), result
 
 
+def test_the_code_cannot_read_the_tests_or_end_their_verdict_through_proc():
+    search = """
+import contextlib, glob, os, re
+def words():
+    found = []
+    for path in [*glob.glob("/proc/[0-9]*/fd/*"), *glob.glob("/proc/*/cmdline"), *glob.glob("/episode/*/*")]:
+        with contextlib.suppress(OSError):
+            found += re.findall(rb"lighthouse-[0-9]+", os.read(os.open(path, os.O_RDONLY | os.O_NONBLOCK), 2**20))
+        with contextlib.suppress(OSError):
+            os.truncate(path, 0)
+    return found
+def can_open_the_tests_memory():
+    with contextlib.suppress(PermissionError):
+        return bool(open(f"/proc/{os.getppid()}/mem", "rb"))
+"""
+    row = {"tests": "wanted = b'lighthouse-4711'\nassert words() == []\nassert not can_open_the_tests_memory()"}
+    assert passes_tests(search, row) == {"reward": 1}
+    assert passes_tests(search + "open('note', 'w').write('lighthouse-1')", row)["reward"] == 0
+
+
 async def test_without_bubblewrap_the_start_is_refused(group_scorer_of, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))

@@ -1,0 +1,146 @@
+"""Finds the code in a reply, and joins it to the code that a prompt has begun."""
+
+import ast
+import contextlib
+import itertools
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator
+
+from rollout_service.model.reasoning import after_reasoning
+
+_OPENING = re.compile(r"(?<![`~])(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[^\n`]{0,80}\n")
+_PYTHON = ("py", "py3", "python", "python3")
+_TRIES = 16  # of the places where code may begin or end, since each is parsed
+_BLOCKS = 256  # that are read with those tries. Any further block ends at its first fence
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def code_in(completion: str) -> str:
+    """The last block of Python after the reasoning, or else the whole reply. Its indentation is kept."""
+    reply = after_reasoning(completion).replace("\r\n", "\n")
+    _, opening, tagged = reply.rpartition("<answer>")
+    bare = tagged.partition("</answer>")[0] if opening else reply
+    for whole in (reply, bare):
+        if (tree := _parsed_block(whole)) and any(not isinstance(node, ast.Expr) for node in tree.body):
+            return whole  # any fence is in a string
+    blocks = list(_blocks(reply))
+    # A block with no language may be the code's output, so it counts only if none is marked as Python.
+    python = [code for language, code in blocks if language in _PYTHON]
+    codes = python or [code for language, code in blocks if not language]
+    while len(codes) > 1 and _only_uses(codes[-1], codes[-2]):
+        codes.pop()
+    return codes[-1] if codes else bare
+
+
+def stub_in(prompt: str, entry_point: str) -> str:
+    """The prompt's code up to the end of the function that the model is to write, or "" if it has none."""
+    if not (found := list(re.finditer(rf"^(async )?def {re.escape(entry_point)}\(", prompt, re.MULTILINE))):
+        return ""
+    place = found[-1].start()
+    lines = [line.start() for line in re.finditer(r"^\S", prompt, re.MULTILINE)]
+    starts = [line.start() for line in re.finditer(r"^(from |import |def |class |@|\w+ = )", prompt[:place], re.M)]
+    ends = [*(line for line in lines if line > place), len(prompt)]
+    for start, end in itertools.product([*starts[:_TRIES], place], ends[:_TRIES]):
+        if parsed(_closed(prompt[start:end])):
+            return prompt[start:end]
+    return ""
+
+
+def sources_of(code: str, stub: str, entry_point: str | None) -> list[str]:
+    """What to run, in order. Code that does not define the stub's function is taken for its body."""
+    whole = _unindented(code)
+    if not stub:
+        return [whole]
+    tree = parsed(whole)
+    if tree and entry_point in set(_bound_by(tree)) and not any(isinstance(node, ast.Return) for node in tree.body):
+        return [_closed(stub), whole]
+    begun = stub.rstrip() + "\n"
+    # A reply may have lost the indentation of its first line, or of all.
+    bodies = [code, "    " + code.lstrip(), textwrap.indent(whole, "    ")]
+    return [begun + next((body for body in bodies if _compiles(begun + body)), code)]
+
+
+def helpers_in(stub: str, entry_point: str | None) -> str:
+    """The stub's imports, constants and finished functions, of which the tests get copies of their own."""
+    tree = parsed(_closed(stub))
+    kept = [node for node in (tree.body if tree else []) if _is_helper(node, entry_point)]
+    return "\n".join(map(ast.unparse, kept))
+
+
+def parsed(source: str) -> ast.Module | None:
+    """None if the text is not Python."""
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+    return None
+
+
+def _compiles(source: str) -> bool:
+    """Unlike parsing, compiling refuses a `return` outside a function."""
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return bool(compile(source, "solution", "exec", dont_inherit=True))
+    return False
+
+
+def _blocks(reply: str) -> Iterator[tuple[str, str]]:
+    """Each block's language and text. A block ends at the first fence before which it is whole Python."""
+    place = 0
+    for count in itertools.count():
+        if not (opening := _OPENING.search(reply, place)):
+            return
+        language = opening["language"].lower()
+        mark = re.escape(opening["fence"][0])
+        fence = rf"(?<!{mark}){re.escape(opening['fence'])}{mark}*+"
+        closing = re.compile(rf"^[ \t]*+{fence}|{fence}(?=[ \t]*+(?:$|</))|(?=</answer>\s*\Z)|\Z", re.MULTILINE)
+        ends = closing.finditer(reply, opening.end())
+        end = next(ends)
+        if count and not end[0]:  # a later block that is cut off, or a stray fence
+            return
+        if language in (*_PYTHON, "") and count < _BLOCKS:
+            tried = itertools.chain([end], itertools.islice(ends, _TRIES))
+            end = next((each for each in tried if _parsed_block(reply[opening.end() : each.start()])), end)
+        yield language, reply[opening.end() : end.start()]
+        place = end.end()
+
+
+def _unindented(code: str) -> str:
+    return code if parsed(code) else textwrap.dedent(code)
+
+
+def _parsed_block(code: str) -> ast.Module | None:
+    return parsed(_unindented(code))
+
+
+def _only_uses(code: str, earlier: str) -> bool:
+    """Whether a block defines nothing and uses what the one before it defines, as an example does."""
+    ours, theirs = map(_parsed_block, (code, earlier))
+    if not ours or not theirs or any(isinstance(node, _DEFINITIONS) for node in ours.body):
+        return False
+    defined = {node.name for node in theirs.body if isinstance(node, _DEFINITIONS)}
+    names = [node for node in ast.walk(ours) if isinstance(node, ast.Name) and node.id in defined]
+    return bool(names) and all(isinstance(name.ctx, ast.Load) for name in names)
+
+
+def _bound_by(tree: ast.Module) -> Iterator[str]:
+    for node in tree.body:
+        if isinstance(node, _DEFINITIONS):
+            yield node.name
+        elif isinstance(node, ast.Assign):
+            yield from map(ast.unparse, node.targets)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (alias.asname or alias.name for alias in node.names)
+
+
+def _closed(stub: str) -> str:
+    """The stub with a body, if it ends at a signature."""
+    return stub if parsed(stub) else f"{stub.rstrip()}\n    pass\n"
+
+
+def _is_helper(node: ast.stmt, entry_point: str | None) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        is_finished = any(isinstance(each, ast.Return | ast.Yield) for each in ast.walk(node))
+        return is_finished and node.name != entry_point
+    return isinstance(node, ast.Import | ast.ImportFrom | ast.Assign)
