@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollout_service.errors import describe
+from rollout_service.images.pixels import upright_rgb
 from rollout_service.images.vision import BadImage, Size, Vision
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def key_of(content: bytes) -> bytes:
 
 
 def tokens_of(file: bytes | Path, vision: Vision, max_pixels: int | None) -> int:
-    """It reads only the header. A turn by the EXIF tag would change nothing."""
+    """The number of the image's tokens, from its header alone. A turn by the EXIF tag would not change it."""
     with opened(file) as image:
         return vision.tokens(vision.size_to_send(image.size, max_pixels))
 
@@ -62,6 +63,10 @@ def opened(file: bytes | Path) -> Iterator["Image"]:
         with PIL.Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadImage(too_large)
+            if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG, with its previews
+                raise BadImage(
+                    "it has several frames or pages, and the model would see only one. Give each as an image"
+                )
             yield image
     except BadImage:
         raise
@@ -71,19 +76,6 @@ def opened(file: bytes | Path) -> Iterator["Image"]:
         raise BadImage("it is not a PNG, JPEG, WebP, GIF, BMP or TIFF image") from None
     except Exception as error:  # each decoder has errors of its own
         raise BadImage(f"it cannot be decoded ({describe(error)})") from None
-
-
-def upright_rgb(image: "Image") -> "Image":
-    """Transparent parts become white. Without their alpha they are often black, like the lines of a drawing."""
-    import PIL.Image
-    import PIL.ImageOps
-
-    image = PIL.ImageOps.exif_transpose(image)
-    if image.has_transparency_data:
-        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    image.info.clear()
-    return image
 
 
 def scaled(image: "Image", size: Size) -> "Image":

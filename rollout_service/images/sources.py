@@ -7,10 +7,13 @@ import sys
 import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import numpy as np
 
 from rollout_service.errors import shorten
 from rollout_service.images import files
+from rollout_service.images.pixels import upright_rgb
 from rollout_service.images.vision import BadImage
 
 if TYPE_CHECKING:
@@ -21,14 +24,17 @@ MAX_IMAGE_BYTES = 64 * 2**20
 _KEYS = ("bytes", "image", "image_url", "source", "data", "url", "path")
 # How PNG, JPEG, GIF, WebP, BMP and TIFF begin. A row's binary values are stored as base64.
 _BASE64 = re.compile(r"(iVBORw|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/]{40}")
-_FILE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)$", re.IGNORECASE)
+# Those that cannot be read count too, so that their rows are refused, and do not run as text.
+_FILE_NAME = re.compile(
+    r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|jxl|p[bgp]m|svg|dcm|exr|np[yz])$", re.IGNORECASE
+)
 _URL = re.compile(r"[a-z][a-z0-9]*://")
 
 
 def unwrapped(value: object) -> object:
     """What is inside such objects as {"bytes": ..., "path": ...} and {"image_url": {"url": ...}}. None if nothing."""
     while isinstance(value, Mapping):
-        value = next((value[key] for key in _KEYS if value.get(key) not in (None, "", b"")), None)
+        value = next((value[key] for key in _KEYS if _is_given(value.get(key))), None)
     return value
 
 
@@ -42,7 +48,7 @@ def is_embedded(value: object) -> bool:
 def looks_like_an_image(value: object) -> bool:
     """A field called `image` may as well name a container's."""
     inner = unwrapped(value)
-    if isinstance(value, Mapping) and "bytes" in value:
+    if (isinstance(value, Mapping) and "bytes" in value) or is_list_of_pixels(inner):
         return True
     return is_embedded(inner) or (isinstance(inner, str) and bool(_FILE_NAME.search(inner.partition("?")[0])))
 
@@ -52,13 +58,39 @@ def is_pillow_image(value: object) -> "TypeGuard[Image]":
     return module is not None and isinstance(value, module.Image)
 
 
+def is_array(value: object) -> bool:
+    """Whether a value is one of NumPy's or a tensor of torch's."""
+    return hasattr(value, "__array__") and hasattr(value, "tolist")
+
+
+def is_array_of_pixels(value: Any) -> bool:
+    """Whether an array is plainly a colour image: of uint8, with three or four channels last or first."""
+    if not is_array(value) or len(value.shape) != 3 or not str(value.dtype).endswith("uint8"):
+        return False
+    first, middle, last = value.shape
+    return middle > 4 and min(first, last) in (3, 4) and max(first, last) > 4
+
+
+def is_list_of_pixels(value: object) -> bool:
+    """Whether a value is an array as a row holds one: nested lists of numbers."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], list):  # a flat one may list ids
+        return False
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, int | float)
+
+
 def located(value: object, folder: Path) -> bytes | Path:
     """The image's content, or its file. A relative path is looked for in `folder`, then in the working directory."""
     value = unwrapped(value)
     if is_embedded(value):
         return embedded_bytes(value)
+    if is_array_of_pixels(value):
+        value = _image_of(value)
     if is_pillow_image(value):
-        return files.as_png(files.upright_rgb(value))
+        return files.as_png(upright_rgb(value))
+    if is_array(value) or is_list_of_pixels(value):
+        raise BadImage("it is an array of numbers, whose layout and range are not known. Give it as a PNG")
     if not isinstance(value, str | os.PathLike):
         raise BadImage(f"it is {shorten(repr(value), 40)}, where a path, bytes or a data URL is expected")
     name = os.fspath(value)
@@ -99,6 +131,17 @@ def embedded_bytes(value: object) -> bytes:
 
 def data_url(content: bytes, media_type: str = "image/png") -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _is_given(value: object) -> bool:
+    return bool(value) if isinstance(value, str | bytes) else value is not None
+
+
+def _image_of(pixels: Any) -> "Image":
+    import PIL.Image
+
+    array = np.asarray(pixels.cpu() if hasattr(pixels, "cpu") else pixels)
+    return PIL.Image.fromarray(array if array.shape[2] in (3, 4) else array.transpose(1, 2, 0))
 
 
 def _check_size(size: int) -> None:

@@ -14,7 +14,7 @@ import msgspec
 
 from rollout_service.config.paths import is_pattern
 from rollout_service.config.prompts import PromptsConfig
-from rollout_service.images.sources import is_embedded, looks_like_an_image, unwrapped
+from rollout_service.images.sources import is_embedded, is_list_of_pixels, looks_like_an_image, unwrapped
 from rollout_service.images.vision import BadImage
 from rollout_service.model.image_parts import Part
 from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
@@ -135,7 +135,7 @@ def _listed(value: Any) -> list[object]:
     if isinstance(value, str) and value.startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)
-    if isinstance(value, list):
+    if isinstance(value, list) and not is_list_of_pixels(value):
         return value
     return [] if value in (None, "") else [value]
 

@@ -247,3 +247,15 @@ def test_the_same_question_about_another_image_is_no_duplicate(tmp_path):
     ]
     (tmp_path / "set.jsonl").write_text("\n".join(rows))
     assert load_table([PromptsConfig(path=tmp_path / "set.jsonl")], lambda _: False, tmp_path).duplicates == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"image": [[0, 255], [255, 0]]}, "its image 1: it is an array of numbers"),
+        ({"images": [[[[0.5] * 3] * 2] * 2]}, "its image 1: it is an array of numbers"),
+        ({"image": "scan.dcm"}, "its image 1 (scan.dcm)"),
+    ],
+)
+def test_a_row_whose_image_cannot_be_read_does_not_run_as_text(set_of, fields, cause):
+    assert cause in set_of({"prompt": "Which side is darker?", **fields}).fault_of(0)

@@ -1,0 +1,90 @@
+"""Turns an image of any mode and depth into the upright 8-bit RGB that models take."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_service.images.vision import BadImage
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FAINT = 15  # of 255 levels: less contrast than this shows nothing. 12 bits in a 16-bit file have just this much
+_PHOTOMETRIC_TAG = 262  # of a TIFF. 0 says that the lowest value is white
+_SAMPLE_FORMAT_TAG = 339  # of a TIFF. 1 says that its integers have no sign
+
+
+def upright_rgb(image: "Image") -> "Image":
+    """The image as a viewer shows it, with the contrast of deep pixels kept. Raises `BadImage`."""
+    import PIL.ImageOps
+
+    # Pillow keeps only the high byte of 16-bit colours, and forgets that once it has decoded them.
+    had_deep_colours = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.format != "BMP"
+    tags = dict(getattr(image, "tag_v2", {}))
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _from_deep_grey(image, tags)
+    elif had_deep_colours:
+        image = _from_deep_colours(image)
+    if image.has_transparency_data:
+        image = _on_a_backdrop((image.convert("LA") if image.mode == "La" else image).convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()
+    return image
+
+
+def _from_deep_grey(image: "Image", tags: dict[int, Any]) -> "Image":
+    """Pillow's own conversion clips at 255, which leaves a 16-bit image white, and one of floats black."""
+    import PIL.Image
+
+    values = np.asarray(image)
+    if image.mode == "I" and tags and tags.get(_SAMPLE_FORMAT_TAG, (1,)) == (1,):
+        values = values.view(np.uint32)
+    if not np.isfinite(values).all():
+        raise BadImage("some of its pixels are NaN or infinite")
+    whites = {"F": (1, 255), "I": (255, 2**16 - 1)}.get(image.mode, (2**16 - 1,))
+    levels = _levels_of(values, whites)
+    grey = PIL.Image.fromarray(255 - levels if tags.get(_PHOTOMETRIC_TAG) == 0 else levels)
+    if (transparent := image.info.get("transparency")) is not None:
+        grey.putalpha(PIL.Image.fromarray(values != transparent))
+    return grey
+
+
+def _from_deep_colours(image: "Image") -> "Image":
+    import PIL.Image
+
+    if image.mode not in ("RGB", "RGBA"):
+        return image
+    values = np.array(image.convert("RGBA"))
+    if values[..., :3].max() < _FAINT:
+        raise BadImage("its 16-bit colours use too little of their range to be seen. Save it with 8 bits")
+    values[..., :3] = _levels_of(values[..., :3], (255,))
+    return PIL.Image.fromarray(values)
+
+
+def _levels_of(values: NDArray[Any], whites: tuple[int, ...]) -> NDArray[np.uint8]:
+    """The values as 8-bit levels, on a scale from 0 to the first of `whites` that holds them.
+
+    If they fill under half of that scale, as 12 bits do in a 16-bit file, their own range is the scale.
+    """
+    low = float(values.min())
+    high = float(values.max())
+    white = next((each for each in whites if low >= 0 and high <= each), None)
+    if white and (low == high or high - low >= white / 2):
+        low = 0
+        high = white
+    levels = values.astype(np.float64)
+    levels -= low
+    levels *= 255 / (high - low or 1)
+    return levels.round(out=levels).astype(np.uint8)
+
+
+def _on_a_backdrop(image: "Image") -> "Image":
+    """Transparent parts become white, or black if the drawing is white itself and would vanish."""
+    import PIL.Image
+
+    on_white = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white).min() < 255 - _FAINT or not image.getchannel("A").getbbox():
+        return on_white
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "black"), image)
