@@ -1,6 +1,6 @@
-"""Keeps text that spells a special token from becoming that token.
+"""Keeps text that spells a control token from becoming that token.
 
-Before the chat template sees such a spelling, a number takes its place. The special tokens that the rendered text
+Before the chat template sees such a spelling, a number takes its place. The control tokens that the rendered text
 still has are then the template's own. transformers' `sanitize_control_tokens` does not do this job: it gives no text
 to cut a turn out of, passes over the keys of schemas and arguments, and takes tags such as <think> for control tokens.
 """
@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from rollout_service.model.reasoning import MARKS
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
@@ -23,19 +25,31 @@ _HIDDEN, _TRUSTED = (str(10**17 + secrets.randbelow(9 * 10**17)) for _ in range(
 _STAND_IN = re.compile(rf"{_HIDDEN}(\d{{6}})([01])([01])")  # a token's number, and whether it lacks either end
 _TRUSTED_STAND_IN = re.compile(rf"{_TRUSTED}(\d{{6}})")
 _NOT_LITERAL = re.compile(r"\{[\w.]*\}|[{}]|<image>")  # what may differ between a setting and the text filled into it
+_TAG = re.compile(r"<.+>|\[.+\]")
+_ROLE = re.compile(r"(?<![a-z])(?:system|developer|user|assistant|observation|im_start|im_end)(?![a-z])", re.IGNORECASE)
 
 
 class ControlTokens:
-    """One tokenizer's special tokens. Its methods may be called from any thread."""
+    """One tokenizer's control tokens. Its methods may be called from any thread.
+
+    They are the special tokens and the markers of roles, which some tokenizers do not flag as special. In a tool's
+    result, the template's other tags count too. Elsewhere those are meant, as in a prompt that asks for <think>.
+    """
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
-        special = {token: added for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        self._added = {added.content: added for added in special.values() if added.content.strip()}
-        self._spelling_of = {token: added.content for token, added in special.items()}
+        added = tokenizer.added_tokens_decoder
+        special = {each.content for each in added.values() if each.special}
+        tags = {each.content for each in added.values() if _TAG.fullmatch(each.content)} - special
+        everywhere = special | _role_markers(tags, tokenizer)
+        template = str(tokenizer.chat_template)
+        in_results = everywhere | {tag for tag in tags if tag in template or tag in MARKS or "tool" in tag.lower()}
+        self._spelling_of = {token: each.content for token, each in added.items() if each.content in in_results}
+        self._added = {each: added[token] for token, each in self._spelling_of.items() if each.strip()}
         self._spellings: list[str] = list(self._added)
         self._numbers = {spelling: number for number, spelling in enumerate(self._spellings)}
         self._pattern = re.compile(_trie(self._spellings) or "(?!)")
+        self._outside_results = re.compile(_trie([each for each in self._spellings if each in everywhere]) or "(?!)")
         in_json = [_bracketed_json(each)[2:-2].decode("latin-1") for each in self._spellings]
         self._pattern_in_json = re.compile((_trie(in_json) or "(?!)").encode("latin-1"))
         self._lock = threading.Lock()  # `split_special_tokens` is a state of the tokenizer
@@ -46,7 +60,7 @@ class ControlTokens:
 
     def trusting(self, text: str, setting: str | None) -> str:
         """A text that was filled into a setting, such that `hidden` leaves the setting's own special tokens."""
-        if not setting or not self._pattern.search(setting):
+        if not setting or not self._outside_results.search(setting):
             return text
         first, *later = _NOT_LITERAL.split(setting)
         if first not in text:
@@ -67,7 +81,7 @@ class ControlTokens:
             whole = _bracketed_json(value)
             if not self._pattern_in_json.search(whole) and _TRUSTED.encode() not in whole and b"<text><:" not in whole:
                 return value
-        return self._hidden(value)
+        return self._hidden(value, self._outside_results)
 
     def shown(self, text: str) -> str:
         """The text that the model reads."""
@@ -90,19 +104,20 @@ class ControlTokens:
                     done = end
             return ids + self._encode(text[done:])
 
-    def _hidden(self, value: Any) -> Any:
+    def _hidden(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
             # Templates write keys and names in angle brackets, which would complete a spelling.
             bracketed = f"<{value}>"
-            if self._pattern.search(bracketed):
-                value = self._pattern.sub(self._stand_in, bracketed)[1:-1]
+            if pattern.search(bracketed):
+                value = pattern.sub(self._stand_in, bracketed)[1:-1]
             if _TRUSTED in value:
                 value = _TRUSTED_STAND_IN.sub(lambda match: self._spellings[int(match[1])], value)
             return value
         if isinstance(value, dict):
-            return {self._hidden(key): self._hidden(each) for key, each in value.items()}
+            pattern = self._pattern if value.get("role") == "tool" else pattern
+            return {self._hidden(key, pattern): self._hidden(each, pattern) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(self._hidden, self._with_split_spellings_joined(list(value))))
+            return [self._hidden(each, pattern) for each in self._with_split_spellings_joined(list(value))]
         return value
 
     def _encode(self, text: str, *, add_special_tokens: bool = False, **options: Any) -> list[int]:
@@ -131,7 +146,7 @@ class ControlTokens:
         return f"{_TRUSTED}{self._numbers[spelling]:06}" if spelling in self._numbers else spelling
 
     def _all_trusted(self, text: str) -> str:
-        return self._pattern.sub(lambda match: self._trusted(match[0]), text)
+        return self._outside_results.sub(lambda match: self._trusted(match[0]), text)
 
     def _stand_in(self, match: re.Match[str]) -> str:
         """The match is in a text in brackets, and leaves those."""
@@ -161,6 +176,17 @@ class ControlTokens:
 @functools.cache
 def control_tokens_of(tokenizer: "Tokenizer") -> ControlTokens:
     return ControlTokens(tokenizer)
+
+
+def _role_markers(tags: set[str], tokenizer: "Tokenizer") -> set[str]:
+    """The tags that the model's template writes between two turns, and those that name a role."""
+    seams = ""
+    if tags and tokenizer.chat_template:
+        messages = [{"role": role, "content": _HIDDEN} for role in ("user", "assistant", "user")]
+        with contextlib.suppress(Exception):  # templates are programs, and raise what they like
+            text = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+            seams = text.partition(_HIDDEN)[2]
+    return {tag for tag in tags - {*MARKS, "<answer>", "</answer>"} if tag in seams or _ROLE.search(tag)}
 
 
 def _bracketed_json(value: object) -> bytes:

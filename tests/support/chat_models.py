@@ -24,6 +24,7 @@ ENDS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>", "<|eom_id|>"],
+    "minimax": ["[e~["],
     "mistral": ["</s>"],
     "muse": ["<|eot|>"],
     "olmo3": ["<|endoftext|>", "<|im_end|>"],
@@ -31,18 +32,40 @@ ENDS = {
     "phi4_mini": ["<|endoftext|>", "<|end|>"],
     "": ["<|im_end|>"],
 }
+# Families that TRL does not ship. These write calls and results as theirs do, and leave out the rest.
+OWN_TEMPLATES = {
+    "kimi_k2": (
+        "{% if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for m in messages %}"
+        "{{ {'user': '<|im_user|>', 'assistant': '<|im_assistant|>'}.get(m.role, '<|im_system|>') }}"
+        "{{ m.role }}<|im_middle|>{% if m.role == 'tool' %}## Return of {{ m.tool_call_id }}{{ '\\n' }}{% endif %}"
+        "{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>{% for call in m.tool_calls %}"
+        "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>{{ call.function.arguments | tojson }}"
+        "<|tool_call_end|>{% endfor %}<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
+    ),
+    "minimax": (
+        "{{ tools | tojson if tools }}{% for m in messages %}]~b]{{ m.role }}:{{ m.content }}"
+        "{% if m.tool_calls %}<minimax:tool_call>\n{% for call in m.tool_calls %}"
+        '<invoke name="{{ call.function.name }}">\n{% for key, value in call.function.arguments.items() %}'
+        '<parameter name="{{ key }}">{{ value if value is string else value | tojson }}</parameter>\n'
+        "{% endfor %}</invoke>\n{% endfor %}</minimax:tool_call>{% endif %}[e~[{% endfor %}"
+        "{% if add_generation_prompt %}]~b]assistant:{% endif %}"
+    ),
+}
 _SPECIAL = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>")
 WORDS = ["the", "tide"]  # tokens that a scripted engine never samples, so encoding its text again would show
 
 
-def save_chat_model(folder, family="qwen3", context=2**15):
-    template = (TEMPLATES / f"{family}.jinja").read_text()
+def save_chat_model(folder, family="qwen3", context=2**15, not_special=()):
+    """`not_special` are added tokens that the tokenizer does not flag as special."""
+    template = OWN_TEMPLATES.get(family) or (TEMPLATES / f"{family}.jinja").read_text()
     ends = next(ends for start, ends in ENDS.items() if family.startswith(start))
     tokens = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokens.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokens.decoder = decoders.ByteLevel()
-    tokens.add_special_tokens(["<s>", *ends, *_SPECIAL.findall(template)])
-    tokens.add_tokens([*WORDS, "<think>", "</think>"])
+    tokens.add_special_tokens(["<s>", *ends, *(each for each in _SPECIAL.findall(template) if each not in not_special)])
+    tokens.add_tokens([*WORDS, "<think>", "</think>", *not_special])
     folder.mkdir(parents=True, exist_ok=True)
     tokens.save(str(folder / "tokenizer.json"))
     named = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": ends[0]}
