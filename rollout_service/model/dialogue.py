@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,11 +29,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 READERS_OF_TAGS = ("math", "reasoning_gym", "regex")
+_CODE_REWARD = ("code", "passes_tests")  # by both of its names. It reads tags too, through a form of its own
 SHORT = 4000  # characters to encode, or tokens to decode: about a millisecond's work
 CHARACTERS_IN_A_TOKEN = 10  # more than most texts have
 PROMPT_END_TOKENS = 32  # enough for the header of the model's turn
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
 
 
 class UnusableMessages(Exception):
@@ -51,12 +50,12 @@ class Dialogue:
         self._config = config
         self._vocabulary = model.vocabulary or NO_LIMIT
         self._tags = model.tags
-        self._readers_of_tags = [each for each in config.rewards if each.function.rpartition(":")[2] in READERS_OF_TAGS]
+        readers = READERS_OF_TAGS + _CODE_REWARD
+        self._readers_of_tags = [each for each in config.rewards if each.function.rpartition(":")[2] in readers]
         self.vision = model.vision
         self._why_no_images = model.why_no_images
         self._lock = threading.RLock()
         self._is_loaded = False
-        self._warned_of_tools = False
         self._templates: dict[int, ChatTemplate] = {}  # by the id of a prompt set, since two may share a name
         self._parsers: dict[int, Parser] = {}
 
@@ -140,18 +139,24 @@ class Dialogue:
         tools: list[Tool],
         *,
         prefix: str | None = None,
+        finds_calls: bool = True,
         images: Sequence[PreparedImage] = (),
     ) -> Ids:
-        """A first prompt, rendered as a row of that set would be. `prefix` is the row's own `assistant_prefix`."""
+        """A first prompt, rendered as a row of that set would be. `prefix` is the row's own `assistant_prefix`.
+
+        With `finds_calls`, tools that the template leaves out are refused, unless the prompt names them and the config
+        names a parser.
+        """
 
         def encode() -> list[int]:
             prompt = (
                 messages if isinstance(messages, str) else self.template(source).prepared(self._plain(messages, source))
             )
-            if tools and not self._warned_of_tools and (cause := self.why_no_tools(source)):
-                self._warned_of_tools = True
-                _log.warning("The environment has tools, but %s.", cause)
-            return render(self._tokenizer, prompt, source, tools, prefix=prefix)[1]
+            shown, ids = render(self._tokenizer, prompt, source, tools, prefix=prefix)
+            describes_them = self._config.parser and all(tool["function"]["name"] in shown for tool in tools)
+            if tools and finds_calls and not describes_them and (cause := self.why_no_tools(source)):
+                raise UnusableMessages(f"come with tools, but {cause}")
+            return ids
 
         return self._checked(encode, images, NO_LIMIT)
 

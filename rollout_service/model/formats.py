@@ -1,153 +1,160 @@
-"""How the families of models write reasoning and tool calls, as fields of transformers' response templates.
+"""How the families of models write reasoning and tool calls."""
 
-The patterns are for the `regex` package, where a dot matches a line break too.
-"""
+from dataclasses import dataclass, replace
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from rollout_service.model import literals
+from rollout_service.model.call_syntax import JsonSyntax, PythonSyntax, Syntax, TagSyntax
+from rollout_service.model.reasoning import CONTENT_TYPE
 
-_Field = dict[str, Any]
-_NAME = r"(?P<name>[^\s<>{}\[\]\"]+)"
+_NAME = r"(?P<name>[^\s<>{}\[\]\"]++)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """One family's patterns."""
+
     marker: str  # text that still has this after parsing holds a malformed call
-    calls: _Field
+    syntaxes: tuple[Syntax, ...]  # a turn is read in each, and is malformed if they find different calls
     reasoning: tuple[str, str] = (r"\A\s*<think>", "</think>")  # the pattern before it, and the text after
     framing: str = r"(?!)"  # what stands around the content, and is no part of it
-    rewrite: Callable[[str], str] = str  # into what `calls` can read
 
 
-def _call(name: str = "{name}", arguments: str = "{content}") -> _Field:
-    return {"transform": {"type": "function", "function": {"name": name, "arguments": arguments}}}
+def _flat_and_nested(syntax: TagSyntax) -> tuple[Syntax, ...]:
+    return syntax, replace(syntax, nests=True)
 
 
-def _json(opening: str, closing: str, **options: object) -> _Field:
-    return {"open_pattern": opening, "close_pattern": closing, "content": "json", "content_args": options} | _call()
-
-
-def _tags(opening: str, parameter: tuple[str, str], closing: str) -> _Field:
-    """A call opens only if all of it is well-formed, since the library passes over what it cannot read."""
-    before, after = parameter
-    unnamed = re.sub(r"\(\?P<\w+>", "(?:", before)
-    whole = rf"(?=(?:\s*{unnamed}(?:(?!{after}|{unnamed}).)*+{after})*+\s*{closing})"
-    return {
-        "open_pattern": opening + whole,
-        "close_pattern": closing,
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": f"{before}(?P<value>.*?){after}"},
-    } | _call()
-
-
-def _invoke(prefix: str, wrapper: str) -> _Field:
-    return _tags(
-        rf'(?:<{wrapper}>\s*)?<{prefix}invoke name="{_NAME}">',
-        (rf'<{prefix}parameter name="(?P<key>[^"]+)"[^<>]*>', f"</{prefix}parameter>"),
-        rf"</{prefix}invoke>(?:\s*</{wrapper}>)?",
+def _invoke(prefix: str, wrapper: str) -> tuple[Syntax, ...]:
+    """The syntax as templates write it, with a line break after each value, and as a model may, without."""
+    loose = TagSyntax(
+        opening=rf'(?:<{wrapper}>\s*+)?<{prefix}invoke name="{_NAME}">',
+        before_value=rf'<{prefix}parameter name="(?P<key>[^"<]++)"(?:\s++string="(?P<string>true|false)")?[^<>]*+>',
+        after_value=f"</{prefix}parameter>",
+        closing=rf"</{prefix}invoke>(?:\s*+</{wrapper}>)?",
     )
-
-
-def _python(opening: str, closing: str) -> _Field:
-    field = {"open": opening, "close": closing, "content": "python-call-list", "transform_each": True}
-    return field | _call(arguments="{arguments}")
-
-
-def _lines_as_a_list(text: str) -> str:
-    def listed(match: re.Match[str]) -> str:
-        return "[" + match[0].strip().replace(")\n", "),") + "]"
-
-    return re.sub(r"(?s)(?<=<function_calls>)(?:(?!<function_calls>).)*?(?=</function_calls>)", listed, text)
+    return *_flat_and_nested(replace(loose, after_value=rf"{loose.after_value}(?=\n)")), loose
 
 
 _ASSISTANT = r"(?:<\|start\|>assistant)?"  # the first message's header is in the prompt
-_DEEPSEEK_CALL = r"(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?"  # noqa: RUF001
-_DEEPSEEK_END = r"(?:```)?<｜tool▁call▁end｜>(?:<｜tool▁calls▁end｜>)?"  # noqa: RUF001
-_DSML = "(?:｜DSML｜ ?)?"  # noqa: RUF001
+_DEEPSEEK_CALL = r"(?:<｜tool▁calls▁begin｜>\s*+)?<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>(?!\s*+\{))?"  # noqa: RUF001
+_DEEPSEEK_END = r"(?:```\s*+)?<｜tool▁call▁end｜>(?:\s*+<｜tool▁calls▁end｜>)?"  # noqa: RUF001
+_DSML = "｜DSML｜ ?"  # noqa: RUF001
+_QWEN = TagSyntax(  # as the templates write it, with each tag on a line of its own
+    opening=rf"<tool_call>\s*+<function={_NAME}>",
+    before_value=r"<parameter=(?P<key>[^<\n]+)>\n",
+    after_value=r"(?:\n|(?<=\n))</parameter>(?=\n)",
+    closing=r"</function>\s*+</tool_call>",
+)
+_LFM2 = PythonSyntax(opening=r"<\|tool_call_start\|>\s*+\[", closing=r"\]\s*+(?:<\|tool_call_end\|>|\Z)")
 
 FORMATS = {
     "hermes": Format(
         marker="<tool_call>",
-        calls=_json("<tool_call>", "</tool_call>") | _call("{content.name}", "{content.arguments}"),
+        syntaxes=(JsonSyntax(opening="<tool_call>", closing="</tool_call>", arguments_key="arguments"),),
     ),
     "qwen3_coder": Format(
         marker="<tool_call>|<function=",
-        calls=_tags(
-            rf"<tool_call>\s*<function={_NAME}>",
-            (r"<parameter=(?P<key>[^>\n]+)>\n?", r"\n?</parameter>"),
-            r"</function>\s*</tool_call>",
+        syntaxes=(
+            *_flat_and_nested(_QWEN),
+            replace(_QWEN, before_value=r"<parameter=(?P<key>[^<>\n]++)>\n?", after_value=r"\n?</parameter>"),
         ),
     ),
     "glm": Format(
         marker="<tool_call>",
-        calls=_tags(
-            f"<tool_call>{_NAME}", (r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>", "</arg_value>"), "</tool_call>"
+        syntaxes=_flat_and_nested(
+            TagSyntax(
+                opening=f"<tool_call>{_NAME}",
+                before_value=r"<arg_key>(?P<key>[^<]++)</arg_key>\s*+<arg_value>",
+                after_value="</arg_value>",
+                closing="</tool_call>",
+            )
         ),
     ),
-    "invoke": Format(  # DeepSeek from V3.2 on, and MiniMax
-        marker=f"<{_DSML}invoke |<minimax:tool_call>",
-        calls=_invoke(_DSML, rf"(?:minimax:tool_call|{_DSML}(?:function_|tool_)?calls)"),
+    "invoke": Format(  # DeepSeek from V3.2 on, and MiniMax. The tags of one are text in a call of the other
+        marker=f"<(?:{_DSML})?invoke |<minimax:tool_call>",
+        syntaxes=(
+            *_invoke(_DSML, f"{_DSML}(?:function_|tool_)?calls"),
+            *_invoke("", "(?:minimax:tool_call|(?:function_|tool_)?calls)"),
+        ),
     ),
     "deepseek_v3": Format(
         marker="tool▁calls?▁begin",
-        calls=_json(rf"{_DEEPSEEK_CALL}{_NAME}(?:<｜tool▁sep｜>|\n```json)", _DEEPSEEK_END),  # noqa: RUF001
+        syntaxes=(
+            JsonSyntax(opening=rf"{_DEEPSEEK_CALL}{_NAME}(?:<｜tool▁sep｜>|\n```json)", closing=_DEEPSEEK_END),  # noqa: RUF001
+        ),
+    ),
+    "kimi_k2": Format(
+        marker=r"<\|tool_call(?:s_section)?_begin\|>",
+        syntaxes=(
+            JsonSyntax(
+                opening=r"(?:<\|tool_calls_section_begin\|>\s*+)?<\|tool_call_begin\|>\s*+(?:functions\.)?"
+                r"(?P<name>[^\s<>]+):(?P<number>[0-9]{1,9})\s*+<\|tool_call_argument_begin\|>",
+                closing=r"<\|tool_call_end\|>(?:\s*+<\|tool_calls_section_end\|>)?",
+            ),
+        ),
     ),
     "gpt_oss": Format(
-        marker=r" to=functions\b|<\|channel\|>\w+ to=",
-        calls=_json(
-            rf"{_ASSISTANT}(?:<\|channel\|>\w+)? to=functions\.{_NAME}.{{0,60}}?<\|message\|>", r"<\|(?:call|end)\|>"
+        marker=r" to=functions\b|<\|channel\|>\w++ to=",
+        syntaxes=(
+            JsonSyntax(
+                opening=rf"{_ASSISTANT}(?:<\|channel\|>\w++{CONTENT_TYPE})? to=functions\.{_NAME}"
+                r"(?s:.{0,60}?)<\|message\|>",
+                closing=r"<\|(?:call|end)\|>",
+            ),
         ),
-        reasoning=(rf"{_ASSISTANT}<\|channel\|>analysis<\|message\|>", "<|end|>"),
-        framing=rf"{_ASSISTANT}<\|channel\|>(?:final|commentary)<\|message\|>|<\|end\|>",
+        reasoning=(rf"{_ASSISTANT}<\|channel\|>analysis{CONTENT_TYPE}<\|message\|>", "<|end|>"),
+        framing=rf"{_ASSISTANT}<\|channel\|>(?:final|commentary){CONTENT_TYPE}<\|message\|>|<\|end\|>",
     ),
     "gemma4": Format(
-        marker=r"<\|tool_call>",
-        calls=_json(
-            rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>', '<|"|>']]
+        marker=r'<\|tool_call>|<\|"\|>',
+        syntaxes=(
+            JsonSyntax(
+                opening=rf"<\|tool_call>call:{_NAME}",
+                closing=r"<tool_call\|>",
+                read_object=literals.read_gemma_arguments,
+            ),
         ),
         reasoning=(r"<\|channel>thought\n", "<channel|>"),
     ),
     "mistral": Format(
         marker=r"\[TOOL_CALLS\]",
-        calls=_json(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
+        syntaxes=(
+            JsonSyntax(opening=rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w++)?\[ARGS\]", closing=r"(?=\[TOOL_CALLS\])"),
+        ),
         reasoning=(r"\A\s*\[THINK\]", "[/THINK]"),
     ),
     "llama3": Format(
         marker=r'<\|python_tag\|>|\A\s*\{\s*"name"',
-        calls=_json(r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', r"<\|eo[tm]_id\|>")
-        | _call("{content.name}", "{content.parameters}"),
+        syntaxes=(
+            JsonSyntax(
+                opening=r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")',
+                closing=r"<\|eo[tm]_id\|>",
+                arguments_key="parameters",
+            ),
+        ),
     ),
-    "lfm2": Format(marker=r"<\|tool_call_start\|>", calls=_python("<|tool_call_start|>", "<|tool_call_end|>")),
+    "lfm2": Format(marker=r"<\|tool_call_start\|>", syntaxes=(_LFM2,)),
+    "lfm2_unescaped": Format(  # for the templates that write a string between quotes as it is
+        marker=r"<\|tool_call_(?:start|end)\|>", syntaxes=(replace(_LFM2, read_value=literals.read_unescaped_python),)
+    ),
     "olmo3": Format(
-        marker="<function_calls>", calls=_python("<function_calls>", "</function_calls>"), rewrite=_lines_as_a_list
+        marker="<function_calls>", syntaxes=(PythonSyntax(opening="<function_calls>", closing="</function_calls>"),)
     ),
     "muse": Format(
         marker="<atem:",
-        calls=_invoke("atem:", "atem:function_calls"),
+        syntaxes=_invoke("atem:", "atem:function_calls"),
         reasoning=(rf"{_ASSISTANT} to=self<\|message\|>", "<|eom|>"),
-        framing=rf"{_ASSISTANT} to=[^<\s]+<\|message\|>|<\|eom\|>",
+        framing=rf"{_ASSISTANT} to=[^<\s]++<\|message\|>|<\|eom\|>",
     ),
     "inkling": Format(
         marker=r"<\|content_invoke_tool_json\|>",
-        calls=_json(r"(?:\A|<\|message_model\|>)[^<]*<\|content_invoke_tool_json\|>", r"<\|end_message\|>")
-        | _call("{content.name}", "{content.args}"),
+        syntaxes=(
+            JsonSyntax(
+                opening=r"(?:\A|<\|message_model\|>)[^<]*+<\|content_invoke_tool_json\|>",
+                closing=r"<\|end_message\|>",
+                arguments_key="args",
+            ),
+        ),
         reasoning=(r"<\|content_thinking\|>", "<|end_message|>"),
         framing=r"<\|(?:message_model|content_text|end_message)\|>",
     ),
 }
-
-
-def response_template(form: Format) -> dict[str, Any]:
-    """Of the prompt, it reads only a last tag that has opened the reasoning."""
-    opening, closing = form.reasoning
-    verbatim = {"repeats": True, "join": "", "content_args": {"strip": False}}
-    return {
-        "start_anchor_pattern": r"\A.*?(?=(?:<think>|\[THINK\]|<\|channel>thought)\s*\Z|\Z)",
-        "fields": {
-            "reasoning_content": {"open_pattern": opening, "close": closing, **verbatim},
-            "tool_calls": {"repeats": True, **form.calls},
-            "content": verbatim,
-        },
-    }

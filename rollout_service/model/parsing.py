@@ -1,19 +1,23 @@
 """A turn's text as reasoning, content and tool calls. What cannot be read as a call stays in the content."""
 
+import contextlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from rollout_service.errors import ConfigError
-from rollout_service.model.formats import FORMATS, Format, response_template
+from rollout_service.model.call_syntax import Syntax, WrittenCall
+from rollout_service.model.formats import FORMATS
 from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than
+from rollout_service.model.parameters import BareText, Parameters
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, ChatTemplate
-from rollout_service.model.tools import Tool, with_references_resolved
+from rollout_service.model.tools import Tool
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as models' own response templates name it
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
-_ANY_CALL = Format(marker="(?!)", calls={})  # for a response template that is not ours
+_OPENED_REASONING = re.compile(r"(?:<think>|\[THINK\]|<\|channel>thought)\s*\Z")
 
 
 class ParsedCall(NamedTuple):
@@ -26,73 +30,165 @@ class Parsed:
     content: str
     reasoning: str = ""
     calls: list[ParsedCall] = field(default_factory=list)
+    call_numbers: list[str] = field(default_factory=list)  # one for each call, if the model numbers them as Kimi does
     malformed: bool = False  # whether the content holds what was meant as a call
     stop: str = ""  # the stop string that ended the turn, which is not in the content
 
 
+@dataclass(slots=True, kw_only=True)
+class _Reading:
+    """One way to read a turn."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[WrittenCall] = field(default_factory=list)
+    call_numbers: list[str] = field(default_factory=list)
+
+
+class _Tools:
+    """The parameters of the tools that a turn may call. With no tools, it may call any."""
+
+    def __init__(self, tools: list[Tool] | None) -> None:
+        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools or ()}
+        self._parameters: dict[str, Parameters] = {}
+
+    def __getitem__(self, name: str) -> Parameters:
+        if name not in self._parameters:
+            self._parameters[name] = Parameters(self._schemas[name] if self._schemas else {})
+        return self._parameters[name]
+
+
+class _TurnReader(Protocol):
+    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _Reading:
+        """Raises one of `_UNREADABLE` if a call is malformed."""
+
+    def without_calls(self, text: str, prompt_end: str) -> _Reading: ...
+
+
 class Parser:
-    """Reads one family's format. `reads_calls` is false if the model's is not known."""
+    """Reads a format by its name, or by a response template. `reads_calls` is false if the model's is not known."""
 
     def __init__(self, name: str, spec: dict[str, Any] | None = None, *, reads_calls: bool = True) -> None:
-        from transformers.utils.chat_parsing.response_templates import load_response_template
-
         self.name = name
         self.reads_calls = reads_calls
-        self._format = _ANY_CALL if spec else FORMATS[name]
-        spec = spec or response_template(self._format)
-        self._with_calls = load_response_template(spec)
-        others = {key: value for key, value in spec["fields"].items() if key != "tool_calls"}
-        self._without_calls = load_response_template(spec | {"fields": others or {"content": {}}})
+        self._reader: _TurnReader = _ResponseTemplateReader(spec) if spec else _FormatReader(name)
 
     def parse(self, text: str, *, prompt_end: str, tools: list[Tool] | None, find_calls: bool = True) -> Parsed:
         """If there are `tools`, a call of any other is malformed. With one malformed call, all stay text."""
-        if not find_calls:
-            return self._as_text(text, prompt_end)
+        if find_calls:
+            known = _Tools(tools)
+            with contextlib.suppress(*_UNREADABLE):
+                read = self._reader.with_calls(text, prompt_end, known)
+                calls = [_checked(call, known) for call in read.calls]
+                reasoning = read.reasoning.strip()
+                return Parsed(content=read.content, reasoning=reasoning, calls=calls, call_numbers=read.call_numbers)
+        read = self._reader.without_calls(text, prompt_end)
+        content = (read.content or text) if find_calls else read.content
+        return Parsed(content=content, reasoning=read.reasoning.strip(), malformed=find_calls)
+
+
+class _FormatReader:
+    """Reads one of `FORMATS`."""
+
+    def __init__(self, name: str) -> None:
+        self._format = FORMATS[name]
+
+    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _Reading:
+        readings: list[tuple[Syntax, _Reading]] = []
+        for syntax in self._format.syntaxes:
+            with contextlib.suppress(*_UNREADABLE):
+                read = self._read(text, prompt_end, syntax)
+                all_reasoning = not read.calls and not read.content.strip()  # it may have forgotten to close that
+                has_a_rest = re.search(self._format.marker, read.reasoning if all_reasoning else read.content)
+                if not has_a_rest and all(tools[call.name] for call in read.calls):
+                    readings.append((syntax, read))
+        readings = [each for each in readings if _has_only_known_keys(each[1], tools)] or readings
+        if not readings or any(read.calls != readings[0][1].calls for _, read in readings):
+            raise ValueError("the turn has no reading, or several")
+        if any(syntax.is_doubtful(call, tools[call.name].has) for syntax, read in readings for call in read.calls):
+            raise ValueError("a call may be broken")
+        return readings[0][1]
+
+    def without_calls(self, text: str, prompt_end: str) -> _Reading:
+        return self._read(text, prompt_end, None)
+
+    def _read(self, text: str, prompt_end: str, syntax: Syntax | None) -> _Reading:
+        """Of the prompt, only a last tag that has opened the reasoning is read."""
+        opening, closing = self._format.reasoning
+        if (opened := _OPENED_REASONING.search(prompt_end)) and re.match(opening, opened[0] + text):
+            text = opened[0] + text
+        next_part = re.compile(f"(?P<reasoning>{opening})" + (f"|{syntax.opening}" if syntax else ""))
+        read = _Reading()
+        contents = []
+        thoughts = []
+        at = 0
+        while part := next_part.search(text, at):
+            contents.append(text[at : part.start()])
+            if syntax and part["reasoning"] is None:
+                calls, at = syntax.read(part)
+                read.calls += calls
+                read.call_numbers += filter(None, [part.groupdict().get("number")])
+            else:
+                end = text.find(closing, part.end())
+                thoughts.append(text[part.end() : end if end >= 0 else None])
+                at = end + len(closing) if end >= 0 else len(text)
+        read.content = re.sub(self._format.framing, "", "".join([*contents, text[at:]]))
+        read.reasoning = "".join(thoughts)
+        return read
+
+
+class _ResponseTemplateReader:
+    """Reads a format that a response template describes, with transformers' parser."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        self._with_calls = load_response_template(spec)
+        others = {key: value for key, value in spec["fields"].items() if key != "tool_calls"}
+        self._without_calls = load_response_template(spec | {"fields": others or {"content": {}}})
+        calls = spec["fields"].get("tool_calls", {})
+        marks_strings = "value_parser_by" in calls.get("content_args", {})
+        self._has_bare_values = calls.get("content") in ("xml-inline", "kv-lines") and not marks_strings
+
+    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _Reading:
+        return self._read(text, prompt_end, self._with_calls)
+
+    def without_calls(self, text: str, prompt_end: str) -> _Reading:
         try:
-            parsed = self._read(self._format.rewrite(text), self._with_calls, prompt_end=prompt_end, tools=tools)
-            if self._is_sound(parsed, tools):
-                return parsed
+            return self._read(text, prompt_end, self._without_calls)
         except _UNREADABLE:
-            pass
-        parsed = self._as_text(text, prompt_end)
-        return Parsed(content=parsed.content or text, reasoning=parsed.reasoning, malformed=True)
+            return _Reading(content=text)
 
-    def _is_sound(self, parsed: Parsed, tools: list[Tool] | None) -> bool:
-        names = {tool["function"]["name"] for tool in tools or ()}
-        if names and any(call.name not in names for call in parsed.calls):
-            return False
-        all_reasoning = not parsed.calls and not parsed.content.strip()  # it may have forgotten to close that
-        return not re.search(self._format.marker, parsed.reasoning if all_reasoning else parsed.content)
-
-    def _as_text(self, text: str, prompt_end: str) -> Parsed:
-        try:
-            return self._read(text, self._without_calls, prompt_end=prompt_end, tools=None)
-        except _UNREADABLE:
-            return Parsed(content=text)
-
-    def _read(self, text: str, template: object, *, prompt_end: str, tools: list[Tool] | None) -> Parsed:
+    def _read(self, text: str, prompt_end: str, template: Any) -> _Reading:
+        """The library is not given the tools, since it would round large numbers to give them their types."""
         from transformers.utils.chat_parsing import parse_response
 
-        message = parse_response(
-            text, template, prefix=prompt_end, tools=tools and list(map(with_references_resolved, tools))
-        )
-        calls: list[ParsedCall] = []
+        message = parse_response(text, template, prefix=prompt_end)
+        calls: list[WrittenCall] = []
         for found in message.get("tool_calls", ()):
-            calls += map(_checked, found if isinstance(found, list) else [found])
-        return Parsed(
-            content=re.sub(self._format.framing, "", message.get("content", "")),
-            reasoning=next((message[key] for key in _REASONING_KEYS if key in message), "").strip(),
-            calls=calls,
-        )
+            calls += map(self._written, found if isinstance(found, list) else [found])
+        reasoning = next((message[key] for key in _REASONING_KEYS if key in message), "")
+        return _Reading(content=message.get("content", ""), reasoning=reasoning, calls=calls)
+
+    def _written(self, call: Mapping[str, Any]) -> WrittenCall:
+        arguments = call["function"]["arguments"]
+        if self._has_bare_values and isinstance(arguments, dict):
+            arguments = {key: BareText(each) if isinstance(each, str) else each for key, each in arguments.items()}
+        return WrittenCall(call["function"]["name"], arguments)
 
 
-def _checked(call: dict[str, Any]) -> ParsedCall:
-    function = call["function"]
-    if not isinstance(function["name"], str) or not isinstance(function["arguments"], dict):
+def _has_only_known_keys(read: _Reading, tools: _Tools) -> bool:
+    return all(tools[call.name].has(key) for call in read.calls for key in call.arguments)
+
+
+def _checked(call: WrittenCall, tools: _Tools) -> ParsedCall:
+    if not isinstance(call.name, str) or not isinstance(call.arguments, dict):
         raise TypeError("not a call")
-    if is_deeper_than(function["arguments"], MAX_ARGUMENTS_DEPTH):
+    parameters = tools[call.name]
+    arguments = {key: parameters.typed(key, value) for key, value in call.arguments.items()}
+    if is_deeper_than(arguments, MAX_ARGUMENTS_DEPTH):
         raise ValueError("nested too deeply")
-    checked = ParsedCall(function["name"], json.dumps(function["arguments"], ensure_ascii=False, allow_nan=False))
+    checked = ParsedCall(call.name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     "".join(checked).encode()  # an escape may have made half of a surrogate pair
     return checked
 
@@ -116,10 +212,9 @@ def parser_for(template: ChatTemplate, setting: str | dict[str, Any] | None) -> 
     example = template.example_call()
     for name, form in FORMATS.items():
         if example and re.search(form.marker, example):
-            parser = Parser(name)
-            calls = parser.parse(example, prompt_end="", tools=[EXAMPLE_TOOL]).calls
+            calls = Parser(name).parse(example, prompt_end="", tools=[EXAMPLE_TOOL]).calls
             if [json.loads(call.arguments) for call in calls] == [EXAMPLE_ARGUMENTS]:
-                return parser
+                return Parser("lfm2_unescaped" if name == "lfm2" and not template.escapes_strings else name)
     if spec := getattr(template.tokenizer, "response_template", None):
         return Parser("the tokenizer's", spec)
     if example:

@@ -17,12 +17,14 @@ CLOSING_OF = {
     "to=self<|message|>": "to=user<|message|>",
 }
 MARKS = (*CLOSING_OF, *CLOSING_OF.values())
-_MARK = re.compile("|".join(map(re.escape, MARKS)))
+# What may follow a channel's name in a header of gpt-oss, such as " json" or " <|constrain|>json".
+CONTENT_TYPE = r"(?: {0,2}<\|constrain\|>| {0,2}[\w/+.-]{1,40}+(?!=)){0,4} {0,2}"
+MARK = re.compile("|".join([*map(re.escape, MARKS), rf"<\|channel\|>final{CONTENT_TYPE}<\|message\|>"]))
 _TURN_HEADER = re.compile(r"(?i:assistant|model|/INST)\W*\Z")
 
 
 def has_marks(text: str) -> bool:
-    return _MARK.search(text) is not None
+    return MARK.search(text) is not None
 
 
 def after_reasoning(completion: str) -> str:
@@ -47,5 +49,5 @@ def left_open(prompt: str, *, plain: str, assistant_prefix: str) -> str:
 
 def _last_mark(text: str) -> tuple[str, int]:
     """And where it ends."""
-    marks = list(_MARK.finditer(text))
+    marks = list(MARK.finditer(text))
     return (marks[-1][0], marks[-1].end()) if marks else ("", 0)

@@ -15,7 +15,14 @@ from typing import TYPE_CHECKING
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.model import system_messages
 from rollout_service.model.tokenizer import apply_template
-from rollout_service.model.tools import Tool, ToolCall, tool_call, with_parsed_arguments, with_results_named
+from rollout_service.model.tools import (
+    Tool,
+    ToolCall,
+    tool_call,
+    with_names_in_ids,
+    with_parsed_arguments,
+    with_results_named,
+)
 from rollout_service.records import Message
 
 if TYPE_CHECKING:
@@ -72,7 +79,9 @@ class ChatTemplate:
     def prepared(self, messages: list[Message]) -> list[Message]:
         """From the API's form into the one that this template reads."""
         placed = self.with_system_messages_placed(messages)
-        return [self._prepared(message) for message in with_results_named(placed, [])]
+        prepared = [self._prepared(message) for message in with_results_named(placed, [])]
+        has_calls = any(message.get("tool_calls") for message in prepared)
+        return with_names_in_ids(prepared) if has_calls and self._writes_ids_for_names else prepared
 
     def with_system_messages_placed(self, messages: list[Message]) -> list[Message]:
         """Moves those after the first into other messages, if the template cannot take them where they are."""
@@ -108,6 +117,13 @@ class ChatTemplate:
     def writes_calls(self) -> bool:
         """Whether a message's `tool_calls` reach the text."""
         return self._stand_in_for_calls is _StandIn.CALLS
+
+    @functools.cached_property
+    def escapes_strings(self) -> bool:
+        """Whether a backslash in a call's text is written as two."""
+        call = tool_call(EXAMPLE_CALL["id"], EXAMPLE_CALL["function"]["name"], json.dumps({"city": f"\\{_TURN_END}"}))
+        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return f"\\\\{_TURN_END}" in self.render([_QUESTION, turn], [EXAMPLE_TOOL], go_on=False)
 
     def check_results(self) -> None:
         """Raises if the template refuses tools' results, or leaves them out."""
@@ -224,6 +240,16 @@ class ChatTemplate:
             if self._alone(_StandIn.CALLS):
                 return _StandIn.CALLS
         return _StandIn.CONTENT_AND_CALLS
+
+    @functools.cached_property
+    def _writes_ids_for_names(self) -> bool:
+        """Whether a call's id is all that names its tool, as in Kimi's template."""
+        call = tool_call(_NEXT_MESSAGE, _TURN_END, "{}")
+        turn = self._prepared({"role": "assistant", "content": "", "tool_calls": [call]})
+        with contextlib.suppress(Exception):
+            text = apply_template(self.tokenizer, [_QUESTION, turn], self._source, tools=[EXAMPLE_TOOL], go_on=False)
+            return _NEXT_MESSAGE in text and _TURN_END not in text
+        return False
 
     @functools.cached_property
     def _takes_arguments_as_text(self) -> bool:

@@ -1,6 +1,8 @@
 """Tools and calls of them, in the form of OpenAI's chat API, which chat templates read too."""
 
+import itertools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from rollout_service.records import Message
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 ToolCall = dict[str, Any]  # {"id", "type": "function", "function": {"name", "arguments"}}, with the arguments as JSON
+_NUMBERED_ID = re.compile(r"(?:[0-9a-f]{9}_|functions\..+:)([0-9]+)")
 
 
 def tool_of(schema: object) -> Tool:
@@ -22,26 +25,6 @@ def tool_of(schema: object) -> Tool:
         raise ValueError(f"the parameters of {function['name']} are not a JSON schema")
     described = {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
     return {"type": "function", "function": described}
-
-
-def with_references_resolved(tool: Tool) -> Tool:
-    """Far enough that each parameter has its type: formats that write values as bare text are read by that."""
-    parameters = tool["function"]["parameters"]
-    definitions = parameters.get("$defs") or parameters.get("definitions")
-    if not isinstance(definitions, dict) or not isinstance(parameters.get("properties"), dict):
-        return tool
-
-    def resolved(schema: Any) -> Any:
-        if isinstance(schema, list):
-            return list(map(resolved, schema))
-        if not isinstance(schema, dict):
-            return schema
-        if "$ref" in schema:
-            return definitions.get(str(schema["$ref"]).rpartition("/")[2], schema)
-        return {key: resolved(value) for key, value in schema.items()}
-
-    with_types = parameters | {"properties": resolved(parameters["properties"])}
-    return tool | {"function": tool["function"] | {"parameters": with_types}}
 
 
 def tools_in(metadata: Mapping[str, Any]) -> list[Tool]:
@@ -95,6 +78,29 @@ def with_results_in_order(messages: list[Message], calls: list[ToolCall]) -> lis
         for slot, result in zip(results, sorted(results, key=lambda result: result.number), strict=True):
             ordered[slot.place] = messages[result.place]
     return ordered
+
+
+def with_names_in_ids(messages: list[Message]) -> list[Message]:
+    """Gives calls and their results the ids that Kimi writes, such as `functions.search:0`.
+
+    The number is the one that the model wrote, if the id ends with that, or else the call's place in the messages.
+    """
+    places = itertools.count()
+
+    def renamed(call: ToolCall) -> ToolCall:
+        place = next(places)
+        written = _NUMBERED_ID.fullmatch(str(call.get("id")))
+        return call | {"id": f"functions.{_name_of(call)}:{written[1] if written else place}"}
+
+    new = [
+        message | {"tool_calls": list(map(renamed, message["tool_calls"]))} if message.get("tool_calls") else message
+        for message in messages
+    ]
+    turns = [[], *(message.get("tool_calls") or [] for message in new if message["role"] == "assistant")]
+    for calls, results in zip(turns, _results_by_turn(messages, []), strict=True):
+        for result in results:
+            new[result.place] = new[result.place] | {"tool_call_id": calls[result.number]["id"]}
+    return new
 
 
 class _Result(NamedTuple):

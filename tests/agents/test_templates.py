@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from rollout_service import rewards
 from rollout_service.model.rehearsal import rehearse
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, EXAMPLE_TOOL
 from rollout_service.model.tools import tool_of
@@ -25,8 +26,11 @@ PARSERS = {
     "glm5": "glm",
     "gptoss": "gpt_oss",
     "inkling": "inkling",
-    "lfm2_2_5": "lfm2",
+    "kimi_k2": "kimi_k2",
+    "lfm2_2_5": "lfm2_unescaped",
+    "lfm2_2_5_v4": "lfm2",
     "llama3_1": "llama3",
+    "minimax": "invoke",
     "mistral_large_4": "mistral",
     "muse_spark": "muse",
     "nemotron_3_nano": "qwen3_coder",
@@ -121,3 +125,13 @@ def test_reasoning_that_the_prompt_has_opened_is_not_content(tmp_path):
     spelled = dialogue.spell(ids, dialogue._config.sampling)
     parsed = dialogue.parse(context, spelled, source, tools=[], find_calls=False)
     assert (parsed.reasoning, parsed.content) == ("Hm.", "Six.")
+
+
+@pytest.mark.parametrize("reward", ["math", "code", "rollout_service.examples.code_tests:passes_tests"])
+def test_a_reward_reads_what_follows_a_header_with_a_content_type(reward, tmp_path):
+    model = save_chat_model(tmp_path, "gptoss")
+    dialogue, source = dialogue_of(model, rewards=[{"function": reward}])
+    turn = "<|channel|>analysis<|message|>8?<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>7"
+    ids = np.array(dialogue.template(source).tokenizer.encode(f"{turn}<|return|>"), np.int32)
+    assert dialogue.tags_are_read(source)
+    assert rewards.math(dialogue.with_tags(ids, dialogue._config.sampling), "7") == 1

@@ -1,6 +1,7 @@
 """An MCP server: on its standard streams, or on the listening socket whose descriptor is given."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -20,6 +21,11 @@ def note(text: str) -> str:
         raise ToolError("a note needs text")
     notes.append(text)
     return ",".join(notes)
+
+
+@server.tool()
+def echo(text: str, number: int, others: list[int]) -> str:
+    return json.dumps([text, number, others])
 
 
 @server.tool()
