@@ -1,9 +1,15 @@
 """The values of a record, whichever format it came from."""
 
+import ast
+import contextlib
 import decimal
+import json
 import math
+import re
 
 from rollout_service.errors import shorten
+
+_PRINTED_LIST = re.compile(r"\[(?:'(?:[^'\\]|\\[\\'n])*+'(?:, ?|(?=\])))+\]")  # as in ['1', '2']
 
 
 class BadRow(Exception):
@@ -39,3 +45,28 @@ def as_text(value: object) -> object:
     if isinstance(value, int | decimal.Decimal) and not isinstance(value, bool):
         return str(value)
     return value
+
+
+def accepted_answers(answer: object) -> list[str]:
+    """The texts that a row's answer accepts. A list's blank members are padding, and are left out."""
+    members = _list_in(answer.strip()) if isinstance(answer, str) else answer
+    if not isinstance(members, list | tuple):
+        return [str(answer).strip()]
+    return [text for each in members if each is not None and (text := str(each).strip())]
+
+
+def _list_in(text: str) -> list[object] | None:
+    """The list that a table has stored as text, in JSON or as Python prints it.
+
+    Only quoted members tell it from an interval, a vector or a matrix, for which the result is None.
+    """
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    members: list[object] = []
+    with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+        if _PRINTED_LIST.fullmatch(text):
+            members = ast.literal_eval(text)
+        else:
+            members = json.loads(text, parse_float=decimal.Decimal)
+    is_flat = not any(isinstance(each, list | dict) for each in members)
+    return members if is_flat and any(isinstance(each, str) for each in members) else None

@@ -12,22 +12,25 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rollout_service.model.reasoning import after_reasoning
+from rollout_service.model.reasoning import after_reasoning, has_marks
+from rollout_service.prompts.values import accepted_answers
 from rollout_service.rewards import gym_scoring
 
 
-def math(completion: str, answer: Any) -> float:
+def math(completion: str, answer: Any, finish_reason: str = "stop") -> float:
     """1 if the completion's final answer equals `answer`, or one of a list of answers, as mathematics."""
     from rollout_service.rewards.answers.grading import is_correct
 
     reply = after_reasoning(completion)
-    return float(any(is_correct(reply, text) for text in _accepted(answer)))
+    return float(any(is_correct(reply, text, is_cut_off=finish_reason == "length") for text in _accepted(answer)))
 
 
 def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> float:
-    """1 if the completion equals `answer`, or one of a list of answers, apart from white space at the ends."""
-    given = completion.strip()
+    """1 if what follows the reasoning equals `answer`, or one of a list of answers, but for white space at the ends."""
+    given = after_reasoning(completion).strip()
     accepted = _accepted(answer)
+    if isinstance(answer, str):
+        accepted.append(answer.strip())  # the task may be to write that very list
     if ignore_case:
         given = given.casefold()
         accepted = [text.casefold() for text in accepted]
@@ -35,11 +38,17 @@ def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> floa
 
 
 def regex(completion: str, pattern: re.Pattern[str] | str, answer: Any = None) -> float:
-    """1 if the pattern is found. If it has a group, the first match's first group must also equal `answer`."""
-    match = re.search(pattern, completion)
-    if re.compile(pattern).groups and answer is None:
+    """1 if the pattern is found. If it has a group, the first match's first group must also equal `answer`.
+
+    Only what follows the reasoning is searched, unless the pattern names a mark of reasoning, such as </think>.
+    """
+    pattern = re.compile(pattern)
+    if pattern.groups and answer is None:
         raise ValueError("the pattern has a group, so the prompt needs an answer; write (?:...) for no group")
-    if match and match.re.groups:
+    if has_marks(completion) and not has_marks(re.sub(r"[\\?]", "", pattern.pattern)):
+        completion = after_reasoning(completion).lstrip()
+    match = pattern.search(completion)
+    if match and pattern.groups:
         return exact_match(match[1] or "", answer)
     return float(match is not None)
 
@@ -55,9 +64,12 @@ def overlong_penalty(response_ids: Sized, max_tokens: int, buffer_tokens: int | 
 
 
 def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer: Any = None) -> float:
-    """The task's own scorer, on what stands in the last <answer> tags, or else on the whole completion."""
-    tagged = re.findall(r"<answer>(.*?)</answer>", completion, re.DOTALL)
-    given = tagged[-1] if tagged else after_reasoning(completion)
+    """The task's own scorer, on what follows the reasoning, or on the last <answer> tags in that."""
+    reply = after_reasoning(completion)
+    if completion and not reply:  # some scorers give a little for any answer
+        return 0.0
+    tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", reply, re.DOTALL)
+    given = tagged[-1] if tagged else reply
     # A row is JSON, which turns tuples into lists, and some scorers compare them.
     exact = ast.literal_eval(metadata["python_literal"]) if "python_literal" in metadata else metadata
     entry = {"question": prompt, "answer": answer, "metadata": exact}
@@ -76,5 +88,4 @@ def jpeg_compressibility(image: Any, quality: Annotated[int, Field(ge=1, le=100)
 def _accepted(answer: object) -> list[str]:
     if answer is None:
         raise ValueError("the prompt has no answer to compare with")
-    answers = answer if isinstance(answer, list | tuple) else [answer]
-    return [str(each).strip() for each in answers]
+    return accepted_answers(answer)

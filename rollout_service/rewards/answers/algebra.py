@@ -14,12 +14,11 @@ from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
-from math_verify.errors import TimeoutException
-from math_verify.utils import timeout
 
 from rollout_service.rewards.answers import decimals
+from rollout_service.rewards.cpu_limit import OutOfCpuTime, cpu_limit
 
-SECONDS = 5  # to read or compare one expression, after which it counts as wrong
+CPU_SECONDS = 5  # to read or compare one expression, after which it counts as wrong
 _DIGITS = 60  # to which irrational numbers are worked out
 _SMALLEST_POWER = 350  # math-verify takes a difference below ten to minus this for 0. No float is as small
 _LARGEST_DECIMAL = sympy.Integer(10) ** 2000
@@ -40,6 +39,15 @@ def are_equal(expected: str, given: str) -> bool:
     )
 
 
+def rounds_to(expression: str, rounded: str) -> bool:
+    """Whether `rounded` is a decimal or a percentage within one of its last place from the expression's value."""
+    match = re.fullmatch(r"(-?\d*\.(\d+)|-?\d+(?= ?%)) ?(%?)", rounded)
+    if not match or not _is_number(value := _parsed(decimals.exact(expression, {}))):
+        return False
+    scaled = value * 100 if match[3] else value
+    return bool(_in_time(lambda: bool(abs(scaled - sympy.Rational(match[1])) * 10 ** len(match[2] or "") < 1)))
+
+
 def _are_exactly_equal(expected: str, given: str) -> bool:
     if not expected or not given:
         return False
@@ -50,7 +58,8 @@ def _are_exactly_equal(expected: str, given: str) -> bool:
     numbers = [_numbers_of(expected_value), _numbers_of(given_value)]
     if all(numbers) and min(map(len, numbers)) == 1:
         return bool(_in_time(lambda: all(_is_same_number(a, b) for a in numbers[0] for b in numbers[1])))
-    return bool(verify(expected_value, given_value, numeric_precision=_SMALLEST_POWER, timeout_seconds=_seconds()))
+    options = {"numeric_precision": _SMALLEST_POWER, "timeout_seconds": _clock_limit()}
+    return bool(_in_time(lambda: verify(expected_value, given_value, **options)))
 
 
 def _numbers_of(value: Any) -> list[Any]:
@@ -110,24 +119,27 @@ def _parsed(text: str) -> Any:
     """None if it cannot be read. It is cached, since each sample of a group is compared with the same answer."""
     if match := _RATIO.fullmatch(text):  # most answers are, and the parser takes a hundred times as long
         return sympy.Rational(int(match[1] + (match[2] or match[4])), int(match[3] or match[5] or 1))
-    found = parse(
-        rf"\boxed{{{text}}}",
-        _LATEX,
-        fallback_mode="no_fallback",
-        extraction_mode="first_match",  # or it would settle for any part that it can read
-        parsing_timeout=_seconds(),
+    found = _in_time(
+        lambda: parse(
+            rf"\boxed{{{text}}}",
+            _LATEX,
+            fallback_mode="no_fallback",
+            extraction_mode="first_match",  # or it would settle for any part that it can read
+            parsing_timeout=_clock_limit(),
+        )
     )
     return found[0] if found else None
 
 
 def _in_time(work: Callable[[], object]) -> Any:
-    """None if it takes too long, or if sympy cannot do it, for which that has no one exception."""
+    """The result, or None if it takes too long or sympy cannot do it, for which that has no one exception."""
     try:
-        return timeout(_seconds())(work)()
-    except (TimeoutException, Exception):
+        with cpu_limit(CPU_SECONDS):
+            return work()
+    except (OutOfCpuTime, Exception):
         return None
 
 
-def _seconds() -> int | None:
-    """math-verify times itself with signals, which only the main thread gets."""
-    return SECONDS if threading.current_thread() is threading.main_thread() else None
+def _clock_limit() -> int | None:
+    """A limit for math-verify that is never reached. It warns without one, and has one only on the main thread."""
+    return 86_400 if threading.current_thread() is threading.main_thread() else None

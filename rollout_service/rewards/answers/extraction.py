@@ -1,12 +1,16 @@
-"""Finds the final answer: the last box, answer tag or `####` line, with any others that are listed beside it.
+"""Finds the final answer: the last box, answer tag, `####` line or stated answer, with any that are listed beside it.
 
 A completion may be very long, so each pattern that is tried on all of it must take linear time.
 """
 
 import re
-from typing import Literal, NamedTuple
 
 from rollout_service.rewards.answers import prose
+from rollout_service.rewards.answers.comparison import restates
+from rollout_service.rewards.answers.notation import plain, undressed
+from rollout_service.rewards.answers.options import option_in
+from rollout_service.rewards.answers.prose import Answer
+from rollout_service.rewards.answers.units import KNOWN_UNIT
 from rollout_service.rewards.answers.words import VALUE_WORD
 
 _OPENING = re.compile(
@@ -24,11 +28,17 @@ _CORRECTION = re.compile(
     r"(?i)\b(?:no(?=[,.!:])|wait|actually|rather|instead|oops|sorry"
     r"|correction|mistake|wrong|incorrect|I meant?|should be)\b"
 )
-_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also)? be)\b")
+_HEDGE = re.compile(rf"(?i)\b(?:{prose.DOUBT}|otherwise)\b")
 _RETRACTION = re.compile(  # it opens a sentence, unlike a remark on what others get wrong
     r"(?i)(?:^|[.!?\n])[^\w.!?\n]{0,20}(?:(?:but|oh|hm+),? )?"
     r"(?:no(?=[,.!:]| wait)|wait|actually|oops|sorry|correction|that(?: i|')s (?:wrong|incorrect))\b"
 )
+# What stands before "answer" when a sentence concludes, unlike "if they differ, the" or "a mistake is to say the".
+_CONCLUDING = re.compile(
+    r"(?i)(?:\A|[.!?\n]|\b(?:so|thus|therefore|hence|final)\b|\b(?:since|because)\b[^.\n]*,)"
+    r"\W*(?:(?:the|my|our|correct|right|best)\W+)*\Z"
+)
+_DECLARATION = re.compile(r"(?i)(?:(?:the|my) )?(?P<final>final )?answer(?: is)?\W*\Z")
 _CONCLUSION = re.compile(
     r"(?i)\b(?:so|thus|therefore|hence|then|final|giv(?:es|ing)|but|however|hm+|answer|total|sum|it is)\b"
 )
@@ -37,72 +47,97 @@ _WORD = re.compile(r"(?i)(?<![\\a-z])(?!and\b|option\b|case\b)[a-z]{3}")
 _END_OF_MATH = r"(?:[\s$*]|\\[)\], ]|\\text\{)*+"
 # Outside a box, these two name the unit that the question asked for.
 _WORD_AFTER = re.compile(rf"{_END_OF_MATH}(?!dozen|\\?%)((?:{VALUE_WORD} ?)+)")
-# A decimal after "or" is most often the same value, rounded.
-_HEDGE_AFTER = re.compile(
-    rf"{_END_OF_MATH}[,(]? ?or (?:maybe |perhaps )?\$?(-?\d++(?:/\d++)?)\$?\)?(?:\.(?!\d)|$)", re.M
-)
+_UNIT_AFTER = re.compile(rf"{_END_OF_MATH}({KNOWN_UNIT}|\\?%)")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_RELATION = re.compile(r"[=<>]|\\(?:[lg]eq?|ll|gg|neq?|equiv)\b")
+_LABELLED = re.compile(r"\(?[A-J][).:] (?!is\b).*")
 
 
-class _Marked(NamedTuple):
-    kind: Literal["box", "tag", "line"]
-    start: int
-    end: int
-    content: str | None  # None if it was cut off
-
-
-def final_answer(text: str, *, is_option: bool) -> str:
-    """Empty if there is none. Several are joined by commas. `is_option` says that a letter is looked for."""
-    text = _LAST_TAG.sub("", text)
-    marked = _marked_answers(text)
-    if not marked:
-        return prose.answer_in(text, is_option=is_option)
-    rest = text[marked[-1].end :]
-    is_revised = _RETRACTION.search(rest) or "final answer" in rest.lower()
-    if is_revised and (revised := prose.stated_answer(rest, is_option=is_option, at_once=True)):
-        return revised
-    listed = [_content(each, text, is_option=is_option) for each in _last_list(marked, text)]
-    if not all(listed):
-        return ""
-    if hedge := _HEDGE_AFTER.match(rest):
-        listed.append(hedge[1])
-    return ", ".join(dict.fromkeys(listed))
+def final_answers(text: str, *, is_option: bool, is_cut_off: bool = False) -> list[str]:
+    """The last answer, and those that are offered beside it. `is_option` says that a letter is looked for."""
+    text = _LAST_TAG.sub("", text).strip()
+    answers = _marked_answers(text)
+    if not answers and not is_option and prose.is_expression(text):
+        return [text.removeprefix("=").rstrip(",;")]
+    answers += _statements_after(answers[-1] if answers else None, text, is_option=is_option)
+    if not answers:
+        if is_option and _LABELLED.fullmatch(text):
+            return [text]
+        last = prose.last_value(text, is_option=is_option, is_cut_off=is_cut_off)
+        if not last:
+            return [text]
+        answers = [last]
+    listed = _last_list(answers, text)
+    parts = [_content(each, text, is_option=is_option) for each in listed]
+    if not all(parts):
+        return []
+    before, after = prose.hedges(text, listed[0].start, listed[-1].end, is_option=is_option)
+    before = _other_than(parts[0], listed[0], before, text)
+    return list(dict.fromkeys([*before, *parts, *_other_than(parts[-1], listed[-1], after, text)]))
 
 
 def reference_answer(text: str) -> str:
     """A data set has either the answer alone, or a worked solution."""
     is_solution = _OPENING.search(text) or text.count("$") - text.count("\\$") >= 2
-    return (final_answer(text, is_option=False) if is_solution else "") or text
+    return (", ".join(final_answers(text, is_option=False)) if is_solution else "") or text
 
 
-def _marked_answers(text: str) -> list[_Marked]:
-    found: list[_Marked] = []
+def _other_than(content: str, answer: Answer, values: list[str], text: str) -> list[str]:
+    """The values that do not just restate the answer, whose unit may stand outside its box."""
+    if not values:
+        return []
+    currency = "\\$" if text.endswith("\\$", 0, answer.start) else ""
+    unit = _UNIT_AFTER.match(text, answer.end)
+    whole = undressed(f"{currency}{content[: prose.LONGEST_ANSWER]} {unit[1] if unit else ''}")
+    return [value for value in values if not restates(whole, undressed(value))]
+
+
+def _marked_answers(text: str) -> list[Answer]:
+    found: list[Answer] = []
     position = 0
-    text_end = len(text.rstrip())
     while opening := _OPENING.search(text, position):
         position = opening.end()
         if opening["box"]:
             content, position = _box(text, position)
             if content is None or content.strip():  # an empty one only repeats the instructions
-                found.append(_Marked(kind="box", start=opening.start(), end=position, content=content))
+                found.append(Answer(kind="box", start=opening.start(), end=position, content=content or ""))
         elif opening["tag"]:
             closing = _TAG_END.search(text, position)
             assert closing
             content = text[position : closing.start()].strip()
             if content and closing["again"] is None:  # or the text only spoke of the tag
-                found.append(_Marked(kind="tag", start=opening.start(), end=closing.end(), content=content))
+                found.append(Answer(kind="tag", start=opening.start(), end=closing.end(), content=content))
             position = closing.end()
         else:
             line = text[position : position + prose.LONGEST_ANSWER].partition("\n")[0].rstrip()
             end = position + len(line)
             # Chat models use #### for headings too.
-            is_last = end == text_end and not _OPENING.search(line) and (not found or found[-1].kind == "line")
-            if is_last or _PLAIN_NUMBER.fullmatch(line):
-                found.append(_Marked(kind="line", start=opening.start(), end=end, content=line))
+            is_last = end == len(text) and not _OPENING.search(line)
+            may_be_heading = found and found[-1].kind != "line" and not prose.is_expression(line)
+            if (is_last and not may_be_heading) or _PLAIN_NUMBER.fullmatch(line):
+                found.append(Answer(kind="line", start=opening.start(), end=end, content=line))
     return found
 
 
+def _statements_after(marked: Answer | None, text: str, *, is_option: bool) -> list[Answer]:
+    """The stated answers. After a marked one, only those count that conclude or retract, and do not explain it."""
+    stated = prose.statements(text, marked.end if marked else 0, is_option=is_option)
+    if not marked:
+        return [each.answer for each in stated]
+    retraction = _RETRACTION.search(text[marked.end :])
+    # A box with a relation is a step on the way, which a closing sentence may well quote.
+    numbers = set() if _RELATION.search(marked.content) else set(_NUMBER.findall(marked.content))
+    answers = []
+    for each in stated:
+        is_retracted = retraction and marked.end + retraction.start() <= each.start
+        concludes = is_retracted or _CONCLUDING.search(text[max(marked.end, each.start - _LONGEST_GAP) : each.start])
+        if concludes and each.is_definite and numbers.isdisjoint(_NUMBER.findall(each.context)):
+            answers.append(each.answer)
+    return answers
+
+
 def _box(text: str, start: int) -> tuple[str | None, int]:
-    """What it holds, and where it ends."""
+    """The content of a box, which is None if it was cut off, and where the box ends."""
     if not text.startswith("{", start):
         unbraced = _UNBRACED.match(text, start)
         assert unbraced
@@ -115,14 +150,22 @@ def _box(text: str, start: int) -> tuple[str | None, int]:
     return None, len(text)
 
 
-def _last_list(marked: list[_Marked], text: str) -> list[_Marked]:
-    first = len(marked) - 1
-    while first:
-        before, after = marked[first - 1 : first + 1]
-        if not _joins(text[before.end : after.start], are_alike=before.kind == after.kind):
-            break
+def _last_list(answers: list[Answer], text: str) -> list[Answer]:
+    first = len(answers) - 1
+    while first and _are_listed(answers[first - 1], answers[first], text):
         first -= 1
-    return marked[first:]
+    return answers[first:]
+
+
+def _are_listed(before: Answer, after: Answer, text: str) -> bool:
+    """Two that are each called the answer are alike, unless only the second is final, or only one is an option."""
+    first, second = (_DECLARATION.search(text, max(each.start - 30, 0), each.start) for each in (before, after))
+    if first and second and (first["final"] or not second["final"]):
+        is_option = [
+            option_in(plain(undressed(each.content[: prose.LONGEST_ANSWER]))) is not None for each in (before, after)
+        ]
+        return _joins(text[before.end : second.start()], are_alike=is_option[0] == is_option[1])
+    return _joins(text[before.end : after.start], are_alike=before.kind == after.kind)
 
 
 def _joins(gap: str, *, are_alike: bool) -> bool:
@@ -136,12 +179,8 @@ def _joins(gap: str, *, are_alike: bool) -> bool:
     return bool(_JOINED_IN_A_SENTENCE.fullmatch(gap)) or not _WORD.search(gap)
 
 
-def _content(marked: _Marked, text: str, *, is_option: bool) -> str:
-    if marked.content is None:
-        return ""
-    if marked.kind == "tag":
-        return final_answer(marked.content, is_option=is_option)
-    if marked.kind == "line":
-        return prose.answer_in(marked.content, is_option=is_option)
-    word = _WORD_AFTER.match(text, marked.end)
-    return f"{marked.content} {word[1]}" if word else marked.content
+def _content(answer: Answer, text: str, *, is_option: bool) -> str:
+    if answer.kind in ("tag", "line"):
+        return ", ".join(final_answers(answer.content, is_option=is_option))
+    word = _WORD_AFTER.match(text, answer.end) if answer.kind == "box" and answer.content else None
+    return f"{answer.content} {word[1]}" if word else answer.content

@@ -1,93 +1,40 @@
-"""Whether a completion's final answer is the expected one: as an option, a time of day, words or a quantity."""
+"""Whether a completion's final answer is the expected one, as an option or as a value."""
 
-import re
-from collections.abc import Iterator
+import functools
 
-from rollout_service.rewards.answers import algebra
-from rollout_service.rewards.answers.extraction import final_answer, reference_answer
-from rollout_service.rewards.answers.notation import TEXT, undressed, with_plain_numbers
-from rollout_service.rewards.answers.options import option_in
+from rollout_service.rewards.answers.comparison import are_same
+from rollout_service.rewards.answers.extraction import final_answers, reference_answer
+from rollout_service.rewards.answers.notation import plain, undressed
+from rollout_service.rewards.answers.options import Option, option_in
 from rollout_service.rewards.answers.prose import LONGEST_ANSWER
-from rollout_service.rewards.answers.units import split_units
-from rollout_service.rewards.answers.words import as_arithmetic
-
-_TIME = re.compile(r"(?i)([01]?\d|2[0-3])(?: ?: ?([0-5]\d))? ?(?:([ap])\.? ?m)?")
-_WORDS = re.compile(r"(?=.*[^\W\d]{3})[^\W\d]+(?:[ '-][^\W\d]+)*")
-_NEEDLESS_SPACE = re.compile(r"(?<=[^\w.]) | (?=[^\w.])")
-_AT_LEAST_ONE = re.compile(r"-?\(?[1-9][\d.]*(?:[ +]?\\frac\{\d+\}\{\d+\}\)?)?")
 
 
-def is_correct(reply: str, answer: str) -> bool:
-    """`reply` is what follows the reasoning."""
-    expected = undressed(reference_answer(answer))
-    # A small letter by itself is a variable.
-    wanted = None if _plain(expected) in "abcdefghij" else option_in(_plain(expected))
-    given = final_answer(reply, is_option=wanted is not None)
+def is_correct(reply: str, answer: str, *, is_cut_off: bool) -> bool:
+    """Whether the reply, which is what follows the reasoning, ends with this answer and offers no other."""
+    expected, wanted = _expected(answer)
+    parts = final_answers(reply, is_option=wanted is not None, is_cut_off=is_cut_off)
+    given = ", ".join(parts)
     if len(given) > LONGEST_ANSWER:
         return given.strip() == answer
+    # Several parts are either a list, or one answer in several forms.
+    return _matches(given, expected, wanted) or (
+        len(parts) > 1 and all(_matches(part, expected, wanted) for part in parts)
+    )
+
+
+@functools.lru_cache(4096)
+def _expected(answer: str) -> tuple[str, Option | None]:
+    """The answer undressed, and the option that it names. Cached, since a group's samples share it."""
+    expected = undressed(reference_answer(answer))
+    # A small letter by itself is a variable.
+    return expected, None if plain(expected) in "abcdefghij" else option_in(plain(expected))
+
+
+def _matches(given: str, expected: str, wanted: Option | None) -> bool:
     given = undressed(given)
-    chosen = option_in(_plain(given))
+    chosen = option_in(plain(given))
     if wanted and chosen:
         return wanted.letter == chosen.letter
     if wanted:
-        return _are_same(wanted.value, given)
-    return _are_same(expected, given) or (chosen is not None and _are_same(expected, chosen.value))
-
-
-def _are_same(expected: str, given: str) -> bool:
-    if not expected or not given:
-        return False
-    if _NEEDLESS_SPACE.sub("", _plain(expected)) == _NEEDLESS_SPACE.sub("", _plain(given)):
-        return True
-    times = [_TIME.fullmatch(_plain(text)) for text in (expected, given)]
-    if times[0] and times[1] and ((times[0][2] and times[1][2]) or times[0][3] or times[1][3]):
-        return _is_same_time(times[0], times[1])
-    # As mathematics a word is a product of letters, which any of its anagrams would equal.
-    if _WORDS.fullmatch(words := _plain(as_arithmetic(expected))):
-        return words.casefold() == _plain(as_arithmetic(given)).casefold()
-    return any(algebra.are_equal(*pair) for pair in dict.fromkeys(_readings(expected, given)))
-
-
-def _readings(expected: str, given: str) -> Iterator[tuple[str, str]]:
-    """The pairs of expressions that the two may stand for."""
-    expected_value, expected_units = split_units(as_arithmetic(expected))
-    given_value, given_units = split_units(as_arithmetic(given))
-    if expected_units.agree_with(given_units):
-        yield _expression(expected_value), _expression(given_value)
-        # A question that asks for a percentage is often answered without the sign. Below 1, that would be a share.
-        bare = [_expression(value.replace("%", "")) for value in (expected_value, given_value)]
-        has_measures = expected_units.measures or given_units.measures
-        has_one_sign = ("%" in expected_value) != ("%" in given_value)
-        if has_one_sign and not has_measures and all(map(_AT_LEAST_ONE.fullmatch, bare)):
-            yield bare[0], bare[1]
-    # The k of "2k" and the m of "2 m" may be variables, and "3e-5" may have Euler's number.
-    if all(re.search(r"(?<![A-Za-z\\])[A-Za-z]", text) and TEXT not in text for text in (expected, given)):
-        spaced = [_expression(re.sub(r"(?<![\d.])(\d+e)([-+]\d)\b", r"\1 \2", text)) for text in (expected, given)]
-        yield spaced[0], spaced[1]
-
-
-def _expression(value: str) -> str:
-    before, _, after = value.partition(r"\approx")
-    if after:  # "1/3 is about 0.33" answers 1/3
-        value = before if re.search(r"\d", before) else f"{before}={after}"
-    return with_plain_numbers(value.replace("%", r" \times 10^{-2}"))
-
-
-def _is_same_time(first: re.Match[str], second: re.Match[str]) -> bool:
-    """Like a unit, a.m. or p.m. may be left out of either."""
-    if int(first[2] or 0) != int(second[2] or 0):
-        return False
-    if not (first[3] and second[3]) and int(first[1]) == int(second[1]):
-        return True
-    return _hour(first) == _hour(second)
-
-
-def _hour(time: re.Match[str]) -> int:
-    """From 0 to 23."""
-    if not time[3]:
-        return int(time[1])
-    return int(time[1]) % 12 + (12 if time[3].lower() == "p" else 0)
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.replace(TEXT, " ").split())
+        return are_same(wanted.value, given)
+    return are_same(expected, given) or (chosen is not None and are_same(expected, chosen.value))

@@ -65,9 +65,14 @@ def undressed(text: str) -> str:
     return _rewritten(text, _DRESS).rstrip(". ").lstrip()
 
 
+def plain(text: str) -> str:
+    """An undressed answer, without the signs of what was set as text."""
+    return " ".join(text.replace(TEXT, " ").split())
+
+
 def with_plain_numbers(text: str) -> str:
     """Mixed numbers and repeating decimals as fractions, and scientific notation as `a \\times 10^{b}`."""
-    text = " ".join(text.replace(TEXT, " ").split())
+    text = plain(text)
     if re.fullmatch(r"[\d. ]+", text):  # a list, which would be read as a product
         return text.replace(" ", ", ")
     return _rewritten(_REPEATING.sub(_repeating_as_fraction, text), _NUMBERS)

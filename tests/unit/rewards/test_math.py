@@ -2,13 +2,16 @@
 
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
+from math_verify import parse
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollout_service import rewards
+from rollout_service.rewards.answers import algebra
 from tests.support.stage import Stage
 
 ANALYSIS = "<|channel|>analysis<|message|>"
@@ -86,6 +89,8 @@ def test_only_what_follows_the_reasoning_counts(completion, answer, score):
     ("답은 8 입니다", "8", 1),
     ("答案是 3 或 8", "8", 0),
     ("<answer>8</answer>", "8", 1),
+    (r"So $\boxed 9$.", "9", 1),
+    ("x + 1</answer>", "1 + x", 1),
     ("In <answer> tags, then: <answer>8</answer>", "8", 1),
     ("<answer>8</answer> after 3 tries", "3", 0),
     ("<answer>\n2\\sqrt{2}\n</answer>", r"\sqrt{8}", 1),
@@ -95,6 +100,110 @@ def test_only_what_follows_the_reasoning_counts(completion, answer, score):
 )
 def test_the_last_answer_is_the_answer(completion, answer, score):
     assert rewards.math(completion, answer) == score
+
+
+@pytest.mark.parametrize("mark", [r"$\boxed{n \lambda^3 \ll 1}$", r"\[ \boxed{5} \]", r"$\boxed{B}$"])
+@pytest.mark.parametrize(
+    "closing",
+    [
+        ", as we saw.\n\n**Answer: @**",
+        "\nANSWER: @",
+        ".\n\n**Answer:**\n$@$",
+        ".\n\n### Final Answer\n@",
+        ". The correct answer is (@).",
+        ", so the answer is @, as 2 checks show.",
+        " Answer: @",
+        ".\n#### @",
+        ".\nAnswer: We pick @ here.",
+        ". Since that holds, the answer is @.",
+        ".\nFinal Answer: The smallest such $k$ is @. I hope it is correct.",
+    ],
+)
+def test_a_closing_statement_replaces_a_box_on_the_way(mark, closing):
+    for right, wrong in [("C", "B"), ("17", "5")]:
+        completion = f"We need {mark}{closing.replace('@', right)}"
+        assert [rewards.math(completion, answer) for answer in (right, wrong)] == [1, 0], completion
+
+
+@cases(
+    ("\\boxed{18}\n\n**Answer:** In 2 days she makes 18 dollars.", "18", 1),
+    ("The answer is \\boxed{12}.\nAnswer: C", "12", 1),
+    ("The answer is \\boxed{12}.\nAnswer: C", "C", 1),
+    ("The answer is \\boxed{x = 3}.\nAnswer: 3", "3", 1),
+    (r"\boxed{2x + 1}. The answer is 2x + 1 since it is odd.", "2x+1", 1),
+    (r"\boxed{2\sqrt{3}}. So the answer is approximately 3.46.", r"\sqrt{12}", 1),
+    (r"\boxed{12}. Check: for a pair, the answer is 2.", "12", 1),
+    (r"\boxed{12}. If they are distinct or odd, the answer is 24.", "12", 1),
+    (r"\boxed{12}. Alternatively, 24 / 3 gives the width.", "12", 1),
+    (r"$\boxed{90}$ minutes, or 1.5 hours.", "90", 1),
+    (r"The answer is 1.5 hours, or $\boxed{90}$ minutes.", "90", 1),
+    (r"$\boxed{\frac{2}{3}}$ or 67%.", "2/3", 1),
+    (r"\boxed{0.25} or 25%", "1/4", 1),
+    (r"\boxed{\frac{1}{3}} or 0.75", "1/3", 0),
+    ("The answer is 3. The final answer is 4.", "4", 1),
+    ("\\boxed{18}\nFinal Answer: She has 18 eggs, and the price is $2.", "18", 1),
+    ("\\boxed{(1, 2)}\nFinal Answer: $x$ is 1 and $y$ is 2.", "(1, 2)", 1),
+    ("\\boxed{5}\n\nAnswer check: 2 * 5 = 10.", "5", 1),
+    (r"So 2x = 6, or x = \boxed{3}.", "3", 1),
+    (r"The chance is 1 in 6, or \boxed{\frac{1}{6}}.", "1/6", 1),
+    (r"The share is 0.2, or $\boxed{20}$\%.", "20", 1),
+    (r"It is 150 cents, or \$\boxed{1.50}.", "1.5", 1),
+    (r"<answer>\boxed{1/3} or 0.33</answer>", "1/3", 1),
+    (r"\boxed{1/3} or 0.33 or 7", "1/3", 0),
+    ("\\boxed{\\text{No}}\nAnswer: No, since 3 fails.", "No", 1),
+    ("We need \\boxed{x = 2}.\nAnswer: Yes", "yes", 1),
+    ("\\boxed{3}\nAnswer: none", "3", 0),
+)
+def test_a_remark_or_a_restatement_leaves_the_answer_standing(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@pytest.mark.parametrize("opening", ["Final Answer: ", "**Answer:** ", "We tried 9 values. "])
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "The smallest such $k$ is 17.",
+        r"The smallest such \(k\) is \(17\).",
+        "The value of $a + 2b$ is $17$.",
+        "$f(2)$ equals 17.",
+        r"The measure of $\angle ABC$ is 17 degrees.",
+        "The largest number of points that could be in the domain of the function $f(x)$ is 17.",
+        "The remainder when 117 is divided by 20 is 17.",
+        "When $x$ is 2, the sum is 17.",
+        "The $x$ for which $f(x) = 2$ is 17.",
+        "The value of $x + y$ comes to 17.",
+        "The sum of the first 2 terms for this series is 17.",
+        "The smallest such $k$ is\n$$17$$",
+        "There are 17 such $k$.",
+        "For such $k$ we have 17 ways.",
+    ],
+)
+def test_a_sentence_answers_with_its_value_and_not_its_subject(opening, sentence):
+    assert [rewards.math(opening + sentence, answer) for answer in ("17", "k", "2")] == [1, 0, 0]
+
+
+@cases(
+    ("Answer: The minimum is 5 when $x$ is 2.", "5", 1),
+    ("Answer: She makes 18 dollars, since an egg is $2.", "18", 1),
+    ("Final Answer: The sum of the 2 roots is $k$.", "k", 1),
+    ("The answer is $n$, for 2 reasons.", "n", 1),
+    ("The answer is $n$ or $m$.", "n", 0),
+    ("Final Answer: The smallest such $k$ is not 17.", "17", 0),
+    ("Answer: B is correct.", "B", 1),
+)
+def test_a_variable_may_be_the_answer_and_a_condition_is_not(completion, answer, score):
+    assert rewards.math(completion, answer) == score
+
+
+@cases(
+    ("She has 9 eggs. That makes 18 dollars, of which she", "18", 0),
+    ("She has 9 eggs. That makes \\boxed{18} dollars. To check, we", "18", 1),
+    ("She has 9 eggs. The answer is 18. To check, we", "18", 1),
+    (" 18\n\nWhat", "18", 1),
+)
+def test_working_that_was_cut_off_has_no_last_value(completion, answer, score):
+    assert rewards.math(completion, answer, finish_reason="length") == score
+    assert rewards.math(completion, answer) == 1
 
 
 @pytest.mark.parametrize(
@@ -114,6 +223,26 @@ def test_the_last_answer_is_the_answer(completion, answer, score):
         "The answer is 3 or 4.",
         "It could be 3 apples or 4 apples.",
         "#### 3\n#### 4",
+        "Answer: 3\nAnswer: 4",
+        "Answer: 3\nAnswer: 4\nAnswer: 4",
+        "The final answer is \\boxed{3}.\n\n**Answer: 4**",
+        r"The answer is \boxed{3}. The answer is \boxed{4}.",
+        "The answer is 3. Or maybe the answer is 4.",
+        "The answer is 3. It could also be 4.",
+        "The answer is 3, but it might be 4.",
+        "It is 3, or it is 4.",
+        "Final Answer: $k$ is 3 or $k$ is 4.",
+        "Final Answer: The smallest such $k$ is 3 or 4.",
+        "\\boxed{3}\nAnswer: 3 or 4",
+        r"\boxed{3}. Alternatively, the answer is 4.",
+        r"\boxed{3}. It might also be 4.",
+        r"$\boxed{3}$ hours or 4 hours, depending on the reading",
+        r"\boxed{3} (or possibly $4$)",
+        r"\boxed{3} or 4.0",
+        r"\boxed{3}, 4, or 5",
+        r"It is 3 or \boxed{4}",
+        r"The answer is 3 or \boxed{4}.",
+        r"The answer is 3 apples or \boxed{4} apples.",
     ],
 )
 def test_listing_several_answers_earns_nothing(completion):
@@ -160,6 +289,11 @@ def test_an_answer_may_have_several_parts_or_forms(completion, answer, score):
     (r"0.1\overline{6}", "1/6", 1),
     (r"\frac{1}{3} \approx 0.33", "1/3", 1),
     ("8(2)", "16", 1),
+    (r"\approx 3.14", "3.14", 1),
+    (r"12^{\text{th}}", "12", 1),
+    ("2**3", "8", 1),
+    ("√8", r"2\sqrt{2}", 1),
+    ("2{,}5", "2.5", 1),
     ("0.5+1.5i", r"\frac{1+3i}{2}", 1),
     ("3 1/4", "13/4", 1),
     (r"-3\tfrac14", "-3.25", 1),
@@ -182,6 +316,12 @@ def test_numbers_compare_by_relative_error(completion, answer, score):
     (r"3 \text{ dozen eggs}", "36", 1),
     (r"3 \text{ tenths}", "3", 0),
     ("5k", "5000", 1),
+    ("2 million 500 thousand", "2500000", 1),
+    (r"2 \text{ and a half}", "2.5", 1),
+    (r"5 \text{ at most}", "5", 0),
+    (r"5 \text{ apples}", "5 pears", 0),
+    ("4:15 p.m.", "4:30 p.m.", 0),
+    ("4:30", "4:30 p.m.", 1),
     ("2k", "k + k", 1),
     ("2k+1", "2001", 0),
     ("2", "2mg", 0),
@@ -257,9 +397,14 @@ def test_option_letters(dress):
     (r"\boxed{(A) 12, (B) 13}", "A", 0),
     (r"\boxed{A}, \boxed{B}", "B", 0),
     ("The answer is A or B.", "A", 0),
+    (r"\boxed{A} or B", "A", 0),
+    ("Answer: A\nAnswer: B", "B", 0),
     ("The answer is (A) or (B).", "B", 0),
     (r"\boxed{\textbf{(D)}\ 12}", "12", 1),
     (r"\boxed{(C) 12}", "(D) 12", 0),
+    (r"\boxed{12}", "(D) 12", 1),
+    (r"\boxed{12 (D)}", "D", 1),
+    ("B) vitamin C", "B", 1),
     (r"\boxed{(a)^2}", "A", 0),
     (r"\boxed{A -1}", "A", 0),
 )
@@ -300,9 +445,29 @@ def test_a_value_scores_1_in_any_two_notations_and_0_once_changed():
         assert (rewards.math(same, answer), rewards.math(other, answer)) == (1, 0), (same, other, answer)
 
 
-@pytest.mark.parametrize("piece", ["1", "1+", " ", r"\(", r"\boxed{", r"\boxed{1} ", "<answer>", "#### ", "answer is "])
+@pytest.mark.parametrize(
+    "piece",
+    ["1", "1+", " ", r"\(", r"\boxed{", r"\boxed{1} ", "<answer>", "#### ", "answer is ", "answer is 1 ", "1 or "],
+)
 def test_a_long_completion_is_scored(piece):
     assert rewards.math("So " + piece * (130_000 // len(piece)) + "x", "7") == 0
+
+
+def test_an_expression_that_takes_too_long_is_wrong(monkeypatch):
+    assert rewards.math("x + 1", "1 + x") == 1  # so that no import is interrupted
+    monkeypatch.setattr(algebra, "CPU_SECONDS", 0.5)
+    assert rewards.math(r"\boxed{9^{9^{9^9}}}", "7") == 0
+
+
+def test_a_process_that_is_held_up_scores_the_same(monkeypatch):
+    def held_up(*arguments, **options):
+        time.sleep(0.6)
+        return parse(*arguments, **options)
+
+    assert rewards.math("x + 1", "1 + x") == 1
+    monkeypatch.setattr(algebra, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(algebra, "parse", held_up)
+    assert rewards.math("6 + 77", "83") == 1
 
 
 def test_it_can_be_called_from_a_thread():
