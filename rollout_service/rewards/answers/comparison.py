@@ -17,6 +17,8 @@ _AT_LEAST_ONE = re.compile(r"-?\(?[1-9][\d.]*(?:[ +]?\\frac\{\d+\}\{\d+\}\)?)?")
 def are_same(expected: str, given: str) -> bool:
     if not expected or not given:
         return False
+    if re.fullmatch("[0-9]+", expected + given):  # most answers are, and need none of the rest
+        return expected.lstrip("0") == given.lstrip("0")
     if _NEEDLESS_SPACE.sub("", plain(expected)) == _NEEDLESS_SPACE.sub("", plain(given)):
         return True
     times = [_TIME.fullmatch(plain(text)) for text in (expected, given)]
