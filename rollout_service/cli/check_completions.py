@@ -97,7 +97,7 @@ async def score_given(
         for (prompts, row), group in by_prompt.items():
             prompt = prompt_of(prompts, row, config)
             if opened := _reasoning_opened_by(prompt, prompts.table.source_of(row), model_folder):
-                print(f"The prompt {prompts.name(row)} opens {opened}, so only what follows its end counts for math.")
+                print(f"The prompt {prompts.name(row)} opens {opened}, so only what follows its end is the reply.")
             for together in [group] if whole_groups else [[each] for each in group]:
                 scoring = asyncio.create_task(score(scorer, prompt, together, model_folder, opened))
                 scorings.append((prompts.name(row), together, scoring))
