@@ -10,9 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-from math_verify import parse, verify
+from math_verify import StringExtractionConfig, parse, verify
 
 from rollout_service import rewards
+
+LETTERS = StringExtractionConfig(strings=tuple("ABCDEFGHIJ"))
 
 
 def labelled_in(path):
@@ -27,7 +29,9 @@ def labelled_in(path):
 
 
 def math_verify(completion, answer):
-    """Scores with math-verify's defaults. It reads LaTeX only between delimiters, so a bare answer gets them."""
+    """Scores with math-verify's defaults, or its reader of letters. A bare answer gets the delimiters that it needs."""
+    if answer in LETTERS.strings:
+        return verify(parse(answer, [LETTERS]), parse(completion, [LETTERS]))
     accepted = map(str, answer if isinstance(answer, list) else [answer])
     delimited = (each if re.search(r"(?<!\\)\$|\\[(\[]|\\boxed", each) else f"${each}$" for each in accepted)
     given = parse(completion)

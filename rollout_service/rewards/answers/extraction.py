@@ -113,8 +113,9 @@ def _marked_answers(text: str) -> list[Answer]:
             end = position + len(line)
             # Chat models use #### for headings too.
             is_last = end == len(text) and not _OPENING.search(line)
-            may_be_heading = found and found[-1].kind != "line" and not prose.is_expression(line)
-            if (is_last and not may_be_heading) or _PLAIN_NUMBER.fullmatch(line):
+            if is_last and found and found[-1].kind != "line":
+                is_last = prose.is_expression(line)
+            if is_last or _PLAIN_NUMBER.fullmatch(line):
                 found.append(Answer(kind="line", start=opening.start(), end=end, content=line))
     return found
 

@@ -44,12 +44,12 @@ _ROUGHLY = re.compile(r"about|approx|around|roughly|≈")
 _VERB_BEFORE = re.compile(r"(?i)(?:\b(?:is|are|be|equals|equal to|get|option|choice)|[=:])[\s:*(]*\Z")
 _VERB_BETWEEN = re.compile(r" (?:is|equals|(?:could|might|may) be)(?: [a-z]+){0,2}[\s:*]+")
 # Such as $k$, $f(x)$, $a_1$ or $\angle ABC$.
-_NAME = re.compile(r"(?:\$|\\\()(?!\\pi|\\infty)(?:[A-Za-z\\(), ]|_\{?\w+\}?)+(?:\$|\\\))")
+_NAME = re.compile(r"(?:\$|\\\()(?!\\pi|\\infty)(?:[A-Za-z\\(), ]|_\{?\w++\}?)+(?:\$|\\\))")
 _VARIABLE = re.compile(r"(?:\$(?!\d)|\\\().*(?<![\\A-Za-z])[A-Za-z]")
 _JOINT = re.compile(r"(?i)[\s$*()}]*(?:[,;/]|,? ?and)(?:[\s$*(]|option|[a-z] ?=|\\text\{)*")
 DOUBT = r"or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be|或者?|или"
 # Between two values: the first one's unit, a word of doubt, and only words that lead up to the second.
-_LEADING_UP = r"(?:\W|\\text|\b(?:but|and|else|even|it|the|final|answer|option|is|s|[a-z](?=\W*(?:=|is\b)))\b)*"
+_LEADING_UP = r"(?:\W|\\text|\b(?:but|and|else|even|it|the|final|answer|option|is|s|[a-z](?=\W*(?:=|is\b)))\b)*+"
 _HEDGE = re.compile(rf"(?i)\W*(?:[a-z]+)??{_LEADING_UP}(?:\b(?:{DOUBT})\b{_LEADING_UP})+")
 _DOUBT = re.compile(rf"(?i)\b(?:{DOUBT})\b")
 _CLAUSE_END = re.compile(r"(?: [a-z]+)?[ *)]*(?:[.,!?\n]|\Z)")

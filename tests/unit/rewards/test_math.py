@@ -453,6 +453,13 @@ def test_a_long_completion_is_scored(piece):
     assert rewards.math("So " + piece * (130_000 // len(piece)) + "x", "7") == 0
 
 
+@pytest.mark.parametrize(
+    "completion", [r"It is \boxed{3} or " + "s=" * 27 + "x 4", "We have $" + "_a" * 100 + "+$ here"]
+)
+def test_no_pattern_backtracks_without_end(completion):
+    assert rewards.math(completion, "7") == 0
+
+
 def test_an_expression_that_takes_too_long_is_wrong(monkeypatch):
     assert rewards.math("x + 1", "1 + x") == 1  # so that no import is interrupted
     monkeypatch.setattr(algebra, "CPU_SECONDS", 0.5)
