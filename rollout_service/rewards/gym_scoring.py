@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rollout_service.rewards.gym_expressions import only_expressions
+
 CPU_SECONDS = 5  # for one answer. CPU time, so that a busy machine makes no right answer wrong
 MEMORY_BYTES = 2**31  # beyond what the process has at its start
 _REPEAT_SECONDS = 0.1  # a scorer may catch the interruption, and go on
@@ -24,7 +26,7 @@ def score(task: str, given: str, entry: dict[str, Any]) -> float:
     """Gives the task's score, or 0 if the answer makes its scorer raise or take too long."""
     scorer = _scorer_of(task)
     try:
-        with _time_limit():
+        with only_expressions(entry["answer"]), _time_limit():
             value = float(scorer(given, entry))
     except _OutOfTime:
         return 0.0
