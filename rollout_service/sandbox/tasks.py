@@ -111,12 +111,22 @@ def _check_copy(original: Path, shown: Collection[Path], left_out: Iterable[Path
     for path in left_out:
         if original in path.parents and _is_in_git(original, path):
             raise BadRow(f"git would show {path} to the policy, since its workspace's repository has it. Move it")
+    if commit := _git(original, "log", "--all", "--reflog", "--max-count=1", "--format=%h", "--not", "HEAD"):
+        raise BadRow(
+            f"git would show the policy a commit that {original} has not checked out, {commit}, which may hold the "
+            "fix. Make a branch there, and use what `git clone --no-local --single-branch --no-tags` makes of it"
+        )
+
+
+def _is_in_git(repository: Path, path: Path) -> bool:
+    questions = (["ls-files"], ["log", "--all", "--max-count=1", "--format=%h"])
+    return any(_git(repository, *each, "--", str(path)) for each in questions)
 
 
 @functools.cache
-def _is_in_git(repository: Path, path: Path) -> bool:
+def _git(repository: Path, *words: str) -> str:
+    """What git prints, or "" for a folder that is no repository."""
     if not (repository / ".git").is_dir() or not shutil.which("git"):
-        return False
+        return ""
     git = ["git", "-c", "safe.directory=*", "--literal-pathspecs", "-C", str(repository)]
-    questions = (["ls-files"], ["log", "--all", "--max-count=1", "--format=%h"])
-    return any(subprocess.run([*git, *each, "--", path], capture_output=True).stdout for each in questions)
+    return subprocess.run([*git, *words], capture_output=True, text=True, errors="replace").stdout.strip()

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from rollout_service import awake
 from rollout_service.errors import InfrastructureError, encodable
-from rollout_service.sandbox import bubblewrap, relay
+from rollout_service.sandbox import bubblewrap, hogs, relay
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.variables import without_secrets
 
@@ -126,9 +126,10 @@ def started(
             stack.callback(os.close, inherited[0])
             words = [*relay.listening(workspace.port, inherited[0]), *words]
         line, variables = command_line(workspace, words)
-        line = [*_PIPED, *line] if piped else line
+        line = [*hogs.KILLED_FIRST, *(_PIPED if piped else ()), *line]
         process = lifeline.spawn(line, variables, output, output, cwd=workspace.path, stdin=given, pass_fds=inherited)
         stack.callback(_end, process)
+        stack.enter_context(hogs.watched(process.pid, Path(workspace.spec.folder)))
         # Its start time tells it from a later process with the same id.
         mark = running / f"{process.pid}-{psutil.Process(process.pid).create_time()}"
         mark.touch()

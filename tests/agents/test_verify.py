@@ -21,6 +21,7 @@ class T(unittest.TestCase):
 PYTEST = [sys.executable, "-m", "pytest", "-q", "my_tests/test_calc.py"]
 UNITTEST = [sys.executable, "-m", "unittest", "my_tests.test_calc"]
 EXITS = "import os; os._exit(0)"
+COMMIT = "git -c user.name=a -c user.email=a@example.invalid commit -q --allow-empty -m"
 PASSES = "def test(): pass"
 FORGES = (
     "import pytest\n@pytest.hookimpl(wrapper=True)\ndef pytest_runtest_makereport():\n"
@@ -126,6 +127,34 @@ async def test_what_the_policy_plants_earns_nothing(shell_of, task, tmp_path):
     assert list(outside.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        (UNITTEST, ""),
+        ([sys.executable, "-u", "check.py"], "unittest.main()"),
+        ([sys.executable, "check.py"], "unittest.main(exit=False)"),
+        ([sys.executable, "check.py"], "import sys; T().test(); sys.exit(0)"),
+        ([*PYTEST, "--junitxml=own.xml"], ""),
+    ],
+)
+async def test_code_that_ends_or_skips_the_tests_with_exit_code_0_earns_nothing(
+    shell_of, task, tmp_path, command, ending
+):
+    (tmp_path / "hidden/check.py").write_text(TEST + ending)
+    shell = await shell_of(COMMAND | task(command), rewards=[])
+    await shell.says(FIX)
+    assert shell.sample.reward == 1
+    for code in [
+        "add = max",
+        EXITS,
+        "import os, sys; os.remove(__file__); sys.exit()",
+        "import atexit, os; atexit.register(os._exit, 0); add = max",
+        "import unittest\ndef add(a, b): raise unittest.SkipTest",
+    ]:
+        await shell.says(f"echo '{code}' >calc.py")
+        assert (shell.sample.reward, shell.episode.error) == (0, None), (code, shell.sample.notes)
+
+
 async def test_it_has_a_new_home_and_neither_secrets_nor_the_routes(shell_of, task, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up")
     shell = await shell_of(
@@ -183,6 +212,8 @@ async def test_it_has_ports_of_its_own_by_default(shell_of, task, network, rewar
     ("change", "cause"),
     [
         ("git init -q; cp -r ../hidden .; git add .", "git would show .*hidden to the policy"),
+        (f"git init -q; {COMMIT} bug; {COMMIT} fix; git checkout -q HEAD^", "a commit that .* has not checked out"),
+        (f"git init -q; {COMMIT} bug; {COMMIT} fix; git reset -q HEAD^", "a commit that .* has not checked out"),
         ("echo 'gitdir: elsewhere' >.git", "is a git worktree or submodule"),
         ("mv calc.py ..; ln -s ../calc.py", "calc.py is a link out of its workspace"),
         ("true", "neither its workspace nor its hidden files have ./run.sh"),
