@@ -61,7 +61,10 @@ class Assembler:
         """Takes up the journal. `keep_pause` is for one that replaces another, while the same trainer goes on."""
         spec = self._spec
         config = self._spec.config
-        self._sets = {name: PromptSet(table, spec.model, config.sampling) for name, table in self._tables.items()}
+        played = config.played_sets
+        self._sets = {
+            name: PromptSet(table, spec.model, config.sampling, played=played) for name, table in self._tables.items()
+        }
         ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
         self._steered = SteeredPrompts(self._sets[None], config, ledger)
         for prompts in self._sets.values():

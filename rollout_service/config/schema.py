@@ -178,6 +178,11 @@ class Config(Section):
         """None for a set whose samples have one turn."""
         return next((player for player in self.players if player.applies_to(source)), None)
 
+    @property
+    def played_sets(self) -> set[str]:
+        """The names of the prompt sets and evaluations that have an agent or an environment."""
+        return {source.label for source in [*self.prompts, *self.evaluations] if self.player_of(source.label)}
+
     def seconds_for(self, player: PlayerConfig) -> float:
         """For all of its own work in one episode."""
         return player.timeout_seconds or self.budget.stall_seconds / 2

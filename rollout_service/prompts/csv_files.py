@@ -1,16 +1,19 @@
 """Prompts in CSV or TSV, with any usual delimiter, and perhaps a title above the header."""
 
+import collections
 import csv
 import functools
+import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rollout_service.errors import ConfigError, shorten
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, normalize
-from rollout_service.prompts.text_files import TextFile
+from rollout_service.prompts.text_files import ROW_TOO_LARGE, TextFile
 
 _HEADER_WITHIN_LINES = 30
+_HEADER_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class _Header:
         return len(cells) >= self.needed and not any(cells[len(self.names) :])
 
     def position_of(self, column: str) -> int | None:
-        fields = [normalize(name.partition(".")[0]) for name in self.names]
+        fields = [name and normalize(name.partition(".")[0]) for name in self.names]
         return fields.index(normalize(column)) if normalize(column) in fields else None
 
     def plausibility(self) -> int:
@@ -51,6 +54,28 @@ class _Header:
         return filled + identifiers
 
 
+class _RowLines:
+    """The lines below the header, for a reader. It keeps those of the row that is being read, and bounds them."""
+
+    def __init__(self, file: TextFile, header: _Header) -> None:
+        self._file = file
+        self._header = header
+        self._row = io.StringIO()
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in enumerate(_lines_below(self._file, self._header), self._header.line + 1):
+            self._row.write(line)
+            if self._row.tell() > MAX_ROW_BYTES:
+                raise csv.Error(f"by line {number} the row has not ended, and {ROW_TOO_LARGE}")
+            yield line
+
+    def end_row(self) -> str:
+        """Gives the row as the file has it."""
+        typed = self._row.getvalue()
+        self._row = io.StringIO()
+        return typed
+
+
 def read_records(file: TextFile, column: str, *, strip_quoted: bool) -> Records:
     """`column` is one that the header must have. It tells the header from a title above it."""
     csv.field_size_limit(MAX_ROW_BYTES)
@@ -58,7 +83,7 @@ def read_records(file: TextFile, column: str, *, strip_quoted: bool) -> Records:
     if header is None:
         return
     names = header.names
-    lines, same_lines = itertools.tee(_lines_below(file, header))
+    lines = _RowLines(file, header)
     if header.delimiter == "\t" and not _is_quoted(file, header):
         reader = csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
     else:
@@ -67,7 +92,7 @@ def read_records(file: TextFile, column: str, *, strip_quoted: bool) -> Records:
     try:
         for unstripped in reader:
             next_line = header.line + reader.line_num + 1
-            typed = "".join(itertools.islice(same_lines, next_line - line))
+            typed = lines.end_row()
             cells = [cell.strip() for cell in unstripped]
             if any(cells) and not header.fits(cells):
                 raise ConfigError(
@@ -96,19 +121,24 @@ def _lines_below(file: TextFile, header: _Header) -> Iterator[str]:
 
 def _is_quoted(file: TextFile, header: _Header) -> bool:
     """Some tools quote TSV cells as CSV does. Others never do, and a cell of theirs may begin with a quote."""
+    lines = _RowLines(file, header)
     try:
-        rows = csv.reader(_lines_below(file, header), delimiter="\t", strict=True)
-        quotes_join_rows = any("\n" in cell and "\t" in cell for cells in rows for cell in cells)
+        for cells in csv.reader(lines, delimiter="\t", strict=True):
+            lines.end_row()
+            if any("\n" in cell and "\t" in cell for cell in cells):
+                break  # quotes have joined what may be two rows
+        else:
+            return True
     except csv.Error:
         return False
     tab_counts = {line.count("\t") for line in _lines_below(file, header) if line.strip()}
     each_line_is_a_row = len(tab_counts) == 1
-    return not (quotes_join_rows and each_line_is_a_row)
+    return not each_line_is_a_row
 
 
 def _find_header(file: TextFile, column: str) -> _Header | None:
     """The first line that has the column and is not a title. None if the file is empty."""
-    head = list(itertools.islice(file.lines(), _HEADER_WITHIN_LINES))
+    head = [line[: _HEADER_CHARACTERS + 1] for line in itertools.islice(file.lines(), _HEADER_WITHIN_LINES)]
     delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"  # the earlier one wins a tie
     header = None
     for number, text in enumerate(head, 1):
@@ -120,8 +150,10 @@ def _find_header(file: TextFile, column: str) -> _Header | None:
     if header is None:
         _refuse_unless_empty(file, column, head)
         return None
-    for name in header.names:
-        if name and header.names.count(name) > 1:
+    if len(header.text) > _HEADER_CHARACTERS:
+        raise ConfigError(f"{file.path}, line {header.line}: a header may have at most {_HEADER_CHARACTERS >> 10} KiB.")
+    for name, count in collections.Counter(header.names).items():
+        if name and count > 1:
             raise ConfigError(f"{file.path}, line {header.line}: two columns are called {name!r}.")
     return header
 

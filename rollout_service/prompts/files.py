@@ -1,9 +1,12 @@
 """Reads prompt files as people save them. Every refusal names the file, the line and the cause."""
 
+import contextlib
 import os
+import stat
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from rollout_service.config.paths import is_pattern
 from rollout_service.config.prompts import PromptsConfig
@@ -11,55 +14,92 @@ from rollout_service.errors import ConfigError
 from rollout_service.prompts import csv_files, json_files
 from rollout_service.prompts.fields import Records, key_column
 from rollout_service.prompts.shards import FORMATS, format_of, shards_of
+from rollout_service.prompts.sizes import Allowance, Layout, measure_text
 from rollout_service.prompts.text_files import TextFile
 
 _PARQUET_MAGIC = b"PAR1"
 _SPREADSHEET_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx, which is a zip archive, and .xls
-_PARQUET_ROWS_AT_ONCE = 1024
+
+_Kind = Literal["parquet", "json", "csv", "plain"]
 
 
-def read_records(source: PromptsConfig, *, first_release: bool) -> Records:
-    """Those of a file, or of the shards in a folder or a glob pattern. `first_release` is as for `to_row`."""
+def read_records(source: PromptsConfig, *, first_release: bool, allowance: Allowance | None) -> Records:
+    """The records of a file, or of the shards in a folder or a glob pattern. `first_release` is as for `to_row`.
+
+    With an `allowance`, all the files are measured before the first is read.
+    """
     path = source.path
     assert path
-    if is_pattern(path) or os.path.isdir(path):
-        for name, shard in shards_of(path).items():
-            for where, record in _read_file(shard, source, first_release):
-                yield f"{name}, {where}", record
-    else:
-        yield from _read_file(path, source, first_release)
+    shards = shards_of(path) if is_pattern(path) or os.path.isdir(path) else {"": path}
+    files = {name: TextFile(shard, source.encoding) for name, shard in shards.items()}
+    if allowance:
+        for file in files.values():
+            with _reading(file):
+                _measure(file, allowance)
+    for name, file in files.items():
+        with _reading(file):
+            records = _read(file, key_column(source), first_release)
+            yield from ((f"{name}, {where}", record) for where, record in records) if name else records
 
 
-def _read_file(path: Path, source: PromptsConfig, first_release: bool) -> Records:
-    file = TextFile(path, source.encoding)
+@contextlib.contextmanager
+def _reading(file: TextFile) -> Iterator[None]:
     try:
         try:
-            yield from _read_by_format(file, key_column(source), first_release)
+            yield
         except UnicodeError:
             raise file.undecodable() from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ConfigError(f"Cannot read the prompts in {path}: {cause}.") from None
+        raise ConfigError(f"Cannot read the prompts in {file.path}: {cause}.") from None
 
 
-def _read_by_format(file: TextFile, column: str, first_release: bool) -> Records:
-    """`column` is a field that each row has. It tells the rows from a title or a wrapper around them."""
-    path = file.path
+def _kind_of(path: Path) -> _Kind:
+    if not stat.S_ISREG(path.stat().st_mode):  # it is read more than once, and again on a resume
+        raise ConfigError(f"{path}: this is a pipe or a device. Save the prompts in a file.")
     suffix = format_of(path)
     with path.open("rb") as opened:
         magic = opened.read(4)
     if magic == _PARQUET_MAGIC or suffix == ".parquet":
-        rows = _parquet_rows(path, file.encoding, first_release)
-        return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        return "parquet"
     if magic in _SPREADSHEET_MAGICS:
         raise ConfigError(f"{path}: this is a spreadsheet or a zip archive. Save the prompts as CSV or JSONL.")
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return json_files.read_records(file, column)
+        return "json"
     if suffix in (".csv", ".tsv"):
-        return csv_files.read_records(file, column, strip_quoted=first_release)
+        return "csv"
     if suffix == ".txt":
-        return _read_plain(file)
+        return "plain"
     raise ConfigError(f"{path}: cannot tell the format. Name it {FORMATS}. Only gzip and zstd are decompressed.")
+
+
+def _measure(file: TextFile, allowance: Allowance) -> None:
+    kind = _kind_of(file.path)
+    if kind == "parquet":
+        from rollout_service.prompts import parquet_files  # here, since pyarrow is slow to import
+
+        parquet_files.measure(file.path, allowance)
+        return
+    layout: Layout = "table" if kind == "csv" else "lines"
+    if kind == "json" and json_files.is_document(file):
+        layout = "document"
+    measure_text(file, layout, allowance)
+
+
+def _read(file: TextFile, column: str, first_release: bool) -> Records:
+    """`column` is a field that each row has. It tells the rows from a title or a wrapper around them."""
+    match _kind_of(file.path):
+        case "parquet":
+            from rollout_service.prompts import parquet_files
+
+            rows = parquet_files.read_rows(file.path, file.encoding, first_release=first_release)
+            return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        case "json":
+            return json_files.read_records(file, column)
+        case "csv":
+            return csv_files.read_records(file, column, strip_quoted=first_release)
+        case "plain":
+            return _read_plain(file)
 
 
 def _read_plain(file: TextFile) -> Records:
@@ -67,17 +107,3 @@ def _read_plain(file: TextFile) -> Records:
     for number, line in enumerate(file.lines(), 1):
         if prompt := line.strip():
             yield f"line {number}", prompt
-
-
-def _parquet_rows(path: Path, encoding: str | None, first_release: bool) -> Iterator[object]:
-    import pyarrow
-    import pyarrow.parquet
-
-    from rollout_service.prompts.arrow_values import as_written
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE) for row in batch.to_pylist())
-            yield from rows if first_release else as_written(rows, file.schema_arrow, encoding)
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        raise ConfigError(f"{path}: not a readable Parquet file: {error}") from None

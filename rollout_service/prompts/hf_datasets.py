@@ -1,5 +1,6 @@
 """Prompts from Hugging Face `datasets`: a hub id, a folder of data files, or one that `save_to_disk` wrote."""
 
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import ConfigError, describe
 from rollout_service.prompts.fields import Records, key_column, normalize
 from rollout_service.prompts.images import image_field_names
+from rollout_service.prompts.sizes import Allowance
 
 _SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")  # it writes the first for several splits, the second for one
 
@@ -34,6 +36,8 @@ def read_records(source: PromptsConfig, *, first_release: bool, shows_images: bo
                 rows = rows[split]
         else:
             rows = datasets.load_dataset(name, split=split, **source.args)
+        if isinstance(rows, Sized):
+            Allowance().spend(Path(name), min(len(rows), source.limit or len(rows)))
         records = rows.with_format(None)  # plain Python values, whatever format was saved
         shown = {*map(normalize, [*image_field_names(source), key_column(source)])} if shows_images else set()
         features = records.info.features or {}

@@ -1,28 +1,34 @@
 """Prompts in JSON. The content tells JSONL from one document, since either may have the other's suffix."""
 
+import collections
+import itertools
 import json
-import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from rollout_service.errors import ConfigError
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, normalize
+from rollout_service.prompts.json_stream import JsonStream
 from rollout_service.prompts.messages import is_message
 from rollout_service.prompts.text_files import TextFile
 
-MAX_DOCUMENT_CHARACTERS = 2**30
-_NOT_WHITESPACE = re.compile(r"[^ \t\n\r]")  # as JSON defines it
+MAX_WRAPPER_KEYS = 1000  # of the object around the rows of a document that is larger than a row
+
+
+def is_document(file: TextFile) -> bool:
+    """Whether the file is anything but JSONL."""
+    beginning = file.read(MAX_ROW_BYTES + 1)
+    first_line, line_break, _ = beginning.lstrip().partition("\n")
+    is_whole = bool(line_break) or len(beginning) <= MAX_ROW_BYTES
+    first_line = first_line.strip()
+    return first_line.startswith("[") or (first_line.startswith("{") and not (is_whole and first_line.endswith("}")))
 
 
 def read_records(file: TextFile, column: str) -> Records:
     """`column` is a field that each row has. It tells a row from an object that wraps the rows."""
-    beginning = file.read(MAX_ROW_BYTES).lstrip()
-    first_line = beginning.partition("\n")[0].strip()
-    object_spans_lines = first_line.startswith("{") and not first_line.endswith("}")
-    if first_line.startswith("[") or object_spans_lines:
-        return _read_document(file, column)
-    return _read_jsonl(file, column)
+    return _read_document(file, column) if is_document(file) else _read_jsonl(file, column)
 
 
 def _read_jsonl(file: TextFile, column: str) -> Records:
@@ -51,22 +57,51 @@ def _parse_slowly(text: str, path: Path, line: int) -> object:
 
 def _read_document(file: TextFile, column: str) -> Records:
     """One value that holds the rows, or several values that each span lines."""
-    path = file.path
-    text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise ConfigError(f"{path}: a JSON document may have at most 1 GiB. Save it as JSONL or Parquet.")
-    decoder = json.JSONDecoder()
-    values = []
-    position = 0
-    try:
-        while next_value := _NOT_WHITESPACE.search(text, position):
-            value, position = decoder.raw_decode(text, next_value.start())
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg} (column {error.colno}).") from None
-    except (RecursionError, ValueError):
-        raise ConfigError(f"{path}: nested too deeply, or a number is too long.") from None
-    yield from _rows_in(values[0] if len(values) == 1 else values, column, "row 1")
+    is_small = len(file.read(MAX_ROW_BYTES + 1)) <= MAX_ROW_BYTES
+    key = None if is_small else _key_of_rows(file, column)
+    with file.open() as opened:
+        stream = JsonStream(opened, file.path)
+        if is_small:
+            values = list(stream.values())
+            yield from _rows_in(values[0] if len(values) == 1 else values, column, "row 1")
+            return
+        for number, row in enumerate(_streamed_rows(stream, key), 1):
+            yield f"row {number}", row
+
+
+def _streamed_rows(stream: JsonStream, key: object) -> Iterator[object]:
+    """The rows under `key` if there is one, or else those of a list, or else the values that follow one another."""
+    if key is not None:
+        for each in stream.keys():  # noqa: SIM118  # it is no dict
+            if each == key:
+                yield from stream.items()
+                return
+            stream.value()
+    elif stream.peek() == "[" and not is_message(stream.first_item()):
+        yield from stream.items()
+        stream.expect_end()
+    else:
+        yield from stream.values()
+
+
+def _key_of_rows(file: TextFile, column: str) -> object:
+    """The key under which a large document wraps its rows, or None. All of it is read, as a second list may follow."""
+    found = None
+    with file.open() as opened:
+        stream = JsonStream(opened, file.path)
+        if stream.peek() != "{":
+            return None
+        for key in itertools.islice(stream.keys(), MAX_WRAPPER_KEYS):
+            if normalize(str(key)) == normalize(column):  # the object is a row itself
+                return None
+            if not _has_column(stream.first_item(), column):
+                stream.value(f" If {key!r} holds the rows, they have no field {column!r}: check prompt_field.")
+            elif found is not None:
+                raise ConfigError(f"{file.path}: both {found!r} and {key!r} hold rows. Save one of them as JSONL.")
+            else:
+                found = key
+                collections.deque(stream.items(), maxlen=0)
+        return None if stream.peek() else found
 
 
 def _rows_in(value: object, column: str, where: str) -> Records:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections import OrderedDict
+from collections.abc import Collection
 
 import numpy as np
 
@@ -16,11 +17,14 @@ from rollout_service.model.image_parts import as_plain_text
 from rollout_service.model.system_messages import is_system
 from rollout_service.model.template import ChatTemplate
 from rollout_service.model.tokenizer import load_tokenizer, render
-from rollout_service.model.tools import tools_in
+from rollout_service.model.tools import Tool, tools_in
+from rollout_service.prompts import templates
+from rollout_service.prompts.fields import field_in, normalize
 from rollout_service.prompts.filled import prefix_in
 from rollout_service.prompts.images import folder_of_images, images_of, messages_with, naming, without_embedded_images
 from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.prompts.table import Table
+from rollout_service.prompts.values import BadRow
 from rollout_service.records import Ids
 from rollout_service.wire import AnswerType, Row, decode_row
 
@@ -31,9 +35,14 @@ _log = logging.getLogger(__name__)
 
 
 class PromptSet:
-    """Tokenizes a table's rows, and says which cannot be used. A model with no tokenizer has no ids for any."""
+    """Tokenizes a table's rows, and says which cannot be used. A model with no tokenizer has no ids for any.
 
-    def __init__(self, table: Table, model: ModelFiles, sampling: SamplingConfig) -> None:
+    `played` names the sets that have an agent or an environment, which may read a row's `tools` for itself.
+    """
+
+    def __init__(
+        self, table: Table, model: ModelFiles, sampling: SamplingConfig, *, played: Collection[str] = ()
+    ) -> None:
         self.table = table
         self._max_new_tokens = {each.label: each.sampling_over(sampling).max_new_tokens for each in table.sources}
         self._tokenizer = load_tokenizer(model.folder) if model.folder else None
@@ -45,8 +54,7 @@ class PromptSet:
         self._cached_tokens = 0
         self._last_measured: tuple[int, int | None] = (-1, None)  # a row, and its length
         self._templates: dict[int, ChatTemplate] = {}  # by the id of a source
-        self._warned_of_tools = False
-        self._warned_of_images = False
+        self._played = played
         self._vision = model.vision
         self._why_no_images = model.why_no_images
         self._image_tokens_by_row: dict[int, list[int]] = {}
@@ -147,8 +155,10 @@ class PromptSet:
         try:
             ids = self.ids(row)
         except BadImage as error:
-            is_a_guess = self._vision and self.table.source_of(row).image_field is None
+            is_a_guess = self.table.source_of(row).image_field is None
             return f"{error} (to show the model no images, set image_field: false)" if is_a_guess else str(error)
+        except BadRow as error:
+            return str(error)
         except Exception as error:  # chat templates are programs, and raise what they like
             return f"it cannot be rendered ({describe(error)})"
         if not len(ids):
@@ -178,12 +188,8 @@ class PromptSet:
         fields = decode_row(encoded)
         if self._tokenizer is None:
             return str(fields.prompt), []
-        try:
-            tools = tools_in(fields.metadata)
-        except ValueError as error:
-            self._warn_of_tools(row, str(error))
-            tools = []
         source = self.table.source_of(row)
+        tools = self._tools_of(fields, source)
         tokens = self._image_tokens(row, fields, source)
         if self._vision and tokens:
             messages = messages_with(fields, [{"type": "image"}] * len(tokens))
@@ -197,9 +203,20 @@ class PromptSet:
         )
         if self._vision and tokens:
             ids = self._vision.expanded(np.array(ids, np.int32), tokens).tolist()
-        if tools and tools[0]["function"]["name"] not in text:
-            self._warn_of_tools(row, "no chat template renders them")
+        if tools and tools[0]["function"]["name"] not in text and source.label not in self._played:
+            raise BadRow("no chat template renders its `tools`. Write {tools} in `template`, or rename the field")
         return text, ids
+
+    def _tools_of(self, fields: Row, source: PromptsConfig) -> list[Tool]:
+        """The row's tools, or none if that field holds no schemas. Raises `BadRow` for faulty ones."""
+        try:
+            return tools_in(fields.metadata)
+        except ValueError as error:
+            value = field_in(fields.metadata, "tools", setting="tools")
+            is_filled_in = any(normalize(name) == "tools" for name in templates.parse(source.template or "").fields)
+            if "{" in str(value) and source.label not in self._played and not is_filled_in:
+                raise BadRow(f"its `tools` cannot be shown to the model: {error}. Mend or rename the field") from None
+            return []
 
     def _has_images(self, row: int) -> bool:
         """For a row whose ids have been asked for."""
@@ -210,11 +227,8 @@ class PromptSet:
         if row in self._image_tokens_by_row:
             return self._image_tokens_by_row[row]
         if not self._vision:
-            if IMAGE_PARTS in fields.metadata or source.image_field:
+            if IMAGE_PARTS in fields.metadata or source.image_field or _has_unshown_images(fields, source):
                 raise BadImage(f"it has images, but {self._why_no_images}")
-            with contextlib.suppress(BadImage):  # the field may be there for a reward, or for nothing
-                if not self._warned_of_images and images_of(fields, source):
-                    self._warn_of_images(row, self._why_no_images)
             return []
         tokens = []
         for number, value in enumerate(images_of(fields, source), 1):
@@ -223,20 +237,20 @@ class PromptSet:
                 tokens.append(files.tokens_of(file, self._vision, source.max_pixels))
         if tokens:
             self._image_tokens_by_row[row] = tokens
-        elif source.image_field is None and PLACEHOLDER in str(fields.prompt):
-            self._warn_of_images(
-                row, f"its text has {PLACEHOLDER}, but no field `images` names an image. Set image_field"
-            )
+        elif source.image_field is None and PLACEHOLDER in str(fields.prompt) and (field := _field_of_images(fields)):
+            raise BadImage(f"its text has {PLACEHOLDER}, and its images seem to be in {field!r}: set image_field")
         return tokens
 
-    def _warn_of_images(self, row: int, cause: str) -> None:
-        """Once."""
-        if not self._warned_of_images:
-            self._warned_of_images = True
-            _log.warning("The model is not shown the images of the prompt %s: %s.", self.name(row), printable(cause))
 
-    def _warn_of_tools(self, row: int, cause: str) -> None:
-        """Once. The row is still used, since its environment may read that field for itself."""
-        if not self._warned_of_tools:
-            self._warned_of_tools = True
-            _log.warning("The model is not shown the `tools` of the prompt %s: %s.", self.name(row), printable(cause))
+def _has_unshown_images(fields: Row, source: PromptsConfig) -> bool:
+    with contextlib.suppress(BadImage):  # its field is empty
+        return bool(images_of(fields, source))
+    return False
+
+
+def _field_of_images(fields: Row) -> str | None:
+    """The first field that seems to hold images. Without one, a placeholder is only text, such as SVG's tag."""
+    for name, value in fields.metadata.items():
+        if any(map(sources.looks_like_an_image, value if isinstance(value, list) else [value])):
+            return name
+    return None

@@ -10,7 +10,10 @@ from rollout_service.errors import ConfigError, shorten
 FORMATS = ".jsonl, .json, .parquet, .csv, .tsv or .txt"
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt"}
 _COMPRESSION = re.compile(r"\.(gz|zstd?)$")
-_UNREADABLE_DATA = re.compile(r"\.(xlsx?|ods|zip|tar|tgz|bz2|xz|lz4|7z|arrow|feather|avro|orc|incomplete|part)$")
+_UNREADABLE_DATA = re.compile(
+    r"\.(xlsx?|ods|zip|tar|tgz|bz2|xz|lz4|7z|arrow|feather|avro|orc|incomplete|part|jl|jsonlines|pq|parq|pkl|pickle)$"
+    r"|[._-][0-9]+$|\.(jsonl|csv|tsv|txt)[._-]?a[a-z]$"  # pieces, as Spark and `split` name them
+)
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|notice|citation|changelog)(\.(md|txt|rst|cff))?|(dataset_infos?|dataset_dict|state)\.json"
 )

@@ -26,11 +26,15 @@ from rollout_service.prompts.added import AddedRows, BlockIndex
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row
 from rollout_service.prompts.filled import with_prefix
 from rollout_service.prompts.images import image_fields
+from rollout_service.prompts.sizes import MAX_ROWS, Allowance
+from rollout_service.prompts.text_files import ROW_TOO_LARGE
 from rollout_service.prompts.values import BadRow, BlankRow
 from rollout_service.protocol import MAX_ROWS_BYTES, TOO_MANY_ROWS
 from rollout_service.wire import AnswerType, Row
 
 MAX_NESTING = 64
+# Each blank row keeps its cause in memory. A source is refused for more than these, if under a tenth of it is of use.
+MAX_BLANK_ROWS = 250_000
 _FINGERPRINT_DIGITS = 16
 _ROW_NUMBER = re.compile("[0-9]{1,18}")  # `int` alone takes signs and spaces, and raises on very many digits
 
@@ -225,23 +229,31 @@ def _encoded(
 ) -> Iterator[_EncodedRow]:
     """Blank rows keep their numbers. `origin` is what an error calls the records."""
     prefix = "" if first_release else source.assistant_prefix or ""
-    for where, record in records:
+    blanks = 0
+    for number, (where, record) in enumerate(records, 1):
+        if number > MAX_ROWS:  # a stream or a table with stray quotes, whose rows could not be counted beforehand
+            raise ConfigError(f"{origin}: {Allowance.refusal}")
+        if blanks > MAX_BLANK_ROWS and blanks > 0.9 * number:
+            raise ConfigError(f"{origin}: {blanks:,} of its first {number - 1:,} rows have no prompt, or no answer.")
         try:
             row = to_row(record, source, needs_answer=needs_answer, first_release=first_release)
             content = _encode(row)
             stored = with_prefix(content, filled_prefix(prefix, record, source)) if "{" in prefix else content
             if len(stored) > MAX_ROW_BYTES:
-                raise BadRow(f"a row may have at most {MAX_ROW_BYTES >> 20} MiB")
+                raise BadRow(ROW_TOO_LARGE)
         except BlankRow as blank:
+            blanks += 1
             yield _EncodedRow(blank=f"{blank} ({where})")
             continue
         except BadRow as error:
             raise ConfigError(f"{origin}, {where}: {error}.") from None
+        if lacks_answer := needs_answer and row.answer in (None, "", []):
+            blanks += 1
         yield _EncodedRow(
             content=content,
             stored=stored,
             prompt_hash=_hash_of(row, source),
-            blank=f"its answer is empty ({where})" if needs_answer and row.answer in (None, "", []) else None,
+            blank=f"its answer is empty ({where})" if lacks_answer else None,
             answer_type=answer_type(record, row, source),
         )
 
@@ -253,8 +265,11 @@ def _hash_of(row: Row, source: PromptsConfig) -> int:
 
 
 def _records(source: PromptsConfig, *, first_release: bool, shows_images: bool) -> Records:
+    is_bounded = source.limit is not None and source.limit <= MAX_ROWS
     if source.path:
-        return files.read_records(source, first_release=first_release)
+        return files.read_records(source, first_release=first_release, allowance=None if is_bounded else Allowance())
+    if source.reasoning_gym and source.limit and not is_bounded:
+        raise ConfigError(f"{source.label}: {Allowance.refusal}")
     if source.dataset:
         return hf_datasets.read_records(source, first_release=first_release, shows_images=shows_images)
     if source.reasoning_gym:

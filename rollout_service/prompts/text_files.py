@@ -13,6 +13,7 @@ from typing import IO, TextIO
 from rollout_service.errors import ConfigError
 from rollout_service.prompts.fields import MAX_ROW_BYTES
 
+ROW_TOO_LARGE = f"a row may have at most {MAX_ROW_BYTES >> 20} MiB"
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame that holds no data
 _CHECKED_CHARACTERS = 2**16
@@ -41,7 +42,7 @@ class TextFile:
         with self.open() as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
                 if len(line) > MAX_ROW_BYTES:
-                    raise ConfigError(f"{self.path}, line {number}: a row may have at most {MAX_ROW_BYTES >> 20} MiB.")
+                    raise ConfigError(f"{self.path}, line {number}: {ROW_TOO_LARGE}.")
                 yield line.removeprefix("\ufeff")  # files that were joined have marks in the middle
 
     def refuse_if_garbled(self) -> None:
@@ -62,7 +63,11 @@ class TextFile:
         """It names the first line that is not text. A decoder's own error gives only a place in its buffer."""
         line = 1
         with contextlib.suppress(UnicodeError), self.open(errors="replace") as file:  # utf-16 insists on its mark
-            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
+            while chunk := file.read(_CHECKED_CHARACTERS):
+                text, is_found, _ = chunk.partition("\ufffd")
+                line += text.count("\n")
+                if is_found:
+                    break
         if self.encoding:
             return ConfigError(f"{self.path}, line {line}: not {self.encoding} text. Check `encoding`.")
         return ConfigError(

@@ -11,13 +11,21 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core.changes import Block
 from rollout_service.errors import ConfigError, InvalidRequest, storage_errors
 from rollout_service.prompts import files
-from rollout_service.prompts.fields import Records
+from rollout_service.prompts.fields import MAX_ROW_BYTES, Records
 from rollout_service.prompts.shards import format_of
+from rollout_service.prompts.sizes import Allowance
 from rollout_service.prompts.table import Table
+from rollout_service.prompts.text_files import ROW_TOO_LARGE
 from rollout_service.prompts.values import Binary
-from rollout_service.protocol import LARGE_INTEGER, AddRows
+from rollout_service.protocol import LARGE_INTEGER, MAX_ROWS_BYTES, AddRows
 from rollout_service.uploads import path_of_upload, receive_upload
 
+MAX_ROWS_IN_A_CALL = 1_000_000  # they are all held in memory until they have been checked
+_TOO_MANY = (
+    f"one call may add at most {MAX_ROWS_IN_A_CALL:,} rows and {MAX_ROWS_BYTES >> 20} MiB, unpacked. Split them."
+)
+_MAX_PACKED_ROW_BYTES = 4 * MAX_ROW_BYTES  # below this, a row whose images are too large is only skipped
+_LONG_LIST = b"\xdd"  # in MessagePack, before four bytes of length
 ABANDONED_SECONDS = 3600  # for an upload whose call never came
 
 
@@ -57,11 +65,14 @@ class RowUploads:
 
 def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:
     """A link gives the upload the suffix that its name has, and errors call it by that name."""
-    with tempfile.TemporaryDirectory() as folder:
+    allowance = Allowance(MAX_ROWS_IN_A_CALL, MAX_ROWS_BYTES, _TOO_MANY)
+    with storage_errors(upload.parent), tempfile.TemporaryDirectory(dir=upload.parent) as folder:
         link = Path(folder, f"rows{format_of(Path(name)) or ''}")
         link.symlink_to(upload.absolute())
         try:
-            yield from files.read_records(source.model_copy(update={"path": link}), first_release=False)
+            yield from files.read_records(
+                source.model_copy(update={"path": link}), first_release=False, allowance=allowance
+            )
         except ConfigError as error:
             raise ConfigError(str(error).replace(str(link), name)) from None
 
@@ -69,8 +80,12 @@ def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:
 def _read_dicts(upload: Path) -> Records:
     with storage_errors(upload):
         content = upload.read_bytes()
+    if content.startswith(_LONG_LIST) and int.from_bytes(content[1:5]) > MAX_ROWS_IN_A_CALL:
+        raise ConfigError(f"The rows: {_TOO_MANY}")
     try:
         for number, record in enumerate(msgspec.msgpack.decode(content, type=list[msgspec.Raw]), 1):
+            if len(record) > _MAX_PACKED_ROW_BYTES:
+                raise ConfigError(f"The rows, row {number}: {ROW_TOO_LARGE}.")
             yield f"row {number}", _as_in_a_file(msgspec.msgpack.decode(record))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"The upload is no list of rows in MessagePack ({error}). For a file, give `file`.") from None

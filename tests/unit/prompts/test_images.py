@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import logging
 import os
 import shutil
 import struct
@@ -226,16 +225,17 @@ def test_a_field_that_is_not_an_image_is_left_alone(set_of):
 
 
 @pytest.mark.parametrize(("family", "cause"), [(None, "takes only text"), ("gemma3", "not supported for gemma3")])
-def test_another_model_runs_on_the_text_as_before_and_says_so_once(set_of, tiny_model, tmp_path, caplog, family, cause):
+def test_another_model_runs_on_the_text_only_if_told_to(set_of, tiny_model, tmp_path, family, cause):
     other = shutil.copytree(tiny_model, tmp_path / "other")
     if family:
         config = json.loads((other / "config.json").read_text()) | {"model_type": family, "vision_config": {}}
         (other / "config.json").write_text(json.dumps(config))
     row = {"prompt": "w1 <image>", "images": [{"bytes": WIDE}]}
-    with caplog.at_level(logging.WARNING):
-        prompts = set_of(row, row, suffix=".parquet", model=other)
-        assert all(map(prompts.length, range(2)))
-    assert caplog.text.count("not shown the images") == caplog.text.count(cause) == 1
+    fault = set_of(row, suffix=".parquet", model=other).fault_of(0)
+    assert cause in fault
+    assert "set image_field: false" in fault
+    prompts = set_of(row, row, suffix=".parquet", model=other, image_field=False)
+    assert all(map(prompts.length, range(2)))
     assert prompts.image_files(0) is None
     assert decode_row(prompts.table.row(0)).metadata == {"images": [{"bytes": base64.b64encode(WIDE).decode()}]}
     assert cause in set_of({"prompt": said(by_url(PATHS[0]))}, model=other).fault_of(0)

@@ -1,0 +1,71 @@
+"""Prompts in Parquet. The footer says how large the rows are, so they are never unpacked beyond the memory."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from rollout_service.errors import ConfigError
+from rollout_service.prompts.arrow_values import as_written
+from rollout_service.prompts.fields import MAX_ROW_BYTES
+from rollout_service.prompts.sizes import Allowance, refuse_expansion, refuse_repetition
+from rollout_service.prompts.text_files import ROW_TOO_LARGE
+
+ROWS_AT_ONCE = 1024
+BYTES_AT_ONCE = 2**26
+MAX_EXPANSION = 1000  # higher than for text, since a column that repeats one system prompt takes almost no space
+_MAX_MEAN_ROW_BYTES = 4 * MAX_ROW_BYTES  # below this, a row whose images are too large is only skipped
+_VALUE_BYTES = 8  # that each value takes in a Python list
+
+
+def measure(path: Path, allowance: Allowance) -> None:
+    """Raises `ConfigError` if the file has too many rows."""
+    with _opened(path) as file:
+        allowance.spend(path, file.metadata.num_rows)
+        refuse_repetition(path, file.metadata.num_rows)
+
+
+def read_rows(path: Path, encoding: str | None, *, first_release: bool) -> Iterator[object]:
+    """Yields each row as a dict. `first_release` is as for `to_row`."""
+    with _opened(path) as file:
+        rows = _rows_of(file, path)
+        yield from rows if first_release else as_written(rows, file.schema_arrow, encoding)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise ConfigError(f"{path}: not a readable Parquet file: {error}") from None
+
+
+def _rows_of(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, Any]]:
+    unpacked = 0
+    for index in range(file.metadata.num_row_groups):
+        group = file.metadata.row_group(index)
+        if not group.num_rows:
+            continue
+        columns = [group.column(number) for number in range(group.num_columns)]
+        size = sum(column.total_uncompressed_size + _VALUE_BYTES * column.num_values for column in columns)
+        if size > _MAX_MEAN_ROW_BYTES * group.num_rows:
+            raise ConfigError(f"{path}: {ROW_TOO_LARGE}.")
+        refuse_expansion(path, unpacked + size, MAX_EXPANSION)
+        row_bytes = (size + sum(column.num_values * _dictionary_bytes(column) for column in columns)) / group.num_rows
+        at_once = min(max(int(BYTES_AT_ONCE / max(row_bytes, 1)), 1), ROWS_AT_ONCE)
+        for batch in file.iter_batches(at_once, row_groups=[index]):
+            unpacked += batch.nbytes
+            refuse_expansion(path, unpacked, MAX_EXPANSION)
+            yield from batch.to_pylist()
+
+
+def _dictionary_bytes(column: pyarrow.parquet.ColumnChunkMetaData) -> float:
+    """About the size of the column's dictionary, all of which one text may be, and every row may repeat."""
+    if column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
+        return 0
+    share = (column.data_page_offset - column.dictionary_page_offset) / max(column.total_compressed_size, 1)
+    return float(share * column.total_uncompressed_size)
