@@ -1,7 +1,7 @@
 """Held-out sets: unfiltered, on one version, and never in the trainer's queue."""
 
 import math
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from rollout_service.core.rows import Rows
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, shorten
 from rollout_service.records import Evaluation, unscored_reward
 
-KEPT_RESULTS = 256  # for `status()`
+KEPT_RESULTS = 1024  # for `status()`, beside the latest of each set
 _NO_GROUP_ID = -1  # outside the ledger's numbers, and due before every training group at a worker
 
 
@@ -113,7 +113,7 @@ class Evaluations:
         self._emit = emit
         self._cancel = cancel
         self._rounds: dict[str, _Round] = {}
-        self.results: deque[Evaluation] = deque(maxlen=KEPT_RESULTS)
+        self.results: list[Evaluation] = []
 
     @property
     def running(self) -> bool:
@@ -201,13 +201,20 @@ class Evaluations:
         current.open[group] = None
         return group
 
+    def _keep(self, result: Evaluation) -> None:
+        """At the limit, this drops the oldest result that its set has a later one for."""
+        self.results.append(result)
+        counts = Counter(each.name for each in self.results)
+        if len(self.results) > KEPT_RESULTS + len(counts):
+            del self.results[next(index for index, each in enumerate(self.results) if counts[each.name] > 1)]
+
     def _finish_if_done(self, name: str) -> None:
         current = self._rounds[name]
         if current.open or self._has_rows_left(name):
             return
         result = self._rounds.pop(name).result(self._sets[name])
         if isinstance(result, Evaluation):
-            self.results.append(replace(result, rewards=[], prompt_ids=[]))  # these go into every snapshot
+            self._keep(replace(result, rewards=[], prompt_ids=[]))  # these go into every snapshot
             self._emit(RecordEvaluation(self.results[-1], current.weights.lineage))
         elif current.causes:
             version = current.weights.version

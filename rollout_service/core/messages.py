@@ -159,10 +159,10 @@ class Revision(Struct, array_like=True):
 
 
 class RowFailed(Struct, array_like=True, tag=2):
-    """The fault lies with the prompt or its reward, so another engine would do no better. The whole group fails."""
+    """The prompt, its reward or the worker's machine is at fault, and not the engine. The whole group fails."""
 
     request: int
-    reason: Literal["reward", "environment", "agent", "refused"]
+    reason: Literal["reward", "environment", "agent", "refused", "machine"]
     cause: str  # for people to read
 
 

@@ -412,6 +412,8 @@ class Admission:
         if self._budget.exceeded and self._ledger.filling <= self._last_step:
             message = diagnosis.budget_exceeded(self._budget, self._config.batch.groups, self._source_names)
             return ResubmissionBudgetExceeded(message)
+        if self._ledger.filling > self._last_step and failures.in_a_row and not failures.any_succeeded:
+            return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
         if self._open or (self._sampler.peek() is not None and not failures.widespread):
             return None
         unusable = self._sampler.unusable_source

@@ -37,6 +37,8 @@ class Failures:
     def failed(self, row: int, reason: str, cause: str) -> bool:
         """Returns whether to set the row aside. An engine has tried each sample several times by now."""
         self._add_in_a_row(cause)
+        if reason == "machine":  # such as a full disk, which says nothing of the row
+            return False
         self._make_room_for(row)
         self._by_row[row] += 1
         repeated = self._by_row[row] >= FAILURES_TO_SET_ASIDE
