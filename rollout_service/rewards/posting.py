@@ -7,6 +7,7 @@ import email.utils
 import functools
 import json
 import os
+import re
 import time
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from rollout_service import awake
+from rollout_service.config.proxies import proxy_for
 from rollout_service.errors import describe, shorten
 from rollout_service.usercode.job import JobError
 
@@ -23,8 +25,10 @@ if TYPE_CHECKING:
 BACKOFF_SECONDS = 0.25  # before the second try. The waits then grow exponentially
 MAX_BACKOFF_SECONDS = 5
 KEEPALIVE_SECONDS = 2  # short, so that we drop an idle connection before its server does
+MAX_REPLY_BYTES = 4 * 2**20
 QUOTED_CHARACTERS = 200  # of an answer that cannot be used
 _WORTH_ANOTHER_TRY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # as is any server error
+_USER_IN_A_URL = re.compile(r"://[^/\s]*@")
 
 Url = Annotated[str, Field(pattern=r"^https?://[^/@]+(/.*)?$")]
 Tries = Annotated[int, Field(ge=1)]
@@ -38,15 +42,16 @@ async def post(url: str, body: object, *, tries: int, seconds: float, token_vari
     token = _token_in(token_variable)
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     session = _session(asyncio.get_running_loop())
+    proxy = proxy_for(url)
     for tried in range(1, tries + 1):
         wait = min(BACKOFF_SECONDS * (2**tried - 1), MAX_BACKOFF_SECONDS)
         try:
-            async with awake.timeout(seconds), session.post(url, json=body, headers=headers) as response:
-                text = await response.text(errors="replace")
+            async with awake.timeout(seconds), session.post(url, json=body, headers=headers, proxy=proxy) as response:
+                text = await _text_of(response)
         except TimeoutError:
             cause = f"no answer within {seconds:g} s"
         except aiohttp.ClientError as error:
-            cause = describe(error)
+            cause = _USER_IN_A_URL.sub("://", describe(error))  # a proxy's address may have its password
         else:
             if response.status == HTTPStatus.OK:
                 with contextlib.suppress(ValueError):
@@ -59,6 +64,19 @@ async def post(url: str, body: object, *, tries: int, seconds: float, token_vari
         if tried < tries:
             await _wait(wait, cause)
     raise JobError(f"asked its server {tried} times, and last got {cause}")
+
+
+async def _text_of(response: "aiohttp.ClientResponse") -> str:
+    """Reads no further than the limit, which holds for the body once it is decompressed."""
+    body = bytearray()
+    async for piece in response.content.iter_any():
+        body += piece
+        if len(body) > MAX_REPLY_BYTES:
+            raise JobError(f"got more than {MAX_REPLY_BYTES >> 20} MiB from its server, which is the limit for a reply")
+    try:
+        return body.decode(response.charset or "utf-8", errors="replace")
+    except LookupError:
+        return body.decode(errors="replace")
 
 
 def _seconds_in(retry_after: str) -> float:
