@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import re
+import resource
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 TRACE_CHARACTERS = 2**14
 SHOWN_TRACE_CHARACTERS = 1500  # in the message of a failed group: the last
+_CAUSES_FOLLOWED = 16  # a chain of them may be a loop
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -91,7 +93,13 @@ def storage_errors(path: Path) -> Iterator[None]:
 
 def describe(error: BaseException, limit: int = 500) -> str:
     """Someone else's exception, as part of one of our messages."""
-    return shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+    text = shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+    return f"{text}. {open_files_advice()}" if _ran_out_of_files(error) else text
+
+
+def open_files_advice() -> str:
+    """Names this process's limit, and how to raise it."""
+    return f"The limit is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} open files: raise it with ulimit -n"
 
 
 def trace_of(error: BaseException) -> str:
@@ -100,10 +108,20 @@ def trace_of(error: BaseException) -> str:
 
 
 def is_infrastructure(error: BaseException) -> bool:
-    """Whether the error is an `InfrastructureError`, or a task group's exception with one inside."""
+    """Whether the error is an `InfrastructureError` or a lack of open files, or a task group's with one inside."""
     if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(InfrastructureError) is not None
-    return isinstance(error, InfrastructureError)
+        return any(map(is_infrastructure, error.exceptions))
+    return isinstance(error, InfrastructureError) or _ran_out_of_files(error)
+
+
+def _ran_out_of_files(error: BaseException | None) -> bool:
+    """Follows the error's causes too, since HTTP clients wrap it."""
+    for _ in range(_CAUSES_FOLLOWED):
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return True
+        if error is not None:
+            error = error.__cause__ or error.__context__
+    return False
 
 
 def printable(text: str) -> str:

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import math
 import secrets
+import shutil
 import tempfile
 import threading
 import time
@@ -27,7 +28,7 @@ from rollout_service.client.address import link_to
 from rollout_service.config.run_folder import new_run_folder
 from rollout_service.config.schema import Config
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.disk import replacing
+from rollout_service.disk import replacing, temporary_folder
 from rollout_service.engines.api import Keys
 from rollout_service.errors import RolloutError, StorageError, storage_errors
 from rollout_service.history.folder import HistoryFolder
@@ -51,6 +52,7 @@ _LAST_WORD_SECONDS = 3  # in which an open page learns how the run ended, and fe
 _LOCK_TIMEOUT_SECONDS = 2
 _LINGER_POLL_SECONDS = 0.1
 _HTTP_SHUTDOWN_SECONDS = 0.2
+_SCRATCH = ".prompt-tables-"  # in the run folder, since the system's temporary one may be cleaned in a long run
 _log = logging.getLogger(__name__)
 
 
@@ -76,12 +78,12 @@ class Service:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-")))
-            cleaner = lifeline.clean_up_after_us([], str(self._scratch))  # in case this process is killed
-            stack.callback(lifeline.kill, cleaner)
             self.run_dir = self._run_folder(stack)
             self._config = self._config.model_copy(update={"run_dir": self.run_dir, "temporary": False})
             stack.enter_context(lock(self.run_dir / SERVICE_LOCK, _LOCK_TIMEOUT_SECONDS))
+            for abandoned in self.run_dir.glob(f"{_SCRATCH}*"):  # by a machine that lost its power
+                shutil.rmtree(abandoned, ignore_errors=True)
+            self._scratch = _own_folder(stack, _SCRATCH, self.run_dir)
             if self._config.history:
                 self._history = HistoryFolder(self.run_dir)
                 self._earlier_figures = stored_overview(self._history).figures
@@ -165,7 +167,7 @@ class Service:
         if self._config.run_dir:
             return self._config.run_dir
         if self._config.temporary:
-            return self._scratch / "run"
+            return _own_folder(stack, "rollout-", Path(tempfile.gettempdir()))
         return stack.enter_context(new_run_folder())
 
     def _is_over(self, snapshot: Snapshot) -> bool:
@@ -249,3 +251,11 @@ class Service:
                 if time.monotonic() - page.polled_at < _LAST_WORD_SECONDS:
                     time.sleep(max(self._stopped_at + _LAST_WORD_SECONDS - time.monotonic(), 0))
                 self._on_loop(runner.cleanup())
+
+
+def _own_folder(stack: contextlib.ExitStack, prefix: str, parent: Path) -> Path:
+    """A new folder that is removed when the stack is closed, or when this process is killed."""
+    with storage_errors(parent):
+        folder = stack.enter_context(temporary_folder(prefix, parent))
+    stack.callback(lifeline.kill, lifeline.clean_up_after_us([], str(folder)))
+    return folder

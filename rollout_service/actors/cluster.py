@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_service.actors import ray_environment
 from rollout_service.actors.calls import Actor
+from rollout_service.disk import temporary_folder
 from rollout_service.errors import ServiceUnavailable, describe
 from rollout_service.usercode import lifeline
 
@@ -69,8 +70,7 @@ def _private_ray() -> contextlib.ExitStack:
     """Closing the result stops it."""
     short = None if len(tempfile.gettempdir()) < 20 else "/tmp"  # the path of a socket may have 107 bytes
     with contextlib.ExitStack() as stack:
-        scratch = tempfile.TemporaryDirectory(prefix="rollout-", dir=short, ignore_cleanup_errors=True)
-        folder = stack.enter_context(scratch)
+        folder = str(stack.enter_context(temporary_folder("rollout-", short)))
         stack.callback(ray.shutdown)
         ours = psutil.Process().children(recursive=True)
         try:

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from ray.util.placement_group import PlacementGroup
 
+from rollout_service.config.job_secrets import unseal
 from rollout_service.config.paths import relocated
+from rollout_service.config.proxies import exempt_loopback
 from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
 from rollout_service.journal.identity import Identity
 from rollout_service.model.experts import ExpertLayout
 from rollout_service.model.files import ModelFiles
 from rollout_service.model.tokenizer import hide_torch
+from rollout_service.usercode.shortages import raise_file_limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,9 @@ class RunSpec:
     def enter_process(self) -> None:
         """The first thing that each actor does."""
         os.environ.update(self.environment)
+        unseal()
+        exempt_loopback()
+        raise_file_limit()
         hide_torch()
         logging.basicConfig(format="%(message)s")
         gc.set_threshold(20_000)  # most objects die with their sample, and need no collection

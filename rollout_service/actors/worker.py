@@ -125,6 +125,7 @@ class Worker:
                 raise EngineUnusable(str(error)) from None
             except EngineFault as fault:
                 raise await self._take_down(session, fault) from None
+        info.capacity = self._episodes.turns_at_once(info.capacity)
         self._episodes.context = info.context or self._context or NO_LIMIT
         session.runner = Runner(self._parts, info, session.end)
         session.tasks.start(self._engine.watch())

@@ -15,6 +15,7 @@ from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec
 from rollout_service.usercode.job import JobError, PlayerTraits
 from rollout_service.usercode.loading import check_call, declared_of, is_async, is_required, resolve, wanted_of
 
+MAX_ANSWER_CHARACTERS = 2**24
 _OFFERED = ("base_url", "api_key", "prompt", "answer", "metadata", "seed")
 
 
@@ -89,6 +90,8 @@ class AgentFunction:
 
 def result_of(returned: object) -> AgentResult:
     """Raises `JobError` for what an agent may not return."""
+    if isinstance(returned, str) and len(returned) > MAX_ANSWER_CHARACTERS:
+        raise JobError(f"returned text of {len(returned):,} characters, where the limit is {MAX_ANSWER_CHARACTERS:,}")
     if returned is None or isinstance(returned, str):
         return AgentResult(answer=returned and encodable(returned))
     return AgentResult(scores=scores_in(returned))

@@ -9,13 +9,13 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import NoReturn
 
 from msgspec import Struct
 
 from rollout_service import wire
+from rollout_service.disk import memory_file
 from rollout_service.usercode.keeper import Keeper
 
 LOG_BYTES = 2**16  # of one episode's output: the last
@@ -56,7 +56,7 @@ def _watch(link: socket.socket, run: Callable[[], bytes]) -> Ending:
 
     keeper = Keeper(link)
     keeper.on_readable(output, read_output)
-    with tempfile.TemporaryFile() as result:
+    with memory_file() as result:
         if keeper.fork():
             _be_the_agent(run, agents_output, result.fileno())
         code = keeper.watch(STOP_SECONDS)

@@ -1,5 +1,6 @@
 """What the commands print. Prompts and model output never reach the terminal as control characters."""
 
+import contextlib
 import math
 import sys
 import time
@@ -9,7 +10,7 @@ import msgspec
 from rollout_service.client.launch import report
 from rollout_service.core.messages import ERROR_CAUSES
 from rollout_service.core.snapshot import Snapshot
-from rollout_service.errors import ConfigError, RolloutError, printable, shorten
+from rollout_service.errors import ConfigError, RolloutError, StorageError, printable, shorten
 from rollout_service.protocol import Problem
 from rollout_service.records import BatchStats, Group, Metrics
 from rollout_service.server.figures import describe_errors
@@ -25,7 +26,8 @@ def show_error(error: RolloutError) -> int:
     """Prints it, and passes it to `launch` if that started this process. Returns the exit code."""
     message = printable(str(error))
     print(f"{type(error).__name__}: {message}", file=sys.stderr, flush=True)
-    report("error", msgspec.json.encode(Problem(type(error).__name__, message)))
+    with contextlib.suppress(StorageError):  # the folder was cleaned, or is full. The client learns it over HTTP
+        report("error", msgspec.json.encode(Problem(type(error).__name__, message)))
     return 2 if isinstance(error, ConfigError) else 1
 
 

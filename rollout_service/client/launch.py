@@ -14,7 +14,8 @@ import msgspec
 
 from rollout_service.client.link import Link
 from rollout_service.client.sync import Client
-from rollout_service.errors import ServiceUnavailable
+from rollout_service.disk import temporary_folder
+from rollout_service.errors import ServiceUnavailable, storage_errors
 from rollout_service.protocol import Problem
 from rollout_service.records import Status
 from rollout_service.usercode import lifeline
@@ -42,8 +43,9 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
     settings["http"] = {"port": 0, "linger_seconds": _UNTIL_CLOSED, **settings.get("http", {})}
     settings["history"] = settings.get("history", True) or bool(loaded.history)  # null would mean the default
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "config.json").write_bytes(msgspec.json.encode(settings))
+        with storage_errors(Path(tempfile.gettempdir())):
+            folder = stack.enter_context(temporary_folder("rollout-launch-"))
+            (folder / "config.json").write_bytes(msgspec.json.encode(settings))
         command = [sys.executable, "-P", "-m", "rollout_service.cli", "run", str(folder / "config.json"), "--quiet"]
         # So that the child finds the modules that this process would.
         import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
@@ -60,10 +62,11 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
 
 
 def report(name: str, content: bytes) -> None:
-    """For the child. It does nothing in a service that `launch` did not start."""
+    """For the child. It does nothing in a service that `launch` did not start. Raises `StorageError`."""
     if folder := os.environ.get(REPORT_VARIABLE):
-        Path(folder, "draft").write_bytes(content)
-        Path(folder, "draft").replace(Path(folder, name))
+        with storage_errors(Path(folder)):
+            Path(folder, "draft").write_bytes(content)
+            Path(folder, "draft").replace(Path(folder, name))
 
 
 def _check_alive(process: subprocess.Popen[bytes], folder: Path) -> None:

@@ -26,6 +26,7 @@ class RewardSum:
     notes: dict[str, str] = field(default_factory=dict)
     missing: dict[str, float] = field(default_factory=dict)  # the weights of the scores that `add_missing` has added
     error: EpisodeError | None = None  # the first that `add_error` has added
+    reward_failed: bool = False  # whether one of `config.rewards` has hung, crashed or raised on the sample
     unanswered: dict[str, str] = field(default_factory=dict)  # as in `Scored`
 
     def add_error(self, error: EpisodeError, label: str = "episode") -> None:
@@ -90,6 +91,7 @@ class Scorer:
                 if isinstance(result, EpisodeError):
                     reward_sum.add_missing(entry.label, entry.weight)
                     reward_sum.add_error(result, entry.label)
+                    reward_sum.reward_failed = True
                     if reward.must_answer_once:
                         reward_sum.unanswered[entry.label] = result.message
                 elif result:

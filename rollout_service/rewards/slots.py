@@ -13,6 +13,7 @@ from typing import IO, TypeVar
 
 from rollout_service.errors import describe
 from rollout_service.usercode.process import CallFailed
+from rollout_service.usercode.shortages import spare_files
 
 T = TypeVar("T")
 POLL_SECONDS = 0.02
@@ -25,7 +26,7 @@ class Slots:
     def __init__(self, count: int, folder: Path | None) -> None:
         self._folder = folder
         self._not_ours = set(range(count))
-        self._here = asyncio.Semaphore(count)
+        self._here = asyncio.Semaphore(min(count, spare_files() // 8))  # each is an open file
         self._next_in_line = asyncio.Lock()
         self._calls: set[asyncio.Task[object]] = set()
 

@@ -5,6 +5,7 @@ import fcntl
 import os
 import subprocess
 import tempfile
+import threading
 from collections.abc import Collection
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rollout_service.sandbox.workspace import WRITABLE
 from rollout_service.usercode import lifeline
 
 _PREFIX = "rollout-workspaces-"
+_CANARY = "canary"  # out of the commands' reach, and so old that a cleaner takes it before any other file
 _COPY = ("cp", "--recursive", "--no-dereference", "--preserve=mode,timestamps", "--reflink=auto")
 
 
@@ -21,17 +23,19 @@ class EpisodeFolders:
 
     def __init__(self) -> None:
         _remove_abandoned()
-        # It gets its name only once it is locked, or another process could take it for abandoned.
-        draft = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}")).resolve()
-        self._lock = os.open(draft, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self._root = draft.rename(draft.with_name(draft.name.removeprefix(".")))
-        self._cleaner = lifeline.clean_up_after_us([], str(self._root))
+        self._renewing = threading.Lock()
+        self._held = contextlib.ExitStack()
+        self._root = self._new_root()
 
     def make(self, source: Path | None = None, leave_out: Collection[Path] = ()) -> Path:
         """A new episode's folder, whose workspace is a copy of `source`. Raises `InfrastructureError` or `OSError`."""
+        with self._renewing:
+            if not self._root.is_dir():  # the temporary folder has been cleaned
+                self._root = self._new_root()
         folder = Path(tempfile.mkdtemp(dir=self._root, prefix=""))
         try:
+            (folder / _CANARY).touch()
+            os.utime(folder / _CANARY, (0, 0))
             lay_out(folder, source, leave_out)
         except BaseException:
             remove(folder)
@@ -40,8 +44,30 @@ class EpisodeFolders:
 
     def close(self) -> None:
         remove(self._root)
-        lifeline.kill(self._cleaner)
-        os.close(self._lock)
+        self._held.close()
+
+    def _new_root(self) -> Path:
+        self._held.close()
+        os.makedirs(tempfile.gettempdir(), 0o700, exist_ok=True)
+        # It gets its name only once it is locked, or another process could take it for abandoned.
+        draft = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}")).resolve()
+        lock = os.open(draft, os.O_RDONLY)
+        self._held.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        root = draft.rename(draft.with_name(draft.name.removeprefix(".")))
+        self._held.callback(lifeline.kill, lifeline.clean_up_after_us([], str(root)))
+        return root
+
+
+def was_cleaned(folder: Path) -> bool:
+    """Whether something other than its episode has deleted from an episode's folder."""
+    return not (folder / _CANARY).exists()
+
+
+def bytes_in(folder: Path) -> int:
+    """The space that a folder takes on its disk."""
+    kibibytes = subprocess.run(["du", "-sk", folder], capture_output=True).stdout.partition(b"\t")[0]
+    return int(kibibytes or 0) * 1024
 
 
 def lay_out(folder: Path, source: Path | None = None, leave_out: Collection[Path] = ()) -> None:

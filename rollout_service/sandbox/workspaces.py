@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, InfrastructureError, describe
 from rollout_service.prompts.values import BadRow
-from rollout_service.sandbox.folders import EpisodeFolders, remove
+from rollout_service.sandbox.folders import EpisodeFolders, bytes_in, remove, was_cleaned
 from rollout_service.sandbox.setup import confinement_of, private_paths, shown_paths
 from rollout_service.sandbox.tasks import RowTask, task_of
 from rollout_service.sandbox.verification import Verification, verify
 from rollout_service.sandbox.workspace import Confinement, WorkspaceSpec, end_commands
+from rollout_service.usercode.shortages import lookout
 
 T = TypeVar("T")
 COPIES_AT_ONCE = 4
@@ -34,6 +36,10 @@ class OpenWorkspace:
 
     spec: WorkspaceSpec
     task: RowTask
+
+
+class WorkspaceLost(Exception):
+    """The temporary folder was cleaned during the episode, which has to begin again."""
 
 
 class Sandboxes:
@@ -82,7 +88,12 @@ class Workspaces:
         """Tries the sandbox, if episodes need one. Raises `ConfigError`. It may be called again."""
         if not self._folders and needs_workspace(self._entry, commands, takes_workspace=takes_workspace):
             self._sandboxes = await asyncio.to_thread(Sandboxes, self._config, self._entry, commands)
-            self._folders = await asyncio.to_thread(EpisodeFolders)
+            try:
+                self._folders = await asyncio.to_thread(EpisodeFolders)
+            except OSError as error:
+                raise ConfigError(
+                    f"No workspace can be made: {describe(error)}. Set TMPDIR to a disk with room."
+                ) from None
 
     @contextlib.asynccontextmanager
     async def open(self, row: bytes, source: PromptsConfig) -> AsyncIterator[OpenWorkspace | None]:
@@ -102,6 +113,29 @@ class Workspaces:
         """Ends the episode's commands, and runs `verify`."""
         spec = WorkspaceSpec(workspace.spec.folder, self._sandboxes.for_verify)
         return await self._in(self._verifiers, functools.partial(verify, spec, workspace.task, self.verify_seconds))
+
+    @contextlib.asynccontextmanager
+    async def watching(self, workspace: OpenWorkspace | None) -> AsyncIterator[None]:
+        """Surrounds an episode and its `verify`, whose outcome must not stand if the machine has spoilt it.
+
+        Raises `WorkspaceLost`, or `InfrastructureError` after a shortage.
+        """
+        began = time.monotonic()
+        try:
+            yield
+        except Exception:
+            if workspace and was_cleaned(Path(workspace.spec.folder)):
+                raise WorkspaceLost from None
+            raise
+        if not workspace:
+            return
+        folder = Path(workspace.spec.folder)
+        if was_cleaned(folder):
+            raise WorkspaceLost
+        if shortage := lookout().since(began):
+            used = shortage.used_bytes
+            if not used or await self._in(self._copiers, functools.partial(bytes_in, folder)) < used / 2:
+                raise InfrastructureError(shortage.message)  # or else the policy has filled the disk itself
 
     async def close(self) -> None:
         if self._removals:

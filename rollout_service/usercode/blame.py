@@ -8,11 +8,11 @@ import asyncio
 import contextvars
 import mmap
 import socket
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from rollout_service.disk import memory_file
 from rollout_service.usercode.forks import ForkGuard
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ present_call = contextvars.ContextVar("present_call", default=_NO_CALL)
 
 def share_mark(link: socket.socket) -> memoryview:
     """The pool's side. Its items are the two numbers."""
-    with tempfile.TemporaryFile() as file:
+    with memory_file() as file:
         file.truncate(_BYTES)
         socket.send_fds(link, [b"m"], [file.fileno()])
         return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("Q")

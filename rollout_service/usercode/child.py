@@ -13,7 +13,7 @@ from collections.abc import Coroutine, Iterator
 from typing import NamedTuple
 
 from rollout_service import awake, wire
-from rollout_service.errors import ConfigError, InfrastructureError, describe, encodable
+from rollout_service.errors import ConfigError, describe, encodable, is_infrastructure
 from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
 from rollout_service.usercode.forks import ForkGuard
@@ -136,10 +136,9 @@ def _overdue(error: BaseException, timeout: float) -> Outcome:
 def _failure(error: BaseException) -> Outcome:
     if isinstance(error, JobError):
         return Outcome(error=encodable(str(error)), misstep="unusable")
-    raised = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
     return Outcome(
         error=encodable(f"raised {describe(error)}"),
-        misstep=None if raised.subgroup(InfrastructureError) else "exception",
+        misstep=None if is_infrastructure(error) else "exception",
         trace=encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]),
     )
 

@@ -140,12 +140,16 @@ async def play_agent(
     """Plays and verifies one episode. Raises `AgentFailed`, or what the engine did."""
     try:
         for number in itertools.count(1):
-            async with agents.workspaces.open(sampler.wanted.prompt.row, sampler.source) as workspace:
+            async with (
+                agents.workspaces.open(sampler.wanted.prompt.row, sampler.source) as workspace,
+                agents.workspaces.watching(workspace),
+            ):
                 attempt = _Try(entry, sampler, on_refusal)
                 await attempt.run(agents, workspace, seconds=seconds, alone=number > 1)
                 if attempt.result and attempt.result.killed and number < TRIES:
                     continue
                 episode = await attempt.episode()
+                episode.had_workspace = bool(workspace)
                 if workspace and entry.verify:
                     await add_verification(episode, agents.workspaces, workspace)
                 break

@@ -54,9 +54,13 @@ class _Try:
 
     async def play(self, environments: Environments, row: bytes, *, alone: bool) -> Episode:
         try:
-            async with environments.open(row, self._sampler.source, alone=alone) as instance:
+            async with (
+                environments.open(row, self._sampler.source, alone=alone) as instance,
+                environments.workspaces.watching(instance.workspace),
+            ):
                 await self._play_to_the_end(instance, row, alone=alone)
                 episode = await self._episode()
+                episode.had_workspace = bool(instance.workspace)
                 if self._entry.verify and instance.workspace:
                     await instance.close()  # its servers must not go on working while it is verified
                     await add_verification(episode, environments.workspaces, instance.workspace)

@@ -1,27 +1,38 @@
 """Plays each sample as its prompt set has it: in one turn, with an environment, or by an agent."""
 
 import asyncio
+import functools
+import logging
+import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from rollout_service.agents.exchange import ApiError
 from rollout_service.agents.pool import AgentFailed, Agents
-from rollout_service.config.players import AgentConfig, EnvironmentConfig
+from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
-from rollout_service.environments.pool import Environments
-from rollout_service.errors import ConfigError
+from rollout_service.environments.pool import EnvironmentFailed, Environments
+from rollout_service.errors import ConfigError, open_files_advice
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.model.files import NO_LIMIT
+from rollout_service.sandbox.workspaces import WorkspaceLost
 from rollout_service.usercode.output import OutputLog
-from rollout_service.worker.agent_episode import play_agent
+from rollout_service.usercode.shortages import MachineFailed, lookout, raise_any_shortage, spare_files
+from rollout_service.worker.agent_episode import TRIES, play_agent
 from rollout_service.worker.environment_episode import play_environment
 from rollout_service.worker.images import EpisodeImages, ImageLoader
 from rollout_service.worker.messages import GenerateRequest
 from rollout_service.worker.sampler import Sampler, TakeTurn
 from rollout_service.worker.transcript import Branch, Episode
+
+# In the worker: its keeper's link, and two requests at once, each with a connection to the engine. In a process that
+# episodes share: the pipes of a command or of an MCP server.
+FILES_FOR_AN_EPISODE = 6
+_log = logging.getLogger(__name__)
 
 
 class Episodes:
@@ -37,6 +48,9 @@ class Episodes:
             Agents(config, entry, log=log, address=address, takes_images=bool(dialogue.vision))
             for entry in config.agent
         ]
+        self._most_episodes = max(spare_files() // FILES_FOR_AN_EPISODE, 1)
+        self._places = asyncio.Semaphore(self._most_episodes)
+        lookout()  # which watches from now on
         self.context = NO_LIMIT
         self.refusals = Counter[str]()  # of agents' requests, by reason, until the runner has reported them
         self.on_refusal: Callable[[ApiError], None] = lambda _: None
@@ -54,6 +68,13 @@ class Episodes:
         for source in self._sources.values():
             if isinstance(self._config.player_of(source.label), AgentConfig):
                 await asyncio.to_thread(self._try_template, source)
+
+    def turns_at_once(self, capacity: int) -> int:
+        """An engine's capacity, or less if the limit on open files leaves too few connections for that."""
+        most = 2 * self._most_episodes if self._config.players else spare_files()
+        if most < capacity:
+            _warn_of_the_limit("requests", most)
+        return min(most, capacity)
 
     def sampling_of(self, wanted: GenerateRequest) -> SamplingConfig:
         """Its set's, with the limit that the group was admitted under."""
@@ -73,11 +94,11 @@ class Episodes:
             images=EpisodeImages(self.image_loader, wanted, source),
             take_turn=take_turn,
         )
-        player = self._config.player_of(wanted.prompt.source)
-        if isinstance(player, EnvironmentConfig):
-            return await play_environment(self._environments[self._config.environment.index(player)], player, sampler)
-        if isinstance(player, AgentConfig):
-            return await self._play_agent(player, sampler)
+        if player := self._config.player_of(wanted.prompt.source):
+            if self._places.locked():
+                _warn_of_the_limit("episodes", self._most_episodes)
+            async with self._places:
+                return await self._play_undisturbed(player, sampler)
         images = [] if wanted.prompt.image_files is None else await sampler.images.of_the_row()
         response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling, images)
         branch = Branch(wanted.prompt.ids, response, images=images)
@@ -89,6 +110,30 @@ class Episodes:
             await environments.close(seconds / len(self._environments))
         for agents in self._agents:
             await agents.close()
+
+    async def _play_undisturbed(self, player: PlayerConfig, sampler: Sampler) -> Episode:
+        """Plays the episode again if its workspace is deleted. Raises `MachineFailed` if a shortage has broken it."""
+        for _ in range(TRIES):
+            began = time.monotonic()
+            try:
+                episode = await self._play_with(player, sampler)
+            except WorkspaceLost:
+                continue
+            except (AgentFailed, EnvironmentFailed):
+                raise_any_shortage(began)
+                raise
+            if not episode.had_workspace:  # or `Workspaces.watching` has seen to it, and knows who filled the disk
+                raise_any_shortage(began)
+            return episode
+        raise MachineFailed(
+            f"its workspace in {tempfile.gettempdir()} was deleted {TRIES} times. Set TMPDIR to another"
+        )
+
+    async def _play_with(self, player: PlayerConfig, sampler: Sampler) -> Episode:
+        if isinstance(player, AgentConfig):
+            return await self._play_agent(player, sampler)
+        assert isinstance(player, EnvironmentConfig)
+        return await play_environment(self._environments[self._config.environment.index(player)], player, sampler)
 
     async def _play_agent(self, entry: AgentConfig, sampler: Sampler) -> Episode:
         agents = self._agents[self._config.agent.index(entry)]
@@ -112,3 +157,9 @@ class Episodes:
         except UnusableMessages as error:
             raise ConfigError(f"agent: its messages {error}.") from None
         self._dialogue.parser(source)
+
+
+@functools.cache
+def _warn_of_the_limit(what: str, most: int) -> None:
+    """Logs it once."""
+    _log.warning("Each engine is kept to %d %s at once. %s.", most, what, open_files_advice())

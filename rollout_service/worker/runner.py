@@ -5,8 +5,10 @@ and its samples succeed or are run again together.
 """
 
 import asyncio
+import errno
 import functools
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -34,10 +36,12 @@ from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.environments.pool import EnvironmentFailed
+from rollout_service.errors import open_files_advice
 from rollout_service.images.vision import BadImage
 from rollout_service.rewards.calls import RewardSample
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
+from rollout_service.usercode.shortages import MachineFailed, raise_any_shortage
 from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.gate import Gate
 from rollout_service.worker.messages import GenerateRequest, Prompt, WorkerMessage
@@ -163,6 +167,8 @@ class Runner:
             self._outbox.add(RowFailed(requests[0], "environment", str(failure)))
         except AgentFailed as failure:
             self._outbox.add(RowFailed(requests[0], "agent", str(failure)))
+        except MachineFailed as failure:
+            self._outbox.add(RowFailed(requests[0], "machine", str(failure)))
         except Exception as fault:
             self._on_fault(fault)
         finally:
@@ -182,6 +188,8 @@ class Runner:
                 tasks = [asyncio.create_task(self._play_one(wanted, request)) for request in requests]
                 episodes = await asyncio.gather(*tasks)
         except EngineFault as fault:
+            if os.strerror(errno.EMFILE) in str(fault):  # no connection could be opened
+                raise MachineFailed(f"the worker ran out of open files. {open_files_advice()}") from None
             self._faulty_rows.add(wanted.generate.row)
             if len(self._faulty_rows) >= FAULTY_GROUPS_IN_A_ROW:
                 raise
@@ -256,14 +264,16 @@ class Runner:
                     sample.response = await episode.whole_response()
         began = time.monotonic()
         call = wanted.prompt.reward_call(samples)
+        reward_sums = [episode.reward_sum for episode in episodes]
         try:
-            await self._parts.scorer.score(
-                call, [episode.reward_sum for episode in episodes], part_of_group=not self._parts.whole_groups
-            )
+            await self._parts.scorer.score(call, reward_sums, part_of_group=not self._parts.whole_groups)
+            if any(each.reward_failed for each in reward_sums):
+                raise_any_shortage(began)
         except CallFailed:
             for request, episode in zip(requests, episodes, strict=True):  # the history shows what it failed on
                 episode.reward_sum.reward = math.nan
                 self._hand_over(episode, wanted, request, reward_seconds=0)
+            raise_any_shortage(began)
             raise
         seconds = time.monotonic() - began
         for request, episode in zip(requests, episodes, strict=True):

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
@@ -79,6 +81,28 @@ def test_with_constant_rewards_the_job_fails_with_the_diagnosis(submit, head):
     assert all(
         words in report["message"] for words in ("ResubmissionBudgetExceeded", "By reason: all wrong", "What to")
     )
+
+
+def test_a_job_gets_its_keys_unseen_and_keeps_its_run_in_the_home_folder(submit, head, tmp_path):
+    keys = {name: f"made-up-{name.lower()}" for name in ("JUDGE_KEY", "WANDB_API_KEY", "FURTHER", "UNASKED")}
+    seen = tmp_path / "seen"
+    (tmp_path / "project/keys.py").write_text(
+        "import json, os\n"
+        f"def seen(completion, token_variable):\n    file = open({str(seen)!r} + str(os.getpid()), 'w')\n"
+        f"    json.dump([os.environ.get(name) for name in {list(keys)}], file)\n    return 1"
+    )
+    settings = "rewards=[{function: 'keys.py:seen', args: {token_variable: JUDGE_KEY}}]", "wandb=mine", "run_dir=null"
+    variables = keys | {"WANDB_MODE": "offline", "SUBMIT_VARIABLES": "FURTHER ROLLOUT_SERVICE_RUNS"}
+    job = submit("--batches", "1", "filters=[]", *settings, **variables, ROLLOUT_SERVICE_RUNS="~/runs")
+    output = job.communicate()[0]
+    assert job.returncode == 0, output
+    assert json.loads(next(tmp_path.glob("seen*")).read_text()) == [*list(keys.values())[:3], None]
+    run_dir = Path(re.search(r"The run is kept in (\S+)", output)[1])
+    assert rollout_service.open_run(run_dir).steps()["step"].to_pylist() == [0]
+    assert "made-up" not in output + json.dumps(latest_job(head))
+    home = run_dir.parents[1]  # which is Ray's temporary folder too, with its logs
+    assert (home / "session_latest/logs").is_dir()
+    assert subprocess.run(["grep", "-rl", "-D", "skip", "made-up", home], capture_output=True).stdout == b""
 
 
 def test_a_job_needs_the_clusters_token(submit):
