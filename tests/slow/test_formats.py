@@ -1,6 +1,7 @@
 """A run folder of each stored format. Never regenerate one: every later release must open it as it is.
 
 Each `format-N` run was rewound to step 1, then killed at version 2, with full batches waiting and groups open.
+Each `export-COMMIT` is what that release wrote for `--batches 1 --rejected`, from the tiny model of seed 0.
 """
 
 import json
@@ -8,9 +9,12 @@ import shutil
 from pathlib import Path
 
 import msgspec
+import pyarrow.parquet as pq
 import pytest
 
 from rollout_service import WeightsNeeded, open_run
+from rollout_service.cli.verify import verify
+from rollout_service.config.loading import load_config
 from tests.support.histories import Recording
 from tests.support.services import Service, attached
 
@@ -59,6 +63,24 @@ def test_it_resumes_whole(name, tmp_path, tiny_model, fake):
         assert len(client.batch(4).groups) == 2
         client.rewind(0, tiny_model)
         assert client.status().groups["delivered"] == 0
+
+
+@pytest.mark.parametrize("release", ["6608365", "7807ad6"])
+def test_an_export_is_verified_and_added_to(release, tmp_path, checkpoints, fake):
+    out = shutil.copytree(FIXTURES / f"export-{release}", tmp_path / "out")
+    first = (out / "batch-000000.parquet").read_bytes()
+    service = service_on(tmp_path, checkpoints[0], fake)
+    config = load_config(service.settings)
+    assert [verify(config, str(out), str(model), 0, limit=8) for model in checkpoints[:2]] == [0, 1]
+
+    with service.start(f"run_dir={out / '.run'}", "--batches", 2, "--out", out, "--rejected"):
+        assert service.process.wait(240) == 0
+    assert (out / "batch-000000.parquet").read_bytes() == first
+    old, new = (pq.read_table(out / f"batch-00000{step}.parquet") for step in range(2))
+    assert all(new.schema.field(field.name).type == field.type for field in old.schema)
+    both = pq.read_table(out, filters=[("accepted", "=", True)])
+    assert both["step"].to_pylist() == [0] * 8 + [1] * 8
+    assert len(set(both["prompt_id"].to_pylist())) == 4
 
 
 def test_a_history_of_format_1_reads_whole_and_goes_on(tmp_path):
