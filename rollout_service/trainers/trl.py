@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import datasets
+import numpy as np
+import torch
 import transformers
 import trl
 from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
-from rollout_service import Client, ConfigError, PromptsExhausted, RolloutError, Status
+from rollout_service import Batch, Client, ConfigError, PromptsExhausted, RolloutError, Sample, Status, WeightsRefused
+from rollout_service.core.advantages import advantages
 from rollout_service.trainers.sequences import (
     refuse_images,
     refuse_several_sequences,
@@ -39,11 +42,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._may_be_stale = status.max_staleness != 0
         self._weights_folder = Path(args.output_dir, "rollout-weights").absolute()
         self._next_batch: int | None = None  # None until `train` has fetched one
-        self._rewards: list[float] = []  # of this process's share of the last batch
+        self._samples: list[Sample] = []  # of the last batch
 
         # TRL logs a reward function under its name.
         def service(**_: object) -> list[float]:
-            return self._rewards
+            return [sample.reward for sample in self._share()]
 
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         # TRL draws a batch of prompts before each rollout, and `_fetch` ignores them.
@@ -56,6 +59,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             rollout_func=lambda *_: self._fetch(),
             **options,
         )
+        # TRL would take every sample for truncated that ends without EOS, as at a stop string. We mask them instead.
+        self.mask_truncated_completions = False
 
     def train(self, *args: object, **options: object) -> Any:
         """Trains as TRL does, and then sends the last weights too."""
@@ -66,7 +71,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return result
 
     def _fetch(self) -> dict[str, object]:
-        """TRL finds a group by position, so each process takes a run of consecutive samples."""
+        """Sends the weights, and gives this process's share of the next batch."""
         args = self.args
         first = self._next_batch is None
         if self._next_batch is None:  # a resumed run goes on from the generation batch that it was in
@@ -80,12 +85,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         refuse_images(batch, "TRL")
         refuse_turn_advantages(batch, "TRL")
         refuse_several_temperatures(batch, "TRL")
-        share = args.generation_batch_size // args.world_size
+        _refuse_two_advantages(batch, args)
         if len(batch.samples) < args.generation_batch_size:
             raise PromptsExhausted(f"Batch {step} is the run's last, and too short for TRL. Raise `epochs`.")
-        start = args.process_index * share
-        samples = batch.samples[start : start + share]
-        self._rewards = [sample.reward for sample in samples]
+        self._samples = batch.samples
+        samples = self._share()
         for name in _LOGGED_STATS:
             self._metrics["train"][f"service/{name}"].append(dict(batch.stats)[name])
         return {
@@ -95,35 +99,49 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             "env_mask": [sample.loss_mask.astype(int).tolist() for sample in samples],
         }
 
+    def _share(self) -> list[Sample]:
+        """Gives this process's samples. They are consecutive, since TRL finds a group by position."""
+        size = self.args.generation_batch_size // self.args.world_size
+        return self._samples[self.args.process_index * size :][:size]
+
     def _send_weights(self, version: int, *, first: bool) -> None:
         """Every process calls this. `first` is for the start of `train`, where the service may have other weights."""
         rewind = False
         if first:
             status = self._on_main_process(self._rollouts.status)
-            # The engines start without an adapter, and a checkpoint may be from the middle of a generation batch.
-            has_others = status.version >= version and (version > 0 or is_peft_model(self.model))
-            rewind = status.next_step > version or has_others
-        if version == 0 and not rewind:  # the engines started with these weights
-            return
+            # A checkpoint may be from the middle of a generation batch, and so differ from its version's weights.
+            rewind = status.next_step > version or status.version >= max(version, 1)
         # A new name each time, since the current version's folder must stay as it is.
         folder = self._weights_folder / f"{version}-{uuid.uuid4().hex[:8]}"
-        if self.is_fsdp_enabled:  # where `save_model` writes nothing, unless checkpoints are whole too
+        weights: Path | torch.nn.Module = folder
+        if is_peft_model(self.model) and not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
+            weights = self.model  # whose frozen base the service can compare with the engines'
+        elif self.is_fsdp_enabled:  # where `save_model` writes nothing, unless checkpoints are whole too
             self._save(str(folder), state_dict=self.accelerator.get_state_dict(self.model))
         else:
             self.save_model(str(folder), _internal_call=True)
 
-        def send() -> None:
-            if rewind:
-                self._rollouts.rewind(version, folder)
-            else:
-                self._rollouts.update_weights(folder, version)
-            for other in self._weights_folder.iterdir():
+        def send() -> bool:
+            rewound = rewind or not self._try_update(weights, version, may_differ=first and version == 0)
+            if rewound:
+                self._rollouts.rewind(version, weights)
+            for other in self._weights_folder.glob("*"):
                 if not other.name.startswith(f"{version}-"):
                     shutil.rmtree(other)
+            return rewound
 
-        self._on_main_process(send)
-        if rewind and not self.accelerator.is_main_process:
+        if self._on_main_process(send) and not self.accelerator.is_main_process:
             self._rollouts._lineage = None  # noqa: SLF001 - or an earlier `train` would leave it superseded
+
+    def _try_update(self, weights: Path | torch.nn.Module, version: int, *, may_differ: bool) -> bool:
+        """Sends the weights. With `may_differ` a refusal gives False, as when the engines started on another model."""
+        try:
+            self._rollouts.update_weights(weights, version)
+        except WeightsRefused:
+            if may_differ:
+                return False
+            raise
+        return True
 
     def _on_main_process(self, call: Callable[[], T]) -> T:
         """Every process waits for the call, and gets its result or its error."""
@@ -139,11 +157,40 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return cast(T, result)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, object]]) -> dict[str, object]:
-        output: dict[str, object] = super()._generate_and_score_completions(inputs)
+        output: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        if not _has_its_own_advantage(self.args):
+            output["advantages"] = output["advantages"].new_tensor([sample.advantage for sample in self._share()])
+            self._logs["advantages"].extend(sample.advantage for sample in self._samples)  # which pushes TRL's out
+        if self.args.mask_truncated_completions:
+            output["tool_mask"][[sample.finish_reason == "length" for sample in self._share()]] = 0
+            trained = (output["completion_mask"] * output["tool_mask"]).sum()
+            output["num_items_in_batch"] = self.accelerator.gather(trained).sum()
+        truncated = [sample.finish_reason == "length" for sample in self._samples]
+        self._metrics["train"]["completions/clipped_ratio"][-1] = sum(truncated) / len(truncated)
         if self._may_be_stale:
             # TRL would take stale tokens for on-policy ones. With this, its clipped ratio corrects for them.
             output["old_per_token_logps"] = output["sampling_per_token_logps"]
         return output
+
+
+def _has_its_own_advantage(args: trl.GRPOConfig) -> bool:
+    """Whether the `GRPOConfig` asks for other advantages than TRL's default, which is the service's too."""
+    return (args.scale_rewards, args.multi_objective_aggregation) != ("group", "sum_then_normalize")
+
+
+def _refuse_two_advantages(batch: Batch, args: trl.GRPOConfig) -> None:
+    """Refuses a batch whose `advantage` TRL would replace with another rule that the user has also asked for."""
+    if not _has_its_own_advantage(args):
+        return
+    only_centres = (args.scale_rewards, args.multi_objective_aggregation) == ("none", "sum_then_normalize")
+    rewards = [[sample.reward for sample in group.samples] for group in batch.groups]
+    given = [[sample.advantage for sample in group.samples] for group in batch.groups]
+    rules = ["normalized", "mean"] if only_centres else ["normalized"]
+    if not any(np.allclose(given, [advantages(each, rule) for each in rewards], atol=1e-4) for rule in rules):
+        raise ConfigError(
+            "The service's `advantage` and TRL's scale_rewards or multi_objective_aggregation both choose the "
+            "advantages, and they differ. Leave one of them at its default."
+        )
 
 
 def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, object]) -> None:

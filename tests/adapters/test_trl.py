@@ -14,7 +14,7 @@ from rollout_service.trainers.trl import GRPOTrainer
 from tests.support import tiny
 from tests.support.docs import code_in
 from tests.support.loopback_torchrun import torchrun
-from tests.support.services import settings_in
+from tests.support.services import PARITY, settings_in
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -85,6 +85,36 @@ def test_a_peft_model_that_was_trained_before_makes_the_first_batch(tiny_model, 
     expected = logits.log_softmax(-1)[range(len(logits)), ids[len(sample.prompt_ids) :]]
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert sample.logprobs != pytest.approx(tiny.recomputed(0, sample.prompt_ids, sample.response_ids), abs=1e-2)
+
+
+def test_the_services_advantages_endings_and_the_trainers_first_weights_count(checkpoints, tmp_path):
+    """The engine starts on another model than the trainer, and a sample that stops has no EOS."""
+    code = PARITY + "def ranks(group): return [3, -1, 0, 7]"
+    settings = settings_in(
+        tmp_path, checkpoints[0], code=code, advantage=f"{tmp_path}/mine.py:ranks", sampling={"stop": ["w1"]}
+    )
+    with rollout_service.launch(settings) as client:
+        args = args_in(tmp_path, max_steps=1, mask_truncated_completions=True)
+        (trainer := Watched(str(checkpoints[1]), client, args)).train()
+        with pytest.raises(rollout_service.ConfigError, match="both choose the advantages"):
+            GRPOTrainer(str(checkpoints[1]), client, args_in(tmp_path, scale_rewards="none")).train()
+    [(batch, theirs)] = trainer.seen
+    assert theirs["advantages"].tolist() == [3, -1, 0, 7] * 4
+    trained = [len(sample.response_ids) * (sample.finish_reason == "stop") for sample in batch.samples]
+    assert (theirs["completion_mask"] * theirs["tool_mask"]).sum(1).tolist() == trained
+    assert 0 < trained.count(0) < 16
+    assert theirs["num_items_in_batch"] == sum(trained)
+    assert trainer.state.log_history[0]["completions/clipped_ratio"] == trained.count(0) / 16
+    sample = batch.samples[0]
+    assert sample.logprobs == pytest.approx(tiny.recomputed(1, sample.prompt_ids, sample.response_ids), abs=1e-4)
+
+
+def test_trls_own_choice_of_advantage_holds_beside_the_services_default(tiny_model, tmp_path):
+    with rollout_service.launch(settings_in(tmp_path, tiny_model)) as client:
+        (trainer := Watched(str(tiny_model), client, args_in(tmp_path, max_steps=1, scale_rewards="none"))).train()
+    [(batch, theirs)] = trainer.seen
+    rewards = torch.tensor([[sample.reward for sample in group.samples] for group in batch.groups])
+    assert torch.equal(theirs["advantages"], (rewards - rewards.mean(1, keepdim=True)).flatten())
 
 
 def test_the_example_in_the_docs_learns(tiny_model, tmp_path, monkeypatch, capsys):
