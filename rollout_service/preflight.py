@@ -15,7 +15,6 @@ from rollout_service.actors import ray_environment
 from rollout_service.agents.command import AgentCommand, commands_of
 from rollout_service.agents.function import Access
 from rollout_service.agents.job import agent_pool
-from rollout_service.config.engine import EngineConfig
 from rollout_service.config.functions import FunctionConfig, RewardConfig
 from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig
@@ -23,14 +22,15 @@ from rollout_service.config.schema import Config
 from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.filters import NEED_VARIANCE
+from rollout_service.engines.sglang.limits import frees_weights
 from rollout_service.environments.confined_servers import confined_commands, try_confined_servers
 from rollout_service.environments.job import environment_pool
 from rollout_service.errors import ConfigError, printable
 from rollout_service.history.loggers import check_loggers
 from rollout_service.model.experts import ExpertLayout, expert_layout
-from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, read_config
+from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, quantization_by, read_config
 from rollout_service.model.parsing import configured_parser
-from rollout_service.model.vocabulary import difference_from
+from rollout_service.model.vocabulary import difference_from, end_tokens_of
 from rollout_service.prompts.table import Table, load_table
 from rollout_service.prompts.values import BadRow
 from rollout_service.rewards.advantage import advantage_pool
@@ -68,7 +68,7 @@ def preflight(config: Config, scratch: Path) -> Inputs:
     _check_secrets(config)
     rewards, players = asyncio.run(_try_functions(config))
     model = _served_model(config)
-    _warn_of_quantization(config.engine, model)
+    _check_quantization(config, model)
     for source in [*config.prompts, *config.evaluations]:
         for token in config.sampling_of(source).stop_token_ids:
             if token >= (model.vocabulary or NO_LIMIT):
@@ -155,12 +155,26 @@ def _teacher_model(config: Config, teacher: TeacherConfig, policy: ModelFiles) -
         assert policy.folder
         if difference := difference_from(policy.folder, model.folder):
             raise ConfigError(f"{difference}. A teacher scores the policy's token ids, so it needs the same.")
+        _check_end_tokens(config, policy, model.folder)
         context = context_length(flags) or model.context or NO_LIMIT
         if context <= config.max_new_tokens and not teacher.urls:
             raise ConfigError(f"its context of {context} cannot hold a response of {config.max_new_tokens} tokens.")
     except ConfigError as error:
         raise ConfigError(f"The teacher {teacher.name}: {error}") from None
     return model
+
+
+def _check_end_tokens(config: Config, policy: ModelFiles, teacher_folder: str) -> None:
+    """Refuses a teacher that would teach the policy to end with a token at which its engines go on."""
+    assert policy.folder
+    ends = end_tokens_of(policy.folder)
+    for token, text in end_tokens_of(teacher_folder).items():
+        stops = all(token in each.stop_token_ids or text in each.stop for each in config.training_samplings)
+        if token not in ends and not stops and token < (policy.vocabulary or NO_LIMIT):
+            raise ConfigError(
+                f"it has another end token, {text!r}, at which the policy does not stop. A policy that learns from it "
+                f"would never end a response. Add {token} to sampling.stop_token_ids."
+            )
 
 
 def _check_gpus(config: Config) -> None:
@@ -195,7 +209,7 @@ def _check_gpus(config: Config) -> None:
 
 
 def _served_model(config: Config) -> ModelFiles:
-    """With the context that the engines' flags give it."""
+    """Describes the model with the context and the quantization that the engines' flags give it."""
     engine = config.engine
     model = inspect_model(config.model, engine.makes_tokens, model_overrides(engine.flags))
     context = context_length(engine.flags)
@@ -206,20 +220,29 @@ def _served_model(config: Config) -> ModelFiles:
             context,
             model.context,
         )
-    return replace(model, context=context or model.context, attached=bool(engine.urls))
+    quantization = quantization_by(engine.flags) or model.quantization
+    return replace(model, context=context or model.context, quantization=quantization, attached=bool(engine.urls))
 
 
-def _warn_of_quantization(engine: EngineConfig, model: ModelFiles) -> None:
-    """Quantizing replaces SGLang's parameters by ones that have no loader."""
-    method = engine.flags.get("quantization")
-    if method and method != "unquant":
-        cause = f"engine.args.quantization is {method}"
-    elif model.quantization:
-        cause = f"The model's checkpoint is quantized ({model.quantization})"
-    else:
+def _check_quantization(config: Config, model: ModelFiles) -> None:
+    """Refuses a quantized engine that would have to load full weights, for which its parameters have no loader.
+
+    A run that may only evaluate is left to start. Its first update is refused.
+    """
+    engine = config.engine
+    if not model.quantization or engine.observe_only:  # whose updates are the trainer's own matter
         return
-    if not engine.observe_only:  # or updates are the trainer's own matter
-        _log.warning("%s, so updates of its weights will probably fail. To train it, serve it unquantized.", cause)
+    cause = f"The engines' weights are quantized ({model.quantization})"
+    if config.batch.max_staleness is not None and not engine.lora and not config.evaluations:
+        raise ConfigError(
+            f"{cause}, so they cannot be updated, and batch.max_staleness would wait for updates. To train the model, "
+            "serve it unquantized or set engine.lora. To only generate, set batch.max_staleness to null."
+        )
+    if frees_weights(engine.flags):
+        raise ConfigError(
+            f"{cause}, so they cannot be loaded again after a release of memory. "
+            "Set engine.args.enable_weights_cpu_backup, or remove enable_memory_saver."
+        )
 
 
 async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[PlayerTraits]]:

@@ -15,7 +15,8 @@ from rollout_service.config.engine import EngineConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, printable, shorten
 from rollout_service.model.files import ModelFiles
-from rollout_service.preflight import preflight
+from rollout_service.model.vocabulary import end_tokens_of
+from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.usercode.process import CallFailed
 from rollout_service.wire import decode_row
@@ -35,7 +36,7 @@ def check(config: Config, given: list[GivenCompletion] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         inputs = preflight(config, Path(scratch))
         _describe_engines(config.engine, inputs.model)
-        _describe_teachers(config)
+        _describe_teachers(config, inputs)
         model = replace(inputs.model, attached=False)  # no server is asked
         sets = {name: PromptSet(table, model, config.sampling) for name, table in inputs.tables.items()}
         for name, prompts in sets.items():
@@ -72,14 +73,24 @@ def _describe_engines(engine: EngineConfig, model: ModelFiles) -> None:
     if engine.gpus or engine.gpus_wanted > 1:
         among = f", from {engine.gpus}" if engine.gpus else ""
         print(f"Engines: {engine.replicas} with {engine.gpus_wanted:g} GPUs each{among}")
+    if model.quantization and not engine.observe_only:
+        print(f"Weights: quantized ({model.quantization}). Engines take LoRA adapters, and no full weights.")
+    if model.folder and not model.packs:
+        print("Micro-batches: one sequence in each, since this model is not known to keep packed ones apart.")
     if model.attached and model.context:
         print(f"Context: taken as {model.context} tokens, from the model or engine.args. A run asks the servers.")
 
 
-def _describe_teachers(config: Config) -> None:
+def _describe_teachers(config: Config, inputs: Inputs) -> None:
     for teacher in config.teachers:
         found = "has the policy's vocabulary" if teacher.model else "is asked for its vocabulary when a run starts"
         print(f"The teacher {teacher.name} {found}.")
+        if (files := inputs.teacher_models.get(teacher.name)) and files.folder and inputs.model.folder:
+            theirs = end_tokens_of(files.folder)
+            for token, text in end_tokens_of(inputs.model.folder).items():
+                if token not in theirs:
+                    line = f"The teacher {teacher.name} never ends with {text!r}, as the policy does"
+                    print(printable(f"{line}, so it will score that ending low."))
 
 
 def _describe(title: str, prompts: PromptSet) -> None:

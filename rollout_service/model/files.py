@@ -1,6 +1,5 @@
 """Finds the model's folder, and reads what the service needs to know from it without loading any weights."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -10,27 +9,44 @@ from typing import Any
 
 from rollout_service.errors import ConfigError, describe
 from rollout_service.images.vision import Vision
+from rollout_service.model.fingerprints import (
+    FileFingerprints,
+    file_fingerprints,
+    sampled_fingerprint,
+    template_fingerprint,
+    tokenizer_fingerprint,
+)
+from rollout_service.model.packing import keeps_packed_apart
 from rollout_service.model.text import Tags, tags_of
 from rollout_service.model.vision import TEXT_ONLY, vision_of
 
 NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-# A fingerprint reads this many pieces of each file. Journals store it, so a change would refuse their runs.
-_FINGERPRINT_PIECES = 16
-_FINGERPRINT_PIECE_BYTES = 4096
+_LOADED_BY_ENGINES = ["*.safetensors", "*.py"]  # the code runs only under `trust_remote_code`
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_FULL_WEIGHTS = ("model*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin")
+_DECIDE_WHAT_LOADS = {"config.json", "model.safetensors", WEIGHTS_INDEX, ADAPTER_CONFIG}  # also by being absent
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npy", ".npz", ".msgpack", ".onnx")
+_QUANTIZING_FLAGS = ("quantization", "modelopt_quant", "quantize_and_serve", "torchao_config")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length", "max_seq_len")
+_MALFORMED = (OSError, ValueError, TypeError, LookupError, AttributeError)
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")  # transformers 5's name, and the earlier one
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """What the service knows of a model. One that makes no tokens has only a fingerprint."""
+    """What the service knows of a model. One that makes no tokens has only fingerprints."""
 
     folder: str | None  # of the tokenizer
     vocabulary: int | None  # the number of token ids
     context: int | None  # in tokens
     fingerprint: str  # of a folder's content, or else the model's name
-    quantization: str | None = None  # the method, if the checkpoint is quantized
+    watched: FileFingerprints = ()  # of the files that decide its weights, if this machine has them
+    tokenizer: str = ""  # its fingerprint
+    template: str = ""  # the fingerprint of its chat template
+    packs: bool = False  # whether it keeps the sequences of a packed row apart
+    quantization: str | None = None  # the method, if the checkpoint is quantized or the engines quantize it
     attached: bool = False  # whether others start its servers, which may then have any context
     tags: Tags = field(default_factory=Tags)
     vision: Vision | None = None
@@ -46,12 +62,16 @@ def folder_of(model: str, with_weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     folder = cached_folder(model, "config.json")  # a model that is in the cache needs no network
-    if folder and any(folder.glob("tokenizer*")) and (not with_weights or has_weights(folder)):
+    if folder and not (any(folder.glob("tokenizer*")) and (not with_weights or has_weights(folder))):
+        folder = None
+    if folder and not (with_weights and _lacks_its_code(folder)):
         return folder
-    patterns = [*_WITHOUT_WEIGHTS, "*.safetensors"] if with_weights else _WITHOUT_WEIGHTS
+    patterns = [*_WITHOUT_WEIGHTS, *_LOADED_BY_ENGINES] if with_weights else _WITHOUT_WEIGHTS
     try:
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:
+        if folder:  # only its code is missing, which most engines do not need
+            return folder
         cause = describe(error).splitlines()[0]
         raise ConfigError(
             f"model: {model!r} is not a folder, and cannot be downloaded as a hub id ({cause})."
@@ -71,23 +91,39 @@ def cached_folder(model: str, file: str) -> Path | None:
 
 def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str, Any] | None = None) -> ModelFiles:
     """Reads the model's limits from its config, and takes its fingerprint. `overrides` is as for `read_config`."""
-    if not makes_tokens:  # only the engine knows what such a model is
-        return ModelFiles(folder=None, vocabulary=None, context=None, fingerprint=_fingerprint_of_any_model(model))
+    if not makes_tokens:
+        return _inspect_any_model(model)
     folder = folder_of(model, with_weights=False)
+    try:
+        ambiguity = why_ambiguous(folder)
+    except _MALFORMED as error:
+        raise ConfigError(f"model: cannot read {WEIGHTS_INDEX} in {folder}: {describe(error)}") from None
+    if ambiguity:
+        raise ConfigError(f"model: {ambiguity}")
     try:
         config = read_config(folder, overrides)
         context = context_of(config)
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"model: cannot read config.json in {folder}: {describe(error)}") from None
+    try:
+        tokenizer = tokenizer_fingerprint(folder)
+        template = template_fingerprint(folder)
+    except _MALFORMED as error:
+        raise ConfigError(f"model: cannot load a tokenizer from {folder}: {describe(error)}") from None
+    stated = (folder / "config.json").read_bytes()
     fingerprint = model
     if os.path.isdir(model):
-        fingerprint = _fingerprint((folder / "config.json").read_bytes(), sorted(folder.glob("*.safetensors")))
+        fingerprint = sampled_fingerprint(stated, sorted(folder.glob("*.safetensors")))
     vision, why_no_images = vision_of(folder)
     return ModelFiles(
         folder=str(folder),
         vocabulary=config.get("vocab_size"),
         context=context,
         fingerprint=fingerprint,
+        watched=_watched_in(folder),
+        tokenizer=tokenizer,
+        template=template,
+        packs=keeps_packed_apart(json.loads(stated), _rope_of(config)["rope_type"]),
         quantization=_quantization_of(config, folder),
         tags=tags_of(folder),
         vision=vision,
@@ -154,6 +190,12 @@ def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return changed
 
 
+def quantization_by(flags: Mapping[str, Any]) -> str | None:
+    """The method by which SGLang quantizes the weights as it loads them. `flags` are its own, or its settings."""
+    given = (name for name in _QUANTIZING_FLAGS if flags.get(name) and flags[name] != "unquant")
+    return next((name if flags[name] is True else str(flags[name]) for name in given), None)
+
+
 def _quantization_of(config: Mapping[str, Any], folder: Path) -> str | None:
     if section := config.get("quantization_config") or config.get("compression_config"):
         return str(section.get("quant_method", "an unnamed method"))
@@ -162,11 +204,27 @@ def _quantization_of(config: Mapping[str, Any], folder: Path) -> str | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that the folder should have. Those that its index names may be missing."""
-    index = folder / "model.safetensors.index.json"
+    index = folder / WEIGHTS_INDEX
     if index.exists():
         file_by_tensor = json.loads(index.read_bytes())["weight_map"]
         return [folder / name for name in sorted(set(file_by_tensor.values()))]
     return sorted(folder.glob("*.safetensors"))
+
+
+def why_ambiguous(folder: Path) -> str | None:
+    """Says why engines and trainers would not all load the same model from this folder, if that is so."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return (
+            f"{folder} has a LoRA adapter ({ADAPTER_CONFIG}) where full weights are expected. transformers would add "
+            "it to them, and SGLang would not. Keep merged weights and an adapter in separate folders."
+        )
+    single = folder / "model.safetensors"
+    if single.exists() and (folder / WEIGHTS_INDEX).exists() and weight_files(folder) != [single]:
+        return (
+            f"{folder} has both model.safetensors and an index of shards, as after two saves. transformers would "
+            "load the first, and SGLang the second. Remove the older one."
+        )
+    return None
 
 
 def has_weights(folder: Path) -> bool:
@@ -175,20 +233,44 @@ def has_weights(folder: Path) -> bool:
     return bool(files) and all(file.exists() for file in files)
 
 
-def _fingerprint_of_any_model(model: str) -> str:
-    if not os.path.isdir(model):
-        return model
-    files = sorted(path for path in Path(model).rglob("*") if path.is_file())
-    return _fingerprint(b"", files) if files else model
+def has_changed(model: str, watched: FileFingerprints) -> bool:
+    """Whether an engine that loaded `model` now would get other weights than the run began with. It may block.
+
+    A missing file does not count: it is not on this node, or the engine will fail to load it.
+    """
+    folder = Path(model) if os.path.exists(model) else cached_folder(model, "config.json")
+    if not folder:
+        return False
+    now = file_fingerprints(folder, [name for name, _ in watched])
+    return any(fingerprint and (name, fingerprint) not in watched for name, fingerprint in now)
 
 
-def _fingerprint(config: bytes, weights: list[Path]) -> str:
-    """Samples the weights, since reading them all would take minutes."""
-    digest = hashlib.sha256(config)
-    for path in weights:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for piece in range(_FINGERPRINT_PIECES):
-                file.seek(size * piece // _FINGERPRINT_PIECES)
-                digest.update(file.read(_FINGERPRINT_PIECE_BYTES))
-    return digest.hexdigest()[:16]
+def full_weights_in(folder: Path) -> list[Path]:
+    """The files in which transformers would look for a whole model."""
+    return sorted(path for pattern in _FULL_WEIGHTS for path in folder.glob(pattern))
+
+
+def _watched_in(folder: Path) -> FileFingerprints:
+    weights = {path.name for path in [*folder.glob("*.safetensors"), *full_weights_in(folder)]}
+    return file_fingerprints(folder, sorted(weights | _DECIDE_WHAT_LOADS)) if weights else ()
+
+
+def _inspect_any_model(model: str) -> ModelFiles:
+    """Describes a model that makes no tokens. Only its engine knows what it is."""
+    path = Path(model)
+    files = sorted(each for each in path.rglob("*") if each.is_file()) if os.path.isdir(model) else []
+    weights = [str(each.relative_to(path)) for each in files if each.suffix in _WEIGHT_SUFFIXES]
+    return ModelFiles(
+        folder=None,
+        vocabulary=None,
+        context=None,
+        fingerprint=sampled_fingerprint(b"", files) if files else model,
+        watched=file_fingerprints(path, [""] if os.path.isfile(model) else weights),
+        packs=True,  # its samples are no rows of tokens
+    )
+
+
+def _lacks_its_code(folder: Path) -> bool:
+    """Whether config.json names a module of the model's own that the folder does not have."""
+    classes = [name for name in (read_config(folder).get("auto_map") or {}).values() if isinstance(name, str)]
+    return any("--" not in name and not (folder / f"{name.partition('.')[0]}.py").exists() for name in classes)

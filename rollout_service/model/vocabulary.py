@@ -1,5 +1,8 @@
 """Whether another model reads the policy's token ids as the policy does. It may have further tokens."""
 
+from pathlib import Path
+
+from rollout_service.model.files import end_ids_of
 from rollout_service.model.tokenizer import load_tokenizer
 
 _PROBED_TOKENS = 512  # of the ordinary ones, evenly spread
@@ -12,6 +15,13 @@ def difference_from(policy_folder: str, other_folder: str) -> str | None:
         if theirs.get(token) != number:
             return describe_difference(token, number, theirs.get(token, "no id"))
     return None
+
+
+def end_tokens_of(folder: str) -> dict[int, str]:
+    """The tokens with which a model ends a response, by id: those of its configs and its tokenizer."""
+    tokenizer = load_tokenizer(folder)
+    ids = end_ids_of(Path(folder)).union(() if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
+    return {token: str(tokenizer.decode([token])) for token in sorted(ids)}
 
 
 def probes_of(policy_folder: str) -> dict[str, int]:

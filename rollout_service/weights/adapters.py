@@ -18,11 +18,13 @@ from safetensors import safe_open
 
 from rollout_service.config.engine import LoraConfig
 from rollout_service.errors import WeightsRefused, describe
+from rollout_service.model.files import ADAPTER_CONFIG, full_weights_in
 from rollout_service.records import Array
+from rollout_service.weights.adapter_base import OF_THE_BASE, AdapterBase
 from rollout_service.weights.files import FLOATS, UNREADABLE, StoredTensor, checksums_of, tensors_in
 from rollout_service.weights.layout import IN_A_LAYER, Layout
 
-CONFIG_FILE = "adapter_config.json"
+CONFIG_FILE = ADAPTER_CONFIG
 WEIGHTS_FILE = "adapter_model.safetensors"
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -94,8 +96,8 @@ class PlainAdapter:
 
 
 def is_adapter(path: str) -> bool:
-    """A folder that has merged weights too counts as those."""
-    return Path(path, CONFIG_FILE).exists() and not any(Path(path).glob("model*.safetensors"))
+    """Whether the folder holds an adapter, and no full weights beside it."""
+    return Path(path, CONFIG_FILE).exists() and not full_weights_in(Path(path))
 
 
 def target_modules(lora: LoraConfig, model_config: dict[str, Any]) -> list[str]:
@@ -104,14 +106,20 @@ def target_modules(lora: LoraConfig, model_config: dict[str, Any]) -> list[str]:
     return lora.target_modules or (_ATTENTION if has_experts else _ATTENTION + _MLP)
 
 
-def plain_adapter(path: Path, lora: LoraConfig, layout: Layout) -> PlainAdapter:
+def plain_adapter(path: Path, lora: LoraConfig, layout: Layout, base: AdapterBase | None = None) -> PlainAdapter:
     """`path` is a PEFT folder, or a client's file with the config in its metadata. Raises `WeightsRefused`."""
     where = str(path) if path.is_dir() else "The adapter"
     try:
         settings, tensors = _read(path)
         config = _checked_config(settings, lora, where)
+        frozen = {name: tensors.pop(name) for name in list(tensors) if name.startswith(OF_THE_BASE)}
         checksums_of(tensors, where)
-        return _Rewriter(config=config, lora=lora, layout=layout, where=where).rewrite(tensors)
+        adapter = _Rewriter(config=config, lora=lora, layout=layout, where=where).rewrite(tensors)
+        if base and frozen:
+            base.check_frozen(frozen)
+        elif base and (named := settings.get("base_model_name_or_path")):
+            base.check_named(str(named), where)
+        return adapter
     except (*UNREADABLE, re.error) as error:
         raise WeightsRefused(f"{where} is not a whole PEFT adapter in safetensors: {describe(error)}") from None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rollout_service.core.events import Contents
 from rollout_service.errors import WeightsRefused, describe
-from rollout_service.model.files import cached_folder, folder_of, has_weights, read_config, weight_files
+from rollout_service.model.files import cached_folder, folder_of, has_weights, read_config, weight_files, why_ambiguous
 from rollout_service.weights.digests import digest_of
 from rollout_service.weights.files import UNREADABLE, StoredTensor, checksums_of, tensors_in
 from rollout_service.weights.layout import Layout, Shapes
@@ -83,6 +83,8 @@ class LanguageModelChecker(Checker):
 
     def _check_files(self, path: str, contents: Contents) -> None:
         with _readable(path):
+            if ambiguity := why_ambiguous(Path(path)):
+                raise WeightsRefused(ambiguity)
             model_type = read_config(Path(path)).get("model_type")
             tensors = tensors_in(weight_files(Path(path)))
         if not tensors:

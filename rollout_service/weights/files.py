@@ -17,7 +17,7 @@ from rollout_service.wire import dtype_named
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _PIECE_BYTES = 2**21  # it stays in the CPU's cache for all passes over it
-_THREADS = 8
+THREADS = 8
 _MAGNITUDE = 0x7FFF  # of a bfloat16's bits
 _INFINITY = 0x7F80
 
@@ -47,7 +47,7 @@ class StoredTensor:
 
 def tensors_in(files: Iterable[Path]) -> dict[str, StoredTensor]:
     """By name. Raises one of `UNREADABLE`."""
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in files:
         # The library checks the file, but would read each tensor whole and hold the GIL meanwhile.
         with safe_open(path, "numpy"), path.open("rb") as file:
@@ -56,14 +56,29 @@ def tensors_in(files: Iterable[Path]) -> dict[str, StoredTensor]:
             for name, entry in header.items():
                 start, end = (file.tell() + offset for offset in entry["data_offsets"])
                 shape = tuple(entry["shape"])
+                if name in tensors:
+                    raise ValueError(f"{name} is in both {tensors[name].file.name} and {path.name}")
                 tensors[name] = StoredTensor(file=path, dtype=entry["dtype"], shape=shape, start=start, end=end)
     return tensors
 
 
 def checksums_of(tensors: dict[str, StoredTensor], where: str) -> dict[str, Checksum]:
     """Reads every value, and raises `WeightsRefused` for one that is not finite."""
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(THREADS) as threads:
         return dict(zip(tensors, threads.map(lambda name: _checksum(name, tensors[name], where), tensors), strict=True))
+
+
+def sum_of_halves(tensor: StoredTensor, *, through_float16: bool = False) -> int:
+    """Sums the bits of a float tensor's values as bfloat16. No fusing, transposing or sharding changes the total."""
+    total = 0
+    for piece in tensor.pieces():
+        if through_float16:
+            narrowed = piece.view(dtype_named(FLOATS[tensor.dtype])).astype(np.float16)
+            bits = _bfloat16_bits(narrowed.view(np.uint8), "F16")
+        else:
+            bits = _bfloat16_bits(piece, tensor.dtype)
+        total += int(bits.view(np.int16).sum(dtype=np.int64))
+    return total
 
 
 def _checksum(name: str, tensor: StoredTensor, where: str) -> Checksum:

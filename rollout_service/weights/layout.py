@@ -23,6 +23,7 @@ IN_A_LAYER = re.compile(
 )
 _FUSED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
 _HEAD = "lm_head.weight"
+_OTHER_NAMES = "Use the names of its checkpoint, or of its transformers model."
 _TRANSPOSED = (
     " transformers saves this family's experts transposed. Send the model itself, or save it as docs/weights.md shows."
 )
@@ -73,7 +74,7 @@ class Layout(Struct):
                 advice = _TRANSPOSED if is_published_transposed(name, self.config) else ""
                 raise WeightsRefused(f"{where}: {name} has the shape {list(shape)}, not {list(expected)}.{advice}")
             if expected is None and self.shapes and not self.is_spare(name):
-                raise WeightsRefused(f"{where}: the model has no tensor {name!r}. {self._advice()}")
+                raise WeightsRefused(f"{where}: the model has no tensor {name!r}. {_OTHER_NAMES}")
 
     def check_complete(self, names: Iterable[str], where: str, *, needs_buffers: bool) -> bool:
         """Refuses what lacks a tensor, unless a whole optional part is left out. Returns whether anything is."""
@@ -86,17 +87,17 @@ class Layout(Struct):
         if missing or not given:
             some = ", ".join(sorted(missing)[:3])
             raise WeightsRefused(f"{where} lacks {len(missing)} of the model's tensors: {some}...")
+        if not self.shapes and (lacking := self._layers_without(given)):
+            raise WeightsRefused(f"{where} lacks {len(lacking)} of the model's layers, first layer {lacking[0]}.")
         return bool(absent)
 
     def digest(self, checksums: Mapping[str, Checksum]) -> str:
         """It covers only what every update has, so that it is the same in whichever form the weights come."""
-        return digest_of(
-            {
-                self._spelt(name): checksum
-                for name, checksum in checksums.items()
-                if not (self.is_spare(name) or self.optional_part(name) or _BUFFER.search(name))
-            }
-        )
+        return digest_of({self._spelt(name): each for name, each in checksums.items() if self.is_essential(name)})
+
+    def is_essential(self, name: str) -> bool:
+        """Whether every form of the model has the tensor."""
+        return not (self.is_spare(name) or self.optional_part(name) or _BUFFER.search(name))
 
     @property
     def _is_tied(self) -> bool:
@@ -104,14 +105,15 @@ class Layout(Struct):
         said = {level.get("tie_word_embeddings") for level in (self.config, self.text_config)}
         return True in said and False not in said
 
+    def _layers_without(self, names: Iterable[str]) -> list[int]:
+        """The layers of config.json that have none of these tensors. It is all that can be told without shapes."""
+        present = {int(match["layer"]) for name in names if (match := IN_A_LAYER.fullmatch(name))}
+        layers = self.text_config.get("num_hidden_layers") or 0
+        return [layer for layer in range(layers) if layer not in present] if present else []
+
     def _spelt(self, name: str) -> str:
         """GPT-2's published files lack the prefix that save_pretrained gives them."""
         if name in self.shapes:
             return name
         other = name.removeprefix("transformer.") if name.startswith("transformer.") else f"transformer.{name}"
         return other if other in self.shapes else name
-
-    def _advice(self) -> str:
-        if "quantization_config" in self.text_config:
-            return "Its checkpoint is quantized: start from one that is not."
-        return "Use the names of its checkpoint, or of its transformers model."

@@ -29,7 +29,10 @@ class TransformersModel:
         self._dtype = "float32" if dtype == "auto" and device == "cpu" else dtype
         self._vision, self._why_no_images = vision_of(Path(path))
         loader = AutoModelForImageTextToText if self._vision else AutoModelForCausalLM
-        self._model = loader.from_pretrained(path, dtype=self._dtype).to(device).eval()
+        self._model = loader.from_pretrained(path, dtype=self._dtype).eval()
+        # transformers leaves the weights mapped to their file, so they would change or vanish with it.
+        for tensor in (*self._model.parameters(), *self._model.buffers()):
+            tensor.data = tensor.data.to(device, copy=True)
         self._lora = LoraLayers(self._model)
         self._unconverted: dict[str, torch.Tensor] = {}  # received under names that the model does not have in memory
         self._tokenizer = AutoTokenizer.from_pretrained(path)

@@ -101,13 +101,6 @@ def test_gpus_cannot_be_chosen_in_a_cluster(checked, monkeypatch):
         checked(gpus=[0])
 
 
-def test_check_warns_of_quantization(checked):
-    assert "quantization is fp8, so updates of its weights will probably fail" in checked(args={"quantization": "fp8"})
-    quantized = {"quantization_config": {"quant_method": "awq"}}
-    assert "checkpoint is quantized (awq)" in checked(args={"json_model_override_args": quantized})
-    assert "probably fail" not in checked(args={"quantization": "unquant"})
-
-
 def test_check_takes_the_context_from_the_engines_flags(checked):
     with pytest.raises(ConfigError, match="exceed the context of 10"):
         checked(args={"context-len": 10})

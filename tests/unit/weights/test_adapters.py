@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from rollout_service import WeightsRefused
 from rollout_service.config.engine import LoraConfig
+from rollout_service.weights.adapter_base import OF_THE_BASE
 from rollout_service.weights.adapter_store import AdapterStore
 from rollout_service.weights.adapters import plain_adapter
 from rollout_service.weights.checkpoints import LanguageModelChecker
@@ -110,7 +111,8 @@ def test_only_the_active_adapter_is_sent_and_nothing_that_is_trained_is_left_beh
     model.add_adapter("reference", peft.LoraConfig(r=2, target_modules=["k_proj"]))
     for weights in (model, torch.nn.DataParallel(model).named_parameters()):
         source = source_of(weights)
-        assert (dict(source.tensors).keys(), source.adapter_config["r"]) == (saved.keys(), 4)
+        sent = {name for name, _ in source.tensors if not name.startswith(OF_THE_BASE)}
+        assert (sent, source.adapter_config["r"]) == (saved.keys(), 4)
     with pytest.raises(WeightsRefused, match="several adapters: default, reference"):
         source_of(model.state_dict())
     model.get_input_embeddings().requires_grad_(True)

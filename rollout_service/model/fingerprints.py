@@ -1,0 +1,79 @@
+"""Fingerprints of a model's files, which tell whether they have changed since a run began.
+
+Journals store them, so a change to how one is taken would refuse their runs.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_PIECES = 16  # of each file, at least
+_PIECE_BYTES = 4096
+_WATCHED_PIECES = 1024  # of all files together: enough to meet a change to one kind of layer
+_TOKENIZER_FILES = ("*.model", "*.tiktoken", "merges.txt", "vocab.*")  # what stands in for a tokenizer.json
+_ENCODING = ("model", "normalizer", "pre_tokenizer", "post_processor", "decoder", "added_tokens")
+_SETTINGS = (
+    *("tokenizer_class", "legacy", "do_lower_case", "add_prefix_space", "add_bos_token", "add_eos_token"),
+    *("bos_token", "eos_token", "additional_special_tokens", "extra_special_tokens", "split_special_tokens"),
+)
+
+FileFingerprints = tuple[tuple[str, str], ...]  # by name in the model's folder. That of an absent file is empty
+
+
+def sampled_fingerprint(start: bytes, files: Iterable[Path], pieces: int = _PIECES) -> str:
+    """Hashes `start` and evenly spaced pieces of each file, since reading all weights would take minutes."""
+    digest = hashlib.sha256(start)
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for piece in range(pieces):
+                file.seek(size * piece // pieces)
+                digest.update(file.read(_PIECE_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def file_fingerprints(folder: Path, names: list[str]) -> FileFingerprints:
+    """Takes a fingerprint of each of these files. It is the same for a copy on another node."""
+
+    def of(path: Path) -> str:
+        try:
+            return sampled_fingerprint(b"", [path], max(_WATCHED_PIECES // len(names), _PIECES))
+        except FileNotFoundError:
+            return ""
+
+    return tuple((name, of(folder / name)) for name in names)
+
+
+def tokenizer_fingerprint(folder: Path) -> str:
+    """Hashes what decides a text's token ids. Formatting, padding and limits on length do not count."""
+    whole = _json_in(folder / "tokenizer.json")
+    settings = _json_in(folder / "special_tokens_map.json") | _json_in(folder / "tokenizer_config.json")
+    others = [] if whole else sorted({path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)})
+    added = settings.get("added_tokens_decoder") or {}
+    return fingerprint_of_json(
+        [
+            [whole.get(key) for key in _ENCODING],
+            [settings.get(key) for key in _SETTINGS],
+            {number: [token["content"], token.get("special")] for number, token in added.items()},
+            [hashlib.sha256(path.read_bytes()).hexdigest() for path in others],
+        ]
+    )
+
+
+def template_fingerprint(folder: Path) -> str:
+    """Hashes the chat templates that the tokenizer loads, in whichever file they are."""
+    main = folder / "chat_template.jinja"
+    default = main.read_text() if main.exists() else _json_in(folder / "tokenizer_config.json").get("chat_template")
+    named = {path.name: path.read_text() for path in folder.glob("additional_chat_templates/*.jinja")}
+    return fingerprint_of_json([default, named])
+
+
+def fingerprint_of_json(value: object) -> str:
+    """Hashes a value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _json_in(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
