@@ -5,8 +5,10 @@ import datetime
 import ipaddress
 import os
 import socket
+import threading
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from typing import Any, Literal
 
 import torch
@@ -59,12 +61,27 @@ class ProcessGroup:
         return cls(store, rendezvous, rank=rank, world_size=world_size)
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
-        """From rank 0, into the other ranks' tensors."""
+        """Copies rank 0's tensors into those of the other ranks, within `TIMEOUT`."""
+        group = self._group
+        outcome: Future[None] = Future()
+
+        def send() -> None:
+            try:
+                for work in [group.broadcast([tensor]) for tensor in tensors]:
+                    work.wait(TIMEOUT)  # given no time, NCCL's returns at once, and never reports a failure
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        if tensors[0].is_cuda:
+            torch.cuda.synchronize(tensors[0].device)  # the thread does not share this one's stream
+        # NCCL connects its ranks in the first broadcast, and none of its timeouts covers that.
+        threading.Thread(target=send, name="broadcast", daemon=True).start()
+        seconds = TIMEOUT.total_seconds()
         with _as_refusal():
-            for work in [self._group.broadcast([tensor]) for tensor in tensors]:
-                work.wait()
-            if self.backend == "nccl":
-                torch.cuda.synchronize(tensors[0].device)
+            if not wait([outcome], seconds).done:
+                raise RuntimeError(f"A member of the group did not take part within {seconds:g} s.")
+            outcome.result()
 
     def abort(self) -> None:
         """Closes the connections, so that the other ranks stop waiting."""

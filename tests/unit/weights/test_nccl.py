@@ -1,8 +1,10 @@
 """What is checked before a broadcast by NCCL. No GPU is needed, so none of it shows that NCCL then works."""
 
 import asyncio
+import datetime
 import os
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.sglang.nccl_probe import nccl_setup_of
+from rollout_service.errors import WeightsRefused
 from rollout_service.protocol import NcclSetup, Rendezvous, SetWeights
 from rollout_service.weights import process_group
 from rollout_service.weights.layout import Layout
@@ -93,3 +96,26 @@ def test_only_our_group_is_told_to_outlive_a_peer(monkeypatch):
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Group, raising=False)
     process_group.ProcessGroup(torch.distributed.HashStore(), RENDEZVOUS, rank=0, world_size=2)
     assert (seen, os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == (["2"], "1")
+
+
+class Unjoined:
+    """As NCCL's group is while a member stays away: its first broadcast blocks, whatever the timeout."""
+
+    Options = SimpleNamespace
+    joined = threading.Event()
+
+    def __init__(self, *_):
+        pass
+
+    def broadcast(self, _):
+        self.joined.wait()
+        raise RuntimeError("aborted")
+
+
+def test_a_first_broadcast_that_nobody_joins_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Unjoined, raising=False)
+    monkeypatch.setattr(process_group, "TIMEOUT", datetime.timedelta(seconds=0.1))
+    group = process_group.ProcessGroup(torch.distributed.HashStore(), RENDEZVOUS, rank=0, world_size=2)
+    with pytest.raises(WeightsRefused, match=r"did not take part within 0\.1 s"):
+        group.broadcast([torch.ones(1)])
+    Unjoined.joined.set()
