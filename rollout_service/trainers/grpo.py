@@ -114,7 +114,7 @@ class ReferenceTrainer:
             raise ConfigError(f"The service is at step {next_step}. Give that run's --output, or use a new run_dir.")
         if next_step > step:
             self._send(step, rewind=True)
-        elif step:  # the trainer may have died between saving and sending
+        else:  # the trainer may have died between saving and sending. At step 0, another model is refused
             self._send(step)
         return step
 
@@ -173,17 +173,18 @@ def rollouts_for(options: argparse.Namespace, ranks: Ranks) -> Iterator[Client]:
         url = ranks.gather(launched.url if launched else options.connect)[0]
         rollouts = launched or stack.enter_context(rollout_service.connect(url))
         temperature = rollouts.status().temperature or 1  # greedy tokens have the log-probs of 1
-        if not options.connect:  # the prompt sets may have their own
-            options.temperature = temperature
-        elif not math.isclose(temperature, options.temperature):
+        if options.connect and options.temperature and not math.isclose(temperature, options.temperature):
             raise ConfigError(f"Give --temperature {temperature:g}, as the service samples, or log-probs would differ.")
+        options.temperature = temperature  # the prompt sets may have their own
         yield rollouts
         ranks.wait_for_all()  # before the first stops the service
 
 
 def _settings(options: argparse.Namespace) -> list[str]:
     """The service must sample from the model, and at the temperature, that the loss assumes."""
-    settings = [f"model={options.model}", f"sampling.temperature={options.temperature}"]
+    settings = [f"model={options.model}"]
+    if options.temperature:
+        settings.append(f"sampling.temperature={options.temperature}")
     if options.lora_rank:
         settings.append(f"engine.lora.max_rank={options.lora_rank}")
     if options.output and not any(word.startswith("run_dir=") for word in options.config):

@@ -39,7 +39,7 @@ def load_policy(options: argparse.Namespace, ranks: Ranks) -> TokenPolicy:
         for layer in layers:
             layer.training = True  # which checkpointing asks for. Its parts stay without dropout
 
-    policy = TokenPolicy(model, options.temperature, dtype)
+    policy = TokenPolicy(model, options.temperature or 1, dtype)
     mesh = init_device_mesh(ranks.device.type, (ranks.world_size,)) if ranks.world_size > 1 else None
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for module in [*layers, policy]:  # one at a time, so that no GPU ever holds the whole model

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from rollout_service.config.loading import load_config
+
 FULL_LR = 1e-5
 LORA_LR = 3e-4  # an adapter starts at zero, and has few directions to move in
 
@@ -14,8 +16,8 @@ def parse_options(description: str | None, words: Sequence[str] | None = None) -
     add = parser.add_argument
     add("config", nargs="*", help="a config with one evaluation, then any key=value overrides")
     add("--connect", metavar="URL", help="train on a running service, in place of a config")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--temperature", type=float, default=1.0)
+    add("--model", help="default: the config's, or with --connect the demo's")
+    add("--temperature", type=float, help="default: the service's")
     add("--steps", type=int, default=20)
     add("--evaluate-every", type=int, default=5, help="steps; 0 for never")
     add("--lr", type=float, help=f"default: {FULL_LR:g}, or {LORA_LR:g} with LoRA")
@@ -34,8 +36,12 @@ def parse_options(description: str | None, words: Sequence[str] | None = None) -
     if bool(options.config) == bool(options.connect):
         parser.error("give either a config or --connect")
     for name in ("temperature", "max_tokens", "save_every"):
-        if getattr(options, name) <= 0:
+        value = getattr(options, name)
+        if value is not None and value <= 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
+    if options.model is None:
+        source, *overrides = options.config or ["demo"]
+        options.model = load_config(source, overrides).model
     if options.lr is None:
         options.lr = LORA_LR if options.lora_rank else FULL_LR
     if options.dtype is None:

@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollout_service import ConfigError
+from rollout_service import ConfigError, WeightsRefused
+from rollout_service.config.loading import load_config
 from rollout_service.trainers import grpo, saving
 from rollout_service.trainers.options import parse_options
 from rollout_service.trainers.ranks import Ranks
@@ -35,11 +36,23 @@ def trainer_of(client, model, folder, *flags):
     return grpo.ReferenceTrainer(client, parse_options(None, list(map(str, words))), ALONE, folder=folder)
 
 
+def test_the_configs_model_and_temperature_are_kept_unless_a_flag_replaces_them(tiny_model, checkpoints, tmp_path):
+    settings_in(tmp_path, tiny_model, sampling={"temperature": 0.7})
+
+    def launched(*flags):
+        options = parse_options(None, [str(tmp_path / "config.yaml"), *map(str, flags)])
+        config = load_config(options.config[0], grpo._settings(options))
+        return options.model, config.model, config.sampling.temperature
+
+    assert launched() == (str(tiny_model), str(tiny_model), 0.7)
+    assert launched("--model", checkpoints[1], "--temperature", 0.5) == (str(checkpoints[1]), str(checkpoints[1]), 0.5)
+
+
 def test_two_ranks_launch_a_service_and_one_process_resumes_their_lora_run(tiny_model, tmp_path):
     held_out = {"path": str(tmp_path / "train.jsonl"), "name": "held_out", "limit": 2}
-    settings_in(tmp_path, tiny_model, batch=ON_POLICY, evaluations=[held_out])
+    settings_in(tmp_path, tiny_model, batch=ON_POLICY, evaluations=[held_out], sampling={"temperature": 0.7})
     output = tmp_path / "output"
-    command = ["-m", grpo.__name__, tmp_path / "config.yaml", "--model", tiny_model, "--output", output]
+    command = ["-m", grpo.__name__, tmp_path / "config.yaml", "--output", output]
     command += ["--lora-rank", 4, "--lr", 1e-2, "--max-tokens", 32]
     printed = torchrun(2, *command, "--steps", 2)
     assert steps_in(printed) == [0, 1]
@@ -53,10 +66,13 @@ def test_two_ranks_launch_a_service_and_one_process_resumes_their_lora_run(tiny_
 
 
 def test_ranks_send_tensors_to_a_running_service_and_rewind_it_to_their_checkpoint(
-    service_of, tiny_model, tmp_path, capsys
+    service_of, tiny_model, checkpoints, tmp_path, capsys
 ):
     output = tmp_path / "output"
     with service_of(engine=EMBEDDED, batch=ON_POLICY) as service, service.connect() as client:
+        with pytest.raises(WeightsRefused, match="these weights are not its own"):
+            trainer_of(client, checkpoints[1], tmp_path / "another").train()
+
         first = trainer_of(client, tiny_model, output, "--output", output, "--steps", 2)
         first.train()
         assert steps_in(capsys.readouterr().out) == [0, 1]
