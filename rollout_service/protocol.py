@@ -77,6 +77,7 @@ class Page(Struct):
     # Of every rank's sequences, on a shard's last page. From these, ranks agree on a number of micro-batches.
     lengths_by_rank: list[list[int]] | None = None
     metrics: Metrics = {}
+    packs: bool = False  # on the last page: whether the model keeps the sequences of a packed row apart
 
 
 class Call(Struct, kw_only=True, forbid_unknown_fields=True, tag_field="call"):

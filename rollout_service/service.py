@@ -111,7 +111,7 @@ class Service:
             config=config,
             run_dir=self.run_dir,
             run_id=secrets.token_hex(4),
-            identity=identity_of(config, inputs.model.fingerprint, prompts.fingerprint, exporting=self._exporting),
+            identity=identity_of(config, inputs.model, prompts.fingerprint, exporting=self._exporting),
             model=inputs.model,
             gpus=allocation.each,
             reservations=allocation.reservations,

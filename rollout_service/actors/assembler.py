@@ -85,7 +85,9 @@ class Assembler:
         self._links: list[WorkerLink] = []
         for index, worker in enumerate(self._workers):
             await self.add_engine(index, worker)
-        self._calls = TrainerCalls(spec=spec, links=self._links, handle=self._handle, durable=self._durable)
+        self._calls = TrainerCalls(
+            spec=spec, links=self._links, handle=self._handle, durable=self._durable, current=lambda: ledger.weights
+        )
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
 

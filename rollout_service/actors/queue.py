@@ -71,7 +71,7 @@ class Queue:
             self._recorder,
             earlier=lambda: self._tables[None].first_release_fingerprint(),
         )
-        self._pages = Pages(self._store)
+        self._pages = Pages(self._store, packs=spec.model.packs)
         self._tables[None].follow(self._store.ledger)
         return wire.encode(self._store.ledger)
 

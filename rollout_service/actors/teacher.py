@@ -51,6 +51,7 @@ class Teacher:
             adapters=spec.run_dir,  # it loads none
             vocabulary=files.vocabulary if files else None,
             decode=str,  # and makes no text
+            model=None if self._entry.urls else files,  # an attached one's files are only its tokenizer
         )
         self._server = TeacherServer(self._entry, engine_spec, spec.model)
         self._session = _Session("")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands, events
-from rollout_service.core.messages import EngineInfo
+from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.kinds import engine_class
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
 from rollout_service.protocol import EndTransfer, GetLayout, SendTensors, SetWeights
@@ -23,7 +23,7 @@ class _OpenTransfer(NamedTuple):
 
 
 class TrainerCalls:
-    """`durable` returns once all that has happened is in the journal."""
+    """`durable` returns once all that has happened is in the journal. `current` gives the current weights."""
 
     def __init__(
         self,
@@ -32,11 +32,14 @@ class TrainerCalls:
         links: list[WorkerLink],
         handle: Callable[[events.Event], None],
         durable: Callable[[], Awaitable[None]],
+        current: Callable[[], Weights],
     ) -> None:
         self._links = links
         self._handle = handle
         self._durable = durable
-        self._intake = Intake(spec.config, engine_class(spec.config.engine).checker(spec.config.model), spec.run_dir)
+        self._current = current
+        checker = engine_class(spec.config.engine).checker(spec.config.model)
+        self._intake = Intake(spec.config, spec.model, checker=checker, run_dir=spec.run_dir)
         self._timeout = spec.config.update_seconds
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, _OpenTransfer] = {}  # by call
@@ -64,7 +67,7 @@ class TrainerCalls:
 
     async def _set_weights(self, call: SetWeights) -> object:
         self._handle(events.UpdateProposed(call))
-        async with self._intake.examined(call) as contents:
+        async with self._intake.examined(call, self._current()) as contents:
             for transfer, _ in self._transfers.values():
                 transfer.abort("a later update took its place")
             if call.rendezvous:

@@ -97,6 +97,7 @@ class Worker:
             vocabulary=spec.model.vocabulary,
             decode=dialogue.decode,
             experts=spec.experts,
+            model=spec.model,
         )
         self._engine = engine_class(config.engine)(engine_spec)
         agent_log = engine_spec.logs / f"agents-{index}.log"

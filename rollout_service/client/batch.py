@@ -74,6 +74,7 @@ class Batch:
     metrics: Metrics = field(default_factory=dict)
     # Of every rank's sequences, if this is a shard. None if the service is too old to tell.
     _lengths_by_rank: Sequence[Sequence[int]] | None = ()
+    _packs: bool = False  # whether the model is known to keep packed sequences apart
 
     @property
     def samples(self) -> list[Sample]:
@@ -90,19 +91,24 @@ class Batch:
         )
 
     def micro_batches(
-        self, max_tokens: int, *, device: "str | torch.device" = "cpu"
+        self, max_tokens: int, *, pack: bool | None = None, device: "str | torch.device" = "cpu"
     ) -> "Iterator[dict[str, torch.Tensor]]":
         """Packed tensors of about equal size, and equally many on every rank. A longer sequence goes alone.
 
+        Sequences share one only if the service's model is known to keep them apart, or with `pack=True`.
         A rank that has too few sequences gets fillers, which have no loss tokens and a `sample_index` of -1.
         """
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
             raise InvalidRequest(f"max_tokens must be a whole number from 1 on, not {max_tokens!r}.")
+        if pack is not None and not isinstance(pack, bool):
+            raise InvalidRequest(f"pack must be True, False or None, not {pack!r}.")
         if self._lengths_by_rank is None:
             raise InvalidRequest("This service is too old to give all ranks equally many micro-batches. Upgrade it.")
         members = self._members()
         columns = _columns_of(members)
-        places = plan([member.tokens for member in members], self._lengths_by_rank, max_tokens)
+        packs = self._packs if pack is None else pack
+        # No two sequences fit a limit of 0, so each goes alone.
+        places = plan([member.tokens for member in members], self._lengths_by_rank, max_tokens if packs else 0)
         vision = vision_among(self.groups)
         parts = ([members[place] for place in part] or [_filler(members[0], max_tokens, vision)] for part in places)
         return (_tensors(part, columns, vision, packed=True, device=device) for part in parts)

@@ -88,6 +88,7 @@ class Client:
             loss_tokens=last.loss_tokens,
             metrics=last.metrics,
             _lengths_by_rank=last.lengths_by_rank if query.world_size > 1 else (),
+            _packs=last.packs,
         )
 
     def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:

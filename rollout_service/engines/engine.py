@@ -23,6 +23,7 @@ from rollout_service.engines.clock import Clock
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Request, Response
 from rollout_service.model.experts import ExpertLayout
+from rollout_service.model.files import ModelFiles
 from rollout_service.protocol import TensorSpec
 from rollout_service.records import Ids
 from rollout_service.weights.checkpoints import Checker, fingerprint
@@ -47,6 +48,7 @@ class EngineSpec:
     vocabulary: int | None
     decode: Callable[[Ids], str]  # it may block
     experts: ExpertLayout | None = None  # if samples are to have routed experts
+    model: ModelFiles | None = None  # as the run found it at its start
 
 
 class Engine(ABC):

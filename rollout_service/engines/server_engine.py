@@ -6,13 +6,14 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from rollout_service import awake
-from rollout_service.core.messages import EngineInfo
+from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.core.progress import Progress
 from rollout_service.engines.api import Api
-from rollout_service.engines.engine import Engine, EngineSpec, within
+from rollout_service.engines.engine import Engine, EngineSpec, check_unchanged, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.server_process import ServerCommand, ServerProcess
 from rollout_service.errors import ConfigError
+from rollout_service.model.files import has_changed
 
 WATCH_SECONDS = 1
 # However short or long the run's deadlines are, a server gets this long to say what it is, and to show that it lives.
@@ -33,6 +34,7 @@ class ServerEngine(Engine):
         self._log_file = spec.logs / f"engine-{spec.index}.log"
         self._process: ServerProcess | None = None
         self._touched = False  # whether an update has begun since the server started
+        self.started_on_other_weights = False  # whether the starting model's files had changed when it read them
         self._probing: asyncio.Task[None] | None = None
         if spec.url:
             self.api = self.api_class(spec.url, spec.keys)
@@ -57,14 +59,30 @@ class ServerEngine(Engine):
         """What the server is to load for the first version."""
         return self.config.model
 
+    async def check_files(self, weights: Weights) -> None:
+        """Refuses weights whose folder, or the starting model's, no longer holds them."""
+        await check_unchanged(weights)
+        if not weights.path and await self._starting_model_has_changed():
+            raise Refusal(f"the files of {self.config.model} have been changed since the run began")
+
+    async def _starting_model_has_changed(self) -> bool:
+        files = self.spec.model
+        return bool(files and await asyncio.to_thread(has_changed, self.config.model, files.watched))
+
     def forget_weights(self) -> None:
         """Call it before anything that changes them, so that a failure halfway leaves them unknown."""
         self.loaded_weights = None
         self._touched = True
 
     async def connect(self) -> EngineInfo:
-        if not self.spec.url and not self._process:
+        is_new = not self.spec.url and not self._process
+        if is_new:
             await self._start()
+        # An attached server on the starting model may have been restarted, which its label would not show.
+        if is_new or (self.spec.url and (not self.loaded_weights or self.loaded_weights.origin == "model")):
+            self.started_on_other_weights = await self._starting_model_has_changed()
+            if self.started_on_other_weights:
+                self.forget_weights()
         self.progress = Progress(self.timeout)
         try:
             info = await within(max(self.timeout, MIN_INSPECT_SECONDS), "answering", self._inspect())

@@ -9,7 +9,7 @@ from abc import abstractmethod
 import numpy as np
 
 from rollout_service.core.messages import EngineInfo, PauseMode, Weights
-from rollout_service.engines.engine import EngineSpec, check_unchanged, within
+from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Output, Request, Response
 from rollout_service.engines.server_engine import ServerEngine
@@ -66,13 +66,13 @@ class TensorEngine(ServerEngine):
         )
 
     async def load(self, weights: Weights) -> None:
-        await check_unchanged(weights)
+        await self.check_files(weights)
         await self._drain()
         if self.paused == "release":
             await self._release_memory(False)
         self.forget_weights()
         await self._load(weights.path or await self.starting_model())
-        await check_unchanged(weights)
+        await self.check_files(weights)
         self.loaded_weights = weights
         self.halt(bool(self.paused))
 

@@ -6,21 +6,31 @@ from pathlib import Path
 
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError
+from rollout_service.model.files import ModelFiles
+from rollout_service.model.fingerprints import fingerprint_of_json
 
 Identity = dict[str, str | int | float | bool | None]  # the keys are journalled, and shown to users
 EarlierFingerprint = Callable[[], str | None]  # what the first release would have taken of these prompts
 _STALENESS = "batch.max_staleness"
+_WEIGHTS = "the model's weights"  # read more closely than for "model", and also for a hub id
 _BEFORE_THESE_EXISTED: Identity = {"sampling.routed_experts": False, "teachers": None}
 _FINGERPRINT_CHANGES = {
     "model": "its content differs",
+    _WEIGHTS: "their files differ",
+    "the tokenizer": "its files differ",
+    "the chat template": "that of the model or of chat_template_args differs",
     "prompts": "its content differs, or an earlier release read other rows from it",
 }
 
 
-def identity_of(config: Config, model: str, prompts: str, *, exporting: bool) -> Identity:
-    """`model` and `prompts` are fingerprints, so that the files may move."""
+def identity_of(config: Config, model: ModelFiles, prompts: str, *, exporting: bool) -> Identity:
+    """Describes the run by fingerprints, such as `prompts`, so that its files may move."""
+    templates = [source.chat_template_args.get("chat_template") for source in config.prompts]
     return {
-        "model": model,
+        "model": model.fingerprint,
+        **({_WEIGHTS: fingerprint_of_json(model.watched)} if model.watched and model.folder else {}),
+        "the tokenizer": model.tokenizer,
+        "the chat template": fingerprint_of_json(sorted({str(each or model.template) for each in templates})),
         "prompts": prompts,
         "whether prompts have weights": config.prompts[0].weight is not None,
         "seed": config.seed,
@@ -43,6 +53,8 @@ def check_same_run(stored: Identity, given: Identity, folder: Path, earlier: Ear
     changed = [key for key in stored if key in given and stored[key] != given[key]]
     if _STALENESS in changed and _staleness_bound(given) > _staleness_bound(stored):
         changed.remove(_STALENESS)  # what met the old bound meets a looser one
+    if "model" in changed and _WEIGHTS in changed:
+        changed.remove(_WEIGHTS)  # it would say the same again
     if "prompts" in changed and earlier and earlier() == stored["prompts"]:
         changed.remove("prompts")  # the same rows in the same order, which are now read as they were written
     if changed:

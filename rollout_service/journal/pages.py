@@ -35,9 +35,10 @@ class _Lengths(Struct):
 
 
 class Pages:
-    """Answers a trainer's queries from the store's memory."""
+    """Answers a trainer's queries from the store's memory. `packs` is as in `ModelFiles`."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, packs: bool = False) -> None:
+        self._packs = packs
         self._store = store
         self._shards_of = functools.lru_cache(maxsize=8)(self._shards)  # every rank asks, for each of its pages
 
@@ -71,6 +72,7 @@ class Pages:
                 metrics=self._store.metrics[query.step],
                 loss_tokens=sum(summary.loss_tokens for summary in self._summaries(batch)),
                 lengths_by_rank=self._shards_for(query).lengths if is_shard else None,
+                packs=self._packs,
             )
         return Page(ledger.weights.lineage, groups) if groups else None
 

@@ -32,14 +32,14 @@ MAX_IMPORTANCE_WEIGHT = 2.0
 MAX_GRADIENT_NORM = 1.0
 
 
-def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
+def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks, *, pack: bool = True) -> float:
     """Adds the gradient of the whole batch's loss, a mean over its tokens, to the model's.
 
     Returns the mean gap between the trainer's log-probs and the sampled ones.
     """
     tokens = max(batch.loss_tokens, 1)
     gap = 0.0
-    for tensors in batch.micro_batches(max_tokens, device=ranks.device):
+    for tensors in batch.micro_batches(max_tokens, pack=pack, device=ranks.device):
         logprobs = policy(tensors)
         log_ratio = logprobs.detach() - tensors["logprobs"][tensors["loss_mask"]]
         # Stale tokens came from older weights. Weighing each by how much likelier it has become corrects for that.
@@ -62,10 +62,9 @@ class ReferenceTrainer:
         self._policy = load_policy(options, ranks)
         trained = [weight for weight in self._policy.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
-        self._max_tokens = options.max_tokens
-        if not self._policy.can_pack(ranks.device):
+        self._packs = self._policy.can_pack(ranks.device)
+        if not self._packs:
             ranks.print("This model carries state from one packed sequence to the next, so each goes alone.")
-            self._max_tokens = 1
 
     def train(self) -> dict[int, BatchStats]:
         """Takes a batch, makes one optimizer step and sends the weights, for each step that is left."""
@@ -77,7 +76,7 @@ class ReferenceTrainer:
             if options.evaluate_every and step % options.evaluate_every == 0:
                 self._evaluate(step)
             batch = self._fetch(step)
-            gap = backward(self._policy, batch, self._max_tokens, ranks)
+            gap = backward(self._policy, batch, options.max_tokens, ranks, pack=self._packs)
             torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRADIENT_NORM)
             self._optimizer.step()
             self._optimizer.zero_grad()

@@ -43,6 +43,8 @@ class TeacherServer:
     async def connect(self) -> None:
         """Starts the server, or reaches it. One that can score nothing must fail here, where no group is blamed."""
         await self._engine.connect()
+        if self._engine.started_on_other_weights:
+            raise EngineUnusable(f"the files of {self._entry.model} have been changed since the run began")
         try:
             await within(self._seconds, "scoring two tokens", logprobs_of(self._engine.api, _TRIAL, _TRIAL))
         except Refusal as refusal:

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from rollout_service.model.files import quantization_by
+
 Settings = dict[str, Any]  # as `/server_info` gives them
 
 
 def why_no_tensors(settings: Settings) -> str | None:
+    if method := quantization_by(settings):
+        return f"has quantized weights ({method}), which an update would corrupt. Serve the model unquantized"
     way_out = "Send the weights as a folder, or use more engine.replicas in its place"
     if (settings.get("dp_size") or 1) > 1 and not settings.get("enable_dp_attention"):
         return f"uses data parallelism, with which SGLang takes no tensors. {way_out}"
@@ -15,6 +19,8 @@ def why_no_tensors(settings: Settings) -> str | None:
 
 
 def why_no_folders(settings: Settings) -> str | None:
+    if method := quantization_by(settings):
+        return f"its weights are quantized ({method}), and loading a folder would corrupt them"
     if _has_its_own_draft(settings):
         return "SGLang would load a folder into its draft model too, and ruin it. Send the weights as tensors"
     return None
@@ -23,6 +29,8 @@ def why_no_folders(settings: Settings) -> str | None:
 def why_no_release(settings: Settings) -> str | None:
     if settings.get("device") == "cuda" and not settings.get("enable_memory_saver"):
         return "SGLang would free no GPU memory. Set engine.args.enable_memory_saver, or pause without release_memory"
+    if quantization_by(settings) and frees_weights(settings):
+        return "a release would lose its quantized weights for good. Set engine.args.enable_weights_cpu_backup"
     if _has_its_own_draft(settings) and frees_weights(settings) and not settings.get("enable_draft_weights_cpu_backup"):
         return "a release would lose its draft model. Set engine.args.enable_draft_weights_cpu_backup"
     return None

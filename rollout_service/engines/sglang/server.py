@@ -83,6 +83,8 @@ class SglangServer(ServerEngine):
         served = await self.api.get("model_info")
         label = served.get("weight_version", UNTOUCHED)
         self.settings = await self.api.get("server_info")
+        if self.spec.model and self.spec.model.quantization:  # SGLang need not report that of a checkpoint
+            self.settings["quantization"] = self.spec.model.quantization
         refuse_wrong_samples(self.spec, self.settings, self.api.url)
         if self.spec.url:
             await self._identify(served)
@@ -90,7 +92,8 @@ class SglangServer(ServerEngine):
             # A failed update changes the weights, but not their label.
             as_started = label == UNTOUCHED and not self._touched and not self.stranger
             self.loaded_weights = Weights(self.config.start_step) if as_started else None
-            self.freed = bool(self.stranger) or (not self.loaded_weights and frees_weights(self.settings))
+            lost = frees_weights(self.settings) or self.started_on_other_weights
+            self.freed = bool(self.stranger) or (not self.loaded_weights and lost)
             self.label = label
         if not self.paused:
             await self._undo_leftovers()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 
 from rollout_service.core.messages import PauseMode, TransferRole, Weights
-from rollout_service.engines.engine import check_unchanged
 from rollout_service.engines.errors import Refusal
 from rollout_service.engines.sglang import limits
 from rollout_service.engines.sglang.server import SglangServer
@@ -107,12 +106,12 @@ class Updates:
             return
         if cause := limits.why_no_folders(engine.settings):
             raise Refusal(cause)
-        await check_unchanged(weights)
+        await engine.check_files(weights)
         await self._halt()
         if weights.partial:
             await self._restore_if_freed()
         await self._read(weights.path or await engine.starting_model(), engine.label_of(weights.base))
-        await check_unchanged(weights)  # it may have been rewritten while it was read
+        await engine.check_files(weights)  # it may have been rewritten while it was read
         if weights.adapter:
             await engine.adapters.load(engine.spec.adapters / weights.adapter.name)
         await self._take_up(weights)
@@ -130,6 +129,7 @@ class Updates:
         if cause := limits.why_no_folders(engine.settings):
             raise Refusal(f"{cause}, all of them, or set engine.args.enable_weights_cpu_backup")
         await self._read(await engine.starting_model(), _UNKNOWN)
+        await engine.check_files(Weights(engine.config.start_step))
 
     async def _release_memory(self) -> None:
         engine = self._engine

@@ -40,7 +40,7 @@ def stored_sample(shapes):
 
 @pytest.fixture
 def shards_of(tmp_path):
-    def shards_of(samples, world_size, change_page=lambda page: page):
+    def shards_of(samples, world_size, change_page=lambda page: page, packs=True):
         """`samples` has the lengths of prompt and response, for each sequence of each sample."""
         store = Store(tmp_path, {}, 0)
         encoded = [stored_sample(shapes) for shapes in samples]
@@ -49,7 +49,7 @@ def shards_of(tmp_path):
         entries = [ledger.Issued(0, 0, 1), ledger.Accepted(0, summary), ledger.Placed(0), ledger.Sealed(0, False)]
         store.apply(Commit(entries, [group]))
         store.close()
-        pages = Pages(store)
+        pages = Pages(store, packs=packs)
 
         def page(query, _deadline):
             return wire.decode(wire.encode(change_page(pages.page(query))), Page)
@@ -115,6 +115,14 @@ def test_a_rank_with_too_few_sequences_gets_fillers_without_a_loss(shards_of):
     }
 
 
+@pytest.mark.parametrize(("packs", "pack"), [(False, None), (True, False), (False, True), (True, None)])
+def test_sequences_share_a_row_only_if_the_model_keeps_them_apart_or_on_request(shards_of, packs, pack):
+    shards = shards_of([[(1, 0)] * 3, [(0, 3)]], world_size=2, packs=packs)
+    rows = sorted([each["sample_index"].tolist() for each in shard.micro_batches(99, pack=pack)] for shard in shards)
+    packed = packs if pack is None else pack
+    assert rows == ([[[0]], [[0, 0, 0]]] if packed else [[[0], [-1], [-1]], [[0], [0], [0]]])
+
+
 def test_shards_are_balanced_by_all_of_a_samples_sequences(shards_of):
     shards = shards_of([[(50, 50), (0, 1)], [(0, 9)], [(50, 50), (0, 2)], [(0, 3)]], world_size=2)
     assert [shard.to_torch(packed=True)["input_ids"].shape[1] for shard in shards] == [115, 120]
@@ -133,7 +141,7 @@ def test_thousands_of_long_samples_make_few_and_even_micro_batches(world_size):
 def test_a_batch_that_was_made_by_hand_has_micro_batches_on_any_device(shards_of):
     [fetched] = shards_of([[(0, 3)]] * 4, world_size=1)
     batch = Batch(0, fetched.groups, fetched.stats, 12)
-    micro_batches = list(batch.micro_batches(np.int64(16), device="meta"))
+    micro_batches = list(batch.micro_batches(np.int64(16), pack=True, device="meta"))
     assert [(each["input_ids"].shape, each["input_ids"].device) for each in micro_batches] == [
         ((1, 16), torch.device("meta"))
     ] * 2

@@ -8,6 +8,7 @@ from rollout_service import ConfigError
 from rollout_service.config.loading import load_config
 from rollout_service.config.schema import Config
 from rollout_service.journal.identity import check_same_run, identity_of
+from rollout_service.model.files import ModelFiles
 from rollout_service.preflight import preflight
 from tests.support import tiny
 from tests.support.routing_engine import LAYOUT, as_moe
@@ -96,11 +97,12 @@ def test_what_cannot_work_is_refused_by_name(overrides, message):
     ],
 )
 def test_a_stored_run_cannot_change_what_its_waiting_samples_have(change, message, tmp_path):
-    now = identity_of(load(), "m", "p", exporting=False)
+    model = ModelFiles(folder=None, vocabulary=None, context=None, fingerprint="m")
+    now = identity_of(load(), model, "p", exporting=False)
     released = {key: value for key, value in now.items() if key not in ("teachers", "sampling.routed_experts")}
     check_same_run(released, now, tmp_path)
     with pytest.raises(ConfigError, match=message):
-        check_same_run(released, identity_of(load(*change), "m", "p", exporting=False), tmp_path)
+        check_same_run(released, identity_of(load(*change), model, "p", exporting=False), tmp_path)
 
 
 @pytest.fixture
