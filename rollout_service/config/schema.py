@@ -11,6 +11,7 @@ from rollout_service.config.players import AgentConfig, EnvironmentConfig, Playe
 from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.set_rewards import merged_rewards
+from rollout_service.config.sglang_refusals import why_wrong_samples
 from rollout_service.config.teachers import ModelName, TeacherConfig
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, refuse_bool
 
@@ -155,6 +156,11 @@ class Config(Section):
         return len({sampling.temperature for sampling in self.training_samplings}) > 1
 
     @property
+    def draws_tokens(self) -> bool:
+        """Whether any set has a temperature above 0."""
+        return any(self.sampling_of(source).temperature for source in [*self.prompts, *self.evaluations])
+
+    @property
     def routed_experts(self) -> bool:
         """Whether training samples have them. All sets agree on that."""
         return self.sampling_of(self.prompts[0]).routed_experts
@@ -246,6 +252,10 @@ class Config(Section):
             raise ValueError("sampling.routed_experts: a batch mixes the sets, so turn it on for all, or for none")
         if self.routed_experts and self.engine.kind != "sglang":
             raise ValueError("sampling.routed_experts is for engine.kind sglang")
+        flags = self.engine.flags | ({} if self.engine.gpus_wanted else {"device": "cpu"})
+        cause = why_wrong_samples(flags, draws=self.draws_tokens, routed_experts=self.routed_experts)
+        if cause and not self.engine.urls:  # an attached server is judged by what it reports
+            raise ValueError(f"engine.args: {cause}")
         return self
 
     @model_validator(mode="after")

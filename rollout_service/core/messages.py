@@ -61,6 +61,7 @@ class EngineInfo(Struct):
     memory: int | None = None  # for its KV cache, in tokens, if it says
     no_tensors: str | None = None  # why it cannot take weights as tensors
     nccl: NcclSetup | None = None  # if the service has started it on GPUs
+    no_nccl: str | None = None  # why it can take tensors only by gloo
 
 
 class TransferRole(Struct, frozen=True, kw_only=True):

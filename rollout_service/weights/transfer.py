@@ -114,6 +114,8 @@ class TensorTransfer:
                 return f"engine {index} {info.no_tensors}"
             if self._call.rendezvous.backend == "nccl" and info.device == "cpu":
                 return "the engines run on CPUs, so send CPU tensors"
+            if self._call.rendezvous.backend == "nccl" and info.no_nccl:
+                return f"engine {index} {info.no_nccl}"
         known = {index: info.nccl for index, info in engines.items() if info.nccl}
         return nccl.obstacle(self._call.nccl, known) if self._call.nccl else None
 

@@ -76,9 +76,7 @@ def diffusion_server(spec: EngineSpec, model: str) -> ServerCommand:
 
 def refuse_wrong_samples(spec: EngineSpec, settings: Mapping[str, Any], where: str) -> None:
     """Raises `EngineUnusable` if a server with these settings would make wrong samples for this run."""
-    config = spec.config
-    draws = any(config.sampling_of(source).temperature for source in [*config.prompts, *config.evaluations])
-    if cause := why_wrong_samples(settings, draws=draws, routed_experts=bool(spec.experts)):
+    if cause := why_wrong_samples(settings, draws=spec.config.draws_tokens, routed_experts=bool(spec.experts)):
         raise EngineUnusable(f"{where}: {cause}.")
 
 

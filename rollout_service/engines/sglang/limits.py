@@ -18,6 +18,15 @@ def why_no_tensors(settings: Settings) -> str | None:
     return None
 
 
+def why_no_nccl(settings: Settings) -> str | None:
+    if settings.get("enable_deterministic_inference") and (settings.get("tp_size") or 1) > 1:
+        return (
+            "uses deterministic inference with tensor parallelism, for which SGLang fixes its number of NCCL channels. "
+            "A broadcast from the trainer could hang, so send the weights as a folder, or as CPU tensors"
+        )
+    return None
+
+
 def why_no_folders(settings: Settings) -> str | None:
     if method := quantization_by(settings):
         return f"its weights are quantized ({method}), and loading a folder would corrupt them"

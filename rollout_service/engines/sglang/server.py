@@ -14,7 +14,13 @@ from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.sglang.api import Segment, SglangApi
 from rollout_service.engines.sglang.command import MAX_AUTOMATIC_CONCURRENCY, language_server, refuse_wrong_samples
 from rollout_service.engines.sglang.identity import other_architecture, started_with
-from rollout_service.engines.sglang.limits import can_resume_blindly, frees_weights, speculates, why_no_tensors
+from rollout_service.engines.sglang.limits import (
+    can_resume_blindly,
+    frees_weights,
+    speculates,
+    why_no_nccl,
+    why_no_tensors,
+)
 from rollout_service.engines.sglang.lora import Adapters
 from rollout_service.engines.sglang.monitor import Monitor
 from rollout_service.engines.sglang.nccl_probe import has_rocm, nccl_setup_of
@@ -118,6 +124,7 @@ class SglangServer(ServerEngine):
             device=settings.get("device") or "cuda",
             memory=memory and memory * len(states),
             no_tensors=why_no_tensors(settings),
+            no_nccl=why_no_nccl(settings),
         )
 
     async def _check_works(self) -> None:

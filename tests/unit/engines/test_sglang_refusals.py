@@ -11,10 +11,12 @@ from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineUnusable, Refusal
 from rollout_service.engines.sglang.identity import started_with
 from rollout_service.engines.sglang.nccl_probe import has_rocm
+from rollout_service.weights.transfer import TensorTransfer
 from tests.support.commands import model_with, started
 from tests.support.contract import engine_of, running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 from tests.support.routing_engine import LAYOUT
+from tests.support.world import config_of
 
 SPECULATION = {"speculative_algorithm": "NGRAM", "device": "cuda"}
 WRONG = [
@@ -68,6 +70,30 @@ async def test_an_attached_server_is_refused_for_what_it_reports(attach, setting
 async def test_settings_that_change_no_sample_are_taken(attach, settings, temperature):
     async with attach(settings, temperature) as rig:
         assert rig.info.loaded_weights == Weights(0)
+
+
+@pytest.mark.parametrize(
+    ("engine", "cause"),
+    [
+        *(({"args": settings}, cause) for settings, cause in WRONG),
+        ({"args": {"speculative_algorithm": "NGRAM"}, "gpus_per_replica": 0}, "device cpu"),
+        ({"args": {"--moe-runner-backend": "flashinfer_trtllm"}}, "records no routing"),
+    ],
+)
+def test_flags_are_refused_when_the_config_is_read(engine, cause):
+    with pytest.raises(ValueError, match=cause):
+        config_of(engine={"kind": "sglang"} | engine, sampling={"routed_experts": True})
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "tp", "backend", "refused"),
+    [(True, 2, "nccl", True), (True, 2, "gloo", False), (True, 1, "nccl", False), (False, 2, "nccl", False)],
+)
+async def test_nccl_alone_is_refused_where_sglang_fixes_its_channels(attach, deterministic, tp, backend, refused):
+    transfer = SimpleNamespace(_call=SimpleNamespace(rendezvous=SimpleNamespace(backend=backend), nccl=None))
+    async with attach({"device": "cuda", "enable_deterministic_inference": deterministic, "tp_size": tp}) as rig:
+        obstacle = TensorTransfer._obstacle(transfer, {0: rig.info})
+    assert "NCCL channels" in obstacle if refused else obstacle is None
 
 
 def test_speculation_is_refused_before_a_start_on_a_machine_without_gpus(tmp_path):
