@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 from rollout_service.errors import shorten
-from rollout_service.model.reasoning import CLOSING_OF, MARKS
+from rollout_service.model.reasoning import CLOSING_OF, MARK
 from rollout_service.rewards.posting import QUOTED_CHARACTERS
 from rollout_service.usercode.job import JobError
 
 _SCORE = r"""(?i:\bscore)["'*]*\s*[:=][\s*]*"""
-_LANDMARK = re.compile(rf'(?P<object>\{{\s*")|{_SCORE}(?P<loose>-?\d+(?:\.\d+)?)|{"|".join(map(re.escape, MARKS))}')
+_LANDMARK = re.compile(rf'(?P<object>\{{\s*")|{_SCORE}(?P<loose>-?\d+(?:\.\d+)?)|{MARK.pattern}')
 # The group is an escape of JSON, and not the start of a LaTeX command.
 _BACKSLASH = re.compile(r'(\\["\\/]|\\(?!t(?:imes|ext|heta)|neq|right|[bf][a-z])[bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 _WORD = re.compile(r"-?\d+(?:\.\d+)?|[^\W\d]+")

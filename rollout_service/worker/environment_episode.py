@@ -152,7 +152,13 @@ async def _opening_ids(opening: Opening, sampler: Sampler) -> Ids:
         prefix = prefix_in(sampler.wanted.prompt.row, sampler.source.assistant_prefix)
         images = sampler.images.among(opening.messages)
         ids = await asyncio.to_thread(
-            sampler.dialogue.opening, opening.messages, sampler.source, opening.tools, prefix=prefix, images=images
+            sampler.dialogue.opening,
+            opening.messages,
+            sampler.source,
+            opening.tools,
+            prefix=prefix,
+            finds_calls=opening.wants_calls,
+            images=images,
         )
     if not 0 < len(ids) < sampler.context:
         raise EnvironmentFailed(f"the environment's opening has {len(ids)} of {sampler.context} tokens")

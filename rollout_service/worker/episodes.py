@@ -66,8 +66,12 @@ class Episodes:
         for agents in self._agents:
             await agents.start()
         for source in self._sources.values():
-            if isinstance(self._config.player_of(source.label), AgentConfig):
+            player = self._config.player_of(source.label)
+            if isinstance(player, AgentConfig):
                 await asyncio.to_thread(self._try_template, source)
+            has_tools = isinstance(player, EnvironmentConfig) and player.tools and not self._config.parser
+            if has_tools and (cause := await asyncio.to_thread(self._dialogue.why_no_tools, source)):
+                raise ConfigError(f"environment: it has tools, but {cause}.")
 
     def turns_at_once(self, capacity: int) -> int:
         """An engine's capacity, or less if the limit on open files leaves too few connections for that."""

@@ -104,8 +104,10 @@ class Sampler:
         return await self.dialogue.run(lambda: parse(context, self.dialogue.spell(ids, sampling)), len(ids))
 
     def calls_in(self, parsed: Parsed, number: int) -> list[ToolCall]:
-        """With ids of nine letters and digits, since Mistral's templates take no others."""
-        ids = (f"{seeds.derive('call', self.seed, number, index):09x}"[-9:] for index in range(len(parsed.calls)))
+        """The turn's calls, with ids of nine letters and digits, since Mistral's templates take no others."""
+        ids = [f"{seeds.derive('call', self.seed, number, index):09x}"[-9:] for index in range(len(parsed.calls))]
+        if parsed.call_numbers:  # Kimi's template heads each result with the number that the model gave its call
+            ids = [f"{call_id}_{written}" for call_id, written in zip(ids, parsed.call_numbers, strict=True)]
         return [tool_call(call_id, *call) for call_id, call in zip(ids, parsed.calls, strict=True)]
 
     def _may_open_reasoning(self, context: Ids) -> bool:

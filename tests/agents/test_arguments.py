@@ -6,6 +6,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from rollout_service import ConfigError
 from rollout_service.environments.function_tool import FunctionTool
 from rollout_service.environments.pool import EnvironmentFailed
 from rollout_service.model.tools import assistant_message, tool_call
@@ -93,9 +94,29 @@ async def test_tools_that_the_model_would_not_see_are_refused(stage_of, tmp_path
     model = save_chat_model(tmp_path / "model", "qwen2")
     settings = {"model": model, "environment": {"tools": f"{TOYS}:shout"}}
     turns = [call("shout", text="a"), "Done."]
-    with pytest.raises(EnvironmentFailed, match="come with tools, but the chat template does not show them"):
-        await (await stage_of(turns, **settings)).play("Call shout.")
+    with pytest.raises(ConfigError, match="it has tools, but the chat template does not show them"):
+        await stage_of(turns, **settings)
     stage = await stage_of(turns, parser="hermes", **settings)
     with pytest.raises(EnvironmentFailed, match="the chat template does not show them"):
         await stage.play("Go.")
     assert results_of(await stage.play("Call shout.")) == ["A"]
+
+
+async def test_kimi_reads_a_result_under_the_number_that_it_gave_the_call(stage_of, tmp_path):
+    turn = '<|tool_call_begin|>functions.shout:3<|tool_call_argument_begin|>{"text": "a"}<|tool_call_end|>'
+    stage = await stage_of(
+        lambda context, _: "Done." if "Return of" in context else turn,
+        model=save_chat_model(tmp_path / "model", "kimi_k2"),
+        environment={"tools": f"{TOYS}:shout"},
+    )
+    assert "## Return of functions.shout:3\nA" in stage.text((await stage.play()).response_ids)
+
+
+async def test_a_rows_tools_may_be_for_its_environment_alone(stage_of, tmp_path):
+    (code := tmp_path / "mine.py").write_text(
+        "class Own:\n    async def start(self): return 'Go.'\n    async def step(self, completion): return 1.0"
+    )
+    stage = await stage_of(model=save_chat_model(tmp_path / "model", "qwen2"), environment=f"{code}:Own")
+    wanted = stage.wanted()
+    wanted.prompt.row = json.dumps({"prompt": "Go.", "answer": None, "metadata": {"tools": [{"name": "a"}]}}).encode()
+    assert stage.sample_of(await stage.episodes.play(wanted, 1, stage.take_turn), wanted).reward == 1
