@@ -18,6 +18,7 @@ from rollout_service.model.files import ModelFiles
 from rollout_service.model.vocabulary import end_tokens_of
 from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.prompt_set import PromptSet
+from rollout_service.prompts.values import accepted_answers
 from rollout_service.usercode.process import CallFailed
 from rollout_service.wire import decode_row
 from rollout_service.worker.messages import prompt_of
@@ -134,9 +135,7 @@ async def _try_rewards(config: Config, prompts: PromptSet, row: int, model_folde
 def _trial_completions(config: Config, source: str, answer: object) -> dict[str, str]:
     """A right completion if the prompt has an answer, and a wrong one, by what the report calls them."""
     completions = {}
-    right = answer[0] if isinstance(answer, list) and answer else answer
-    if right is not None:
-        text = str(right)
+    for text in accepted_answers(answer)[:1] if answer is not None else []:
         scored_as_math = any(entry.function == "math" and entry.applies_to(source) for entry in config.rewards)
         already_marked = "#" in text or "$" in text  # by GSM8K's ####, or as LaTeX
         if scored_as_math and not already_marked:

@@ -28,7 +28,7 @@ from rollout_service.records import Ids, Message
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-READERS_OF_TAGS = ("math", "reasoning_gym", "regex")
+READERS_OF_TAGS = ("exact_match", "math", "reasoning_gym", "regex")
 _CODE_REWARD = ("code", "passes_tests")  # by both of its names. It reads tags too, through a form of its own
 SHORT = 4000  # characters to encode, or tokens to decode: about a millisecond's work
 CHARACTERS_IN_A_TOKEN = 10  # more than most texts have

@@ -28,7 +28,7 @@ from rollout_service.prompts.filled import with_prefix
 from rollout_service.prompts.images import image_fields
 from rollout_service.prompts.sizes import MAX_ROWS, Allowance
 from rollout_service.prompts.text_files import ROW_TOO_LARGE
-from rollout_service.prompts.values import BadRow, BlankRow
+from rollout_service.prompts.values import BadRow, BlankRow, accepted_answers
 from rollout_service.protocol import MAX_ROWS_BYTES, TOO_MANY_ROWS
 from rollout_service.wire import AnswerType, Row
 
@@ -247,7 +247,7 @@ def _encoded(
             continue
         except BadRow as error:
             raise ConfigError(f"{origin}, {where}: {error}.") from None
-        if lacks_answer := needs_answer and row.answer in (None, "", []):
+        if lacks_answer := needs_answer and _is_blank(row.answer):
             blanks += 1
         yield _EncodedRow(
             content=content,
@@ -256,6 +256,10 @@ def _encoded(
             blank=f"its answer is empty ({where})" if lacks_answer else None,
             answer_type=answer_type(record, row, source),
         )
+
+
+def _is_blank(answer: object) -> bool:
+    return answer is None or not any(accepted_answers(answer))
 
 
 def _hash_of(row: Row, source: PromptsConfig) -> int:

@@ -4,31 +4,25 @@ import contextlib
 import functools
 import math
 import resource
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rollout_service.rewards.cpu_limit import OutOfCpuTime, cpu_limit
 from rollout_service.rewards.gym_expressions import only_expressions
 
 CPU_SECONDS = 5  # for one answer. CPU time, so that a busy machine makes no right answer wrong
 MEMORY_BYTES = 2**31  # beyond what the process has at its start
-_REPEAT_SECONDS = 0.1  # a scorer may catch the interruption, and go on
 _Scorer = Callable[[str, dict[str, Any]], float]  # of the given answer, and the task's entry
-
-
-class _OutOfTime(BaseException):
-    """Interrupts a scorer. It is no `Exception`, since most scorers catch those."""
 
 
 def score(task: str, given: str, entry: dict[str, Any]) -> float:
     """Gives the task's score, or 0 if the answer makes its scorer raise or take too long."""
     scorer = _scorer_of(task)
     try:
-        with only_expressions(entry["answer"]), _time_limit():
+        with only_expressions(entry["answer"]), cpu_limit(CPU_SECONDS):
             value = float(scorer(given, entry))
-    except _OutOfTime:
+    except OutOfCpuTime:
         return 0.0
     except (Exception, SystemExit):
         if isinstance(entry["answer"], str):
@@ -53,27 +47,3 @@ def _scorer_of(task: str) -> _Scorer:
 
     scorer: _Scorer = get_score_answer_fn(task)
     return scorer
-
-
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """Raises `_OutOfTime`, also if the block has caught that. Only the main thread gets signals, and so a limit."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    expired = False
-
-    def interrupt(*_: object) -> None:
-        nonlocal expired
-        expired = True
-        raise _OutOfTime
-
-    previous = signal.signal(signal.SIGPROF, interrupt)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS, _REPEAT_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
-    if expired:
-        raise _OutOfTime

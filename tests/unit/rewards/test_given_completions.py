@@ -85,3 +85,12 @@ def test_reasoning_that_the_prompt_opened_must_be_closed_as_in_a_run(check, tmp_
     assert code == 0, output
     assert re.findall(r"on train:1: (\d)", output) == ["0", "1"]
     assert "opens <think>" in output
+
+
+def test_check_tries_the_first_answer_of_a_stored_list_and_skips_a_blank_one(check, tmp_path):
+    rows = [{"prompt": "w1", "answer": '[""]'}, {"prompt": "w2", "answer": '["7", "8"]'}]
+    (tmp_path / "lists.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    code, output = check("rewards=[math]", f"prompts.0.path={tmp_path}/lists.jsonl")
+    assert code == 0, output
+    assert "lists:1: its answer is empty" in output
+    assert "Reward for its own answer: 1 " in output
