@@ -39,7 +39,8 @@ def check(config: Config, given: list[GivenCompletion] | None = None) -> int:
         _describe_engines(config.engine, inputs.model)
         _describe_teachers(config, inputs)
         model = replace(inputs.model, attached=False)  # no server is asked
-        sets = {name: PromptSet(table, model, config.sampling) for name, table in inputs.tables.items()}
+        played = config.played_sets
+        sets = {name: PromptSet(table, model, config.sampling, played=played) for name, table in inputs.tables.items()}
         for name, prompts in sets.items():
             prompts.first_usable()  # raises if there is none
             _describe(f"Evaluation {name}" if name else "Prompts", prompts)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollout_service.config.paths import is_pattern, matches
 from rollout_service.config.players import PlayerConfig, Sandbox
+from rollout_service.config.run_folder import runs_folder
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, InfrastructureError
 from rollout_service.protocol import token_folder
@@ -25,8 +26,9 @@ _WAYS_OUT = (
 
 
 def private_paths(config: Config) -> list[Path]:
-    """The prompt files, the run folder and the tokens, which no command may read."""
+    """The prompt files, the runs' folders and the tokens, which no command may read."""
     paths = [token_folder(), *filter(None, [config.run_dir])]
+    paths += [journal.parent for journal in runs_folder().glob("*/journal")]  # earlier runs hold answers too
     for source in [*config.prompts, *config.evaluations]:
         if source.path or (source.dataset and os.path.isdir(source.dataset)):
             path = Path(source.path or source.dataset or "")

@@ -15,6 +15,7 @@ from rollout_service.sandbox.tasks import SCORE_FILE, RowTask
 from rollout_service.sandbox.workspace import WRITABLE, Workspace, WorkspaceSpec, end_commands
 
 NOTE_CHARACTERS = 2000  # of the output: the last
+_SCORE_CHARACTERS = 2**22  # that are parsed, since JSON takes many times its size in memory
 _READ_BYTES = 2**26  # of a score or a report
 _ONE_STREAM = ("/bin/sh", "-c", 'exec "$@" 2>&1', "sh")
 
@@ -49,7 +50,7 @@ def verify(spec: WorkspaceSpec, task: RowTask, seconds: float) -> Verification:
     report = _read(workspace.path / report_file) or ""
     if (written := _read(workspace.path / score_file)) is not None:
         try:
-            score = json.loads(written)
+            score = json.loads(written[:_SCORE_CHARACTERS])
         except (ValueError, RecursionError):
             score = written
     elif score and as_pytest and not reports.shows_a_pass(report, hidden_tests):

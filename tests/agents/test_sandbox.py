@@ -65,14 +65,16 @@ async def test_a_command_writes_nowhere_else_and_sees_no_other_process(shell_of,
 
 
 @both_kinds
-async def test_prompts_hidden_tests_the_run_and_the_token_cannot_be_read(shell_of, tmp_path, repo, kind):
+async def test_prompts_hidden_tests_the_run_and_the_token_cannot_be_read(shell_of, tmp_path, repo, kind, monkeypatch):
     """Not even in a folder that the config makes readable, or in the folder that the workspace is a copy of."""
     token_folder().mkdir(mode=0o700, exist_ok=True)
     (shown := tmp_path / "shown").mkdir()
     (repo / "deep/hidden").mkdir(parents=True)
     (shown / "run").mkdir()
     secret = [shown / "train.jsonl", repo / "held.jsonl", repo / "deep/hidden/test.py", shown / "run/journal"]
-    for file in [*secret, tmp_path / "beside.txt"]:
+    (shown / "runs/earlier").mkdir(parents=True)
+    monkeypatch.setenv("ROLLOUT_SERVICE_RUNS", str(shown / "runs"))
+    for file in [*secret, tmp_path / "beside.txt", shown / "runs/earlier/journal"]:
         file.write_text("Skomvaer")
     (shown / "manual").write_text("Read me.")
     (repo / "deep/kept").write_text("Kept.")

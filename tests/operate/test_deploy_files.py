@@ -31,7 +31,7 @@ def test_the_manifests_fit_the_schemas_of_kubernetes_and_each_other():
     cluster = manifest("rayjob")["spec"]["rayClusterSpec"]
     head, worker = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
     pods = [{"apiVersion": "v1", "kind": "Pod", **template} for template in (head, worker)]
-    for each in (*pods, manifest("service"), manifest("volume")):
+    for each in (*pods, manifest("service"), manifest("storage/volume")):
         kubernetes_validate.validate(each, KUBERNETES, strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(pods[0] | {"spec": head["spec"] | {"volume": []}}, KUBERNETES, strict=True)

@@ -26,7 +26,8 @@ class TrialRun:
     def __init__(self, config: Config, folder: Path) -> None:
         folder.mkdir(parents=True)
         with _stderr_to(folder / "service.log"):  # the service inherits it, and would repeat each error there
-            self.client = launch(config.model_dump(mode="json", exclude_unset=True) | {"run_dir": str(folder)})
+            kept = {"run_dir": str(folder), "temporary": False}
+            self.client = launch(config.model_dump(mode="json", exclude_unset=True) | kept)
         self._link = Link(self.client.url, None, _RECONNECT_SECONDS)
         self._step = 0
         self.version = 0

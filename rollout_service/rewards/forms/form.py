@@ -14,6 +14,10 @@ from rollout_service.usercode.job import JobError
 
 Scores = dict[str, float | str]  # the function's own value is under "reward". Text is a note
 MAX_SCORE = 1e30  # in magnitude: well within what float32 holds
+# Of what one function returns for one sample. All of it is stored, and the scores pass through the assembler.
+MAX_NAMES = 1024
+MAX_NAME_CHARACTERS = 256
+MAX_NOTE_CHARACTERS = 2**20  # of all its notes
 
 
 @dataclass
@@ -32,6 +36,7 @@ def scores_in(result: object, key: str = "reward", *, strict: bool = True) -> Sc
     """
     if not isinstance(result, Mapping):
         return {"reward": _number(result, "returned")}
+    _refuse_oversized(result)
     if key not in result:
         raise JobError(f"returned a dict without the key {key!r}: {shorten(repr(result), 80)}")
     scores: Scores = {}
@@ -44,9 +49,19 @@ def scores_in(result: object, key: str = "reward", *, strict: bool = True) -> Sc
     return scores | {"reward": reward}
 
 
+def _refuse_oversized(result: Mapping[object, object]) -> None:
+    if len(result) > MAX_NAMES:
+        raise JobError(f"returned {len(result):,} scores and notes, where the limit is {MAX_NAMES:,}")
+    if (longest := max((len(str(name)) for name in result), default=0)) > MAX_NAME_CHARACTERS:
+        raise JobError(f"returned a name of {longest:,} characters, where the limit is {MAX_NAME_CHARACTERS}")
+    if (notes := sum(len(value) for value in result.values() if isinstance(value, str))) > MAX_NOTE_CHARACTERS:
+        raise JobError(f"returned notes of {notes:,} characters, where the limit is {MAX_NOTE_CHARACTERS:,}")
+
+
 def _number(value: Any, context: str) -> float:
     if not _is_finite(value):
-        raise JobError(f"{context} {shorten(repr(value), 80)}, where a finite number is expected")
+        shown = value[:80] if isinstance(value, str | bytes | list | tuple) else value  # it may be huge
+        raise JobError(f"{context} {shorten(repr(shown), 80)}, where a finite number is expected")
     return float(value)
 
 
