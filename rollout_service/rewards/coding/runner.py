@@ -81,10 +81,11 @@ class CodeRunner:
         job = {
             "code": {
                 "sources": sources_of(code_in(completion), stub, entry_point),
-                "has_prelude": isinstance(tests, ExampleTests),
+                "has_prelude": isinstance(tests, ExampleTests) or "Solution" in (entry_point or ""),
                 "memory_bytes": int(megabytes * 2**20),
                 "file_bytes": _file_bytes(tests),
-                "recursion_limit": _recursion_limit(tests),
+                "recursion_limit": 1000 if _mention(tests, "RecursionError", "getrecursionlimit") else RECURSION_LIMIT,
+                "passes_warnings": _mention(tests, "warn", "Warn"),
             },
             "tests": msgspec.structs.asdict(tests),
             "password": password,
@@ -164,10 +165,8 @@ def _file_bytes(tests: PythonTests | ExampleTests) -> int:
     return FILE_BYTES * (1 + 4 * longest // FILE_BYTES)
 
 
-def _recursion_limit(tests: PythonTests | ExampleTests) -> int:
-    """Tests that are about the limit get Python's usual one."""
-    sources = tests.sources if isinstance(tests, PythonTests) else []
-    return 1000 if any("RecursionError" in each or "getrecursionlimit" in each for each in sources) else RECURSION_LIMIT
+def _mention(tests: PythonTests | ExampleTests, *words: str) -> bool:
+    return isinstance(tests, PythonTests) and any(word in source for source in tests.sources for word in words)
 
 
 def _as_json(job: dict[str, Any]) -> str:

@@ -257,6 +257,36 @@ def test_right_code_passes_tests_that_need_more_than_plain_results():
     assert code(HONEST, {"tests": DEMANDING}, seconds=60) == {"reward": 1}
 
 
+def test_the_tests_and_the_code_may_use_each_others_classes_and_warnings():
+    completion = """
+import abc, warnings
+class Shape(abc.ABC):
+    def __init__(self, name): self.name = name
+    @abc.abstractmethod
+    def area(self): ...
+    def label(self): return f"{self.name} {self.area()} {self.sides}"
+def nodes(): warnings.warn("old", DeprecationWarning); yield Node(1)
+def fail(): error = ValueError(); error.code = 3; raise error
+"""
+    tests = """
+import inspect, unittest
+class Node:
+    def __init__(self, value): self.value = value
+class Square(Shape):
+    def __init__(self): super().__init__("square")
+    def area(self): return 4
+    def label(self): return super().label().upper()
+    sides = property(lambda self: 4)
+assert Square().label() == "SQUARE 4 4" and isinstance(Square(), Shape) and inspect.isgenerator(nodes())
+with unittest.TestCase().assertWarns(DeprecationWarning):
+    assert type(next(nodes())) is Node
+with unittest.TestCase().assertRaises(ValueError) as caught:
+    fail()
+assert caught.exception.code == 3
+"""
+    assert code(completion, {"tests": tests}) == {"reward": 1}
+
+
 @pytest.mark.parametrize("start", ["", "from solution import *\n"])
 def test_the_task_may_be_a_function_with_a_built_ins_name(start):
     row = {"tests": start + "assert sum(10, 15) == 25"}

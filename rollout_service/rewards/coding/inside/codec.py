@@ -132,10 +132,11 @@ class Codec:
     def _encode_object(self, value: Any) -> Any:
         kind = self._encode_class(type(value))
         base = base_of(type(value))
-        parts = []
+        parts: list[Any] = []
         if isinstance(value, BaseException):
             is_ours = type(value).__module__ in (TESTS_MODULE, "solution")
             parts = [tuple(value.args if is_ours else value.__reduce__()[1]), value.__cause__]
+            parts.append({} if is_ours else {key: item for key, item in vars(value).items() if key[0] != "_"})
         elif base and name_of(base) in CONSTANTS:
             parts = CONSTANTS[name_of(base)](value)
         parts = self._encode_all(parts)
@@ -255,7 +256,9 @@ def _can_derive_from(kind: type) -> bool:
     return isinstance(kind, ProxyClass) or base_of(kind) is kind or issubclass(kind, BaseException)
 
 
-def _exception(kind: Any, args: tuple[Any, ...], cause: BaseException | None) -> BaseException:
+def _exception(
+    kind: Any, args: tuple[Any, ...], cause: BaseException | None, attributes: dict[str, Any]
+) -> BaseException:
     error: BaseException | None = None
     if not isinstance(kind, ProxyClass):
         with contextlib.suppress(Exception):
@@ -263,6 +266,8 @@ def _exception(kind: Any, args: tuple[Any, ...], cause: BaseException | None) ->
     if error is None:
         error = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind, *args)
         object.__setattr__(error, "args", args)
+    if not isinstance(kind, ProxyClass):
+        vars(error).update({key: item for key, item in attributes.items() if not hasattr(kind, key)})
     if cause is not None:
         error.__cause__ = cause
     return error

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from rollout_service.rewards.coding.inside.codec import Codec
-from rollout_service.rewards.coding.inside.proxies import SPECIAL, equals_anything
+from rollout_service.rewards.coding.inside.proxies import SPECIAL, derive, equals_anything
 from rollout_service.rewards.coding.inside.values import CONSTANTS, CONTAINERS, constant, empty, name_of
 
 MESSAGE_BYTES = 2**28
@@ -108,7 +108,7 @@ class ObjectLink:
         return _OPERATIONS[operation](*args)
 
     def _check(self, operation: str, target: Any, *args: Any) -> None:
-        if not self._codec.is_lent(target) or operation in ("plain", "equals_anything"):
+        if not self._codec.is_lent(target) or operation in ("plain", "equals_anything", "derive"):
             raise TypeError("the tests have not passed this object")
         if operation.endswith("attr"):
             name = args[0]
@@ -149,6 +149,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "special": _special,
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
+    "derive": derive,
     "plain": _plain,
     "equals_anything": equals_anything,
 }

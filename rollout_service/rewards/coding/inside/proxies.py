@@ -9,6 +9,7 @@ import copy
 import numbers
 import operator
 import os
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -49,9 +50,9 @@ _distances: dict[int, object] = {}  # by id: the objects that were worked out fr
 class ProxyClass(type):
     """The type of a stand-in for a class. Calling one makes an object in the other process."""
 
-    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> "ProxyClass":
+    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
         if bases and "__ask__" not in members:
-            raise TypeError(f"{name} cannot derive from a class that lives in another process")
+            return _derived_there(name, bases, members)
         return super().__new__(cls, name, bases, members)
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,12 +125,15 @@ def proxy_class(
     members: dict[str, Any] = {"__ask__": staticmethod(ask), "__module__": "solution"}
     for method in SPECIAL.intersection(specials):
         members[method] = _method(method, _forward if is_trusted else _guarded) if specials[method] else None
+    if name == "generator":  # for `isinstance` and `inspect`
+        members["__class__"] = types.GeneratorType
     parents = [base for base in bases if base is not object]
     if not any(isinstance(base, ProxyClass) for base in parents):
         parents.insert(0, Proxy)
     if (base := next(filter(None, map(base_of, parents)), None)) and members.get("__hash__"):
         members["__hash__"] = base.__hash__  # or it would not be found where the equal plain value is
-    return ProxyClass(name, tuple(parents), members)
+    kind: type = ProxyClass(name, tuple(parents), members)
+    return kind
 
 
 def equals_anything(value: Any) -> bool:
@@ -144,6 +148,47 @@ def equals_anything(value: Any) -> bool:
             if value == stranger:
                 return True
     return False
+
+
+def derive(base: type, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> tuple[type, list[str]]:
+    """Makes the subclass that the other process has defined. Also gives the names of the methods that it inherits."""
+
+    def function(remote: Any) -> Any:
+        return remote and (lambda *args, **kwargs: remote(*args, **kwargs))
+
+    made = {
+        key: parts[0] if kind is None else kind(*map(function, parts)) if kind else function(parts[0])
+        for key, (kind, *parts) in members.items()
+    }
+    inherited = [key for parent in bases for key in dir(parent) if callable(getattr(parent, key, None))]
+    return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(made)), inherited
+
+
+def _derived_there(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+    """A subclass of a proxy class lives beside its base, and its methods are called back here."""
+
+    def described(member: Any) -> tuple[Any, ...]:
+        if isinstance(member, property):
+            return property, member.fget, member.fset
+        if isinstance(member, staticmethod | classmethod):
+            return type(member), member.__func__
+        return (False if isinstance(member, types.FunctionType) else None), member
+
+    def through(key: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: base.__ask__("getattr", base, key)(*args, **kwargs)
+
+    base = next(each for each in bases if isinstance(each, ProxyClass))
+    cell = members.pop("__classcell__", None)
+    own = {key: described(member) for key, member in members.items() if key not in ("__module__", "__qualname__")}
+    kind, inherited = base.__ask__("derive", base, name, bases, own)
+    if not isinstance(kind, ProxyClass):
+        raise TypeError(f"{name} could not be derived")
+    for key in inherited:  # `super()` looks for these in the classes of this process
+        if type(key) is str and (key == "__init__" or not _is_special(key)):
+            type.__setattr__(base, key, through(key))
+    if cell:
+        cell.cell_contents = kind
+    return kind
 
 
 def _is_special(name: str) -> bool:

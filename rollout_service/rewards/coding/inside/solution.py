@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import types
+import warnings
 from collections.abc import Iterator
 from typing import IO, Any, NoReturn
 
@@ -38,6 +39,9 @@ def run(channel: Channel, outputs: list[IO[bytes]]) -> NoReturn:
     link = ObjectLink(channel, side)
     sys.stdin = _TestsInput(link)
     builtins.input = lambda *prompt: link.ask("input", *prompt)
+    if job["passes_warnings"]:
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, category, *_, **__: link.ask("warn", str(message), category)
     link.answer_requests()
     os._exit(1)
 
@@ -73,6 +77,8 @@ class _ModelSide:
         pass
 
     def serve(self, request: str, *args: Any) -> Any:
+        [classes] = args
+        vars(self._module).update(classes)
         _execute(self._job, self._module)
         return self._module
 

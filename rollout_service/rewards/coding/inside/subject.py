@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 import time
+import warnings
 from typing import IO, Any, NoReturn
 
+from rollout_service.rewards.coding.inside.codec import TESTS_MODULE
 from rollout_service.rewards.coding.inside.link import Channel, ObjectLink
 
 NOTE_CHARACTERS = 200
@@ -37,7 +39,7 @@ class Subject:
         if not self.has_begun:
             self._begin(is_program=False)
             try:
-                self._module = ObjectLink(self._channel, self).ask("load")
+                self._module = ObjectLink(self._channel, self).ask("load", self._classes())
             except BaseException as error:
                 self.fail(error)
         return self._module
@@ -74,7 +76,7 @@ class Subject:
                 stream.write(text)
 
     def serve(self, request: str, *args: Any) -> Any:
-        return builtins.input(*args) if request == "input" else _READS[request](*args)
+        return _SERVICES[request](*args)
 
     def raised(self, error: BaseException, operation: str) -> BaseException:
         self.has_raised |= operation != "getattr"
@@ -93,6 +95,15 @@ class Subject:
                 time.sleep(0.002)
         self.end("failed", f"a value could not be passed between the code and the tests: {describe(error)}")
 
+    def _classes(self) -> dict[str, type]:
+        """The classes that the tests have defined for the code to use, such as a `ListNode`."""
+        return {
+            name: kind
+            for name, kind in vars(sys.modules[TESTS_MODULE]).items()
+            if type(kind) is type and kind.__module__ == TESTS_MODULE and "__init__" in vars(kind)
+            if not any(member.startswith("test") for member in dir(kind))
+        }
+
     def _begin(self, *, is_program: bool) -> None:
         self.has_begun = True
         self._channel.send(self._job["code"] | {"is_program": is_program})
@@ -109,7 +120,13 @@ class Subject:
         return last_line if code == 1 and last_line else f"it exited with code {code} before the tests had passed"
 
 
-_READS: dict[str, Any] = {"read": lambda size: sys.stdin.read(size), "readline": lambda size: sys.stdin.readline(size)}
+# Each is looked up when it is asked for, since a test may have replaced it.
+_SERVICES: dict[str, Any] = {
+    "input": lambda *prompt: builtins.input(*prompt),
+    "read": lambda size: sys.stdin.read(size),
+    "readline": lambda size: sys.stdin.readline(size),
+    "warn": lambda text, category: warnings.warn(str(text), category, stacklevel=1),
+}
 
 
 def describe(error: BaseException) -> str:
