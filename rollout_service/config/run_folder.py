@@ -20,10 +20,15 @@ def runs_folder() -> Path:
     return (Path.home() if _is_deleted_by_ray(Path.cwd()) else Path.cwd()) / "runs"
 
 
+def new_run_name() -> str:
+    """The time, and a random ending for runs that start in the same second."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
 @contextlib.contextmanager
 def new_run_folder() -> Iterator[Path]:
     """Makes a folder that is named for the time. It is removed again if the run is refused before it begins."""
-    folder = runs_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    folder = runs_folder() / new_run_name()
     refuse_folders_of_ray({RUNS_VARIABLE: folder})
     try:
         folder.mkdir(parents=True)

@@ -19,6 +19,7 @@ import transformers
 
 import rollout_service
 from rollout_service import Batch, Client, ConfigError, WeightsNeeded
+from rollout_service.config.run_folder import new_run_name, runs_folder
 from rollout_service.records import BatchStats
 from rollout_service.trainers import saving
 from rollout_service.trainers.loading import load_policy
@@ -32,14 +33,14 @@ MAX_IMPORTANCE_WEIGHT = 2.0
 MAX_GRADIENT_NORM = 1.0
 
 
-def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks, *, pack: bool = True) -> float:
+def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
     """Adds the gradient of the whole batch's loss, a mean over its tokens, to the model's.
 
     Returns the mean gap between the trainer's log-probs and the sampled ones.
     """
     tokens = max(batch.loss_tokens, 1)
     gap = 0.0
-    for tensors in batch.micro_batches(max_tokens, pack=pack, device=ranks.device):
+    for tensors in batch.micro_batches(max_tokens, device=ranks.device):
         logprobs = policy(tensors)
         log_ratio = logprobs.detach() - tensors["logprobs"][tensors["loss_mask"]]
         # Stale tokens came from older weights. Weighing each by how much likelier it has become corrects for that.
@@ -62,9 +63,6 @@ class ReferenceTrainer:
         self._policy = load_policy(options, ranks)
         trained = [weight for weight in self._policy.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
-        self._packs = self._policy.can_pack(ranks.device)
-        if not self._packs:
-            ranks.print("This model carries state from one packed sequence to the next, so each goes alone.")
 
     def train(self) -> dict[int, BatchStats]:
         """Takes a batch, makes one optimizer step and sends the weights, for each step that is left."""
@@ -76,7 +74,7 @@ class ReferenceTrainer:
             if options.evaluate_every and step % options.evaluate_every == 0:
                 self._evaluate(step)
             batch = self._fetch(step)
-            gap = backward(self._policy, batch, options.max_tokens, ranks, pack=self._packs)
+            gap = backward(self._policy, batch, options.max_tokens, ranks)
             torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRADIENT_NORM)
             self._optimizer.step()
             self._optimizer.zero_grad()
@@ -93,11 +91,16 @@ class ReferenceTrainer:
             )
         if options.evaluate_every:
             self._evaluate(max(start, options.steps))
-        if options.output:
-            saving.save_pretrained(self._policy, self._folder / "model", ranks)
-            if ranks.is_first:
-                transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(self._folder / "model")
+        self._save_model()
         return stats
+
+    def _save_model(self) -> None:
+        output = self._options.output
+        folder = output / "model" if output else runs_folder() / f"{new_run_name()}-model"
+        saving.save_pretrained(self._policy, folder, self._ranks)
+        if self._ranks.is_first:
+            transformers.AutoTokenizer.from_pretrained(self._options.model).save_pretrained(folder)
+        self._ranks.print(f"The trained model is in {folder}.")
 
     def _resume(self) -> int:
         """Brings the model and the service to the last checkpoint, and returns its step."""

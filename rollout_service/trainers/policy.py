@@ -60,30 +60,6 @@ class TokenPolicy(torch.nn.Module):
             # The backward pass makes each part's logits again, so that none are kept.
             return torch.cat([checkpoint(self._logprobs, *part, use_reentrant=False) for part in parts])
 
-    def can_pack(self, device: torch.device) -> bool:
-        """Whether a packed sequence is unaffected by the one before it. With linear attention it is not.
-
-        Configs say this in many ways, so it is tried: no gradient may reach the first sequence from the second.
-        """
-        tensors = {
-            "input_ids": torch.arange(10, 18, device=device)[None],
-            "position_ids": torch.arange(4, device=device).repeat(1, 2),
-            "loss_mask": torch.arange(8, device=device)[None] > 4,
-            "cu_seqlens": torch.tensor([0, 4, 8]),
-        }
-        embeddings: list[torch.Tensor] = []
-
-        def keep(_module: torch.nn.Module, _inputs: object, output: torch.Tensor) -> torch.Tensor:
-            embeddings.append(output.detach().requires_grad_())
-            return embeddings[0].clone()
-
-        with self.model.get_input_embeddings().register_forward_hook(keep):
-            self(tensors).sum().backward()
-        self.zero_grad()
-        gradient = embeddings[0].grad
-        assert gradient is not None
-        return not gradient[0, :4].any()
-
     def _with_vision_tower(self) -> torch.nn.Module:
         for module in self.model.modules():
             if "visual" in dict(module.named_children()):

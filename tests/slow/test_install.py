@@ -64,4 +64,6 @@ def test_the_reference_trainer_takes_steps_and_plots(tmp_path, tiny_model):
     output = run(sys.executable, "-m", "rollout_service.trainers.grpo", "demo", reward, *options, cwd=tmp_path)
     held_out = [float(line.split()[-1]) for line in output.splitlines() if "held-out" in line]
     assert held_out[-1] > held_out[0] + 0.2
+    kept = Path(output.split("The trained model is in ")[1].splitlines()[0].removesuffix("."))
+    assert (kept / "model.safetensors").exists()
     assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from rollout_service import ConfigError
+from rollout_service.model.packing import keeps_packed_apart
 from rollout_service.trainers import policy as policy_module
 from rollout_service.trainers.grpo import MAX_IMPORTANCE_WEIGHT
 from rollout_service.trainers.loading import load_policy
@@ -63,7 +64,7 @@ def test_packed_log_probs_are_those_of_each_sequence_alone_or_the_model_is_not_p
     batch = batch_of(SEQUENCES, ADVANTAGES, LOSS_TOKENS)
     expected = torch.cat([logprobs_alone(policy.model, *each) for sample in SEQUENCES for each in sample])
     packed_right = torch.allclose(policy(batch.to_torch(packed=True)), expected, atol=1e-4)
-    assert policy.can_pack(ALONE.device) == packed_right == (family != "qwen3_next")
+    assert keeps_packed_apart({"model_type": family}, "default") == packed_right == (family != "qwen3_next")
     unpacked = torch.cat([policy(tensors) for tensors in batch.micro_batches(1)])
     assert torch.allclose(unpacked.sort().values, expected.sort().values, atol=1e-4)
 

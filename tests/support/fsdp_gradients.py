@@ -39,7 +39,7 @@ def batch_of(samples, advantages, loss_tokens, **shard):
     for sample, advantage in zip(made, advantages, strict=True):
         sample.advantage = advantage
     group = Group(group_id=0, prompt_id="", source="", epoch=0, prompt="", answer=None, metadata={}, samples=made)
-    return Batch(0, [group], {}, loss_tokens, **shard)
+    return Batch(0, [group], {}, loss_tokens, _packs=True, **shard)
 
 
 if __name__ == "__main__":
@@ -49,7 +49,6 @@ if __name__ == "__main__":
         batch = batch_of([SEQUENCES[ranks.rank]], [ADVANTAGES[ranks.rank]], LOSS_TOKENS, _lengths_by_rank=lengths)
         for index, flags in enumerate(cases):
             policy = load_policy(parse_options(None, ["demo", *flags.split()]), ranks)
-            assert policy.can_pack(ranks.device)
             backward(policy, batch, MAX_TOKENS, ranks)
             weights = policy.model.named_parameters()
             gradients = {name: weight.grad.full_tensor() for name, weight in weights if weight.requires_grad}
