@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
