@@ -11,7 +11,6 @@ agent:
     files: "{tests}"                # laid over the workspace once the agent has ended
     command: [python3, hidden_test.py]
     timeout_seconds: 30
-  network: false
   max_turns: 30
   timeout_seconds: 120
 sampling: {max_new_tokens: 2048}    # for each turn

@@ -56,7 +56,7 @@ class PlayerConfig(Section):
     workspace: _Path | None = None
     verify: VerifyConfig | None = None
     sandbox: Sandbox = "bubblewrap"
-    network: bool = True
+    network: bool | None = None  # None: see `has_network`
     readable: Annotated[list[_Path], Listed] = []
 
     @property
@@ -68,6 +68,16 @@ class PlayerConfig(Section):
         """Whether its episodes may be scored without any `rewards`."""
         return bool(self.function or self.verify)
 
+    @property
+    def has_network(self) -> bool:
+        """Whether commands reach the network. By default the model's own do not, since they could fetch the answer."""
+        return self._runs_own_program if self.network is None else self.network
+
+    @property
+    def _runs_own_program(self) -> bool:
+        """Whether a program of the user's runs in the sandbox, and may need the network."""
+        raise NotImplementedError
+
     def applies_to(self, source: str) -> bool:
         return not self.sets or source in self.sets
 
@@ -78,7 +88,7 @@ class PlayerConfig(Section):
 
     @model_validator(mode="after")
     def _sandbox_can_do_it(self) -> Self:
-        if self.sandbox != "bubblewrap" and (self.readable or not self.network):
+        if self.sandbox != "bubblewrap" and (self.readable or self.network is False):
             raise ValueError("network and readable are for sandbox: bubblewrap. A prefix has flags of its own for both")
         return self
 
@@ -88,6 +98,10 @@ class EnvironmentConfig(PlayerConfig):
     tools: Annotated[list[CodeName | McpConfig], Listed] = []
     max_turns: Count = 8
     processes: Count = 1
+
+    @property
+    def _runs_own_program(self) -> bool:
+        return any(isinstance(tool, McpConfig) and isinstance(tool.mcp, list) for tool in self.tools)
 
     @model_validator(mode="after")
     def _has_code(self) -> Self:
@@ -106,6 +120,10 @@ class AgentConfig(PlayerConfig):
     processes: Count | None = None
     host: str = "127.0.0.1"
 
+    @property
+    def _runs_own_program(self) -> bool:
+        return bool(self.command and not self.harness) or self.host != "127.0.0.1"
+
     @model_validator(mode="after")
     def _one_program(self) -> Self:
         if bool(self.function) == bool(self.command or self.harness):
@@ -114,7 +132,7 @@ class AgentConfig(PlayerConfig):
             raise ValueError("args are for a function; put a command's in its list")
         if not self.function and self.processes:
             raise ValueError("processes is for an async function; a command has a process for each episode")
-        if not self.network and self.host != "127.0.0.1":
+        if self.network is False and self.host != "127.0.0.1":
             raise ValueError("host is for a sandbox on another machine, so it cannot go with network: false")
         if self.fields and (self.function or self.harness):
             raise ValueError("fields are for a command of your own; a function declares what it takes")

@@ -51,7 +51,7 @@ class Sandboxes:
     def __init__(self, config: Config, entry: PlayerConfig, commands: Sequence[Sequence[str]]) -> None:
         self._entry = entry
         self.private = private_paths(config)
-        self.for_the_policy, shown = self._confinement(commands, network=entry.network)
+        self.for_the_policy, shown = self._confinement(commands, network=entry.has_network)
         self._shown = frozenset(path.resolve() for path in shown)
         if entry.verify:
             program = entry.verify.command[0]

@@ -14,6 +14,7 @@ import pytest
 
 from rollout_service import ConfigError
 from rollout_service.agents.pool import AgentFailed
+from rollout_service.config.players import AgentConfig
 from rollout_service.protocol import token_folder
 from tests.agents.shells import COMMAND, FUNCTION, NOT_INSTALLED, SHELL, both_kinds
 from tests.support.services import ROOT, eventually
@@ -127,6 +128,15 @@ async def test_without_a_network_only_the_routes_are_reached(shell_of, kind, net
             "printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; head -n1 <&3",
         )
     assert reached == ["yes" if network else "", "HTTP/1.0 401 Unauthorized"]
+
+
+@both_kinds
+async def test_by_default_only_a_program_of_the_users_has_the_network(shell_of, kind):
+    shell = await shell_of(kind)
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        reached = await shell.says(f"exec 2>/dev/null; echo >/dev/tcp/127.0.0.1/{ours.getsockname()[1]} && echo yes")
+    assert reached == ["yes" if "command" in kind else ""]
+    assert not AgentConfig(harness="codex", command=["/opt/bin/codex"]).has_network
 
 
 async def test_a_script_keeps_its_modules_and_sees_nothing_else_of_its_folder(shell_of, tmp_path):

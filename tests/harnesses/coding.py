@@ -8,6 +8,7 @@ import shlex
 
 import yaml
 
+from rollout_service.config.players import AgentConfig
 from tests.support.services import ROOT
 
 CONTEXT = 2**17  # a token is a byte here
@@ -24,7 +25,7 @@ _SHELLS = {
 
 def agent_of(harness, **changes):
     """The guide's agent has no network, so these tests stay on loopback whatever a harness tries."""
-    assert GUIDE["agent"]["network"] is False
+    assert not AgentConfig(**GUIDE["agent"]).has_network
     return GUIDE["agent"] | {"harness": harness} | changes
 
 
