@@ -132,7 +132,9 @@ def _statements_after(marked: Answer | None, text: str, *, is_option: bool) -> l
     for each in stated:
         is_retracted = retraction and marked.end + retraction.start() <= each.start
         concludes = is_retracted or _CONCLUDING.search(text[max(marked.end, each.start - _LONGEST_GAP) : each.start])
-        if concludes and each.is_definite and numbers.isdisjoint(_NUMBER.findall(each.context)):
+        # "The answer is not 16" takes back only a 16.
+        is_a_bound = re.match(prose.BOUND, each.answer.content) and marked.content not in each.answer.content
+        if concludes and each.is_definite and not is_a_bound and numbers.isdisjoint(_NUMBER.findall(each.context)):
             answers.append(each.answer)
     return answers
 

@@ -22,7 +22,8 @@ _TERM = rf"(?:(?:{_DIGITS})(?:[eE][-+\u2212]?\d++)?(?: \d++/\d++|{_COMMAND})?|{_
 _OPERATOR = r"(?: ?(?:[-+*/\u00d7·÷\u2212]|\\times|\\cdot) ?| ?x ?(?=10\D)|:(?=\d))"
 _EXPRESSION = rf"(?:[-\u2212]?(?:\\?\$|[€£]))?[-\u2212]?{_TERM}(?:{_OPERATOR}{_TERM}){{0,20}}"
 _TUPLE = rf"[(\[]{_EXPRESSION}(?:, {_EXPRESSION}){{1,9}}+[)\]]"
-_QUALIFIER = r"(?:\b(?i:not|negative|minus|(?:more|less|greater|fewer) than) )?"
+BOUND = r"(?i:not|(?:more|less|greater|fewer) than) "
+_QUALIFIER = rf"(?:\b(?:{BOUND}|(?i:negative|minus) ))?"
 _VALUE = re.compile(
     rf"{_QUALIFIER}(?:{_MATH}|(?<![A-Za-z\d_.^])(?:{_TUPLE}|{_EXPRESSION}))(?:[kKMB]\b|(?: ?{VALUE_WORD}){{1,3}})?"
     rf"(?: ?{KNOWN_UNIT})?"
@@ -41,6 +42,8 @@ _SENTENCE_END = re.compile(r"[.!]\s|[\n。]")
 _CLAUSE = re.compile(r",? \(?(?:because|since|when|where|if)\b")
 _AFTERTHOUGHT = re.compile(rf"{_CLAUSE.pattern}|,? \(?(?:as|which|at|for)\b")
 _ROUGHLY = re.compile(r"about|approx|around|roughly|≈")
+_ADVERBS = re.compile(r"(?:\W|\b(?:[a-z]+ly|therefore|thus|then|indeed|just|in fact)\b)*+")
+_VERDICT = re.compile(r"[A-Z]\w*|yes|no|true|false|none")  # unlike "the answer is boxed"
 _VERB_BEFORE = re.compile(r"(?i)(?:\b(?:is|are|be|equals|equal to|get|option|choice)|[=:])[\s:*(]*\Z")
 _VERB_BETWEEN = re.compile(r" (?:is|equals|(?:could|might|may) be)(?: [a-z]+){0,2}[\s:*]+")
 # Such as $k$, $f(x)$, $a_1$ or $\angle ABC$.
@@ -77,7 +80,7 @@ class Statement(NamedTuple):
 
     start: int  # of its "answer is"
     answer: Answer
-    is_definite: bool  # unlike a rough value, or one that was picked from several
+    is_definite: bool  # unlike a description of the answer, a rough value, or one that was picked from several
     context: str  # its other words, unless it opens with the answer
 
 
@@ -131,10 +134,13 @@ def _statement(opening: re.Match[str], limit: int, *, is_option: bool) -> Statem
         return Statement(start=opening.start(), answer=placed, is_definite=bool(is_definite), context=context)
 
     values = _values_in(rest, is_option=is_option)
+    may_describe = re.search(r"(?i)\b(?:is|be)[\s*]*\Z", opening[0])  # as in "the answer is given modulo 7"
     if not values:
-        word = re.fullmatch(r"(\w+)\W*", rest)
+        if not (word := re.fullmatch(r"(\w+)\W*", rest)):
+            return None
         # An option's letter after its value, or its value after the letter, is the same answer.
-        return word and stated(_opening_with(word[1]), word[1].isalpha() and is_option == (len(word[1]) == 1))
+        is_definite = word[1].isalpha() and is_option == (len(word[1]) == 1)
+        return stated(_opening_with(word[1]), is_definite and (not may_describe or _VERDICT.fullmatch(word[1])))
     lead = rest[: values[0].start()]
     opens = not re.search(r"\w", lead)
     runs_on = opens or (_follows_verb(values[0]) and ". " not in lead)  # as into a formula on a line of its own
@@ -150,14 +156,15 @@ def _statement(opening: re.Match[str], limit: int, *, is_option: bool) -> Statem
         sentence = sentence[: clause.start()]
         own = [value for value in own if value.start() < len(sentence)]
     if not is_option and is_expression(sentence):
-        return stated(_opening_with(sentence), True)
+        return stated(_opening_with(sentence), not _ROUGHLY.match(sentence.lstrip("$\\( ")))
     said = [0] if opens else [index for index, value in enumerate(own) if _follows_verb(value)]
     index = said[-1] if said else next((index for index, value in enumerate(own) if not _is_name(value)), 0)
     while index + 1 < len(values) and _EQUALS.fullmatch(_gap(values, index)):
         index += 1
     answer = _listed_with(values, index)
-    is_definite = said or (len(own) == 1 and not _ROUGHLY.search(lead) and not _CLAUSE.search(lead))
-    return stated(answer, is_definite, "" if opens else f"{whole[: answer.start]} {whole[answer.end :]}")
+    is_alone = len(own) == 1 and not _ROUGHLY.search(lead) and not _CLAUSE.search(lead)
+    is_given = said or (is_alone and (not may_describe or _ADVERBS.fullmatch(lead)))
+    return stated(answer, is_given, "" if opens else f"{whole[: answer.start]} {whole[answer.end :]}")
 
 
 def _opening_with(content: str) -> Answer:

@@ -24,6 +24,10 @@ _OPERATIONS = (
     | dict.fromkeys(("percent", "per cent", "pct"), "%")
 )
 _ABBREVIATIONS = {"k": "thousand", "K": "thousand", "M": "million", "mil": "million", "B": "billion", "bn": "billion"}
+_SMALL_NUMBERS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
+    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
+)
 
 _OPERATION = rf"(?ai:({'|'.join(_OPERATIONS)})s?)\b(?![- ]grade)"
 _HALF = r"and a half\b"
@@ -38,7 +42,11 @@ _GAP = f"[ {TEXT}]*"
 
 def as_arithmetic(text: str) -> str:
     """Of an undressed answer. Other words stay."""
+    text = re.sub(rf"(?i)^{_GAP}(?:the )?(?:final )?answer(?: is:?|:)", "", text)
+    text = re.sub(rf"(?i)^{_GAP}(?:about|approximately|exactly|\\approx)(?![a-z])", "", text)
     text = re.sub(rf"(?i){TEXT}?\b(?:negative|minus)\b{_GAP}", "-", text).strip()
+    text = re.sub(rf"(?i)^{TEXT}?half an? ", r"\\frac{1}{2} ", text)
+    text = re.sub(rf"(?ai)^(-?){TEXT}?({'|'.join(_SMALL_NUMBERS)})(?= |$)", _small_number, text)
     text = re.sub(rf"(\d+){_GAP}{_HALF}", r"\1\\frac{1}{2}", text)
     text = re.sub(rf"^(.*\d.*)\b{_BELOW_ZERO}", r"-\1", text)
     text = re.sub(rf"(?<=\d)(?:{_GAP}(k|mil|bn)|(K))\b(?! ?[-+*/^=\\])|(¤ ?[\d.]+){_GAP}([KMB])\b", _spelled_out, text)
@@ -50,6 +58,10 @@ def as_arithmetic(text: str) -> str:
     while count:  # since "hundred thousand" is two
         text, count = re.subn(rf"(?<=[\d}})]){_GAP}{_OPERATION}", _operation, text)
     return text
+
+
+def _small_number(match: re.Match[str]) -> str:
+    return f"{match[1]}{_SMALL_NUMBERS.index(match[2].lower())}"
 
 
 def _spelled_out(match: re.Match[str]) -> str:
