@@ -34,6 +34,20 @@ def _invoke(prefix: str, wrapper: str) -> tuple[Syntax, ...]:
     return *_flat_and_nested(replace(loose, after_value=rf"{loose.after_value}(?=\n)")), loose
 
 
+def _glm() -> tuple[Syntax, ...]:
+    """The syntax as templates write it, with a line break between two tags or nothing, and as a model may mix those."""
+
+    def spaced(gap: str) -> TagSyntax:
+        return TagSyntax(
+            opening=f"<tool_call>{_NAME}(?={gap}<)",
+            before_value=f"<arg_key>(?P<key>[^<]++)</arg_key>{gap}<arg_value>",
+            after_value=f"</arg_value>(?={gap}<)",
+            closing="</tool_call>",
+        )
+
+    return *_flat_and_nested(spaced(r"\n")), *_flat_and_nested(spaced("")), spaced(r"\s*+")
+
+
 _ASSISTANT = r"(?:<\|start\|>assistant)?"  # the first message's header is in the prompt
 _DEEPSEEK_CALL = r"(?:<｜tool▁calls▁begin｜>\s*+)?<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>(?!\s*+\{))?"  # noqa: RUF001
 _DEEPSEEK_END = r"(?:```\s*+)?<｜tool▁call▁end｜>(?:\s*+<｜tool▁calls▁end｜>)?"  # noqa: RUF001
@@ -58,17 +72,7 @@ FORMATS = {
             replace(_QWEN, before_value=r"<parameter=(?P<key>[^<>\n]++)>\n?", after_value=r"\n?</parameter>"),
         ),
     ),
-    "glm": Format(
-        marker="<tool_call>",
-        syntaxes=_flat_and_nested(
-            TagSyntax(
-                opening=f"<tool_call>{_NAME}",
-                before_value=r"<arg_key>(?P<key>[^<]++)</arg_key>\s*+<arg_value>",
-                after_value="</arg_value>",
-                closing="</tool_call>",
-            )
-        ),
-    ),
+    "glm": Format(marker="<tool_call>", syntaxes=_glm()),
     "invoke": Format(  # DeepSeek from V3.2 on, and MiniMax. The tags of one are text in a call of the other
         marker=f"<(?:{_DSML})?invoke |<minimax:tool_call>",
         syntaxes=(

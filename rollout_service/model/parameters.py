@@ -16,6 +16,8 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+# Sets such as BFCL and xLAM name types as Python does, and Gemini's schemas in capitals.
+_OTHER_NAMES = {kind.__name__: name for kind, name in _TYPE_NAMES.items()} | {"tuple": "array"}
 _ANY_TYPE = frozenset(_TYPE_NAMES.values())
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _LOOSE_NUMBER = re.compile(r"\+?(-?)(?=\.?[0-9])0*+([0-9]*+)(\.[0-9]*+)?")
@@ -90,7 +92,7 @@ def _types_of(alternatives: list[Schema]) -> frozenset[str]:
     """The types that the schemas allow. Where they name none, a default tells, and else any type is allowed."""
     types: set[str] = set()
     for schema in alternatives:
-        named = [each for each in _listed(schema.get("type")) if isinstance(each, str)]
+        named = [_type_named(each) for each in _listed(schema.get("type")) if isinstance(each, str)]
         types.update(named or [_TYPE_NAMES.get(type(each), "string") for each in _choices_of(schema)])
         if not named:
             types.update(kind for key, kind in (("properties", "object"), ("items", "array")) if key in schema)
@@ -100,6 +102,12 @@ def _types_of(alternatives: list[Schema]) -> frozenset[str]:
         has_a_text_default = any(isinstance(schema.get("default"), str) for schema in alternatives)
         return frozenset(["string"]) if has_a_text_default else _ANY_TYPE
     return frozenset(types | {"integer"} if "number" in types else types)
+
+
+def _type_named(name: str) -> str:
+    """JSON's name for a type such as `STRING`, `List[int]` or `str, optional`."""
+    first = re.split(r"\[|, optional|, default", name.lower())[0]
+    return _OTHER_NAMES.get(first, first)
 
 
 def _choices_of(schema: Schema) -> list[object]:

@@ -145,6 +145,17 @@ def test_a_text_may_hold_any_one_of_the_formats_tags(family, around):
         assert family.read_back(calls) == calls
 
 
+@pytest.mark.parametrize("gap", ["", " ", "\n"])
+@pytest.mark.parametrize("key", ["text", "unknown", "path"])
+def test_a_text_that_spells_another_argument_with_other_white_space_is_not_that_argument(family, key, gap):
+    written = family.written([("save", {"text": "FIRST", "path": "SECOND"})])
+    first, last = sorted(map(written.index, ("FIRST", "SECOND")))
+    between = re.sub("text|path", key, written[first:last])
+    calls = [("save", {"path": re.sub(r"\n|(?<=>)(?=<)", gap, between) + "2"})]
+    read = family.read_back(calls)
+    assert read in (None, calls) or family.written(read) == family.written(calls)
+
+
 def test_a_text_may_hold_a_whole_call(family):
     calls = [("save", {"text": f"Write:\n{family.example}\nThen stop.", "count": 2, "path": "a.md"})]
     is_ambiguous = family.parser.name in ("gemma4", "lfm2_unescaped")  # their strings end with what they begin with
