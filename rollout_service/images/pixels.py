@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FAINT = 15  # of 255 levels: less contrast than this shows nothing. 12 bits in a 16-bit file have just this much
+_MARGIN = 32  # levels that set an outlier apart from the rest of the picture
 _PHOTOMETRIC_TAG = 262  # of a TIFF. 0 says that the lowest value is white
 _SAMPLE_FORMAT_TAG = 339  # of a TIFF. 1 says that its integers have no sign
 
@@ -71,13 +72,20 @@ def _levels_of(values: NDArray[Any], whites: tuple[int, ...]) -> NDArray[np.uint
     low = float(values.min())
     high = float(values.max())
     white = next((each for each in whites if low >= 0 and high <= each), None)
-    if white and (low == high or high - low >= white / 2):
+    rest = values[(values > low) & (values < high)]
+    span = float(rest.max()) - float(rest.min()) if rest.size else 0
+    if 0 < span < (high - low) * _FAINT / 255 and len(np.unique(rest)) > _FAINT:
+        # A hot pixel, or a value such as -9999 for "no data", would leave the picture itself one flat grey.
+        margin = span * _MARGIN / (255 - 2 * _MARGIN)
+        low = float(rest.min()) - margin
+        high = float(rest.max()) + margin
+    elif white and (low == high or high - low >= white / 2):
         low = 0
         high = white
     levels = values.astype(np.float64)
     levels -= low
     levels *= 255 / (high - low or 1)
-    return levels.round(out=levels).astype(np.uint8)
+    return levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8)
 
 
 def _on_a_backdrop(image: "Image") -> "Image":

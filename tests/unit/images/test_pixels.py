@@ -67,6 +67,15 @@ def test_a_deep_copy_of_a_picture_is_the_same_picture(levels):
     assert (seen(deep_colour_png(levels * 257))[..., 0] == levels).all()
 
 
+@pytest.mark.parametrize(("outlier", "dtype", "level"), [(65535, "u2", 255), (-9999, "f4", 0), (-3.4e38, "f4", 0)])
+def test_a_hot_pixel_or_a_value_for_no_data_does_not_flatten_the_picture(outlier, dtype, level):
+    values = np.tile(np.arange(100, 200), (4, 1)).astype(dtype)
+    values[0] = outlier
+    levels = seen(saved(values, "TIFF"))[..., 0]
+    assert (levels[0] == level).all()
+    assert len(set(levels[1])) == 100
+
+
 def test_deep_colours_of_12_bits_keep_their_contrast():
     assert (seen(deep_colour_png(LEVELS * 16))[..., 0] == LEVELS).all()
 
