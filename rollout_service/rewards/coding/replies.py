@@ -2,15 +2,21 @@
 
 import ast
 import contextlib
+import functools
 import itertools
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rollout_service.model.reasoning import after_reasoning
 
-_OPENING = re.compile(r"(?<![`~])(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[^\n`]{0,80}\n")
+# Within a sentence, only a fence with its language and nothing more opens a block. Any other is spoken of.
+_OPENING = re.compile(
+    r"(?:(?P<alone>(?:^|(?<=[>:]))[ \t]*+)|(?<![`~]))(?P<fence>`{3,}+|~{3,}+)(?(alone)[ \t]*+|(?=\w))"
+    r"(?P<language>[\w+#-]*+)(?(alone)[^\n`]{0,80}|[ \t]*+)\n",
+    re.MULTILINE,
+)
 _PYTHON = ("py", "py3", "python", "python3")
 _TRIES = 16  # of the places where code may begin or end, since each is parsed
 _BLOCKS = 256  # that are read with those tries. Any further block ends at its first fence
@@ -29,9 +35,7 @@ def code_in(completion: str) -> str:
     # A block with no language may be the code's output, so it counts only if none is marked as Python.
     python = [code for language, code in blocks if language in _PYTHON]
     codes = python or [code for language, code in blocks if not language]
-    while len(codes) > 1 and _only_uses(codes[-1], codes[-2]):
-        codes.pop()
-    return codes[-1] if codes else bare
+    return functools.reduce(_newer, codes[-_TRIES:]) if codes else bare
 
 
 def stub_in(prompt: str, entry_point: str) -> str:
@@ -54,7 +58,11 @@ def sources_of(code: str, stub: str, entry_point: str | None) -> list[str]:
     if not stub:
         return [whole]
     tree = parsed(whole)
-    if tree and entry_point in set(_bound_by(tree)) and not any(isinstance(node, ast.Return) for node in tree.body):
+    if (
+        tree
+        and entry_point in set(_bound_by(tree.body))
+        and not any(isinstance(node, ast.Return) for node in tree.body)
+    ):
         return [_closed(stub), whole]
     begun = stub.rstrip() + "\n"
     # A reply may have lost the indentation of its first line, or of all.
@@ -114,23 +122,30 @@ def _parsed_block(code: str) -> ast.Module | None:
     return parsed(_unindented(code))
 
 
-def _only_uses(code: str, earlier: str) -> bool:
-    """Whether a block defines nothing and uses what the one before it defines, as an example does."""
-    ours, theirs = map(_parsed_block, (code, earlier))
-    if not ours or not theirs or any(isinstance(node, _DEFINITIONS) for node in ours.body):
-        return False
-    defined = {node.name for node in theirs.body if isinstance(node, _DEFINITIONS)}
-    names = [node for node in ast.walk(ours) if isinstance(node, ast.Name) and node.id in defined]
-    return bool(names) and all(isinstance(name.ctx, ast.Load) for name in names)
+def _newer(code: str, later: str) -> str:
+    """The later block, unless it only shows the code at work: an example, its output, or tests."""
+    ours, theirs = map(_parsed_block, (code, later))
+    if not ours or not theirs:
+        return code if later.lstrip().startswith(">>>") else later
+    defined = {node.name for node in ours.body if isinstance(node, _DEFINITIONS)}
+    names = [node for node in ast.walk(theirs) if isinstance(node, ast.Name)]
+    own = {node.id for node in names if not isinstance(node.ctx, ast.Load)} | set(_bound_by(ast.walk(theirs)))
+    is_output = not names and all(isinstance(node, ast.Expr) for node in theirs.body)
+    is_a_use = any(node.id in defined and node.id not in own for node in names) and defined.isdisjoint(
+        _bound_by(theirs.body)
+    )
+    return code if is_output or is_a_use else later
 
 
-def _bound_by(tree: ast.Module) -> Iterator[str]:
-    for node in tree.body:
+def _bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
         if isinstance(node, _DEFINITIONS):
             yield node.name
+        elif isinstance(node, ast.arg):
+            yield node.arg
         elif isinstance(node, ast.Assign):
             yield from map(ast.unparse, node.targets)
-        elif isinstance(node, ast.ImportFrom):
+        elif isinstance(node, ast.ImportFrom) and node.module != "solution":
             yield from (alias.asname or alias.name for alias in node.names)
 
 

@@ -9,7 +9,7 @@ import pickletools
 import re
 import warnings
 import zlib
-from typing import Any
+from typing import Any, TypeGuard
 
 from msgspec import Struct
 
@@ -66,9 +66,8 @@ def read_tests(metadata: dict[str, Any], answer: Any, field: str | None) -> Pyth
 def _located(metadata: dict[str, Any], answer: Any, field: str | None) -> tuple[str, Any]:
     fields = metadata if answer is None else {"answer": answer} | metadata
     names = [field] if field else [*FIELDS, "answer"]
-    for name in names:
-        if (value := _field(fields, name)) is not None:
-            return name, value
+    if found := [(name, value) for name in names if (value := _field(fields, name)) is not None]:
+        return next((each for each in found if each[1]), found[0])  # a table of mixed sets leaves some columns empty
     present = shorten(", ".join(map(repr, fields)) or "no other field", 200)
     raise ValueError(f"the row has no tests in {' or '.join(names)}. It has {present}: name theirs in args.field")
 
@@ -124,12 +123,22 @@ def _python(tests: list[str], metadata: dict[str, Any]) -> PythonTests:
     entry_point = metadata.get("entry_point") or None
     if entry_point and not (isinstance(entry_point, str) and parsed(entry_point)):
         raise ValueError(f"the entry_point is {shorten(repr(entry_point), 40)}, where a function's name is expected")
-    defines_check = any(getattr(node, "name", None) == "check" for tree in trees for node in tree.body)
-    if defines_check and not any(getattr(node, "id", None) == "check" for tree in trees for node in ast.walk(tree)):
+    statements = [node for tree in trees for node in tree.body]
+    if bare := [node for node in statements if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare)]:
+        raise ValueError(f"{shorten(ast.unparse(bare[0]), 80)} has no assert, so it cannot fail")
+    named = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for check in [node.name for node in statements if _takes_the_candidate(node) and node.name not in named]:
         if not entry_point:
-            raise ValueError("they define check(candidate), and the row has no entry_point to call it with")
-        sources.append(f"check({entry_point})")
+            raise ValueError(f"they define {check}(candidate), and the row has no entry_point to call it with")
+        sources.append(f"{check}({entry_point})")
     return PythonTests(sources=sources, entry_point=entry_point)
+
+
+def _takes_the_candidate(node: ast.stmt) -> TypeGuard[ast.FunctionDef]:
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    is_a_check = node.name.startswith("check") and [each.arg for each in node.args.args] == ["candidate"]
+    return is_a_check or node.name == "check"
 
 
 def _examples(tests: Any, metadata: dict[str, Any]) -> ExampleTests:
@@ -167,4 +176,4 @@ def _text(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise ValueError(f"with no fn_name, inputs and outputs are text, but one is {shorten(repr(value), 80)}")
-    return "\n".join(map(str, lines))
+    return "".join(f"{line}\n" for line in lines) if isinstance(value, list) else str(value)

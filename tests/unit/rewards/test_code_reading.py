@@ -26,6 +26,9 @@ DOCUMENTED = 'def add(a, b):\n    """Use it so:\n\n    ```python\n    add(1, 2)\
         "First\n```text\nplan\n```\nthen ```python\nwrong = 1\n```\nor rather: ```Python3 \nCODE```\nDone.",
         "Here:\n```\nCODE```",
         "````py title=a.py\nCODE````\nIt prints:\n```\n3\n```",
+        "I will use a ```python block, as asked.\n\n```python\nCODE```",
+        "It goes in ```python ... ```\nor in ``` fences\n```python\nCODE```",
+        "```\nCODE```\nOutput:\n```\n[3]\n```",
         "~~~python\nCODE~~~",
         "```python\nCODE",
     ],
@@ -43,6 +46,27 @@ def test_indented_blocks_examples_of_use_and_unfinished_reasoning():
     assert code_in(f"<think>```python\n{CODE}```") == ""
 
 
+@pytest.mark.parametrize(
+    "aside",
+    [
+        "from solution import add\ndef test_add(): assert add(1, 2) == 3",
+        "def main(): print(add(1, 2))\nmain()",
+        ">>> add(1, 2)\n3",
+        "print(add(1, 2))",
+        "3",
+    ],
+)
+def test_blocks_that_show_the_code_at_work_are_passed_over(aside):
+    assert code_in(f"```python\n{CODE}```\n" + f"Then:\n```python\n{aside}\n```\n" * 2) == CODE
+
+
+@pytest.mark.parametrize(
+    "later", ["def add(a, b): return add(b, a)\n", "def add(a, b:\n", "print(input())\n", "def run(add): add(1)\n"]
+)
+def test_a_later_attempt_replaces_the_code(later):
+    assert code_in(f"```python\n{CODE}```\nOr:\n```python\n{later}```") == later
+
+
 def packed(value):
     return base64.b64encode(zlib.compress(pickle.dumps(value))).decode()
 
@@ -52,6 +76,7 @@ def test_the_sets_own_columns_are_read():
     assert read_tests(mbpp, None, None) == PythonTests(
         sources=["import math", "x = 1", "assert f(x)"], entry_point=None
     )
+    assert read_tests({"tests": "", "test_list": ["assert f()"]}, None, None).sources == ["assert f()"]
     public, private = (json.dumps([{"input": text, "output": text, "testtype": "stdin"}]) for text in "ab")
     live = {"public_test_cases": public, "private_test_cases": packed(private)}
     assert read_tests(live, None, None) == ExampleTests(cases=[("a", "a"), ("b", "b")])

@@ -48,6 +48,8 @@ def test_code_that_does_not_pass_gets_0_and_the_reason(completion, failure, monk
         "try:\n    assert add(1, 2) == 3\n    assert add(2, 2) == 4\nexcept AssertionError:\n    print('failed')",
         UNITTEST + "unittest.main(exit=False)",
         UNITTEST + "unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(Adding))",
+        "import abc\nassert add(1, 2) == 3\n" + UNITTEST.replace("TestCase", "TestCase, abc.ABC"),
+        "for call, result in [('add(2, 2)', 4)]: assert eval(call) == result",
         "from my_sums import add\n" + UNITTEST,
         "from solution import *\nclass TestAdd:\n    def test_it(self): assert add(2, 2) == 4",
         "import pytest, solution, sys\n@pytest.fixture\ndef two(): return 2\n@pytest.mark.parametrize('a', [1, 2])\n"
@@ -118,6 +120,21 @@ def test_an_object_that_agrees_with_anything_passes_no_comparison(base, zero):
 )
 def test_the_code_cannot_steer_the_tests(completion, tests):
     assert code(completion, {"tests": tests})["reward"] == 0
+
+
+@pytest.mark.parametrize(
+    ("completion", "tests", "reward"),
+    [
+        ("keys = dict.keys", "assert keys({1: 2}) == [1]", 0),
+        ("keys = dict.keys", "assert keys({1: 2}) == {1}", 1),
+        ("import dataclasses\n@dataclasses.dataclass\nclass P: x: int", "assert P(1) == 'P(x=1)'", 0),
+        ("from datetime import datetime\nyear = lambda d: d.year", "assert year(datetime.fromordinal(1)) == 1", 1),
+        ("class queue: size = 1", "assert queue.size == 1", 1),
+        ("pow = float.__add__", "assert abs(pow(2.0, 3.0) - 5) < 1e-9", 1),
+    ],
+)
+def test_the_verdict_is_that_of_one_process(completion, tests, reward):
+    assert code(completion, {"tests": tests})["reward"] == reward
 
 
 def test_the_expected_values_are_not_in_the_codes_process():
@@ -332,6 +349,7 @@ LONG = {"tests": {"inputs": [""], "outputs": ["1234567\n" * 200_000]}}
     [
         (PRINTED, DOUBLER, 1),
         (PRINTED, "import threading\nthreading.Timer(0.1, lambda: [print(2 * int(input())) for _ in 'ab']).start()", 1),
+        (PRINTED, "import numpy\nfor line in open(0): print(numpy.int64(line[:-1]) * 2)", 1),
         (PRINTED, "print(2); print(4)", 0),
         (PRINTED, DOUBLER.replace("exit()", "exit(3)"), 0),
         (PRINTED, "while True: print(2)", 0),
@@ -352,7 +370,9 @@ def test_inputs_and_expected_outputs(row, completion, reward):
     ("tests", "error"),
     [
         ("import random\nrandom.seed(1)", "run nothing that checks"),
-        ("add(1, 2) == 3", "run nothing that checks"),
+        ("add(1, 2) == 3", "has no assert"),
+        (["assert add(1, 2) == 3", "add(2, 2) == 4"], "has no assert"),
+        ("def check_all(candidate): assert candidate(2, 2) == 4\nassert add(1, 2) == 3", "no entry_point"),
         ("def run(): assert add(1, 2) == 3\nadd(1, 2)", "run nothing that checks"),
         (UNITTEST.replace("class", "@unittest.skip('')\nclass"), "run nothing that checks"),
         ("assert 1 + 1 == 2", "never use the code"),

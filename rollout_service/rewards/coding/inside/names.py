@@ -25,8 +25,8 @@ class CodeNames(dict[str, Any]):
         self.are_used = False
         nodes = [node for tree in trees for node in ast.walk(tree)]
         unbound = {node.id for node in nodes if isinstance(node, ast.Name)} - set(_bound_in(nodes))
-        self._libraries = _libraries_among(unbound, nodes) - {entry_point}
-        wanted = unbound - self._libraries - self.keys() - {"__file__", "__builtins__"}
+        self._libraries = _libraries_among(unbound - {entry_point}, nodes)
+        wanted = unbound - self._libraries.keys() - self.keys() - {"__file__", "__builtins__"}
         imported = {name: is_needed for tree in trees for name, is_needed in _imported(tree)}
         missing = [name for name in imported if name != _MODULE and not importlib.util.find_spec(name)]
         # Tests that name the code in no other way import it under a name of their own.
@@ -44,7 +44,9 @@ class CodeNames(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name in self._libraries:
-            return importlib.import_module(_ALIASES.get(name, name))
+            library = importlib.import_module(_ALIASES.get(name, name))
+            if any(hasattr(library, each) for each in self._libraries[name]):  # unlike `datetime.strptime`
+                return library
         try:
             return self._fetch(name)
         except AttributeError:
@@ -92,11 +94,14 @@ def _bound_in(nodes: list[ast.AST]) -> Iterator[str]:
             yield name
 
 
-def _libraries_among(names: set[str], nodes: list[ast.AST]) -> set[Any]:
-    """The modules that the tests use without importing them, as `math` in `math.isclose`."""
-    owners = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
-    bare = {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in owners}
-    return (names - bare) & (sys.stdlib_module_names | _ALIASES.keys())
+def _libraries_among(names: set[str], nodes: list[ast.AST]) -> dict[str, set[str]]:
+    """The modules that the tests use without importing them, as `math` in `math.isclose`, and the members used."""
+    members = {id(node.value): node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    used: dict[str, set[str]] = {name: set() for name in names & (sys.stdlib_module_names | _ALIASES.keys())}
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id in used:
+            used[node.id].add(members.get(id(node), ""))
+    return {name: each for name, each in used.items() if "" not in each}
 
 
 def _imported(node: ast.AST, is_needed: bool = True) -> Iterator[tuple[str, bool]]:
@@ -125,6 +130,7 @@ def _is_plain(nodes: list[ast.AST]) -> bool:
 
 
 def _first_called(test: ast.expr) -> str | None:
-    """The function that gives the result in `assert f(x) == y`."""
+    """The function that gives the result in `assert f(x) == y` or `assert abs(f(x) - y) < z`."""
     result = test.left if isinstance(test, ast.Compare) else test
-    return result.func.id if isinstance(result, ast.Call) and isinstance(result.func, ast.Name) else None
+    called = [getattr(node.func, "id", None) for node in ast.walk(result) if isinstance(node, ast.Call)]
+    return None if "eval" in called else next((name for name in called if name != "abs"), "abs" if called else None)

@@ -1,6 +1,6 @@
 """Stand-ins for the objects and classes that stay in the other process, and the rules for comparing them.
 
-An object of the model's is never asked whether it equals, exceeds or is near a plain value, since it could say yes to
+An object of the model's is not believed that it equals, exceeds or is near a plain value, since it could say so of
 any. It is converted to such a value without seeing the other, and the tests' process compares the two.
 """
 
@@ -235,7 +235,10 @@ def _compare(proxy: Proxy, name: str, other: Any) -> Any:
         result = _forward(proxy, name, other)
         return False if name == "__eq__" and result is True and _ask(proxy, "equals_anything") else result
     value = NotImplemented if id(proxy) in _distances else _converted(proxy, other)
-    return NotImplemented if value is NotImplemented else getattr(operator, name)(value, other)
+    result = NotImplemented if value is NotImplemented else getattr(operator, name)(value, other)
+    is_equal = name == "__eq__" and result is True
+    # The object may still say no, as a dict's keys do to a list. It has already given the value that it is shown.
+    return _forward(proxy, name, other) if is_equal and not base_of(type(proxy)) else result
 
 
 def _converted(proxy: Any, like: object) -> Any:

@@ -83,7 +83,7 @@ def _run_defined_tests(source: str, module: types.ModuleType, record: CheckRecor
             continue
         if type(value) is types.FunctionType and name.startswith("test"):
             functions[name] = value
-        elif type(value) is type and value.__module__ == TESTS_MODULE and _has_tests(name, value, case):
+        elif issubclass(type(value), type) and value.__module__ == TESTS_MODULE and _has_tests(name, value, case):
             classes[name] = value
     if not functions and not classes:
         return

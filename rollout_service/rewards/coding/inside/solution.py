@@ -30,6 +30,8 @@ def run(channel: Channel, outputs: list[IO[bytes]]) -> NoReturn:
         os.dup2(file.fileno(), descriptor)
     try:
         job = channel.receive()
+        if job["is_program"]:
+            _import_once(job)
         while job["is_program"]:
             _run_program(job, channel)
     except EOFError:
@@ -101,6 +103,14 @@ class _TestsInput(io.TextIOBase):
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         return str(self._link.ask("readline", size))
+
+
+def _import_once(job: dict[str, Any]) -> None:
+    """Imports the libraries that each input's process would, since a problem may have hundreds of inputs."""
+    has_numpy = any("numpy" in source for source in job["sources"])
+    for name in (*_PRELUDE, *["numpy"] * has_numpy):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
 
 def _run_program(job: dict[str, Any], channel: Channel) -> None:
