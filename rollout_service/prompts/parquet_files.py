@@ -1,4 +1,4 @@
-"""Prompts in Parquet. The footer says how large the rows are, so they are never unpacked beyond the memory."""
+"""Prompts in Parquet. The footer and the pages' headers say how large the rows are before they are unpacked."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,13 +11,16 @@ import pyarrow.parquet
 from rollout_service.errors import ConfigError
 from rollout_service.prompts.arrow_values import as_written
 from rollout_service.prompts.fields import MAX_ROW_BYTES
-from rollout_service.prompts.sizes import Allowance, refuse_expansion, refuse_repetition
+from rollout_service.prompts.parquet_pages import page_sizes
+from rollout_service.prompts.sizes import MAX_TEXT_EXPANSION, Allowance, refuse_expansion, refuse_repetition
 from rollout_service.prompts.text_files import ROW_TOO_LARGE
 
 ROWS_AT_ONCE = 1024
 BYTES_AT_ONCE = 2**26
 MAX_EXPANSION = 1000  # higher than for text, since a column that repeats one system prompt takes almost no space
 _MAX_MEAN_ROW_BYTES = 4 * MAX_ROW_BYTES  # below this, a row whose images are too large is only skipped
+LARGE_PAGE_BYTES = 2**27  # reading a page takes up to five times its size
+_MAX_SNAPPY_EXPANSION = 15  # of a large page. Snappy shrinks nothing by more than 21 times
 _VALUE_BYTES = 8  # that each value takes in a Python list
 
 
@@ -46,6 +49,7 @@ def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
 
 def _rows_of(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, Any]]:
     unpacked = 0
+    rows = 0
     for index in range(file.metadata.num_row_groups):
         group = file.metadata.row_group(index)
         if not group.num_rows:
@@ -55,12 +59,41 @@ def _rows_of(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str
         if size > _MAX_MEAN_ROW_BYTES * group.num_rows:
             raise ConfigError(f"{path}: {ROW_TOO_LARGE}.")
         refuse_expansion(path, unpacked + size, MAX_EXPANSION)
+        for column in columns:
+            _refuse_giant_page(path, column)
         row_bytes = (size + sum(column.num_values * _dictionary_bytes(column) for column in columns)) / group.num_rows
         at_once = min(max(int(BYTES_AT_ONCE / max(row_bytes, 1)), 1), ROWS_AT_ONCE)
         for batch in file.iter_batches(at_once, row_groups=[index]):
             unpacked += batch.nbytes
             refuse_expansion(path, unpacked, MAX_EXPANSION)
-            yield from batch.to_pylist()
+            giant = _first_giant_row(batch)
+            yield from batch.slice(0, giant).to_pylist()
+            if giant is not None:
+                raise ConfigError(f"{path}, row {rows + giant + 1}: {ROW_TOO_LARGE}.")
+            rows += len(batch)
+
+
+def _refuse_giant_page(path: Path, column: pyarrow.parquet.ColumnChunkMetaData) -> None:
+    """A large page may be a thousand images or long texts, but those do not shrink so far."""
+    if column.total_uncompressed_size <= LARGE_PAGE_BYTES:
+        return
+    times = _MAX_SNAPPY_EXPANSION if column.compression == "SNAPPY" else MAX_TEXT_EXPANSION
+    for packed, unpacked in page_sizes(path, column):
+        if unpacked > max(LARGE_PAGE_BYTES, times * packed):
+            raise ConfigError(
+                f"{path}: a page of the column {column.path_in_schema!r} unpacks to {unpacked >> 20} MiB, over {times} "
+                f"times its size, and {ROW_TOO_LARGE}. If no row is that large, save the file with smaller row groups."
+            )
+
+
+def _first_giant_row(batch: pyarrow.RecordBatch) -> int | None:
+    """Finds a row that is too large, before Python makes further copies of it."""
+    if batch.nbytes <= _MAX_MEAN_ROW_BYTES:
+        return None
+    # Each slice of a dictionary column counts the whole dictionary.
+    columns = [column for column in batch.columns if not pyarrow.types.is_dictionary(column.type)]
+    sizes = (sum(column.slice(row, 1).nbytes for column in columns) for row in range(len(batch)))
+    return next((row for row, size in enumerate(sizes) if size > _MAX_MEAN_ROW_BYTES), None)
 
 
 def _dictionary_bytes(column: pyarrow.parquet.ColumnChunkMetaData) -> float:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.prompts import json_files, json_stream, sizes, table, uploads
+from rollout_service.prompts import json_files, json_stream, parquet_files, sizes, table, uploads
 from rollout_service.prompts.sizes import Allowance, measure_text
 from rollout_service.prompts.text_files import TextFile
 
@@ -180,3 +180,33 @@ def test_a_shard_with_another_name_is_not_left_out(read, tmp_path, name):
         (tmp_path / "set" / each).write_text('{"prompt": "a", "answer": "b"}')
     with pytest.raises(ConfigError, match=f"cannot read {name}"):
         read("set")
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("dictionary", [True, False])
+@pytest.mark.parametrize("compression", ["snappy", "zstd", "gzip"])
+def test_a_giant_cell_among_small_rows_is_refused_by_its_page(
+    read, tmp_path, monkeypatch, compression, dictionary, version
+):
+    def write(cell):
+        prompts = [f"{'a' * 200}{row}" for row in range(20_000)]
+        rows = pa.table({"prompt": [*prompts, cell]})
+        options = {"data_page_size": 2**16, "data_page_version": version, "write_page_checksum": True}
+        pq.write_table(rows, tmp_path / "a.parquet", compression=compression, use_dictionary=dictionary, **options)
+
+    monkeypatch.setattr(parquet_files, "LARGE_PAGE_BYTES", 2**21)
+    write(random.Random(0).randbytes(2**21).hex())
+    assert sum(1 for _ in parquet_files.read_rows(tmp_path / "a.parquet", None, first_release=False)) == 20_001
+    write("a" * 2**23)
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("a page was unpacked"))
+    with pytest.raises(ConfigError, match="a page of the column 'prompt' unpacks to 8 MiB"):
+        read("a.parquet", needs_answer=False)
+
+
+def test_a_giant_row_is_named_before_python_copies_it(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_files, "_MAX_MEAN_ROW_BYTES", 2**20)
+    prompts = [[{"role": "user", "content": text}] for text in [*["a"] * 1500, "a" * 2**21, "a"]]
+    pq.write_table(pa.table({"prompt": prompts}), tmp_path / "a.parquet")
+    with pytest.raises(ConfigError, match=f"row 1501: {TOO_LONG}"):
+        read("a.parquet", needs_answer=False)
+    assert len(read("a.parquet", needs_answer=False, limit=1400)) == 1400
