@@ -7,6 +7,7 @@ A folder has only the name of its base.
 import functools
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,9 @@ from rollout_service.weights.layout import IN_A_LAYER, Layout
 
 OF_THE_BASE = "frozen:"  # begins the name of a frozen tensor's sums, in a client's file
 _UNQUANTIZED = ("F32", "BF16", "F16")
+_FOUR_BIT_VALUES_IN_A_FLOAT = (4, 8)  # as bitsandbytes stores them for FSDP
+# AWQ is missing, since it rescales the inputs of the layers that an adapter is on.
+_QUANTIZED_COPY = re.compile(r"([-_.](fp8|nvfp4|int[48]|[48]bit|bnb|gptq|unsloth|dynamic|quantized))+$")
 _WAY_OUT = "Start the service on that base, or send it first as a folder of full weights, or send merged weights."
 
 
@@ -63,9 +67,9 @@ class AdapterBase:
             return
         if theirs and self._sums:
             difference = self._difference(_sums_of(tensors_in(weight_files(theirs))))
-        else:  # two hub ids can still be told apart. A mirror has the same last part
-            on_the_hub = not any(os.path.isabs(each) or os.path.exists(each) for each in (name, self._name))
-            difference = "its name" if on_the_hub and Path(name.lower()).name != Path(self._name.lower()).name else None
+        else:  # two hub ids can still be told apart
+            on_the_hub = not any(each.startswith(("/", ".")) or os.path.exists(each) for each in (name, self._name))
+            difference = "its name" if on_the_hub and _original_of(name) != _original_of(self._name) else None
         if difference:
             raise WeightsRefused(
                 f"{where} was trained on {name}, by its base_model_name_or_path, and the engines have {self._name}: "
@@ -102,7 +106,12 @@ class AdapterBase:
 
 def _differing(theirs: dict[str, _Sums], ours: dict[str, _Sums]) -> set[str]:
     """Compares by name, and by layer what transformers has renamed or fused, unless one side lacks some of that."""
-    differing = {name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name]}
+    differing = {
+        name
+        for name in theirs.keys() & ours.keys()
+        if theirs[name] != ours[name]
+        and all(theirs[name].values * packed != ours[name].values for packed in _FOUR_BIT_VALUES_IN_A_FLOAT)
+    }
     values: dict[str, int] = defaultdict(int)
     totals: dict[str, int] = defaultdict(int)
     for sign, side, other in ((1, theirs, ours), (-1, ours, theirs)):
@@ -125,6 +134,11 @@ def _key(name: str) -> str:
     """Drops the prefix of a layer's tensor, which is another in memory than on disk."""
     match = IN_A_LAYER.fullmatch(name)
     return match["path"] if match else name
+
+
+def _original_of(hub_id: str) -> str:
+    """The name that a model shares with its mirrors and its quantized copies."""
+    return _QUANTIZED_COPY.sub("", Path(hub_id.lower()).name)
 
 
 def _weights_of(model: str) -> Path | None:

@@ -1,6 +1,7 @@
 """Updates that would be served as other weights than the trainer has. They go through the client's own sender."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 import uuid
@@ -14,6 +15,7 @@ from rollout_service.core.digests import differ
 from rollout_service.core.messages import Weights
 from rollout_service.model.files import inspect_model
 from rollout_service.protocol import Rendezvous, SetWeights
+from rollout_service.weights.adapter_base import AdapterBase
 from rollout_service.weights.adapter_store import AdapterStore
 from rollout_service.weights.checkpoints import LanguageModelChecker, fingerprint
 from rollout_service.weights.intake import Intake
@@ -187,3 +189,30 @@ def test_a_quantized_model_takes_adapters_and_no_full_weights(start, tiny_model,
     for form in ({"path": str(start)}, {"rendezvous": Rendezvous("group", "127.0.0.1", 1, "gloo")}):
         with pytest.raises(WeightsRefused, match=r"quantized \(fp8\)"):
             link.call(SetWeights(id="1", version=1, **form))
+
+
+def test_a_base_whose_four_bit_values_are_stored_as_floats_is_the_same_base(link, start):
+    def as_bitsandbytes_holds(name, tensor):
+        return torch.ones(tensor.numel() // 4, 1, dtype=torch.bfloat16) if "base_layer" in name else tensor
+
+    tensors = {name: as_bitsandbytes_holds(name, each) for name, each in adapted(start).state_dict().items()}
+    assert link.send(tensors).adapter
+    tensors["base_model.model.model.norm.weight"] += 1
+    with pytest.raises(WeightsRefused, match=ANOTHER_BASE):
+        link.send(tensors)
+
+
+@pytest.mark.parametrize(
+    ("served", "trained", "same"),
+    [
+        ("org/X-8B-FP8", "org/X-8B", True),
+        ("org/X-8B", "other/x-8b-unsloth-bnb-4bit", True),
+        ("org/X-8B", "./start", True),
+        ("org/X-8B-AWQ", "org/X-8B", False),
+        ("org/X-8B-FP8", "org/X-8B-Base", False),
+    ],
+)
+def test_a_quantized_copy_on_the_hub_is_the_same_base(served, trained, same):
+    base = AdapterBase(served, Layout({}, {}), folder=None, changed=lambda: False)
+    with contextlib.nullcontext() if same else pytest.raises(WeightsRefused, match="its name differs"):
+        base.check_named(trained, "The adapter")
