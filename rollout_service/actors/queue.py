@@ -36,7 +36,7 @@ class Assembly(Struct, array_like=True):
 
 
 class Changes(Struct):
-    """What the assembler has decided since its last write. The last three are for the history, or an export."""
+    """What the assembler has decided since its last write. `failures` and `held_out` are for history or export."""
 
     entries: list[AnyEntry] = []
     assemblies: list[Assembly] = []

@@ -87,7 +87,7 @@ class RecordHeldOut:
 
 @dataclass(slots=True)
 class RecordEvaluation:
-    """For the history: a round has ended. If no prompt could be scored, its `mean_reward` is NaN."""
+    """A round of an evaluation has ended. If no prompt could be scored, its `mean_reward` is NaN."""
 
     result: Evaluation
     lineage: int
@@ -147,5 +147,6 @@ class Warn:
 
 
 _ForAnEngine = Send | Relay | Connect | Load | BeginTransfer | SetPause | Retire
-ForTheHistory = RecordFailure | RecordHeldOut | RecordEvaluation
-Command = AnyEntry | _ForAnEngine | ForTheHistory | Assemble | Judge | ConnectTeacher | ScoreTokens | Reply | Warn
+ForTheHistory = RecordFailure | RecordHeldOut
+_ToBeStored = AnyEntry | RecordEvaluation | ForTheHistory
+Command = _ToBeStored | _ForAnEngine | Assemble | Judge | ConnectTeacher | ScoreTokens | Reply | Warn

@@ -19,7 +19,7 @@ from rollout_service.core.changes import FleetChange, LiveChange, Steering
 from rollout_service.core.messages import PauseMode, Weights
 from rollout_service.core.skipping import PromptHistory
 from rollout_service.errors import ClientSuperseded
-from rollout_service.records import BatchStats
+from rollout_service.records import BatchStats, Evaluation
 
 REWINDABLE_GROUPS = 2**20  # the delivered groups whose tickets are kept
 _TICKET_DTYPE = "<i8"
@@ -181,7 +181,7 @@ class BatchRecord(Struct):
 
 
 class Ledger(Struct):
-    """Where every group and prompt stands. It changes only through `apply`."""
+    """Where every group and prompt stands. It changes only through `apply` and `evaluated`."""
 
     weights: Weights  # the current ones
     next_step: int  # the first batch that has not been acknowledged
@@ -205,6 +205,9 @@ class Ledger(Struct):
     reported: dict[int, int] = {}  # tokens, by open group
     exhausted_epochs: int = 0
     steering: Steering = field(default_factory=Steering)
+    broken: int = 0  # accepted and rejected groups in which every sample has an error
+    first_error: str = ""  # of those groups
+    evaluations: dict[str, Evaluation] = {}  # the latest result of each held-out set
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
@@ -236,6 +239,11 @@ class Ledger(Struct):
         """The first step whose tickets are still known."""
         return next(iter(self.delivered), self.next_step)
 
+    def evaluated(self, result: Evaluation) -> None:
+        """Keeps a result, unless none of its prompts was scored."""
+        if result.prompts:
+            self.evaluations[result.name] = result
+
     def check_lineage(self, lineage: int | None) -> None:
         """Refuses a client that has not seen the latest rewind. One that gives None has seen nothing yet."""
         if lineage is not None and lineage != self.weights.lineage:
@@ -253,10 +261,13 @@ class Ledger(Struct):
                 self.queued[group_id] = (self.open.pop(group_id), summary)
                 self._count("accepted", "filler" if summary.rejected_for else "")
                 self._count_lost_tokens(group_id, summary.sampled_tokens)
+                self._count_if_broken(summary)
             case Dropped(group_id, outcome, reason, summary):
                 del self.open[group_id]
                 self.unreported[group_id] = summary
                 self._count(outcome, reason)
+                if outcome == "rejected":
+                    self._count_if_broken(summary)
                 self._count_tokens("filtered" if outcome == "rejected" else "wasted", sum(summary.lengths))
                 self._count_lost_tokens(group_id, summary.sampled_tokens or sum(summary.lengths))
             case Discarded(group_id, reason, open_tokens):
@@ -298,6 +309,11 @@ class Ledger(Struct):
     def _count(self, outcome: str, reason: str, groups: int = 1) -> None:
         reasons = self.counts.setdefault(outcome, {})
         reasons[reason] = reasons.get(reason, 0) + groups
+
+    def _count_if_broken(self, summary: Summary) -> None:
+        if summary.errors and sum(summary.errors.values()) == len(summary.lengths):
+            self.broken += 1
+            self.first_error = self.first_error or next(iter(summary.errors))
 
     def _count_tokens(self, fate: str, tokens: int) -> None:
         self.tokens[fate] = self.tokens.get(fate, 0) + tokens

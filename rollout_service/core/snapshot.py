@@ -7,7 +7,7 @@ from msgspec import Struct
 from rollout_service.core.stats import Distributions, Histogram, LastBatch, Rates
 from rollout_service.core.streaks import Streak
 from rollout_service.protocol import Problem
-from rollout_service.records import Status
+from rollout_service.records import Evaluation, Status
 
 Activity = Literal[
     "starting", "generating", "loading_weights", "paused", "waiting_for_trainer", "needs_weights", "finished", "failed"
@@ -75,6 +75,7 @@ class Snapshot(Struct):
     history_skips: int | None  # turns that `skipping` passed over; None while skipping is off
     problem: Problem | None  # why the run has failed, or needs weights
     teachers: list[TeacherState] = []
+    earlier_evaluations: list[Evaluation] = []  # the latest of each set when the assembler started
 
     @property
     def awaited(self) -> str:

@@ -79,6 +79,7 @@ class RunView:
         admission = self._admission
         activity = self.activity()
         bound = self._config.batch.max_staleness
+        held_out = {entry.label for entry in self._config.evaluations}
         return Snapshot(
             status=self._status(),
             activity=activity,
@@ -104,6 +105,7 @@ class RunView:
             history_skips=ledger.history.skips if self._config.skipping else None,
             problem=self._problem(activity),
             teachers=self._teachers.states(),
+            earlier_evaluations=[each for name, each in ledger.evaluations.items() if name in held_out],
         )
 
     def _streak(self) -> Streak | None:

@@ -95,6 +95,7 @@ class Store:
         """Brings memory up to a commit that is on disk."""
         self.groups |= {group.group_id: group for group in commit.groups}
         for evaluation in commit.evaluations:  # first, since a rewind may follow it
+            self.ledger.evaluated(evaluation.result)
             self._tell(evaluation)
         for entry in commit.entries:
             if isinstance(entry, Sealed):

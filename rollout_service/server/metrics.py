@@ -136,7 +136,8 @@ def _teachers(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
-    latest = {result.name: result for result in snapshot.status.evaluations}  # a later result replaces an earlier
+    results = [*snapshot.earlier_evaluations, *snapshot.status.evaluations]
+    latest = {result.name: result for result in results}  # a later result replaces an earlier
     if not latest:
         return
     rewards: _ByLabels = {(name,): result.mean_reward for name, result in latest.items()}

@@ -84,9 +84,8 @@ class Admission:
         self._queue_limit = QueueLimit(config, ledger)
         self._stats = stats
         self._summarizer = Summarizer(rows)
-        self._failures = Failures(
-            config.budget.max_failures_in_a_row, len(rows), any_succeeded=ledger.total("accepted") > 0
-        )
+        any_succeeded = ledger.total("accepted") + ledger.total("rejected") > ledger.broken
+        self._failures = Failures(config.budget.max_failures_in_a_row, len(rows), any_succeeded=any_succeeded)
         self._reasons = set(ledger.counts.get("rejected", ()))
         self.error: RolloutError | None = None  # why no further batch can be filled
         self.record(Started())
@@ -412,8 +411,9 @@ class Admission:
         if self._budget.exceeded and self._ledger.filling <= self._last_step:
             message = diagnosis.budget_exceeded(self._budget, self._config.batch.groups, self._source_names)
             return ResubmissionBudgetExceeded(message)
-        if self._ledger.filling > self._last_step and failures.in_a_row and not failures.any_succeeded:
-            return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
+        if self.finished and self._ledger.broken and not failures.any_succeeded:
+            cause = failures.first_cause or self._ledger.first_error
+            return ResubmissionBudgetExceeded(diagnosis.every_episode_broke(self._ledger.broken, cause))
         if self._open or (self._sampler.peek() is not None and not failures.widespread):
             return None
         unusable = self._sampler.unusable_source

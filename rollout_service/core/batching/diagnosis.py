@@ -72,6 +72,15 @@ def every_group_fails(failures: int, first_cause: str) -> str:
     )
 
 
+def every_episode_broke(groups: int, first_cause: str) -> str:
+    """For a run that has finished, and has no sample without an error."""
+    return (
+        f"The run's {groups} groups all errored.\n"
+        f"The first cause: {first_cause}\n"
+        "What to change: mend that error, and use a new run_dir or --out, since this run does not make them again."
+    )
+
+
 def no_prompt_left(source: str | None, causes: list[str]) -> str:
     """`source` is None if this is true of all sets. `causes` are those of the rows that were set aside."""
     where = "" if source is None else f" in the set {source!r}"
