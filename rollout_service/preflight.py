@@ -236,7 +236,8 @@ def _check_quantization(config: Config, model: ModelFiles) -> None:
     if config.batch.max_staleness is not None and not engine.lora and not config.evaluations:
         raise ConfigError(
             f"{cause}, so they cannot be updated, and batch.max_staleness would wait for updates. To train the model, "
-            "serve it unquantized or set engine.lora. To only generate, set batch.max_staleness to null."
+            "serve it unquantized or set engine.lora. To only generate, set batch.max_staleness to null. "
+            "`run --batches` and `--out` do that themselves; for `check`, add batch.max_staleness=null."
         )
     if frees_weights(engine.flags):
         raise ConfigError(

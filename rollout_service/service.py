@@ -35,6 +35,7 @@ from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.loggers import Loggers
 from rollout_service.journal.identity import identity_of
 from rollout_service.journal.lock import SERVICE_LOCK, lock
+from rollout_service.model.files import copy_tokenizer
 from rollout_service.preflight import preflight
 from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
@@ -101,6 +102,10 @@ class Service:
         if config.engine.gpus and not ray_environment.has_cluster():  # where `preflight` refuses them
             gpus.show_only(config.engine.gpus)  # first, since loading a reward may put a model on a GPU
         inputs = preflight(config, self._scratch)
+        tokenizer_copy = self._scratch / "tokenizer"
+        if inputs.model.folder:
+            with storage_errors(self.run_dir):
+                copy_tokenizer(Path(inputs.model.folder), tokenizer_copy)
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
         roster = Roster(self.run_dir, config.engine)
@@ -113,6 +118,7 @@ class Service:
             run_id=secrets.token_hex(4),
             identity=identity_of(config, inputs.model, prompts.fingerprint, exporting=self._exporting),
             model=inputs.model,
+            tokenizer_copy=tokenizer_copy,
             gpus=allocation.each,
             reservations=allocation.reservations,
             last_step=self.last_step,

@@ -62,8 +62,9 @@ class Assembler:
         spec = self._spec
         config = self._spec.config
         played = config.played_sets
+        model = spec.model_here()
         self._sets = {
-            name: PromptSet(table, spec.model, config.sampling, played=played) for name, table in self._tables.items()
+            name: PromptSet(table, model, config.sampling, played=played) for name, table in self._tables.items()
         }
         ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
         self._steered = SteeredPrompts(self._sets[None], config, ledger)
@@ -176,7 +177,7 @@ class Assembler:
             case commands.RecordFailure():
                 if self._spec.keep_failed or self._spec.config.history:
                     self._record(command)
-            case commands.RecordHeldOut() | commands.RecordEvaluation():
+            case commands.RecordHeldOut():
                 if self._spec.config.history:
                     self._record(command)
             case commands.Judge(group):
@@ -199,7 +200,7 @@ class Assembler:
                 self._calls.reply(command)
             case commands.Warn(text):
                 _log.warning("%s", printable(text))
-            case _:  # a ledger entry
+            case _:  # a ledger entry, or an evaluation's result
                 self._journal.add(command)
 
     def _record(self, command: commands.ForTheHistory) -> None:
@@ -210,8 +211,6 @@ class Assembler:
                 self._journal.changes.failures.append((command, None if row in prompts.skipped else prompts.ids(row)))
             case commands.RecordHeldOut():
                 self._journal.add_held_out(command, self._sets[command.evaluation].ids(command.row))
-            case commands.RecordEvaluation():
-                self._journal.add(command)
 
     def _connected(self, info: EngineInfo) -> None:
         for prompts in self._sets.values():

@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ray.util.placement_group import PlacementGroup
@@ -27,6 +27,7 @@ class RunSpec:
     run_id: str
     identity: Identity
     model: ModelFiles
+    tokenizer_copy: Path  # in the run folder, since a trainer may overwrite the model's own
     gpus: float  # for each engine
     reservations: list[PlacementGroup]  # of those GPUs, for the engines that the run starts with
     last_step: float  # infinite, but for --batches
@@ -52,3 +53,7 @@ class RunSpec:
     def config_here(self) -> Config:
         """A Ray job's working directory is copied to each node, not always to the same path."""
         return relocated(self.config, self.working_dir, Path.cwd())
+
+    def model_here(self) -> ModelFiles:
+        """The model with the run's copy of its tokenizer, unless this node does not see the run folder."""
+        return replace(self.model, folder=str(self.tokenizer_copy)) if self.tokenizer_copy.is_dir() else self.model

@@ -53,7 +53,7 @@ class Teacher:
             decode=str,  # and makes no text
             model=None if self._entry.urls else files,  # an attached one's files are only its tokenizer
         )
-        self._server = TeacherServer(self._entry, engine_spec, spec.model)
+        self._server = TeacherServer(self._entry, engine_spec, spec.model_here())
         self._session = _Session("")
         self._server_free = asyncio.Lock()
 

@@ -22,7 +22,7 @@ from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.responses import Request, Response
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.dialogue import Dialogue
-from rollout_service.model.files import NO_LIMIT
+from rollout_service.model.files import NO_LIMIT, check_tokenizer
 from rollout_service.protocol import TensorSpec
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.output import OutputLog
@@ -84,7 +84,9 @@ class Worker:
         spec.enter_process()
         self._config = config = spec.config_here()
         self._index = index
-        dialogue = Dialogue(config, spec.model)
+        self._model = model = spec.model_here()
+        self._has_the_copy = model.folder != spec.model.folder
+        dialogue = Dialogue(config.model_copy(update={"model": model.folder}) if self._has_the_copy else config, model)
         engine_spec = EngineSpec(
             config=config,
             index=index,
@@ -119,6 +121,8 @@ class Worker:
         self._session = session = _Session(name, queue)
         async with self._engine_free:
             try:
+                if self._model.folder and not self._has_the_copy:
+                    await asyncio.to_thread(check_tokenizer, self._config.model, self._model)
                 await self._scorer.start()
                 await self._episodes.start()
                 info = await self._engine.connect()

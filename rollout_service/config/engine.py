@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from rollout_service.config.sglang_flags import (
     Parallelism,
     context_length,
+    flags_in_file,
     model_overrides,
     named_flags,
     plain_name,
@@ -164,7 +165,7 @@ class _SglangServerConfig(EngineConfig):
 
     @model_validator(mode="after")
     def _on_one_node(self) -> Self:
-        if not self.urls and (size_of(named_flags(self.args), "nnodes") or 1) > 1:
+        if not self.urls and (size_of(self.flags or named_flags(self.args), "nnodes") or 1) > 1:
             raise ValueError(
                 "args.nnodes: the service starts an engine on one node. Start a server that spans several yourself, "
                 "and name its first node in engine.urls"
@@ -175,10 +176,16 @@ class _SglangServerConfig(EngineConfig):
 class SglangConfig(_SglangServerConfig):
     makes_tokens = True
     takes = {"observe_only", "urls", "args", "dtype", "lora", "seeds", "renormalized_logprobs"}
+    _in_file: dict[str, Any] = {}  # that `args.config` names. It is read once, since actors may not see it
+
+    def model_post_init(self, context: object) -> None:
+        path = named_flags(self.args).get("config")
+        if path and not self.urls:
+            self._in_file = flags_in_file(path)
 
     @property
     def flags(self) -> dict[str, Any]:
-        return named_flags(self.args)
+        return self._in_file | named_flags(self.args)
 
     def _gpus_by_args(self) -> int:
         return Parallelism.of(self.flags).gpus

@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
+import yaml
 from pydantic import ByteSize, TypeAdapter
 
 # SGLang takes aliases, and any start of a flag that is no other's. By flag: each spelling, and its shortest start.
@@ -19,6 +21,7 @@ _SPELLINGS = {
     "gpu_id_step": {"gpu_id_step": "gp"},
     "enable_symm_mem": {"enable_symm_mem": "enable_sy"},
     "context_length": {"context_length": "context_l"},
+    "speculative_algorithm": {"speculative_algorithm": "speculative_al"},
     "json_model_override_args": {"json_model_override_args": "j"},
 }
 
@@ -36,6 +39,17 @@ def named_flags(args: Mapping[str, Any]) -> dict[str, Any]:
         if flags.setdefault(name, value) != value:
             raise ValueError(f"args gives {name} two values, the second as {key}: remove one")
     return flags
+
+
+def flags_in_file(path: object) -> dict[str, Any]:
+    """The flags in the YAML file that SGLang's `--config` names. Raises `ValueError`."""
+    try:
+        content = yaml.safe_load(Path(str(path)).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(f"args.config: cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"args.config: {path} must hold SGLang's flags, and their values")
+    return named_flags({str(key): value for key, value in content.items()})
 
 
 def _main_name(name: str) -> str:

@@ -49,6 +49,7 @@ class EngineSpec:
     decode: Callable[[Ids], str]  # it may block
     experts: ExpertLayout | None = None  # if samples are to have routed experts
     model: ModelFiles | None = None  # as the run found it at its start
+    only_scores: bool = False  # whether it is a teacher's, which neither samples nor takes updates
 
 
 class Engine(ABC):

@@ -7,6 +7,12 @@ from typing import Any
 import numpy as np
 
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# The families whose dense layers `_routed_layers` knows. Others name theirs by keys of their own.
+_KNOWN_TYPES = (
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "gpt_oss", "granitemoe", "kimi_k2"),
+    *("minimax_m2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"),
+    "qwen3_vl_moe_text",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +22,7 @@ class ExpertLayout:
     layers: int
     top_k: int
     experts: int
+    routed_layers: tuple[int, ...] = ()  # those that are known not to be dense
 
     @property
     def dtype(self) -> type[np.integer[Any]]:
@@ -29,4 +36,22 @@ def expert_layout(config: Mapping[str, Any]) -> ExpertLayout | None:
     top_k = config.get("num_experts_per_tok")
     if not experts or not top_k:
         return None
-    return ExpertLayout(layers=config["num_hidden_layers"], top_k=top_k, experts=experts)
+    layers = config["num_hidden_layers"]
+    return ExpertLayout(layers=layers, top_k=top_k, experts=experts, routed_layers=_routed_layers(config))
+
+
+def _routed_layers(config: Mapping[str, Any]) -> tuple[int, ...]:
+    if config.get("model_type") not in _KNOWN_TYPES:
+        return ()
+    # transformers' defaults, for a config that leaves the key out, are 3 at most.
+    begins_dense = config["model_type"].startswith(("deepseek", "glm", "kimi"))
+    first = config.get("first_k_dense_replace", 3 if begins_dense else 0) or 0
+    kinds = config.get("mlp_layer_types") or ()
+    dense = {*(config.get("mlp_only_layers") or ()), *(index for index, kind in enumerate(kinds) if kind != "sparse")}
+    frequency = config.get("moe_layer_freq") or 1
+    step = config.get("decoder_sparse_step") or 1
+    return tuple(
+        layer
+        for layer in range(first, config["num_hidden_layers"])
+        if layer not in dense and layer % frequency == 0 and (layer + 1) % step == 0
+    )

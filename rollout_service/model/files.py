@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,8 @@ from rollout_service.model.vision import TEXT_ONLY, vision_of
 
 NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_OF_A_TOKENIZER = [*_WITHOUT_WEIGHTS, "tokenizer*", "vocab*", "*.spm", "*.codes", "additional_chat_templates/*"]
+_MAX_TOKENIZER_FILE_BYTES = 2**27  # a larger one is data that only lies in the model's folder
 _LOADED_BY_ENGINES = ["*.safetensors", "*.py"]  # the code runs only under `trust_remote_code`
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -96,8 +99,10 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
     folder = folder_of(model, with_weights=False)
     try:
         ambiguity = why_ambiguous(folder)
+        is_whole = os.path.isdir(model) or has_weights(folder)  # an engine may yet add to the hub's cache
+        watched = watched_in(folder) if is_whole else ()
     except _MALFORMED as error:
-        raise ConfigError(f"model: cannot read {WEIGHTS_INDEX} in {folder}: {describe(error)}") from None
+        raise ConfigError(f"model: cannot read the weights or {WEIGHTS_INDEX} in {folder}: {describe(error)}") from None
     if ambiguity:
         raise ConfigError(f"model: {ambiguity}")
     try:
@@ -105,11 +110,7 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
         context = context_of(config)
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"model: cannot read config.json in {folder}: {describe(error)}") from None
-    try:
-        tokenizer = tokenizer_fingerprint(folder)
-        template = template_fingerprint(folder)
-    except _MALFORMED as error:
-        raise ConfigError(f"model: cannot load a tokenizer from {folder}: {describe(error)}") from None
+    tokenizer, template = _text_fingerprints(folder)
     stated = (folder / "config.json").read_bytes()
     fingerprint = model
     if os.path.isdir(model):
@@ -120,7 +121,7 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
         vocabulary=config.get("vocab_size"),
         context=context,
         fingerprint=fingerprint,
-        watched=_watched_in(folder),
+        watched=watched,
         tokenizer=tokenizer,
         template=template,
         packs=keeps_packed_apart(json.loads(stated), _rope_of(config)["rope_type"]),
@@ -245,13 +246,37 @@ def has_changed(model: str, watched: FileFingerprints) -> bool:
     return any(fingerprint and (name, fingerprint) not in watched for name, fingerprint in now)
 
 
+def copy_tokenizer(folder: Path, copy: Path) -> None:
+    """Copies the files that the tokenizer, its templates and the model's end tokens are read from."""
+    for path in {path for pattern in _OF_A_TOKENIZER for path in folder.glob(pattern)}:
+        if path.is_file() and os.access(path, os.R_OK) and path.stat().st_size <= _MAX_TOKENIZER_FILE_BYTES:
+            target = copy / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+
+
+def check_tokenizer(model: str, files: ModelFiles) -> None:
+    """Raises `ConfigError` unless this node's `model` has the tokenizer and the template that the run began with."""
+    folder = folder_of(model, with_weights=False)
+    if _text_fingerprints(folder) != (files.tokenizer, files.template):
+        raise ConfigError(f"model: the tokenizer or the chat template in {folder} is not the one the run began with.")
+
+
+def _text_fingerprints(folder: Path) -> tuple[str, str]:
+    try:
+        return tokenizer_fingerprint(folder), template_fingerprint(folder)
+    except _MALFORMED as error:
+        raise ConfigError(f"model: cannot load a tokenizer from {folder}: {describe(error)}") from None
+
+
 def full_weights_in(folder: Path) -> list[Path]:
     """The files in which transformers would look for a whole model."""
     return sorted(path for pattern in _FULL_WEIGHTS for path in folder.glob(pattern))
 
 
-def _watched_in(folder: Path) -> FileFingerprints:
-    weights = {path.name for path in [*folder.glob("*.safetensors"), *full_weights_in(folder)]}
+def watched_in(folder: Path) -> FileFingerprints:
+    """Takes a fingerprint of each file that decides which weights an engine loads from the folder."""
+    weights = {path.name for path in (weight_files(folder) if has_weights(folder) else full_weights_in(folder))}
     return file_fingerprints(folder, sorted(weights | _DECIDE_WHAT_LOADS)) if weights else ()
 
 

@@ -5,6 +5,8 @@ Journals store them, so a change to how one is taken would refuse their runs.
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from typing import Any
 _PIECES = 16  # of each file, at least
 _PIECE_BYTES = 4096
 _WATCHED_PIECES = 1024  # of all files together: enough to meet a change to one kind of layer
+_WHOLE_BYTES = 2**26  # of all files together. A model this small is read whole
+_MAX_HEADER_BYTES = 10**8  # safetensors' own limit
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _TOKENIZER_FILES = ("*.model", "*.tiktoken", "merges.txt", "vocab.*")  # what stands in for a tokenizer.json
 _ENCODING = ("model", "normalizer", "pre_tokenizer", "post_processor", "decoder", "added_tokens")
 _SETTINGS = (
@@ -35,11 +40,15 @@ def sampled_fingerprint(start: bytes, files: Iterable[Path], pieces: int = _PIEC
 
 
 def file_fingerprints(folder: Path, names: list[str]) -> FileFingerprints:
-    """Takes a fingerprint of each of these files. It is the same for a copy on another node."""
+    """Takes a fingerprint of each of these files. It is the same for a copy on another node.
+
+    A small file is read whole. Of a large one, it reads evenly spaced pieces, and both ends of each tensor.
+    """
 
     def of(path: Path) -> str:
         try:
-            return sampled_fingerprint(b"", [path], max(_WATCHED_PIECES // len(names), _PIECES))
+            start = path.read_bytes() if path.stat().st_size <= _WHOLE_BYTES // len(names) else _tensor_ends(path)
+            return sampled_fingerprint(start, [path], max(_WATCHED_PIECES // len(names), _PIECES))
         except FileNotFoundError:
             return ""
 
@@ -73,6 +82,22 @@ def template_fingerprint(folder: Path) -> str:
 def fingerprint_of_json(value: object) -> str:
     """Hashes a value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _tensor_ends(path: Path) -> bytes:
+    """Reads across each border between the tensors of a safetensors file. Any other file gives nothing.
+
+    Single experts are left to the evenly spaced pieces, since a model may have 100,000 of them.
+    """
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(length)) if length <= _MAX_HEADER_BYTES else {}
+            spans = [header[name].get("data_offsets", ()) for name in header if not _ONE_EXPERT.search(name)]
+            borders = sorted({8 + length + int(offset) for span in spans for offset in span})
+        except (ValueError, TypeError, AttributeError):
+            return b""
+        return b"".join(os.pread(file.fileno(), _PIECE_BYTES, max(each - _PIECE_BYTES // 2, 0)) for each in borders)
 
 
 def _json_in(path: Path) -> dict[str, Any]:

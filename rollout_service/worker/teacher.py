@@ -33,7 +33,8 @@ class TeacherServer:
         self._seconds = entry.timeout_seconds or spec.config.budget.stall_seconds / 2
         settings = entry.engine_beside(spec.config.engine).model_copy(update={"renormalized_logprobs": False})
         config = spec.config.model_copy(update={"model": entry.model or entry.name, "engine": settings})
-        engine = engine_class(settings)(replace(spec, config=config, logs=spec.logs / f"teacher-{entry.name}"))
+        logs = spec.logs / f"teacher-{entry.name}"
+        engine = engine_class(settings)(replace(spec, config=config, logs=logs, only_scores=True))
         assert isinstance(engine, SglangServer)
         self._engine = engine
         self._vocabulary = spec.vocabulary

@@ -43,10 +43,10 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
     }
     if not spec.gpus:
         flags |= _ON_A_CPU
-    flags |= _with_dashes(given)
+    flags |= _with_dashes(named_flags(spec.config.engine.args))  # SGLang reads the file of `config` itself
     if spec.gpus:
         flags |= _in_place_of_gpu_defaults(spec)
-    refuse_wrong_samples(spec, named_flags(flags), "engine.args")
+    refuse_wrong_samples(spec, given | named_flags(flags), "engine.args")
     if spec.gpus and (tp := Parallelism.of(given).tp_on(spec.gpus)) > 1:
         flags["tp-size"] = tp
     variables = {}
@@ -76,7 +76,8 @@ def diffusion_server(spec: EngineSpec, model: str) -> ServerCommand:
 
 def refuse_wrong_samples(spec: EngineSpec, settings: Mapping[str, Any], where: str) -> None:
     """Raises `EngineUnusable` if a server with these settings would make wrong samples for this run."""
-    if cause := why_wrong_samples(settings, draws=spec.config.draws_tokens, routed_experts=bool(spec.experts)):
+    cause = why_wrong_samples(settings, draws=spec.config.draws_tokens, routed_experts=bool(spec.experts))
+    if cause and not spec.only_scores:
         raise EngineUnusable(f"{where}: {cause}.")
 
 

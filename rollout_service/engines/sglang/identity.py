@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollout_service.model.files import folder_of, has_weights, inspect_model, read_config
+from rollout_service.model.files import folder_of, has_changed, has_weights, read_config, watched_in
 
 _SHAPE_KEYS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -40,7 +40,7 @@ def started_with(served: Mapping[str, Any], model: str) -> bool:
         return True
     folder = folder_of(model, with_weights=False)
     if _is_visible(path) and has_weights(Path(path)) and has_weights(folder):
-        return inspect_model(path).fingerprint == inspect_model(str(folder)).fingerprint
+        return not has_changed(path, watched_in(folder))
     return _name_of(model) in (_name_of(path), _name_of(served.get("served_model_name") or path))
 
 

@@ -45,9 +45,7 @@ class ObservedEngine(SglangServer):
         wanted = weights.fingerprint if weights.origin == "label" else UNTOUCHED
         if label != wanted:
             raise Refusal(f"{self.api.url} has the weight label {label!r}, not {wanted!r}")
-        # Here and not in `_inspect`, which a teacher's server passes too.
-        refuse_wrong_samples(self.spec, self.settings, self.api.url)
-        await self._identify(served)
+        await self._identify(served)  # not in `_inspect`, since an attached teacher may have no `model`
         if self.stranger and weights.origin == "model":
             raise self.stranger_error("engine.observe_only is set")
         self._versions[weights.lineage, label] = weights.version
@@ -70,6 +68,7 @@ class ObservedEngine(SglangServer):
     async def _inspect(self) -> EngineInfo:
         self.loaded_weights = None
         self.settings = await within(ANSWER_SECONDS, "answering", self.api.get("server_info"))
+        refuse_wrong_samples(self.spec, self.settings, self.api.url)
         return self._info()
 
     async def _check_works(self) -> None:

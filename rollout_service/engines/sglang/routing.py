@@ -20,16 +20,19 @@ def routing_in(data: bytes, rows: int, layout: ExpertLayout) -> Array:
     if routing.max() >= layout.experts:
         raise EngineFault(f"it routed a token to an expert that is not among the model's {layout.experts}")
     compact = routing.astype(layout.dtype)
-    _check_recorded(compact)
+    _check_recorded(compact, layout)
     return compact
 
 
-def _check_recorded(routing: Array) -> None:
+def _check_recorded(routing: Array, layout: ExpertLayout) -> None:
     """Raises unless each token has distinct experts in every layer that is not dense. A dense layer is all zeros."""
     choices = np.ascontiguousarray(routing.transpose(2, 0, 1))  # comparing whole planes is faster than sorting rows
-    routed_layers = choices.any(axis=(0, 1))
+    routed_layers = np.asarray(choices.any(axis=(0, 1)))
     if not routed_layers.any() and (len(choices) > 1 or routing.size > _MAX_ZEROS_BY_CHANCE):
         raise EngineFault(f"it gave expert 0 for every token, so it records no routing. {_WAY_OUT}")
+    unrecorded = [layer for layer in layout.routed_layers if not routed_layers[layer]]
+    if unrecorded and len(choices) > 1:  # with one expert for each token, a layer may truly have only expert 0
+        raise EngineFault(f"it recorded no routing in layer {unrecorded[0]}, which is not dense. {_WAY_OUT}")
     for index in range(1, len(choices)):
         if ((choices[:index] == choices[index]).any(axis=(0, 1)) & routed_layers).any():
             raise EngineFault(f"it routed a token to the same expert twice, so it missed some routing. {_WAY_OUT}")

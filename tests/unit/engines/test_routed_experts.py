@@ -171,3 +171,31 @@ async def test_a_server_without_the_flag_is_refused_by_name(attach, fake):
 def test_the_type_is_the_smallest_that_holds_each_expert(config, dtype):
     assert expert_layout(config | {"num_experts_per_tok": 8, "num_hidden_layers": 48}).dtype is dtype
     assert expert_layout({"num_hidden_layers": 48}) is None
+
+
+@pytest.mark.parametrize(
+    ("config", "routed"),
+    [
+        ({"model_type": "mixtral"}, [0, 1, 2, 3]),
+        ({"model_type": "deepseek_v3", "first_k_dense_replace": 1}, [1, 2, 3]),
+        ({"model_type": "deepseek_v2", "first_k_dense_replace": 1, "moe_layer_freq": 2}, [2]),
+        ({"model_type": "deepseek_v3"}, [3]),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3]}, [1]),
+        (
+            {"model_type": "glm4_moe_lite", "first_k_dense_replace": 0, "mlp_layer_types": ["dense", *["sparse"] * 3]},
+            [1, 2, 3],
+        ),
+        ({"model_type": "of_next_year"}, []),
+    ],
+)
+def test_a_layer_of_zeros_is_a_fault_unless_it_may_be_dense(config, routed):
+    layout = expert_layout(config | {"num_hidden_layers": 4, "num_experts": 8, "num_experts_per_tok": 2})
+    refused = []
+    for layer in range(4):
+        routing = np.tile(np.array([1, 2], "<i4"), (3, 4, 1))
+        routing[:, layer] = 0
+        try:
+            routing_in(routing.tobytes(), 3, layout)
+        except EngineFault as fault:
+            refused.append(str(fault).partition(",")[0])
+    assert refused == [f"it recorded no routing in layer {layer}" for layer in routed]

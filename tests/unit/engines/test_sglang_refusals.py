@@ -1,5 +1,6 @@
 """Servers and flags with which samples would be wrong: each is set right, or refused."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -11,6 +12,7 @@ from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineUnusable, Refusal
 from rollout_service.engines.sglang.identity import started_with
 from rollout_service.engines.sglang.nccl_probe import has_rocm
+from rollout_service.weights.files import tensors_in
 from rollout_service.weights.transfer import TensorTransfer
 from tests.support.commands import model_with, started
 from tests.support.contract import engine_of, running
@@ -202,3 +204,45 @@ async def test_another_architecture_is_refused_and_left_alone(attach, fake, tiny
         with pytest.raises(EngineUnusable, match=cause):
             await attach(served).__aenter__()
     assert fake.controls == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        *((json.dumps(settings), cause) for settings, cause in WRONG),
+        ("speculative-algo: NGRAM\ndevice: cpu", "device cpu"),
+        ("nnodes: 2", "on one node"),
+        ("- tp", "must hold SGLang's flags"),
+        (None, "args.config: cannot read"),
+    ],
+)
+def test_flags_in_sglangs_own_config_file_are_refused_too(tmp_path, content, cause):
+    if content:
+        (tmp_path / "flags.yaml").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        config_of(engine={"kind": "sglang", "args": {"config": str(tmp_path / "flags.yaml")}})
+
+
+def test_flags_in_that_file_count_unless_args_replace_them(tmp_path):
+    file = tmp_path / "flags.yaml"
+    file.write_text("host: 0.0.0.0\ntp-size: 2\nenable-lmcache: false\nmoe-runner-backend: deep_gemm\nnnodes: 2")
+    args = {"config": str(file), "nnodes": 1}
+    assert config_of(engine={"kind": "sglang", "args": args}).engine.gpus_wanted == 2
+    words, _, _ = started(tmp_path, model_with(tmp_path / "model"), experts=LAYOUT, args=args)
+    after = dict(itertools.pairwise(words))
+    assert [after.get(flag) for flag in ("--config", "--host", "--moe-runner-backend")] == [
+        str(file),
+        "127.0.0.1",
+        None,
+    ]
+
+
+def test_a_server_whose_folder_differs_in_one_tensor_was_not_started_with_the_model(tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    served = {"model_path": str(copy)}
+    for name, tensor in tensors_in([copy / "model.safetensors"]).items():
+        shutil.copyfile(tiny_model / "model.safetensors", tensor.file)
+        with tensor.file.open("r+b") as file:
+            file.seek(tensor.start)
+            file.write(b"edit")
+        assert not started_with(served, str(tiny_model)), name

@@ -98,3 +98,16 @@ async def test_a_quantized_server_is_never_asked_to_load_or_lose_its_weights(kno
             await call
     assert (fake.controls, engine.loaded_weights) == ([], Weights(0))
     engine.stop()
+
+
+@pytest.mark.parametrize("attached", [False, True])
+async def test_a_teacher_may_have_settings_that_only_harm_sampling(attached, engine_on, fake, start, tmp_path):
+    flags = {"speculative_algorithm": "NGRAM", "device": "cpu", "enable_lmcache": True}
+    fake.model.settings |= flags
+    spec = engine_on(python=interpreter(tmp_path)).spec
+    entry = TeacherConfig(name="ref", model=str(start), **{"urls": [fake.url]} if attached else {"args": flags})
+    teacher = TeacherServer(entry, replace(spec, url=fake.url if attached else None), spec.model)
+    try:
+        assert (await teacher._engine.connect()).capacity
+    finally:
+        teacher.stop()

@@ -4,12 +4,22 @@ import json
 import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file, save_file
 
 from rollout_service import ConfigError
-from rollout_service.model.files import folder_of, has_changed, inspect_model, quantization_by
+from rollout_service.model import fingerprints
+from rollout_service.model.files import (
+    check_tokenizer,
+    copy_tokenizer,
+    folder_of,
+    has_changed,
+    has_weights,
+    inspect_model,
+    quantization_by,
+)
 from tests.support import tiny
 
 OWN_CODE = {"AutoConfig": "configuration_x.Config", "AutoModelForCausalLM": "modeling_x.Model"}
@@ -133,3 +143,42 @@ def test_a_cached_model_without_its_code_still_needs_no_network(cache, model):
     (cache / "modeling_x.py").unlink()
     shutil.rmtree(model)
     assert folder_of("org/x", with_weights=True) == cache
+
+
+def test_a_cache_that_is_still_filling_is_not_watched(cache, model):
+    save_in_shards(model)
+    folder_of("org/x", with_weights=True)
+    whole = inspect_model("org/x").watched
+    (cache / "pytorch_model.bin").write_text("the same weights, which another program has fetched")
+    assert inspect_model("org/x").watched == whole != ()
+    min(cache.glob("*.safetensors")).unlink()
+    assert inspect_model("org/x").watched == ()
+
+
+@pytest.mark.parametrize(
+    ("small", "name", "place"), [(True, "layer.20", 7777), (False, "norm.20", 3), (False, "layer.21", -1)]
+)
+def test_a_change_to_one_value_is_seen(model, monkeypatch, small, name, place):
+    monkeypatch.setattr(fingerprints, "_WATCHED_PIECES", 0)
+    if not small:
+        monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)
+    sizes = {"layer": 50_000, "norm": 8}
+    tensors = {f"{kind}.{layer}": np.ones(size, np.float32) for kind, size in sizes.items() for layer in range(40)}
+    save_file(tensors, model / "model.safetensors")
+    watched = inspect_model(str(model)).watched
+    assert not has_changed(str(model), watched)
+    tensors[name][place] = 2
+    save_file(tensors, model / "model.safetensors")
+    assert has_changed(str(model), watched)
+
+
+def test_a_copy_of_the_tokenizer_is_whole_and_a_changed_one_is_refused(model, tmp_path):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    files = inspect_model(str(model))
+    copy_tokenizer(model, tmp_path / "copy")
+    (model / "chat_template.jinja").write_text("other")
+    check_tokenizer(str(tmp_path / "copy"), files)
+    assert not has_weights(tmp_path / "copy")
+    with pytest.raises(ConfigError, match="is not the one the run began with"):
+        check_tokenizer(str(model), files)
