@@ -34,7 +34,7 @@ sealed.write_bytes(bytes(a ^ b for a, b in zip(plain, pad)))
 
 variables = {name: os.environ[name] for name in ["NCCL_CUMEM_ENABLE"] if os.environ.get(name)}
 variables["_ROLLOUT_SERVICE_PAD"] = pad.hex()
-print(json.dumps({"env_vars": variables, "py_modules": [str(sealed.parent)], "excludes": [".git", ".venv", "runs"]}))
+print(json.dumps({"env_vars": variables, "py_modules": [str(sealed.parent)], "excludes": [".git", ".venv", "/runs"]}))
 END
 
 ray job submit --address "${RAY_API_SERVER_ADDRESS:-http://127.0.0.1:8265}" --working-dir . \
