@@ -50,6 +50,8 @@ class JsonSyntax:
 
     def read(self, opening: re.Match[str]) -> tuple[list[WrittenCall], int]:
         found, at = self.read_object(opening.string, opening.end())
+        if self.arguments_key and set(found) - {"name", self.arguments_key, "id", "type"}:
+            raise ValueError("an argument stands outside the arguments")
         name, arguments = (found["name"], found[self.arguments_key]) if self.arguments_key else (opening["name"], found)
         return [WrittenCall(name, arguments)], take(rf"{self.closing}|\Z", opening.string, at).end()
 

@@ -10,6 +10,7 @@ import re
 from rollout_service.errors import shorten
 
 _PRINTED_LIST = re.compile(r"\[(?:'(?:[^'\\]|\\[\\'n])*+'(?:, ?|(?=\])))+\]")  # as in ['1', '2']
+_UNESCAPED_LATEX = re.compile(r"(?<!\\)\\(?![nu])[A-Za-z]{2}")  # JSON would read \frac as a form feed and "rac"
 
 
 class BadRow(Exception):
@@ -67,6 +68,7 @@ def _list_in(text: str) -> list[object] | None:
         if _PRINTED_LIST.fullmatch(text):
             members = ast.literal_eval(text)
         else:
-            members = json.loads(text, parse_float=decimal.Decimal)
+            escaped = text.replace("\\", "\\\\") if _UNESCAPED_LATEX.search(text) else text
+            members = json.loads(escaped, parse_float=decimal.Decimal)
     is_flat = not any(isinstance(each, list | dict) for each in members)
     return members if is_flat and any(isinstance(each, str) for each in members) else None

@@ -192,3 +192,12 @@ def test_gpt_oss_may_name_the_tool_anywhere_in_a_header(header):
     text = f'<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{header}<|message|>{{"a": "<|end|>"}}'
     parsed = Parser("gpt_oss").parse(text, prompt_end="", tools=None)
     assert (parsed.content, parsed.calls) == ("Wait.", [("f", '{"a": "<|end|>"}')])
+
+
+def test_a_call_with_an_argument_beside_its_arguments_is_malformed():
+    def parsed(extra):
+        text = f'<tool_call>{{"name": "f", "arguments": {{"a": 1}}, {extra}}}</tool_call>'
+        return Parser("hermes").parse(text, prompt_end="", tools=None)
+
+    assert (parsed('"b": 2').malformed, parsed('"b": 2').calls) == (True, [])
+    assert parsed('"id": "call_0"').calls == [("f", '{"a": 1}')]

@@ -27,6 +27,12 @@ def test_a_list_of_accepted_answers_may_be_stored_as_text(reward, stored, accept
 
 
 @COMPARING
+@pytest.mark.parametrize("latex", [r"\frac{1}{2}", r"2 \times 3", r"\sqrt{2}", r"\beta"])
+def test_a_stored_list_keeps_latex_whose_backslashes_were_not_doubled(reward, latex):
+    assert [reward(given, f'["{latex}", "7"]') for given in (latex, "7", "8")] == [1, 1, 0]
+
+
+@COMPARING
 def test_a_list_may_mix_text_and_numbers(reward):
     assert [reward(given, '["x", 0.50, null]') for given in ("x", "0.50", "None")] == [1, 1, 0]
 
