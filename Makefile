@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := install
 .PHONY: help install install-extras sglang-cpu harnesses hubs demo demo-sglang train train-agent distill submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-harnesses test-hubs test-ci test-all
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-harnesses test-hubs test-gpu test-ci test-all
 .PHONY: chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
 
 help: ## List the targets
@@ -109,11 +109,14 @@ test-harnesses: install-extras harnesses ## Test the real Claude Code, Codex, op
 test-hubs: install-extras hubs ## Test the examples against the real verifiers and OpenEnv
 	ROLLOUT_HUBS=$(HUBS) $(PYTEST) tests/hubs
 
+test-gpu: install ## Test NCCL, selftest and the reference trainer on one GPU that nothing else uses
+	$(BIN)/pytest tests/gpu
+
 test-ci: install-extras sglang-cpu harnesses hubs ## Try one real path for each outside program, as CI does after make test
 	$(WITH_SGLANG) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 @.ci/tests
 
 # In this order, so that no long file is left for one process at the end.
-test-all: install-extras sglang-cpu harnesses hubs ## Run every test
+test-all: install-extras sglang-cpu harnesses hubs ## Run every test that needs no GPU
 	$(WITH_SGLANG) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 \
 		$(addprefix tests/,sglang harnesses hubs adapters slow operate agents service unit)
 
