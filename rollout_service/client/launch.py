@@ -62,7 +62,7 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
 
 
 def report(name: str, content: bytes) -> None:
-    """For the child. It does nothing in a service that `launch` did not start. Raises `StorageError`."""
+    """Leaves a file for the process that called `launch`, if one did. Raises `StorageError`."""
     if folder := os.environ.get(REPORT_VARIABLE):
         with storage_errors(Path(folder)):
             Path(folder, "draft").write_bytes(content)

@@ -46,7 +46,7 @@ def only_expressions(reference: object) -> Iterator[None]:
 def _evaluate(
     functions: tuple[str, ...], source: str, outer: Mapping[str, Any] = {}, inner: Mapping[str, Any] = {}
 ) -> Any:
-    """As `eval`, but the caller's own variables, which hold the right answer, are out of reach."""
+    """Evaluates an expression without the caller's own variables, which hold the right answer."""
     from sympy import Basic, FunctionClass
 
     tree = ast.parse(source.strip(), mode="eval")

@@ -14,8 +14,9 @@ from rollout_service.core.digests import NO_CHANGE
 from rollout_service.core.events import Contents
 from rollout_service.disk import sync_path
 from rollout_service.errors import storage_errors
+from rollout_service.model.files import ADAPTER_CONFIG
 from rollout_service.uploads import path_of_upload, receive_upload
-from rollout_service.weights.adapters import CONFIG_FILE, WEIGHTS_FILE, PlainAdapter
+from rollout_service.weights.adapters import WEIGHTS_FILE, PlainAdapter
 from rollout_service.weights.digests import digest_of
 from rollout_service.weights.files import checksums_of, tensors_in
 
@@ -44,7 +45,7 @@ class AdapterStore:
         name = content.hexdigest()[:16]
         with storage_errors(self.folder):
             if not (self.folder / name).exists():
-                self._write(name, {CONFIG_FILE: config, WEIGHTS_FILE: weights})
+                self._write(name, {ADAPTER_CONFIG: config, WEIGHTS_FILE: weights})
             checksums = checksums_of(tensors_in([self.folder / name / WEIGHTS_FILE]), "The adapter")
         if not any(up.any() for _, up in adapter.factors.values()):
             return Contents(adapter=name, digest=NO_CHANGE)

@@ -24,7 +24,6 @@ from rollout_service.weights.adapter_base import OF_THE_BASE, AdapterBase
 from rollout_service.weights.files import FLOATS, UNREADABLE, StoredTensor, checksums_of, tensors_in
 from rollout_service.weights.layout import IN_A_LAYER, Layout
 
-CONFIG_FILE = ADAPTER_CONFIG
 WEIGHTS_FILE = "adapter_model.safetensors"
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -97,7 +96,7 @@ class PlainAdapter:
 
 def is_adapter(path: str) -> bool:
     """Whether the folder holds an adapter, and no full weights beside it."""
-    return Path(path, CONFIG_FILE).exists() and not full_weights_in(Path(path))
+    return Path(path, ADAPTER_CONFIG).exists() and not full_weights_in(Path(path))
 
 
 def target_modules(lora: LoraConfig, model_config: dict[str, Any]) -> list[str]:
@@ -126,7 +125,7 @@ def plain_adapter(path: Path, lora: LoraConfig, layout: Layout, base: AdapterBas
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     if path.is_dir():
-        return json.loads((path / CONFIG_FILE).read_bytes()), tensors_in([path / WEIGHTS_FILE])
+        return json.loads((path / ADAPTER_CONFIG).read_bytes()), tensors_in([path / WEIGHTS_FILE])
     with safe_open(path, "numpy") as file:
         return json.loads(file.metadata()["config"]), tensors_in([path])
 

@@ -73,7 +73,7 @@ def every_group_fails(failures: int, first_cause: str) -> str:
 
 
 def every_episode_broke(groups: int, first_cause: str) -> str:
-    """For a run that has finished, and has no sample without an error."""
+    """Explains the failure of a finished run in which every sample had an error."""
     return (
         f"The run's {groups} groups all errored.\n"
         f"The first cause: {first_cause}\n"

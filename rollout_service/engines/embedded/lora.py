@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from rollout_service.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
+from rollout_service.model.files import ADAPTER_CONFIG
+from rollout_service.weights.adapters import WEIGHTS_FILE
 from rollout_service.weights.layout import IN_A_LAYER
 
 
@@ -30,7 +31,7 @@ class LoraLayers:
 
     def read(self, folder: str, *, device: str, dtype: torch.dtype) -> LoraWeights:
         """It changes nothing, so it may run during a step."""
-        config = json.loads(Path(folder, CONFIG_FILE).read_bytes())
+        config = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
         tensors = {name: each.to(device, dtype) for name, each in load_file(Path(folder, WEIGHTS_FILE)).items()}
         factors = {}
         for name, down in tensors.items():

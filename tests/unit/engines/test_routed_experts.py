@@ -82,14 +82,18 @@ async def test_a_stop_string_across_an_interruption_cuts_the_routing_too(attach,
     check(response)
 
 
-async def test_tokens_whose_routing_a_trainers_own_update_overwrote_are_made_again(attach, fake, caplog):
+async def sampled_across_a_trainers_update(attach, fake):
     async with attach(observe_only=True) as rig:
         await rig.engine.load(Weights(0))
         sampling = asyncio.create_task(rig.sample(max_new_tokens=300, routed_experts=True))
         await has_tokens(fake)
         fake.model.marker, fake.label = 1, "1"
         await rig.engine.load(Weights(1, origin="label", fingerprint="1"))
-        response = await sampling
+        return await sampling
+
+
+async def test_tokens_whose_routing_a_trainers_own_update_overwrote_are_made_again(attach, fake, caplog):
+    response = await sampled_across_a_trainers_update(attach, fake)
     assert set(response.versions) == {1}
     check(response)
     assert "--pause-generation-mode abort" in caplog.text
@@ -142,13 +146,7 @@ def test_with_one_expert_for_each_token_only_a_long_run_of_zeros_is_a_fault():
 async def test_without_spans_a_request_that_may_have_been_retracted_is_made_again(retractions, requests, attach, fake):
     fake.hidden = ["weight_versions"]
     fake.garble = lambda reply: reply["meta_info"].update(total_retractions=retractions)
-    async with attach(observe_only=True) as rig:
-        await rig.engine.load(Weights(0))
-        sampling = asyncio.create_task(rig.sample(max_new_tokens=300, routed_experts=True))
-        await has_tokens(fake)
-        fake.model.marker, fake.label = 1, "1"
-        await rig.engine.load(Weights(1, origin="label", fingerprint="1"))
-        response = await sampling
+    response = await sampled_across_a_trainers_update(attach, fake)
     assert (len(fake.requests), set(response.versions)) == (requests, {requests - 1})
 
 
