@@ -92,7 +92,7 @@ test-slow: install-extras ## Test chaos, live updates, installs, stored formats 
 	$(PYTEST) tests/slow
 
 test-agents: install-extras ## Test agents: the chat routes, the sandbox, SDKs and frameworks, tools and chat templates
-	$(PYTEST) tests/agents
+	$(PYTEST) tests/episodes
 
 test-operate: install-extras ## Test Ray jobs, Prometheus, the status page and the deployment files
 	$(PYTEST) tests/operate

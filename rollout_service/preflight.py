@@ -12,19 +12,19 @@ from typing import TypeVar
 import msgspec
 
 from rollout_service.actors import ray_environment
-from rollout_service.agents.command import AgentCommand, commands_of
-from rollout_service.agents.function import Access
-from rollout_service.agents.job import agent_pool
+from rollout_service.config.engines.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.config.functions import FunctionConfig, RewardConfig
 from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig
 from rollout_service.config.schema import Config
-from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.config.teachers import TeacherConfig
-from rollout_service.core.filters import NEED_VARIANCE
+from rollout_service.core.batching.filters import NEED_VARIANCE
 from rollout_service.engines.sglang.limits import frees_weights
-from rollout_service.environments.confined_servers import confined_commands, try_confined_servers
-from rollout_service.environments.job import environment_pool
+from rollout_service.episodes.agents.command import AgentCommand, commands_of
+from rollout_service.episodes.agents.function import Access
+from rollout_service.episodes.agents.job import agent_pool
+from rollout_service.episodes.environments.confined_servers import confined_commands, try_confined_servers
+from rollout_service.episodes.environments.job import environment_pool
 from rollout_service.errors import ConfigError, printable
 from rollout_service.history.loggers import check_loggers
 from rollout_service.model.experts import ExpertLayout, expert_layout

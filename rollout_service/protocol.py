@@ -208,3 +208,4 @@ class TransferPlan(Struct):
 
     group: str
     world_size: int
+    transport: str = "torch"  # that the engines speak, as in `EngineInfo`

@@ -27,7 +27,7 @@ from rollout_service.actors.teacher_pool import teacher_actors
 from rollout_service.client.address import link_to
 from rollout_service.config.run_folder import new_run_folder
 from rollout_service.config.schema import Config
-from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.disk import replacing, temporary_folder
 from rollout_service.engines.api import Keys
 from rollout_service.errors import RolloutError, StorageError, storage_errors

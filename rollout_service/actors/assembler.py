@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from rollout_service import awake, wire
+from rollout_service import clock, wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
 from rollout_service.actors.queue import Assembly
@@ -16,8 +16,9 @@ from rollout_service.core import commands, events
 from rollout_service.core.changes import Block
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Generate
+from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.run import Run
-from rollout_service.core.snapshot import Snapshot
+from rollout_service.episodes.messages import Prompt, prompt_of
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
@@ -25,7 +26,6 @@ from rollout_service.protocol import AddRows, Steer
 from rollout_service.rewards.filter_chain import FilterChain
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.messages import Prompt, prompt_of
 
 TICK_SECONDS = 0.25
 _log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class Assembler:
             rows=self._sets[None],
             held_out=held_out,
             ledger=ledger,
-            now=awake.now(),
+            now=clock.now(),
             last_step=spec.last_step,
             keep_pause=keep_pause,
             whole_groups=spec.whole_groups,
@@ -147,7 +147,7 @@ class Assembler:
 
     def _handle(self, event: events.Event) -> None:
         """Events that arrive together are answered together."""
-        self._run.handle(event, awake.now())
+        self._run.handle(event, clock.now())
         if isinstance(event, events.SteerRequested):
             self._steered.follow()
         if not self._commands_due:
@@ -156,7 +156,7 @@ class Assembler:
 
     async def _carry_out_commands(self) -> None:
         self._commands_due = False
-        for command in self._run.take_commands(awake.now()):
+        for command in self._run.take_commands(clock.now()):
             self._carry_out(command)
 
     async def _keep_time(self) -> None:
@@ -247,4 +247,4 @@ class Assembler:
             _log.error("The assembler met an unexpected error.", exc_info=error)
             error = RolloutError(f"The assembler met an unexpected error: {describe(error)}")
         # No commands are taken here: that may be what crashed.
-        self._run.handle(events.Crashed(error), awake.now())
+        self._run.handle(events.Crashed(error), clock.now())

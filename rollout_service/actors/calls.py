@@ -9,7 +9,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.errors import ServiceUnavailable
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ async def result_while_alive(reference: Awaitable[T], actors: Sequence[Actor], s
     call = asyncio.ensure_future(result_of(reference))
     try:
         while not (await asyncio.wait([call], timeout=silence_seconds / 3))[0]:
-            async with awake.timeout(silence_seconds):
+            async with clock.timeout(silence_seconds):
                 for actor in actors:
                     await result_of(actor.ping.remote())
         return call.result()

@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup
 
 from rollout_service.actors import ray_environment
 from rollout_service.client.launch import REPORT_VARIABLE
-from rollout_service.config.engine import EngineConfig
+from rollout_service.config.engines.base import EngineConfig
 from rollout_service.errors import ConfigError, EngineFailed
 
 _POLL_SECONDS = 0.2

@@ -14,6 +14,7 @@ from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.commands import Assemble, RecordEvaluation, RecordFailure, RecordHeldOut
 from rollout_service.core.ledger import AnyEntry
 from rollout_service.core.messages import Revision
+from rollout_service.episodes.messages import Payload
 from rollout_service.history.recorder import Recorder
 from rollout_service.history.sample_table import SampleFate, SettledGroup
 from rollout_service.history.writer import HeldOutGroup
@@ -25,7 +26,6 @@ from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
 from rollout_service.records import Ids, Sample, add_column
 from rollout_service.wire import StoredGroup, TeacherScores
-from rollout_service.worker.messages import Payload
 
 
 class Assembly(Struct, array_like=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rollout_service.config.engine import EngineConfig
+from rollout_service.config.engines.base import EngineConfig
 from rollout_service.disk import replacing
 from rollout_service.errors import StorageError, storage_errors
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterable
 
 import ray
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
 from rollout_service.actors.calls import Actor, ActorLost, kill, result_of, result_while_alive
@@ -18,14 +18,14 @@ from rollout_service.actors.queue import Queue
 from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker_pool import WorkerPool
+from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.sets import set_named
-from rollout_service.core.snapshot import Snapshot
 from rollout_service.errors import ClientSuperseded, InvalidRequest, RolloutError, RolloutStalled
 from rollout_service.prompts.added import AddedRows
 from rollout_service.prompts.table import Table
 from rollout_service.prompts.uploads import RowUploads
 from rollout_service.protocol import AddEngine, AddRows, Call, DrainEngine, PageQuery, Steer
-from rollout_service.weights.adapter_store import AdapterStore
+from rollout_service.weights.receive.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
 JOURNAL_SECONDS = 120  # for a write, which a snapshot waits for
@@ -58,7 +58,7 @@ class Supervisor:
             if not self._ready:
                 await self._start()
             pair = [self._alive(self._queue), self._alive(self._assembler)]
-            async with awake.timeout(JOURNAL_SECONDS):
+            async with clock.timeout(JOURNAL_SECONDS):
                 snapshot = await result_while_alive(self._look(), pair, self._spec.config.silence_seconds)
         except (ActorLost, TimeoutError) as error:
             self._replace(str(error) or "an actor stopped answering")
@@ -151,9 +151,9 @@ class Supervisor:
         """The first start may wait for a node. For later ones, all tries share one deadline."""
         config = self._spec.config
         limit = config.update_seconds if self._began else max(config.engine.start_seconds, JOURNAL_SECONDS)
-        began = awake.now() if self._lost_at is None else self._lost_at
+        began = clock.now() if self._lost_at is None else self._lost_at
         try:
-            async with awake.timeout(began + limit - awake.now()):
+            async with clock.timeout(began + limit - clock.now()):
                 if self._began and await asyncio.to_thread(cluster.own_node_is_dead):
                     raise RolloutStalled(f"Ray has lost the service's node: its raylet froze or died. {_RESUME}")
                 await result_of(self._start_pair().start.remote(keep_pause=self._began))
@@ -183,7 +183,7 @@ class Supervisor:
 
     def _replace(self, cause: str) -> None:
         if self._ready:
-            self._lost_at = awake.now()
+            self._lost_at = clock.now()
         self._kill_pair()
         self._restarts += 1
         if self._restarts > MAX_RESTARTS_IN_A_ROW:

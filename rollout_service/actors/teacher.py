@@ -9,7 +9,7 @@ from rollout_service import wire
 from rollout_service.actors.calls import Actor, ActorLost, result_of
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.events import TokensScored
-from rollout_service.core.teachers import teacher_servers
+from rollout_service.core.fleet.teachers import teacher_servers
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.worker.teacher import TeacherServer

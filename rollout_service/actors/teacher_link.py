@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, kill, result_of, result_while_alive
 from rollout_service.actors.worker_link import ACTOR_START_SECONDS
 from rollout_service.config.schema import Config
@@ -37,7 +37,7 @@ class TeacherLink:
     async def _serve(self) -> None:
         actor = self._actor
         try:
-            async with awake.timeout(self._config.engine.start_seconds + ACTOR_START_SECONDS):
+            async with clock.timeout(self._config.engine.start_seconds + ACTOR_START_SECONDS):
                 await result_of(actor.connect.options(max_task_retries=-1).remote(self._session))
             self._handle(events.TeacherConnected(self._number))
             await result_while_alive(actor.watch.remote(self._session), [actor], self._config.silence_seconds)

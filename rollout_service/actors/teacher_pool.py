@@ -12,9 +12,9 @@ from rollout_service.actors.calls import Actor, kill
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.teacher import Teacher
 from rollout_service.actors.worker_pool import STOP_SECONDS
-from rollout_service.config.engine import EngineConfig
+from rollout_service.config.engines.base import EngineConfig
 from rollout_service.config.teachers import TeacherConfig
-from rollout_service.core.teachers import teacher_servers
+from rollout_service.core.fleet.teachers import teacher_servers
 from rollout_service.errors import EngineFailed
 
 

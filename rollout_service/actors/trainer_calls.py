@@ -11,8 +11,8 @@ from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.kinds import engine_class
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
 from rollout_service.protocol import EndTransfer, GetLayout, SendTensors, SetWeights
-from rollout_service.weights.intake import Intake
-from rollout_service.weights.transfer import Membership, Receiver, TensorTransfer
+from rollout_service.weights.receive.checker import UpdateChecker
+from rollout_service.weights.receive.transfer import Membership, Receiver, TensorTransfer
 
 ForwardedCall = events.TrainerCall | GetLayout | SendTensors | EndTransfer
 
@@ -39,7 +39,7 @@ class TrainerCalls:
         self._durable = durable
         self._current = current
         checker = engine_class(spec.config.engine).checker(spec.config.model)
-        self._intake = Intake(spec.config, spec.model, checker=checker, run_dir=spec.run_dir)
+        self._intake = UpdateChecker(spec.config, spec.model, checker=checker, run_dir=spec.run_dir)
         self._timeout = spec.config.update_seconds
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, _OpenTransfer] = {}  # by call
@@ -55,7 +55,7 @@ class TrainerCalls:
             case SendTensors() | EndTransfer():
                 result = await self._continue_transfer(call)
             case _:
-                result = _raised(await self._submit(call, events.Contents()))
+                result = _raised(await self._submit(call, events.WeightsIdentity()))
         await self._durable()
         return result
 
@@ -77,7 +77,7 @@ class TrainerCalls:
             await self._durable()
         return result
 
-    async def _open_transfer(self, call: SetWeights, contents: events.Contents) -> object:
+    async def _open_transfer(self, call: SetWeights, contents: events.WeightsIdentity) -> object:
         """Gives the plan once the engines are joining, or else the core's reply."""
         layout = await self._intake.layout()
         self._transfers = {name: each for name, each in self._transfers.items() if not each.reply.done()}
@@ -104,7 +104,7 @@ class TrainerCalls:
         transfer = self._transfers[command.weights.fingerprint].transfer
         self._membership = transfer.begin(members, command.weights, self._membership)
 
-    def _submit(self, call: events.TrainerCall, contents: events.Contents) -> asyncio.Future[object]:
+    def _submit(self, call: events.TrainerCall, contents: events.WeightsIdentity) -> asyncio.Future[object]:
         return self._ask(events.Called(call, contents))
 
     def _ask(self, event: events.Called | events.SteerRequested) -> asyncio.Future[object]:

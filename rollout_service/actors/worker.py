@@ -20,15 +20,15 @@ from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.responses import Request, Response
+from rollout_service.episodes.messages import WorkerMessage
+from rollout_service.episodes.play import Episodes
 from rollout_service.errors import ConfigError, describe
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import NO_LIMIT, check_tokenizer
 from rollout_service.protocol import TensorSpec
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.output import OutputLog
-from rollout_service.weights.adapter_store import AdapterStore
-from rollout_service.worker.episodes import Episodes
-from rollout_service.worker.messages import WorkerMessage
+from rollout_service.weights.receive.adapter_store import AdapterStore
 from rollout_service.worker.runner import Runner, WorkerParts
 
 POLL_SECONDS = 5  # the longest that a poll waits for an event

@@ -6,7 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Coroutine
 
-from rollout_service import awake, wire
+from rollout_service import clock, wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, kill, result_of, result_while_alive
 from rollout_service.core import events
 from rollout_service.core.events import EngineAnswered
@@ -21,9 +21,9 @@ from rollout_service.core.messages import (
     Weights,
 )
 from rollout_service.engines.errors import EngineFault, EngineUnusable
+from rollout_service.episodes.messages import Prompt, WorkerMessage
 from rollout_service.errors import describe
 from rollout_service.protocol import TensorSpec
-from rollout_service.worker.messages import Prompt, WorkerMessage
 
 ACTOR_START_SECONDS = 60  # on top of the engine's own time
 CALL_BYTES = 4 * 2**20  # of prompts in one call, since Ray copies it several times
@@ -126,7 +126,7 @@ class WorkerLink:
     async def _serve(self, queue: Actor, seconds: float, connected: Callable[[EngineInfo], None]) -> None:
         connect = self._actor.connect.options(max_task_retries=-1)  # which waits while Ray restarts the actor
         try:
-            async with awake.timeout(seconds + ACTOR_START_SECONDS):
+            async with clock.timeout(seconds + ACTOR_START_SECONDS):
                 info = await result_of(connect.remote(self.session, queue))
         except TimeoutError:
             raise self._restart_actor(seconds + ACTOR_START_SECONDS) from None

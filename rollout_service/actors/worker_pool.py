@@ -14,7 +14,7 @@ from rollout_service.actors.calls import Actor, ActorLost, kill, result_of
 from rollout_service.actors.roster import Member, Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.worker import Worker
-from rollout_service.config.engine import engine_url
+from rollout_service.config.engines.base import engine_url
 from rollout_service.errors import InvalidRequest
 
 STOP_SECONDS = 5

@@ -11,8 +11,9 @@ import numpy as np
 
 from rollout_service.cli.check_completions import GivenCompletion, score, score_given, show, started_scorer
 from rollout_service.cli.check_episodes import NON_ANSWER, check_episodes
-from rollout_service.config.engine import EngineConfig
+from rollout_service.config.engines.base import EngineConfig
 from rollout_service.config.schema import Config
+from rollout_service.episodes.messages import prompt_of
 from rollout_service.errors import ConfigError, printable, shorten
 from rollout_service.model.files import ModelFiles
 from rollout_service.model.vocabulary import end_tokens_of
@@ -21,7 +22,6 @@ from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.values import accepted_answers
 from rollout_service.usercode.process import CallFailed
 from rollout_service.wire import decode_row
-from rollout_service.worker.messages import prompt_of
 
 MEASURED_PROMPTS = 50_000  # the most that are tokenized, evenly spaced, so that a large set does not take long
 NAMED_PROMPTS = 5  # of those that will be skipped

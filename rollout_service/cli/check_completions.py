@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
+from rollout_service.episodes.messages import Prompt, prompt_of
 from rollout_service.errors import ConfigError, encodable, printable, shorten
 from rollout_service.model.reasoning import left_open
 from rollout_service.model.tokenizer import load_tokenizer
@@ -21,7 +22,6 @@ from rollout_service.records import FinishReason
 from rollout_service.rewards.calls import RewardSample
 from rollout_service.rewards.scorer import RewardSum, Scorer
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.messages import Prompt, prompt_of
 
 SHOWN_CHARACTERS = 60  # of a completion
 

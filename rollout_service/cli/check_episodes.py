@@ -5,12 +5,15 @@ import textwrap
 
 import numpy as np
 
-from rollout_service.agents.pool import AgentFailed
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Request, Response
-from rollout_service.environments.pool import EnvironmentFailed
+from rollout_service.episodes.agents.pool import AgentFailed
+from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.messages import GenerateRequest, Prompt, prompt_of
+from rollout_service.episodes.play import Episodes
+from rollout_service.episodes.verification import VERIFY
 from rollout_service.errors import ConfigError, printable, shorten
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import Dialogue
@@ -18,9 +21,6 @@ from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.rehearsal import Difference, rehearse
 from rollout_service.model.tokenizer import is_chat
 from rollout_service.prompts.prompt_set import PromptSet
-from rollout_service.worker.episodes import Episodes
-from rollout_service.worker.messages import GenerateRequest, Prompt, prompt_of
-from rollout_service.worker.verification import VERIFY
 
 NON_ANSWER = "I do not know."
 TURNS = 2

@@ -9,7 +9,7 @@ import msgspec
 
 from rollout_service.client.launch import report
 from rollout_service.core.messages import ERROR_CAUSES
-from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.errors import ConfigError, RolloutError, StorageError, printable, shorten
 from rollout_service.protocol import Problem
 from rollout_service.records import BatchStats, Group, Metrics

@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from rollout_service import awake, wire
+from rollout_service import clock, wire
 from rollout_service.client.address import Address, link_to
 from rollout_service.client.token_files import token_at
 from rollout_service.errors import (
@@ -121,12 +121,12 @@ class Link:
 
     def _request(self, route: str, body: bytes | None, deadline: float | None, *, method: str = "POST") -> bytes:
         """Without a deadline, a service that says it is starting is waited for: its start has a deadline itself."""
-        heard_at = awake.now()
+        heard_at = clock.now()
         while True:
             if self.closed or _this_thread.cancelled():
                 raise ServiceUnavailable("The client has been closed, or the call cancelled.")
             give_up_at = heard_at + self._reconnect_seconds if deadline is None else deadline
-            timeout = min(max(give_up_at - awake.now(), MIN_SOCKET_SECONDS), SOCKET_SECONDS)
+            timeout = min(max(give_up_at - clock.now(), MIN_SOCKET_SECONDS), SOCKET_SECONDS)
             try:
                 status, reply = self._exchange(route, body, timeout, method=method)
             except (OSError, http.client.HTTPException) as error:
@@ -138,17 +138,17 @@ class Link:
                 if status == 200:
                     return reply
                 if status == 202:  # the call is still running
-                    heard_at = awake.now()
+                    heard_at = clock.now()
                     continue
                 problem = _problem_in(status, reply)
                 if isinstance(problem, ServiceUnavailable):
                     give_up_at = math.inf if deadline is None else deadline
-                    heard_at = awake.now()
+                    heard_at = clock.now()
                 elif status not in (502, 503, 504):  # those come from a proxy whose service is restarting
                     self._knows_ending = self._knows_ending or status in (404, 500)
                     raise problem
                 cause = str(problem)
-            if awake.now() >= give_up_at:
+            if clock.now() >= give_up_at:
                 raise ServiceUnavailable(f"The service at {self.url} did not answer in time. Last seen: {cause}")
             time.sleep(RETRY_SECONDS)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Union
 
 from msgspec.structs import replace
 
-from rollout_service import awake, protocol
+from rollout_service import clock, protocol
 from rollout_service.client import steering
 from rollout_service.client.batch import Batch
 from rollout_service.client.link import Link
@@ -22,7 +22,7 @@ from rollout_service.records import Evaluation, Group, Label, Status
 if TYPE_CHECKING:
     from torch import nn
 
-    from rollout_service.weights.sender import TensorSender
+    from rollout_service.weights.send.sender import TensorSender
 
 WeightSource = Union[str, os.PathLike[str], Label, "nn.Module", Mapping[str, Any], Iterable[tuple[str, Any]]]
 POLL_SECONDS = 1.0  # that the service may hold a request for a page
@@ -44,7 +44,7 @@ def connect(
     link that it prints. The token of a service that this user runs on this machine is found unaided.
     """
     link = Link(url, token, reconnect_seconds)
-    link.get("/v1/status", Status, awake.now() + timeout)
+    link.get("/v1/status", Status, clock.now() + timeout)
     link.watch_for_the_end()
     return Client(link)
 
@@ -168,12 +168,12 @@ class Client:
         return {"id": uuid.uuid4().hex, "lineage": self._lineage}
 
     def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:
-        began = awake.now()
+        began = clock.now()
         unblocked_at = began  # when the batch last waited for anything but the trainer itself
         deadline = None if timeout is None else began + timeout
         query = replace(query, lineage=self._lineage, compact=True)
         while True:
-            wait = POLL_SECONDS if deadline is None else min(max(deadline - awake.now(), 0), POLL_SECONDS)
+            wait = POLL_SECONDS if deadline is None else min(max(deadline - clock.now(), 0), POLL_SECONDS)
             try:
                 page = self._link.page(replace(query, wait=round(wait, 3)), deadline)
             except PromptsExhausted:
@@ -182,7 +182,7 @@ class Client:
             if self._lineage is None:
                 self._lineage = page.lineage
             query = replace(query, start=query.start + len(page.groups), lineage=page.lineage)
-            now = awake.now()
+            now = clock.now()
             if page.timeout is None:
                 unblocked_at = now
             give_up_at = unblocked_at + (page.timeout or math.inf) if deadline is None else deadline
@@ -201,7 +201,7 @@ class Client:
         if isinstance(weights, Label):
             self._lineage = self._link.call(replace(call, label=str(weights.text)), int)
             return
-        from rollout_service.weights.sender import TensorSender
+        from rollout_service.weights.send.sender import TensorSender
 
         self._sender = self._sender or TensorSender(self._link)
         self._lineage = self._sender.send(call, weights, address)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
-from rollout_service.config.engine import KINDS
+from rollout_service.config.engines.base import KINDS
 from rollout_service.config.schema import Config
 
 Location = tuple[int | str, ...]  # of a setting, as Pydantic gives it

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError, model_validator
 
-from rollout_service.config.engine import AnyEngineConfig, TransformersConfig, kinds_that
+from rollout_service.config.engines.base import AnyEngineConfig, TransformersConfig, kinds_that
+from rollout_service.config.engines.sglang_refusals import why_wrong_samples
 from rollout_service.config.functions import Advantage, AdvantageConfig, FunctionConfig, RewardConfig
 from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.set_rewards import merged_rewards
-from rollout_service.config.sglang_refusals import why_wrong_samples
 from rollout_service.config.teachers import ModelName, TeacherConfig
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, refuse_bool
 

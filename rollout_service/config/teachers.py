@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rollout_service.config.engine import KINDS, EngineConfig, EngineUrls
+from rollout_service.config.engines.base import KINDS, EngineConfig, EngineUrls
 from rollout_service.config.values import Count, Number, Seconds, Section
 
 ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""Comparing digests of weights. `weights/digests.py` makes them.
+"""Comparing digests of weights. `weights/format/digests.py` makes them.
 
 A digest is empty if it is unknown. Otherwise it has one part, and after a colon a finer one if the weights allow it.
 """

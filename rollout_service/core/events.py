@@ -25,7 +25,7 @@ class Crashed:
 
 
 @dataclass(slots=True)
-class Contents:
+class WeightsIdentity:
     """What the actor has found out about the weights of a `SetWeights`."""
 
     fingerprint: str = ""  # of their folder, or the name of their transfer
@@ -41,7 +41,7 @@ class Called:
     """It ends in one `Reply`."""
 
     call: TrainerCall
-    contents: Contents = field(default_factory=Contents)
+    contents: WeightsIdentity = field(default_factory=WeightsIdentity)
 
 
 @dataclass(slots=True)

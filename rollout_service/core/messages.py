@@ -62,6 +62,7 @@ class EngineInfo(Struct):
     no_tensors: str | None = None  # why it cannot take weights as tensors
     nccl: NcclSetup | None = None  # if the service has started it on GPUs
     no_nccl: str | None = None  # why it can take tensors only by gloo
+    transport: str = "torch"  # how tensors reach it: by torch.distributed, or by the named kind's own communicator
 
 
 class TransferRole(Struct, frozen=True, kw_only=True):
@@ -98,7 +99,7 @@ class Recall(Struct, array_like=True, tag=3):
     request: int
 
 
-class Reading(Struct):
+class EngineLoad(Struct):
     """What an engine says that it is doing. It stays at the worker, for `Scheduler` and `Progress`."""
 
     running: int  # requests, those of other clients included

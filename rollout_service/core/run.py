@@ -22,13 +22,19 @@ from collections.abc import Mapping, Sequence
 from typing import assert_never
 
 from rollout_service.config.schema import Config
-from rollout_service.core import events, filters
+from rollout_service.core import events
+from rollout_service.core.batching import filters
 from rollout_service.core.batching.admission import Admission
+from rollout_service.core.batching.missing_scores import lower_missing_scores, never_answered
 from rollout_service.core.commands import Command, Judge, ScoreTokens, SetPause
-from rollout_service.core.control import Control, weights_needed
-from rollout_service.core.dispatch import Dispatcher
-from rollout_service.core.evaluation import Evaluations
-from rollout_service.core.fleet import Fleet
+from rollout_service.core.control.calls import Control, weights_needed
+from rollout_service.core.control.evaluation import Evaluations
+from rollout_service.core.control.steering import Steerer
+from rollout_service.core.control.watchdog import Watchdog
+from rollout_service.core.fleet.dispatch import Dispatcher
+from rollout_service.core.fleet.engines import Fleet
+from rollout_service.core.fleet.stragglers import Stragglers
+from rollout_service.core.fleet.teachers import Teachers
 from rollout_service.core.ledger import Ledger, Paused
 from rollout_service.core.messages import (
     EngineInfo,
@@ -43,16 +49,11 @@ from rollout_service.core.messages import (
     Scored,
     Weights,
 )
-from rollout_service.core.missing_scores import lower_missing_scores, never_answered
 from rollout_service.core.open_group import OpenGroup
+from rollout_service.core.report.snapshot import Snapshot
+from rollout_service.core.report.stats import RunStats
+from rollout_service.core.report.view import RunView
 from rollout_service.core.rows import Rows
-from rollout_service.core.snapshot import Snapshot
-from rollout_service.core.stats import RunStats
-from rollout_service.core.steerer import Steerer
-from rollout_service.core.stragglers import Stragglers
-from rollout_service.core.teachers import Teachers
-from rollout_service.core.view import RunView
-from rollout_service.core.watchdog import Watchdog
 from rollout_service.errors import RolloutError
 from rollout_service.records import split_advantage
 

@@ -14,19 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.config.schema import Config
-from rollout_service.core.messages import EngineInfo, PauseMode, Reading, TransferRole, Weights
-from rollout_service.core.progress import Progress
+from rollout_service.core.messages import EngineInfo, EngineLoad, PauseMode, TransferRole, Weights
 from rollout_service.engines.api import Keys
-from rollout_service.engines.clock import Clock
 from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service.engines.generation_clock import Clock
+from rollout_service.engines.progress import Progress
 from rollout_service.engines.responses import Request, Response
 from rollout_service.model.experts import ExpertLayout
 from rollout_service.model.files import ModelFiles
 from rollout_service.protocol import TensorSpec
 from rollout_service.records import Ids
-from rollout_service.weights.checkpoints import Checker, fingerprint
+from rollout_service.weights.format.checkpoints import Checker, fingerprint
 
 T = TypeVar("T")
 MAX_TIMEOUT_SECONDS = 120
@@ -69,7 +69,7 @@ class Engine(ABC):
         self._changed = asyncio.Event()
         # For the worker's scheduler. An engine that cannot tell how it is doing leaves both alone.
         self.progress = Progress(self.timeout)
-        self.on_reading: Callable[[Reading], float] = lambda _: 1.0  # returns the seconds until the next
+        self.on_reading: Callable[[EngineLoad], float] = lambda _: 1.0  # returns the seconds until the next
 
     @abstractmethod
     async def connect(self) -> EngineInfo:
@@ -138,7 +138,7 @@ class Engine(ABC):
 async def within(seconds: float, what: str, call: Awaitable[T]) -> T:
     """A call to an engine that is overdue is the engine's fault."""
     try:
-        async with awake.timeout(seconds):
+        async with clock.timeout(seconds):
             return await call
     except TimeoutError:
         raise EngineFault(f"{what} took more than {seconds:g} s") from None

@@ -1,6 +1,6 @@
 """The engine for each kind of `engine` section. No other code asks which kind it has."""
 
-from rollout_service.config import engine as configs
+from rollout_service.config.engines import base as configs
 from rollout_service.engines.custom.engine import CustomEngine
 from rollout_service.engines.embedded.engine import EmbeddedEngine
 from rollout_service.engines.engine import Engine

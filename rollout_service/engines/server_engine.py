@@ -5,12 +5,12 @@ import contextlib
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.core.messages import EngineInfo, Weights
-from rollout_service.core.progress import Progress
 from rollout_service.engines.api import Api
 from rollout_service.engines.engine import Engine, EngineSpec, check_unchanged, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.progress import Progress
 from rollout_service.engines.server_process import ServerCommand, ServerProcess
 from rollout_service.errors import ConfigError
 from rollout_service.model.files import has_changed
@@ -139,7 +139,7 @@ class ServerEngine(Engine):
     async def _start(self) -> None:
         seconds = self.config.engine.start_seconds
         try:
-            async with awake.timeout(seconds):
+            async with clock.timeout(seconds):
                 command = self.command(await self.starting_model())
                 self._process = ServerProcess(command, self.spec, self._log_file)
                 self.api = self.api_class(self._process.url, self._process.keys)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollout_service.core.advantages import TOLERANCE, passes
+from rollout_service.core.batching.advantages import TOLERANCE, passes
 from rollout_service.errors import InvalidRequest, StorageError
 from rollout_service.history.columns import SAMPLE_SCHEMA
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files

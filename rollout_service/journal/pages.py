@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from rollout_service import wire
 from rollout_service.core.ledger import BatchRecord, Summary
-from rollout_service.core.sharding import shards
 from rollout_service.errors import InvalidRequest, StepGone
+from rollout_service.journal.sharding import shards
 from rollout_service.journal.store import Store
 from rollout_service.protocol import Page, PageQuery
 from rollout_service.wire import StoredGroup

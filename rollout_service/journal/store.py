@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from rollout_service import wire
 from rollout_service.core.ledger import Acknowledged, AnyEntry, Ledger, Rewound, Sealed, Steered, Summary, Updated
-from rollout_service.core.summaries import batch_metrics
+from rollout_service.core.report.summaries import batch_metrics
 from rollout_service.journal.follower import (
     Change,
     EndedEvaluation,

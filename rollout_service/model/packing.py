@@ -7,7 +7,8 @@ attention, Mamba and convolutions carry state across them. No key of a config te
 from collections.abc import Mapping
 from typing import Any
 
-# tests/slow/test_packing.py tries each. Qwen2-VL and Qwen2.5-VL are missing, since they need four rows of positions.
+# tests/slow/model/test_packing.py tries each.
+# Qwen2-VL and Qwen2.5-VL are missing, since they need four rows of positions.
 PACKED_TYPES = frozenset(
     {
         *("apertus", "cohere", "cohere2", "deepseek_v2", "deepseek_v3", "ernie4_5", "ernie4_5_moe", "exaone4"),

@@ -8,7 +8,7 @@ from typing import Self
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
-from rollout_service.core import filters
+from rollout_service.core.batching import filters
 from rollout_service.errors import ConfigError
 from rollout_service.records import Group, SampleAdvantage, split_advantage
 from rollout_service.rewards.advantage import MAX_PROCESSES, advantage_pool

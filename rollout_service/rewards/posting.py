@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.config.proxies import proxy_for
 from rollout_service.errors import describe, shorten
 from rollout_service.usercode.job import JobError
@@ -46,7 +46,7 @@ async def post(url: str, body: object, *, tries: int, seconds: float, token_vari
     for tried in range(1, tries + 1):
         wait = min(BACKOFF_SECONDS * (2**tried - 1), MAX_BACKOFF_SECONDS)
         try:
-            async with awake.timeout(seconds), session.post(url, json=body, headers=headers, proxy=proxy) as response:
+            async with clock.timeout(seconds), session.post(url, json=body, headers=headers, proxy=proxy) as response:
                 text = await _text_of(response)
         except TimeoutError:
             cause = f"no answer within {seconds:g} s"

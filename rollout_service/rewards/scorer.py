@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollout_service.config.schema import Config
+from rollout_service.core.batching.missing_scores import never_answered
 from rollout_service.core.messages import EpisodeError
-from rollout_service.core.missing_scores import never_answered
 from rollout_service.errors import encodable, shorten
 from rollout_service.records import ERROR_NOTE
 from rollout_service.rewards.calls import RewardCall

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.errors import InfrastructureError, encodable
 from rollout_service.sandbox import bubblewrap, hogs, relay
 from rollout_service.usercode import lifeline
@@ -178,12 +178,12 @@ def _outputs_of(process: subprocess.Popen[bytes], timeout: float | None) -> tupl
     assert process.stdout
     assert process.stderr
     outputs = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
-    began = awake.now()
+    began = clock.now()
     has_begun = False
     with selectors.PollSelector() as selector:
         for descriptor in outputs:
             selector.register(descriptor, selectors.EVENT_READ)
-        while timeout is None or awake.now() - began < timeout:
+        while timeout is None or clock.now() - began < timeout:
             has_ended = process.poll() is not None
             for key, _ in selector.select(0 if has_ended else _POLL_SECONDS if selector.get_map() else 0.002):
                 if not (data := os.read(key.fd, OUTPUT_BYTES)):

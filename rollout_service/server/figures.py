@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollout_service.core.snapshot import EngineState, Snapshot
+from rollout_service.core.report.snapshot import EngineState, Snapshot
 from rollout_service.server.timeline import WINDOW_SECONDS
 
 

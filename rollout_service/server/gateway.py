@@ -10,11 +10,11 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from rollout_service import awake, wire
+from rollout_service import clock, wire
 from rollout_service.config.schema import Config
-from rollout_service.core.sharding import check_divisible
-from rollout_service.core.snapshot import Activity, Snapshot
+from rollout_service.core.report.snapshot import Activity, Snapshot
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
+from rollout_service.journal.sharding import check_divisible
 from rollout_service.protocol import REMEMBERED_CALLS, AddRows, Call, Leave, OperatorCall, Page, PageQuery, Steer
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
@@ -72,12 +72,12 @@ class Gateway:
     @property
     def silent(self) -> bool:
         """Whether the assembler or the queue is overdue with an answer. The supervisor may yet replace them."""
-        return awake.now() - self._checking_since > SILENT_SECONDS
+        return clock.now() - self._checking_since > SILENT_SECONDS
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
         """Around each of the supervisor's looks at the actors."""
-        self._checking_since = awake.now()
+        self._checking_since = clock.now()
         try:
             yield
         finally:
@@ -186,14 +186,14 @@ class Gateway:
 
     async def _unless_silent(self, actor: str, question: Awaitable[T], wait: float = 0) -> T:
         """A client that heard nothing would take the whole service for gone. An actor that answers others is busy."""
-        asked_at = awake.now()
+        asked_at = clock.now()
         answer = asyncio.ensure_future(question)
         try:
             while not (await asyncio.wait([answer], timeout=1))[0]:
-                is_overdue = awake.now() - max(asked_at + wait, self._answered_at.get(actor, 0)) > SILENT_SECONDS
+                is_overdue = clock.now() - max(asked_at + wait, self._answered_at.get(actor, 0)) > SILENT_SECONDS
                 if is_overdue and (self.silent or not self.backend):
                     raise ServiceUnavailable(SILENCE)
-            self._answered_at[actor] = awake.now()
+            self._answered_at[actor] = clock.now()
             return answer.result()
         finally:
             answer.cancel()

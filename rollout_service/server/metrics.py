@@ -9,10 +9,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rollout_service.agents.exchange import Reason
 from rollout_service.core.messages import ERROR_CAUSES
-from rollout_service.core.snapshot import ACTIVITIES, Snapshot
-from rollout_service.core.stats import Histogram
+from rollout_service.core.report.snapshot import ACTIVITIES, Snapshot
+from rollout_service.core.report.stats import Histogram
+from rollout_service.episodes.agents.exchange import Reason
 from rollout_service.server.gateway import Gateway
 
 _Labels = tuple[str, ...]

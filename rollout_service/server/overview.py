@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollout_service.core.snapshot import Snapshot
-from rollout_service.core.streaks import Streak
+from rollout_service.core.report.snapshot import Snapshot
+from rollout_service.core.report.streaks import Streak
 from rollout_service.disk import draft_of
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.server.figures import Figures, ails, describe_fleet, figures_of, is_down

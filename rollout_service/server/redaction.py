@@ -13,8 +13,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from rollout_service.config.schema import Config
-from rollout_service.core.filters import BUILT_IN_REASONS
-from rollout_service.core.snapshot import Snapshot
+from rollout_service.core.batching.filters import BUILT_IN_REASONS
+from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.errors import ResubmissionBudgetExceeded, RolloutError
 from rollout_service.usercode.loading import import_path
 

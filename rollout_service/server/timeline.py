@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rollout_service.core.snapshot import Snapshot, TeacherState
+from rollout_service.core.report.snapshot import Snapshot, TeacherState
 
 POINT_SECONDS = 0.9  # a little under the time between two of the service's checks
 WINDOW_SECONDS = 20

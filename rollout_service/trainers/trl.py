@@ -16,7 +16,7 @@ import trl
 from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
 from rollout_service import Batch, Client, ConfigError, PromptsExhausted, RolloutError, Sample, Status, WeightsRefused
-from rollout_service.core.advantages import advantages
+from rollout_service.core.batching.advantages import advantages
 from rollout_service.trainers.sequences import (
     refuse_images,
     refuse_several_sequences,

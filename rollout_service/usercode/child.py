@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Coroutine, Iterator
 from typing import NamedTuple
 
-from rollout_service import awake, wire
+from rollout_service import clock, wire
 from rollout_service.errors import ConfigError, describe, encodable, is_infrastructure
 from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
@@ -108,7 +108,7 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
 
     async def answer(number: int, payload: bytes, row: bytes) -> None:
         try:
-            async with awake.timeout(timeout) as deadline:
+            async with clock.timeout(timeout) as deadline:
                 with ForkGuard():
                     reply = wire.encode(Outcome(await job(payload, row)))
         except BaseException as error:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.errors import ConfigError
 from rollout_service.usercode.calls import Assignment
 from rollout_service.usercode.job import JobLoader
@@ -219,7 +219,7 @@ class ProcessPool:
 
     def _start_more(self) -> None:
         """Restarts the processes that died, and adds one at a time while calls have to wait."""
-        waited = awake.now() - self._backlog[0].since
+        waited = clock.now() - self._backlog[0].since
         backed_up = waited > GROW_AFTER_SECONDS + self.gather_seconds
         if backed_up and len(self._shared) < self._size and not self._starting:
             self._add_process()

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_service import awake, wire
+from rollout_service import clock, wire
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.blame import share_mark
 from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Misstep, Outcome, frame
@@ -64,7 +64,7 @@ class PendingCall:
     payload: bytes
     row: bytes
     answer: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
-    since: float = field(default_factory=awake.now)  # when it was made, or last sent
+    since: float = field(default_factory=clock.now)  # when it was made, or last sent
 
 
 class Process:
@@ -114,7 +114,7 @@ class Process:
 
     def send(self, calls: list[PendingCall]) -> None:
         """Sends a bundle of calls in one write."""
-        now = awake.now()
+        now = clock.now()
         self._last_contact = now
         frames = []
         for call in calls:
@@ -195,7 +195,7 @@ class Process:
 
     def _on_outcome(self, number: int, outcome: Outcome) -> None:
         call = self._calls.pop(number)
-        self._last_contact = awake.now()
+        self._last_contact = clock.now()
         if outcome.begun:
             self._record_duration(outcome.seconds)
         if call and not outcome.begun:
@@ -237,11 +237,11 @@ class Process:
         timeout = self._assignment.timeout if self.ready else IMPORT_SECONDS
         oldest = next(iter(self._calls.values()))
         if self.is_async and self.ready and oldest:
-            waited = awake.now() - oldest.since
+            waited = clock.now() - oldest.since
             overdue = waited > timeout + ASYNC_GRACE_SECONDS
             blame: type[CallFailed] = ProcessLost  # any of its calls may have blocked the loop
         else:
-            waited = awake.now() - self._last_contact
+            waited = clock.now() - self._last_contact
             overdue = waited > timeout
             blame = CallFailed
         if overdue:

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from rollout_service.core.messages import Gauges, Reading
-from rollout_service.core.scheduler import Due, Scheduler
+from rollout_service.core.messages import EngineLoad, Gauges
 from rollout_service.engines.engine import Engine
 from rollout_service.engines.responses import Interrupted
+from rollout_service.worker.scheduler import Due, Scheduler
 
 MORE_PLACES = 1.25  # times those last reported: worth a report of its own
 
@@ -43,7 +43,7 @@ class Gate:
     def is_waiting(self, due: Due) -> bool:
         return due in self._waiting
 
-    def read(self, reading: Reading) -> float:
+    def read(self, reading: EngineLoad) -> float:
         """Returns the seconds until it needs the next."""
         self._used_tokens = reading.used_tokens
         self._scheduler.read(reading, self._progress.speed, self._clock.now())

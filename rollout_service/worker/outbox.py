@@ -5,7 +5,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 from rollout_service.core.messages import SampleEvent
-from rollout_service.worker.messages import Payload
+from rollout_service.episodes.messages import Payload
 
 
 @dataclass(slots=True)

@@ -9,10 +9,10 @@ from rollout_service import wire
 from rollout_service.core.messages import Scored
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response
+from rollout_service.episodes.messages import GenerateRequest, Payload
+from rollout_service.episodes.transcript import Branch, Episode
 from rollout_service.images.tensors import IMAGE_KEYS
 from rollout_service.records import RESERVED_NAMES, TEMPERATURES, TokenSequence, sample_of
-from rollout_service.worker.messages import GenerateRequest, Payload
-from rollout_service.worker.transcript import Branch, Episode
 
 EXCERPT_CHARACTERS = 200  # from each end of a sample's text
 _BATCH_KEYS = RESERVED_NAMES | IMAGE_KEYS | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`

@@ -15,15 +15,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rollout_service import wire
-from rollout_service.agents.pool import AgentFailed
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import (
     Abort,
     EngineInfo,
+    EngineLoad,
     Faulted,
     Generate,
     Generated,
-    Reading,
     Recall,
     Recalled,
     RequestsRefused,
@@ -31,23 +30,24 @@ from rollout_service.core.messages import (
     RowFailed,
     Scored,
 )
-from rollout_service.core.scheduler import Due
 from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
-from rollout_service.environments.pool import EnvironmentFailed
+from rollout_service.episodes.agents.pool import AgentFailed
+from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.messages import GenerateRequest, Prompt, WorkerMessage
+from rollout_service.episodes.play import Episodes
+from rollout_service.episodes.transcript import Episode
 from rollout_service.errors import open_files_advice
 from rollout_service.images.vision import BadImage
 from rollout_service.rewards.calls import RewardSample
 from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
 from rollout_service.usercode.shortages import MachineFailed, raise_any_shortage
-from rollout_service.worker.episodes import Episodes
 from rollout_service.worker.gate import Gate
-from rollout_service.worker.messages import GenerateRequest, Prompt, WorkerMessage
 from rollout_service.worker.outbox import Bundle, Outbox
 from rollout_service.worker.results import report_of
-from rollout_service.worker.transcript import Episode
+from rollout_service.worker.scheduler import Due
 from rollout_service.worker.turns import Host, Turns
 
 FAULTY_GROUPS_IN_A_ROW = 4  # one may be a bad row; this many is a bad engine
@@ -145,7 +145,7 @@ class Runner:
             task = asyncio.create_task(self._run(wanted, together))
             self._tasks.update(dict.fromkeys(together, task))
 
-    def _read(self, reading: Reading) -> float:
+    def _read(self, reading: EngineLoad) -> float:
         seconds = self._gate.read(reading)
         if self._gate.gauges_are_due(min(GAUGE_SECONDS, self._parts.engine.timeout)):
             self._outbox.wake()

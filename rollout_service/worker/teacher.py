@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.config.teachers import TeacherConfig
 from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
@@ -59,7 +59,7 @@ class TeacherServer:
         """Runs until the server has died, or has answered none of its requests for too long, and then raises."""
         watching = asyncio.create_task(self._engine.watch())
         try:
-            while not self._requests or awake.now() - self._answered_at < self._seconds:
+            while not self._requests or clock.now() - self._answered_at < self._seconds:
                 if (await asyncio.wait([watching], timeout=self._seconds / _LOOKS_IN_A_TIMEOUT))[0]:
                     return watching.result()
         finally:
@@ -97,7 +97,7 @@ class TeacherServer:
         if largest >= self._vocabulary:  # padding of the policy's embeddings. It would kill the server
             raise Refusal(f"the token id {largest} is outside its vocabulary of {self._vocabulary}")
         if not self._requests:
-            self._answered_at = awake.now()
+            self._answered_at = clock.now()
         self._requests += 1
         try:
             logprobs = await logprobs_of(
@@ -109,7 +109,7 @@ class TeacherServer:
             )
         finally:
             self._requests -= 1
-        self._answered_at = awake.now()
+        self._answered_at = clock.now()
         return logprobs
 
     async def _check_vocabulary(self) -> None:

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Coroutine
 from typing import Protocol
 
-from rollout_service.core.scheduler import Due
 from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.worker.gate import Gate
+from rollout_service.worker.scheduler import Due
 
 # Before each further try. An engine that has run out of memory may do better once other samples have ended.
 REFUSAL_WAIT_SECONDS = (0.2, 0.8)

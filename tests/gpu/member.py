@@ -10,8 +10,8 @@ import torch
 
 from rollout_service import WeightsRefused
 from rollout_service.protocol import Rendezvous
-from rollout_service.weights import process_group
-from rollout_service.weights.process_group import ProcessGroup, RendezvousHost
+from rollout_service.weights.send import process_group
+from rollout_service.weights.send.process_group import ProcessGroup, RendezvousHost
 from tests.gpu.one_gpu import as_another_host
 
 VALUES = 2**26  # far more than NCCL's buffers hold, so the sender needs the receiver

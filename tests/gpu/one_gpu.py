@@ -9,7 +9,7 @@ import uuid
 from msgspec.structs import replace
 
 from rollout_service.trainers import grpo
-from rollout_service.weights import process_group, sender
+from rollout_service.weights.send import process_group, sender
 
 
 def as_another_host():

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rollout_service import WeightsRefused
-from rollout_service.weights import sender
+from rollout_service.weights.send import sender
 from tests.gpu.one_gpu import as_another_host, setup_on_another_gpu
 from tests.support import families
 from tests.support.live_updates import kill_the_engine

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout_service.agents.harnesses import HARNESSES
+from rollout_service.episodes.agents.harnesses import HARNESSES
 from tests.harnesses.coding import CONTEXT, FIX, agent_of, model_that_runs, tokens_and_tree
 from tests.support.chat_models import save_chat_model
 from tests.support.scripted_engine import trained_turns

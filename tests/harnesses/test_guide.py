@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rollout_service.protocol import token_folder
-from tests.agents.shells import NOT_INSTALLED
+from tests.episodes.shells import NOT_INSTALLED
 from tests.harnesses.coding import CONTEXT, FIX, TASKS, agent_of, model_that_runs
 from tests.support.chat_models import save_chat_model
 from tests.support.docs import code_in

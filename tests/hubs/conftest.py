@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.agents.conftest import chat_model, stage_of  # noqa: F401
+from tests.episodes.conftest import chat_model, stage_of  # noqa: F401
 
 
 @pytest.fixture(scope="session")

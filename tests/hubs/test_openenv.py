@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout_service.environments.pool import EnvironmentFailed
+from rollout_service.episodes.environments.pool import EnvironmentFailed
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from rollout_service.agents.pool import AgentFailed
+from rollout_service.episodes.agents.pool import AgentFailed
 from rollout_service.examples import verifiers_tasks
-from tests.agents.test_environments import call
+from tests.episodes.test_environments import call
 from tests.support.scripted_engine import trained_turns
 
 LOOK = call("catalogue_find", title="ledger")

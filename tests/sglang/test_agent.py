@@ -9,7 +9,7 @@ from tests.support.services import ROOT, eventually, settings_in
 AGENT = """
 import pathlib, sys, time
 sys.path.insert(0, {root!r})
-from tests.agents.toy_agents import ask
+from tests.episodes.toy_agents import ask
 
 def solve(prompt):
     if prompt == "w1":  # for the batch that the update follows

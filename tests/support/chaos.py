@@ -44,7 +44,7 @@ WATCHED = ("engine", "worker", "teacher", "assembler", "queue")  # the service r
 STALL_SECONDS = 45
 LONG_STOP_SECONDS = 25  # more than any of those may be silent for
 CODE = """
-from tests.agents.toy_agents import ask
+from tests.episodes.toy_agents import ask
 
 def agent(prompt, seed, workspace, log):
     with open(log, "a") as file:

@@ -14,7 +14,7 @@ from rollout_service.engines.errors import Refusal
 from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.responses import Request
 from rollout_service.engines.server_process import ServerProcess
-from rollout_service.weights import checkpoints as checks
+from rollout_service.weights.format import checkpoints as checks
 from tests.support import tiny
 from tests.support.words import CONTEXT, EOS, WORDS
 from tests.support.world import config_of

@@ -14,8 +14,8 @@ from rollout_service.core.messages import (
     Resumed,
     Scored,
 )
-from rollout_service.core.progress import Progress
-from rollout_service.core.scheduler import Scheduler
+from rollout_service.engines.progress import Progress
+from rollout_service.worker.scheduler import Scheduler
 from tests.support.simulated_engine import Call, SimulatedEngine
 from tests.support.workloads import PROMPT_TOKENS, WARM_UP_BATCHES, Script
 from tests.support.world import World, config_of

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from rollout_service import Batch, Group, TokenSequence, records
-from rollout_service.trainers.grpo import backward
-from rollout_service.trainers.loading import load_policy
-from rollout_service.trainers.options import parse_options
-from rollout_service.trainers.ranks import joined_ranks
+from rollout_service.trainers.grpo.loading import load_policy
+from rollout_service.trainers.grpo.options import parse_options
+from rollout_service.trainers.grpo.ranks import joined_ranks
+from rollout_service.trainers.grpo.train import backward
 
 # The prompts and responses of two samples. The first has more sequences, so the other's rank needs fillers.
 SEQUENCES = [

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import rollout_service
 from rollout_service import InvalidRequest, WeightsRefused
-from rollout_service.weights import buckets, ranks
+from rollout_service.weights.send import buckets, ranks
 from tests.support import families
 from tests.support.torch_ranks import join
 

@@ -6,7 +6,7 @@ import torch
 
 import rollout_service
 from rollout_service import WeightsNeeded, WeightsRefused
-from rollout_service.weights import buckets
+from rollout_service.weights.send import buckets
 from tests.support import tiny
 from tests.support.broken import BROKEN, broken_checkpoint
 from tests.support.families import with_adapter

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from rollout_service.core.messages import Reading
+from rollout_service.core.messages import EngineLoad
 from tests.support.workloads import PROMPT_TOKENS
 
 # SGLang reserves a tenth of the next 4,096 tokens for each running request. Ours stand for 8 each.
@@ -50,7 +50,7 @@ class SimulatedEngine:
         self._prompts = set()
 
     def reading(self):
-        return Reading(len(self._running), len(self._backlog), self._used)
+        return EngineLoad(len(self._running), len(self._backlog), self._used)
 
     def made(self, call):
         return self._steps - call.first_step if call in self._running else call.made

@@ -9,14 +9,14 @@ import numpy as np
 from rollout_service import Sample, wire
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
+from rollout_service.episodes.images import EpisodeImages
+from rollout_service.episodes.messages import GenerateRequest, Prompt
+from rollout_service.episodes.play import Episodes
+from rollout_service.episodes.sampler import Sampler
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import inspect_model
 from rollout_service.prompts.filled import with_prefix
-from rollout_service.worker.episodes import Episodes
-from rollout_service.worker.images import EpisodeImages
-from rollout_service.worker.messages import GenerateRequest, Prompt
 from rollout_service.worker.results import report_of
-from rollout_service.worker.sampler import Sampler
 from tests.support.routing_engine import routing_of
 from tests.support.scripted_engine import Script, logprob_after
 from tests.support.world import config_of

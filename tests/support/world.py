@@ -170,7 +170,7 @@ class World:
     def call(self, kind, wait=True, contents=None, **fields):
         """A trainer's call. Returns its result, or without `wait`, its id."""
         call = kind(id=str(next(self.calls)), **fields)
-        self.handle(events.Called(call, events.Contents(call.id, **contents or {})))
+        self.handle(events.Called(call, events.WeightsIdentity(call.id, **contents or {})))
         self.drain()
         if wait:
             self.until(lambda: call.id in self.replies)

@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedModel
 
 from rollout_service.cli.selftest.report import CheckSkipped
-from rollout_service.config.engine import LoraConfig
+from rollout_service.config.engines.base import LoraConfig
 from rollout_service.errors import describe
-from rollout_service.weights.adapters import target_modules
+from rollout_service.weights.format.adapters import target_modules
 
 _VISION = r".*\.(vision\w*|visual)\..*"  # its layers have the same names, and engines take no adapter there
 _FIRST_STRENGTH = 1 / 16  # of PEFT's own random weights

@@ -16,11 +16,11 @@ from transformers import (
 )
 
 from rollout_service.cli.selftest.report import CheckSkipped
+from rollout_service.config.engines.sglang_flags import model_overrides
 from rollout_service.config.schema import Config
-from rollout_service.config.sglang_flags import model_overrides
 from rollout_service.errors import describe
 from rollout_service.model.files import folder_of, inspect_model, weight_files
-from rollout_service.weights.conversion import save_for_engines
+from rollout_service.weights.format.conversion import save_for_engines
 
 FLOAT32_UP_TO_BYTES = 4 * 2**30  # a larger checkpoint is computed in its own dtype
 VECTOR_CHANGE = 0.25  # the most by which an entry of a norm or a bias changes, as a share of it

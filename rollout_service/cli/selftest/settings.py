@@ -8,7 +8,7 @@ from typing import Any
 
 from rollout_service.cli.selftest.gpus import list_gpus
 from rollout_service.cli.selftest.tiny_model import save_tiny_model
-from rollout_service.config.engine import EngineConfig
+from rollout_service.config.engines.base import EngineConfig
 from rollout_service.config.loading import load_config
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from rollout_service.config.schema import Config
 from rollout_service.core import seeds
-from rollout_service.core.advantages import advantages
 from rollout_service.core.batching import diagnosis
+from rollout_service.core.batching.advantages import advantages
 from rollout_service.core.batching.budget import Budget
 from rollout_service.core.batching.candidate import Candidate, Fate
 from rollout_service.core.batching.failures import Failures
@@ -35,9 +35,9 @@ from rollout_service.core.ledger import (
     Visited,
 )
 from rollout_service.core.open_group import OpenGroup
+from rollout_service.core.report.stats import RunStats
+from rollout_service.core.report.summaries import Summarizer
 from rollout_service.core.rows import Rows
-from rollout_service.core.stats import RunStats
-from rollout_service.core.summaries import Summarizer
 from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, RolloutError
 
 MAX_REASONS = 32  # reasons become metric labels

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollout_service.config.schema import Config
-from rollout_service.core.batching.turn_order import TurnOrder
+from rollout_service.core.batching.visit_order import TurnOrder
 from rollout_service.core.changes import addition_of, ticket_of, turn_of
 from rollout_service.core.ledger import Issued, Ledger, Skipped
 from rollout_service.core.rows import Rows

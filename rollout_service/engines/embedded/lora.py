@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from rollout_service.model.files import ADAPTER_CONFIG
-from rollout_service.weights.adapters import WEIGHTS_FILE
-from rollout_service.weights.layout import IN_A_LAYER
+from rollout_service.weights.format.adapters import WEIGHTS_FILE
+from rollout_service.weights.format.layout import IN_A_LAYER
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from rollout_service.images.vision import BadImage
 from rollout_service.model.files import context_of
 from rollout_service.model.vision import vision_of
 from rollout_service.protocol import Rendezvous
-from rollout_service.weights.process_group import ProcessGroup
+from rollout_service.weights.send.process_group import ProcessGroup
 
 SCORED_AT_ONCE = 1024  # tokens. The logits of 32,000 would take 19 GB
 

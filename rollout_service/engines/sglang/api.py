@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from msgspec import Meta, Struct
 
-from rollout_service.core.messages import Reading
+from rollout_service.core.messages import EngineLoad
 from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.records import RENORMALIZED, Array, Columns, Floats, Ids
@@ -107,13 +107,13 @@ class SglangApi(Api):
         except (msgspec.DecodeError, struct.error, OverflowError) as error:
             raise EngineFault(f"/generate gave a malformed reply, or a non-finite log-prob: {error}") from None
 
-    async def reading(self) -> Reading:
+    async def reading(self) -> EngineLoad:
         """The load of all the server's ranks together."""
         try:
             ranks = _decode_loads(await self._request("v1/loads", None, self._keys.api)).loads
         except msgspec.DecodeError:
             raise EngineFault("/v1/loads did not answer as SGLang does") from None
-        return Reading(
+        return EngineLoad(
             running=sum(rank.num_running_reqs for rank in ranks),
             waiting=sum(rank.num_waiting_reqs for rank in ranks),
             used_tokens=sum(rank.num_used_tokens for rank in ranks),

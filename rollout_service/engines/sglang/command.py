@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollout_service.config.sglang_flags import Parallelism, context_length, model_overrides, named_flags
-from rollout_service.config.sglang_refusals import why_wrong_samples
+from rollout_service.config.engines.sglang_flags import Parallelism, context_length, model_overrides, named_flags
+from rollout_service.config.engines.sglang_refusals import why_wrong_samples
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.server_process import ServerCommand, free_ports

@@ -14,7 +14,7 @@ from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.sglang.command import diffusion_server
 from rollout_service.engines.tensor_engine import TensorEngine
 from rollout_service.records import Array
-from rollout_service.weights.checkpoints import PipelineChecker, modules_in
+from rollout_service.weights.format.checkpoints import PipelineChecker, modules_in
 
 _WANTED = {"rollout_debug_mode": False, "rollout_return_dit_trajectory": True, "rollout_return_denoising_env": True}
 # The parts of a reply that become a sample's tensors, and what their names begin with.

@@ -16,7 +16,7 @@ from rollout_service.engines.api import Api
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.model.files import read_config
-from rollout_service.weights.adapters import target_modules
+from rollout_service.weights.format.adapters import target_modules
 
 MAX_IN_USE = 3  # each takes GPU memory; requests on an older one are continued on the newest
 _PREFIX = "rollout-"

@@ -6,7 +6,7 @@ import itertools
 import secrets
 from typing import Any
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.engines.engine import MAX_TIMEOUT_SECONDS, Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.sglang.api import Segment, SglangApi
@@ -58,7 +58,7 @@ class Monitor:
 
         async def send() -> None:
             with contextlib.suppress(EngineFault, Refusal, TimeoutError):
-                async with awake.timeout(min(self._timeout, MAX_TIMEOUT_SECONDS)):
+                async with clock.timeout(min(self._timeout, MAX_TIMEOUT_SECONDS)):
                     await self._api.control("abort_request", rid=rid)
 
         if rid in self._waits:
@@ -94,7 +94,7 @@ class Monitor:
             if self._clock.halted or not self._progress:
                 continue
             try:
-                async with awake.timeout(self._timeout):
+                async with clock.timeout(self._timeout):
                     reading = await self._api.reading()
             except (EngineFault, Refusal, TimeoutError):
                 seconds = 1  # without readings, each request is judged by itself

@@ -27,7 +27,7 @@ from rollout_service.engines.sglang.nccl_probe import has_rocm, nccl_setup_of
 from rollout_service.model.files import folder_of
 from rollout_service.protocol import NcclSetup
 from rollout_service.records import RENORMALIZED
-from rollout_service.weights.checkpoints import LanguageModelChecker
+from rollout_service.weights.format.checkpoints import LanguageModelChecker
 
 UNTOUCHED = "default"  # SGLang's label for the weights that it started with
 _SLOTS_IF_UNKNOWN = 256

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from rollout_service import awake
+from rollout_service import clock
 from rollout_service.config.players import Sandbox
 from rollout_service.errors import InfrastructureError
 from rollout_service.rewards.coding.inside.main import STARTED
@@ -122,7 +122,7 @@ class CodeRunner:
 def _output_of(process: subprocess.Popen[bytes], stream: socket.socket, seconds: float) -> tuple[str, bool]:
     """Reads until the process or its time has ended. Time in which it waited for a CPU does not count."""
     output = b""
-    began = awake.now()
+    began = clock.now()
     has_started = is_late = False
     waits: dict[int, float] = {}
     stream.settimeout(_POLL_SECONDS)
@@ -136,9 +136,9 @@ def _output_of(process: subprocess.Popen[bytes], stream: socket.socket, seconds:
                 break
             waits |= _waits_for_a_cpu(process.pid)
         if not has_started and (has_started := STARTED.encode() in output):
-            began = awake.now()
+            began = clock.now()
         allowed = min(seconds + sum(waits.values()), seconds * STRETCH) if has_started else START_SECONDS
-        is_late = awake.now() - began > allowed
+        is_late = clock.now() - began > allowed
     return output.decode(errors="replace"), is_late
 
 

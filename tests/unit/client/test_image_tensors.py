@@ -12,9 +12,9 @@ from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
 from rollout_service.model.files import inspect_model
 from rollout_service.records import sample_of
-from rollout_service.trainers.loading import load_policy
-from rollout_service.trainers.options import parse_options
-from rollout_service.trainers.ranks import Ranks
+from rollout_service.trainers.grpo.loading import load_policy
+from rollout_service.trainers.grpo.options import parse_options
+from rollout_service.trainers.grpo.ranks import Ranks
 from rollout_service.trainers.sequences import refuse_images
 from tests.support import vision_models
 from tests.support.vision_models import VISION_FAMILIES, largest_gap, picture, processed, save_vision_model, url_of

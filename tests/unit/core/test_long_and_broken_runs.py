@@ -1,8 +1,8 @@
 import pytest
 
 from rollout_service import ResubmissionBudgetExceeded
-from rollout_service.core import evaluation
 from rollout_service.core.batching.failures import Failures
+from rollout_service.core.control import evaluation
 from rollout_service.protocol import Evaluate
 from tests.support.world import World, config_of
 

@@ -2,7 +2,7 @@ import inspect
 
 import pytest
 
-from rollout_service.config.engine import KINDS
+from rollout_service.config.engines.base import KINDS
 from rollout_service.engines.kinds import engine_class
 
 

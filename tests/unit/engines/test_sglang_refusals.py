@@ -12,8 +12,8 @@ from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineUnusable, Refusal
 from rollout_service.engines.sglang.identity import started_with
 from rollout_service.engines.sglang.nccl_probe import has_rocm
-from rollout_service.weights.files import tensors_in
-from rollout_service.weights.transfer import TensorTransfer
+from rollout_service.weights.format.files import tensors_in
+from rollout_service.weights.receive.transfer import TensorTransfer
 from tests.support.commands import model_with, started
 from tests.support.contract import engine_of, running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint

@@ -10,7 +10,7 @@ from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineUnusable, Refusal
 from rollout_service.model.files import inspect_model
-from rollout_service.weights.checkpoints import fingerprint
+from rollout_service.weights.format.checkpoints import fingerprint
 from rollout_service.worker.teacher import TeacherServer
 from tests.support.contract import engine_of
 from tests.support.fake_engine import interpreter

@@ -11,7 +11,7 @@ from rollout_service.core.messages import Adapter, TransferRole, Weights
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.sglang.lora import MAX_IN_USE
 from rollout_service.protocol import TensorSpec
-from rollout_service.weights.checkpoints import fingerprint
+from rollout_service.weights.format.checkpoints import fingerprint
 from tests.support.contract import running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 

@@ -12,11 +12,11 @@ from rollout_service import Evaluation, RolloutError, open_run, wire
 from rollout_service.actors.queue import Changes, Queue
 from rollout_service.core.commands import RecordEvaluation, RecordHeldOut, Send
 from rollout_service.core.messages import Generate
+from rollout_service.episodes.messages import Payload
 from rollout_service.history import loggers
 from rollout_service.journal.follower import EndedEvaluation
 from rollout_service.prompts.table import load_table
 from rollout_service.protocol import Evaluate
-from rollout_service.worker.messages import Payload
 from tests.support.histories import Recording, group_of
 from tests.support.world import World, config_of
 

@@ -17,12 +17,12 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core.changes import Addition, ticket_of
 from rollout_service.core.commands import Assemble
 from rollout_service.core.ledger import Ledger, Steered
+from rollout_service.episodes.messages import Payload
 from rollout_service.prompts import table as table_module
 from rollout_service.prompts.added import AddedRows
 from rollout_service.prompts.table import load_table
 from rollout_service.prompts.uploads import RowUploads
 from rollout_service.protocol import AddRows
-from rollout_service.worker.messages import Payload
 from tests.support.histories import group_of
 from tests.support.world import config_of
 

@@ -17,6 +17,8 @@ import pytest
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.core.messages import Generate
+from rollout_service.episodes.images import EpisodeImages, ImageLoader
+from rollout_service.episodes.messages import GenerateRequest, prompt_of
 from rollout_service.errors import ConfigError
 from rollout_service.images import files, sources
 from rollout_service.images.vision import BadImage
@@ -26,8 +28,6 @@ from rollout_service.prompts.images import without_embedded_images
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import load_table
 from rollout_service.wire import decode_row
-from rollout_service.worker.images import EpisodeImages, ImageLoader
-from rollout_service.worker.messages import GenerateRequest, prompt_of
 from tests.support.chat_models import dialogue_of
 from tests.support.vision_models import picture, processed, rendered, save_vision_model, url_of
 from tests.support.world import config_of

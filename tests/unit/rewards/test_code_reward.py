@@ -1,4 +1,4 @@
-"""The `code` reward, with no sandbox. tests/agents/test_code_reward.py has it under bubblewrap."""
+"""The `code` reward, with no sandbox. tests/episodes/test_code_reward.py has it under bubblewrap."""
 
 import functools
 

@@ -14,6 +14,7 @@ import pytest
 from msgspec import Raw
 
 from rollout_service import Sample, wire
+from rollout_service.episodes.messages import Prompt, prompt_of
 from rollout_service.model.files import inspect_model
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import load_table
@@ -23,7 +24,6 @@ from rollout_service.rewards.job import RewardJob
 from rollout_service.rewards.scorer import RewardSum, Scorer
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.process import CallFailed
-from rollout_service.worker.messages import Prompt, prompt_of
 from tests.support.world import config_of
 
 FUNCTIONS = """

@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 
 from rollout_service import Verdict, wire
 from rollout_service.config.functions import FunctionConfig
-from rollout_service.core.filters import reason_of
+from rollout_service.core.batching.filters import reason_of
 from rollout_service.core.messages import EpisodeError
 from rollout_service.rewards import gym_scoring
 from rollout_service.rewards.calls import RewardCall, RewardSample

@@ -9,10 +9,10 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
+from rollout_service.episodes.messages import GenerateRequest, Prompt
+from rollout_service.episodes.play import Episodes
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import inspect_model
-from rollout_service.worker.episodes import Episodes
-from rollout_service.worker.messages import GenerateRequest, Prompt
 from tests.support.environments import three_turns
 from tests.support.words import WORDS
 from tests.support.world import config_of

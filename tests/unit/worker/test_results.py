@@ -5,9 +5,9 @@ from rollout_service import Batch, Group, Sample, wire
 from rollout_service.core.messages import Generate
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response, joined
-from rollout_service.worker.messages import GenerateRequest, Prompt
+from rollout_service.episodes.messages import GenerateRequest, Prompt
+from rollout_service.episodes.transcript import Branch, Episode
 from rollout_service.worker.results import report_of
-from rollout_service.worker.transcript import Branch, Episode
 
 
 def response_of(tokens, **per_token):

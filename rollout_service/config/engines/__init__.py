@@ -1,0 +1,1 @@
+"""The `engine` section: the keys that all kinds share, and each kind's own."""

@@ -1,0 +1,143 @@
+"""The built-in filters, and how any filter's answer becomes a reason. They read scores, never tokens."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Annotated, NamedTuple, Protocol
+
+import numpy as np
+from pydantic import Field
+
+from rollout_service.config.functions import FunctionConfig
+from rollout_service.core.batching.advantages import TOLERANCE, varies
+from rollout_service.core.messages import Scored
+from rollout_service.errors import encodable, shorten
+from rollout_service.records import ERROR_NOTE, Verdict
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BUILT_IN_REASONS = ("all_wrong", "all_right", "all_equal", "truncated", "too_hard", "too_easy")
+_SHOWN_CHARACTERS = 60  # of a reason, which becomes a metric label, or of an answer that is none
+
+
+class ScoredSample(Protocol):
+    """What a built-in filter reads of a sample."""
+
+    @property
+    def reward(self) -> float: ...
+    @property
+    def scores(self) -> Mapping[str, float]: ...
+    @property
+    def advantage(self) -> float: ...
+    @property
+    def finish_reason(self) -> str: ...
+    @property
+    def notes(self) -> Container[str]: ...
+    @property
+    def turn_advantages(self) -> Sequence[float]: ...
+
+
+class ScoredGroup(Protocol):
+    """A whole `Group`, as users' filters get it, or the core's `GroupScores`."""
+
+    @property
+    def samples(self) -> Sequence[ScoredSample]: ...
+
+
+class SampleScores(NamedTuple):
+    """A `ScoredSample` with nothing else."""
+
+    reward: float
+    scores: Mapping[str, float]
+    advantage: float
+    finish_reason: str
+    notes: Container[str] = ()  # only their names, and only that of an error
+
+    @property
+    def turn_advantages(self) -> Sequence[float]:
+        """Always empty, since only users' code gives any."""
+        return ()
+
+
+class GroupScores(NamedTuple):
+    """A `ScoredGroup` with nothing else."""
+
+    samples: Sequence[SampleScores]
+
+    @classmethod
+    def of(cls, results: Sequence[Scored], advantages: Sequence[float]) -> "GroupScores":
+        samples = [
+            SampleScores(
+                reward=result.reward,
+                scores=result.scores,
+                advantage=advantage,
+                finish_reason=result.finish_reason,
+                notes=(ERROR_NOTE,) if result.error else (),
+            )
+            for result, advantage in zip(results, advantages, strict=True)
+        ]
+        return cls(samples)
+
+
+def nonzero_std(group: ScoredGroup, score: str | None = None, tolerance: Fraction = TOLERANCE) -> bool:
+    """Keep a group whose rewards, or whose values of the named score, differ. A group of one is kept."""
+    return len(group.samples) == 1 or varies(_values(group, score), tolerance)
+
+
+def zero_advantage(group: ScoredGroup) -> bool:
+    """Reject a group that would give no gradient."""
+    return any(sample.advantage != 0 or any(sample.turn_advantages) for sample in group.samples)
+
+
+def pass_rate(
+    group: ScoredGroup, low: Fraction = 0.0, high: Fraction = 1.0, score: str | None = None, threshold: float = 1.0
+) -> Verdict:
+    """Keep a group if the share of samples that reach `threshold` lies between `low` and `high`, inclusive."""
+    rate = sum(value >= threshold - TOLERANCE for value in _values(group, score)) / len(group.samples)
+    if rate < low:
+        return Verdict(keep=False, reason="too_hard")
+    if rate > high:
+        return Verdict(keep=False, reason="too_easy")
+    return Verdict(keep=True)
+
+
+def max_truncated(group: ScoredGroup, fraction: Fraction = 0.5) -> Verdict:
+    """Reject a group if more than `fraction` of its samples ran into `max_new_tokens`."""
+    keep = sum(sample.finish_reason == "length" for sample in group.samples) / len(group.samples) <= fraction
+    return Verdict(keep, None if keep else "truncated")
+
+
+BUILT_IN: dict[str, Callable[..., bool | Verdict]] = {
+    function.__name__: function for function in (nonzero_std, zero_advantage, pass_rate, max_truncated)
+}
+NEED_VARIANCE = ("nonzero_std", "zero_advantage")  # the filters that reject a group for its equal rewards
+
+
+def reason_of(answer: object, entry: FunctionConfig, group: ScoredGroup) -> str | None:
+    """Why the filter rejects the group, or None if it keeps it."""
+    keep = getattr(answer, "keep", answer)
+    is_scalar_array = getattr(keep, "ndim", None) == 0
+    if not isinstance(keep, bool | np.bool_) and not is_scalar_array:
+        raise TypeError(f"returned {shorten(repr(answer), _SHOWN_CHARACTERS)}, where a bool or a Verdict is expected")
+    if keep:
+        return None
+    if entry.function in NEED_VARIANCE:
+        return _why_equal(group, entry.args.get("score"))
+    return encodable(shorten(str(getattr(answer, "reason", None) or entry.label), _SHOWN_CHARACTERS))
+
+
+def _values(group: ScoredGroup, score: str | None) -> list[float]:
+    if score is None:
+        return [sample.reward for sample in group.samples]
+    lacking = [sample for sample in group.samples if score not in sample.scores]
+    for sample in lacking:
+        if ERROR_NOTE not in sample.notes:
+            raise LookupError(f"there is no score called {score!r}, only {', '.join(sample.scores)}")
+    # An episode that broke off lacks its further scores. Failing the group for that would leave it unpunished.
+    lowest = min(sample.scores.get(score, 0.0) for sample in group.samples)
+    return [sample.scores.get(score, lowest) for sample in group.samples]
+
+
+def _why_equal(group: ScoredGroup, score: str | None) -> str:
+    """Tells apart groups without variance, since each kind calls for other advice. 1 is taken to mean right."""
+    value = _values(group, score)[0]
+    if value > TOLERANCE:
+        return "all_right" if value >= 1 - TOLERANCE else "all_equal"
+    return "truncated" if all(sample.finish_reason == "length" for sample in group.samples) else "all_wrong"

@@ -1,0 +1,232 @@
+"""Held-out sets: unfiltered, on one version, and never in the trainer's queue."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rollout_service.config.prompts import EvaluationConfig
+from rollout_service.config.schema import Config
+from rollout_service.core import seeds
+from rollout_service.core.batching.advantages import passes
+from rollout_service.core.commands import Command, RecordEvaluation, RecordHeldOut, Reply, Warn
+from rollout_service.core.messages import Scored, Weights
+from rollout_service.core.open_group import OpenGroup
+from rollout_service.core.rows import Rows
+from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, shorten
+from rollout_service.records import Evaluation, unscored_reward
+
+KEPT_RESULTS = 1024  # for `status()`, beside the latest of each set
+_NO_GROUP_ID = -1  # outside the ledger's numbers, and due before every training group at a worker
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The unbiased estimate of the chance that one of k samples passes."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+class _Outcome(NamedTuple):
+    rewards: list[float]
+    passed: int  # samples
+
+
+@dataclass(eq=False)
+class _Round:
+    """One pass over one held-out set, on one version."""
+
+    config: EvaluationConfig
+    weights: Weights
+    calls: list[str] = field(default_factory=list)  # the trainer's calls that wait for it
+    next_row: int = 0
+    open: dict[OpenGroup, None] = field(default_factory=dict)  # a set would have another order in each process
+    scored: dict[int, _Outcome] = field(default_factory=dict)  # by row
+    causes: list[str] = field(default_factory=list)  # of each group that failed
+    score_names: set[str] = field(default_factory=set)
+    episode_errors: int = 0  # samples
+    unscored: int = 0  # samples that lack the `pass_score`, and have no error to explain it
+
+    def add(self, row: int, results: list[Scored]) -> None:
+        rewards = [result.reward for result in results]
+        tested = rewards
+        self.episode_errors += sum(bool(result.error) for result in results)
+        if name := self.config.pass_score:
+            tested = [result.scores[name] for result in results if name in result.scores]
+            self.unscored += sum(name not in result.scores and not result.error for result in results)
+            self.score_names.update(*(result.scores for result in results))
+        self.scored[row] = _Outcome(rewards, sum(map(passes, tested)))
+
+    @property
+    def lacks_pass_score(self) -> bool:
+        return bool(self.unscored) and self.config.pass_score not in self.score_names
+
+    def missing_scores(self) -> str:
+        """What to say if any sample is `unscored`."""
+        subject = f"The evaluation {self.config.label!r} has pass_score {self.config.pass_score!r}"
+        if self.lacks_pass_score:
+            names = shorten(", ".join(sorted(self.score_names)), 200)
+            return f"{subject}, but no sample has that score, so there is no pass@k. The scores are {names}."
+        samples = len(self.scored) * self.config.samples
+        return f"{subject}, which {self.unscored} of its {samples} samples lack. They do not pass."
+
+    def result(self, rows: Rows) -> Evaluation | RolloutError:
+        if not self.scored:
+            cause = self.causes[0] if self.causes else "all were skipped"
+            return RolloutError(f"No prompt of the evaluation {self.config.label!r} could be scored: {cause}")
+        size = self.config.samples
+        order = sorted(self.scored)
+        rewards = [self.scored[row].rewards for row in order]
+        passed = [self.scored[row].passed for row in order]
+        ks = sorted({2**power for power in range(size.bit_length())} | {size})  # 1, 2, 4 and so on, and all
+        rates = {k: math.fsum(pass_at_k(size, count, k) for count in passed) / len(rows) for k in ks}
+        of_the_unscored = (len(rows) - len(order)) * size * unscored_reward(rewards)
+        return Evaluation(
+            name=self.config.label,
+            version=self.weights.version,
+            prompts=len(passed),
+            failed=len(self.causes),
+            skipped=len(rows) - len(order) - len(self.causes),
+            episode_errors=self.episode_errors,
+            mean_reward=math.fsum([*map(sum, rewards), of_the_unscored]) / (size * len(rows)),
+            pass_at_k={} if self.lacks_pass_score else rates,
+            rewards=rewards,
+            prompt_ids=[rows.name(row) for row in order],
+        )
+
+
+class Evaluations:
+    """Runs at most one round of each set at a time, when it is due or the trainer asks."""
+
+    def __init__(
+        self,
+        *,
+        config: Config,
+        sets: Mapping[str, Rows],
+        emit: Callable[[Command], None],
+        cancel: Callable[[OpenGroup], None],
+    ) -> None:
+        self._configs = {entry.label: entry for entry in config.evaluations}
+        self._seed = config.seed
+        self._sets = sets
+        self._emit = emit
+        self._cancel = cancel
+        self._rounds: dict[str, _Round] = {}
+        self.results: list[Evaluation] = []
+
+    @property
+    def running(self) -> bool:
+        return bool(self._rounds)
+
+    def request(self, name: str | None, weights: Weights, call: str) -> None:
+        """Starts a round, or joins the one that is running. `call` is answered when that ends."""
+        if name is None and len(self._configs) == 1:
+            name = next(iter(self._configs))
+        if name not in self._configs:
+            known = f"Name one of {', '.join(self._configs)}." if self._configs else "The config has no `evaluations`."
+            raise InvalidRequest(f"There is no evaluation called {name!r}. {known}")
+        self._rounds.setdefault(name, _Round(self._configs[name], weights)).calls.append(call)
+
+    def start_due(self, weights: Weights, previous_version: int) -> None:
+        """Versions may skip, so a set is due whenever a multiple of its `every` has been reached or passed."""
+        for name, config in self._configs.items():
+            if config.every and weights.version // config.every > previous_version // config.every:
+                self._rounds.setdefault(name, _Round(config, weights))
+
+    def next_group(self) -> OpenGroup | None:
+        """The next prompt to evaluate, if any is left."""
+        for name, current in list(self._rounds.items()):
+            if self._has_rows_left(name):
+                current.next_row += 1
+                return self._open_group(name, current.next_row - 1)
+            self._finish_if_done(name)
+        return None
+
+    def settled(self, group: OpenGroup, reason: str | None = None, cause: str | None = None) -> None:
+        """The group has been scored, or has failed for this reason."""
+        assert group.evaluation
+        current = self._rounds[group.evaluation]
+        del current.open[group]
+        self._emit(
+            RecordHeldOut(
+                evaluation=group.evaluation,
+                weights=current.weights,
+                row=group.row,
+                requests=[*(group.results[index].request for index in sorted(group.results)), *sorted(group.requests)],
+                reason=reason,
+                cause=cause,
+                first=not current.scored and not current.causes,
+                last=not current.open and not self._has_rows_left(group.evaluation),
+                revisions=group.revisions,
+            )
+        )
+        if cause:
+            self._cancel(group)
+            current.causes.append(cause)
+        else:
+            current.add(group.row, group.in_order())
+        self._finish_if_done(group.evaluation)
+
+    def abandon(self, error: RolloutError) -> None:
+        """Gives up every round. The calls that wait for them get the error."""
+        for current in self._rounds.values():
+            for group in current.open:
+                self._cancel(group)
+            for call in current.calls:
+                self._emit(Reply(call, error))
+        self._rounds.clear()
+
+    def _has_rows_left(self, name: str) -> bool:
+        """Passes over those that cannot be used."""
+        current = self._rounds[name]
+        rows = self._sets[name]
+        while current.next_row < len(rows) and rows.length(current.next_row) is None:
+            current.next_row += 1
+        return current.next_row < len(rows)
+
+    def _open_group(self, name: str, row: int) -> OpenGroup:
+        current = self._rounds[name]
+        weights = current.weights
+        size = current.config.samples
+        base = seeds.derive("evaluation", self._seed, name, weights.version, weights.lineage)
+        group = OpenGroup(
+            group_id=_NO_GROUP_ID,
+            row=row,
+            seeds=[seeds.sample_seed(base, row * size + index) for index in range(size)],
+            lineage=weights.lineage,
+            least_version=weights.version,
+            evaluation=name,
+        )
+        current.open[group] = None
+        return group
+
+    def _keep(self, result: Evaluation) -> None:
+        """At the limit, this drops the oldest result that its set has a later one for."""
+        self.results.append(result)
+        counts = Counter(each.name for each in self.results)
+        if len(self.results) > KEPT_RESULTS + len(counts):
+            del self.results[next(index for index, each in enumerate(self.results) if counts[each.name] > 1)]
+
+    def _finish_if_done(self, name: str) -> None:
+        current = self._rounds[name]
+        if current.open or self._has_rows_left(name):
+            return
+        result = self._rounds.pop(name).result(self._sets[name])
+        if isinstance(result, Evaluation):
+            self._keep(replace(result, rewards=[], prompt_ids=[]))  # these go into every snapshot
+            self._emit(RecordEvaluation(self.results[-1], current.weights.lineage))
+        elif current.causes:
+            version = current.weights.version
+            failed = len(current.causes)
+            skipped = len(self._sets[name]) - failed
+            nothing = Evaluation(
+                name, version, prompts=0, failed=failed, skipped=skipped, mean_reward=math.nan, pass_at_k={}
+            )
+            self._emit(RecordEvaluation(nothing, current.weights.lineage))
+        if current.unscored:
+            self._emit(Warn(current.missing_scores()))
+        if current.lacks_pass_score:
+            result = ConfigError(current.missing_scores())
+        for call in current.calls:
+            self._emit(Reply(call, result))

@@ -1,0 +1,1 @@
+"""What the run reports about itself. Reading it changes nothing."""

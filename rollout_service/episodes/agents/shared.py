@@ -1,0 +1,109 @@
+"""Episodes of an async agent as tasks in a few processes, which costs far less than a fork for each."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import AsyncIterator, Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, Self, cast
+
+import msgspec
+from msgspec import Struct
+
+from rollout_service import wire
+from rollout_service.config.players import AgentConfig
+from rollout_service.episodes.agents.function import Access, AgentFunction, AgentResult, failure_of, result_of
+from rollout_service.usercode.forks import ForkGuard
+from rollout_service.usercode.output import OutputLog
+from rollout_service.usercode.pool import PinnedProcess, ProcessPool
+from rollout_service.usercode.process import CallFailed
+from rollout_service.usercode.variables import without_secrets
+
+WAIT_SECONDS = 10  # for an episode's end, in one call
+BLOCKED_SECONDS = 2 * WAIT_SECONDS  # a process that leaves a call unanswered for this long is killed
+
+
+class _Order(Struct, array_like=True):
+    kind: Literal["start", "wait", "stop"]
+    access: Access
+
+
+class SharedAgentJob:
+    """`start` and `wait` give the `AgentResult`, or None while the episode goes on."""
+
+    is_async = True
+
+    def __init__(self, function: AgentFunction) -> None:
+        self._function = function
+        self.traits = function.traits
+        self._threads = ThreadPoolExecutor(sys.maxsize)  # with a limit, one episode's command would wait for another's
+        self._episodes: dict[str, asyncio.Task[AgentResult]] = {}  # by key
+
+    @classmethod
+    def load(cls, entry_json: str) -> Self:
+        """The job of one process."""
+        code = AgentConfig.model_validate_json(entry_json).code
+        assert code
+        return cls(AgentFunction(code, shares_a_process=True))
+
+    async def __call__(self, payload: bytes, row: bytes) -> AgentResult | None:
+        order = wire.decode(payload, _Order)
+        if order.kind == "start":
+            asyncio.get_running_loop().set_default_executor(self._threads)
+            self._episodes[order.access.key] = asyncio.create_task(self._play(order.access, row))
+        episode = self._episodes[order.access.key]
+        if order.kind == "stop":
+            self._episodes.pop(order.access.key).cancel()
+        await asyncio.wait([episode], timeout=WAIT_SECONDS)
+        return episode.result() if episode.done() and not episode.cancelled() else None
+
+    async def _play(self, access: Access, row: bytes) -> AgentResult:
+        try:
+            with ForkGuard():
+                return result_of(await cast(Awaitable[object], self._function(access, row)))
+        except asyncio.CancelledError:
+            return AgentResult(error="was cancelled", cause="exception")
+        except BaseException as error:  # it may call sys.exit
+            return failure_of(error)
+
+
+def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
+    """For `run_shared`."""
+    assert entry.processes
+    return ProcessPool(
+        label="its process",
+        job=SharedAgentJob.load,
+        arguments={"entry_json": entry.model_dump_json()},
+        size=entry.processes,
+        timeout=BLOCKED_SECONDS,
+        log=log,
+        variables=without_secrets(entry.env),
+    )
+
+
+@contextlib.asynccontextmanager
+async def run_shared(pool: ProcessPool, access: Access, row: bytes) -> AsyncIterator[asyncio.Task[AgentResult]]:
+    """Runs the episode until the block ends."""
+    result = asyncio.create_task(_play(pool, access, row))
+    try:
+        yield result
+    finally:
+        result.cancel()
+
+
+async def _play(pool: ProcessPool, access: Access, row: bytes) -> AgentResult:
+    try:
+        async with pool.pin(alone=False) as process:
+            return await _follow(process, access, row)
+    except CallFailed as error:  # any of the process's episodes may be the cause
+        return AgentResult(error=f"was lost: {error}", cause="crash", killed=True)
+
+
+async def _follow(process: PinnedProcess, access: Access, row: bytes) -> AgentResult:
+    try:
+        result = await process.call(wire.encode(_Order("start", access)), row)
+        while result is None:
+            result = await process.call(wire.encode(_Order("wait", access)))
+        return msgspec.convert(result, AgentResult)
+    finally:
+        process.notify(wire.encode(_Order("stop", access)))

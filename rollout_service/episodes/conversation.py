@@ -1,0 +1,345 @@
+"""Answers one agent's requests, each with a turn that goes on from the tokens of the turn before it."""
+
+import asyncio
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from rollout_service import wire
+from rollout_service.config.players import AgentConfig
+from rollout_service.engines.errors import Refusal
+from rollout_service.episodes.agents import side_requests
+from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, EpisodeOver
+from rollout_service.episodes.agents.side_requests import Exchange
+from rollout_service.episodes.agents.tree import Node, Tree, marks_of
+from rollout_service.episodes.sampler import Sampler
+from rollout_service.episodes.transcript import Turn, context_of
+from rollout_service.images.vision import BadImage
+from rollout_service.model.dialogue import UnusableMessages
+from rollout_service.model.files import NO_LIMIT
+from rollout_service.model.parsing import Parsed
+from rollout_service.model.tools import Tool, assistant_message, with_results_in_order
+from rollout_service.records import Ids, Message
+
+REQUESTS_AFTER_THE_END = 8  # an agent that makes so many will not stop by itself
+
+
+@dataclass(slots=True, kw_only=True)
+class _Made:
+    """A turn, whether or not the agent has got it."""
+
+    node: Node[Turn]
+    reply: ChatReply
+    marks: list[bytes]  # of its request
+    malformed: bool
+    has_instructions: bool
+    has_tools: bool
+    deferred_tools: list[Tool]
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """It goes on when its client hangs up, since a retry may follow."""
+
+    made: asyncio.Task[_Made]
+    waiters: int = 0
+    delivered: bool = False
+
+
+class Conversation:
+    """One episode's requests and turns. Only turns that reached the agent are kept.
+
+    `over` is done when a limit is reached, or the engine has failed. `ignored_the_end` is done when the agent has made
+    `REQUESTS_AFTER_THE_END` more requests.
+    """
+
+    def __init__(self, entry: AgentConfig, sampler: Sampler) -> None:
+        self._entry = entry
+        self._sampler = sampler
+        self._tree = Tree[Turn]()
+        self._attempts: dict[object, list[_Attempt]] = {}  # by what was asked
+        self._delivered: dict[str, _Made] = {}  # by the reply's id, in order
+        self._exchanges: dict[Turn, Exchange] = {}  # of the same turns
+        self._sorted: side_requests.Sorted | None = None  # until another turn is delivered
+        self._refusal: tuple[ApiError, int] | None = None  # the last, and how many turns came before it
+        self._granted: set[asyncio.Task[object]] = set()  # their token limits are held back from `_tokens_left`
+        self._turns_begun = 0
+        self._tokens_left = entry.max_tokens or NO_LIMIT
+        self._refusals_in_a_row = 0
+        self._counted = weakref.WeakSet[ApiError]()
+        self._late_requests = 0
+        self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.ignored_the_end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def turns(self) -> list[Turn]:
+        """The turns to train on. They end with the task's last turn, which is graded."""
+        return [made.node.turn for made in self._kept()]
+
+    @property
+    def messages(self) -> list[Message]:
+        """The task's conversation, up to its last turn."""
+        return self._kept()[-1].node.messages
+
+    @property
+    def malformed_calls(self) -> int:
+        return sum(made.malformed for made in self._kept())
+
+    @property
+    def last_refusal(self) -> ApiError | None:
+        """None if the task has had a turn since."""
+        if not self._refusal:
+            return None
+        error, turns_before = self._refusal
+        return error if self._sort().side.issuperset(list(self._exchanges.values())[turns_before:]) else None
+
+    async def answer(self, request: ChatRequest) -> ChatReply:
+        """Raises `ApiError`."""
+        if self.over.done():
+            self._count_a_late_request()
+            raise EpisodeOver
+        try:
+            return await self._answer(request)
+        except EpisodeOver:
+            raise
+        except ApiError as error:
+            self.refused(error)
+            raise
+
+    def refused(self, error: ApiError) -> None:
+        """Counts a refusal, once. `max_turns` of them with no new turn between them end the episode."""
+        error.__traceback__ = error.__context__ = None  # their frames hold the request
+        if error in self._counted:
+            return
+        self._counted.add(error)
+        if self.over.done():
+            self._count_a_late_request()
+            return
+        self._refusal = error, len(self._delivered)
+        self._refusals_in_a_row += 1
+        if self._refusals_in_a_row >= max(self._entry.max_turns, 2):  # after one, it may always mend its request
+            self.over.set_result(None)
+
+    async def close(self) -> None:
+        """Aborts the turns that are still being made."""
+        self.over.cancel()
+        self.ignored_the_end.cancel()
+        running = [each.made for same in self._attempts.values() for each in same if not each.made.done()]
+        for task in running:
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+    def _sort(self) -> side_requests.Sorted:
+        if not self._sorted:
+            prompt = wire.decode_row(self._sampler.wanted.prompt.row).prompt
+            self._sorted = side_requests.sort(list(self._exchanges.values()), prompt)
+        return self._sorted
+
+    def _kept(self) -> list[_Made]:
+        side, last = self._sort()
+        made = dict(zip(self._exchanges.values(), self._delivered.values(), strict=True))
+        if not last:  # then a title was the task, unless the task was refused
+            return [] if self._refusal else list(made.values())
+        trains_all = self._entry.train_side_requests
+        if trains_all is None:
+            trains_all = not self._entry.harness
+        return [made[each] for each in made if each is not last and (trains_all or each not in side)] + [made[last]]
+
+    def _count_a_late_request(self) -> None:
+        self._late_requests += 1
+        if self._late_requests >= REQUESTS_AFTER_THE_END and not self.ignored_the_end.done():
+            self.ignored_the_end.set_result(None)
+
+    async def _answer(self, request: ChatRequest) -> ChatReply:
+        try:
+            request.messages = await self._sampler.images.take(request.messages)
+        except BadImage as error:
+            raise _refusal_of(error) from None
+        if self.over.done():
+            raise EpisodeOver
+        is_kept = not request.only_counts
+        try:
+            if request.only_counts:
+                return await self._count(request)
+            attempt = self._attempt_for(request)
+            attempt.waiters += 1
+            try:
+                await asyncio.wait([attempt.made])
+            finally:
+                attempt.waiters -= 1
+            return self._deliver(attempt)
+        except ApiError:
+            is_kept = False
+            raise
+        finally:
+            if not is_kept:
+                self._sampler.images.give_back(request.messages)
+
+    async def _count(self, request: ChatRequest) -> ChatReply:
+        messages = self._messages_of(request)
+        parent, added = await self._encode(messages, marks_of(messages, request.tools), request.tools)
+        return ChatReply(prompt_tokens=len(context_of(parent.turn if parent else None, added)))
+
+    def _attempt_for(self, request: ChatRequest) -> _Attempt:
+        """The same request is a retry if its client says so, or left before the reply. Otherwise it wants another."""
+        messages = self._messages_of(request)
+        marks = marks_of(messages, request.tools)
+        asked = (marks[-1], request.max_tokens, request.may_call, *request.stop)
+        same = self._attempts.setdefault(asked, [])
+        if abandoned := [each for each in same if not each.delivered and not each.waiters]:
+            return abandoned[0]
+        if not same or not request.is_retry:
+            same.append(_Attempt(asyncio.create_task(self._make(request, messages, marks))))
+            same[-1].made.add_done_callback(functools.partial(self._settle, asked))
+        return same[-1]
+
+    def _messages_of(self, request: ChatRequest) -> list[Message]:
+        """All that it stands for. With `previous_id`, it also inherits the tools that searches have found."""
+        messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        if request.previous_id:
+            if not (previous := self._delivered.get(request.previous_id)):
+                code = "previous_response_not_found"
+                raise ApiError("This episode has no such response.", code=code, param="previous_response_id")
+            messages += previous.node.messages[previous.has_instructions :]
+            request.deferred_tools += [each for each in previous.deferred_tools if each not in request.deferred_tools]
+            request.call_forms = previous.reply.call_forms | request.call_forms
+        messages += request.messages
+        if not messages or messages[-1].get("tool_calls"):
+            raise ApiError("The messages are empty, or end in a tool call that has no result.", param="messages")
+        messages = self._tree.with_calls_as_written(messages, request.tools + request.deferred_tools)
+        return with_results_in_order(messages, [])
+
+    def _settle(self, asked: object, task: asyncio.Task[_Made]) -> None:
+        """Forgets an attempt that was refused, and ends the episode on any other fault."""
+        fault = None if task.cancelled() else task.exception()
+        if isinstance(fault, ApiError):
+            if others := [each for each in self._attempts.pop(asked) if each.made is not task]:
+                self._attempts[asked] = others
+        elif fault and not self.over.done():
+            self.over.set_exception(fault)
+
+    def _deliver(self, attempt: _Attempt) -> ChatReply:
+        # A limit is met only once all turns are made, so it must not take one that is on its way out.
+        has_broken_off = self.over.done() and (self.over.cancelled() or self.over.exception())
+        if attempt.made.cancelled() or has_broken_off:
+            raise EpisodeOver
+        made = attempt.made.result()
+        if not attempt.delivered:
+            attempt.delivered = True
+            self._delivered[made.reply.id] = made
+            self._tree.add(made.node, made.marks, made.reply.stop_string)
+            made.marks = []
+            turn = made.node.turn
+            parent = self._exchanges[turn.parent] if turn.parent else None
+            self._exchanges[turn] = Exchange(made.node.messages, made.has_tools, parent)
+            self._sorted = None
+            self._refusals_in_a_row = 0
+        return made.reply
+
+    async def _make(self, request: ChatRequest, messages: list[Message], marks: list[bytes]) -> _Made:
+        sampler = self._sampler
+        parent, added = await self._encode(messages, marks, request.tools)
+        context = context_of(parent.turn if parent else None, added)
+        images = sampler.images.among(messages)
+        if len(context) >= sampler.context:
+            raise ContextFull(len(context), sampler.context)
+        most = min(request.max_tokens or NO_LIMIT, sampler.sampling.max_new_tokens, sampler.context - len(context))
+        number, granted = await self._grant(most, added=len(added) if parent else 0)
+        stop = [*sampler.sampling.stop, *filter(None, request.stop)]
+        sampling = sampler.sampling_with(max_new_tokens=granted, stop=stop)
+        self._tokens_left -= granted
+        try:
+            response = await sampler.sample(context, number, sampling, images, earlier=len(context) - len(added))
+            self._tokens_left -= len(response.ids)
+        except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
+            raise ApiError(f"The engine refused the request: {refusal}", reason="engine") from None
+        except BadImage as error:
+            raise _refusal_of(error) from None
+        finally:
+            self._tokens_left += granted
+        tools = request.tools + request.deferred_tools
+        find_calls = request.may_call and bool(tools)
+        parsed = await sampler.parse(context, response.ids, sampling, tools=tools, find_calls=find_calls)
+        own_stop = parsed.stop if parsed.stop and parsed.stop in request.stop else None
+        if sampling.keep_stop_text and not own_stop and not parsed.calls:
+            parsed.content += parsed.stop
+        reply = ChatReply(
+            id=f"{sampler.seed:08x}{number:04x}",
+            content=parsed.content,
+            reasoning=parsed.reasoning,
+            calls=list(map(request.as_it_comes_back, sampler.calls_in(parsed, number))),
+            call_forms=request.call_forms,
+            finish="length" if response.finish_reason == "length" else _finish_of(parsed, own_stop),
+            stop_string=own_stop,
+            prompt_tokens=len(context),
+            tokens=len(response.ids),
+        )
+        seen = [*parent.messages, *messages[len(parent.messages) :]] if parent else list(messages)
+        begun = seen.pop()["content"] if seen[-1]["role"] == "assistant" else ""
+        seen.append(assistant_message(begun + reply.content, reply.reasoning, reply.calls))
+        return _Made(
+            node=Node(
+                seen, Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)
+            ),
+            reply=reply,
+            marks=marks,
+            malformed=parsed.malformed,
+            has_instructions=bool(request.instructions),
+            has_tools=bool(tools),
+            deferred_tools=request.deferred_tools,
+        )
+
+    async def _grant(self, most: int, *, added: int) -> tuple[int, int]:
+        """The turn's number and token limit. Near a limit it waits for the turns that are being made."""
+        while self._granted and (self._turns_begun == self._entry.max_turns or self._tokens_left - added < most):
+            await asyncio.wait(self._granted, return_when=asyncio.FIRST_COMPLETED)
+        self._tokens_left -= added
+        if self._turns_begun == self._entry.max_turns or self._tokens_left < 1:
+            if not self.over.done():
+                self.over.set_result(None)
+            raise EpisodeOver
+        task = asyncio.current_task()
+        assert task
+        self._granted.add(task)
+        task.add_done_callback(self._granted.discard)
+        self._turns_begun += 1
+        return self._turns_begun - 1, min(most, self._tokens_left)
+
+    async def _encode(
+        self, messages: list[Message], marks: list[bytes], tools: list[Tool]
+    ) -> tuple[Node[Turn] | None, Ids]:
+        """The turn to go on from, and what to add to its tokens. If the template cannot go on, it begins afresh."""
+        dialogue = self._sampler.dialogue
+        source = self._sampler.source
+
+        async def run(encode: Callable[..., Ids], said: list[Message]) -> Ids:
+            images = self._sampler.images.among(said)
+            call = functools.partial(encode, said, source, tools=tools, limit=self._sampler.context, images=images)
+            return await dialogue.run(call, len(str(said)))
+
+        try:
+            if parent := self._tree.parent_of(messages, marks):
+                calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
+                last_token = int(parent.turn.response.ids[-1])
+                go_on = functools.partial(dialogue.continuation, last_token=last_token, calls=calls)
+                with contextlib.suppress(UnusableMessages):
+                    return parent, await run(go_on, messages[len(parent.messages) :])
+            return None, await run(dialogue.agents_opening, messages)
+        except UnusableMessages as error:
+            raise ApiError(f"The messages {error}.", reason="chat_template", param="messages") from None
+        except BadImage as error:
+            raise _refusal_of(error) from None
+
+
+def _refusal_of(error: BadImage) -> ApiError:
+    return ApiError(f"An image cannot be used: {error}.", reason="bad_image", code="invalid_image", param="messages")
+
+
+def _finish_of(parsed: Parsed, own_stop: str | None) -> Literal["end", "calls", "stop_string"]:
+    if parsed.calls:
+        return "calls"
+    return "stop_string" if own_stop else "end"

@@ -1,0 +1,142 @@
+"""One episode inside an environment's process: its instance, its tools, and who is to blame when they fail."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from rollout_service import wire
+from rollout_service.core.messages import EpisodeError, ErrorCause
+from rollout_service.episodes.environments.episode_task import STOP_SECONDS, EpisodeTask, MoveFailed
+from rollout_service.episodes.environments.mcp_servers import ServerCrashed
+from rollout_service.episodes.environments.moves import Opening, Reaction
+from rollout_service.episodes.environments.observations import is_observation, observation_in, without_surrogates
+from rollout_service.episodes.environments.toolbox import EpisodeTools, Toolbox
+from rollout_service.episodes.environments.user_class import UserClass
+from rollout_service.errors import SHOWN_TRACE_CHARACTERS, describe, encodable, is_infrastructure, shorten, trace_of
+from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
+from rollout_service.rewards.forms.form import scores_in
+from rollout_service.sandbox.workspace import Workspace
+from rollout_service.usercode.job import JobError
+
+COMMAND_END_SECONDS = 5  # for a thread that waits in `workspace.run`, whose command the worker is ending
+
+
+class OpenEpisode:
+    """Makes one episode's moves. A `JobError` from them fails the group, and a `Reaction` with an error does not."""
+
+    _instance: Any = None  # stays None if there are only tools
+
+    def __init__(
+        self, user_class: UserClass | None, toolbox: Toolbox, seconds: float, *, workspace: Workspace | None
+    ) -> None:
+        self._class = user_class
+        self._tools = EpisodeTools(toolbox, workspace)
+        self._workspace = workspace
+        self._seconds = seconds
+        self._task = EpisodeTask(seconds, self._close_instance)
+
+    async def start(self, row: wire.Row, seed: int) -> Opening:
+        try:
+            return await self._task.make(lambda: self._start(row, seed))
+        except MoveFailed as failure:
+            raise _failed_group(self._error_of(failure)) from None
+
+    async def step(self, completion: str, calls: list[ToolCall]) -> Reaction:
+        reaction = Reaction()  # filled in as it goes, so that a reward outlasts an unusable observation
+        try:
+            await self._task.make(lambda: self._step(completion, calls, reaction))
+        except MoveFailed as failure:
+            reaction.error = self._error_of(failure)
+            if is_infrastructure(failure.error):
+                raise _failed_group(reaction.error) from None
+        return reaction
+
+    async def close(self) -> None:
+        """Ends the instance, and the sessions with servers."""
+        await asyncio.gather(self._task.end(), self._tools.close())
+
+    async def hangs(self) -> bool:
+        """Whether the episode, which has been closed, has left code running that cannot be stopped."""
+        return await self._task.hangs(COMMAND_END_SECONDS if self._workspace else STOP_SECONDS)
+
+    async def _start(self, row: wire.Row, seed: int) -> Opening:
+        await self._tools.open()
+        messages = None
+        own_tools = self._tools.schemas
+        if self._class:
+            self._instance = self._class.new_instance()
+            offered = msgspec.structs.asdict(row) | {"seed": seed, "workspace": self._workspace}
+            messages = await self._instance.start(**{name: offered[name] for name in self._class.start_takes})
+            if self._class.makes_calls:
+                own_tools = _tools_of(self._instance)
+        rows_tools = []
+        with contextlib.suppress(ValueError):  # that was logged when the prompt was rendered
+            rows_tools = tools_in(row.metadata)
+        tools = {tool["function"]["name"]: tool for tool in [*rows_tools, *without_surrogates(own_tools)]}
+        return Opening(
+            messages=row.prompt if messages is None else await observation_in(messages),
+            tools=list(tools.values()),
+            as_the_row=messages is None and not own_tools,
+            wants_calls=bool(own_tools) or bool(self._class and self._class.makes_calls),
+        )
+
+    async def _step(self, completion: str, calls: list[ToolCall], reaction: Reaction) -> None:
+        if calls and self._tools.schemas:
+            reaction.messages = await observation_in(await self._tools.run(calls))
+            return
+        if not self._class:
+            return
+        offered = {"tool_calls": list(map(with_parsed_arguments, calls)), "workspace": self._workspace}
+        result = await self._instance.step(completion, **{name: offered[name] for name in self._class.step_takes})
+        if isinstance(result, tuple):
+            reaction.reward = _reward_in(result)
+            reaction.messages = await observation_in(result[0])
+        elif is_observation(result):
+            reaction.messages = await observation_in(result)
+        else:
+            reaction.scores = scores_in(result)
+
+    async def _close_instance(self) -> None:
+        if close := getattr(self._instance, "close", None):
+            closing = close()
+            if inspect.isawaitable(closing):
+                await closing
+
+    def _error_of(self, failure: MoveFailed) -> EpisodeError:
+        error = failure.error
+        cause: ErrorCause = "exception"
+        message = f"raised {describe(error)}"
+        trace = trace_of(error)
+        if failure.timed_out:
+            cause = "timeout"
+            message = f"took more than its timeout_seconds, {self._seconds:g} s, in one episode"
+        elif isinstance(error, ServerCrashed):
+            cause = "crash"
+            message = str(error)
+            trace = error.output
+        elif isinstance(error, JobError):  # our own, so its traceback would say nothing
+            cause = "unusable"
+            message = str(error)
+            trace = ""
+        return EpisodeError(cause, encodable(message), encodable(trace))
+
+
+def _failed_group(error: EpisodeError) -> JobError:
+    return JobError(f"{error.message}\n{error.trace[-SHOWN_TRACE_CHARACTERS:]}".rstrip())
+
+
+def _reward_in(result: tuple[object, ...]) -> float:
+    if len(result) != 2 or isinstance(result[1], Mapping):
+        raise JobError(f"returned {shorten(repr(result), 80)}, where a tuple must be an observation and a number")
+    return float(scores_in(result[1])["reward"])
+
+
+def _tools_of(instance: object) -> list[Tool]:
+    try:
+        return [tool_of(schema) for schema in getattr(instance, "tools", None) or ()]
+    except ValueError as error:
+        raise JobError(f"has `tools` of which {error}") from None

@@ -1,0 +1,118 @@
+"""The tools that the service calls for the model: plain Python functions, and those of MCP servers."""
+
+import asyncio
+import inspect
+import json
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollout_service import clock
+from rollout_service.config.players import EnvironmentConfig, McpConfig
+from rollout_service.episodes.environments.function_tool import FunctionTool
+from rollout_service.episodes.environments.mcp_servers import McpSession, ServerCrashed, import_mcp
+from rollout_service.errors import ConfigError, InfrastructureError, describe, is_infrastructure
+from rollout_service.model.image_parts import Part
+from rollout_service.model.tools import ToolCall
+from rollout_service.records import Message
+from rollout_service.sandbox.workspace import Workspace
+from rollout_service.usercode.loading import find
+
+TRY_SECONDS = 60  # the most that a server gets to list its tools at the start of a run
+
+
+class Toolbox:
+    """The config's `tools`. Making one imports the functions, and raises `ConfigError`."""
+
+    def __init__(self, entry: EnvironmentConfig) -> None:
+        self.functions: dict[str, FunctionTool] = {}
+        self.servers = [each for each in entry.tools if isinstance(each, McpConfig)]
+        self.confines_servers = bool(entry.workspace)
+        if self.servers:
+            import_mcp()
+        for name in (each for each in entry.tools if isinstance(each, str)):
+            found = find(name)
+            for function in found if isinstance(found, list | tuple) else [found]:
+                if not inspect.isroutine(function):
+                    raise ConfigError(f"tools: {name} is not a function, or a list of functions.")
+                if function.__name__ in self.functions:
+                    raise ConfigError(f"tools: two are called {function.__name__}.")
+                self.functions[function.__name__] = FunctionTool(function)
+        self.takes_workspace = any(function.takes_workspace for function in self.functions.values())
+
+    async def try_servers(self, seconds: float, workspace: Workspace | None, *, must_reach_urls: bool) -> None:
+        """Lists each server's tools once. Raises `ConfigError` if that fails, or if two have one name."""
+        tools = EpisodeTools(self, workspace)
+        seconds = min(seconds, TRY_SECONDS)
+        try:
+            for server in self.servers:
+                if self.confines_servers and not workspace and not isinstance(server.mcp, str):
+                    continue
+                session = tools.connect(server)
+                try:
+                    async with clock.timeout(seconds):
+                        await tools.add(session)
+                except (InfrastructureError, TimeoutError) as error:
+                    if must_reach_urls or not session.is_remote:
+                        cause = str(error) or f"{session.label} did not list its tools within {seconds:g} s"
+                        raise ConfigError(f"tools: {cause}.") from None
+        finally:
+            await tools.close()
+
+
+class EpisodeTools:
+    """One episode's tools: the toolbox's functions, and a session of its own with each server."""
+
+    def __init__(self, toolbox: Toolbox, workspace: Workspace | None) -> None:
+        self._toolbox = toolbox
+        self._workspace = workspace
+        self._sessions: list[McpSession] = []
+        self._session_of: dict[str, McpSession] = {}  # by the tool's name
+        self.schemas = [function.schema for function in toolbox.functions.values()]
+
+    async def open(self) -> None:
+        """Starts all the sessions at once, and waits for their tools."""
+        for session in list(map(self.connect, self._toolbox.servers)):
+            await self.add(session)
+
+    def connect(self, server: McpConfig) -> McpSession:
+        """Begins a session, which lasts until `close`."""
+        self._sessions.append(McpSession(server, self._workspace if self._toolbox.confines_servers else None))
+        return self._sessions[-1]
+
+    async def add(self, session: McpSession) -> None:
+        """Waits for a session's tools. Raises `InfrastructureError`, or `ConfigError` if they cannot be offered."""
+        await session.wait_until_open()
+        if not session.schemas:
+            raise ConfigError(f"tools: {session.label} has none.")
+        for schema in session.schemas:
+            name = schema["function"]["name"]
+            if name in self._session_of or name in self._toolbox.functions:
+                raise ConfigError(f"tools: two are called {name}, and one is from {session.label}.")
+            self._session_of[name] = session
+            self.schemas.append(schema)
+
+    async def run(self, calls: list[ToolCall]) -> list[Message]:
+        """Makes the calls one after another, since a call may need what the one before it did."""
+        return [{"role": "tool", "tool_call_id": call["id"], "content": await self._result(call)} for call in calls]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(session.close() for session in self._sessions))
+
+    async def _result(self, call: ToolCall) -> str | list[Part]:
+        """Gives an error as a result too: the model caused it, and may learn from it."""
+        try:
+            return await self._call(call["function"]["name"], json.loads(call["function"]["arguments"]))
+        except ValidationError as error:
+            return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        except (Exception, SystemExit) as error:
+            if is_infrastructure(error) or isinstance(error, ServerCrashed):
+                raise
+            return f"Error: {describe(error)}"
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str | list[Part]:
+        if session := self._session_of.get(name):
+            return await session.call(name, arguments)
+        if not (function := self._toolbox.functions.get(name)):
+            return f"Error: there is no tool {name}."
+        return await function.call(arguments, self._workspace)

@@ -1,0 +1,122 @@
+"""The model, as one sample uses it."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rollout_service.config.prompts import PromptsConfig
+from rollout_service.config.sampling import SamplingConfig
+from rollout_service.core import seeds
+from rollout_service.engines.responses import Request, Response
+from rollout_service.episodes.images import EpisodeImages
+from rollout_service.episodes.messages import GenerateRequest
+from rollout_service.images.files import PreparedImage
+from rollout_service.model import reasoning
+from rollout_service.model.dialogue import Dialogue
+from rollout_service.model.parsing import Parsed
+from rollout_service.model.tools import Tool, ToolCall, tool_call
+from rollout_service.prompts.filled import prefix_in
+from rollout_service.records import Ids
+
+TakeTurn = Callable[[Request], Awaitable[Response]]
+
+
+class _Sampled(NamedTuple):
+    context: Ids
+    earlier: int  # how many of the context's tokens are those of the turns before it
+    response: Response
+
+
+@dataclass(slots=True, kw_only=True)
+class Sampler:
+    """Who makes a turn's tokens, and when, is up to `take_turn`."""
+
+    wanted: GenerateRequest
+    seed: int  # the sample's
+    source: PromptsConfig
+    sampling: SamplingConfig
+    context: int  # the most tokens that the engine takes
+    dialogue: Dialogue
+    images: EpisodeImages
+    take_turn: TakeTurn
+    _turns: list[_Sampled] = field(default_factory=list, init=False)
+
+    def sampling_with(self, **changes: Any) -> SamplingConfig:
+        """Most turns change nothing, and need no copy."""
+        same = all(getattr(self.sampling, name) == value for name, value in changes.items())
+        return self.sampling if same else self.sampling.model_copy(update=changes)
+
+    async def sample(
+        self, context: Ids, number: int, sampling: SamplingConfig, images: Sequence[PreparedImage], *, earlier: int = 0
+    ) -> Response:
+        """The episode's turn with this number, from 0. Its text is as the two `keep_` settings have it.
+
+        The first `earlier` tokens of the context are those of the turns that it goes on from. `images` are all
+        that it has. Raises `BadImage` if its tokens do not fit them.
+        """
+        if images:
+            self.dialogue.vision_or_raise().check(context, sum(image.tokens for image in images))
+        request = Request(
+            prompt_ids=context,
+            sampling=sampling,
+            seed=seeds.sample_seed(seeds.derive("turn", self.seed), 2 * number) if number else self.seed,
+            lineage=self.wanted.generate.lineage,
+            least_version=self.wanted.generate.least_version,
+            row=self.wanted.prompt.row,
+            images=[image.png for image in images],
+            vision=self.dialogue.vision,
+            routed_from=max(earlier - 1, 0),
+        )
+        response = await self.take_turn(request)
+        if len(response.ids) and (sampling.keep_special_tokens or sampling.keep_stop_text):
+            body, stop = await self.dialogue.run(lambda: self.dialogue.spell(response.ids, sampling), len(response.ids))
+            if sampling.keep_special_tokens:
+                response.text = body
+            if sampling.keep_stop_text:
+                response.text += stop
+        if self._turns and (last := self._turns[-1]).earlier:  # whole contexts would add up to a square
+            self._turns[-1] = _Sampled(last.context[last.earlier :].copy(), 0, last.response)
+        self._turns.append(_Sampled(context, earlier, response))
+        return response
+
+    async def with_tags(self, ids: Ids) -> str | None:
+        """The text of the turn with these ids, for the built-in rewards. None if the usual text will do.
+
+        If its prompt has opened reasoning that it never closes, it begins with that tag.
+        """
+        if not len(ids) or not self.dialogue.tags_are_read(self.source):
+            return None
+        same = (turn for turn in reversed(self._turns) if turn.response.ids is ids)
+        context, _, response = next(same, self._turns[-1])
+        text = response.text
+        if self.dialogue.may_hide_tags(ids, self.sampling):
+            text = await self.dialogue.run(lambda: self.dialogue.with_tags(ids, self.sampling), len(ids))
+        if not reasoning.has_marks(text) and self._may_open_reasoning(context):
+            text = await self.dialogue.run(lambda: self._left_open(context), len(context)) + text
+        return None if text == response.text else text
+
+    async def parse(
+        self, context: Ids, ids: Ids, sampling: SamplingConfig, *, tools: list[Tool], find_calls: bool
+    ) -> Parsed:
+        """The turn with these ids, which followed that context."""
+        parse = functools.partial(self.dialogue.parse, source=self.source, tools=tools, find_calls=find_calls)
+        return await self.dialogue.run(lambda: parse(context, self.dialogue.spell(ids, sampling)), len(ids))
+
+    def calls_in(self, parsed: Parsed, number: int) -> list[ToolCall]:
+        """The turn's calls, with ids of nine letters and digits, since Mistral's templates take no others."""
+        ids = [f"{seeds.derive('call', self.seed, number, index):09x}"[-9:] for index in range(len(parsed.calls))]
+        if parsed.call_numbers:  # Kimi's template heads each result with the number that the model gave its call
+            ids = [f"{call_id}_{written}" for call_id, written in zip(ids, parsed.call_numbers, strict=True)]
+        return [tool_call(call_id, *call) for call_id, call in zip(ids, parsed.calls, strict=True)]
+
+    def _may_open_reasoning(self, context: Ids) -> bool:
+        """It needs no tokenizer. Where a tag is not a token, the set's settings or the row may still have it."""
+        source = self.source
+        written = (source.assistant_prefix or "", source.template or "", self.wanted.prompt.row.decode())
+        return self.dialogue.may_open_reasoning(context) or any(map(reasoning.has_marks, written))
+
+    def _left_open(self, context: Ids) -> str:
+        prompt = self.dialogue.spell(context, self.sampling_with(stop=[], stop_token_ids=[])).body
+        prefix = prefix_in(self.wanted.prompt.row, self.source.assistant_prefix) or ""
+        return reasoning.left_open(prompt, plain=self.dialogue.decode(context), assistant_prefix=prefix)

@@ -1,0 +1,181 @@
+"""An episode's tokens: a tree of turns, and the sequences that a trainer gets of it.
+
+A turn's ids are never encoded again. Each is trained once, in the context that it was sampled in.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rollout_service.config.players import PlayerConfig
+from rollout_service.core.messages import EpisodeError
+from rollout_service.engines.responses import Response, joined, not_sampled
+from rollout_service.episodes.sampler import Sampler
+from rollout_service.images.files import PreparedImage
+from rollout_service.records import Array, Ids, Message
+from rollout_service.rewards.calls import EpisodeTokens
+from rollout_service.rewards.scorer import RewardSum
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Turn:
+    parent: "Turn | None"
+    added: Ids  # between the parent's tokens and its own. With no parent, the whole prompt
+    images: list[PreparedImage]  # all that its context has
+    response: Response
+
+
+@dataclass(slots=True)
+class Branch:
+    """Turns that follow one another, with what was said between them."""
+
+    prompt_ids: Ids
+    response: Response
+    cut_turns: tuple[slice, ...] = ()  # of the response: those that reached their token limit
+    images: Sequence[PreparedImage] = ()
+    spans: dict[int, slice] = field(default_factory=dict)  # of the response, by the turn's number in its episode
+
+
+@dataclass(slots=True, kw_only=True)
+class Episode:
+    """One sample, before its rewards. The last branch ends with the last turn, and has the episode's finish reason."""
+
+    branches: list[Branch]
+    completion: str  # the model's last turn, or an agent's final answer
+    tagged: str | None = None  # see `Sampler.with_tags`
+    messages: list[Message] = field(default_factory=list)
+    tokens: EpisodeTokens | None = None  # None for a single turn
+    turns: int = 1
+    malformed_calls: int = 0
+    error: EpisodeError | None = None
+    had_workspace: bool = False
+    turn_rewards: list[float] = field(default_factory=list)  # one for each turn, if `step` gave any with an observation
+    reward_sum: RewardSum = field(default_factory=RewardSum)  # so far, the environment's or agent's part
+    decode: Callable[[Ids], Awaitable[str]] | None = None  # None for a single turn
+
+    @property
+    def last(self) -> Branch:
+        return self.branches[-1]
+
+    @property
+    def oldest_version(self) -> int:
+        return min(branch.response.oldest_version for branch in self.branches)
+
+    @property
+    def turn_spans(self) -> list[tuple[int, int, int]]:
+        """The place of each turn, as `Sample.turn_spans` has it."""
+        spans = {
+            number: (index, span.start, span.stop)
+            for index, branch in enumerate(self.branches)
+            for number, span in branch.spans.items()
+        }
+        return [spans[number] for number in sorted(spans)]
+
+    @property
+    def replies(self) -> list[Message]:
+        """The messages from the model's first turn on, and then an agent's own answer."""
+        # The turns are counted from the end, since a prompt may have an assistant's messages too.
+        places = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        replies = self.messages[min(places[-self.turns :], default=len(self.messages)) :]
+        return [*replies, {"role": "assistant", "content": self.completion}] if self._has_own_answer else replies
+
+    async def whole_response(self) -> str | None:
+        """Decodes the last branch's response, and adds an agent's own answer. Gives None for a single turn."""
+        if not self.decode:
+            return None
+        text = await self.decode(self.last.response.ids)
+        return f"{text}\n{self.completion}" if self._has_own_answer else text
+
+    def note_error(self) -> None:
+        """Passes the episode's error on to its `reward_sum`, before any that a reward may have."""
+        if self.error and not self.reward_sum.error:
+            self.reward_sum.add_error(self.error)
+
+    @property
+    def _has_own_answer(self) -> bool:
+        return not self.last.response.text.rstrip().endswith(self.completion.strip())
+
+
+def context_of(parent: Turn | None, added: Ids) -> Ids:
+    """What the model sees in a turn that adds these ids to that one."""
+    parts = [added]
+    while parent:
+        parts += [parent.response.ids, parent.added]
+        parent = parent.parent
+    return np.concatenate(parts[::-1]) if len(parts) > 1 else added
+
+
+async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, *, cut_off: bool) -> Episode:
+    """`turns` are in the order in which they ended."""
+    dialogue = sampler.dialogue
+    to_decode = sum(len(turn.added) for turn in turns if turn.parent)
+    last = turns[-1].response
+    if to_decode:
+        branches = await dialogue.run(lambda: _branches(turns, dialogue.decode), to_decode)
+    else:
+        branches = _branches(turns, dialogue.decode)
+    if cut_off:
+        branches[-1].response.finish_reason = "length"
+    limit = player.max_turns * sampler.sampling.max_new_tokens
+    limit = min(limit, player.max_tokens or limit, sum(sampler.context - len(each.prompt_ids) for each in branches))
+    return Episode(
+        branches=branches,
+        completion=last.text,
+        tagged=await sampler.with_tags(last.ids),
+        turns=len(turns),
+        tokens=EpisodeTokens(sampled=sum(len(turn.response.ids) for turn in turns), limit=limit),
+        decode=lambda ids: dialogue.run(lambda: dialogue.decode(ids), len(ids)),
+    )
+
+
+def _branches(turns: list[Turn], decode: Callable[[Ids], str]) -> list[Branch]:
+    """The newest branch trains the turns that it shares. The others have those in their prompt."""
+    branches = []
+    numbers = {turn: number for number, turn in enumerate(turns)}
+    taken: set[Turn] = set()
+    for leaf in reversed(turns):
+        path = []
+        turn: Turn | None = leaf
+        while turn and turn not in taken:
+            taken.add(turn)
+            path.append(turn)
+            turn = turn.parent
+        if path:
+            branches.append(_branch(path[::-1], numbers, decode))
+    return branches[::-1]
+
+
+def _branch(path: list[Turn], numbers: dict[Turn, int], decode: Callable[[Ids], str]) -> Branch:
+    parts: list[Response] = []
+    cut_turns = []
+    spans = {}
+    length = 0
+    for turn in path:
+        if parts:
+            parts.append(not_sampled(turn.added, decode(turn.added), like=turn.response))
+            length += len(turn.added)
+        parts.append(turn.response)
+        span = slice(length, length + len(turn.response.ids))
+        spans[numbers[turn]] = span
+        if turn.response.finish_reason == "length":
+            cut_turns.append(span)
+        length += len(turn.response.ids)
+    response = joined(parts)
+    if path[0].parent and response.routed_experts is not None:
+        response = replace(response, routed_experts=_routing_up_to(path[-1]))
+    prompt_ids = context_of(path[0].parent, path[0].added)
+    return Branch(
+        prompt_ids=prompt_ids, response=response, cut_turns=tuple(cut_turns), images=path[-1].images, spans=spans
+    )
+
+
+def _routing_up_to(leaf: Turn) -> Array:
+    """With that of the turns in its branch's prompt. Each turn has the rows of the tokens that it read first."""
+    parts = []
+    turn: Turn | None = leaf
+    while turn:
+        assert turn.response.routed_experts is not None
+        parts.append(turn.response.routed_experts)
+        turn = turn.parent
+    return np.concatenate(parts[::-1])

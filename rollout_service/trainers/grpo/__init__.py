@@ -1,0 +1,1 @@
+"""The reference trainer: an example to copy. Start at `train.py`."""

@@ -1,0 +1,1 @@
+"""What the trainer and the service both know about weights: names, shapes, files and digests."""

@@ -1,0 +1,91 @@
+"""From the names that a transformers model has in memory to those of its checkpoint, which engines read.
+
+transformers fuses a MoE model's experts as it loads them, and renames the parts of a multimodal one.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollout_service.errors import WeightsRefused
+from rollout_service.weights.format.layout import Layout, is_published_transposed
+
+
+def _transformers_converts() -> bool:
+    """A trainer that has not imported it has none of its names. Before 5.8 it lacks what we call."""
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and [int(part) for part in transformers.__version__.split(".")[:2]] >= [5, 8]
+
+
+def save_for_engines(model: Any, tensors: dict[str, Any], folder: Path, **options: object) -> None:
+    """`save_pretrained` with these tensors, in the layout of the family's published checkpoints."""
+    config = model.config.to_dict()
+    transposed = {name: each.mT for name, each in tensors.items() if is_published_transposed(name, config)}
+    if transposed and _transformers_converts():
+        model.save_pretrained(folder, state_dict=tensors | transposed, save_original_format=False, **options)
+    else:
+        model.save_pretrained(folder, state_dict=tensors, **options)
+
+
+class Converter:
+    """It needs no model, only its config: an empty copy says how the checkpoint would have been loaded."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def convert(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What is not known is left as it is, for the layout to refuse."""
+        if self._layout.shape_of(name) == tuple(tensor.shape) or not _transformers_converts():
+            return {name: tensor}
+        from transformers.core_model_loading import revert_weight_conversion
+
+        for model, shapes in self._empty_models:
+            if name not in shapes:
+                continue
+            if tensor.shape != shapes[name]:
+                raise WeightsRefused(
+                    f"The update: {name} has the shape {list(tensor.shape)}, not {list(shapes[name])}."
+                )
+            if is_published_transposed(name, self._layout.config):
+                return {name: tensor.mT}
+            return dict(revert_weight_conversion(model, {name: tensor}))
+        return {name: tensor}
+
+    @functools.cached_property
+    def _empty_models(self) -> list[tuple[Any, dict[str, torch.Size]]]:
+        models = []
+        for model in self._build():
+            if self._layout.shapes:
+                model._weight_conversions = self._conversions_used(model)
+            models.append((model, {name: tensor.shape for name, tensor in model.state_dict().items()}))
+        return models
+
+    def _build(self) -> Iterator[Any]:
+        """Trainers load a multimodal checkpoint either as a language model, or whole."""
+        import transformers
+
+        settings = self._layout.config
+        if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+            return
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings))
+        for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+            if type(config) in auto._model_mapping:
+                with torch.device("meta"):
+                    model = auto.from_config(config)
+                yield model
+
+    def _conversions_used(self, model: Any) -> list[Any]:
+        """As `from_pretrained` notes them. One family has been published under several sets of names."""
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        conversions = get_model_conversion_mapping(model)
+        renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
+        for name in self._layout.shapes:
+            loading.rename_source_key(name, renamings, converters)
+        return [each for each in conversions if each.was_used()]

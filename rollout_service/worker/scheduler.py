@@ -1,0 +1,278 @@
+"""Which of a worker's samples may use its engine now. The others wait here, in the order in which they are due.
+
+A sample is live from its first turn until it leaves, also while it is at a tool, since the engine keeps its cache.
+Another starts only if the live ones would still fit the engine's KV memory after the growth that is expected of them.
+If they outgrow it anyway, the episodes that are due last are held back whole, so that the others keep their caches.
+"""
+
+import heapq
+import itertools
+import math
+from dataclasses import dataclass
+
+from rollout_service.core.messages import EngineLoad
+
+Due = tuple[int, int]  # group and request: groups are numbered in the order of their deadlines
+
+FADE = 0.995  # of what is learned, with each sample: lengths drift as the model learns
+# The weight of each new value in three moving means.
+PROMPT_WEIGHT = 0.05
+TURN_WEIGHT = 0.02
+UNSHARED_WEIGHT = 0.1
+
+# Some requests may wait inside the engine, so that it never waits for the next.
+MIN_ENGINE_BACKLOG = 2
+ENGINE_BACKLOG_SHARE = 1 / 16  # of those that are running
+LIMIT_GROWTH = 1.25  # of the limit on running samples, with each reading that shows no more than that
+
+SPARE_TURNS = 0.7  # memory kept free for each live episode, in turns' growth, against chance
+CACHE_SHARE = 0.4  # of memory. Beyond that, tools take so long that caches idle the engine more than they save it
+YIELD_MARGIN = 4  # when memory is short, the samples due last that hold this many times the excess may be held back
+
+MEMORY_BETWEEN_READINGS = 0.02  # the share that the running samples may take unseen
+MIN_READING_SECONDS = 0.25
+MAX_READING_SECONDS = 1
+
+
+@dataclass(slots=True)
+class _ScheduledSample:
+    """A sample's sizes, in tokens."""
+
+    prompt: int  # the context of its first turn here
+    context: int  # that of its latest turn
+    tokens: int  # that context, and the turn's own tokens once it has ended
+    began: float = 0.0  # when its latest turn did
+    live: bool = False
+
+
+_HeapEntry = tuple[Due, int, _ScheduledSample]  # the number keeps samples from being compared
+
+
+class _Growth:
+    """How many tokens a sample begins with, and gains over its life and with each turn."""
+
+    def __init__(self, max_new_tokens: int) -> None:
+        # Fading sums of tokens and of samples. They begin with a cautious guess, worth one sample.
+        self._gained = max_new_tokens / 2
+        self._ended = 1.0
+        self.prompt = 0.0
+        self.per_turn = 0.0
+
+    def began(self, prompt: int) -> None:
+        self.prompt += (prompt - self.prompt) * (PROMPT_WEIGHT if self.prompt else 1)
+
+    def turned(self, tokens: int) -> None:
+        self.per_turn += (tokens - self.per_turn) * (TURN_WEIGHT if self.per_turn else 1)
+
+    def ended(self, tokens: int) -> None:
+        self._gained = self._gained * FADE + tokens
+        self._ended = self._ended * FADE + 1
+
+    def per_sample(self, gained_by_the_live: float) -> float:
+        """Short samples end first, so the tokens of those that have not ended count too. It is never 0."""
+        return (self._gained + max(gained_by_the_live, 0)) / self._ended + 1
+
+
+class Scheduler:
+    """For each turn, a sample calls `ask`, waits until `start` names it, and calls `turn_ended`. At last it `leave`s.
+
+    `memory` is in tokens, or None for an engine that reports none. Then only its slots count.
+    """
+
+    def __init__(self, slots: int, memory: int | None, max_new_tokens: int) -> None:
+        self._slots = slots
+        self._memory = memory
+        self._growth = _Growth(max_new_tokens)
+        self._samples: dict[Due, _ScheduledSample] = {}
+        self._running: set[Due] = set()
+        # Two heaps, which keep the entries of samples that have left until they come up.
+        self._waiting: list[_HeapEntry] = []  # not live, so in need of memory too
+        self._returning: list[_HeapEntry] = []  # live, and only in need of a slot
+        self._tie_breaker = itertools.count()
+        # Sums over the live samples, so that a decision does not visit them.
+        self._live = 0
+        self._prompts = 0
+        self._cached = 0  # the tokens of those that are not running
+        self._running_contexts = 0
+        self._running_began = 0.0
+        # From the engine's readings.
+        self._speed = 0.0  # tokens a second for each sample
+        self._correction = 0.0  # the engine's count of the running tokens, less the estimate
+        self._unshared = 1.0  # the share of the samples' tokens that take memory of their own
+        self._running_limit = float(slots)  # how many it takes before its own backlog grows
+
+    def ask(self, due: Due, context: int, now: float) -> None:
+        """The sample wants a turn, with so many tokens of context."""
+        sample = self._samples.get(due)
+        if not sample:
+            sample = _ScheduledSample(prompt=context, context=context, tokens=context)
+            self._samples[due] = sample
+            self._growth.began(context)
+            heapq.heappush(self._waiting, (due, next(self._tie_breaker), sample))
+            return
+        self._growth.turned(max(context - sample.context, 0))
+        self._cached += context - sample.tokens
+        sample.context = context
+        sample.tokens = context
+        if self._must_yield(due, now):
+            self._forget_cache(sample)
+        heap = self._returning if sample.live else self._waiting
+        heapq.heappush(heap, (due, next(self._tie_breaker), sample))
+
+    def start(self, now: float) -> list[Due]:
+        """The samples whose turn begins now."""
+        started = []
+        while len(self._running) < self._slots:
+            due = self._take_next(now)
+            if due is None:
+                break
+            sample = self._samples[due]
+            sample.began = now
+            self._cached -= sample.tokens
+            self._running_contexts += sample.context
+            self._running_began += now
+            self._running.add(due)
+            started.append(due)
+        return started
+
+    def turn_ended(self, due: Due, made: int, now: float) -> None:
+        """The sample has `made` so many tokens and frees its slot. It stays live."""
+        sample = self._samples[due]
+        # The reading counted the tokens that it really had, and this is what the estimate took them for.
+        self._correction += self._speed * (now - sample.began) - made
+        self._stop(due, sample)
+        sample.tokens += made
+        self._cached += made
+
+    def leave(self, due: Due, finished: bool) -> None:
+        """The sample wants no more turns. Only one that has `finished` shows how far samples grow."""
+        sample = self._samples.pop(due, None)
+        if not sample:
+            return
+        if due in self._running:
+            self._stop(due, sample)
+        if sample.live:
+            self._forget_cache(sample)
+        if finished:
+            self._growth.ended(max(sample.tokens - sample.prompt, 0))  # an agent may have shortened its context
+
+    def read(self, load: EngineLoad, speed: float, now: float) -> None:
+        """Corrects the estimate by the engine's own count, which knows of shared prefixes and retractions."""
+        self._speed = speed
+        self._correction = 0.0
+        # SGLang keeps a reserve that it does not report. Its backlog shows when that is reached.
+        allowed_backlog = max(int(load.running * ENGINE_BACKLOG_SHARE), MIN_ENGINE_BACKLOG)
+        if load.waiting > allowed_backlog:
+            self._running_limit = min(load.running + allowed_backlog, self._slots)
+        else:
+            self._running_limit = min(self._running_limit * LIMIT_GROWTH + 1, self._slots)
+        # Only a reading that counts most of the running samples is used. A paused engine counts none.
+        if self._running and 2 * load.running > len(self._running):
+            estimate = self._running_tokens(now)
+            counted = load.used_tokens * (1 + load.waiting / load.running)  # as if the waiting ones ran too
+            self._correction = counted - estimate
+            self._unshared += (min(counted / estimate, 1) - self._unshared) * UNSHARED_WEIGHT
+
+    def places(self, now: float) -> int:
+        """How many samples the engine could run now: those that it does, and the new ones that would fit."""
+        if not self._memory:
+            return self._slots
+        free_places = 0.0
+        if len(self._samples) <= self._live:  # or some wait for memory already
+            # A new sample is counted with its prompt, and a third of what it will gain.
+            tokens_each = self._growth.prompt * self._unshared + self._per_sample(now) / 3
+            free_places = max((self._memory - self._peak(now, newcomer=0)) // tokens_each, 0)
+        return max(int(min(len(self._running) + free_places, self._running_limit)), 1)
+
+    def seconds_between_readings(self) -> float:
+        """The faster the running samples fill the memory, the sooner the engine should be read again."""
+        if not self._memory:
+            return MAX_READING_SECONDS
+        tokens_a_second = self._speed * len(self._running)
+        if not tokens_a_second:
+            return MIN_READING_SECONDS
+        seconds = MEMORY_BETWEEN_READINGS * self._memory / tokens_a_second
+        return min(max(seconds, MIN_READING_SECONDS), MAX_READING_SECONDS)
+
+    def _take_next(self, now: float) -> Due | None:
+        """A live sample if one waits, or else the first that is due, if it fits. No later one passes that."""
+        for heap in (self._returning, self._waiting):
+            while heap:
+                due, _, sample = heap[0]
+                if self._samples.get(due) is sample:
+                    break
+                heapq.heappop(heap)  # it has left
+        if self._returning:
+            return heapq.heappop(self._returning)[0]
+        if not self._waiting:
+            return None
+        _, _, sample = self._waiting[0]
+        if not self._fits(sample, now):
+            return None
+        sample.live = True
+        self._live += 1
+        self._prompts += sample.prompt
+        self._cached += sample.tokens
+        return heapq.heappop(self._waiting)[0]
+
+    def _fits(self, sample: _ScheduledSample, now: float) -> bool:
+        if not self._memory or not self._running:  # an idle engine has nothing to lose
+            return True
+        return len(self._running) < self._running_limit and self._peak(now, sample.tokens) <= self._memory
+
+    def _peak(self, now: float, newcomer: int) -> float:
+        """The most memory that the live samples and a newcomer are expected to need, if no other joins them.
+
+        A sample is taken to be as likely to end with one token as with any other. The total then rises until
+        the mean sample holds as many tokens as a sample gains in its life, and falls from there.
+        `newcomer` is in tokens, and 0 if there is none.
+        """
+        count = len(self._running) + (self._live - len(self._running)) * self._share_kept()
+        if newcomer:
+            count += 1
+        tokens = self._live_tokens(now) + newcomer * self._unshared
+        lifetimes = count * self._per_sample(now)
+        peak = lifetimes * math.exp(tokens / lifetimes - 1) if tokens < lifetimes else tokens
+        return peak + SPARE_TURNS * count * self._growth.per_turn
+
+    def _must_yield(self, due: Due, now: float) -> bool:
+        """Whether memory is short and this is among the samples due last. Waiting for the very last takes too long."""
+        if not self._memory:
+            return False
+        excess = self._live_tokens(now) - self._memory
+        if excess <= 0:
+            return False
+        later = sum(each.tokens for other, each in self._samples.items() if each.live and other > due)
+        return later * self._unshared < YIELD_MARGIN * excess
+
+    def _per_sample(self, now: float) -> float:
+        """The tokens that a sample is expected to gain in its life."""
+        return self._growth.per_sample(self._running_tokens(now) + self._cached - self._prompts)
+
+    def _live_tokens(self, now: float) -> float:
+        """The memory that the live samples are taken to hold."""
+        return max(self._running_tokens(now) + self._correction, 0) + self._cached * self._unshared * self._share_kept()
+
+    def _share_kept(self) -> float:
+        """How much of the caches of the episodes at tools counts, so that they stay within `CACHE_SHARE`."""
+        return min(CACHE_SHARE * (self._memory or 0) / (self._cached * self._unshared + 1), 1)
+
+    def _running_tokens(self, now: float) -> float:
+        """An estimate, since replies are not streamed: each context, and its turn's time at the engine's speed."""
+        return self._running_contexts + self._speed * (now * len(self._running) - self._running_began)
+
+    def _stop(self, due: Due, sample: _ScheduledSample) -> None:
+        self._running.remove(due)
+        self._running_contexts -= sample.context
+        self._running_began -= sample.began
+        self._cached += sample.tokens
+        if not self._running:
+            self._correction = 0.0
+            self._running_began = 0.0  # so that rounding does not add up
+
+    def _forget_cache(self, sample: _ScheduledSample) -> None:
+        """The sample is no longer live, and must fit anew if it wants another turn."""
+        sample.live = False
+        self._live -= 1
+        self._prompts -= sample.prompt
+        self._cached -= sample.tokens
