@@ -192,3 +192,13 @@ def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
         rejected_for=stored.rejected_for,
         _vision=stored.vision,
     )
+
+
+def encode_sample(sample: Sample) -> Raw:
+    """Returns a sample as the journal and the pages have it."""
+    return Raw(encode(sample))
+
+
+def decode_sample(encoded: Raw) -> Sample:
+    """The inverse of `encode_sample`."""
+    return decode(encoded, Sample)
