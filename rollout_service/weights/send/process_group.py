@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from torch import distributed
 from rollout_service.errors import WeightsRefused, describe
 from rollout_service.protocol import NcclSetup, Rendezvous
 from rollout_service.weights.format.nccl import CUMEM
+from rollout_service.weights.send.buckets import Bucket
 
 dist: Any = distributed  # which classes it has depends on the build
 TIMEOUT = datetime.timedelta(minutes=5)
@@ -36,12 +37,11 @@ class RendezvousHost:
 
 
 class ProcessGroup:
-    """Making one blocks until every rank has. Its failures are `WeightsRefused`."""
+    """The "torch" transport, by NCCL or gloo. The constructor waits for every rank. Failures are `WeightsRefused`."""
 
     def __init__(self, store: object, rendezvous: Rendezvous, *, rank: int, world_size: int) -> None:
-        self.name = rendezvous.name
         self.backend = rendezvous.backend
-        # The keys under which SGLang's side of the group looks for its peers.
+        # Engines make their side with torch's group helper, which looks for its peers under these prefixes.
         for prefix in (rendezvous.name, f"{rendezvous.name}/", "cuda/" if rendezvous.backend == "nccl" else "cpu/"):
             store = dist.PrefixStore(prefix, store)
         kind: Any = dist.ProcessGroupNCCL if rendezvous.backend == "nccl" else dist.ProcessGroupGloo
@@ -56,32 +56,22 @@ class ProcessGroup:
 
     @classmethod
     def join(cls, rendezvous: Rendezvous, rank: int, world_size: int) -> "ProcessGroup":
-        """An engine's side."""
+        """Makes an engine's side of the group."""
         store = dist.TCPStore(rendezvous.address, rendezvous.port, world_size, is_master=False, timeout=TIMEOUT)
         return cls(store, rendezvous, rank=rank, world_size=world_size)
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Copies rank 0's tensors into those of the other ranks, within `TIMEOUT`."""
         group = self._group
-        outcome: Future[None] = Future()
 
-        def send() -> None:
-            try:
-                for work in [group.broadcast([tensor]) for tensor in tensors]:
-                    work.wait(TIMEOUT)  # given no time, NCCL's returns at once, and never reports a failure
-                outcome.set_result(None)
-            except Exception as error:
-                outcome.set_exception(error)
+        def run() -> None:
+            for work in [group.broadcast([tensor]) for tensor in tensors]:
+                work.wait(TIMEOUT)  # given no time, NCCL's returns at once, and never reports a failure
 
-        if tensors[0].is_cuda:
-            torch.cuda.synchronize(tensors[0].device)  # the thread does not share this one's stream
-        # NCCL connects its ranks in the first broadcast, and none of its timeouts covers that.
-        threading.Thread(target=send, name="broadcast", daemon=True).start()
-        seconds = TIMEOUT.total_seconds()
-        with _as_refusal():
-            if not wait([outcome], seconds).done:
-                raise RuntimeError(f"A member of the group did not take part within {seconds:g} s.")
-            outcome.result()
+        run_collective(run, tensors[0].device)
+
+    def send(self, bucket: Bucket) -> None:
+        self.broadcast([tensor for _, tensor in bucket])
 
     def abort(self) -> None:
         """Closes the connections, so that the other ranks stop waiting."""
@@ -89,8 +79,30 @@ class ProcessGroup:
         del self._group
 
 
+def run_collective(collective: Callable[[], object], device: torch.device) -> None:
+    """Runs a blocking collective in a thread. Raises `WeightsRefused` if it fails, or takes over `TIMEOUT`."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(collective())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # the thread does not share this one's stream
+    # NCCL connects its ranks in the first broadcast, and none of its timeouts covers that.
+    threading.Thread(target=run, name="broadcast", daemon=True).start()
+    seconds = TIMEOUT.total_seconds()
+    with _as_refusal():
+        if not wait([outcome], seconds).done:
+            raise RuntimeError(f"A member of the group did not take part within {seconds:g} s.")
+        outcome.result()
+
+
 def nccl_setup(device: torch.device) -> NcclSetup:
-    """The trainer's. NCCL reads its settings once, so they can be made to match SGLang's only before its first use."""
+    """Returns the trainer's NCCL setup, after turning cuMem off, as engines have it, if that is still possible."""
+    # NCCL reads its settings once, at its first use.
     if not dist.is_initialized() or "nccl" not in dist.get_backend_config():
         os.environ.setdefault(CUMEM, "0")
     return NcclSetup(

@@ -1,4 +1,4 @@
-"""The trainer's side of an update that is no folder: full weights go by torch.distributed, and an adapter by HTTP."""
+"""The trainer's side of an update that is no folder: full weights go by a transport, and an adapter by HTTP."""
 
 import contextlib
 import itertools
@@ -6,49 +6,36 @@ import json
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
 
 from rollout_service.errors import RolloutError, describe
-from rollout_service.protocol import Call, EndTransfer, GetLayout, SendTensors, SetWeights, TensorSpec, TransferPlan
+from rollout_service.protocol import EndTransfer, GetLayout, SendTensors, SetWeights, TensorSpec, TransferPlan
 from rollout_service.weights.format.conversion import Converter
 from rollout_service.weights.format.layout import Layout
 from rollout_service.weights.send import ranks
 from rollout_service.weights.send.buckets import Bucket, Inspection, buckets_of
-from rollout_service.weights.send.process_group import ProcessGroup, RendezvousHost, nccl_setup
+from rollout_service.weights.send.process_group import RendezvousHost, nccl_setup
 from rollout_service.weights.send.source import Source, source_of
+from rollout_service.weights.send.transport import ServiceLink, Transport, TransportSetup, open_transport
 
-BUCKETS_AHEAD = 2  # it takes the second to learn that the first was not the last
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Transfer:
-    call: SetWeights
-    device: torch.device  # of the buckets
-    address: str
-
-
-class ServiceLink(Protocol):
-    local_address: str
-
-    def call(self, call: Call, kind: Any = None) -> Any: ...
-    def upload_adapter(self, data: bytes) -> str: ...
+BUCKETS_AHEAD = 2  # reading two shows whether the first is the last, so an update of one bucket is checked whole first
 
 
 class TensorSender:
-    """Keeps its process group, and what it knows of the model, from one update to the next."""
+    """Sends a trainer's tensors, and keeps its transport and the model's layout from one update to the next."""
 
     def __init__(self, link: ServiceLink) -> None:
         self._link = link
-        self._group: ProcessGroup | None = None
+        self._transport: Transport | None = None
+        self._joined: dict[str, str] = {}  # the name of the transport's group, under its backend
         self._model: tuple[Layout, Converter] | None = None
 
     def send(self, call: SetWeights, weights: object, address: str | None) -> int:
-        """Returns the lineage. `address` is where the engines can reach this process."""
+        """Sends one update, and returns the lineage. `address` is where the engines can reach this process."""
         source = source_of(weights)
         send = partial(self._send, call, source, address)
         if source.sharded:
@@ -72,8 +59,8 @@ class TensorSender:
             deque(buckets, maxlen=0)
             buckets = _later(lambda: buckets_of(read(), layout, converter))
         call = replace(call, digest=inspection.digest, partial=inspection.partial)
-        transfer = _Transfer(call=call, device=device, address=address or self._link.local_address)
-        return self._broadcast(transfer, itertools.chain(_emptied(ahead), buckets), inspection)
+        buckets = itertools.chain(_emptied(ahead), buckets)
+        return self._transfer(call, buckets, inspection, device=device, address=address or self._link.local_address)
 
     def _send_adapter(self, call: SetWeights, config: dict[str, Any], read: ranks.Reader) -> int:
         from safetensors.torch import save  # which PEFT needs too
@@ -83,48 +70,47 @@ class TensorSender:
         upload = self._link.upload_adapter(save(tensors, {"config": settings}))
         return int(self._link.call(replace(call, upload=upload), int))
 
-    def _broadcast(self, transfer: _Transfer, buckets: Iterator[Bucket], inspection: Inspection) -> int:
-        on_a_gpu = transfer.device.type == "cuda"
-        backend: Literal["nccl", "gloo"] = "nccl" if on_a_gpu else "gloo"
-        joined = self._group.name if self._group and self._group.backend == backend else None
-        host = RendezvousHost(transfer.address, backend)
-        nccl = nccl_setup(transfer.device) if on_a_gpu else None
-        call = replace(transfer.call, rendezvous=host.rendezvous, joined=joined, nccl=nccl)
+    def _transfer(
+        self, call: SetWeights, buckets: Iterator[Bucket], inspection: Inspection, *, device: torch.device, address: str
+    ) -> int:
+        backend: Literal["nccl", "gloo"] = "nccl" if device.type == "cuda" else "gloo"
+        joined = self._joined.get(backend)
+        host = RendezvousHost(address, backend)
+        nccl = nccl_setup(device) if backend == "nccl" else None
+        call = replace(call, rendezvous=host.rendezvous, joined=joined, nccl=nccl)
         plan = self._link.call(call, TransferPlan | int)
         if isinstance(plan, int):  # the engines have these weights already
             return plan
         try:
-            if plan.group != joined:
-                self._group = ProcessGroup(host.store, host.rendezvous, rank=0, world_size=plan.world_size)
+            if self._transport is None or plan.group != joined:
+                self._transport = open_transport(TransportSetup(plan=plan, device=device, link=self._link, host=host))
+                self._joined = {backend: plan.group}
             for bucket in buckets:
-                self._send_bucket(call.id, bucket)
+                specs = [TensorSpec(name, str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in bucket]
+                self._link.call(SendTensors(id=uuid.uuid4().hex, transfer=call.id, tensors=specs))
+                self._transport.send(bucket)
             end = EndTransfer(id=uuid.uuid4().hex, transfer=call.id, digest=inspection.digest)
             return int(self._link.call(end, int))
         except BaseException as error:
             self._abandon(call.id, error)
             raise
 
-    def _send_bucket(self, transfer: str, bucket: Bucket) -> None:
-        assert self._group
-        specs = [TensorSpec(name, str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in bucket]
-        self._link.call(SendTensors(id=uuid.uuid4().hex, transfer=transfer, tensors=specs))
-        self._group.broadcast([tensor for _, tensor in bucket])
-
     def _abandon(self, transfer: str, error: BaseException) -> None:
-        if self._group:
-            self._group.abort()  # which frees any engine that waits in a broadcast
-        self._group = None
+        if self._transport is not None:
+            self._transport.abort()
+        self._transport = None
+        self._joined = {}
         with contextlib.suppress(RolloutError):
             failure = f"the trainer broke off: {describe(error)}"
             self._link.call(EndTransfer(id=uuid.uuid4().hex, transfer=transfer, failure=failure), object)
 
 
 def _emptied(buckets: deque[Bucket]) -> Iterator[Bucket]:
-    """Each bucket's memory is free once it has been sent."""
+    """Yields the buckets and drops each, so that its memory is free once it has been sent."""
     while buckets:
         yield buckets.popleft()
 
 
 def _later(begin: Callable[[], Iterable[Bucket]]) -> Iterator[Bucket]:
-    """Other ranks begin to gather only once the engines are ready."""
+    """Calls `begin` at the first read, so that other ranks start to gather only once the engines are ready."""
     yield from begin()
