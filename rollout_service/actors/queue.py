@@ -102,7 +102,7 @@ class Queue:
     async def group(self, assembly: bytes) -> bytes | None:
         """A complete group, for users' code or a teacher. None if it has been discarded meanwhile."""
         wanted = wire.decode(assembly, Assembly)
-        _, row = self._tables[None].turn_of(wanted.command.ticket)
+        _, row = self._tables[None].visit_of(wanted.command.ticket)
         while row >= len(self._tables[None]):  # it has been added, and the commit that says so is still on its way
             await self._changed.wait()
         return wire.encode(self._assemble(wanted)) if wanted.command.group_id in self._staged else None
@@ -214,7 +214,7 @@ class Queue:
     ) -> StoredGroup:
         """It has no advantages yet."""
         prompts = self._tables[evaluation]
-        epoch, row = prompts.turn_of(ticket)
+        epoch, row = prompts.visit_of(ticket)
         group = StoredGroup(
             group_id=group_id,
             prompt_id=prompts.name(row),

@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import shorten
 from rollout_service.prompts import images, templates
@@ -21,6 +23,10 @@ _Record = dict[str, object]
 
 _ABSENT = object()  # unlike None, which is a field whose value is null
 _USUAL_ANSWER_FIELDS = ("answer", "reward_model.ground_truth", "label")  # ours, verl's and slime's
+
+
+class _WithPrefix(msgspec.Struct):
+    assistant_prefix: str | None = None
 
 
 @functools.lru_cache(4096)
@@ -78,6 +84,19 @@ def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
     template = templates.parse(prefix)
     prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
     return _fill(template, record, prompt, setting="assistant_prefix")
+
+
+def with_prefix(row: bytes, prefix: str) -> bytes:
+    """Adds a filled `assistant_prefix` to a row's JSON, under a key that `Row` ignores."""
+    return b'%b,"assistant_prefix":%b}' % (row.removesuffix(b"}"), msgspec.json.encode(prefix))
+
+
+def prefix_in(row: bytes, configured: str | None) -> str | None:
+    """Returns the `assistant_prefix` that was filled in for this row, or else the configured one."""
+    if not configured:
+        return None
+    own = msgspec.json.decode(row, type=_WithPrefix).assistant_prefix
+    return configured if own is None else own
 
 
 def filled_word(template: str, fields: _Record, *, setting: str) -> str:

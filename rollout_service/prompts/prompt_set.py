@@ -19,8 +19,7 @@ from rollout_service.model.template import ChatTemplate
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import Tool, tools_in
 from rollout_service.prompts import templates
-from rollout_service.prompts.fields import field_in, normalize
-from rollout_service.prompts.filled import prefix_in
+from rollout_service.prompts.fields import field_in, normalize, prefix_in
 from rollout_service.prompts.images import folder_of_images, images_of, messages_with, naming, without_embedded_images
 from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.prompts.table import Table

@@ -23,8 +23,7 @@ from rollout_service.core.ledger import Ledger
 from rollout_service.errors import ConfigError, storage_errors
 from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
 from rollout_service.prompts.added import AddedRows, BlockIndex
-from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row
-from rollout_service.prompts.filled import with_prefix
+from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row, with_prefix
 from rollout_service.prompts.images import image_fields
 from rollout_service.prompts.sizes import MAX_ROWS, Allowance
 from rollout_service.prompts.text_files import ROW_TOO_LARGE
@@ -99,9 +98,11 @@ class Table:
         )
         return self.added.append(index, [row.stored for row in rows])
 
-    def turn_of(self, ticket: int) -> tuple[int, int]:
-        """The ticket's epoch and row."""
+    def visit_of(self, ticket: int) -> tuple[int, int]:
+        """Returns the epoch and the row that a ticket stands for."""
         return changes.turn_of(ticket, self._file_rows)
+
+    turn_of = visit_of
 
     def row(self, row: int) -> bytes:
         """The JSON of a `Row`."""

@@ -78,7 +78,7 @@ async def test_added_rows_are_numbered_on_in_their_set_and_read_as_its_file_is(f
         assert wire.decode_row(table.row(4)) == wire.Row("Q: x", str(10**30), {"level": 2})
         assert wire.decode_row(table.row(8)) == wire.Row("Q: w", "6", {})
         assert (table.blanks, table.answer_types[9]) == ({5: "its prompt is empty (row 2)"}, wire.AnswerType.FLOAT)
-        assert (table.turn_of(7), table.turn_of(ticket_of(3, 9, 4))) == ((1, 3), (3, 9))
+        assert (table.visit_of(7), table.visit_of(ticket_of(3, 9, 4))) == ((1, 3), (3, 9))
 
 
 async def test_a_filter_may_ask_for_an_added_rows_group_before_the_queue_has_heard_of_the_row(folder):
