@@ -218,7 +218,7 @@ class Assembler:
         self._steered.knows_context = True
 
     def _row_of(self, ticket: int) -> int:
-        _, row = self._sets[None].table.turn_of(ticket)
+        _, row = self._sets[None].table.visit_of(ticket)
         return row
 
     def _prompt_of(self, generate: Generate) -> Prompt:

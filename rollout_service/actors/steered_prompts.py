@@ -33,7 +33,7 @@ class SteeredPrompts:
 
     async def unusable_after(self, call: Steer) -> str | None:
         """Why a set that the call gives a higher limit, or switches on, would have no usable row. None if all have."""
-        weights = sets.current_weights(self._config, self._ledger.steering)
+        weights = sets.current_ratios(self._config, self._ledger.steering)
         for name, tokens in (self._limits | sets.asked_limits(call, self._config)).items():
             switched_on = weights.get(name) == 0 and call.weights.get(name)
             if not switched_on and tokens <= self._limits[name]:

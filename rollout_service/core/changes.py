@@ -19,7 +19,7 @@ _ADDED_TICKETS_IN_AN_EPOCH = 2**31
 
 
 class Block(Struct, array_like=True, frozen=True, kw_only=True):
-    """Where one call's rows lie in the run folder's file of added rows."""
+    """The position of one call's rows in the run folder's file of added rows."""
 
     offset: int
     size: int
@@ -32,7 +32,7 @@ class _Change(Struct, tag=True, array_like=True, frozen=True, kw_only=True):
 
 
 class Addition(_Change, frozen=True, kw_only=True):
-    """Rows join a set."""
+    """A change that adds rows to a set."""
 
     set_name: str
     first_row: int  # among all rows
@@ -46,14 +46,14 @@ class Addition(_Change, frozen=True, kw_only=True):
 
 
 class Mix(_Change, frozen=True, kw_only=True):
-    """The weights of all sets, by name."""
+    """A change of the sets' mixing ratios. It has all of them, by name."""
 
     weights: dict[str, float]
     configured: dict[str, float]  # the config's at the time, to tell whether it has been edited since
 
 
 class ResponseLimit(_Change, frozen=True, kw_only=True):
-    """One set's `max_new_tokens`."""
+    """A change of one set's `max_new_tokens`."""
 
     set_name: str
     tokens: int
@@ -61,7 +61,7 @@ class ResponseLimit(_Change, frozen=True, kw_only=True):
 
 
 class FleetChange(_Change, frozen=True, kw_only=True):
-    """Engines have joined or left, by number. Which ones a run starts with is for `actors/roster.py` to say."""
+    """A change of the engines in use, by their numbers. `actors/roster.py` decides which ones a run starts with."""
 
     before: list[int]
     after: list[int]
@@ -71,18 +71,18 @@ LiveChange = Addition | Mix | ResponseLimit | FleetChange
 
 
 class Steering(Struct, omit_defaults=True):
-    """Part of the ledger: the changes that are in force."""
+    """The part of the ledger that holds the live changes in force."""
 
     changes: int = 0  # how many there have been
     additions: list[Addition] = []
     added: dict[str, int] = {}  # rows, by set
-    mix: Mix | None = None  # None while the config's weights hold
+    mix: Mix | None = None  # None while the config's ratios hold
     limits: dict[str, ResponseLimit] = {}  # of the sets whose limit is not the config's
     engines: list[int] | None = None  # those in use, if that has ever changed
     answers: dict[str, AddedRange | None] = {}  # to the latest calls, by id, so that one that is repeated does nothing
 
     def apply(self, call: str | None, changes: list[LiveChange]) -> None:
-        """`call` is the id of the one that asked for them."""
+        """Puts changes in force, and remembers the answer under `call`, the id of the call that asked for them."""
         answer = None
         for change in changes:
             self.changes += 1
@@ -106,21 +106,24 @@ class Steering(Struct, omit_defaults=True):
 
 
 def addition_of(row: int, additions: list[Addition]) -> Addition | None:
-    """None for a row of the files."""
+    """Returns the addition that brought this row, or None for a row of the prompt files."""
     if not additions or row < additions[0].first_row:
         return None
     return additions[bisect.bisect(additions, row, key=attrgetter("first_row")) - 1]
 
 
 def ticket_of(epoch: int, row: int, file_rows: int) -> int:
-    """`file_rows` is the number of rows that were not added."""
+    """Returns the ticket of a row's visit in an epoch. `file_rows` counts the rows of the prompt files."""
     if row < file_rows:
         return epoch * file_rows + row
     return _FIRST_ADDED_TICKET + epoch * _ADDED_TICKETS_IN_AN_EPOCH + row
 
 
-def turn_of(ticket: int, file_rows: int) -> tuple[int, int]:
-    """The inverse of `ticket_of`: the epoch and the row."""
+def visit_of(ticket: int, file_rows: int) -> tuple[int, int]:
+    """Returns the epoch and the row of a ticket. It is the inverse of `ticket_of`."""
     if ticket < _FIRST_ADDED_TICKET:
         return divmod(ticket, file_rows)
     return divmod(ticket - _FIRST_ADDED_TICKET, _ADDED_TICKETS_IN_AN_EPOCH)
+
+
+turn_of = visit_of  # until its callers have moved

@@ -1,14 +1,14 @@
-"""What the assembler and the workers tell each other about samples.
+"""The messages between the assembler and the workers, about samples and about weights.
 
-The assembler sends `Generate`, `Abort` and `Recall`. A request is one sample's stay at one worker, and a sample that is
-run again or moved has a new one. For each request, the worker reports:
+The assembler sends `Generate`, `Abort` and `Recall`. An attempt is one sample's stay at one worker, and a sample that
+is run again or moved has a new one. For each attempt, the worker reports:
 
     Generated                  after each turn
     Resumed                    before each turn but the first
     then one of these          Scored, RowFailed, Faulted or Recalled
 
 After an `Abort`, or a `RowFailed` for any sample of the group, it need report nothing more, and what it does is
-ignored. `Gauges` and `RequestsRefused` are about no one request.
+ignored. `Gauges` and `RequestsRefused` are about no single attempt.
 
 The `array_like` messages travel as arrays, so their tags and the order of their fields are fixed.
 """
@@ -22,17 +22,18 @@ from rollout_service.protocol import NcclSetup, Rendezvous
 from rollout_service.records import FinishReason
 
 PauseMode = Literal["hold", "release"]  # both stop generation; with release, the engine gives up its GPU memory too
+NO_CHANGE = "no change"  # the digest of a LoRA adapter that adds nothing, as a new one does
 
 
 class Adapter(Struct, frozen=True):
-    """A LoRA adapter on top of full weights. It is journalled."""
+    """A LoRA adapter on top of full weights, as the journal stores it."""
 
     name: str  # of the run's own copy
     base_version: int  # the version of those full weights
 
 
 class Weights(Struct, frozen=True):
-    """One version of the model. Two engines have the same weights only if every field is equal. It is journalled."""
+    """The identity of one version of the model, as the journal stores it. Weights are the same if every field is."""
 
     version: int  # the number of batches that they were trained on
     lineage: int = 0  # the number of rewinds before them, since a rewind uses versions again
@@ -49,8 +50,18 @@ class Weights(Struct, frozen=True):
         return replace(self, version=self.adapter.base_version, adapter=None) if self.adapter else self
 
 
+def digests_differ(one: str, other: str) -> bool:
+    """Returns whether two digests are known to be of different weights. `weights/format/digests.py` makes them.
+
+    A digest is empty if it is unknown. Otherwise it has one part, and after a colon a finer one if the weights allow.
+    """
+    if not one or not other:
+        return False
+    return any(mine != theirs for mine, theirs in zip(one.split(":"), other.split(":"), strict=False))
+
+
 class EngineInfo(Struct):
-    """What a worker reports once its engine answers."""
+    """An engine's size, state and abilities, which its worker reports once it has connected."""
 
     capacity: int  # its slots: the most requests that it is sent at once
     loaded_weights: Weights | None  # None if they are unknown
@@ -75,32 +86,32 @@ class TransferRole(Struct, frozen=True, kw_only=True):
 
 
 class Generate(Struct, array_like=True, tag=0):
-    """Make and score samples of one prompt. A group may come in several of these, and at several workers."""
+    """Asks a worker to make and score samples of one prompt. A group may be split over messages and workers."""
 
-    group_id: int  # the lowest is due first; -1 for an evaluation
+    group_id: int  # the lowest has priority; -1 for an evaluation
     row: int  # in the training prompts, or in the evaluation's
     evaluation: str | None  # the name of the held-out set, or None for training
     lineage: int  # the samples must wait for weights of this lineage,
     least_version: int  # and of this version or a newer one
-    seeds: dict[int, int]  # by request, one for each sample
-    begun: dict[int, bytes] = {}  # by request: what another engine has made of it, as `Recalled` gave it
+    seeds: dict[int, int]  # by attempt, one for each sample
+    begun: dict[int, bytes] = {}  # by attempt: what another engine has made of it, as `Recalled` gave it
     max_new_tokens: int | None = None  # in place of its set's
 
 
 class Abort(Struct, array_like=True, tag=1):
-    """Drop the sample. The request may have ended already."""
+    """Asks a worker to drop a sample. The attempt may have ended already."""
 
     request: int
 
 
 class Recall(Struct, array_like=True, tag=3):
-    """Stop making the sample, and hand back its tokens so far. It may be repeated, or come too late."""
+    """Asks a worker to stop making a sample and hand back its tokens so far. It may be repeated, or come too late."""
 
     request: int
 
 
 class EngineLoad(Struct):
-    """What an engine says that it is doing. It stays at the worker, for `Scheduler` and `Progress`."""
+    """An engine's own report of its load. Only its worker reads it, to schedule samples and to notice a hang."""
 
     running: int  # requests, those of other clients included
     waiting: int  # requests in its own backlog
@@ -109,7 +120,7 @@ class EngineLoad(Struct):
 
 
 class Generated(Struct, array_like=True, tag=0):
-    """The sample has left its engine slot, and waits for its reward or its environment."""
+    """Reports that a sample has left its engine slot, and waits for its reward or its environment."""
 
     request: int
     tokens: int = 0  # made since its last such event
@@ -120,7 +131,7 @@ ERROR_CAUSES: tuple[ErrorCause, ...] = get_args(ErrorCause)
 
 
 class EpisodeError(Struct, array_like=True, frozen=True):
-    """What went wrong in a sample after the model had had a turn. The sample stays in its group, and is scored."""
+    """An error in an episode after the model's first turn. The sample stays in its group, and is scored."""
 
     cause: ErrorCause
     message: str  # a clause, such as "the agent raised ValueError: ..."
@@ -128,7 +139,7 @@ class EpisodeError(Struct, array_like=True, frozen=True):
 
 
 class Scored(Struct, array_like=True, tag=1):
-    """All that the assembler learns of a finished sample. The tokens go straight to the queue."""
+    """Reports a finished sample's scores, lengths and version to the assembler. The tokens go straight to the queue."""
 
     request: int
     reward: float  # the total, from which its advantage is computed
@@ -148,12 +159,12 @@ class Scored(Struct, array_like=True, tag=1):
     advantage: float | None = None  # not the worker's: what the user's function has made of the group
     error: EpisodeError | None = None
     # These two are by a score's name. They are None when empty, which spares each plain sample two dicts.
-    missing: dict[str, float] | None = None  # the weights of the scores that it never got
+    missing: dict[str, float] | None = None  # the coefficients of the scores that it never got
     unanswered: dict[str, str] | None = None  # how a reward hung or crashed. On all of a group, that fails the group
 
 
 class Revision(Struct, array_like=True):
-    """What a sample's whole group has decided about it, after the worker encoded it. The queue writes it in."""
+    """A change to a stored sample's reward or advantages, decided once its group is complete. The queue applies it."""
 
     reward: float
     scores: dict[str, float] = {}  # those that have changed
@@ -161,7 +172,7 @@ class Revision(Struct, array_like=True):
 
 
 class RowFailed(Struct, array_like=True, tag=2):
-    """The prompt, its reward or the worker's machine is at fault, and not the engine. The whole group fails."""
+    """Reports a failure of the prompt, of users' code or of the worker's machine. The whole group fails."""
 
     request: int
     reason: Literal["reward", "environment", "agent", "refused", "machine"]
@@ -169,14 +180,14 @@ class RowFailed(Struct, array_like=True, tag=2):
 
 
 class Faulted(Struct, array_like=True, tag=3):
-    """An engine that otherwise works did not produce the sample. It is run again, on another if there is one."""
+    """Reports that a working engine failed on one sample, which is run again, on another engine if there is one."""
 
     request: int
     cause: str  # for people to read
 
 
 class Gauges(Struct, array_like=True, tag=4):
-    """How the engine is doing, as of the events before this one."""
+    """Reports the engine's room, speed and memory use, as of the events before this one."""
 
     places: int  # samples that it could run now, with those that it does; at least 1
     speed: float = 0.0  # tokens a second for each sample; 0 while that is unknown
@@ -185,13 +196,13 @@ class Gauges(Struct, array_like=True, tag=4):
 
 
 class Resumed(Struct, array_like=True, tag=5):
-    """The episode needs a slot again, for its next turn."""
+    """Reports that an episode needs a slot again, for its next turn."""
 
     request: int
 
 
 class Recalled(Struct, array_like=True, tag=6):
-    """The answer to `Recall`. The sample goes on elsewhere, as a new request."""
+    """Hands a sample back in answer to `Recall`. It goes on elsewhere, as a new attempt."""
 
     request: int
     begun: bytes  # the response so far, which only workers read; empty if there is none

@@ -53,7 +53,7 @@ from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.report.stats import RunStats
 from rollout_service.core.report.view import RunView
-from rollout_service.core.rows import Rows
+from rollout_service.core.sets import Rows
 from rollout_service.errors import RolloutError
 from rollout_service.records import split_advantage
 

@@ -1,8 +1,11 @@
-"""The training sets' weights and limits, from the config and from the changes that were made to the live run.
+"""The prompt sets as the core knows them: their rows' names and lengths, their mixing ratios and their token limits.
 
-Of a change and an edit of the config, the later one wins: a change holds only while the config's value is what it was
-when the change was made.
+Ratios and limits come from the config, and from the changes that steered the live run. The later of a change and an
+edit of the config wins: a change holds only while the config's value is what it was when the change was made.
 """
+
+from collections.abc import Sequence
+from typing import Protocol
 
 from rollout_service.config.schema import Config
 from rollout_service.core.changes import Steering
@@ -10,8 +13,30 @@ from rollout_service.errors import InvalidRequest, shorten
 from rollout_service.protocol import Steer
 
 
+class Rows(Protocol):
+    """The rows of one or more sets, numbered through from 0. The core never sees a prompt's text or tokens.
+
+    Rows that were added to the live run come after all others. The actor appends them after each `SteerRequested`.
+    """
+
+    @property
+    def starts(self) -> Sequence[int]:
+        """The number of each set's first row."""
+
+    def __len__(self) -> int: ...
+
+    def name(self, row: int) -> str:
+        """Returns the row's prompt id, such as `train:2`."""
+
+    def stored_bytes(self, row: int) -> int:
+        """Returns the bytes that a group stores for its prompt: the row and its token ids."""
+
+    def length(self, row: int) -> int | None:
+        """Returns the prompt's length in tokens, or None if no engine may be given it."""
+
+
 def set_named(name: str | None, config: Config) -> str:
-    """The training set that a call means. It need not name the only one."""
+    """Returns the name of the training set that a call means. None means the only one."""
     names = [entry.label for entry in config.prompts]
     if name is None and len(names) > 1:
         raise InvalidRequest(f"Name the set: this run has {', '.join(names)}.")
@@ -22,24 +47,27 @@ def set_named(name: str | None, config: Config) -> str:
     raise InvalidRequest(f"There is no set {shorten(name, 80)!r}, only {', '.join(names)}.")
 
 
-def configured_weights(config: Config) -> dict[str, float]:
-    """Empty if the sets have none."""
+def configured_ratios(config: Config) -> dict[str, float]:
+    """Returns each set's mixing ratio in the config, or nothing if the sets have none."""
     return {entry.label: entry.weight for entry in config.prompts if entry.weight is not None}
 
 
-def current_weights(config: Config, steering: Steering) -> dict[str, float]:
-    """They are ratios, so an edit of one brings back all of the config's."""
-    configured = configured_weights(config)
+def current_ratios(config: Config, steering: Steering) -> dict[str, float]:
+    """Returns the mixing ratios in force. They are relative, so editing one in the config restores all of its own."""
+    configured = configured_ratios(config)
     return steering.mix.weights if steering.mix and steering.mix.configured == configured else configured
 
 
+current_weights = current_ratios  # until its last caller has moved
+
+
 def configured_limits(config: Config) -> dict[str, int]:
-    """Each set's `max_new_tokens`."""
+    """Returns each set's `max_new_tokens` in the config."""
     return {entry.label: config.sampling_of(entry).max_new_tokens for entry in config.prompts}
 
 
 def current_limits(config: Config, steering: Steering) -> dict[str, int]:
-    """An edit brings back the config's for the sets that it concerns."""
+    """Returns each set's `max_new_tokens` in force: the steered one, unless the config's has been edited since."""
     limits = configured_limits(config)
     for name, limit in steering.limits.items():
         if limits.get(name) == limit.configured:
@@ -48,7 +76,7 @@ def current_limits(config: Config, steering: Steering) -> dict[str, int]:
 
 
 def asked_limits(call: Steer, config: Config) -> dict[str, int]:
-    """A bare number is for all sets."""
+    """Returns the `max_new_tokens` that a call asks for, by set. A bare number applies to every set."""
     if isinstance(call.max_new_tokens, int):
         return dict.fromkeys((entry.label for entry in config.prompts), call.max_new_tokens)
     return {set_named(name, config): tokens for name, tokens in call.max_new_tokens.items()}

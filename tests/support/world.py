@@ -46,7 +46,7 @@ class Rows:
         return self.size + sum(self.added.values())
 
     def turn_of(self, ticket):
-        return changes.turn_of(ticket, self.size)
+        return changes.visit_of(ticket, self.size)
 
     def name(self, row):
         return f"rows:{row}"

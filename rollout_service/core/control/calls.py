@@ -14,11 +14,10 @@ from rollout_service.config.engines.base import EngineConfig
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Reply
 from rollout_service.core.control.evaluation import Evaluations
-from rollout_service.core.digests import NO_CHANGE, differ
 from rollout_service.core.events import TrainerCall, WeightsIdentity
 from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.ledger import Acknowledged, Ledger, Paused, Rewound, Updated
-from rollout_service.core.messages import Adapter, PauseMode, Weights
+from rollout_service.core.messages import NO_CHANGE, Adapter, PauseMode, Weights, digests_differ
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
 from rollout_service.protocol import FOLDERS_ONLY, Acknowledge, Evaluate, Pause, Resume, SetWeights
 
@@ -249,7 +248,7 @@ class Control:
             return
         if contents.digest == NO_CHANGE and not self._ledger.weights.adapter:
             return
-        if differ(contents.digest, self._digest(contents)):
+        if digests_differ(contents.digest, self._digest(contents)):
             raise WeightsRefused(
                 f"Version {call.version} is the current one, and these weights are not its own. After training on "
                 f"batch N, send version N + 1. Is another trainer running? To replace the version's weights, call "

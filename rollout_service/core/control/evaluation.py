@@ -15,7 +15,7 @@ from rollout_service.core.batching.advantages import passes
 from rollout_service.core.commands import Command, RecordEvaluation, RecordHeldOut, Reply, Warn
 from rollout_service.core.messages import Scored, Weights
 from rollout_service.core.open_group import OpenGroup
-from rollout_service.core.rows import Rows
+from rollout_service.core.sets import Rows
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, shorten
 from rollout_service.records import Evaluation, unscored_reward
 

@@ -10,7 +10,7 @@ from rollout_service.core.commands import Command, Reply, Warn
 from rollout_service.core.events import SteerRequested
 from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.ledger import Ledger, Steered
-from rollout_service.core.rows import Rows
+from rollout_service.core.sets import Rows
 from rollout_service.errors import InvalidRequest, RolloutError
 from rollout_service.protocol import AddRows, Steer
 
@@ -66,7 +66,7 @@ class Steerer:
     def _yield_to_edits(self) -> None:
         """Drops the changes that no longer hold, so that the history shows it, and undoing the edit revives none."""
         steering = self._ledger.steering
-        weights = sets.configured_weights(self._config)
+        weights = sets.configured_ratios(self._config)
         limits = sets.configured_limits(self._config)
         changes: list[LiveChange] = []
         if steering.mix and steering.mix.configured != weights:
@@ -108,14 +108,14 @@ class Steerer:
         )
 
     def _mix(self, given: Mapping[str, float]) -> Mix:
-        configured = sets.configured_weights(self._config)
+        configured = sets.configured_ratios(self._config)
         if not configured:
             raise InvalidRequest(
                 "This run's sets have no weights, so their rows are shuffled as one set. "
                 "To steer the mix, give every set a weight in the config, and use a new run_dir."
             )
         named = {sets.set_named(name, self._config): weight for name, weight in given.items()}
-        weights = sets.current_weights(self._config, self._ledger.steering) | named
+        weights = sets.current_ratios(self._config, self._ledger.steering) | named
         if not any(weights.values()):
             raise InvalidRequest("Every set's weight would be 0. To stop generating, call pause().")
         return Mix(weights=weights, configured=configured)

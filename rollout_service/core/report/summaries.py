@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from rollout_service.core.batching.advantages import passes
 from rollout_service.core.ledger import Summary
 from rollout_service.core.open_group import OpenGroup
-from rollout_service.core.rows import Rows
+from rollout_service.core.sets import Rows
 from rollout_service.records import BatchStats, Metrics
 
 MAX_SCORE_NAMES = 64  # they become metric labels and columns

@@ -4,7 +4,7 @@ import pytest
 
 from rollout_service import InvalidRequest, WeightsRefused
 from rollout_service.core import events
-from rollout_service.core.digests import NO_CHANGE
+from rollout_service.core.messages import NO_CHANGE
 from rollout_service.protocol import SetWeights
 from tests.support.world import World, config_of
 
