@@ -67,7 +67,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """These load on first use, since they need libraries that a trainer's environment may lack."""
+    """Imports some public names on first use, since they need libraries that a trainer's environment may lack."""
     if name in ("filters", "rewards"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("RunHistory", "open_run"):

@@ -1,7 +1,7 @@
-"""Time that stands still while this process does not run, and deadlines in that time.
+"""A clock that stands still while this process is not running, and timeouts measured by it.
 
-A job that is suspended, or a machine that swaps, must not find every deadline passed when it goes on. A thread looks
-at the clock several times a second, and a longer gap between two looks counts as `LONGEST_GAP_SECONDS`.
+A job that is suspended, or a machine that swaps, must not find every deadline passed when it goes on. A thread reads
+the system's clock several times a second, and a longer gap between two readings counts as `LONGEST_GAP_SECONDS`.
 """
 
 import asyncio
@@ -19,7 +19,8 @@ LONGEST_GAP_SECONDS = 0.75
 class _Heartbeat:
     def __init__(self) -> None:
         began = time.monotonic()
-        self._last = (began, began)  # the time of the last look, and our own time then. One value, so it needs no lock
+        # The system's time at the last reading, and our own time then. They are one value, so no lock is needed.
+        self._last = (began, began)
         threading.Thread(target=self._beat, name="clock", daemon=True).start()
 
     def look(self) -> tuple[float, float]:
@@ -38,13 +39,13 @@ os.register_at_fork(after_in_child=_heartbeat.cache_clear)  # the thread does no
 
 
 def now() -> float:
-    """As `time.monotonic`, but it cannot be compared between processes."""
+    """Returns monotonic seconds, without the time that the process was suspended. Each process has its own scale."""
     _, own_time = _heartbeat().look()
     return own_time
 
 
 class Timer:
-    """As `loop.call_later`."""
+    """Calls `callback` after a delay, like `loop.call_later`, but does not count time spent suspended."""
 
     def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
         self._deadline = now() + seconds
@@ -59,7 +60,7 @@ class Timer:
         self._handle.cancel()
 
     def _look(self) -> None:
-        """The loop's own timer also fires when the process has been suspended."""
+        """Calls the callback, or waits again if the loop's timer fired early because the process was suspended."""
         if self.seconds_left > 0:
             self._handle = asyncio.get_running_loop().call_later(self.seconds_left, self._look)
         else:
@@ -68,7 +69,7 @@ class Timer:
 
 @contextlib.asynccontextmanager
 async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
-    """As `asyncio.timeout`."""
+    """Limits a block's time, like `asyncio.timeout`, but does not count time spent suspended."""
     async with asyncio.timeout(None) as limit:
         timer = Timer(seconds, lambda: limit.reschedule(0))
         try:

@@ -11,7 +11,7 @@ from typing import IO
 
 
 def sync_path(path: Path) -> None:
-    """Makes a file's contents durable, or a rename in a folder."""
+    """Flushes a file's contents to disk, or for a folder, the renames in it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -20,12 +20,12 @@ def sync_path(path: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """Where a file is written before it takes its place. Readers of Parquet folders pass over such names."""
+    """Returns the hidden name under which a file is written before it is published. Parquet readers ignore it."""
     return path.with_name(f".{path.name}.new")
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Readers see the old file or the whole new one, also after a power cut."""
+    """Renames a draft to `path` durably, so that readers see the old file or the whole new one, even after a crash."""
     sync_path(draft)
     draft.replace(path)
     sync_path(path.parent)
@@ -39,7 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def memory_file() -> IO[bytes]:
-    """A file with no name, for processes to share. On Linux it needs no disk."""
+    """Opens a file with no name, for processes to share. On Linux it needs no disk."""
     if sys.platform == "linux":
         return open(os.memfd_create("rollout-service"), "w+b")
     return tempfile.TemporaryFile()
@@ -47,7 +47,7 @@ def memory_file() -> IO[bytes]:
 
 @contextlib.contextmanager
 def temporary_folder(prefix: str, parent: str | Path | None = None) -> Iterator[Path]:
-    """A folder that is removed when the block ends. It is locked, which makes systemd-tmpfiles pass over it."""
+    """Yields a folder that is removed when the block ends. It is locked, so that systemd-tmpfiles leaves it alone."""
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as folder:
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 TRACE_CHARACTERS = 2**14
-SHOWN_TRACE_CHARACTERS = 1500  # in the message of a failed group: the last
+SHOWN_TRACE_CHARACTERS = 1500  # how much of a traceback's end the message of a failed group shows
 _CAUSES_FOLLOWED = 16  # a chain of them may be a loop
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -71,11 +71,11 @@ class ServiceUnavailable(RolloutError, ConnectionError):
 
 
 class InfrastructureError(Exception):
-    """Users' code raises it for a fault that is not the policy's. The group then fails, and nothing is scored."""
+    """A fault that is not the policy's, for users' code to raise. The group then fails, and nothing is scored."""
 
 
 def error_named(name: str, message: str) -> RolloutError:
-    """A type that this release does not know becomes a plain `RolloutError`."""
+    """Rebuilds an error from its type's name and its message. An unknown name gives a plain `RolloutError`."""
     types = {error.__name__: error for error in RolloutError.__subclasses__()}
     return types.get(name, RolloutError)(message)
 
@@ -92,30 +92,30 @@ def storage_errors(path: Path) -> Iterator[None]:
 
 
 def describe(error: BaseException, limit: int = 500) -> str:
-    """Someone else's exception, as part of one of our messages."""
+    """Returns an exception's type and text, shortened to quote in one of our messages."""
     text = shorten(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
     return f"{text}. {open_files_advice()}" if _ran_out_of_files(error) else text
 
 
 def open_files_advice() -> str:
-    """Names this process's limit, and how to raise it."""
+    """Returns a sentence that gives this process's limit on open files, and how to raise it."""
     return f"The limit is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} open files: raise it with ulimit -n"
 
 
 def trace_of(error: BaseException) -> str:
-    """The end of someone else's traceback."""
+    """Returns the end of an exception's traceback, as text that can be sent."""
     return encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:])
 
 
 def is_infrastructure(error: BaseException) -> bool:
-    """Whether the error is an `InfrastructureError` or a lack of open files, or a task group's with one inside."""
+    """Whether the error is an `InfrastructureError`, a lack of open files, or an exception group that holds either."""
     if isinstance(error, BaseExceptionGroup):
         return any(map(is_infrastructure, error.exceptions))
     return isinstance(error, InfrastructureError) or _ran_out_of_files(error)
 
 
 def _ran_out_of_files(error: BaseException | None) -> bool:
-    """Follows the error's causes too, since HTTP clients wrap it."""
+    """Whether the error or one of its causes is a lack of open files. HTTP clients wrap that error in their own."""
     for _ in range(_CAUSES_FOLLOWED):
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             return True
@@ -125,12 +125,12 @@ def _ran_out_of_files(error: BaseException | None) -> bool:
 
 
 def printable(text: str) -> str:
-    """For a terminal or a log, where a prompt's or a model's control characters must not act."""
+    """Escapes control characters, so that a prompt's or a model's text cannot act on a terminal or a log."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def encodable(text: str) -> str:
-    """Without lone surrogates, which could not be sent."""
+    """Replaces lone surrogates, which cannot be encoded as UTF-8."""
     return text.encode(errors="replace").decode()
 
 

@@ -23,7 +23,10 @@ def check_engine(
     args: Mapping[str, object] | None = None,
     sampling_args: Mapping[str, object] | None = None,
 ) -> None:
-    """Raises `AssertionError` if the class breaks the protocol. `other_weights` is a folder unlike `model`."""
+    """Raises `AssertionError` if the engine class `kind` breaks the protocol.
+
+    `other_weights` is a folder whose weights differ from those of `model`.
+    """
     engine = UserEngine(kind, str(model), dict(args or {}))
     row = wire.Row(prompt, answer, dict(metadata or {}))
 
@@ -51,6 +54,6 @@ def check_engine(
 
 
 def _require(condition: bool, otherwise: str) -> None:
-    """Unlike `assert`, it holds under `python -O` too."""
+    """Raises `AssertionError` unless the condition holds, even under `python -O`."""
     if not condition:
         raise AssertionError(otherwise)

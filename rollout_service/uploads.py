@@ -9,12 +9,12 @@ from rollout_service.errors import storage_errors
 
 
 def path_of_upload(folder: Path, upload: str) -> Path:
-    """Where `receive_upload` has put it."""
+    """Returns the path at which `receive_upload` stored the upload with this id."""
     return folder / f"{upload}.upload"
 
 
 async def receive_upload(folder: Path, pieces: AsyncIterable[bytes]) -> str:
-    """Gives the name by which a call refers to it."""
+    """Writes an uploaded file into `folder`, and returns the id by which a later call refers to it."""
     upload = uuid.uuid4().hex
     with storage_errors(folder):
         folder.mkdir(exist_ok=True)

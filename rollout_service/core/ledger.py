@@ -1,11 +1,13 @@
 """The durable state of a run, and the entries that change it.
 
-The assembler and the journal each hold a `Ledger` and apply the same entries, so a resume sees what the
-assembler saw. Invariant: issued = open + queued + delivered + rejected + failed + discarded.
-A ticket is one turn of one prompt: epoch * number of the files' prompts + row. `changes.py` has those of added rows.
+The assembler and the journal each hold a `Ledger` and apply the same entries, so a resume sees what the assembler saw.
+Invariant: issued = open + queued + delivered + rejected + failed + discarded.
+
+A ticket numbers one visit of a row: epoch * rows in the prompt files + row. `changes.py` numbers those of added rows. A
+source is a prompt set, or all sets together if they have no mixing ratios. Its cursor counts the visits made so far.
 
 All of this is stored. Entries and summaries are arrays tagged by their class's name, so those names and the order of
-their fields are fixed. For `Ledger` and `BatchRecord`, the names of the fields are.
+their fields are fixed. `Ledger` and `BatchRecord` are stored by field name, so those names are fixed.
 """
 
 import heapq
@@ -21,17 +23,20 @@ from rollout_service.core.skipping import PromptHistory
 from rollout_service.errors import ClientSuperseded
 from rollout_service.records import BatchStats, Evaluation
 
-REWINDABLE_GROUPS = 2**20  # the delivered groups whose tickets are kept
+REWINDABLE_GROUPS = 2**20  # how many delivered groups keep their tickets, so that a rewind can issue them again
 _TICKET_DTYPE = "<i8"
 DropOutcome = Literal["rejected", "failed"]
 _ACKNOWLEDGED_THEN_REWOUND = "rewind_after_ack"
 
 
 class Summary(Struct, array_like=True):
-    """A settled group. One that failed has only its prompt, and the lengths of the samples that it had finished."""
+    """The statistics of an accepted, rejected or failed group.
 
-    least_version: int  # the current one when it was admitted
-    rejected_for: str | None = None  # set in an accepted group too, if it is a filler
+    A failed group has only its prompt, and the lengths of the samples that it had finished.
+    """
+
+    least_version: int  # the version that was current when the group was admitted
+    rejected_for: str | None = None  # also set in a filler: a rejected group that completes a batch
     mean_reward: float = 0.0
     oldest_version: int = 0  # of any of its tokens
     lengths: list[int] = []  # of each response
@@ -43,7 +48,7 @@ class Summary(Struct, array_like=True):
     source: str = ""
     rewards: list[float] = []
     scores: dict[str, tuple[float, int]] = {}  # by name: the sum, and how many samples have it
-    truncated: int = 0  # samples
+    truncated: int = 0  # samples that reached the token limit
     turns: int = 0
     sampled_tokens: int = 0
     surprisal: float = 0.0
@@ -56,27 +61,27 @@ class Entry(Struct, tag=True, array_like=True):
 
 
 class Started(Entry):
-    """A new assembler takes over: whatever was open is lost."""
+    """Records that a new assembler has taken over. Every open group is discarded."""
 
 
 class Issued(Entry):
-    """A group is opened for a ticket. Ids count up from 0, so they give the order of admission."""
+    """Opens a group for a ticket. Group ids count up from 0, so they give the order of admission."""
 
     group_id: int
     ticket: int
-    cursor: int | None  # the source's, after this; None for the first ticket of `Ledger.reissue`
+    cursor: int | None  # the source's cursor afterwards; None if the ticket is the first of `Ledger.reissue`
     source: int = 0
 
 
 class Accepted(Entry):
-    """An open group joins the queue. It has no batch until it is `Placed`."""
+    """Moves an open group to the queue. It has no batch until it is `Placed`."""
 
     group_id: int
     summary: Summary
 
 
 class Dropped(Entry):
-    """An open group was rejected or has failed. Its ticket is spent."""
+    """Closes an open group that was rejected or has failed. Its ticket is not issued again."""
 
     group_id: int
     outcome: DropOutcome
@@ -85,7 +90,7 @@ class Dropped(Entry):
 
 
 class Discarded(Entry):
-    """An open or queued group is thrown away through no fault of its own, so its ticket is issued again."""
+    """Throws away an open or queued group that is not at fault. Its ticket is issued again."""
 
     group_id: int
     reason: str
@@ -93,45 +98,51 @@ class Discarded(Entry):
 
 
 class Reported(Entry):
-    """Open groups have had so many tokens made for them. Those that end up in no sample of theirs are wasted."""
+    """Records the tokens generated so far for open groups. Any that end up in no sample are counted as wasted."""
 
     tokens: dict[int, int]  # by group
 
 
 class Exhausted(Entry):
-    """No further prompt is drawn in a run of so many epochs. With weights, that cannot be told from the cursors."""
+    """Records that the run has drawn the last prompt of its `epochs`.
+
+    With mixing ratios, the cursors alone cannot show this.
+    """
 
     epochs: int
 
 
 class Placed(Entry):
-    """A queued group takes the next place in the batch that is filling."""
+    """Adds a queued group to the batch that is filling."""
 
     group_id: int
 
 
 class Sealed(Entry):
-    """The batch is full. Dropped groups from before `least_version` were surplus, and no later batch reports them."""
+    """Closes the batch that is filling.
+
+    Dropped groups that were admitted before `least_version` were surplus, and no later batch reports them.
+    """
 
     least_version: int
     last: bool  # no batch follows, so this one reports every dropped group
 
 
 class Acknowledged(Entry):
-    """The trainer is done with every batch before `next_step`."""
+    """Records that the trainer is done with every batch before `next_step`."""
 
     next_step: int
 
 
 class Updated(Entry):
-    """These weights are current. That acknowledges the batches that they were trained on."""
+    """Makes new weights current, and acknowledges the batches that they were trained on."""
 
     weights: Weights
     digest: str = ""
 
 
 class Rewound(Entry):
-    """The run goes back to these weights. Every group of a later batch is discarded, even a delivered one."""
+    """Takes the run back to older weights. Every group of a later batch is discarded, even a delivered one."""
 
     weights: Weights
     call: str  # its id, so that a call that is repeated does not rewind twice
@@ -139,20 +150,20 @@ class Rewound(Entry):
 
 
 class Paused(Entry):
-    """Generation is paused, or with None, goes on."""
+    """Pauses generation, or resumes it if `mode` is None."""
 
     mode: PauseMode | None
 
 
 class Visited(Entry):
-    """A prompt's group was judged, and was `informative` if the filters kept it. Only skipping needs this."""
+    """Records whether the filters kept a row's group, so that `skipping` can pass over uninformative rows."""
 
     row: int
     informative: bool
 
 
 class Skipped(Entry):
-    """The prompt's turn in this epoch has passed, because of its history."""
+    """Skips a row's visit in this epoch, because its recent groups were uninformative."""
 
     row: int
     cursor: int
@@ -160,7 +171,7 @@ class Skipped(Entry):
 
 
 class Steered(Entry):
-    """The live run is changed."""
+    """Applies changes that were made to the live run."""
 
     changes: list[LiveChange]
     call: str | None = None  # its id, if it may be repeated
@@ -181,14 +192,14 @@ class BatchRecord(Struct):
 
 
 class Ledger(Struct):
-    """Where every group and prompt stands. It changes only through `apply` and `evaluated`."""
+    """The state of every group and prompt in a run. It changes only through `apply` and `evaluated`."""
 
     weights: Weights  # the current ones
     next_step: int  # the first batch that has not been acknowledged
     filling: int  # the first batch that is not full
     starts: int = 0  # of an assembler
     issued: int = 0  # groups, and so the next group's id
-    cursor: int = 0  # turns that the first source has taken, over all epochs
+    cursor: int = 0  # visits that the first source has made, over all epochs
     reissue: list[int] = []  # a heap of tickets
     open: dict[int, int] = {}  # tickets, by group
     queued: dict[int, tuple[int, Summary]] = {}  # ticket and summary, by group, whether it is placed or not
@@ -211,19 +222,19 @@ class Ledger(Struct):
 
     @classmethod
     def starting_at(cls, step: int) -> "Ledger":
-        """That of a new run."""
+        """Returns the ledger of a new run whose first batch is `step`."""
         return cls(Weights(step), next_step=step, filling=step)
 
     def cursor_of(self, source: int) -> int:
-        """How many turns the source's prompts have had, over all epochs."""
+        """Returns how many visits the source's rows have had, over all epochs."""
         return self.more_cursors.get(source, 0) if source else self.cursor
 
     def total(self, outcome: str) -> int:
-        """How many groups have ever had this outcome, for any reason."""
+        """Returns how many groups have ever had this outcome, for any reason."""
         return sum(self.counts.get(outcome, {}).values())
 
     def balance(self) -> dict[str, int]:
-        """The terms of the invariant. A delivered group that was rewound counts as discarded only."""
+        """Returns the terms of the invariant. A delivered group that was rewound counts as discarded only."""
         taken_back = self.counts.get("discarded", {}).get(_ACKNOWLEDGED_THEN_REWOUND, 0)
         closed = {outcome: self.total(outcome) for outcome in ("delivered", "rejected", "failed", "discarded")}
         closed["delivered"] -= taken_back
@@ -236,16 +247,16 @@ class Ledger(Struct):
 
     @property
     def earliest_rewind(self) -> int:
-        """The first step whose tickets are still known."""
+        """The earliest step that the run can be rewound to, which is the first whose tickets are still kept."""
         return next(iter(self.delivered), self.next_step)
 
     def evaluated(self, result: Evaluation) -> None:
-        """Keeps a result, unless none of its prompts was scored."""
+        """Stores a held-out set's latest result, unless none of its prompts was scored."""
         if result.prompts:
             self.evaluations[result.name] = result
 
     def check_lineage(self, lineage: int | None) -> None:
-        """Refuses a client that has not seen the latest rewind. One that gives None has seen nothing yet."""
+        """Raises `ClientSuperseded` for a client that has missed the latest rewind. A new client gives None."""
         if lineage is not None and lineage != self.weights.lineage:
             raise ClientSuperseded(
                 "Another client has rewound the run since this one last used it. If this trainer is meant to go on, "
@@ -253,7 +264,7 @@ class Ledger(Struct):
             )
 
     def apply(self, entry: AnyEntry) -> None:
-        """The outcome depends on nothing but the ledger and the entry, so that a replay gives the same."""
+        """Applies one entry. The result depends only on the ledger and the entry, so a replay gives the same state."""
         match entry:
             case Issued():
                 self._issue(entry)
@@ -319,7 +330,7 @@ class Ledger(Struct):
         self.tokens[fate] = self.tokens.get(fate, 0) + tokens
 
     def _count_lost_tokens(self, group_id: int, counted: int) -> None:
-        """For a group that is no longer open, of whose tokens so many have a fate."""
+        """Counts as wasted the tokens reported for a closed group beyond the `counted` ones in its samples."""
         self._count_tokens("wasted", max(self.reported.pop(group_id, 0) - counted, 0))
 
     def _move_cursor(self, source: int, cursor: int) -> None:
@@ -337,7 +348,7 @@ class Ledger(Struct):
         self.issued += 1
 
     def _dequeue(self, group_id: int, fate: str) -> int:
-        """Returns the group's ticket."""
+        """Removes a group from the queue, counts its tokens under `fate`, and returns its ticket."""
         ticket, summary = self.queued.pop(group_id)
         self._count_tokens(fate, sum(summary.lengths))
         return ticket
@@ -388,7 +399,7 @@ class Ledger(Struct):
 
 
 def _stats(step: int, kept: list[Summary], dropped: list[Summary]) -> BatchStats:
-    """Fillers are among the `kept`, but count as rejected."""
+    """Computes a batch's statistics. Fillers are among the `kept`, but count as rejected."""
     rejected = [summary for summary in dropped if summary.rejected_for]
     reasons = Counter(summary.rejected_for for summary in kept + rejected if summary.rejected_for)
     return BatchStats(

@@ -14,10 +14,9 @@ from rollout_service.core.batching.advantages import advantages
 from rollout_service.core.batching.budget import Budget
 from rollout_service.core.batching.candidate import Candidate, Fate
 from rollout_service.core.batching.failures import Failures
-from rollout_service.core.batching.forecast import Forecast
+from rollout_service.core.batching.pacing import Forecast, QueueLimit
 from rollout_service.core.batching.placement import Placement
 from rollout_service.core.batching.prompt_sampler import PromptSampler
-from rollout_service.core.batching.queue_limit import QueueLimit
 from rollout_service.core.commands import Assemble, Command, RecordFailure, Warn
 from rollout_service.core.ledger import (
     Accepted,
@@ -43,16 +42,16 @@ from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, Roll
 MAX_REASONS = 32  # reasons become metric labels
 WARNED_FAILURES = 3  # in a row; later ones are not logged
 
-# Admission aims this many standard deviations beyond a batch that the trainer waits for, and short of a later one.
-# Surplus slows the groups that count, while a shortfall in a later batch is made up on the next weights.
+# Admission aims this many standard deviations above the size of a batch that the trainer waits for, and below that of a
+# later one. Surplus slows the groups that count, while a shortfall in a later batch is made up on the next weights.
 SURPLUS = 0.25
 SHORTFALL = 2.0
-SHORTFALL_PARTS = 3  # it aims short by at most one such part of a batch
+SHORTFALL_PARTS = 3  # the shortfall is at most a batch's size divided by this
 _ROUNDING = 1e-6  # in sums of chances
 
 
 class Admission:
-    """Follows each training group from its prompt to its batch."""
+    """Tracks each training group from the drawing of its prompt until it is in a batch, dropped or discarded."""
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class Admission:
         cancel: Callable[[OpenGroup], None],
         last_step: float,
     ) -> None:
-        """`cancel` takes a group off the engines. No batch after `last_step` is made."""
+        """Starts from the ledger's state. `cancel` takes a group off the engines, and `last_step` is the last batch."""
         self._config = config
         self._rows = rows
         self._emit = emit
@@ -100,7 +99,7 @@ class Admission:
         self._emit(entry)
 
     def reset(self) -> None:
-        """Take up the ledger as it stands, with a fresh budget: at a start, and after a rewind."""
+        """Rebuilds admission's state from the ledger, with a fresh budget. It runs at a start and after a rewind."""
         self.cancel_open()
         ledger = self._ledger
         config = self._config
@@ -139,12 +138,12 @@ class Admission:
 
     @property
     def busy(self) -> bool:
-        """Whether there is anything to do before the trainer's next move."""
+        """Whether any group is open, or could be admitted without waiting for the trainer."""
         return bool(self._open) or (self._wants_more() and self._sampler.peek() is not None)
 
     @property
     def held_up(self) -> bool:
-        """Whether accepted groups wait for an earlier one that is due."""
+        """Whether accepted groups cannot be placed until an earlier, open group has finished."""
         return self._placement.has_accepted and self._ledger.filling <= self._queue_limit.last_step
 
     @property
@@ -154,7 +153,7 @@ class Admission:
 
     @property
     def queued_bytes(self) -> int:
-        """The size of the full batches."""
+        """The total size of the full batches in the queue."""
         return self._queue_limit.sealed_bytes
 
     @property
@@ -164,16 +163,19 @@ class Admission:
 
     @property
     def set_aside(self) -> list[str]:
-        """The names of the prompts that are no longer issued, because they fail."""
+        """The names of the prompts that are no longer issued, because their groups kept failing."""
         return [self._rows.name(row) for row in self._sampler.set_aside]
 
     def batches_to_spare(self, group: OpenGroup) -> float:
-        """How many batches can be filled before one waits for this group. An update waits for an evaluation."""
+        """Returns how many batches can be filled before one must wait for this group.
+
+        That is 0 for an evaluation's group, since a weight update waits for it.
+        """
         return 0 if group.evaluation else self._deadline(group.least_version) - self._ledger.filling
 
     @property
     def batches_to_spare_if_new(self) -> float:
-        """The same, for a group that is admitted now."""
+        """How many batches can be filled before one must wait for a group that is admitted now."""
         return self._deadline(self._ledger.weights.version) - self._ledger.filling
 
     def admit(self) -> OpenGroup | None:
@@ -190,29 +192,32 @@ class Admission:
         return None
 
     def current_epoch(self, set_name: str) -> int:
-        """The one that rows join if they are added to the set now."""
+        """Returns the epoch that a set is in, which rows added to it now would join."""
         return self._sampler.current_epoch(set_name)
 
     def sample_scored(self, group: OpenGroup) -> None:
-        """Revises the chance of a group that has further samples to come."""
+        """Updates an unfinished group's chance of being accepted, after one of its samples was scored."""
         candidate = self._open[group.group_id]
         self._placement.set_chance(candidate, self._forecasts[candidate.source].chance(group))
 
     def report_tokens(self) -> None:
-        """Tells the ledger what the open groups have cost, in case a crash takes them."""
+        """Records the tokens generated for open groups, so that they count as wasted if a crash discards the groups."""
         reported = self._ledger.reported
         tokens = {group_id: each.group.generated_tokens for group_id, each in self._open.items() if each.group}
         if changed := {group_id: count for group_id, count in tokens.items() if count != reported.get(group_id, 0)}:
             self.record(Reported(changed))
 
     def note_the_end(self) -> None:
-        """The sets' shares are counted afresh at each start, so a weighted run would find more to do."""
+        """Records in the ledger that a run with mixing ratios has finished its epochs.
+
+        The sets' shares are counted afresh at each start, so a resumed run would otherwise draw more prompts.
+        """
         epochs = self._config.epochs
-        if epochs and epochs > self._ledger.exhausted_epochs and self._sampler.weighted and self._exhausted:
+        if epochs and epochs > self._ledger.exhausted_epochs and self._sampler.has_ratios and self._exhausted:
             self.record(Exhausted(epochs))
 
     def assembly(self, group: OpenGroup, *, rejected_for: str | None = None, kept: bool = True) -> Assemble:
-        """The command that joins a complete group's samples, with their advantages."""
+        """Returns the command that has the queue join a complete group's samples, with their advantages."""
         results = group.in_order()
         given = [result.advantage for result in results if result.advantage is not None]
         return Assemble(
@@ -226,11 +231,11 @@ class Admission:
         )
 
     def foresee(self, group: OpenGroup, *, accepted: bool) -> None:
-        """The filters have spoken, but `judged` must wait for the teachers."""
+        """Counts the filters' verdict towards the pace of admission, while the group still waits for its teachers."""
         self._placement.set_chance(self._open[group.group_id], float(accepted))
 
     def judged(self, group: OpenGroup, reason: str | None) -> None:
-        """The filters have rejected the group for this reason, or with None, accepted it."""
+        """Settles a group that the filters have rejected for `reason`, or have accepted if that is None."""
         candidate = self._open[group.group_id]
         if reason is not None:
             reason = self._bounded_reason(reason)
@@ -253,7 +258,7 @@ class Admission:
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 
     def failed(self, group: OpenGroup, reason: str, cause: str) -> None:
-        """Gives up the group. `reason` is a label for the ledger, and `cause` is for people to read."""
+        """Settles a group as failed. `reason` is the category that the ledger counts, and `cause` is for people."""
         candidate = self._give_up(group, reason, cause)
         row_is_bad = self._failures.failed(group.row, reason, candidate.example)
         if row_is_bad and group.row not in self._sampler.set_aside:
@@ -264,10 +269,10 @@ class Admission:
         self._settle(candidate, Fate.FAILED)
 
     def advance(self) -> None:
-        """Place every group whose place is certain, and see whether the run can go on."""
+        """Places every accepted group whose batch is certain, and sets `error` if the run cannot go on."""
         ledger = self._ledger
         while ledger.filling <= min(self._queue_limit.last_step, self._last_step):
-            candidate = self._placement.next_to_place(self._free_places)
+            candidate = self._placement.next_to_place(self._room_until)
             if candidate is None or not self._budget.covers(ledger.filling, candidate):
                 break
             self.record(Placed(self._placement.place_next().group_id))
@@ -276,7 +281,7 @@ class Admission:
                 self._seal()
         if ledger.placed and self._exhausted:
             self._seal()  # a short last batch
-        self.error = self.error or self._dead_end()
+        self.error = self.error or self._fatal_error()
 
     @property
     def _exhausted(self) -> bool:
@@ -284,26 +289,26 @@ class Admission:
         return not self._placement and self._sampler.peek() is None and self._sampler.unusable_source is None
 
     def _deadline(self, least_version: int) -> float:
-        """The last step that a group admitted on this version may be delivered in."""
+        """Returns the last step in which a group that was admitted on this version may be delivered."""
         bound = self._config.batch.max_staleness
         return min(math.inf if bound is None else least_version + bound, self._last_step)
 
-    def _free_places(self, step: float) -> float:
-        """In the batches up to and including this one."""
+    def _room_until(self, step: float) -> float:
+        """Returns how many more groups fit in the batches up to and including `step`."""
         return (step - self._ledger.filling + 1) * self._config.batch.groups - len(self._ledger.placed)
 
     def _wants_more(self) -> bool:
-        """Whether the groups that are likely to be accepted leave a place that a new group could take."""
+        """Whether a batch would have room for a new group, beside the groups that are likely to be accepted."""
         deadline = self._deadline(self._ledger.weights.version)
         horizon = min(deadline, self._queue_limit.last_step)  # the last step that it could be delivered in
         if horizon < self._ledger.filling or self._failures.widespread or not self._budget.covers(int(horizon)):
             return False
-        taken, deviation = self._placement.likely_places(self._free_places, horizon)
+        taken, deviation = self._placement.likely_placed(self._room_until, horizon)
         if horizon == self._ledger.next_step:  # the trainer waits for it
             taken -= SURPLUS * deviation
         elif horizon == deadline and horizon != self._last_step:  # newer weights can complete it
             taken += min(SHORTFALL * deviation, self._config.batch.groups / SHORTFALL_PARTS)
-        return taken < self._free_places(horizon) - _ROUNDING
+        return taken < self._room_until(horizon) - _ROUNDING
 
     def _issue(self, entry: Issued) -> OpenGroup:
         self.record(entry)
@@ -332,7 +337,7 @@ class Admission:
         return group
 
     def _give_up(self, group: OpenGroup, reason: str, cause: str) -> Candidate:
-        """All that a group's failure takes, but for settling it."""
+        """Cancels a failed group and records why it failed. The caller must then settle it."""
         candidate = self._open[group.group_id]
         candidate.reason = reason
         candidate.summary = self._summarizer.failed(group, self._source_names[candidate.source])
@@ -358,7 +363,7 @@ class Admission:
         else:
             self._close(candidate)
         for accounted in self._budget.settle(candidate):
-            if accounted.group:  # one that stayed open for this
+            if accounted.group:  # a rejected group that stayed open until the budget reached it
                 self._close(accounted)
         self.advance()
 
@@ -405,7 +410,7 @@ class Admission:
             self._stats.discarded(summary.lengths)
             self.record(Discarded(group_id, "surplus"))
 
-    def _dead_end(self) -> RolloutError | None:
+    def _fatal_error(self) -> RolloutError | None:
         """The error that ends the run, if it can fill no further batch although it should."""
         failures = self._failures
         if self._budget.exceeded and self._ledger.filling <= self._last_step:
@@ -425,7 +430,7 @@ class Admission:
 
     def _no_prompt_left(self, source: int) -> ConfigError:
         sampler = self._sampler
-        if not sampler.weighted or len(self._source_names) == 1:
+        if not sampler.has_ratios or len(self._source_names) == 1:
             return ConfigError(diagnosis.no_prompt_left(None, list(sampler.set_aside.values())))
         causes = [cause for row, cause in sampler.set_aside.items() if sampler.source_of(row) == source]
         return ConfigError(diagnosis.no_prompt_left(self._source_names[source], causes))

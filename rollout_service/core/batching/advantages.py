@@ -1,4 +1,4 @@
-"""From a group's rewards to its advantages."""
+"""Computes a group's advantages from its rewards."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ _EPSILON = 1e-6  # added to the standard deviation that advantages are divided b
 
 
 def passes(score: float) -> bool:
-    """What pass@k and the history's pass rates count."""
+    """Whether a score counts as a pass, for pass@k and the history's pass rates."""
     return score >= 1 - TOLERANCE
 
 
@@ -20,7 +20,7 @@ def varies(values: Sequence[float], tolerance: float = TOLERANCE) -> bool:
 
 
 def advantages(rewards: Sequence[float], kind: str) -> list[float]:
-    """`kind` is the config's `advantage`. A lone sample has no baseline, so it keeps its reward."""
+    """Returns each sample's advantage under the rule `kind`. A lone sample has no baseline, so it keeps its reward."""
     size = len(rewards)
     if kind == "none" or size == 1:
         return list(rewards)

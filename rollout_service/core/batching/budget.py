@@ -1,8 +1,9 @@
-"""The resubmission budget, charged in order of admission.
+"""The resubmission budget, which is charged in order of admission.
 
-Think of batches filled strictly first come, first served. The groups within the budget are the shortest
-prefix that could still fill the present such batch, and only rejections among them are charged to it. So the
-outcome depends on the verdicts and their order of admission, never on which came back first.
+The budget follows notional batches that are filled strictly first come, first served. A group is within the budget if
+it is in the shortest prefix of admitted groups that could still fill the current notional batch, and only rejections in
+that prefix are charged. So the outcome depends on the verdicts and the order of admission, never on which group
+finished first.
 """
 
 from collections import Counter, deque
@@ -12,10 +13,13 @@ from rollout_service.core.batching.failures import ENGINE_REASONS
 
 
 class Budget:
-    """Counts the resubmissions of one such batch at a time. `step` need not be the ledger's `filling`."""
+    """Counts the resubmissions of one first-come, first-served batch. Its `step` may differ from the ledger's."""
 
     def __init__(self, *, limit: int, batch_groups: int, step: int, placed: int, fill: bool) -> None:
-        """Batch `step` has `placed` groups already. With `fill`, rejected groups complete it once `limit` is spent."""
+        """Starts at batch `step`, which has `placed` groups already.
+
+        With `fill`, rejected groups complete a batch as fillers once its `limit` is spent.
+        """
         self.limit = limit
         self.step = step
         self._batch_groups = batch_groups
@@ -43,14 +47,17 @@ class Budget:
         return self._charged > self.limit
 
     def admit(self, candidate: Candidate) -> None:
-        """Must be called for every group, in the order of their ids."""
+        """Registers a newly admitted group. Every group must be registered, in the order of their ids."""
         candidate.position = self._admitted
         self._admitted += 1
         self._beyond.append(candidate)
         self._advance()
 
     def settle(self, candidate: Candidate) -> list[Candidate]:
-        """Returns the settled groups that have now been accounted for. A filler's fate has become ACCEPTED."""
+        """Accounts for a settled group, and for any later ones that this brings within the budget, and returns them.
+
+        A rejected group that is taken as a filler has its fate changed to ACCEPTED.
+        """
         if not candidate.within_budget:
             return []
         self._open -= 1
@@ -58,20 +65,20 @@ class Budget:
         return [candidate, *self._advance()]
 
     def covers(self, step: int, candidate: Candidate | None = None) -> bool:
-        """Whether the budgets up to `step` reach as far as this group, or as the next one to be admitted."""
+        """Whether the budgets of the batches up to `step` cover this group, or by default the next to be admitted."""
         if candidate and candidate.within_budget:
             return True
         if self.exceeded:
             return False
-        # Each batch can use up as many groups as it has free places and resubmissions.
+        # Each batch can use up as many groups as it has room and resubmissions for.
         passed = self._admitted - len(self._beyond)
-        free_places = self._batch_groups - self._open - self.accepted
+        room = self._batch_groups - self._open - self.accepted
         later_batches = max(step - self.step, 0) * (self._batch_groups + self.limit)
-        reach = passed + free_places + self.remaining + later_batches
+        reach = passed + room + self.remaining + later_batches
         return (candidate.position if candidate else self._admitted) < reach
 
     def _advance(self) -> list[Candidate]:
-        """Extends the prefix until it could fill the batch. Returns the settled groups that it took in."""
+        """Brings groups within the budget until they could fill the batch. Returns the settled ones among them."""
         accounted = []
         while self._beyond and self._open + self.accepted < self._batch_groups and not self.exceeded:
             candidate = self._beyond.popleft()

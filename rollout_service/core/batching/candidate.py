@@ -1,4 +1,4 @@
-"""What the parts of admission share about one training group."""
+"""Admission's record of one training group, which the budget and the placement share."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,7 +8,7 @@ from rollout_service.core.open_group import OpenGroup
 
 
 class Fate(Enum):
-    """A group is settled once its fate is no longer OPEN."""
+    """The outcome of a group. The group is settled once this is no longer OPEN."""
 
     OPEN = auto()
     ACCEPTED = auto()

@@ -1,4 +1,4 @@
-"""The words of the errors with which admission ends a run."""
+"""The messages of the errors with which admission ends a run."""
 
 from rollout_service.core.batching.budget import Budget
 from rollout_service.core.messages import EpisodeError, Scored
@@ -21,7 +21,7 @@ _ADVICE = {
 
 
 def example_of(group_id: int, prompt: str, results: list[Scored]) -> str:
-    """A rejected group in one sentence."""
+    """Describes a rejected group in one sentence."""
     rewards = ", ".join(f"{result.reward:.7g}" for result in results[:_SHOWN_REWARDS])
     ending = results[0].excerpt[-_SHOWN_CHARACTERS:]
     return f"group {group_id}, prompt {prompt}, rewards [{rewards}], a response ends {ending!r}"
@@ -34,7 +34,7 @@ def all_errored(group_id: int, prompt: str, error: EpisodeError) -> str:
 
 
 def budget_exceeded(budget: Budget, batch_groups: int, sets: list[str]) -> str:
-    """What the budget was spent on, with examples, and advice for the commonest reason."""
+    """Explains what a spent budget went on, with examples, and advice for the commonest reason."""
     reasons = dict.fromkeys([*_ALWAYS_SHOWN, *budget.charges])
     counts = ", ".join(f"{_in_words(reason)}: {budget.charges[reason]}" for reason in reasons)
     commonest = [reason for reason, _ in budget.charges.most_common(_SHOWN_EXAMPLES)]
@@ -64,7 +64,7 @@ def _by_set(budget: Budget, sets: list[str]) -> str:
 
 
 def every_group_fails(failures: int, first_cause: str) -> str:
-    """For errors on every row, which do not wait for the budget."""
+    """Explains the failure of a run that is ended early, because group after group has failed."""
     return (
         f"The last {failures} groups all errored, and none is left that could succeed.\n"
         f"The first cause: {first_cause}\n"
@@ -82,12 +82,15 @@ def every_episode_broke(groups: int, first_cause: str) -> str:
 
 
 def no_prompt_left(source: str | None, causes: list[str]) -> str:
-    """`source` is None if this is true of all sets. `causes` are those of the rows that were set aside."""
+    """Explains that no usable row is left in the set `source`, or in any set if that is None.
+
+    `causes` says why rows were set aside.
+    """
     where = "" if source is None else f" in the set {source!r}"
     cause = causes[0] if causes else "too long, or empty"
     return f"No prompt is left to issue{where}: all were skipped or set aside. The first cause: {cause}"
 
 
 def _in_words(reason: str) -> str:
-    """Users' own reasons keep their spelling."""
+    """Spells a built-in reason with spaces. Users' own reasons keep their spelling."""
     return reason.replace("_", " ") if reason in _ADVICE else reason

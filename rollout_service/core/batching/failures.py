@@ -8,7 +8,10 @@ ENGINE_REASONS = ("refused", "engine")
 
 
 class Failures:
-    """Counts failed groups by row, and in a row. A group in which every sample has an error counts in a row too."""
+    """Counts failed groups, both for each row and consecutively.
+
+    A scored group in which every sample has an error adds to the consecutive count too.
+    """
 
     def __init__(self, limit: int, rows: int, *, any_succeeded: bool) -> None:
         self._limit = limit
@@ -16,15 +19,15 @@ class Failures:
         self._has_scored = bytearray(rows)
         self.any_succeeded = any_succeeded
         self.in_a_row = 0  # groups that have failed since one last succeeded
-        self.first_cause = ""  # that of the first of them
+        self.first_cause = ""  # of the first of those failures
 
     @property
     def widespread(self) -> bool:
-        """Whether so many have failed in a row that admission must stop."""
+        """Whether so many consecutive groups have failed that admission must stop."""
         return self.in_a_row >= self._limit
 
     def succeeded(self, row: int) -> None:
-        """A group of this row has been scored and judged, whatever the verdict, and a sample of it has no error."""
+        """Counts a group that was scored and filtered, whatever the verdict, and has a sample without an error."""
         self.in_a_row = 0
         self.any_succeeded = True
         self._scored(row)
@@ -35,14 +38,14 @@ class Failures:
         self._scored(row)
 
     def failed(self, row: int, reason: str, cause: str) -> bool:
-        """Returns whether to set the row aside. An engine has tried each sample several times by now."""
+        """Counts a failed group, and returns whether to set its row aside."""
         self._add_in_a_row(cause)
         if reason == "machine":  # such as a full disk, which says nothing of the row
             return False
         self._make_room_for(row)
         self._by_row[row] += 1
         repeated = self._by_row[row] >= FAILURES_TO_SET_ASIDE
-        if reason == "engine":  # a further try would cost more restarts
+        if reason == "engine":  # each sample has been tried several times, and a further try would cost more restarts
             return True
         if reason == "refused":
             return repeated or not self._has_scored[row]
@@ -59,5 +62,5 @@ class Failures:
         del self._by_row[row]
 
     def _make_room_for(self, row: int) -> None:
-        """It may have been added since the start."""
+        """Grows the per-row flags to hold a row that was added during the run."""
         self._has_scored.extend(bytes(max(row + 1 - len(self._has_scored), 0)))

@@ -1,4 +1,4 @@
-"""The built-in filters, and how any filter's answer becomes a reason. They read scores, never tokens."""
+"""The built-in filters, which read scores and never tokens, and the reading of any filter's verdict."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Annotated, NamedTuple, Protocol
@@ -18,7 +18,7 @@ _SHOWN_CHARACTERS = 60  # of a reason, which becomes a metric label, or of an an
 
 
 class ScoredSample(Protocol):
-    """What a built-in filter reads of a sample."""
+    """The fields of a sample that the built-in filters read."""
 
     @property
     def reward(self) -> float: ...
@@ -35,14 +35,14 @@ class ScoredSample(Protocol):
 
 
 class ScoredGroup(Protocol):
-    """A whole `Group`, as users' filters get it, or the core's `GroupScores`."""
+    """A group that the built-in filters can read: a whole `Group`, or the core's `GroupScores`."""
 
     @property
     def samples(self) -> Sequence[ScoredSample]: ...
 
 
 class SampleScores(NamedTuple):
-    """A `ScoredSample` with nothing else."""
+    """A sample's scores without its tokens, as the core passes it to a built-in filter."""
 
     reward: float
     scores: Mapping[str, float]
@@ -52,12 +52,12 @@ class SampleScores(NamedTuple):
 
     @property
     def turn_advantages(self) -> Sequence[float]:
-        """Always empty, since only users' code gives any."""
+        """Always empty, since only a user's advantage function gives advantages by turn."""
         return ()
 
 
 class GroupScores(NamedTuple):
-    """A `ScoredGroup` with nothing else."""
+    """A group's scores without its tokens, as the core passes it to a built-in filter."""
 
     samples: Sequence[SampleScores]
 
@@ -111,7 +111,7 @@ NEED_VARIANCE = ("nonzero_std", "zero_advantage")  # the filters that reject a g
 
 
 def reason_of(answer: object, entry: FunctionConfig, group: ScoredGroup) -> str | None:
-    """Why the filter rejects the group, or None if it keeps it."""
+    """Returns the reason for which a filter's answer rejects the group, or None if it keeps the group."""
     keep = getattr(answer, "keep", answer)
     is_scalar_array = getattr(keep, "ndim", None) == 0
     if not isinstance(keep, bool | np.bool_) and not is_scalar_array:
@@ -136,7 +136,7 @@ def _values(group: ScoredGroup, score: str | None) -> list[float]:
 
 
 def _why_equal(group: ScoredGroup, score: str | None) -> str:
-    """Tells apart groups without variance, since each kind calls for other advice. 1 is taken to mean right."""
+    """Names the kind of a group whose rewards are all equal, since each calls for other advice. 1 counts as right."""
     value = _values(group, score)[0]
     if value > TOLERANCE:
         return "all_right" if value >= 1 - TOLERANCE else "all_equal"

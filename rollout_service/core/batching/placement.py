@@ -1,7 +1,7 @@
-"""The groups that have no batch yet, and which of them takes the next place.
+"""Holds the groups that have no batch yet, and decides which of them is placed next.
 
-A group overtakes earlier, open ones only if all of them would still meet their deadlines were they accepted.
-So the groups that get delivered are those that first come, first served would deliver, whatever their length.
+A group overtakes earlier, open ones only if all of them would still meet their deadlines were they accepted. So the
+groups that get delivered are those that first come, first served would deliver, whatever their length.
 """
 
 import heapq
@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from rollout_service.core.batching.candidate import Candidate
 
-FreePlaces = Callable[[float], float]  # the number of free places up to and including a step
+RoomUntil = Callable[[float], float]  # how many more groups fit in the batches up to and including a step
 _ID = attrgetter("group_id")
 _DEADLINE = attrgetter("deadline")
 
@@ -29,7 +29,7 @@ class _Cohort:
 
 
 class Placement:
-    """Each group here is open or accepted, and counts with its chance in the cohort of its deadline."""
+    """The open and accepted groups that have no batch yet, with the number likely to be accepted for each deadline."""
 
     def __init__(self) -> None:
         self._open: list[Candidate] = []  # by admission, and so by deadline
@@ -45,7 +45,7 @@ class Placement:
         return bool(self._accepted)
 
     def add(self, candidate: Candidate) -> None:
-        """Takes an open group, which must be newer than all the others."""
+        """Adds an open group, which must be newer than all the others."""
         self._open.append(candidate)
         self._count(candidate, 1)
 
@@ -55,19 +55,19 @@ class Placement:
         self._count(candidate, 1)
 
     def accept(self, candidate: Candidate) -> None:
-        """The open group is certain to want a place."""
+        """Marks an open group as accepted, so that it waits to be placed."""
         self.remove(candidate)
         candidate.chance = 1.0
         heapq.heappush(self._accepted, (candidate.group_id, candidate))
         self._count(candidate, 1)
 
     def remove(self, candidate: Candidate) -> None:
-        """The open group wants no place."""
+        """Removes an open group from the candidates for a batch."""
         del self._open[bisect_left(self._open, candidate.group_id, key=_ID)]
         self._count(candidate, -1)
 
-    def next_to_place(self, free_places: FreePlaces) -> Candidate | None:
-        """The accepted group whose place is certain, if there is one."""
+    def next_to_place(self, room_until: RoomUntil) -> Candidate | None:
+        """Returns the earliest accepted group, if placing it now leaves room for every earlier open group."""
         if not self._accepted:
             return None
         candidate = self._accepted[0][1]
@@ -77,12 +77,12 @@ class Placement:
         while due < earlier:
             deadline = self._open[due].deadline
             due = bisect_right(self._open, deadline, due, earlier, key=_DEADLINE)
-            if due >= free_places(deadline):
+            if due >= room_until(deadline):
                 return None
         return candidate
 
     def place_next(self) -> Candidate:
-        """Takes out the group that `next_to_place` gave. It goes on counting for its source."""
+        """Removes and returns the group that `next_to_place` gave. It still counts towards its source's share."""
         candidate = self._take_next()
         self.likely_accepted[candidate.source] += 1
         return candidate
@@ -93,7 +93,7 @@ class Placement:
         return candidate
 
     def expire(self, step: int) -> list[Candidate]:
-        """Remove the groups that cannot be delivered in `step` or later."""
+        """Removes and returns the groups that cannot be delivered in `step` or later."""
         expired = self._open[: bisect_left(self._open, step, key=_DEADLINE)]
         for candidate in reversed(expired):
             self.remove(candidate)
@@ -101,15 +101,18 @@ class Placement:
             expired.append(self._take_next())
         return expired
 
-    def likely_places(self, free_places: FreePlaces, before: float) -> tuple[float, float]:
-        """How many places go to these groups before one with the deadline `before`: mean and deviation."""
+    def likely_placed(self, room_until: RoomUntil, before: float) -> tuple[float, float]:
+        """Estimates how many of these groups will be placed ahead of a new one whose deadline is `before`.
+
+        Returns the mean and the standard deviation.
+        """
         taken = 0.0
         variance = 0.0
         for deadline, cohort in sorted(self._cohorts.items()):
             taken += cohort.mean
             variance += cohort.variance
             if deadline < before:
-                taken = min(taken, free_places(deadline))  # the rest will expire
+                taken = min(taken, room_until(deadline))  # the rest will expire
         return taken, math.sqrt(max(variance, 0))  # rounding can leave it below 0
 
     def _count(self, candidate: Candidate, sign: int) -> None:

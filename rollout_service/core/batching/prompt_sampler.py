@@ -1,20 +1,88 @@
-"""Which prompt comes next: those of discarded groups first, then each row once in every epoch.
+"""Chooses the next prompt: those of discarded groups first, then each row once in every epoch.
 
-Sources with weights are drawn from separately, each with its own epochs. The next prompt comes from the one that is
-furthest behind its share of the accepted groups, so a source that is often rejected is drawn more often.
-Without weights, all rows are drawn from as one source.
+With mixing ratios, each set is a source with its own epochs. The next prompt comes from the source that is furthest
+behind its share of the accepted groups, so one that is often rejected is drawn more often. Without mixing ratios, all
+rows form one source.
 """
 
 import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
 
 from rollout_service.config.schema import Config
-from rollout_service.core.batching.visit_order import TurnOrder
+from rollout_service.core import seeds
 from rollout_service.core.changes import addition_of, ticket_of, turn_of
 from rollout_service.core.ledger import Issued, Ledger, Skipped
 from rollout_service.core.rows import Rows
 from rollout_service.core.sets import current_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Part:
+    """Rows that joined a source together. Their first visits are followed by whole epochs, until the next part."""
+
+    rows: range
+    epoch: int  # of their first visits
+    cursor: int  # at the first of those
+    earlier: int  # how many rows the parts before it have
+
+    @property
+    def size(self) -> int:
+        """The number of rows in the source once this part has joined."""
+        return self.earlier + len(self.rows)
+
+
+class VisitOrder:
+    """The order in which one source's rows are visited over all epochs, shuffled if there is a `seed`.
+
+    A cursor counts the visits made. Added rows come at the end of the epoch that they join, and are shuffled in with
+    the others from the next one on. So an addition changes nothing up to that epoch's former end, and a stored cursor
+    keeps its meaning.
+    """
+
+    def __init__(self, rows: range, *, source: int, seed: int | None) -> None:
+        self._parts = [_Part(rows=rows, epoch=0, cursor=0, earlier=0)]
+        self._source = source
+        self._seed = seed
+        self._shuffled: tuple[int, range] | None = None  # the epoch and the positions that `_permutation` is for
+        self._permutation = np.arange(0)
+
+    def __len__(self) -> int:
+        return self._parts[-1].size
+
+    def extend(self, rows: range, epoch: int) -> None:
+        """Adds rows at the end of `epoch`, which must not precede the last addition's epoch or any visit made."""
+        last = self._parts[-1]
+        end = last.cursor + len(last.rows) + (epoch - last.epoch) * last.size
+        self._parts.append(_Part(rows=rows, epoch=epoch, cursor=end, earlier=last.size))
+
+    def epoch_at(self, cursor: int) -> int:
+        epoch, _, _ = self._locate(cursor)
+        return epoch
+
+    def row_at(self, cursor: int) -> int:
+        epoch, positions, index = self._locate(cursor)
+        if self._seed is not None:
+            if self._shuffled != (epoch, positions):
+                seed = (seeds.derive("shuffle", self._seed, epoch) ^ self._source) + positions.start
+                self._shuffled = (epoch, positions)
+                self._permutation = seeds.permutation(len(positions), seed % 2**64)
+            index = int(self._permutation[index])
+        position = positions[index]
+        part = self._parts[bisect.bisect(self._parts, position, key=attrgetter("earlier")) - 1]
+        return part.rows[position - part.earlier]
+
+    def _locate(self, cursor: int) -> tuple[int, range, int]:
+        """Returns a visit's epoch, the positions in the source that are shuffled with it, and its index among them."""
+        part = self._parts[bisect.bisect(self._parts, cursor, key=attrgetter("cursor")) - 1]
+        visits = cursor - part.cursor
+        if visits < len(part.rows):
+            return part.epoch, range(part.earlier, part.size), visits
+        epochs, index = divmod(visits - len(part.rows), part.size)
+        return part.epoch + 1 + epochs, range(part.size), index
 
 
 @dataclass(kw_only=True)
@@ -22,10 +90,10 @@ class _Source:
     """Rows that go through their epochs together."""
 
     index: int
-    order: TurnOrder
-    weight: float
-    cursor: int = 0  # turns taken over all epochs. It is ahead of the ledger's by the unusable rows just passed
-    baseline: float = 0  # its groups that do not count towards its share, since they came under earlier weights
+    order: VisitOrder
+    ratio: float
+    cursor: int = 0  # visits made over all epochs. It is ahead of the ledger's by the unusable rows just passed
+    baseline: float = 0  # its groups from under earlier mixing ratios, which do not count towards its share
 
 
 class PromptSampler:
@@ -40,7 +108,7 @@ class PromptSampler:
         record: Callable[[Skipped], None],
         likely_accepted: Callable[[int], float],
     ) -> None:
-        """`likely_accepted` gives the number of a source's groups that have been accepted, or are expected to be."""
+        """Builds the sources. `likely_accepted` gives a source's number of accepted groups, actual and expected."""
         self._config = config
         self._rows = rows
         self._ledger = ledger
@@ -48,16 +116,16 @@ class PromptSampler:
         self._likely_accepted = likely_accepted
         self._names = [entry.label for entry in config.prompts]
         self._file_rows = len(rows) - sum(ledger.steering.added.values())
-        self.weighted = config.prompts[0].weight is not None
-        bounds = [*rows.starts, self._file_rows] if self.weighted else [0, self._file_rows]
+        self.has_ratios = config.prompts[0].weight is not None
+        bounds = [*rows.starts, self._file_rows] if self.has_ratios else [0, self._file_rows]
         seed = config.seed if config.shuffle else None
         self._sources = []
-        for index, weight in enumerate(self._weights()):
-            order = TurnOrder(range(bounds[index], bounds[index + 1]), source=index, seed=seed)
-            self._sources.append(_Source(index=index, order=order, weight=weight))
+        for index, ratio in enumerate(self._ratios()):
+            order = VisitOrder(range(bounds[index], bounds[index + 1]), source=index, seed=seed)
+            self._sources.append(_Source(index=index, order=order, ratio=ratio))
         self._known_changes = 0
         self._known_additions = 0
-        self._reweigh_due = False
+        self._ratios_changed = False
         self.set_aside: dict[int, str] = {}  # the cause, by row
         self.unusable_source: int | None = None  # one with no usable row, which stops all the others too
 
@@ -66,7 +134,7 @@ class PromptSampler:
         return row
 
     def source_of(self, row: int) -> int:
-        """The index of the row's entry in `prompts`, with or without weights."""
+        """Returns the index in `config.prompts` of the set that the row belongs to."""
         if addition := addition_of(row, self._ledger.steering.additions):
             return self._names.index(addition.set_name)
         return bisect.bisect(self._rows.starts, row) - 1
@@ -76,25 +144,25 @@ class PromptSampler:
         return row not in self.set_aside and self._rows.length(row) is not None
 
     def restore(self, row: int) -> None:
-        """Takes back a row that was set aside: its quick failures may come in before its first slow success."""
+        """Makes a row that was set aside usable again. Its quick failures may have come in before its first success."""
         cause = self.set_aside.pop(row, None)
         if cause is not None and self.unusable_source is not None:
-            self._look_again()
+            self._retry_unusable()
 
     def recount(self) -> None:
-        """`likely_accepted` begins again from nothing."""
+        """Restarts the count of each source's share, after `likely_accepted` has been reset to zero."""
         for source in self._sources:
             source.baseline = 0
-        self._reweigh_due = self._ledger.steering.changes > 0
+        self._ratios_changed = self._ledger.steering.changes > 0
 
     def current_epoch(self, set_name: str) -> int:
-        """That of the latest turn among the rows that are drawn together with this set's."""
+        """Returns the epoch that this set is in, which is that of its source's latest visit."""
         self._follow_changes()
         source = self._source_named(set_name)
         return source.order.epoch_at(max(self._ledger.cursor_of(source.index) - 1, 0))
 
     def peek(self) -> Issued | None:
-        """The entry that would issue the next prompt, or None if there is none. Skips on the way are recorded."""
+        """Returns the entry that would issue the next prompt, or None if there is none. Skipped rows are recorded."""
         ledger = self._ledger
         config = self._config
         self._follow_changes()
@@ -102,9 +170,9 @@ class PromptSampler:
             return Issued(group_id=ledger.issued, ticket=ledger.reissue[0], cursor=None)
         if config.epochs and config.epochs <= ledger.exhausted_epochs:
             return None
-        if self._reweigh_due:  # only now, since what is issued again was drawn under earlier weights
-            self._reweigh()
-        source = min((each for each in self._sources if each.weight), key=self._share_served)
+        if self._ratios_changed:  # only now, since what is issued again was drawn under earlier ratios
+            self._adopt_ratios()
+        source = min((each for each in self._sources if each.ratio), key=self._share_served)
         source.cursor = max(source.cursor, ledger.cursor_of(source.index))
         unusable = 0
         while unusable < 2 * len(source.order):  # from mid-epoch, it takes two epochs to be sure of every row
@@ -125,12 +193,12 @@ class PromptSampler:
         return None
 
     def _source_named(self, set_name: str) -> _Source:
-        return self._sources[self._names.index(set_name) if self.weighted else 0]
+        return self._sources[self._names.index(set_name) if self.has_ratios else 0]
 
-    def _weights(self) -> list[float]:
-        """By source."""
-        weights = current_weights(self._config, self._ledger.steering)
-        return [weights[name] for name in self._names] if self.weighted else [1]
+    def _ratios(self) -> list[float]:
+        """Returns each source's current mixing ratio."""
+        ratios = current_weights(self._config, self._ledger.steering)
+        return [ratios[name] for name in self._names] if self.has_ratios else [1]
 
     def _follow_changes(self) -> None:
         steering = self._ledger.steering
@@ -140,28 +208,31 @@ class PromptSampler:
             self._source_named(addition.set_name).order.extend(addition.rows, addition.epoch)
         self._known_changes = steering.changes
         self._known_additions = len(steering.additions)
-        self._reweigh_due = self._reweigh_due or self._weights() != [source.weight for source in self._sources]
-        self._look_again()
+        self._ratios_changed = self._ratios_changed or self._ratios() != [source.ratio for source in self._sources]
+        self._retry_unusable()
 
-    def _look_again(self) -> None:
-        """At the rows that were passed over as unusable since the last one that was issued."""
+    def _retry_unusable(self) -> None:
+        """Moves the cursors back, so that the rows passed over as unusable since the last issue are tried again."""
         self.unusable_source = None
         for source in self._sources:
             source.cursor = 0  # `peek` takes up the ledger's again
 
-    def _reweigh(self) -> None:
-        """Takes up the ledger's weights, and counts the shares from here on.
+    def _adopt_ratios(self) -> None:
+        """Adopts the ledger's mixing ratios, and counts the shares from here on.
 
-        A source stays owed up to one group. Otherwise a light one would never be drawn if weights changed often.
+        A source stays owed up to one group. Otherwise a rare source would never be drawn if the ratios changed often.
         """
         served = [self._likely_accepted(source.index) - source.baseline for source in self._sources]
-        for_each_weight = sum(served) / sum(source.weight for source in self._sources)
-        for source, groups, weight in zip(self._sources, served, self._weights(), strict=True):
-            owed = min(max(source.weight * for_each_weight - groups, -1), 1) if weight else 0
+        groups_per_unit = sum(served) / sum(source.ratio for source in self._sources)
+        for source, groups, ratio in zip(self._sources, served, self._ratios(), strict=True):
+            owed = min(max(source.ratio * groups_per_unit - groups, -1), 1) if ratio else 0
             source.baseline += groups + owed
-            source.weight = weight
-        self._reweigh_due = False
+            source.ratio = ratio
+        self._ratios_changed = False
 
     def _share_served(self, source: _Source) -> float:
-        """Its groups for each unit of weight. Half of the next one counts, so the heaviest source goes first."""
-        return (self._likely_accepted(source.index) - source.baseline + 0.5) / source.weight
+        """Returns the source's groups divided by its mixing ratio.
+
+        Half of the next group is counted too, so that the source with the largest ratio goes first.
+        """
+        return (self._likely_accepted(source.index) - source.baseline + 0.5) / source.ratio
