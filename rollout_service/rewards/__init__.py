@@ -1,6 +1,7 @@
 """Rewards: the built-in functions, which are public, and the scoring and filtering that runs users' own."""
 
 from rollout_service.rewards.built_in import (
+    code,
     exact_match,
     jpeg_compressibility,
     math,
@@ -8,6 +9,5 @@ from rollout_service.rewards.built_in import (
     reasoning_gym,
     regex,
 )
-from rollout_service.rewards.coding.reward import code
 
 __all__ = ["code", "exact_match", "jpeg_compressibility", "math", "overlong_penalty", "reasoning_gym", "regex"]

@@ -1,4 +1,4 @@
-"""What the processes of a user's `advantage` run."""
+"""Runs a user's `advantage` function in a pool of processes, and checks what it returns."""
 
 import inspect
 import math
@@ -15,12 +15,12 @@ from rollout_service.usercode.loading import check_call, resolve
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 
-MAX_PROCESSES = 4  # as for a reward by default. Neither this nor a filter has such a setting
-_LARGEST = 3e38  # that float32 holds
+MAX_PROCESSES = 4  # a reward's default. Advantage functions and filters have no setting for it
+_LARGEST = 3e38  # about the largest float32
 
 
 def advantage_pool(config: Config, log: OutputLog | None = None) -> ProcessPool:
-    """Its calls take an encoded `StoredGroup` beside an empty payload, and give each sample's advantage."""
+    """Returns the pool for the advantage function. A call takes an empty payload and an encoded `StoredGroup`."""
     entry = config.advantage
     return ProcessPool(
         label=f"the advantage {entry.label}",
@@ -33,7 +33,7 @@ def advantage_pool(config: Config, log: OutputLog | None = None) -> ProcessPool:
 
 
 class AdvantageJob:
-    """Making one imports the function, and checks it."""
+    """Calls the user's advantage function on a group. The constructor imports the function and checks its signature."""
 
     is_async = False  # an async function is run to its end within the call
     traits = None
@@ -48,7 +48,7 @@ class AdvantageJob:
 
     @classmethod
     def load(cls, config_json: str) -> Self:
-        """The job of one process."""
+        """Builds the job inside a pool's process."""
         return cls(Config.model_validate_json(config_json))
 
     def __call__(self, _: bytes, stored: bytes) -> list[SampleAdvantage] | Awaitable[list[SampleAdvantage]]:
@@ -63,7 +63,7 @@ async def _read_later(result: Awaitable[object], turns: list[int]) -> list[Sampl
 
 
 def _read(result: object, turns: list[int]) -> list[SampleAdvantage]:
-    """Checks what the function returned for samples with these numbers of turns."""
+    """Returns the function's result as floats, or raises `JobError`. `turns` has each sample's number of turns."""
     values = _plain(result)
     if not isinstance(values, list) or len(values) != len(turns) or not all(map(_is_advantage, values)):
         raise JobError(

@@ -1,24 +1,29 @@
-"""The built-in rewards. Each returns a float and can be called directly.
+"""The built-in rewards that need no server. Each can also be called directly.
 
 Their annotations are what a config's `args` are checked against. The package imports this module, so each reward
 imports its own libraries when it is called.
 """
 
 import ast
+import functools
 import io
 import re
 from collections.abc import Sized
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from rollout_service.config.players import Sandbox
 from rollout_service.model.reasoning import after_reasoning, has_marks
 from rollout_service.prompts.values import accepted_answers
 from rollout_service.rewards import gym_scoring
 
+if TYPE_CHECKING:
+    from rollout_service.rewards.coding.runner import CodeRunner
+
 
 def math(completion: str, answer: Any, finish_reason: str = "stop") -> float:
-    """1 if the completion's final answer equals `answer`, or one of a list of answers, as mathematics."""
+    """Scores 1 if the completion's final answer mathematically equals `answer`, or one of a list of answers."""
     from rollout_service.rewards.answers.grading import is_correct
 
     reply = after_reasoning(completion)
@@ -26,7 +31,7 @@ def math(completion: str, answer: Any, finish_reason: str = "stop") -> float:
 
 
 def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> float:
-    """1 if what follows the reasoning equals `answer`, or one of a list of answers, but for white space at the ends."""
+    """Scores 1 if the text after the reasoning equals `answer`, or one of a list. Outer white space is ignored."""
     given = after_reasoning(completion).strip()
     accepted = _accepted(answer)
     if isinstance(answer, str):
@@ -38,7 +43,7 @@ def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> floa
 
 
 def regex(completion: str, pattern: re.Pattern[str] | str, answer: Any = None) -> float:
-    """1 if the pattern is found. If it has a group, the first match's first group must also equal `answer`.
+    """Scores 1 if the pattern is found. If it has a group, the first match's first group must also equal `answer`.
 
     Only what follows the reasoning is searched, unless the pattern names a mark of reasoning, such as </think>.
     """
@@ -64,7 +69,7 @@ def overlong_penalty(response_ids: Sized, max_tokens: int, buffer_tokens: int | 
 
 
 def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer: Any = None) -> float:
-    """The task's own scorer, on what follows the reasoning, or on the last <answer> tags in that."""
+    """Scores with the reasoning-gym task's own scorer, on the last <answer> tags or all text after the reasoning."""
     reply = after_reasoning(completion)
     if completion and not reply:  # some scorers give a little for any answer
         return 0.0
@@ -77,7 +82,7 @@ def reasoning_gym(completion: str, prompt: Any, metadata: dict[str, Any], answer
 
 
 def jpeg_compressibility(image: Any, quality: Annotated[int, Field(ge=1, le=100)] = 95) -> float:
-    """Minus the image's size as a JPEG file, in kilobytes."""
+    """Scores an image by the negative of its size as a JPEG file, in kilobytes."""
     from PIL import Image
 
     file = io.BytesIO()
@@ -89,3 +94,32 @@ def _accepted(answer: object) -> list[str]:
     if answer is None:
         raise ValueError("the prompt has no answer to compare with")
     return accepted_answers(answer)
+
+
+def code(
+    completion: str,
+    metadata: dict[str, Any],
+    field: str | None = None,
+    seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 10,
+    megabytes: Annotated[int, Field(ge=64)] = 1024,
+    sandbox: Sandbox = "bubblewrap",
+    *,
+    prompt: Any = None,
+    answer: Any = None,
+) -> dict[str, float | str]:
+    """Scores 1 if the completion's Python passes the row's tests in a sandbox. The note `failure` says why not.
+
+    Raises `ValueError` for tests that are absent or broken, and `ConfigError` if the sandbox cannot run.
+    """
+    runner = _runner(sandbox if isinstance(sandbox, str) else tuple(sandbox))
+    return runner.score(
+        completion, metadata, prompt=prompt, answer=answer, field=field, seconds=seconds, megabytes=megabytes
+    )
+
+
+@functools.cache
+def _runner(sandbox: Any) -> "CodeRunner":
+    """Returns the cached runner for direct calls of `code`. A run makes its own, which also hides the run's files."""
+    from rollout_service.rewards.coding.runner import CodeRunner
+
+    return CodeRunner(list(sandbox) if isinstance(sandbox, tuple) else sandbox)

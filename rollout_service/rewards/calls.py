@@ -1,4 +1,4 @@
-"""What passes between a worker and a reward's process."""
+"""The messages between a worker and the processes that run a reward function."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from rollout_service.wire import AnswerType, Row, decode_row
 
 
 class RewardTraits(Struct):
-    """What a reward function's parameters say of it. A worker sends only what the function wants."""
+    """What a reward function needs, as read from its parameters. A worker sends it nothing else."""
 
     needs_answer: bool = False  # so a prompt without one is refused at the start
     whole_group: bool = False  # it scores all of a group's samples in one call
@@ -25,14 +25,14 @@ class RewardTraits(Struct):
 
 
 class EpisodeTokens(Struct, array_like=True):
-    """How many the model made in all its turns, and how many it could have."""
+    """The number of tokens that the model sampled over an episode's turns, and the most that it was allowed."""
 
     sampled: int
     limit: int
 
 
 class RewardSample(Struct, array_like=True):
-    """One sample, for a reward. Arrays are left out unless the function takes them."""
+    """One sample as it is sent to a reward's process. Arrays are left out unless the function takes them."""
 
     completion: str
     finish_reason: str
@@ -40,12 +40,12 @@ class RewardSample(Struct, array_like=True):
     prompt_ids: Ids | None = None
     response_ids: Ids | None = None
     tensors: dict[str, Any] = {}
-    tagged: str | None = None  # the completion with the tags that it lacks, if any
+    tagged: str | None = None  # the completion with its special-token tags kept, if it has any
     episode_tokens: EpisodeTokens | None = None  # None for a single turn
-    # What it was made with, if an engine made it.
+    # The sampling settings, if an engine made the sample.
     max_new_tokens: int | None = None
     temperature: float | None = None
-    # An episode's. For a single turn, the reward's process makes `messages` from the row.
+    # These are set for an episode. For a single turn, the reward's process makes `messages` from the row.
     turns: int | None = None
     messages: list[Message] | None = None
     replies: list[Message] | None = None  # the messages from the model's first turn on
@@ -68,7 +68,7 @@ class RewardCall(Struct, array_like=True):
     system_prompt: str | None = None  # of its set, for `messages` and `prompt_as: messages`
 
     def row_for_peers(self) -> Row:
-        """Other frameworks give a numeric answer as a number."""
+        """Decodes the row for another framework's reward function, which expects a numeric answer as a number."""
         row = decode_row(self.row)
         row.answer = self.answer_type.restore(row.answer)
         return row

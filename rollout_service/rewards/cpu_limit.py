@@ -1,4 +1,4 @@
-"""A limit on the CPU time that scoring one answer may take. Unlike the clock, it is the same on a busy machine."""
+"""A limit on the CPU time for scoring one answer. Unlike a timeout, it is the same on a busy machine."""
 
 import contextlib
 import signal
@@ -14,7 +14,10 @@ class OutOfCpuTime(BaseException):
 
 @contextlib.contextmanager
 def cpu_limit(seconds: float) -> Iterator[None]:
-    """Raises `OutOfCpuTime`, also if the block has caught that. Only the main thread gets signals, and so a limit."""
+    """Raises `OutOfCpuTime` if the block uses more CPU time than `seconds`, even if the block catches it.
+
+    The limit relies on a signal, so there is none outside the main thread.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""A group's advantages and the filter chain, where either has users' code. Built-ins alone are applied by the core."""
+"""Runs the advantage function and the filters in processes, if any is the user's. The core runs built-ins itself."""
 
 import asyncio
 import inspect
@@ -20,7 +20,10 @@ from rollout_service.usercode.pool import ProcessPool
 
 
 class FilterChain:
-    """Each filter has a pool of its own, and so its own timeout, and the blame for its own crashes."""
+    """The process pools of a run's filters and advantage function.
+
+    Each has a pool of its own, so that its timeouts and crashes are blamed on it alone.
+    """
 
     def __init__(self, config: Config, log: OutputLog | None = None) -> None:
         self._pools = [filter_pool(config, index, log) for index in range(len(config.filters))]
@@ -32,14 +35,14 @@ class FilterChain:
         await asyncio.gather(*(pool.start() for pool in self._all_pools))
 
     async def advantages_of(self, group: bytes) -> list[SampleAdvantage] | None:
-        """What the user's function makes of the encoded `StoredGroup`, if there is one. Raises `CallFailed`."""
+        """Runs the user's advantage function on an encoded `StoredGroup`, if there is one. Raises `CallFailed`."""
         advantages: list[SampleAdvantage] | None = await self._advantage.call(b"", group) if self._advantage else None
         return advantages
 
     async def reason_against(
         self, group: bytes, answer_type: wire.AnswerType, advantages: list[SampleAdvantage] | None = None
     ) -> str | None:
-        """The reason of the first filter that rejects the encoded `StoredGroup`, if any does. Raises `CallFailed`."""
+        """Returns the reason of the first filter to reject an encoded `StoredGroup`, or None. Raises `CallFailed`."""
         payload = wire.encode((answer_type, advantages))
         for pool in self._pools:
             reason: str | None = await pool.call(payload, group)
@@ -53,7 +56,7 @@ class FilterChain:
 
 
 def filter_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
-    """For `config.filters[index]`."""
+    """Returns the pool of processes that runs `config.filters[index]`."""
     entry = config.filters[index]
     return ProcessPool(
         label=f"the filter {entry.label}",
@@ -66,7 +69,7 @@ def filter_pool(config: Config, index: int, log: OutputLog | None = None) -> Pro
 
 
 class FilterJob:
-    """Applies `config.filters[index]`. Making one imports the function, and checks it."""
+    """Applies `config.filters[index]` to a group. The constructor imports the function and checks its signature."""
 
     is_async = False  # an async filter is run to its end within the call
     traits = None
@@ -80,7 +83,7 @@ class FilterJob:
 
     @classmethod
     def load(cls, config_json: str, index: int) -> Self:
-        """The job of one process."""
+        """Builds the job inside a pool's process."""
         return cls(Config.model_validate_json(config_json), index)
 
     def __call__(self, payload: bytes, stored: bytes) -> str | Awaitable[str | None] | None:

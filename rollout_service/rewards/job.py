@@ -1,22 +1,24 @@
-"""What a reward's processes run: one function, called in the form that it expects."""
+"""The code in a reward's processes, which calls one reward function in the form that it expects."""
 
 import contextlib
 import inspect
 import os
+import re
 from collections.abc import Awaitable, Iterator
 from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
 from rollout_service import rewards, wire
-from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.functions import FunctionConfig, RewardConfig
 from rollout_service.config.schema import Config
 from rollout_service.errors import ConfigError, describe, shorten
+from rollout_service.model.tokenizer import messages_of
 from rollout_service.rewards import gym_scoring, judge
 from rollout_service.rewards.calls import RewardCall
-from rollout_service.rewards.forms import built_in, code, native, slime, trl, verl
-from rollout_service.rewards.forms.form import Form, Scores
-from rollout_service.rewards.prompt_as import advice_on, with_messages, with_prompt_as
+from rollout_service.rewards.forms import built_in, slime, trl, verl
+from rollout_service.rewards.forms.form import Form, Scores, native_form
 from rollout_service.rewards.remote import remote
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.loading import Function, is_async, resolve
@@ -27,10 +29,11 @@ ASK_A_SERVER: dict[str, Function] = {"remote": remote, "judge": judge.judge}
 _BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__} | ASK_A_SERVER
 
 SampleResults = list[Scores | None]  # one for each sample of a call. None: the reward does not apply to it
+_TEXT_OR_LIST = re.compile(r"\b(str|string|list|dict)\b")
 
 
 def reward_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
-    """For `config.rewards[index]`. Its calls take an encoded `RewardCall`, and give `SampleResults`."""
+    """Returns the pool for `config.rewards[index]`. A call takes an encoded `RewardCall`, and gives `SampleResults`."""
     entry = config.rewards[index]
     # A judge may be slow, and be told to wait, so it has all the time that will not stall the run.
     default_seconds = config.budget.stall_seconds / 2 if entry.function == "judge" else config.call_seconds
@@ -47,7 +50,7 @@ def reward_pool(config: Config, index: int, log: OutputLog | None = None) -> Pro
 
 
 class RewardJob:
-    """Scores samples with `config.rewards[index]`. Making one imports the function, and checks its parameters."""
+    """Scores samples with `config.rewards[index]`. The constructor imports the function and checks its parameters."""
 
     def __init__(self, config: Config, index: int) -> None:
         self._entry = entry = config.rewards[index]
@@ -55,7 +58,7 @@ class RewardJob:
             self._function = resolve(entry, _BUILT_IN)
             self._form = _form_of(self._function, entry, config)
         except ConfigError as error:
-            # A set's own rewards have no place in the list that the user wrote.
+            # A set's own rewards have no index in the list that the user wrote.
             where = f"The rewards of {', '.join(entry.sets)}" if entry.sets else f"rewards.{index}"
             raise ConfigError(f"{where}: {error}") from None
         self.is_async = is_async(self._function)
@@ -63,7 +66,7 @@ class RewardJob:
 
     @classmethod
     def load(cls, config_json: str, index: int) -> Self:
-        """The job of one process, ready for its first call."""
+        """Builds the job inside a pool's process, and warms it up for its first call."""
         job = cls(Config.model_validate_json(config_json), index)
         job._warm_up()
         return job
@@ -81,7 +84,7 @@ class RewardJob:
         return self._read(result, call)
 
     def _warm_up(self) -> None:
-        """These import for seconds, which must not count against the first sample."""
+        """Loads a built-in reward's slow libraries now, so that they do not use up the first call's timeout."""
         if self._function is rewards.math:
             rewards.math("1", "1")
         elif self._function is rewards.reasoning_gym:
@@ -96,7 +99,7 @@ class RewardJob:
 
     @contextlib.contextmanager
     def _advising(self, call: RewardCall) -> Iterator[None]:
-        """Points to `prompt_as`, if the function seems to expect the prompt's other form."""
+        """Adds advice on `prompt_as` to an error that suggests the function expects the prompt in another form."""
         try:
             yield
         except Exception as error:
@@ -116,10 +119,41 @@ class RewardJob:
 def _form_of(function: Function, entry: FunctionConfig, config: Config) -> Form:
     return (
         built_in.form_of(function, entry, config)
-        or code.form_of(function, entry, config)
         or judge.form_of(function, entry)
         or slime.form_of(function, entry, config)
         or trl.form_of(function, entry, config)
         or verl.form_of(function, entry)
-        or native.form_of(function, entry)
+        or native_form(function, entry)
     )
+
+
+def with_prompt_as(call: RewardCall, entry: RewardConfig) -> RewardCall:
+    """Returns the call with its row's prompt converted as the reward's `prompt_as` asks."""
+    row = wire.decode_row(call.row)
+    if entry.prompt_as == "rendered":
+        assert call.rendered is not None
+        row.prompt = call.rendered
+    else:
+        row.prompt = messages_of(row.prompt, call.system_prompt)
+    return replace(call, row=msgspec.json.encode(row))
+
+
+def with_messages(call: RewardCall) -> RewardCall:
+    """Gives each sample of a single turn its conversation: the prompt's messages, and the reply."""
+    if all(sample.messages is not None for sample in call.samples):
+        return call
+    opening = messages_of(wire.decode_row(call.row).prompt, call.system_prompt)
+    samples = [
+        replace(sample, messages=[*opening, {"role": "assistant", "content": sample.completion}])
+        for sample in call.samples
+    ]
+    return replace(call, samples=samples)
+
+
+def advice_on(error: Exception, call: RewardCall) -> str | None:
+    """Returns advice on `prompt_as` if the error looks like text mistaken for messages, or the reverse."""
+    if not isinstance(error, TypeError | AttributeError | IndexError) or not _TEXT_OR_LIST.search(str(error)):
+        return None
+    if isinstance(wire.decode_row(call.row).prompt, str):
+        return "Its prompt was text. If it expects messages, set prompt_as: messages"
+    return "Its prompt was a list of messages. If it expects text, set prompt_as: rendered"

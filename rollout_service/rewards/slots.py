@@ -1,4 +1,4 @@
-"""A limit on a reward's calls at once that holds across a run's workers, on however many machines.
+"""A limit on a reward's concurrent calls that holds across a run's workers, on however many machines.
 
 A slot is a file in the run folder, and is taken by locking it. The system frees the slots of a worker that dies.
 """
@@ -21,7 +21,7 @@ TRIED_AT_ONCE = 16  # slots in one poll, since a lock on shared storage costs a 
 
 
 class Slots:
-    """All that have the same `folder` share `count` slots. Without one, the slots are this object's alone."""
+    """A semaphore of `count` slots, shared by every instance with the same `folder`, or private without one."""
 
     def __init__(self, count: int, folder: Path | None) -> None:
         self._folder = folder
@@ -58,8 +58,8 @@ class Slots:
         try:
             async with self._next_in_line:
                 # A worker waits here while another looks for a slot, so none takes back each one that it frees.
-                with (folder / "turn").open("ab") as turn:
-                    while not _locks(turn):
+                with (folder / "turn").open("ab") as queue_lock:
+                    while not _try_lock(queue_lock):
                         await asyncio.sleep(POLL_SECONDS)
                     while not self._take_any(folder, held):
                         await asyncio.sleep(POLL_SECONDS)
@@ -69,7 +69,7 @@ class Slots:
     def _take_any(self, folder: Path, held: contextlib.ExitStack) -> bool:
         for number in random.sample([*self._not_ours], min(len(self._not_ours), TRIED_AT_ONCE)):
             with contextlib.ExitStack() as opened:
-                if _locks(opened.enter_context((folder / str(number)).open("ab"))):
+                if _try_lock(opened.enter_context((folder / str(number)).open("ab"))):
                     held.push(opened.pop_all())
                     self._not_ours.remove(number)
                     held.callback(self._not_ours.add, number)
@@ -77,8 +77,8 @@ class Slots:
         return False
 
 
-def _locks(file: IO[bytes]) -> bool:
-    """Until the file is closed. False if another has the lock."""
+def _try_lock(file: IO[bytes]) -> bool:
+    """Tries to lock a file until it is closed. Returns False if it is locked already."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

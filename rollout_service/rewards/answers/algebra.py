@@ -1,13 +1,13 @@
-"""Whether two expressions in LaTeX are equal. math-verify reads them and does the algebra.
+"""Decides whether two expressions in LaTeX are equal. math-verify reads them and does the algebra.
 
-It rounds decimals to six places, whatever their size. So it is given none, and two numbers are compared here.
+It rounds decimals to six places, whatever their size. So it is given fractions, and numbers are compared here.
 """
 
 import dataclasses
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -15,7 +15,6 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rollout_service.rewards.answers import decimals
 from rollout_service.rewards.cpu_limit import OutOfCpuTime, cpu_limit
 
 CPU_SECONDS = 5  # to read or compare one expression, after which it counts as wrong
@@ -26,12 +25,19 @@ _RATIO = re.compile(r"(-?) ?(?:\\frac\{(\d+)\}\{(\d+)\}|(\d+)(?:/(\d+))?)")
 # Its own way with units drops any text at the end, and the variable of "2t".
 _KEEPING_UNITS = dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
 _LATEX = [LatexExtractionConfig(normalization_config=_KEEPING_UNITS)]
+# A decimal with fewer significant digits means just what it says.
+ROUNDED_DIGITS = 5  # as 0.083333 has, for 1/12
+ROUNDED_FROM_A_DECIMAL = 6  # so that 1067.5 is not 1067.53
+FLOAT_DIGITS = 16  # the last of which a large float may have wrong
+NOISE = Fraction(1, 10**6)  # relative, as from arithmetic on floats
+
+_DECIMAL = re.compile(r"(?<![\d.])(\d*\.\d+|\d+\.(?= \\times))(?: \\times 10\^\{([-+]?\d{1,3})\}(?!\^))?")
 
 
 def are_equal(expected: str, given: str) -> bool:
-    """Both have plain numbers, and neither has units."""
-    exact_expected = decimals.exact(expected, {})
-    exact_given = decimals.exact(given, {})
+    """Whether two LaTeX expressions are equal, allowing for rounded decimals. Both need plain numbers and no units."""
+    exact_expected = _with_fractions(expected, {})
+    exact_given = _with_fractions(given, {})
     return (
         _are_exactly_equal(exact_expected, exact_given)
         or _are_exactly_equal(exact_expected, _unrounded(given, expected))
@@ -42,7 +48,7 @@ def are_equal(expected: str, given: str) -> bool:
 def rounds_to(expression: str, rounded: str) -> bool:
     """Whether `rounded` is a decimal or a percentage within one of its last place from the expression's value."""
     match = re.fullmatch(r"(-?\d*\.(\d+)|-?\d+(?= ?%)) ?(%?)", rounded)
-    if not match or not _is_number(value := _parsed(decimals.exact(expression, {}))):
+    if not match or not _is_number(value := _parsed(_with_fractions(expression, {}))):
         return False
     scaled = value * 100 if match[3] else value
     return bool(_in_time(lambda: bool(abs(scaled - sympy.Rational(match[1])) * 10 ** len(match[2] or "") < 1)))
@@ -63,7 +69,7 @@ def _are_exactly_equal(expected: str, given: str) -> bool:
 
 
 def _numbers_of(value: Any) -> list[Any]:
-    """The number that it is, or those that it lists. Empty for anything else."""
+    """Returns the number that a parsed value is, or the numbers in a set of them. Anything else gives an empty list."""
     members = value.args if isinstance(value, sympy.FiniteSet) else [value]
     return list(members) if all(map(_is_number, members)) else []
 
@@ -85,27 +91,30 @@ def _is_same_number(first: Any, second: Any) -> bool:
 
 
 def _unrounded(text: str, other: str) -> str:
-    """The text with the other's numbers for the decimals that stand for them. Empty if none does."""
-    own = decimals.decimals_in(text)
+    """Rewrites `text` with each rounded decimal replaced by the exact number in `other` that it stands for.
+
+    Returns "" if no decimal stands for one.
+    """
+    own = _decimals_in(text)
     if not own:
         return ""
-    others = decimals.decimals_in(other)
-    other_value = _parsed(decimals.exact(other, {}))
+    others = _decimals_in(other)
+    other_value = _parsed(_with_fractions(other, {}))
 
     def find() -> dict[Decimal, str]:
         return {
             decimal: f"({sympy.latex(number)})"
             for number, value in _magnitudes_in(other_value)
             for decimal in own
-            if decimals.stands_for(decimal, value, others=others)
+            if _stands_for(decimal, value, others=others)
         }
 
     meant = _in_time(find)
-    return decimals.exact(text, meant) if meant else ""
+    return _with_fractions(text, meant) if meant else ""
 
 
 def _magnitudes_in(value: Any) -> Iterator[tuple[Any, Fraction]]:
-    """Each real number in it, without its sign: exactly, and as a fraction. A whole follows its parts."""
+    """Yields the magnitude of each real number in an expression, innermost first, both exactly and as a fraction."""
     for part in value if isinstance(value, sympy.MatrixBase) else getattr(value, "args", ()):
         yield from _magnitudes_in(part)
     if _is_number(value) and value.is_real and 1 / _LARGEST_DECIMAL < abs(value) < _LARGEST_DECIMAL:
@@ -116,7 +125,7 @@ def _magnitudes_in(value: Any) -> Iterator[tuple[Any, Fraction]]:
 
 @functools.lru_cache(4096)
 def _parsed(text: str) -> Any:
-    """None if it cannot be read. It is cached, since each sample of a group is compared with the same answer."""
+    """Parses LaTeX into sympy, or returns None. It is cached, since a group's samples share the expected answer."""
     if match := _RATIO.fullmatch(text):  # most answers are, and the parser takes a hundred times as long
         return sympy.Rational(int(match[1] + (match[2] or match[4])), int(match[3] or match[5] or 1))
     found = _in_time(
@@ -132,7 +141,7 @@ def _parsed(text: str) -> Any:
 
 
 def _in_time(work: Callable[[], object]) -> Any:
-    """The result, or None if it takes too long or sympy cannot do it, for which that has no one exception."""
+    """Returns `work()`, or None if it runs out of CPU time or raises. sympy fails with many kinds of exception."""
     try:
         with cpu_limit(CPU_SECONDS):
             return work()
@@ -141,5 +150,46 @@ def _in_time(work: Callable[[], object]) -> Any:
 
 
 def _clock_limit() -> int | None:
-    """A limit for math-verify that is never reached. It warns without one, and has one only on the main thread."""
+    """Returns a timeout for math-verify that is never reached. It warns without one, and refuses one in a thread."""
     return 86_400 if threading.current_thread() is threading.main_thread() else None
+
+
+def _decimals_in(text: str) -> list[Decimal]:
+    """Returns the decimals in the text, without their signs, and with the digits that were written."""
+    return [_decimal(match) for match in _DECIMAL.finditer(text)]
+
+
+def _with_fractions(text: str, meant: Mapping[Decimal, str]) -> str:
+    """Replaces each decimal in the text by its LaTeX in `meant`, or else by an exact fraction."""
+
+    def replacement(match: re.Match[str]) -> str:
+        decimal = _decimal(match)
+        numerator, denominator = decimal.as_integer_ratio()
+        latex = meant.get(decimal, rf"\frac{{{numerator}}}{{{denominator}}}")
+        return f"{{{latex}}}" if text.endswith(("^", "_"), 0, match.start()) else latex
+
+    return _DECIMAL.sub(replacement, text)
+
+
+def _stands_for(decimal: Decimal, value: Fraction, *, others: list[Decimal]) -> bool:
+    """Whether a decimal is a rounding of `value`. `others` are the decimals in the answer that `value` came from."""
+    digits = len(decimal.as_tuple().digits)
+    written = [other for other in others if other == value]
+    if digits < (ROUNDED_FROM_A_DECIMAL if written else ROUNDED_DIGITS):
+        return False
+    error = abs(Fraction(decimal) - value)
+    if error <= _half_of_last_place(decimal):
+        return True
+    if digits >= FLOAT_DIGITS and _half_of_last_place(decimal) > 1:
+        return error <= value * Fraction(10) ** (1 - FLOAT_DIGITS)
+    # Noise never reaches a digit that both have written, nor the first six places of a value that is exact.
+    limit = max(map(_half_of_last_place, [decimal, *written])) if written else NOISE / 2
+    return error <= min(NOISE * value, limit)
+
+
+def _decimal(match: re.Match[str]) -> Decimal:
+    return Decimal(f"{match[1]}e{match[2] or 0}")
+
+
+def _half_of_last_place(decimal: Decimal) -> Fraction:
+    return Fraction(10) ** int(decimal.as_tuple().exponent) / 2

@@ -1,12 +1,11 @@
-"""Whether two undressed answers are the same: as text, a time of day, words or a quantity."""
+"""Whether two normalized answers are the same: as text, a time of day, words or a quantity."""
 
 import re
 from collections.abc import Iterator
 
 from rollout_service.rewards.answers import algebra
 from rollout_service.rewards.answers.notation import TEXT, plain, with_plain_numbers
-from rollout_service.rewards.answers.units import split_units
-from rollout_service.rewards.answers.words import as_arithmetic
+from rollout_service.rewards.answers.units import as_arithmetic, split_units
 
 _TIME = re.compile(r"(?i)([01]?\d|2[0-3])(?: ?: ?([0-5]\d))? ?(?:([ap])\.? ?m)?")
 _WORDS = re.compile(r"(?=.*[^\W\d]{3})[^\W\d]+(?:[ '-][^\W\d]+)*")
@@ -31,7 +30,7 @@ def are_same(expected: str, given: str) -> bool:
 
 
 def restates(answer: str, other: str) -> bool:
-    """Whether the other is no second answer, but the same one, its rounding, or given in another unit."""
+    """Whether `other` only restates `answer`: the same value, its rounding, or a value in another unit."""
     (value, units), (other_value, other_units) = (split_units(as_arithmetic(text)) for text in (answer, other))
     if units.measures and other_units.measures and not units.agree_with(other_units):
         return True
@@ -39,7 +38,7 @@ def restates(answer: str, other: str) -> bool:
 
 
 def _readings(expected: str, given: str) -> Iterator[tuple[str, str]]:
-    """The pairs of expressions that the two may stand for."""
+    """Yields the pairs of expressions that the expected and the given answer may stand for."""
     expected_value, expected_units = split_units(as_arithmetic(expected))
     given_value, given_units = split_units(as_arithmetic(given))
     if expected_units.agree_with(given_units):
@@ -65,7 +64,7 @@ def _expression(value: str) -> str:
 
 
 def _is_same_time(first: re.Match[str], second: re.Match[str]) -> bool:
-    """Like a unit, a.m. or p.m. may be left out of either."""
+    """Whether two times of day are the same. Either may leave out a.m. or p.m."""
     if int(first[2] or 0) != int(second[2] or 0):
         return False
     if not (first[3] and second[3]) and int(first[1]) == int(second[1]):
@@ -74,7 +73,7 @@ def _is_same_time(first: re.Match[str], second: re.Match[str]) -> bool:
 
 
 def _hour(time: re.Match[str]) -> int:
-    """From 0 to 23."""
+    """Returns a matched time's hour, from 0 to 23."""
     if not time[3]:
         return int(time[1])
     return int(time[1]) % 12 + (12 if time[3].lower() == "p" else 0)

@@ -7,11 +7,9 @@ import re
 
 from rollout_service.rewards.answers import prose
 from rollout_service.rewards.answers.comparison import restates
-from rollout_service.rewards.answers.notation import plain, undressed
-from rollout_service.rewards.answers.options import option_in
+from rollout_service.rewards.answers.notation import normalized, option_in, plain
 from rollout_service.rewards.answers.prose import Answer
-from rollout_service.rewards.answers.units import KNOWN_UNIT
-from rollout_service.rewards.answers.words import VALUE_WORD
+from rollout_service.rewards.answers.units import KNOWN_UNIT, VALUE_WORD
 
 _OPENING = re.compile(
     r"(?P<box>\\(?:boxed|fbox)(?![a-z])\s*+)|(?P<tag><answer>)|(?:^[ \t]*+A:|(?<!#)####(?!#))[ \t]*+(?=\S)",
@@ -54,7 +52,7 @@ _LABELLED = re.compile(r"\(?[A-J][).:] (?!is\b).*")
 
 
 def final_answers(text: str, *, is_option: bool, is_cut_off: bool = False) -> list[str]:
-    """The last answer, and those that are offered beside it. `is_option` says that a letter is looked for."""
+    """Returns the text's last answer, with any that are offered beside it. `is_option` looks for an option's letter."""
     text = _LAST_TAG.sub("", text).strip()
     answers = _marked_answers(text)
     if not answers and not is_option and prose.is_expression(text):
@@ -77,19 +75,19 @@ def final_answers(text: str, *, is_option: bool, is_cut_off: bool = False) -> li
 
 
 def reference_answer(text: str) -> str:
-    """A data set has either the answer alone, or a worked solution."""
+    """Returns the answer in a data set's reference, which is either the answer alone or a worked solution."""
     is_solution = _OPENING.search(text) or text.count("$") - text.count("\\$") >= 2
     return (", ".join(final_answers(text, is_option=False)) if is_solution else "") or text
 
 
 def _other_than(content: str, answer: Answer, values: list[str], text: str) -> list[str]:
-    """The values that do not just restate the answer, whose unit may stand outside its box."""
+    """Returns those of `values` that do not just restate the answer, whose unit may stand outside its box."""
     if not values:
         return []
     currency = "\\$" if text.endswith("\\$", 0, answer.start) else ""
     unit = _UNIT_AFTER.match(text, answer.end)
-    whole = undressed(f"{currency}{content[: prose.LONGEST_ANSWER]} {unit[1] if unit else ''}")
-    return [value for value in values if not restates(whole, undressed(value))]
+    whole = normalized(f"{currency}{content[: prose.LONGEST_ANSWER]} {unit[1] if unit else ''}")
+    return [value for value in values if not restates(whole, normalized(value))]
 
 
 def _marked_answers(text: str) -> list[Answer]:
@@ -121,7 +119,7 @@ def _marked_answers(text: str) -> list[Answer]:
 
 
 def _statements_after(marked: Answer | None, text: str, *, is_option: bool) -> list[Answer]:
-    """The stated answers. After a marked one, only those count that conclude or retract, and do not explain it."""
+    """Returns the answers that sentences state. After a marked answer, only a conclusion or a retraction counts."""
     stated = prose.statements(text, marked.end if marked else 0, is_option=is_option)
     if not marked:
         return [each.answer for each in stated]
@@ -140,7 +138,7 @@ def _statements_after(marked: Answer | None, text: str, *, is_option: bool) -> l
 
 
 def _box(text: str, start: int) -> tuple[str | None, int]:
-    """The content of a box, which is None if it was cut off, and where the box ends."""
+    """Returns a box's content, or None if the box was cut off, and the position at which it ends."""
     if not text.startswith("{", start):
         unbraced = _UNBRACED.match(text, start)
         assert unbraced
@@ -161,11 +159,14 @@ def _last_list(answers: list[Answer], text: str) -> list[Answer]:
 
 
 def _are_listed(before: Answer, after: Answer, text: str) -> bool:
-    """Two that are each called the answer are alike, unless only the second is final, or only one is an option."""
+    """Whether two consecutive answers form a list, so that the second does not replace the first.
+
+    Two that are each called "the answer" count as alike, unless only the second is final or only one is an option.
+    """
     first, second = (_DECLARATION.search(text, max(each.start - 30, 0), each.start) for each in (before, after))
     if first and second and (first["final"] or not second["final"]):
         is_option = [
-            option_in(plain(undressed(each.content[: prose.LONGEST_ANSWER]))) is not None for each in (before, after)
+            option_in(plain(normalized(each.content[: prose.LONGEST_ANSWER]))) is not None for each in (before, after)
         ]
         return _joins(text[before.end : second.start()], are_alike=is_option[0] == is_option[1])
     return _joins(text[before.end : after.start], are_alike=before.kind == after.kind)

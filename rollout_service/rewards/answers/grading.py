@@ -4,8 +4,7 @@ import functools
 
 from rollout_service.rewards.answers.comparison import are_same
 from rollout_service.rewards.answers.extraction import final_answers, reference_answer
-from rollout_service.rewards.answers.notation import plain, undressed
-from rollout_service.rewards.answers.options import Option, option_in
+from rollout_service.rewards.answers.notation import Option, normalized, option_in, plain
 from rollout_service.rewards.answers.prose import LONGEST_ANSWER
 
 
@@ -24,14 +23,17 @@ def is_correct(reply: str, answer: str, *, is_cut_off: bool) -> bool:
 
 @functools.lru_cache(4096)
 def _expected(answer: str) -> tuple[str, Option | None]:
-    """The answer undressed, and the option that it names. Cached, since a group's samples share it."""
-    expected = undressed(reference_answer(answer))
+    """Returns the expected answer normalized, and any option that it names.
+
+    Cached, since a group's samples share it.
+    """
+    expected = normalized(reference_answer(answer))
     # A small letter by itself is a variable.
     return expected, None if plain(expected) in "abcdefghij" else option_in(plain(expected))
 
 
 def _matches(given: str, expected: str, wanted: Option | None) -> bool:
-    given = undressed(given)
+    given = normalized(given)
     chosen = option_in(plain(given))
     if wanted and chosen:
         return wanted.letter == chosen.letter

@@ -1,7 +1,8 @@
-"""Brings the many ways to write a number, and to dress it up, to one."""
+"""Normalizes the many ways to write and typeset a number, and reads the letter of a multiple-choice option."""
 
 import re
 import unicodedata
+from typing import NamedTuple
 
 TEXT = "\0"  # stands before what was set as text, where a letter is no variable
 FOREIGN = r"[\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0400-\u1fff\u3040-\ud7ff]"  # letters that are in no formula
@@ -24,7 +25,7 @@ _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
 _BRACKETED = re.compile(r"((?<!\\)[(\[][^()\[\]]*[)\]]|\\\{.*\\\})")
 _EXPONENT = r"\s*([-+]?)\s*(\d+)\s*"
 
-_DRESS = [
+_TYPESETTING = [
     (r"\\\$|\$(?=\d)(?<!\$\$)(?![^$]*\$(?!\d))", "¤"),  # a currency's sign, which `units` takes
     (r"(?<=[\d)])\*\*(?=[-\d(])", "^"),
     (r"\$|(?<!\\)\\[()\[\]]|\*\*|\\!|\\displaystyle|\\(?:left|right)(?![a-z])", ""),
@@ -49,10 +50,17 @@ _NUMBERS = [
     (r"((?<![\w.^])[\d.]+(?= ?\()|\)) ?(?=\(?[\d.])", r"\1 \\times "),
     (r"(?<=\d)i\b", " i"),  # it sees the imaginary unit only in a word of its own
 ]
+_LABEL = r"(?i:(?:the )?(?:correct )?(?:option|choice|answer)(?: is)?:? )?"
+_FIRST = re.compile(
+    rf"{_LABEL}(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?(?! ?[+=]|[(^_*/])|([A-Ja-j])$"
+    r"|([A-J]) ?(?:[).:]|(?= \d| \\frac| \\sqrt)))(.*)"
+)
+_LAST = re.compile(r"(.*\S) \(([A-J])\)")
+_ANOTHER = re.compile(r"\( ?[A-J] ?\)|(?:\bor|\band|[,;/]) ?[A-J](?:$|[ ).:,])|(?:^| )[A-J](?:\)|[.:] )|^[A-J]$")
 
 
-def undressed(text: str) -> str:
-    """Without delimiters, fonts, spacing and separators of thousands."""
+def normalized(text: str) -> str:
+    """Strips an answer of LaTeX delimiters, fonts, spacing and thousands separators. Text gets the `TEXT` marker."""
     text = _SUPERSCRIPT.sub(lambda match: "^{" + unicodedata.normalize("NFKC", match[0]) + "}", text)
     text = _VULGAR_FRACTION.sub(_as_fraction, text).translate(_SYMBOLS)
     text = _GROUPED.sub(_digits, _GROUPED_PLACES.sub(_digits, text))
@@ -62,16 +70,16 @@ def undressed(text: str) -> str:
     text = "".join(parts)
     while _STYLE.search(text) or _TEXT.search(text):
         text = _TEXT.sub(_as_text, _STYLE.sub(r"\1", text))
-    return _rewritten(text, _DRESS).rstrip(". ").lstrip()
+    return _rewritten(text, _TYPESETTING).rstrip(". ").lstrip()
 
 
 def plain(text: str) -> str:
-    """An undressed answer, without the signs of what was set as text."""
+    """Removes the `TEXT` markers from a normalized answer, and collapses its white space."""
     return " ".join(text.replace(TEXT, " ").split())
 
 
 def with_plain_numbers(text: str) -> str:
-    """Mixed numbers and repeating decimals as fractions, and scientific notation as `a \\times 10^{b}`."""
+    """Rewrites mixed numbers and repeating decimals as fractions, and scientific notation with a power of ten."""
     text = plain(text)
     if re.fullmatch(r"[\d. ]+", text):  # a list, which would be read as a product
         return text.replace(" ", ", ")
@@ -106,3 +114,19 @@ def _as_text(match: re.Match[str]) -> str:
     if content in ("e", "i"):
         return content
     return f" {TEXT}{content} " if content[:1].isalpha() else f" {content} "
+
+
+class Option(NamedTuple):
+    letter: str  # a capital
+    value: str  # what is written beside it, if anything
+
+
+def option_in(text: str) -> Option | None:
+    """Returns the multiple-choice option that a normalized answer names, or None if it names none or several."""
+    if match := _FIRST.fullmatch(text):
+        option = Option((match[1] or match[2] or match[3]).upper(), match[4].strip())
+    elif match := _LAST.fullmatch(text):
+        option = Option(match[2], match[1])
+    else:
+        return None
+    return None if _ANOTHER.search(option.value) else option

@@ -5,8 +5,7 @@ import re
 from typing import Literal, NamedTuple
 
 from rollout_service.rewards.answers.notation import FOREIGN
-from rollout_service.rewards.answers.units import KNOWN_UNIT
-from rollout_service.rewards.answers.words import VALUE_WORD
+from rollout_service.rewards.answers.units import KNOWN_UNIT, VALUE_WORD
 
 LONGEST_ANSWER = 1000  # in characters
 _NEAR = 60  # the most characters between two values of one list
@@ -85,7 +84,7 @@ class Statement(NamedTuple):
 
 
 def statements(text: str, start: int, *, is_option: bool) -> list[Statement]:
-    """The answers that the text states, from `start` on."""
+    """Returns the answers that the text states in sentences such as "the answer is", from `start` on."""
     found = list(_STATEMENT.finditer(text, start))
     limits = [each.start() for each in found[1:]] + [len(text)]
     stated = (_statement(each, limit, is_option=is_option) for each, limit in zip(found, limits, strict=False))
@@ -93,7 +92,7 @@ def statements(text: str, start: int, *, is_option: bool) -> list[Statement]:
 
 
 def last_value(text: str, *, is_option: bool, is_cut_off: bool) -> Answer | None:
-    """The last value, with any that are listed beside it. In working that was cut off, it is only the latest step."""
+    """Returns the text's last value, with any listed beside it. Cut-off working has none: that is only a step."""
     values = _values_in(text, is_option=is_option)
     if not values or (is_cut_off and _SENTENCE_END.search(text[: values[-1].start()].lstrip())):
         return None
@@ -102,7 +101,7 @@ def last_value(text: str, *, is_option: bool, is_cut_off: bool) -> Answer | None
 
 
 def hedges(text: str, start: int, end: int, *, is_option: bool) -> tuple[list[str], list[str]]:
-    """The values offered before and after the answer in this span, as in "it is 3 or" and in "or maybe 4"."""
+    """Returns the alternatives offered before and after the answer in this span: "it is 3 or", "or maybe 4"."""
     head = text[max(start - 2 * _NEAR, 0) : start]
     before = []
     if _DOUBT.search(head):
@@ -125,7 +124,7 @@ def hedges(text: str, start: int, end: int, *, is_option: bool) -> tuple[list[st
 
 
 def _statement(opening: re.Match[str], limit: int, *, is_option: bool) -> Statement | None:
-    """The value that follows "the answer is" at once, or else the last one that the sentence says something is."""
+    """Reads one stated answer: the value right after "the answer is", or else the sentence's last after a verb."""
     offset = opening.end()
     rest = opening.string[offset : min(limit, offset + LONGEST_ANSWER)]
 
@@ -172,7 +171,7 @@ def _opening_with(content: str) -> Answer:
 
 
 def _values_in(text: str, *, is_option: bool) -> list[re.Match[str]]:
-    """A formula that a sentence is about, as in "$a + b$ is 17", is no value."""
+    """Finds the values or option letters in the text. A sentence's subject, as in "$a + b$ is 17", is left out."""
     values = list((_LETTER if is_option else _VALUE).finditer(text))
     subjects = {
         value
@@ -187,7 +186,7 @@ def _follows_verb(value: re.Match[str]) -> bool:
 
 
 def _is_name(value: re.Match[str]) -> bool:
-    """Whether it only names what is asked for, as in "17 such $k$" and "the value of $x + y$"."""
+    """Whether a formula only names what is asked for, as in "17 such $k$" and "the value of $x + y$"."""
     if value.string.endswith(" of ", 0, value.start()):
         return _VARIABLE.match(value[0]) is not None
     return _NAME.fullmatch(value[0]) is not None and not _follows_verb(value)

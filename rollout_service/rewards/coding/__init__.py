@@ -1,1 +1,1 @@
-"""The `code` reward: reading a reply and a row, and running the one against the other in a sandbox."""
+"""The `code` reward, which finds the code in a reply and runs it against the row's tests in a sandbox."""

@@ -18,13 +18,13 @@ _OPENING = re.compile(
     re.MULTILINE,
 )
 _PYTHON = ("py", "py3", "python", "python3")
-_TRIES = 16  # of the places where code may begin or end, since each is parsed
+_TRIES = 16  # of the positions where code may begin or end, since each is parsed
 _BLOCKS = 256  # that are read with those tries. Any further block ends at its first fence
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def code_in(completion: str) -> str:
-    """The last block of Python after the reasoning, or else the whole reply. Its indentation is kept."""
+    """Returns the last block of Python after the reasoning, or else the whole reply. Its indentation is kept."""
     reply = after_reasoning(completion).replace("\r\n", "\n")
     _, opening, tagged = reply.rpartition("<answer>")
     bare = tagged.partition("</answer>")[0] if opening else reply
@@ -39,21 +39,21 @@ def code_in(completion: str) -> str:
 
 
 def stub_in(prompt: str, entry_point: str) -> str:
-    """The prompt's code up to the end of the function that the model is to write, or "" if it has none."""
+    """Returns the prompt's code up to the end of the function that the model is to write, or "" if it has none."""
     if not (found := list(re.finditer(rf"^(async )?def {re.escape(entry_point)}\(", prompt, re.MULTILINE))):
         return ""
-    place = found[-1].start()
+    position = found[-1].start()
     lines = [line.start() for line in re.finditer(r"^\S", prompt, re.MULTILINE)]
-    starts = [line.start() for line in re.finditer(r"^(from |import |def |class |@|\w+ = )", prompt[:place], re.M)]
-    ends = [*(line for line in lines if line > place), len(prompt)]
-    for start, end in itertools.product([*starts[:_TRIES], place], ends[:_TRIES]):
+    starts = [line.start() for line in re.finditer(r"^(from |import |def |class |@|\w+ = )", prompt[:position], re.M)]
+    ends = [*(line for line in lines if line > position), len(prompt)]
+    for start, end in itertools.product([*starts[:_TRIES], position], ends[:_TRIES]):
         if parsed(_closed(prompt[start:end])):
             return prompt[start:end]
     return ""
 
 
 def sources_of(code: str, stub: str, entry_point: str | None) -> list[str]:
-    """What to run, in order. Code that does not define the stub's function is taken for its body."""
+    """Returns the sources to run, in order. Code that does not define the stub's function is taken for its body."""
     whole = _unindented(code)
     if not stub:
         return [whole]
@@ -71,14 +71,14 @@ def sources_of(code: str, stub: str, entry_point: str | None) -> list[str]:
 
 
 def helpers_in(stub: str, entry_point: str | None) -> str:
-    """The stub's imports, constants and finished functions, of which the tests get copies of their own."""
+    """Returns the stub's imports, constants and finished functions, of which the tests get copies of their own."""
     tree = parsed(_closed(stub))
     kept = [node for node in (tree.body if tree else []) if _is_helper(node, entry_point)]
     return "\n".join(map(ast.unparse, kept))
 
 
 def parsed(source: str) -> ast.Module | None:
-    """None if the text is not Python."""
+    """Parses Python source, or returns None if the text is not Python."""
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return ast.parse(source)
@@ -86,7 +86,7 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def _compiles(source: str) -> bool:
-    """Unlike parsing, compiling refuses a `return` outside a function."""
+    """Whether the source compiles. Unlike parsing, that refuses a `return` outside a function."""
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return bool(compile(source, "solution", "exec", dont_inherit=True))
@@ -94,10 +94,10 @@ def _compiles(source: str) -> bool:
 
 
 def _blocks(reply: str) -> Iterator[tuple[str, str]]:
-    """Each block's language and text. A block ends at the first fence before which it is whole Python."""
-    place = 0
+    """Yields each fenced block's language and text. A block ends at the first fence that leaves it valid Python."""
+    position = 0
     for count in itertools.count():
-        if not (opening := _OPENING.search(reply, place)):
+        if not (opening := _OPENING.search(reply, position)):
             return
         language = opening["language"].lower()
         mark = re.escape(opening["fence"][0])
@@ -111,7 +111,7 @@ def _blocks(reply: str) -> Iterator[tuple[str, str]]:
             tried = itertools.chain([end], itertools.islice(ends, _TRIES))
             end = next((each for each in tried if _parsed_block(reply[opening.end() : each.start()])), end)
         yield language, reply[opening.end() : end.start()]
-        place = end.end()
+        position = end.end()
 
 
 def _unindented(code: str) -> str:
@@ -123,7 +123,7 @@ def _parsed_block(code: str) -> ast.Module | None:
 
 
 def _newer(code: str, later: str) -> str:
-    """The later block, unless it only shows the code at work: an example, its output, or tests."""
+    """Chooses the later of two code blocks, unless it only shows the earlier at work: an example, output or tests."""
     ours, theirs = map(_parsed_block, (code, later))
     if not ours or not theirs:
         return code if later.lstrip().startswith(">>>") else later
@@ -150,7 +150,7 @@ def _bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
 
 
 def _closed(stub: str) -> str:
-    """The stub with a body, if it ends at a signature."""
+    """Returns the stub, with `pass` added if it ends at a signature."""
     return stub if parsed(stub) else f"{stub.rstrip()}\n    pass\n"
 
 

@@ -27,7 +27,7 @@ _PACKED = re.compile(r"eJ[\w+/]{14,}={0,2}")  # zlib's header, in base64
 
 
 class PythonTests(Struct, kw_only=True):
-    """Pieces of Python that run in one module, in order."""
+    """Tests that are pieces of Python, to be run in order in one module."""
 
     sources: list[str]
     entry_point: str | None
@@ -43,7 +43,7 @@ class ExampleTests(Struct, kw_only=True):
 
 
 def read_tests(metadata: dict[str, Any], answer: Any, field: str | None) -> PythonTests | ExampleTests:
-    """The tests in `field`, or else in the first of the usual fields, or else in the row's answer."""
+    """Reads the tests from `field`, or else from the first of the usual fields, or else from the row's answer."""
     name, value = _located(metadata, answer, field)
     try:
         tests = _stored(value)
@@ -79,7 +79,7 @@ def _field(fields: dict[str, Any], name: str) -> Any:
 
 
 def _stored(value: Any) -> Any:
-    """A list or an object that a table has had to store as text. Python source comes back as it is."""
+    """Decodes a list or an object that a table has stored as text. Python source is returned as it is."""
     if not isinstance(value, str):
         return list(value) if isinstance(value, tuple) else value
     text = _unpacked(value) if _PACKED.fullmatch(value) else value.strip()
@@ -100,7 +100,7 @@ def _integer(digits: str) -> int:
 
 
 def _unpacked(text: str) -> str:
-    """The one string in a compressed pickle. It is read from the opcodes, so nothing in the pickle runs."""
+    """Returns the one string in a compressed pickle. It is read from the opcodes, so nothing in the pickle runs."""
     unpacker = zlib.decompressobj()
     data = unpacker.decompress(base64.b64decode(text), PACKED_BYTES)
     if not unpacker.eof:
@@ -172,7 +172,7 @@ def _columns(tests: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _text(value: Any) -> str:
-    """A program's input or output, which may be stored as a list of lines."""
+    """Returns a program's input or output as text. It may be stored as a list of lines."""
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise ValueError(f"with no fn_name, inputs and outputs are text, but one is {shorten(repr(value), 80)}")

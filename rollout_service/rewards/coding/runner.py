@@ -50,7 +50,10 @@ module.main()
 
 
 class CodeRunner:
-    """The `code` reward's sandbox, which hides the `private` paths. Making one tries it, and raises `ConfigError`."""
+    """Scores completions in a sandbox that hides the `private` paths.
+
+    The constructor tries the sandbox, and raises `ConfigError` if it cannot run.
+    """
 
     def __init__(self, sandbox: Sandbox, private: Collection[Path] = ()) -> None:
         shown = files_for([]) if sandbox == "bubblewrap" else set()
@@ -70,7 +73,10 @@ class CodeRunner:
         seconds: float,
         megabytes: int,
     ) -> dict[str, float | str]:
-        """Raises `ValueError` for tests that cannot be used, where a 0 would teach the model that it was wrong."""
+        """Runs the completion's code against the row's tests, and returns the reward and why it failed.
+
+        Tests that cannot be used raise `ValueError`, since a 0 would teach the model that it was wrong.
+        """
         tests = read_tests(metadata, answer, field)
         stub = ""
         entry_point = tests.entry_point if isinstance(tests, PythonTests) else None
@@ -104,7 +110,7 @@ class CodeRunner:
         return {"reward": 1.0} if verdict == "passed" else {"reward": 0.0, "failure": note}
 
     def _run(self, job: str, seconds: float) -> tuple[str, bool]:
-        """The sandbox's output, and whether the time ran out."""
+        """Runs a job in the sandbox. Returns its output, and whether the time ran out."""
         python = "python3" if self._confinement.prefix else sys.executable
         words = [python, "-I", "-X", "utf8", "-c", _LOADER, str(len(self._modules))]
         with contextlib.ExitStack() as stack:
@@ -120,7 +126,7 @@ class CodeRunner:
 
 
 def _output_of(process: subprocess.Popen[bytes], stream: socket.socket, seconds: float) -> tuple[str, bool]:
-    """Reads until the process or its time has ended. Time in which it waited for a CPU does not count."""
+    """Reads the sandbox's output until it exits or times out. Time spent waiting for a CPU does not count."""
     output = b""
     began = clock.now()
     has_started = is_late = False
@@ -143,7 +149,7 @@ def _output_of(process: subprocess.Popen[bytes], stream: socket.socket, seconds:
 
 
 def _waits_for_a_cpu(pid: int) -> dict[int, float]:
-    """The seconds for which each process below this one has been ready to run, and has not run."""
+    """Returns the seconds that each descendant of a process has spent waiting for a CPU, by its pid."""
     waits = {}
     with contextlib.suppress(psutil.Error, OSError):
         for child in psutil.Process(pid).children(recursive=True):
@@ -158,7 +164,10 @@ def _text_of(prompt: Any) -> str:
 
 
 def _file_bytes(tests: PythonTests | ExampleTests) -> int:
-    """A program may print more where more is expected: in whole MiB, which say little of that length."""
+    """Returns the limit on the code's output, which grows with the expected output.
+
+    It is in whole MiB, so that it tells the code little about the expected length.
+    """
     if isinstance(tests, PythonTests) or tests.function:
         return FILE_BYTES
     longest = max(len(expected.encode(errors="replace")) for _, expected in tests.cases)

@@ -24,7 +24,7 @@ _NO_IDS: Ids = np.empty(0, np.int32)
 
 
 class _StandIn(SimpleNamespace):
-    """Their `Sample`, for a function that imports neither framework, so that neither need be installed."""
+    """A stand-in for slime's and Miles's `Sample`, so that a function that imports neither needs neither installed."""
 
     class Status(enum.Enum):
         PENDING = "pending"
@@ -38,18 +38,18 @@ class _StandIn(SimpleNamespace):
 
 
 def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
-    """None unless the function's parameters begin with `args`, and `sample` or `samples`."""
+    """Returns slime's form if the function's parameters begin with `args` and `sample` or `samples`, else None."""
     subject = _subject_of(function)
     if not subject:
         return None
     args_for = functools.cache(functools.partial(_args, entry, config))
     whole_group = subject == "samples"
 
-    def call(request: RewardCall) -> object:
-        row = request.row_for_peers()
+    def call(reward_call: RewardCall) -> object:
+        row = reward_call.row_for_peers()
         sample_class = _their_sample_class()
-        samples = [_their_sample(sample_class, row, sample, sample.whole_completion) for sample in request.samples]
-        args = args_for(request.source, request.samples[0].max_new_tokens, request.samples[0].temperature)
+        samples = [_their_sample(sample_class, row, sample, sample.whole_completion) for sample in reward_call.samples]
+        args = args_for(reward_call.source, reward_call.samples[0].max_new_tokens, reward_call.samples[0].temperature)
         return function(args, samples if whole_group else samples[0])
 
     def read(result: object) -> Scores:
@@ -63,7 +63,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
 def as_our_filter(
     function: Function, entry: FunctionConfig, config: Config
 ) -> Callable[[Group, wire.AnswerType], object] | None:
-    """One of their dynamic filters, as a function of a group. None if it is not one."""
+    """Adapts a slime or Miles dynamic filter to take one of our groups. Returns None for any other function."""
     if _subject_of(function) != "samples":
         return None
     args_for = functools.cache(functools.partial(_args, entry, config))
@@ -77,7 +77,7 @@ def as_our_filter(
 
 
 def their_samples(kind: Any, group: Group, reward_key: str | None) -> list[Any]:
-    """A scored group as instances of `kind`, their `Sample` class. With a `reward_key`, each reward is a dict."""
+    """Converts a scored group to slime's or Miles's `Sample` class, `kind`. A `reward_key` makes each reward a dict."""
     samples = []
     for position, ours in enumerate(group.samples):
         theirs = _their_sample(kind, group, ours, ours.text)
@@ -91,7 +91,7 @@ def their_samples(kind: Any, group: Group, reward_key: str | None) -> list[Any]:
 
 
 def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | RewardSample, text: str) -> Any:
-    """As it is before it has been scored."""
+    """Builds one unscored instance of slime's or Miles's `Sample` class."""
     prompt_ids = _NO_IDS if sample.prompt_ids is None else sample.prompt_ids
     response_ids = _NO_IDS if sample.response_ids is None else sample.response_ids
     return kind(
@@ -109,7 +109,7 @@ def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | RewardSampl
 
 
 def _their_sample_class() -> Any:
-    """The framework's own, if the user's code has imported it."""
+    """Returns Miles's or slime's `Sample` class if the user's code has imported it, or else our stand-in."""
     for framework in ("miles", "slime"):
         if module := sys.modules.get(f"{framework}.utils.types"):
             return module.Sample
@@ -117,7 +117,7 @@ def _their_sample_class() -> Any:
 
 
 def _subject_of(function: Function) -> str | None:
-    """The name of the second parameter, if the function has their form."""
+    """Returns "sample" or "samples" for a function that has slime's signature, and None for any other."""
     names = list(inspect.signature(function).parameters)[:2]
     return names[1] if names in (["args", "sample"], ["args", "samples"]) else None
 
@@ -129,7 +129,7 @@ def _args(
     max_new_tokens: int | None = None,
     temperature: float | None = None,
 ) -> Namespace:
-    """The flags that our settings decide for this set. The entry's `args` are the rest."""
+    """Builds slime's `args` namespace from the set's settings, overridden by the function's `args` in the config."""
     sampling = config.sampling_in(source)
     flags = {
         "reward_key": None,

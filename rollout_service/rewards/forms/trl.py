@@ -14,17 +14,17 @@ from rollout_service.usercode.loading import Function, wanted_of
 
 
 def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form | None:
-    """None unless the function takes `completions`."""
+    """Returns TRL's form if the function takes `completions`, and else None."""
     declared = inspect.signature(function).parameters
     if "completions" not in declared:
         return None
     answer_fields = {source.label: source.answer_field for source in [*config.evaluations, *config.prompts]}
 
-    def call(request: RewardCall) -> object:
-        row = request.row_for_peers()
-        offered = _keywords(row, request.samples, answer_fields[request.source] or "answer")
+    def call(reward_call: RewardCall) -> object:
+        row = reward_call.row_for_peers()
+        offered = _keywords(row, reward_call.samples, answer_fields[reward_call.source] or "answer")
         if traits.wants_messages:  # a column of that name stands, as in TRL
-            offered.setdefault("messages", [sample.messages for sample in request.samples])
+            offered.setdefault("messages", [sample.messages for sample in reward_call.samples])
         return function(**{name: offered[name] for name in wanted_of(function, offered, entry)}, **entry.args)
 
     traits = RewardTraits(
@@ -40,7 +40,7 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
 
 
 def _keywords(row: wire.Row, samples: list[RewardSample], answer_field: str) -> dict[str, object]:
-    """What TRL's trainer would pass: each of the row's columns, repeated for each sample, and the samples."""
+    """Returns the keywords that TRL's trainer would pass: the samples, and each column repeated for each sample."""
     columns = {"answer": row.answer, "label": row.answer, **row.metadata, "prompts": row.prompt}
     columns[answer_field] = row.answer
     return {
@@ -55,7 +55,7 @@ def _keywords(row: wire.Row, samples: list[RewardSample], answer_field: str) -> 
 
 
 def _completion(sample: RewardSample, row: wire.Row) -> str | list[Message]:
-    """Text or messages, as the prompt is."""
+    """Returns a completion as TRL does: text for a text prompt, and messages for a prompt of messages."""
     if isinstance(row.prompt, str):
         return sample.whole_completion
     if sample.replies is None:
@@ -64,7 +64,7 @@ def _completion(sample: RewardSample, row: wire.Row) -> str | list[Message]:
 
 
 def _as_in_trl(message: Message) -> Message:
-    """TRL has a call's arguments as a dict, where OpenAI's form has JSON."""
+    """Converts a message's tool calls to TRL's form, whose arguments are a dict and not JSON text."""
     calls = message.get("tool_calls")
     return message | {"tool_calls": list(map(with_parsed_arguments, calls))} if calls else message
 
@@ -74,4 +74,4 @@ def _read(result: object) -> Scores | None:
 
 
 def _ignore(*_: object, **__: object) -> None:
-    """The trainer's logs are in another process."""
+    """Stands in for TRL's logging callbacks, and does nothing: the trainer's logs are in another process."""

@@ -10,20 +10,20 @@ from rollout_service.usercode.loading import Function, check_call, wanted_of
 
 
 def form_of(function: Function, entry: FunctionConfig) -> Form | None:
-    """None unless the function takes `solution_str`."""
+    """Returns verl's form if the function takes `solution_str`, and else None."""
     if "solution_str" not in inspect.signature(function).parameters:
         return None
     wanted = wanted_of(function, ("data_source", "solution_str", "ground_truth", "extra_info"), entry)
     check_call(function, entry, **dict.fromkeys(wanted))
 
-    def call(request: RewardCall) -> object:
-        row = request.row_for_peers()
-        [sample] = request.samples
+    def call(reward_call: RewardCall) -> object:
+        row = reward_call.row_for_peers()
+        [sample] = reward_call.samples
         extra_info = row.metadata.get("extra_info") or {}
         if sample.turns and isinstance(extra_info, dict):
             extra_info["num_turns"] = 2 * sample.turns  # verl counts the prompt, and what is said between the turns
         values = {
-            "data_source": row.metadata.get("data_source", request.source),
+            "data_source": row.metadata.get("data_source", reward_call.source),
             "solution_str": sample.whole_completion,
             "ground_truth": row.answer,
             "extra_info": extra_info,

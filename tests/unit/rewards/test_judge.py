@@ -13,8 +13,7 @@ from aiohttp.test_utils import TestServer
 from rollout_service import ConfigError
 from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.job import RewardJob
-from rollout_service.rewards.judge_reply import verdict_in
-from rollout_service.rewards.judge_template import JudgeTemplate
+from rollout_service.rewards.judge import JudgeTemplate, verdict_in
 from rollout_service.rewards.scorer import RewardSum, Scorer
 from rollout_service.rewards.slots import Slots
 from rollout_service.usercode.job import JobError

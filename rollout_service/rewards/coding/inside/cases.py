@@ -1,4 +1,4 @@
-"""Judges code by inputs and expected outputs: as a program, or as a function."""
+"""Tests code against inputs and expected outputs, either as a program or as a function."""
 
 import decimal
 import json
@@ -16,14 +16,14 @@ _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 
 
 def run_program(subject: Subject, cases: list[list[str]]) -> None:
-    """Returns if the code prints what each case expects."""
+    """Runs the code as a program on each case's input, and ends with a failure at the first wrong output."""
     for number, (given, expected) in enumerate(cases, 1):
         if not _is_same_text(printed := subject.output_for(given), expected):
             subject.end("failed", _mismatch(number, printed, expected))
 
 
 def run_function(subject: Subject, name: str, cases: list[list[Any]], *, may_be_wrapped: bool) -> None:
-    """Returns if the function, or that method of `Solution`, gives what each case expects.
+    """Calls the function, or that method of `Solution`, on each case, and ends with a failure at a wrong result.
 
     With `may_be_wrapped`, each expected result may be the one item of its list: in all cases, or in none.
     """
@@ -43,7 +43,7 @@ def _mismatch(number: int, given: object, expected: object) -> str:
 
 
 def _is_same_text(printed: str, expected: str) -> bool:
-    """Compares line by line and word by word."""
+    """Whether a program's output matches the expected text, line by line and word by word."""
     ours, theirs = ([line.split() for line in text.strip().split("\n")] for text in (printed, expected))
     return ours == theirs or (
         list(map(len, ours)) == list(map(len, theirs)) and all(map(_is_same_word, printed.split(), expected.split()))
@@ -81,7 +81,7 @@ def _is_same(result: Any, expected: Any) -> bool:
 
 
 def _with_integer_keys(argument: Any) -> Any:
-    """Undoes what JSON did to a dict of integers, as the judges of APPS and TACO do."""
+    """Turns a dict's keys back into integers after JSON, as the graders of APPS and TACO do."""
     if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9][0-9]*", key) for key in argument):
         return {int(key): item for key, item in argument.items()}
     return argument

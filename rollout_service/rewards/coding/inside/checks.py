@@ -1,4 +1,4 @@
-"""Rewrites tests so that it is seen which of them ran, and which assertions held, whatever the tests then catch."""
+"""Instruments tests to record which checks ran and which assertions failed, even if the tests catch the failure."""
 
 import ast
 import contextlib
@@ -13,11 +13,11 @@ _EXPECTS_FAILURE = re.compile(r"xfail|expectedFailure|[rR]aises\w*\(AssertionErr
 
 
 class CheckRecord:
-    """What the tests have been seen to do."""
+    """The record that instrumented tests keep of their checks and of their first failed assertion."""
 
     def __init__(self) -> None:
         self.checks = 0  # that ran
-        self.came_near = False  # a block with a check was entered, so the code's results may have steered past it
+        self.came_near = False  # a block with a check was entered, so the code's results may have led past it
         self.failure: tuple[BaseException, str] | None = None  # the first assertion that failed, and its source
         self.entered: set[str] = set()  # the test functions that the tests have called themselves
 
@@ -35,7 +35,10 @@ class CheckRecord:
 
 
 def rewritten(source: str) -> ast.Module:
-    """The tests, reporting to the record. Raises `ValueError` for an assertion that cannot fail."""
+    """Returns the tests, instrumented to report to the record.
+
+    Raises `ValueError` for an assertion that cannot fail.
+    """
     tree: ast.Module = _Recording(records_failures=not _EXPECTS_FAILURE.search(source)).visit(ast.parse(source))
     return ast.fix_missing_locations(tree)
 

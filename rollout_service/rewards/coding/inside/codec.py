@@ -30,7 +30,7 @@ from rollout_service.rewards.coding.inside.values import (
 TESTS_MODULE = "__main__"
 _REVEALING = (types.FrameType, types.CodeType, types.TracebackType)
 _NAMEABLE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
-_STEERING = ("unittest", "_pytest", "pytest", "rollout_service")  # their exceptions skip a test, or end a run
+_TEST_RUNNERS = ("unittest", "_pytest", "pytest", "rollout_service")  # their exceptions skip a test, or end a run
 _UNHELD = 2  # references to a container that nobody uses: its entry's, and that of `getrefcount`
 
 
@@ -45,7 +45,10 @@ class _Shared:
 
 
 class Codec:
-    """One side's numbered objects. The tests' side gives even numbers, and the model's side odd ones."""
+    """Encodes and decodes one process's messages, and numbers the objects that it shares with the other.
+
+    The tests' side gives even numbers, and the model's side odd ones.
+    """
 
     def __init__(self, ask: Callable[..., Any], *, has_tests: bool) -> None:
         self._ask = ask
@@ -60,7 +63,7 @@ class Codec:
         return id(value) in self._lent
 
     def pack(self, value: Any) -> list[Any]:
-        """The value, the containers that have changed, and those that this side no longer holds."""
+        """Encodes a value, with the shared containers that have changed and those that this side no longer holds."""
         encoded = self._encode(value)
         changed = []
         dropped = []
@@ -229,7 +232,7 @@ class Codec:
 
 
 def _path_of(value: Any) -> tuple[str, list[str]] | None:
-    """Where a library has this module, class or function. The model's process then uses its own."""
+    """Returns the import path of a library's module, class or function, so that the model's process uses its own."""
     if type(value) is types.ModuleType:
         return value.__name__, []
     if isinstance(value, _NAMEABLE):
@@ -242,10 +245,10 @@ def _path_of(value: Any) -> tuple[str, list[str]] | None:
 
 
 def _common_class(module: str, name: str) -> type | None:
-    """The class of this name that both sides have: a copied type, or a library's exception."""
+    """Returns the class of this name if both processes have it: a copied type, or a library's exception."""
     package = module.partition(".")[0]
     kind: type | None = plain_type(f"{package}.{name}")
-    if kind or package in (TESTS_MODULE, "solution", *_STEERING) or module not in sys.modules:
+    if kind or package in (TESTS_MODULE, "solution", *_TEST_RUNNERS) or module not in sys.modules:
         return kind
     found: Any = vars(sys.modules[module]).get(name)
     is_exception = type(found) is type and issubclass(found, BaseException)

@@ -1,4 +1,4 @@
-"""The connection between the tests' process and the model's, over which each works on the objects that the other lent.
+"""The connection between the tests' process and the model's, over which each uses the objects that the other lent.
 
 The tests' side trusts nothing that it reads. It does only the operations listed here, on the objects that the tests
 have passed as arguments, and on their public attributes.
@@ -20,7 +20,7 @@ MESSAGE_BYTES = 2**28
 
 
 class Channel:
-    """Lines of JSON, over a socket."""
+    """Sends and receives lines of JSON over a socket."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -30,44 +30,44 @@ class Channel:
         self._socket.sendall(json.dumps(message, check_circular=False).encode() + b"\n")
 
     def receive(self) -> Any:
-        """Raises `EOFError` if the other side has ended."""
+        """Returns the next message. Raises `EOFError` if the other side has ended."""
         if not (line := self._reader.readline(MESSAGE_BYTES)):
             raise EOFError
         return json.loads(line)
 
 
 class Side(Protocol):
-    """What differs between the two processes."""
+    """The behaviour in which the tests' end of an `ObjectLink` differs from the model's."""
 
     has_tests: bool
 
     def printed(self) -> list[str]:
-        """Gives what this side has written to its two streams since the last message."""
+        """Returns what this process has written to stdout and stderr since the last message."""
 
     def show(self, printed: list[str]) -> None:
-        """Takes what the other side has written."""
+        """Handles what the other process has written to stdout and stderr."""
 
     def serve(self, request: str, *args: Any) -> Any:
-        """Answers a request that is about no lent object."""
+        """Answers a request that concerns no lent object, such as loading the code or reading input."""
 
     def raised(self, error: BaseException, operation: str) -> BaseException:
-        """Gives the exception to raise here for one that the other side has raised."""
+        """Returns the exception to raise in this process for one that the other has raised."""
 
     def lost(self, error: Exception) -> NoReturn:
-        """Ends this process, since the other side has ended or makes no sense."""
+        """Ends this process, because the other has ended or sent a message that cannot be read."""
 
 
 class ObjectLink:
-    """Asks the other side to do things, and does what that asks in the meantime."""
+    """Remote calls in both directions: while it waits for an answer, it serves the other process's requests."""
 
     def __init__(self, channel: Channel, side: Side) -> None:
         self._channel = channel
         self._side = side
         self._codec = Codec(self.ask, has_tests=side.has_tests)
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def ask(self, operation: str, *args: Any) -> Any:
-        with self._turn:
+        with self._lock:
             self._send((operation, *args))
             outcome, value = self.answer_requests()
         if outcome == "raised":
@@ -131,7 +131,7 @@ def _special(target: Any, name: str, *args: Any) -> Any:
 
 
 def _plain(target: Any, base: type) -> Any:
-    """An instance of a subclass, as one of its base."""
+    """Copies an instance of a subclass into a plain value of its built-in `base` type."""
     if name_of(base) in CONSTANTS:
         return constant(base, CONSTANTS[name_of(base)](target))
     container = CONTAINERS[name_of(base)]

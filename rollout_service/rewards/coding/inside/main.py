@@ -48,7 +48,7 @@ def main() -> NoReturn:
     limit(resource.RLIMIT_AS, job["memory_bytes"])
     signal.setitimer(signal.ITIMER_REAL, job["seconds"])  # for a container that outlives its command
     try:
-        _judge(subject, job["tests"])
+        _run_tests(subject, job["tests"])
     except BaseException as error:
         subject.fail(error)
     subject.end("passed")
@@ -66,7 +66,7 @@ def _fix_import_path() -> None:
     sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder
 
 
-def _judge(subject: Subject, tests: dict[str, Any]) -> None:
+def _run_tests(subject: Subject, tests: dict[str, Any]) -> None:
     if "sources" in tests:
         run_scripts(subject, tests["sources"], tests["helpers"], tests["entry_point"])
     elif tests["function"]:

@@ -1,4 +1,4 @@
-"""Decides which of the tests' names come from the model's code, so that it can replace none that they judge with."""
+"""Decides which of the tests' names come from the model's code, so that it cannot replace what they check with."""
 
 import ast
 import builtins
@@ -19,7 +19,7 @@ class CodeNames(dict[str, Any]):
     """The tests' built-ins. A name that is neither among them nor the tests' own is fetched from the model's code."""
 
     def __init__(self, subject: Subject, trees: list[ast.Module], entry_point: str | None) -> None:
-        """Raises `ImportError` if the tests need a library that is not installed."""
+        """Works out which names the model's code supplies. Raises `ImportError` if the tests need a missing library."""
         super().__init__(vars(builtins), exit=sys.exit, quit=sys.exit)
         self._subject = subject
         self.are_used = False
@@ -95,7 +95,7 @@ def _bound_in(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _libraries_among(names: set[str], nodes: list[ast.AST]) -> dict[str, set[str]]:
-    """The modules that the tests use without importing them, as `math` in `math.isclose`, and the members used."""
+    """Returns the modules that the tests use unimported, such as `math` in `math.isclose`, and the members used."""
     members = {id(node.value): node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used: dict[str, set[str]] = {name: set() for name in names & (sys.stdlib_module_names | _ALIASES.keys())}
     for node in nodes:
@@ -105,7 +105,7 @@ def _libraries_among(names: set[str], nodes: list[ast.AST]) -> dict[str, set[str
 
 
 def _imported(node: ast.AST, is_needed: bool = True) -> Iterator[tuple[str, bool]]:
-    """The packages that are imported, and whether that is outside any `try`."""
+    """Yields each package that is imported, and whether the import is outside any `try`."""
     if isinstance(node, ast.Import):
         yield from ((alias.name.partition(".")[0], is_needed) for alias in node.names)
     elif isinstance(node, ast.ImportFrom) and node.module:
@@ -130,7 +130,7 @@ def _is_plain(nodes: list[ast.AST]) -> bool:
 
 
 def _first_called(test: ast.expr) -> str | None:
-    """The function that gives the result in `assert f(x) == y` or `assert abs(f(x) - y) < z`."""
+    """Returns the name of the function under test in `assert f(x) == y` or `assert abs(f(x) - y) < z`."""
     result = test.left if isinstance(test, ast.Compare) else test
     called = [getattr(node.func, "id", None) for node in ast.walk(result) if isinstance(node, ast.Call)]
     return None if "eval" in called else next((name for name in called if name != "abs"), "abs" if called else None)

@@ -1,7 +1,7 @@
-"""Stand-ins for the objects and classes that stay in the other process, and the rules for comparing them.
+"""Proxies for the objects and classes that stay in the other process, and the rules for comparing them.
 
-An object of the model's is not believed that it equals, exceeds or is near a plain value, since it could say so of
-any. It is converted to such a value without seeing the other, and the tests' process compares the two.
+An object from the model's code could claim to equal, exceed or be near any plain value, so it is not asked. It is
+converted to a plain value without seeing the expected one, and the tests' process compares the two.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ _distances: dict[int, object] = {}  # by id: the objects that were worked out fr
 
 
 class ProxyClass(type):
-    """The type of a stand-in for a class. Calling one makes an object in the other process."""
+    """The metaclass of proxies for the other process's classes. Calling such a class makes an object there."""
 
     def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
         if bases and "__ask__" not in members:
@@ -111,7 +111,7 @@ class Proxy(metaclass=ProxyClass):
 
 
 def specials_of(kind: type) -> dict[str, bool]:
-    """The special methods that the class itself defines, and whether each can be called."""
+    """Returns the special methods that the class itself defines, and whether each can be called."""
     own = {name: method is not None for name, method in vars(kind).items() if name in SPECIAL}
     if "__missing__" in vars(kind):
         own["__getitem__"] = True
@@ -121,7 +121,7 @@ def specials_of(kind: type) -> dict[str, bool]:
 def proxy_class(
     name: str, bases: Iterable[type], specials: Mapping[str, bool], ask: Callable[..., Any], *, is_trusted: bool
 ) -> type:
-    """The stand-in for a class with these special methods. `ask` has the other process do an operation."""
+    """Builds the proxy for a class with these special methods. `ask` has the other process do an operation."""
     members: dict[str, Any] = {"__ask__": staticmethod(ask), "__module__": "solution"}
     for method in SPECIAL.intersection(specials):
         members[method] = _method(method, _forward if is_trusted else _guarded) if specials[method] else None
@@ -137,7 +137,7 @@ def proxy_class(
 
 
 def equals_anything(value: Any) -> bool:
-    """Whether an object of this process claims to equal a stranger, or a copy of itself with other attributes."""
+    """Whether an object claims to equal an unrelated object, or a copy of itself with other attributes."""
     strangers = [object()]
     with contextlib.suppress(Exception):
         if vars(value) and not base_of(type(value)) and (twin := copy.copy(value)) is not value:
@@ -151,7 +151,7 @@ def equals_anything(value: Any) -> bool:
 
 
 def derive(base: type, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> tuple[type, list[str]]:
-    """Makes the subclass that the other process has defined. Also gives the names of the methods that it inherits."""
+    """Creates a subclass that the other process has defined. Returns it, and the names of its inherited methods."""
 
     def function(remote: Any) -> Any:
         return remote and (lambda *args, **kwargs: remote(*args, **kwargs))
@@ -165,7 +165,7 @@ def derive(base: type, name: str, bases: tuple[type, ...], members: dict[str, An
 
 
 def _derived_there(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
-    """A subclass of a proxy class lives beside its base, and its methods are called back here."""
+    """Creates a proxy class's subclass in the process of its base. Its methods are called back in this one."""
 
     def described(member: Any) -> tuple[Any, ...]:
         if isinstance(member, property):
@@ -212,7 +212,7 @@ def _forward(proxy: Proxy, name: str, *args: Any) -> Any:
 
 
 def _guarded(proxy: Proxy, name: str, *args: Any) -> Any:
-    """A special method of an object of the model's, as the tests get it."""
+    """Runs a special method of an object from the model's code, without letting it fake a comparison or a distance."""
     if name in _COMPARISONS:
         return _compare(proxy, name, *args)
     if name == "__contains__":
@@ -242,7 +242,7 @@ def _compare(proxy: Proxy, name: str, other: Any) -> Any:
 
 
 def _converted(proxy: Any, like: object) -> Any:
-    """The object as a plain value of the other's kind, or `NotImplemented`."""
+    """Converts a proxied object to a plain value of the same kind as `like`, or returns `NotImplemented`."""
     if base := base_of(type(proxy)):
         return _ask(proxy, "plain", base)
     with contextlib.suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Judges code by tests in Python: assertions, test functions, and files for unittest or pytest."""
+"""Runs tests that are written in Python: assertions, test functions, and files for unittest or pytest."""
 
 import ast
 import contextlib
@@ -24,7 +24,7 @@ _GENERATOR = 0x20 | 0x200  # of a function's flags: plain or async
 
 
 def run_scripts(subject: Subject, sources: list[str], helpers: str, entry_point: str | None) -> None:
-    """Returns if the tests checked something of the code's, and nothing failed. `helpers` is the prompt's code."""
+    """Runs the tests, and returns only if they checked the code and nothing failed. `helpers` is the prompt's code."""
     record = CheckRecord()
     names = CodeNames(subject, list(map(ast.parse, [helpers, *sources])), entry_point)
     pieces = [compile(rewritten(source), "tests", "exec", dont_inherit=True) for source in sources]
@@ -52,11 +52,11 @@ def run_scripts(subject: Subject, sources: list[str], helpers: str, entry_point:
 
 
 class NotPassed(Exception):
-    """A test function's failure, in words."""
+    """Raised when a test function fails, with a description of the failure."""
 
 
 def _disable_mains(sources: list[str]) -> None:
-    """Keeps a file from running its own tests, since it might pass over their result."""
+    """Disables `unittest.main` and `pytest.main`, since a file that runs its own tests might ignore their result."""
     for name in ("unittest", "pytest"):
         if any(re.search(rf"\b{name}\b", source) for source in sources):
             with contextlib.suppress(ImportError):

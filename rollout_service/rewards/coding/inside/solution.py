@@ -1,4 +1,4 @@
-"""The model's process. It is forked before the tests are read, and is only ever given its code and its inputs."""
+"""The process that runs the model's code. It is forked before the tests are read, and gets only code and inputs."""
 
 import builtins
 import contextlib
@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn
 from rollout_service.rewards.coding.inside.link import Channel, ObjectLink
 
 _STARTS_A_PROCESS = ("os.fork", "os.exec", "os.kill", "os.posix_spawn", "os.system", "subprocess.Popen")
-# The judges of contests' sets import these for a solution, so their starter code uses `List` and the like unimported.
+# The graders of contest data sets import these for a solution, so starter code uses `List` and the like unimported.
 _PRELUDE = ("typing", "collections", "itertools", "functools", "math", "heapq", "bisect", "string", "operator")
 _PRELUDE_MODULES = (*_PRELUDE, "sys", "re", "random", "copy", "json", "datetime", "fractions", "statistics", "time")
 
@@ -49,7 +49,7 @@ def run(channel: Channel, outputs: list[IO[bytes]]) -> NoReturn:
 
 
 def limit(kind: int, value: int) -> None:
-    """Sets a limit of this process for good, or keeps a lower one."""
+    """Sets a resource limit of this process so that it cannot be raised again. A lower existing limit is kept."""
     hard = resource.getrlimit(kind)[1]
     value = value if hard == resource.RLIM_INFINITY else min(value, hard)
     resource.setrlimit(kind, (value, value))
@@ -106,7 +106,7 @@ class _TestsInput(io.TextIOBase):
 
 
 def _import_once(job: dict[str, Any]) -> None:
-    """Imports the libraries that each input's process would, since a problem may have hundreds of inputs."""
+    """Imports libraries once, before a process is forked for each input, since a problem may have hundreds."""
     has_numpy = any("numpy" in source for source in job["sources"])
     for name in (*_PRELUDE, *["numpy"] * has_numpy):
         with contextlib.suppress(ImportError):

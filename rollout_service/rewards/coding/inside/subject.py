@@ -1,4 +1,4 @@
-"""The model's code as the tests' process sees it, and the verdict that ends that process."""
+"""The tests' handle on the process with the model's code, and the reporting of their verdict."""
 
 import builtins
 import contextlib
@@ -18,7 +18,7 @@ _EXIT_SECONDS = 1  # for a process that has closed its socket to end
 
 
 class Subject:
-    """The process with the model's code. It starts to run that code when the tests first need it."""
+    """The tests' handle on the process with the model's code. That code starts when the tests first need it."""
 
     has_tests = True
 
@@ -35,7 +35,7 @@ class Subject:
         self.may_stop_iteration = False
 
     def module(self) -> Any:
-        """A proxy of the code's module. Code that cannot be loaded fails at once, whatever the tests would catch."""
+        """Returns a proxy of the code's module. Code that cannot be loaded fails at once, whatever the tests catch."""
         if not self.has_begun:
             self._begin(is_program=False)
             try:
@@ -45,7 +45,7 @@ class Subject:
         return self._module
 
     def output_for(self, given: str) -> str:
-        """What the code prints as a program that reads this input. It fails unless it exits with 0."""
+        """Runs the code as a program on this input, and returns what it prints. An exit code other than 0 fails it."""
         if not self.has_begun:
             self._begin(is_program=True)
         for file in self._outputs:
@@ -57,13 +57,13 @@ class Subject:
         return self._written(0)
 
     def fail(self, error: BaseException) -> NoReturn:
-        """Ends with this exception as the reason: the code's failure, or the row's if the code has not begun."""
+        """Ends the tests because of an exception. The code is to blame if it has started, and otherwise the row."""
         if isinstance(error, SystemExit) and self.has_exited:
             self.end("failed", self._why_it_ended(error.code or 0))
         self.end("failed" if self.has_begun else "broken", describe(error))
 
     def end(self, verdict: str, note: str = "") -> NoReturn:
-        """Reports `passed`, `failed` or `broken`, after a password that the model's process has never had."""
+        """Reports `passed`, `failed` or `broken`, and exits. A password keeps the model's code from forging this."""
         os.write(self._report, f"\n{self._job['password']}{json.dumps([verdict, note[:NOTE_CHARACTERS]])}\n".encode())
         os._exit(0)
 
@@ -96,7 +96,7 @@ class Subject:
         self.end("failed", f"a value could not be passed between the code and the tests: {describe(error)}")
 
     def _classes(self) -> dict[str, type]:
-        """The classes that the tests have defined for the code to use, such as a `ListNode`."""
+        """Returns the classes that the tests have defined for the code to use, such as a `ListNode`."""
         return {
             name: kind
             for name, kind in vars(sys.modules[TESTS_MODULE]).items()
@@ -130,7 +130,7 @@ _SERVICES: dict[str, Any] = {
 
 
 def describe(error: BaseException) -> str:
-    """An exception's class and message. The message may come from the model's code, which may raise."""
+    """Returns an exception's class and message, or only its class if the model's code raises while giving that."""
     with contextlib.suppress(Exception):
         return f"{type(error).__name__}: {error}".removesuffix(": ")
     return type(error).__name__

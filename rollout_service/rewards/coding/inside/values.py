@@ -13,7 +13,7 @@ SCALARS = frozenset((type(None), bool, int, float, str))  # which JSON has
 
 
 class Container(NamedTuple):
-    """A type that can change in place. Its functions take the type first, so as to bypass a subclass's methods."""
+    """How to read and refill one mutable type. The functions take the type first, to bypass a subclass's methods."""
 
     content: Callable[[Any, Any], list[Any]]
     fill: Callable[[Any, Any, list[Any]], object]
@@ -107,12 +107,12 @@ BASES = frozenset(
 
 
 def name_of(kind: type) -> str:
-    """A class's name with its top package, since Python's releases move classes among private modules."""
+    """Returns a class's name with only its top package, since Python's releases move classes among private modules."""
     return f"{str(kind.__module__).partition('.')[0]}.{kind.__qualname__}"
 
 
 def plain_type(name: str) -> Any:
-    """The copied type that has this name, or None."""
+    """Returns the type of this name if its values are copied between the processes, and else None."""
     if name in _UNNAMED or not (name in CONSTANTS or name in CONTAINERS):
         return _UNNAMED.get(name)
     module, _, member = name.partition(".")
@@ -120,18 +120,18 @@ def plain_type(name: str) -> Any:
 
 
 def base_of(kind: type) -> Any:
-    """The nearest of `BASES` that the class derives from, or None."""
+    """Returns the nearest of `BASES` that the class derives from, or None."""
     return next((each for each in kind.__mro__ if each in BASES), None)
 
 
 def constant(kind: Any, parts: list[Any], subclass: type | None = None) -> Any:
-    """The value of `kind` that has these parts, as an instance of the subclass if there is one."""
+    """Builds an immutable value of `kind` from its parts, as an instance of `subclass` if that is given."""
     arguments = [parts] if kind in (tuple, frozenset) else parts
     return kind.__new__(subclass, *arguments) if subclass else kind(*arguments)
 
 
 def empty(kind: Any, settings: list[Any], subclass: type | None = None) -> Any:
-    """An empty container of `kind`, as an instance of the subclass if there is one."""
+    """Builds an empty container of `kind`, as an instance of `subclass` if that is given."""
     if name_of(kind) == "numpy.ndarray":  # its own constructor would take any bytes for pointers
         shape, dtype = settings
         return importlib.import_module("numpy").zeros(shape, dtype)
