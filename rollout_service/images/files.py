@@ -22,7 +22,7 @@ _KEY_BYTES = 16
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PreparedImage:
-    """Upright, in RGB and at the model's size, so that no reader has a choice left to make."""
+    """An image as a PNG that is upright, in RGB and at the model's size, so that all readers see the same pixels."""
 
     key: bytes
     png: bytes = field(repr=False)
@@ -34,7 +34,7 @@ def key_of(content: bytes) -> bytes:
 
 
 def tokens_of(file: bytes | Path, vision: Vision, max_pixels: int | None) -> int:
-    """The number of the image's tokens, from its header alone. A turn by the EXIF tag would not change it."""
+    """Returns an image's number of tokens, from its header alone. An EXIF rotation would not change the number."""
     with opened(file) as image:
         return vision.tokens(vision.size_to_send(image.size, max_pixels))
 
@@ -45,7 +45,7 @@ def media_type_of(content: bytes) -> str:
 
 
 def prepare(content: bytes, vision: Vision, max_pixels: int | None) -> PreparedImage:
-    """Decodes every pixel, so it is for a thread."""
+    """Converts an image file to the PNG that the model is shown. It decodes every pixel, so call it in a thread."""
     with opened(content) as original:
         image = upright_rgb(original)
         size = vision.size_to_send(image.size, max_pixels)
@@ -55,7 +55,7 @@ def prepare(content: bytes, vision: Vision, max_pixels: int | None) -> PreparedI
 
 @contextlib.contextmanager
 def opened(file: bytes | Path) -> Iterator["Image"]:
-    """Whatever goes wrong in the block is a `BadImage`."""
+    """Opens an image with Pillow, and turns any error in the block into `BadImage`."""
     import PIL.Image
 
     too_large = f"it is too large: an image may have at most {MAX_PIXELS:,} pixels"

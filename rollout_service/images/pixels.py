@@ -17,7 +17,10 @@ _SAMPLE_FORMAT_TAG = 339  # of a TIFF. 1 says that its integers have no sign
 
 
 def upright_rgb(image: "Image") -> "Image":
-    """The image as a viewer shows it, with the contrast of deep pixels kept. Raises `BadImage`."""
+    """Returns the image as a viewer shows it, in 8-bit RGB, with the contrast of deeper pixels kept.
+
+    Raises `BadImage`.
+    """
     import PIL.ImageOps
 
     # Pillow keeps only the high byte of 16-bit colours, and forgets that once it has decoded them.
@@ -36,7 +39,7 @@ def upright_rgb(image: "Image") -> "Image":
 
 
 def _from_deep_grey(image: "Image", tags: dict[int, Any]) -> "Image":
-    """Pillow's own conversion clips at 255, which leaves a 16-bit image white, and one of floats black."""
+    """Converts 16-bit, 32-bit or float grey to 8 bits. Pillow's own conversion would leave it all white or black."""
     import PIL.Image
 
     values = np.asarray(image)
@@ -65,7 +68,7 @@ def _from_deep_colours(image: "Image") -> "Image":
 
 
 def _levels_of(values: NDArray[Any], whites: tuple[int, ...]) -> NDArray[np.uint8]:
-    """The values as 8-bit levels, on a scale from 0 to the first of `whites` that holds them.
+    """Scales values to 8-bit levels, on a scale from 0 to the first of `whites` that holds them.
 
     If they fill under half of that scale, as 12 bits do in a 16-bit file, their own range is the scale.
     """
@@ -89,7 +92,7 @@ def _levels_of(values: NDArray[Any], whites: tuple[int, ...]) -> NDArray[np.uint
 
 
 def _on_a_backdrop(image: "Image") -> "Image":
-    """Transparent parts become white, or black if the drawing is white itself and would vanish."""
+    """Puts a transparent image on white, or on black if the drawing is white itself and would vanish."""
     import PIL.Image
 
     on_white = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image)

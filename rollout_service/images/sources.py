@@ -1,4 +1,4 @@
-"""The ways in which data sets, APIs and users' code give an image."""
+"""Reads an image in any of the forms that data sets, APIs and users' code give: a path, bytes, base64 or pixels."""
 
 import base64
 import os
@@ -32,7 +32,7 @@ _URL = re.compile(r"[a-z][a-z0-9]*://")
 
 
 def unwrapped(value: object) -> object:
-    """What is inside such objects as {"bytes": ..., "path": ...} and {"image_url": {"url": ...}}. None if nothing."""
+    """Returns the value inside wrappers such as {"bytes": ..., "path": ...} or {"image_url": {"url": ...}}, or None."""
     while isinstance(value, Mapping):
         value = next((value[key] for key in _KEYS if _is_given(value.get(key))), None)
     return value
@@ -46,7 +46,7 @@ def is_embedded(value: object) -> bool:
 
 
 def looks_like_an_image(value: object) -> bool:
-    """A field called `image` may as well name a container's."""
+    """Whether a row's value seems to be a picture. A field called `image` may instead name a container image."""
     inner = unwrapped(value)
     if (isinstance(value, Mapping) and "bytes" in value) or is_list_of_pixels(inner):
         return True
@@ -59,7 +59,7 @@ def is_pillow_image(value: object) -> "TypeGuard[Image]":
 
 
 def is_array(value: object) -> bool:
-    """Whether a value is one of NumPy's or a tensor of torch's."""
+    """Whether a value is a NumPy array or a torch tensor."""
     return hasattr(value, "__array__") and hasattr(value, "tolist")
 
 
@@ -81,7 +81,7 @@ def is_list_of_pixels(value: object) -> bool:
 
 
 def located(value: object, folder: Path) -> bytes | Path:
-    """The image's content, or its file. A relative path is looked for in `folder`, then in the working directory."""
+    """Returns an image's bytes or its file's path. A relative path is tried in `folder`, then the working directory."""
     value = unwrapped(value)
     if is_embedded(value):
         return embedded_bytes(value)
@@ -107,7 +107,7 @@ def located(value: object, folder: Path) -> bytes | Path:
 
 
 def read(value: object, folder: Path) -> bytes:
-    """The content, wherever it is."""
+    """Returns an image's bytes, whether they are embedded in the value or in a file. Raises `BadImage`."""
     try:
         found = located(value, folder)
         return found.read_bytes() if isinstance(found, Path) else found
@@ -116,7 +116,7 @@ def read(value: object, folder: Path) -> bytes:
 
 
 def embedded_bytes(value: object) -> bytes:
-    """It opens no file, so an agent's request may be given to it."""
+    """Returns the bytes of an embedded image. It never opens a file or a URL, so it is safe on an agent's request."""
     if not is_embedded(value):
         raise BadImage(f"it is {shorten(repr(value), 60)}, where a data URL is expected. No URL or file is opened")
     if isinstance(value, str):

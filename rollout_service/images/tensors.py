@@ -1,4 +1,4 @@
-"""What a transformers model takes beside the ids of sequences with images. A client needs no processor for it."""
+"""Builds a transformers model's inputs for sequences with images, so that a client needs no image processor."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Grid = tuple[int, int, int]  # patches in time, height and width
 
 
 def pixel_inputs(images: Sequence[bytes], vision: Vision) -> dict[str, NDArray[Any]]:
-    """For all the images of a forward pass, in the order of their tokens."""
+    """Returns `pixel_values` and `image_grid_thw` for all of a forward pass's images, in token order."""
     if not images:
         return {}
     patches = {image: _patches(image, vision) for image in set(images)}
@@ -26,7 +26,10 @@ def pixel_inputs(images: Sequence[bytes], vision: Vision) -> dict[str, NDArray[A
 
 
 def token_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Vision) -> dict[str, NDArray[np.int64]]:
-    """For one sequence. Each token has four positions: its index, and then M-RoPE's time, height and width."""
+    """Returns one sequence's `position_ids` and `mm_token_type_ids`.
+
+    Each token has four positions: its index, and then M-RoPE's time, height and width.
+    """
     is_image = np.zeros(len(ids), np.int64)
     positions = np.repeat(np.arange(len(ids), dtype=np.int64)[:, None], 4, axis=1)
     end = 0
@@ -42,7 +45,7 @@ def token_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Visi
 
 
 def forward_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Vision) -> dict[str, NDArray[Any]]:
-    """For a pass over one sequence."""
+    """Returns the model's inputs, apart from the ids, for a forward pass over one sequence with images."""
     return {
         "position_ids": token_inputs(ids, images, vision)["position_ids"].T[:, None],
         **pixel_inputs(images, vision),
@@ -56,7 +59,7 @@ def _grid(image: bytes, vision: Vision) -> Grid:
 
 
 def _patches(image: bytes, vision: Vision) -> NDArray[np.float32]:
-    """A row for each patch. Those that merge into one token follow each other."""
+    """Cuts an image into normalized patches, a row for each. Patches that merge into one token are adjacent."""
     with opened(image) as file:
         levels = np.asarray(scaled(file, vision.fit(file.size)))
     pixels = (levels * vision.rescale_factor).astype(np.float32)

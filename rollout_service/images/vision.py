@@ -15,7 +15,7 @@ class BadImage(Exception):
 
 
 class Vision(Struct, frozen=True, kw_only=True):
-    """The model's settings for images. It is journalled, and clients make their tensors by it."""
+    """The model's settings for images. They are journalled, and clients build their tensors from them."""
 
     image_token: int  # repeated for each square of `merge_size` patches a side
     video_token: int
@@ -36,7 +36,10 @@ class Vision(Struct, frozen=True, kw_only=True):
         return self.image_token, self.video_token
 
     def fit(self, size: Size, max_pixels: int | None = None) -> Size:
-        """The size to which the model's processor scales an image. The arithmetic must stay the same as its own."""
+        """Returns the size to which the model's processor scales an image.
+
+        The arithmetic must match the processor's.
+        """
         if max(size) > MAX_ASPECT_RATIO * min(size):
             raise BadImage(f"it is {size[0]} by {size[1]} pixels, and the model takes a ratio of {MAX_ASPECT_RATIO}")
         unit = self.patch_size * self.merge_size
@@ -51,28 +54,31 @@ class Vision(Struct, frozen=True, kw_only=True):
         return units[0] * unit, units[1] * unit
 
     def size_to_send(self, size: Size, max_pixels: int | None) -> Size:
-        """Libraries scale slightly differently, so an engine is sent what it will leave alone, if there is such."""
+        """Returns the size at which to send an image to an engine.
+
+        Libraries scale slightly differently, so where possible it is a size that the engine will leave alone.
+        """
         fitted = self.fit(size, max_pixels)
         return fitted if max_pixels or self.fit(fitted) == fitted else size
 
     def tokens(self, size: Size) -> int:
-        """For an image that is sent at this size."""
+        """Returns the number of tokens of an image that is sent at this size."""
         return math.prod(self.fit(size)) // (self.patch_size * self.merge_size) ** 2
 
     def expanded(self, ids: NDArray[np.int32], tokens: list[int]) -> NDArray[np.int32]:
-        """From one image token for each image to so many for each."""
+        """Repeats each image's single placeholder in `ids` by that image's number of `tokens`."""
         self.check(ids, len(tokens))
         repeats = np.ones(len(ids), np.int64)
         repeats[ids == self.image_token] = tokens
         return np.repeat(ids, repeats)
 
     def collapsed(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
-        """The inverse of `expanded`."""
+        """Reduces each image's run of placeholders in `ids` to one, which undoes `expanded`."""
         is_image = ids == self.image_token
         return np.delete(ids, np.flatnonzero(is_image[1:] & is_image[:-1]))
 
     def check(self, ids: NDArray[np.int32], image_tokens: int) -> None:
-        """With a token too many, SGLang would never answer."""
+        """Raises `BadImage` unless `ids` has exactly `image_tokens` placeholders. One too many can hang an engine."""
         if np.count_nonzero(ids == self.image_token) < image_tokens:
             raise BadImage("the chat template leaves out an image, or the image has changed since it was measured")
         if np.count_nonzero(np.isin(ids, self.placeholders)) > image_tokens:

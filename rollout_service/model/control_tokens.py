@@ -30,10 +30,10 @@ _ROLE = re.compile(r"(?<![a-z])(?:system|developer|user|assistant|observation|im
 
 
 class ControlTokens:
-    """One tokenizer's control tokens. Its methods may be called from any thread.
+    """Hides text that spells one of a tokenizer's control tokens, and encodes it as ordinary text. It is thread-safe.
 
-    They are the special tokens and the markers of roles, which some tokenizers do not flag as special. In a tool's
-    result, the template's other tags count too. Elsewhere those are meant, as in a prompt that asks for <think>.
+    Control tokens are the special tokens and the markers of roles, which some tokenizers do not flag as special. In a
+    tool's result, the template's other tags count too. Elsewhere those are meant, as in a prompt that asks for <think>.
     """
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
@@ -55,11 +55,14 @@ class ControlTokens:
         self._lock = threading.Lock()  # `split_special_tokens` is a state of the tokenizer
 
     def trusted(self, tokens: list[int]) -> str:
-        """Text for a message that `hidden` turns into these tokens."""
+        """Returns text that, inside a message, passes through `hidden` and encodes to these very control tokens."""
         return "".join(map(self._trusted, self._tokenizer.convert_ids_to_tokens(tokens)))
 
     def trusting(self, text: str, setting: str | None) -> str:
-        """A text that was filled into a setting, such that `hidden` leaves the setting's own special tokens."""
+        """Marks as trusted the control tokens that came from a setting's own text, and not from a row's fields.
+
+        `text` is the `setting` with its fields filled in. `hidden` leaves the marked tokens alone.
+        """
         if not setting or not self._outside_results.search(setting):
             return text
         first, *later = _NOT_LITERAL.split(setting)
@@ -76,7 +79,10 @@ class ControlTokens:
         return "".join([before, self._all_trusted(first), rest, *reversed(pieces)])
 
     def hidden(self, value: Any) -> Any:
-        """A text, or messages or tools, with a stand-in for each spelling. The value itself is not changed."""
+        """Returns the text, messages or tools with a stand-in for each spelled control token.
+
+        The input is unchanged.
+        """
         with contextlib.suppress(TypeError, ValueError, OverflowError):  # one search spares most values the walk
             whole = _bracketed_json(value)
             if not self._pattern_in_json.search(whole) and _TRUSTED.encode() not in whole and b"<text><:" not in whole:
@@ -84,11 +90,11 @@ class ControlTokens:
         return self._hidden(value, self._outside_results)
 
     def shown(self, text: str) -> str:
-        """The text that the model reads."""
+        """Puts the hidden spellings back, which gives the text as the model reads it."""
         return _STAND_IN.sub(self._spelling, text) if _HIDDEN in text else text
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """The ids of a rendered text, with ordinary tokens for what `hidden` has taken out."""
+        """Encodes a rendered text. The spellings that `hidden` took out become ordinary tokens."""
         with self._lock:
             if _HIDDEN not in text:
                 return self._encode(text, add_special_tokens=add_special_tokens)
@@ -136,7 +142,10 @@ class ControlTokens:
         return ids
 
     def _inside_a_text(self, text: str) -> list[int]:
-        """SentencePiece puts a space before what it is given, so that goes to a line break which is taken off again."""
+        """Encodes text as if it stood in the middle of a longer one.
+
+        SentencePiece puts a space before what it is given, so a line break is put first and then taken off again.
+        """
         line_break, ids = (self._encode(each, split_special_tokens=True) for each in ("\n", f"\n{text}"))
         if ids[: len(line_break)] == line_break:
             return ids[len(line_break) :]
@@ -149,7 +158,7 @@ class ControlTokens:
         return self._outside_results.sub(lambda match: self._trusted(match[0]), text)
 
     def _stand_in(self, match: re.Match[str]) -> str:
-        """The match is in a text in brackets, and leaves those."""
+        """Returns the stand-in for a spelling found in a text that `_hidden` has bracketed. Those brackets stay."""
         opens = match.start() == 0
         closes = match.end() == len(match.string)
         if (opens or closes) and re.fullmatch(r"\w*", match[0][opens : len(match[0]) - closes]):
@@ -161,7 +170,7 @@ class ControlTokens:
         return spelling[int(stand_in[2]) : len(spelling) - int(stand_in[3])]
 
     def _with_split_spellings_joined(self, parts: list[Any]) -> list[Any]:
-        """Templates write a message's text parts one after the other."""
+        """Joins adjacent text parts if together they spell a control token, since templates write them with no gap."""
         if len(parts) < 2:
             return parts
         joined = []
@@ -179,7 +188,7 @@ def control_tokens_of(tokenizer: "Tokenizer") -> ControlTokens:
 
 
 def _role_markers(tags: set[str], tokenizer: "Tokenizer") -> set[str]:
-    """The tags that the model's template writes between two turns, and those that name a role."""
+    """Returns the tags that the chat template writes between two turns, and those that name a role."""
     seams = ""
     if tags and tokenizer.chat_template:
         messages = [{"role": role, "content": _HIDDEN} for role in ("user", "assistant", "user")]
@@ -190,7 +199,7 @@ def _role_markers(tags: set[str], tokenizer: "Tokenizer") -> set[str]:
 
 
 def _bracketed_json(value: object) -> bytes:
-    """JSON in which each string stands in angle brackets."""
+    """Encodes a value as JSON with each string in angle brackets, so that one search finds any spelling in it."""
     return msgspec.json.encode(value).replace(b'"', b"><")
 
 
@@ -199,7 +208,7 @@ def _is_a_text_part(part: object) -> bool:
 
 
 def _trie(texts: list[str]) -> str:
-    """A pattern for the longest of these texts, whose speed does not depend on their number. Some models have 1,000."""
+    """Returns a regex for the longest of these texts. It stays fast for the 1,000 tokens that some models have."""
     groups = itertools.groupby(sorted(filter(None, texts)), key=lambda text: text[0])
     branches = [re.escape(first) + _trie([text[1:] for text in same]) for first, same in groups]
     if len(branches) < 2 and "" not in texts:

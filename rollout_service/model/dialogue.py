@@ -1,4 +1,4 @@
-"""A worker's one door to the tokenizer: messages as token ids, and a turn's ids as text."""
+"""A worker's only access to the tokenizer. It encodes messages as token ids, and decodes a turn's ids as text."""
 
 import asyncio
 import functools
@@ -37,13 +37,14 @@ T = TypeVar("T")
 
 
 class UnusableMessages(Exception):
-    """Its message says why, to follow "the messages"."""
+    """Raised for messages that cannot be encoded. The error's text completes a sentence that begins "the messages"."""
 
 
 class Dialogue:
-    """Apart from `run`, its methods block, and may be called from any thread.
+    """Encodes and decodes a run's conversations with the model's tokenizer, chat template and parser.
 
-    Where messages are encoded, `images` are those of their image parts, in order.
+    Apart from `run`, the methods block, and may be called from any thread. Where messages are encoded, `images` are
+    those of their image parts, in order.
     """
 
     def __init__(self, config: Config, model: ModelFiles) -> None:
@@ -60,7 +61,7 @@ class Dialogue:
         self._parsers: dict[int, Parser] = {}
 
     async def run(self, call: Callable[[], T], length: int) -> T:
-        """Calls its methods on a text of this length, in a thread unless that is sure to be over at once."""
+        """Runs a call of this object's methods: inline if the text's `length` is short, and otherwise in a thread."""
         if not self._is_loaded or length > SHORT or not self._lock.acquire(blocking=False):
             return await asyncio.to_thread(call)
         try:
@@ -75,7 +76,7 @@ class Dialogue:
             return self._templates[id(source)]
 
     def parser(self, source: PromptsConfig) -> Parser:
-        """Raises `ConfigError` if the config names one that cannot be used."""
+        """Returns the set's parser of turns. Raises `ConfigError` if the config names one that cannot be used."""
         with self._lock:
             if id(source) not in self._parsers:
                 self._parsers[id(source)] = parser_for(self.template(source), self._config.parser)
@@ -87,7 +88,7 @@ class Dialogue:
         return self.vision
 
     def decode(self, ids: Ids) -> str:
-        """The text, without special tokens."""
+        """Decodes token ids to text, without special tokens."""
         with self._lock:
             return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=True))
 
@@ -96,21 +97,21 @@ class Dialogue:
             return text.spell(self._tokenizer, ids.tolist(), sampling, self._end_ids)
 
     def may_hide_tags(self, ids: Ids, sampling: SamplingConfig) -> bool:
-        """Whether `with_tags` may differ from an engine's text. It needs no tokenizer."""
+        """Whether `with_tags` may differ from the engine's text for these ids. This check needs no tokenizer."""
         if sampling.stop_token_ids or any(map(text.CLOSING_TAG.search, sampling.stop)):
             return True
         return any(tag in ids for tag in self._tags.special)
 
     def may_open_reasoning(self, context: Ids) -> bool:
-        """As far as its tokens tell. It needs no tokenizer."""
+        """Whether the context has a token that can open reasoning. This check needs no tokenizer."""
         return any(tag in context for tag in self._tags.opening)
 
     def tags_are_read(self, source: PromptsConfig) -> bool:
-        """Whether any reward for this set is one that gets them."""
+        """Whether any of this set's rewards reads a completion with its tags kept."""
         return any(entry.applies_to(source.label) for entry in self._readers_of_tags)
 
     def with_tags(self, ids: Ids, sampling: SamplingConfig) -> str:
-        """A turn's text with tags such as </think> and </answer>, though they are special tokens or have stopped it."""
+        """Decodes a turn, keeping tags such as </think> and </answer> even if they are special tokens or stopped it."""
         with self._lock:
             hidden = [token for token in self._special_tokens if token not in self._tags.special]
             body, stop = self.spell(ids[~np.isin(ids, hidden)], sampling)
@@ -119,7 +120,10 @@ class Dialogue:
     def parse(
         self, context: Ids, spelled: text.Spelled, source: PromptsConfig, *, tools: list[Tool], find_calls: bool
     ) -> Parsed:
-        """The turn that followed this context. The parser sees the stop string, since that may close a call."""
+        """Parses a turn into reasoning, content and tool calls.
+
+        It reads the stop string too, which may close a call.
+        """
         with self._lock:
             prompt_end = str(self._tokenizer.decode(context[-PROMPT_END_TOKENS:].tolist()))
             parser = self.parser(source)
@@ -142,7 +146,7 @@ class Dialogue:
         finds_calls: bool = True,
         images: Sequence[PreparedImage] = (),
     ) -> Ids:
-        """A first prompt, rendered as a row of that set would be. `prefix` is the row's own `assistant_prefix`.
+        """Encodes an episode's first prompt, as a row of the set would be. `prefix` is the row's `assistant_prefix`.
 
         With `finds_calls`, tools that the template leaves out are refused, unless the prompt names them and the config
         names a parser.
@@ -169,7 +173,10 @@ class Dialogue:
         limit: int = NO_LIMIT,
         images: Sequence[PreparedImage] = (),
     ) -> Ids:
-        """An agent cannot know what the template leaves out, so that is refused. `limit` is as for `continuation`."""
+        """Encodes an agent's messages from the start. `limit` works as in `continuation`.
+
+        Tools or tool results that the template would leave out are refused, since the agent cannot know of that.
+        """
 
         def encode() -> list[int]:
             if tools and (cause := self.why_no_tools(source)):
@@ -192,9 +199,9 @@ class Dialogue:
         limit: int = NO_LIMIT,
         images: Sequence[PreparedImage] = (),
     ) -> Ids:
-        """What stands between the model's last token and its next turn. `calls` are those that it has just made.
+        """Encodes what stands between the model's last token and its next turn. `calls` are those that it just made.
 
-        Of a text with far more tokens than `limit`, it may give only the first, and then more than `limit`.
+        A text with far more tokens than `limit` may be cut short, but still gives more than `limit`.
         """
 
         def encode() -> list[int]:
@@ -208,7 +215,7 @@ class Dialogue:
         return self._checked(encode, images, limit)
 
     def why_no_tools(self, source: PromptsConfig) -> str | None:
-        """None if the model is shown tools, and its calls can be read."""
+        """Returns why the model cannot use tools, or None if it is shown them and its calls can be parsed."""
         with self._lock:
             if not is_chat(self._tokenizer, source) or not self.template(source).shows_tools:
                 return "the chat template does not show them to the model"
@@ -217,7 +224,7 @@ class Dialogue:
         return None
 
     def _encode(self, text: str, limit: int) -> list[int]:
-        """A tool may return megabytes, which would hold the tokenizer for seconds."""
+        """Encodes text, stopping well past `limit` tokens: a tool's megabytes would hold the tokenizer for seconds."""
         characters = CHARACTERS_IN_A_TOKEN * limit
         while True:
             ids = control_tokens_of(self._tokenizer).encode(text[:characters])
@@ -226,7 +233,7 @@ class Dialogue:
             characters *= 2
 
     def _plain(self, messages: list[Message], source: PromptsConfig, calls: Sequence[ToolCall] = ()) -> list[Message]:
-        """With results in the order of their calls, and text for images. `calls` are those before the messages."""
+        """Puts tool results in the order of their calls, and writes images as text. `calls` precede the messages."""
         ordered = with_results_in_order(messages, list(calls)) if len(messages) > 1 else messages
         if not any(map(has_images, messages)):
             return ordered
@@ -242,7 +249,7 @@ class Dialogue:
             raise
         except Exception as error:  # chat templates are programs, and raise what they like
             raise UnusableMessages(f"cannot be rendered: {describe(error)}") from None
-        if max(ids, default=0) >= self._vocabulary:  # one such id kills an SGLang server
+        if max(ids, default=0) >= self._vocabulary:  # one such id can kill an engine
             raise UnusableMessages(f"have the token id {max(ids)}, which the model lacks")
         if not images or len(ids) > limit:  # then they may have been cut, and no engine will see them
             return np.array(ids, np.int32)

@@ -40,7 +40,7 @@ def sampled_fingerprint(start: bytes, files: Iterable[Path], pieces: int = _PIEC
 
 
 def file_fingerprints(folder: Path, names: list[str]) -> FileFingerprints:
-    """Takes a fingerprint of each of these files. It is the same for a copy on another node.
+    """Returns a fingerprint for each named file, which is the same for a copy on another node.
 
     A small file is read whole. Of a large one, it reads evenly spaced pieces, and both ends of each tensor.
     """
@@ -85,7 +85,7 @@ def fingerprint_of_json(value: object) -> str:
 
 
 def _tensor_ends(path: Path) -> bytes:
-    """Reads across each border between the tensors of a safetensors file. Any other file gives nothing.
+    """Reads the bytes around each border between a safetensors file's tensors. Any other file gives nothing.
 
     Single experts are left to the evenly spaced pieces, since a model may have 100,000 of them.
     """

@@ -27,14 +27,14 @@ def has_images(message: Message) -> bool:
 
 
 def image_parts(messages: str | list[Message]) -> Iterator[Part]:
-    """In the order in which the model sees them."""
+    """Yields the messages' image parts, in the order in which the model sees them."""
     if not isinstance(messages, str):
         for message in filter(has_images, messages):
             yield from filter(is_image_part, message["content"])
 
 
 def with_image_parts(messages: list[Message], changed: Callable[[Part], Part]) -> list[Message]:
-    """A copy in which each image part, in turn, is what `changed` makes of it."""
+    """Returns a copy of the messages with `changed` applied to each image part, in order."""
 
     def copy(message: Message) -> Message:
         return message | {"content": [changed(part) if is_image_part(part) else part for part in message["content"]]}
@@ -45,7 +45,10 @@ def with_image_parts(messages: list[Message], changed: Callable[[Part], Part]) -
 def as_plain_text(
     messages: list[Message], tokenizer: "Tokenizer", vision: Vision, source: PromptsConfig
 ) -> list[Message]:
-    """Writes each image as the families' own templates do. Many others take only text, above all in a tool's result."""
+    """Rewrites messages that have images as plain text, with the model's image tokens for each image.
+
+    Many chat templates take only text, above all in a tool's result. Raises `BadImage`.
+    """
     if not is_chat(tokenizer, source):
         raise BadImage("images need a chat template")
     if source.chat_template_args.get("add_vision_id"):

@@ -9,7 +9,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def without_lone_surrogates(text: str) -> str:
-    """JSON text with U+FFFD for each half of a pair. JavaScript leaves one where it cuts a string."""
+    """Replaces each lone surrogate in JSON text with U+FFFD. JavaScript leaves one where it cuts a string."""
     if "\\ud" in text or "\\uD" in text:
         text = _SURROGATE_ESCAPES.sub(lambda escape: "\ufffd" if escape[1] else escape[0], text)
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

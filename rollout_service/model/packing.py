@@ -1,6 +1,6 @@
-"""Which models keep the sequences of a packed row apart.
+"""Tells which models keep the sequences of a packed row from attending to each other.
 
-transformers does so from `position_ids` that begin again, but only in attention, and not in every model's. Linear
+transformers separates them where `position_ids` begin again, but only in attention, and not in every model's. Linear
 attention, Mamba and convolutions carry state across them. No key of a config tells, so only tested types count.
 """
 
@@ -22,6 +22,6 @@ _SCALED_BY_THE_LONGEST = ("longrope", "su", "dynamic")  # kinds of RoPE, under w
 
 
 def keeps_packed_apart(config: Mapping[str, Any], rope_type: str) -> bool:
-    """Whether a packed sequence gets the log-probs that it would get alone. `config` is config.json as it is."""
+    """Whether a packed sequence gets the log-probs that it would get alone. `config` is the model's config.json."""
     has_own_code = "auto_map" in config  # which the trainer may run in place of transformers'
     return config.get("model_type") in PACKED_TYPES and not has_own_code and rope_type not in _SCALED_BY_THE_LONGEST

@@ -1,4 +1,4 @@
-"""A turn's text as reasoning, content and tool calls. What cannot be read as a call stays in the content."""
+"""Parses a turn's text into reasoning, content and tool calls. A call that cannot be read stays in the content."""
 
 import contextlib
 import json
@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from rollout_service.errors import ConfigError
-from rollout_service.model.call_syntax import Syntax, WrittenCall
-from rollout_service.model.formats import FORMATS
+from rollout_service.model.arguments import BareText, Parameters
+from rollout_service.model.formats import FORMATS, Syntax, WrittenCall
 from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than
-from rollout_service.model.parameters import BareText, Parameters
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, ChatTemplate
 from rollout_service.model.tools import Tool
 
@@ -36,8 +35,8 @@ class Parsed:
 
 
 @dataclass(slots=True, kw_only=True)
-class _Reading:
-    """One way to read a turn."""
+class _RawTurn:
+    """A turn as one syntax reads it, before its calls are checked against the tools."""
 
     content: str = ""
     reasoning: str = ""
@@ -46,7 +45,7 @@ class _Reading:
 
 
 class _Tools:
-    """The parameters of the tools that a turn may call. With no tools, it may call any."""
+    """The parameters of each tool that a turn may call. If no tools are declared, it may call any."""
 
     def __init__(self, tools: list[Tool] | None) -> None:
         self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools or ()}
@@ -59,14 +58,14 @@ class _Tools:
 
 
 class _TurnReader(Protocol):
-    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _Reading:
-        """Raises one of `_UNREADABLE` if a call is malformed."""
+    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _RawTurn:
+        """Reads a turn with its tool calls. Raises one of `_UNREADABLE` if a call is malformed."""
 
-    def without_calls(self, text: str, prompt_end: str) -> _Reading: ...
+    def without_calls(self, text: str, prompt_end: str) -> _RawTurn: ...
 
 
 class Parser:
-    """Reads a format by its name, or by a response template. `reads_calls` is false if the model's is not known."""
+    """Parses turns in one of `FORMATS`, or by a response template. `reads_calls` is false if the format is unknown."""
 
     def __init__(self, name: str, spec: dict[str, Any] | None = None, *, reads_calls: bool = True) -> None:
         self.name = name
@@ -74,7 +73,7 @@ class Parser:
         self._reader: _TurnReader = _ResponseTemplateReader(spec) if spec else _FormatReader(name)
 
     def parse(self, text: str, *, prompt_end: str, tools: list[Tool] | None, find_calls: bool = True) -> Parsed:
-        """If there are `tools`, a call of any other is malformed. With one malformed call, all stay text."""
+        """Parses one turn. If any call is malformed, or names a tool outside `tools`, all of its calls stay text."""
         if find_calls:
             known = _Tools(tools)
             with contextlib.suppress(*_UNREADABLE):
@@ -88,13 +87,13 @@ class Parser:
 
 
 class _FormatReader:
-    """Reads one of `FORMATS`."""
+    """Parses turns in one of `FORMATS`."""
 
     def __init__(self, name: str) -> None:
         self._format = FORMATS[name]
 
-    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _Reading:
-        readings: list[tuple[Syntax, _Reading]] = []
+    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _RawTurn:
+        readings: list[tuple[Syntax, _RawTurn]] = []
         for syntax in self._format.syntaxes:
             with contextlib.suppress(*_UNREADABLE):
                 read = self._read(text, prompt_end, syntax)
@@ -109,16 +108,16 @@ class _FormatReader:
             raise ValueError("a call may be broken")
         return readings[0][1]
 
-    def without_calls(self, text: str, prompt_end: str) -> _Reading:
+    def without_calls(self, text: str, prompt_end: str) -> _RawTurn:
         return self._read(text, prompt_end, None)
 
-    def _read(self, text: str, prompt_end: str, syntax: Syntax | None) -> _Reading:
-        """Of the prompt, only a last tag that has opened the reasoning is read."""
+    def _read(self, text: str, prompt_end: str, syntax: Syntax | None) -> _RawTurn:
+        """Splits a turn by one syntax. `prompt_end` matters only if it has already opened the reasoning."""
         opening, closing = self._format.reasoning
         if (opened := _OPENED_REASONING.search(prompt_end)) and re.match(opening, opened[0] + text):
             text = opened[0] + text
         next_part = re.compile(f"(?P<reasoning>{opening})" + (f"|{syntax.opening}" if syntax else ""))
-        read = _Reading()
+        read = _RawTurn()
         contents = []
         thoughts = []
         at = 0
@@ -150,17 +149,17 @@ class _ResponseTemplateReader:
         marks_strings = "value_parser_by" in calls.get("content_args", {})
         self._has_bare_values = calls.get("content") in ("xml-inline", "kv-lines") and not marks_strings
 
-    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _Reading:
+    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _RawTurn:
         return self._read(text, prompt_end, self._with_calls)
 
-    def without_calls(self, text: str, prompt_end: str) -> _Reading:
+    def without_calls(self, text: str, prompt_end: str) -> _RawTurn:
         try:
             return self._read(text, prompt_end, self._without_calls)
         except _UNREADABLE:
-            return _Reading(content=text)
+            return _RawTurn(content=text)
 
-    def _read(self, text: str, prompt_end: str, template: Any) -> _Reading:
-        """The library is not given the tools, since it would round large numbers to give them their types."""
+    def _read(self, text: str, prompt_end: str, template: Any) -> _RawTurn:
+        """Parses a turn with transformers, which is not given the tools, since it would round large numbers."""
         from transformers.utils.chat_parsing import parse_response
 
         message = parse_response(text, template, prefix=prompt_end)
@@ -168,7 +167,7 @@ class _ResponseTemplateReader:
         for found in message.get("tool_calls", ()):
             calls += map(self._written, found if isinstance(found, list) else [found])
         reasoning = next((message[key] for key in _REASONING_KEYS if key in message), "")
-        return _Reading(content=message.get("content", ""), reasoning=reasoning, calls=calls)
+        return _RawTurn(content=message.get("content", ""), reasoning=reasoning, calls=calls)
 
     def _written(self, call: Mapping[str, Any]) -> WrittenCall:
         arguments = call["function"]["arguments"]
@@ -177,7 +176,7 @@ class _ResponseTemplateReader:
         return WrittenCall(call["function"]["name"], arguments)
 
 
-def _has_only_known_keys(read: _Reading, tools: _Tools) -> bool:
+def _has_only_known_keys(read: _RawTurn, tools: _Tools) -> bool:
     return all(tools[call.name].has(key) for call in read.calls for key in call.arguments)
 
 
@@ -194,7 +193,7 @@ def _checked(call: WrittenCall, tools: _Tools) -> ParsedCall:
 
 
 def configured_parser(setting: str | dict[str, Any]) -> Parser:
-    """By a format's name, or from a response template. Raises `ConfigError`."""
+    """Returns the parser for the config's `parser`: a format's name or a response template. Raises `ConfigError`."""
     if isinstance(setting, dict):
         try:
             return Parser("the config's", setting)
@@ -206,7 +205,7 @@ def configured_parser(setting: str | dict[str, Any]) -> Parser:
 
 
 def parser_for(template: ChatTemplate, setting: str | dict[str, Any] | None) -> Parser:
-    """The one that the setting gives, or else the first that can read a call which the template has written."""
+    """Returns the configured parser, or else the first that can read an example call in the template's own writing."""
     if setting:
         return configured_parser(setting)
     example = template.example_call()

@@ -1,4 +1,4 @@
-"""The marks around a model's reasoning."""
+"""Finds the marks, such as <think> and </think>, that open and close a model's reasoning."""
 
 import re
 
@@ -28,13 +28,16 @@ def has_marks(text: str) -> bool:
 
 
 def after_reasoning(completion: str) -> str:
-    """Nothing follows reasoning that was never closed."""
+    """Returns the completion's text after its reasoning, which is empty if the reasoning was never closed."""
     mark, end = _last_mark(completion)
     return "" if mark in CLOSING_OF else completion[end:]
 
 
 def left_open(prompt: str, *, plain: str, assistant_prefix: str) -> str:
-    """The mark with which a prompt has begun the model's reasoning, if any. `plain` lacks its special tokens."""
+    """Returns the mark with which a prompt has opened the model's reasoning, or "" if it has not.
+
+    `plain` is the prompt without its special tokens.
+    """
     mark, end = _last_mark(prompt)
     if mark not in CLOSING_OF:
         return ""
@@ -48,6 +51,6 @@ def left_open(prompt: str, *, plain: str, assistant_prefix: str) -> str:
 
 
 def _last_mark(text: str) -> tuple[str, int]:
-    """And where it ends."""
+    """Returns the text's last reasoning mark and the position after it, or ("", 0) if it has none."""
     marks = list(MARK.finditer(text))
     return (marks[-1][0], marks[-1].end()) if marks else ("", 0)

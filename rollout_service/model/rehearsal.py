@@ -21,7 +21,10 @@ _THANKS: Message = {"role": "user", "content": "And tomorrow?"}
 
 @dataclass(frozen=True)
 class Difference:
-    """What each side has in one place. If the two are equal, they are split into other tokens."""
+    """A span where an episode's tokens differ from the template's.
+
+    Equal texts mean that they were split differently.
+    """
 
     ours: str
     templates: str
@@ -29,15 +32,15 @@ class Difference:
 
 @dataclass(frozen=True, kw_only=True)
 class Rehearsed:
-    """The conversation up to the model's next turn."""
+    """The result of comparing one scripted conversation, up to the model's next turn, with the template's rendering."""
 
-    after: str  # what its last message is
+    after: str  # what its last message is, in words
     differences: tuple[Difference, ...] = ()
     failure: str | None = None
 
 
 def rehearse(dialogue: Dialogue, source: PromptsConfig) -> list[Rehearsed]:
-    """Once with a tool's result, and once with a user's next message."""
+    """Compares two scripted episodes with the template's rendering: with a tool's result, and a user's reply."""
     call = _CALL if dialogue.template(source).writes_calls else _CALL_IN_WORDS
     return [
         _play(dialogue, source, after="a tool's result", turn=call, new=_RESULT, tools=[EXAMPLE_TOOL]),
@@ -75,7 +78,10 @@ def _play(
 def _as_the_model_writes(
     template: ChatTemplate, prompt_ids: list[int], *, turn: Message, new: Message, tools: list[Tool]
 ) -> list[int]:
-    """With the token that ends it. Under some templates that is the header of the next message."""
+    """Returns the tokens that the model would sample for a turn, including the one that ends it.
+
+    Under some templates, that last token is the header of the next message.
+    """
     last_words = turn["content"] or str(EXAMPLE_ARGUMENTS["city"])
     for messages in ([_QUESTION, turn], [_QUESTION, turn, new]):
         whole = _encode(template, template.render(messages, tools, go_on=False))

@@ -1,4 +1,4 @@
-"""System messages in the places where a chat template takes them."""
+"""Moves and joins system messages, for chat templates that take them only at the start."""
 
 import itertools
 
@@ -12,7 +12,7 @@ def with_one_at_the_start(messages: list[Message]) -> list[Message]:
 
 
 def folded(messages: list[Message]) -> list[Message]:
-    """Makes each system message part of the next user's message, or else of the one before it, or else a user's own.
+    """Folds each system message into the next user message, or else the previous one, or else makes it a user message.
 
     None crosses a turn of the model, so a longer history begins as the shorter one did.
     """

@@ -1,7 +1,7 @@
-"""What a chat template puts between a turn of the model and the next.
+"""Works out what a chat template puts between one turn of the model and the next: the seam.
 
-Earlier turns are never rendered again. The template is given a short conversation in which a stand-in takes the
-place of the model's turn, and what follows the stand-in is kept.
+Earlier turns are never rendered again. The template is given a short conversation in which a stand-in takes the place
+of the model's turn, and what follows a marker in the stand-in is kept.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ EXAMPLE_CALL = tool_call("call00001", "tide_table", json.dumps(EXAMPLE_ARGUMENTS
 
 
 class _StandIn(enum.Enum):
-    """Where the mark of a turn's end can be put."""
+    """The kinds of stand-in for the model's turn, by where they carry the marker of its end."""
 
     CALLS = enum.auto()  # in its last call
     CONTENT_AND_CALLS = enum.auto()  # in its content, for a template that looks at calls and does not write them
@@ -58,9 +58,9 @@ class _StandIn(enum.Enum):
 
 
 class ChatTemplate:
-    """With one prompt set's options. `end_ids` are the tokens with which the model may end a turn.
+    """A model's chat template with one prompt set's options. `end_ids` are the tokens that may end a turn.
 
-    Templates are programs, so the methods raise what those like.
+    A template is a program, so these methods may raise any exception.
     """
 
     def __init__(self, tokenizer: "Tokenizer", source: PromptsConfig, end_ids: frozenset[int]) -> None:
@@ -73,18 +73,18 @@ class ChatTemplate:
         self._keeps_later = functools.cache(self._keeps_later_messages)
 
     def render(self, messages: list[Message], tools: list[Tool] | None, *, go_on: bool = True) -> str:
-        """Up to where the model goes on. Without `go_on`, a last message of its own is closed."""
+        """Renders messages up to where the model continues, or without `go_on`, to the end of the last message."""
         return apply_template(self.tokenizer, self.prepared(messages), self._source, tools=tools, go_on=go_on)
 
     def prepared(self, messages: list[Message]) -> list[Message]:
-        """From the API's form into the one that this template reads."""
+        """Converts messages from the form of OpenAI's API to the form that this template reads."""
         placed = self.with_system_messages_placed(messages)
         prepared = [self._prepared(message) for message in with_results_named(placed, [])]
         has_calls = any(message.get("tool_calls") for message in prepared)
         return with_names_in_ids(prepared) if has_calls and self._writes_ids_for_names else prepared
 
     def with_system_messages_placed(self, messages: list[Message]) -> list[Message]:
-        """Moves those after the first into other messages, if the template cannot take them where they are."""
+        """Moves later system messages into other messages, if the template cannot take them where they are."""
         if not any(map(system_messages.is_system, messages[1:])):
             return messages
         if not self._keeps_later("system"):
@@ -93,7 +93,7 @@ class ChatTemplate:
         return messages[:start] + self._with_later_system_messages_placed(messages[start:])
 
     def between(self, calls: list[ToolCall], last_token: int, new: list[Message], tools: list[Tool] | None) -> str:
-        """The text after a turn that made these calls and ended with this token, up to the model's next."""
+        """Renders the `new` messages as they follow a turn that made `calls` and ended with `last_token`."""
         new = self._with_later_system_messages_placed(new)
         results = [message for message in new if message["role"] == "tool"]
         if not calls and new[0]["role"] == "tool":  # an environment may have read the calls itself
@@ -115,22 +115,22 @@ class ChatTemplate:
 
     @property
     def writes_calls(self) -> bool:
-        """Whether a message's `tool_calls` reach the text."""
+        """Whether the template renders a message's `tool_calls`."""
         return self._stand_in_for_calls is _StandIn.CALLS
 
     @functools.cached_property
     def escapes_strings(self) -> bool:
-        """Whether a backslash in a call's text is written as two."""
+        """Whether the template doubles a backslash in a call's arguments."""
         call = tool_call(EXAMPLE_CALL["id"], EXAMPLE_CALL["function"]["name"], json.dumps({"city": f"\\{_TURN_END}"}))
         turn = {"role": "assistant", "content": "", "tool_calls": [call]}
         return f"\\\\{_TURN_END}" in self.render([_QUESTION, turn], [EXAMPLE_TOOL], go_on=False)
 
     def check_results(self) -> None:
-        """Raises if the template refuses tools' results, or leaves them out."""
+        """Raises if the template refuses tool results, or leaves them out."""
         self.between([EXAMPLE_CALL], -1, [{"role": "tool", "content": _NEXT_MESSAGE}], [EXAMPLE_TOOL])
 
     def example_call(self) -> str | None:
-        """What the model would write to make `EXAMPLE_CALL`. None if the template writes no calls."""
+        """Returns the text that the model would write to make `EXAMPLE_CALL`, or None if calls are not shown."""
         if not self.writes_calls:
             return None
         prompt = self.render([_QUESTION], [EXAMPLE_TOOL])
@@ -141,7 +141,7 @@ class ChatTemplate:
         return text[: end.start()] if end else text
 
     def first_end(self, text: str, start: int = 0) -> re.Match[str] | None:
-        """The first token in the text that ends a turn."""
+        """Finds the first token in the text that ends a turn."""
         return self._ends.search(text, start) or self._closer.search(text, start)
 
     def _with_later_system_messages_placed(self, later: list[Message]) -> list[Message]:
@@ -152,7 +152,7 @@ class ChatTemplate:
         return [message | {"role": "system"} if system_messages.is_system(message) else message for message in later]
 
     def _keeps_later_messages(self, role: str) -> bool:
-        """Whether those of this role stay in place. Templates also refuse them, drop them or move them to the top."""
+        """Whether the template leaves later messages of this role in place. Some refuse, drop or move them."""
         turn = {"role": "assistant", "content": _TURN_END}
         later = {"role": role, "content": _NEXT_MESSAGE}
         for messages in ([_QUESTION, later], [_QUESTION, turn, later], [_QUESTION, turn, later, _QUESTION]):
@@ -185,7 +185,7 @@ class ChatTemplate:
         return text[len(written) :]
 
     def _written_by_the_model(self, kind: _StandIn, role: str, last_token: int | None) -> str:
-        """The start of the seam, for which the turn's own tokens stand. So a turn is closed once, in its own way."""
+        """Returns the start of the seam that the model's last tokens already cover, so a turn is closed once."""
         seam = self._seam(kind, role)
         closer = self.first_end(seam)
         if last_token is not None:
@@ -201,13 +201,16 @@ class ChatTemplate:
         return os.path.commonprefix([seam, self._alone(kind)])  # noqa: RUF071 (these are not paths)
 
     def _opens_a_result(self, end: str) -> bool:
-        """As Gemma 4's <|tool_response> does, which also ends a turn. Such a token has a twin that closes."""
+        """Whether a token that ends a turn also opens a tool's result, as Gemma 4's <|tool_response> does.
+
+        Such a token is recognised by having a twin that closes the result.
+        """
         letters = re.sub(r"\W", "", end)
         twins = [token for token in self.added_tokens.values() if re.sub(r"\W", "", token) == letters]
         return len(twins) > 1 and not self._closer.fullmatch(end)
 
     def _seam(self, kind: _StandIn, role: str) -> str:
-        """From the stand-in's mark to the content of a next message with this role."""
+        """Returns the text between the end of the model's turn and the content of a next message with this role."""
         messages = [_QUESTION, _stand_in(kind, [EXAMPLE_CALL]), {"role": role, "content": _NEXT_MESSAGE}]
         tools = None if kind is _StandIn.CONTENT else [EXAMPLE_TOOL]
         _, found, text = self.render(messages, tools).partition(_TURN_END)
@@ -219,18 +222,18 @@ class ChatTemplate:
         return seam
 
     def _alone(self, kind: _StandIn) -> str:
-        """What follows the stand-in's mark when no message does."""
+        """Returns the text that closes the model's turn when no message follows it."""
         messages = [_QUESTION, _stand_in(kind, [EXAMPLE_CALL])]
         return self.render(messages, [EXAMPLE_TOOL], go_on=False).partition(_TURN_END)[2]
 
     @functools.cached_property
     def _closes_turns(self) -> bool:
-        """GLM's does not: there a turn ends with the header of the next message."""
+        """Whether the template closes a turn. GLM's does not: a turn ends with the header of the next message."""
         return bool(self._alone(_StandIn.CONTENT).strip())
 
     @functools.cached_property
     def _closer(self) -> re.Pattern[str]:
-        """The first added token after a plain turn. The model may never write it, as with gpt-oss's <|end|>."""
+        """A regex for the first added token after a plain turn. The model may never write it, as gpt-oss's <|end|>."""
         first = any_of(list(self.added_tokens.values())).search(self._seam(_StandIn.CONTENT, "user"))
         return any_of([first[0]] if first else [])
 
@@ -253,7 +256,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _takes_arguments_as_text(self) -> bool:
-        """DeepSeek V3's adds them to a string."""
+        """Whether the template needs a call's arguments as JSON text. DeepSeek V3's adds them to a string."""
         turn = {"role": "assistant", "content": "", "tool_calls": [with_parsed_arguments(EXAMPLE_CALL)]}
         try:
             apply_template(self.tokenizer, [_QUESTION, turn], self._source, tools=[EXAMPLE_TOOL], go_on=False)
@@ -263,7 +266,7 @@ class ChatTemplate:
 
 
 def _stand_in(kind: _StandIn, calls: list[ToolCall]) -> Message:
-    """It has the turn's own calls, without their arguments, since results refer to them."""
+    """Builds a stand-in for the model's turn. It keeps the turn's calls, emptied, since results refer to them."""
     if kind is _StandIn.CONTENT:
         return {"role": "assistant", "content": _TURN_END}
     emptied = [tool_call(call["id"], call["function"]["name"], "{}") for call in calls]
@@ -274,6 +277,6 @@ def _stand_in(kind: _StandIn, calls: list[ToolCall]) -> Message:
 
 
 def any_of(texts: list[str]) -> re.Pattern[str]:
-    """A pattern for these texts. Tokens that are only white space are left out."""
+    """Returns a regex that matches any of these texts, longest first. Those of only white space are left out."""
     longest_first = sorted(filter(str.strip, texts), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

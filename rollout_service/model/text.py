@@ -1,4 +1,4 @@
-"""What an engine's text leaves out of a turn: its special tokens, and the stop string that ended it."""
+"""Recovers what an engine's text leaves out of a turn: its special tokens, and the stop string that ended it."""
 
 import re
 from pathlib import Path
@@ -16,14 +16,14 @@ CLOSING_TAG = re.compile(r"</\w{2,}>|\[/\w{2,}\]")  # two letters, since </s> is
 
 
 class Tags(NamedTuple):
-    """Ids without any of these need not be decoded, which spares most runs the tokenizer."""
+    """The ids of a tokenizer's tags. Text without them need not be decoded again, so most runs load no tokenizer."""
 
     special: tuple[int, ...] = ()  # special tokens that come in pairs or mark reasoning, which an engine's text lacks
     opening: tuple[int, ...] = ()  # tokens with which a prompt may open reasoning
 
 
 class Spelled(NamedTuple):
-    """A turn's text with its special tokens, but for the one that ended it."""
+    """A turn's text with its special tokens, apart from the token or string that ended it."""
 
     body: str
     stop: str  # the stop string or stop token that follows the body, if any

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def hide_torch() -> None:
-    """For processes that only tokenize: transformers would otherwise spend seconds and 250 MB on importing torch."""
+    """Keeps transformers from importing torch, which saves seconds and 250 MB in a process that only tokenizes."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -24,7 +24,7 @@ def hide_torch() -> None:
 
 @functools.cache
 def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
-    """Loads it once in each process, and runs no code from the folder."""
+    """Loads a model's tokenizer, once in each process. It runs no code from the folder."""
     from transformers import AutoTokenizer
 
     try:
@@ -50,7 +50,7 @@ def render(
         return text, control.encode(text, add_special_tokens=not has_bos)
     if config.template:
         prompt = list(messages_of(prompt, None))
-        last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=None)
+        last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=None)
         if last is not None and isinstance(content := prompt[last].get("content"), str):
             prompt[last] = prompt[last] | {"content": control.trusting(content, config.template)}
     text = apply_template(tokenizer, prompt, config, tools=tools)
@@ -65,7 +65,7 @@ def is_chat(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> bool
 
 
 def messages_of(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:
-    """What the chat template is given."""
+    """Returns a prompt as a list of messages, with the system prompt first unless it has its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if system_prompt and messages[0]["role"] != "system":
         return [{"role": "system", "content": system_prompt}, *messages]
@@ -80,9 +80,10 @@ def apply_template(
     tools: list[Tool] | None,
     go_on: bool = True,
 ) -> str:
-    """With `go_on`, the text up to where the model goes on: in a new turn, or in a last message of its own.
+    """Renders messages with the chat template. With `go_on`, the text ends where the model continues.
 
-    Special tokens that the messages or tools spell are hidden in it, so only `ControlTokens.encode` may encode it.
+    That is in a new turn, or in a last message of its own. Control tokens that the messages or tools spell are hidden
+    in the text, so only `ControlTokens.encode` may encode it.
     """
     if not tokenizer.chat_template and "chat_template" not in config.chat_template_args:
         raise ValueError("the model has no chat template; give one as chat_template_args.chat_template")

@@ -1,4 +1,4 @@
-"""Tools and calls of them, in the form of OpenAI's chat API, which chat templates read too."""
+"""Tools and tool calls in the form of OpenAI's chat API, which chat templates read too."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ _NUMBERED_ID = re.compile(r"(?:[0-9a-f]{9}_|functions\..+:)([0-9]+)")
 
 
 def tool_of(schema: object) -> Tool:
-    """Takes a schema as any of the three APIs writes it. Raises `ValueError` for anything else."""
+    """Converts a tool's schema from OpenAI's chat or responses API, or Anthropic's. Raises `ValueError` for others."""
     function = schema.get("function") or schema if isinstance(schema, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name") or None, str):
         raise ValueError(f"{shorten(repr(schema), 60)} is not a function's schema")
@@ -28,7 +28,7 @@ def tool_of(schema: object) -> Tool:
 
 
 def tools_in(metadata: Mapping[str, Any]) -> list[Tool]:
-    """Those of a row's field `tools`. Raises `ValueError` if that holds something else."""
+    """Returns the tools in a row's field `tools`. Raises `ValueError` if the field holds something else."""
     value = next((value for key, value in metadata.items() if key.strip().casefold() == "tools"), None)
     if isinstance(value, str) and value.strip():  # as a table stores it
         try:
@@ -54,7 +54,7 @@ def assistant_message(content: str, reasoning: str, calls: list[ToolCall]) -> Me
 
 
 def with_parsed_arguments(call: ToolCall) -> ToolCall:
-    """As most templates want it. Arguments that are not JSON stay text."""
+    """Returns the call with its arguments parsed, as most templates want. Arguments that are not JSON stay text."""
     try:
         arguments = json.loads(without_lone_surrogates(call["function"]["arguments"]))
         return call | {"function": call["function"] | {"arguments": arguments}}
@@ -66,31 +66,34 @@ def with_results_named(messages: list[Message], calls: list[ToolCall]) -> list[M
     """Gives each tool's result both the id and the name of its call. `calls` are those before the first message."""
     named = list(messages)
     for results in _results_by_turn(messages, calls):
-        for place, _, call in results:
-            named[place] = {"name": _name_of(call), **messages[place], "tool_call_id": call.get("id", "")}
+        for index, _, call in results:
+            named[index] = {"name": _name_of(call), **messages[index], "tool_call_id": call.get("id", "")}
     return named
 
 
 def with_results_in_order(messages: list[Message], calls: list[ToolCall]) -> list[Message]:
-    """Puts tools' results in the order of their calls, since most templates show no ids. `calls` are as above."""
+    """Sorts tool results into the order of their calls, since most templates show no ids.
+
+    `calls` are those made before the first message.
+    """
     ordered = list(messages)
     for results in _results_by_turn(messages, calls):
         for slot, result in zip(results, sorted(results, key=lambda result: result.number), strict=True):
-            ordered[slot.place] = messages[result.place]
+            ordered[slot.index] = messages[result.index]
     return ordered
 
 
 def with_names_in_ids(messages: list[Message]) -> list[Message]:
     """Gives calls and their results the ids that Kimi writes, such as `functions.search:0`.
 
-    The number is the one that the model wrote, if the id ends with that, or else the call's place in the messages.
+    The number is the one that the model wrote, if the id ends with that, or else the call's index in the messages.
     """
-    places = itertools.count()
+    indexes = itertools.count()
 
     def renamed(call: ToolCall) -> ToolCall:
-        place = next(places)
+        index = next(indexes)
         written = _NUMBERED_ID.fullmatch(str(call.get("id")))
-        return call | {"id": f"functions.{_name_of(call)}:{written[1] if written else place}"}
+        return call | {"id": f"functions.{_name_of(call)}:{written[1] if written else index}"}
 
     new = [
         message | {"tool_calls": list(map(renamed, message["tool_calls"]))} if message.get("tool_calls") else message
@@ -99,27 +102,27 @@ def with_names_in_ids(messages: list[Message]) -> list[Message]:
     turns = [[], *(message.get("tool_calls") or [] for message in new if message["role"] == "assistant")]
     for calls, results in zip(turns, _results_by_turn(messages, []), strict=True):
         for result in results:
-            new[result.place] = new[result.place] | {"tool_call_id": calls[result.number]["id"]}
+            new[result.index] = new[result.index] | {"tool_call_id": calls[result.number]["id"]}
     return new
 
 
 class _Result(NamedTuple):
-    place: int  # among the messages
+    index: int  # among the messages
     number: int  # of its call, among those of the turn
     call: ToolCall
 
 
 def _results_by_turn(messages: list[Message], calls: list[ToolCall]) -> list[list[_Result]]:
-    """A result that names no call answers the first that is left."""
+    """Pairs each turn's tool results with its calls. A result that names no call answers the first that is left."""
     turns: list[list[_Result]] = [[]]
     unanswered = dict(enumerate(calls))
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if message["role"] == "assistant":
             unanswered = dict(enumerate(message.get("tool_calls") or ()))
             turns.append([])
         elif message["role"] == "tool" and unanswered:
             number = next((number for number, call in unanswered.items() if _answers(message, call)), min(unanswered))
-            turns[-1].append(_Result(place, number, unanswered.pop(number)))
+            turns[-1].append(_Result(index, number, unanswered.pop(number)))
     return turns
 
 
@@ -130,12 +133,12 @@ def _answers(result: Message, call: ToolCall) -> bool:
 
 
 def _name_of(call: ToolCall) -> object:
-    """An environment may write a call flat, as many templates allow."""
+    """Returns the name of a call's tool, whether it is under `function` or, as many templates allow, at the top."""
     return call.get("function", call).get("name")
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every schema the keys of all the others, as nulls."""
+    """Drops null entries from a schema. Parquet gives every schema the keys of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -11,7 +11,7 @@ from rollout_service.images.vision import Vision
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")  # by `model_type`
 TEXT_ONLY = "the model takes only text"
-# Those of transformers' Qwen2VLImageProcessor, which all of these families use.
+# The defaults of transformers' Qwen2VLImageProcessor, which all of these families use.
 _DEFAULTS: dict[str, Any] = {
     "patch_size": 14,
     "merge_size": 2,
@@ -25,7 +25,10 @@ _ASSUMED = {"do_resize": True, "do_rescale": True, "do_normalize": True, "resamp
 
 
 def vision_of(folder: Path) -> tuple[Vision | None, str]:
-    """The model's settings, or else why it is shown no images. A run of text alone must not fail on them."""
+    """Returns the model's image settings, or None and the reason why it is shown no images.
+
+    Unusable settings are not an error here, since a run with only text must not fail on them.
+    """
     config = json.loads((folder / "config.json").read_bytes())
     family = config.get("model_type")
     if family not in FAMILIES:

@@ -1,4 +1,4 @@
-"""Whether another model reads the policy's token ids as the policy does. It may have further tokens."""
+"""Checks that another model, such as a teacher, gives the policy's tokens the same ids. It may have more."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ _PROBED_TOKENS = 512  # of the ordinary ones, evenly spread
 
 
 def difference_from(policy_folder: str, other_folder: str) -> str | None:
-    """The first of the policy's tokens that the other's tokenizer has elsewhere, or lacks, in words."""
+    """Describes the first of the policy's tokens that has another id, or none, in the other tokenizer, if any does."""
     theirs = load_tokenizer(other_folder).get_vocab()
     for token, number in sorted(load_tokenizer(policy_folder).get_vocab().items(), key=lambda pair: pair[1]):
         if theirs.get(token) != number:
@@ -18,14 +18,17 @@ def difference_from(policy_folder: str, other_folder: str) -> str | None:
 
 
 def end_tokens_of(folder: str) -> dict[int, str]:
-    """The tokens with which a model ends a response, by id: those of its configs and its tokenizer."""
+    """Returns the tokens that end a model's response, by id, from its config files and its tokenizer."""
     tokenizer = load_tokenizer(folder)
     ids = end_ids_of(Path(folder)).union(() if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
     return {token: str(tokenizer.decode([token])) for token in sorted(ids)}
 
 
 def probes_of(policy_folder: str) -> dict[str, int]:
-    """Texts that are one token each, with its id: for a tokenizer that can only be asked. All added tokens are in."""
+    """Returns single-token texts and their ids, for testing a remote tokenizer. They sample the whole vocabulary.
+
+    Every added token that encodes back to itself is among them.
+    """
     tokenizer = load_tokenizer(policy_folder)
     numbers = {*range(0, len(tokenizer), max(len(tokenizer) // _PROBED_TOKENS, 1)), *tokenizer.added_tokens_decoder}
     texts = {str(tokenizer.decode([number])): number for number in sorted(numbers)}
@@ -33,5 +36,5 @@ def probes_of(policy_folder: str) -> dict[str, int]:
 
 
 def describe_difference(token: str, ours: int, theirs: object) -> str:
-    """For an error message."""
+    """Returns the error message for a token whose id differs between the policy and another model."""
     return f"it has another vocabulary than the policy: {token!r} is {ours} for the policy, and {theirs} for it"
