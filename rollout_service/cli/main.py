@@ -1,4 +1,4 @@
-"""Arguments and exit codes. Each command is imported when it runs, since they need very different libraries."""
+"""Parses the command line and runs a command. Each is imported only then, since they need very different libraries."""
 
 import argparse
 import contextlib
@@ -61,8 +61,7 @@ def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
         )
     hide_torch()  # only verify and selftest run a model in this process
     if arguments.command == "check":
-        from rollout_service.cli.check import check
-        from rollout_service.cli.check_completions import given_completions
+        from rollout_service.cli.check import check, given_completions
 
         return check(config, given_completions(arguments.completion, arguments.completions, arguments.prompt_id))
     if arguments.rejected and not arguments.out:
@@ -128,15 +127,15 @@ def _parser() -> argparse.ArgumentParser:
     view.add_argument("overrides", nargs="*", metavar="key=value", help="http.port (default: a free one), http.host")
 
     # The commands that speak to a running service.
-    status = commands.add_parser("status", help="say what the status page does")
-    steer = commands.add_parser("steer", help="change the sets' weights or max_new_tokens in a running service")
+    status = commands.add_parser("status", help="print what the status page shows")
+    steer = commands.add_parser("steer", help="change the sets' mixing ratios or max_new_tokens in a running service")
     rows = commands.add_parser("add-rows", help="add a file's rows to a set of a running service")
     add = commands.add_parser("add-engine", help="start one more engine in a running service, or attach one")
     drain = commands.add_parser("drain-engine", help="let an engine finish its samples, then remove it")
     for command in (status, steer, rows, add, drain):
         command.add_argument("url", help="the service's address, or its run_dir")
     for flag, kind, metavar, text in (
-        ("--weight", _weight, "SET=WEIGHT", "0 switches the set off; may be repeated"),
+        ("--weight", _mixing_ratio, "SET=WEIGHT", "0 switches the set off; may be repeated"),
         ("--max-new-tokens", _limit, "[SET=]N", "for one training set, or for all; may be repeated"),
     ):
         steer.add_argument(flag, type=kind, action="append", default=[], metavar=metavar, help=text)
@@ -147,11 +146,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _weight(text: str) -> tuple[str, float]:
-    name, _, weight = text.rpartition("=")
+def _mixing_ratio(text: str) -> tuple[str, float]:
+    name, _, ratio = text.rpartition("=")
     if name:
         with contextlib.suppress(ValueError):
-            return name, float(weight)
+            return name, float(ratio)
     raise argparse.ArgumentTypeError(f"expected a set's name and a number, as in hard=0.5, not {text!r}")
 
 

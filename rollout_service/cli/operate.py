@@ -32,15 +32,15 @@ def status(url: str) -> int:
     return 1 if overview.label in ("failed", "stopped", "not live") else 0
 
 
-def steer(url: str, weights: list[tuple[str, float]], limits: list[tuple[str | None, int]]) -> int:
-    """Changes sets' weights and `max_new_tokens`. A limit with no set's name is for all of them."""
+def steer(url: str, ratios: list[tuple[str, float]], limits: list[tuple[str | None, int]]) -> int:
+    """Changes sets' mixing ratios and `max_new_tokens`. A limit with no set's name is for all of them."""
     named = {name: tokens for name, tokens in limits if name is not None}
-    if not weights and not limits:
+    if not ratios and not limits:
         raise InvalidRequest("There is nothing to change: give --weight or --max-new-tokens.")
-    if len(limits) > max(len(named), 1) or len(weights) > len(dict(weights)):
+    if len(limits) > max(len(named), 1) or len(ratios) > len(dict(ratios)):
         raise InvalidRequest("Give each set one value. --max-new-tokens without a set's name is for all of them.")
     for_all = limits[0][1] if limits else None
-    Client(_link(url)).steer(weights=dict(weights), max_new_tokens=named or for_all)
+    Client(_link(url)).steer(weights=dict(ratios), max_new_tokens=named or for_all)
     print("Changed, for the groups that are admitted from now on.")
     return 0
 
@@ -71,7 +71,7 @@ def drain_engine(url: str, engine: int) -> int:
 
 
 def _is_free(run_dir: Path) -> bool:
-    """A folder that is read-only here may or may not be, and so its service is asked."""
+    """Whether no service holds the run folder's lock. A read-only folder gives False, so that its service is asked."""
     try:
         with lock(run_dir / SERVICE_LOCK, 0):
             return True

@@ -1,4 +1,4 @@
-"""`rollout-service run`."""
+"""`rollout-service run`, which serves batches to a trainer, or takes them itself to show or export them."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class _Stopped(BaseException):
-    """Raised in the main thread by a signal. It is no `Exception`, so that nothing on its way catches it."""
+    """Raised in the main thread by SIGTERM or SIGINT. It is no `Exception`, so that nothing on its way catches it."""
 
 
 def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool, quiet: bool) -> int:
@@ -64,7 +64,7 @@ def _farewell(config: Config, new_folder: Path | None) -> str:
 
 
 def _for_export(config: Config, out: Path | None) -> Config:
-    """No weights will come, so staleness has no bound. The run is kept in the export's folder, to be resumed."""
+    """Adapts the config to a run with no trainer: staleness has no bound, and the export's folder keeps the run."""
     run_dir = config.run_dir
     if out and config.temporary:
         raise ConfigError("temporary: an export keeps its run, in the folder of --out or in run_dir. Remove one.")
@@ -75,7 +75,10 @@ def _for_export(config: Config, out: Path | None) -> Config:
 
 
 def _should_linger(service: Service, error: RolloutError) -> bool:
-    """A mistake in the settings, or a run folder that cannot be opened, ends the command at once."""
+    """Whether to keep serving after an error, so that clients learn it.
+
+    Bad settings or an unusable folder exit at once.
+    """
     if isinstance(error, StorageError):
         return service.started
     return not isinstance(error, ConfigError)
@@ -123,6 +126,6 @@ def _stop(*_: object) -> None:
 
 
 def _ignore_signals() -> None:
-    """A second signal must not cut the cleanup short."""
+    """Ignores SIGTERM and SIGINT from now on, so that a second signal does not cut the cleanup short."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)

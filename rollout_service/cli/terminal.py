@@ -23,7 +23,7 @@ _LOG_INTERVAL_SECONDS = 5
 
 
 def show_error(error: RolloutError) -> int:
-    """Prints it, and passes it to `launch` if that started this process. Returns the exit code."""
+    """Prints an error, and passes it to `launch` if that started this process. Returns the exit code."""
     message = printable(str(error))
     print(f"{type(error).__name__}: {message}", file=sys.stderr, flush=True)
     with contextlib.suppress(StorageError):  # the folder was cleaned, or is full. The client learns it over HTTP
@@ -67,7 +67,7 @@ def _group_line(group: Group) -> str:
 
 
 class ProgressLine:
-    """A line whenever something has changed, at most every few seconds."""
+    """Prints a line of progress whenever something has changed, at most every few seconds."""
 
     def __init__(self) -> None:
         self._line = ""

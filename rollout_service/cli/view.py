@@ -1,4 +1,4 @@
-"""`rollout-service view`: the status page, from a run folder alone."""
+"""`rollout-service view`, which serves the status page from a run folder alone."""
 
 import sys
 from pathlib import Path
@@ -16,7 +16,7 @@ from rollout_service.server.status_page import StatusPage
 
 
 def view(run_dir: Path, http: HttpConfig) -> int:
-    """Serves until it is interrupted. It writes nothing, so the run may be resumed meanwhile."""
+    """Serves the page until it is interrupted. It writes nothing, so the run may be resumed meanwhile."""
     open_run(run_dir)  # which says why a folder has no history
     folder = HistoryFolder(run_dir)
     credentials = Credentials(token_from_environment())

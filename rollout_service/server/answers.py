@@ -1,4 +1,4 @@
-"""What all routes share: the check of the token, and errors as answers."""
+"""Wrappers that the routes share: one checks the token, and one turns errors into HTTP answers."""
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus

@@ -1,4 +1,4 @@
-"""Who may read samples and change the run: whoever has one of the service's tokens."""
+"""The tokens that let a caller read samples and change the run."""
 
 import contextlib
 import hmac
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class Credentials:
-    """The tokens that a service accepts: one that it makes at each start, and the one that its user has `chosen`.
+    """The tokens that a service accepts: one that it makes at each start, and any that its user has `chosen`.
 
     Only the first is ever written or printed, so what a file or a log holds is worthless once the service has ended.
     """
@@ -29,7 +29,7 @@ class Credentials:
         self._file: TokenFile | None = None
 
     def admit(self, request: web.Request) -> bool:
-        """Whether the request has a token. If it has none, the file is restored, for a client that looks again."""
+        """Whether the request has a valid token. If not, the token file is written again, for a client that retries."""
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if any(hmac.compare_digest(given, f"Bearer {token}".encode()) for token in (self.made, self.chosen) if token):
             return True
@@ -39,7 +39,10 @@ class Credentials:
 
     @contextlib.contextmanager
     def published(self, listener: socket.socket) -> Iterator[None]:
-        """Leaves the made token where this user's clients find it. Enter it before the first request is answered."""
+        """Keeps the service's own token in a file that this user's clients find.
+
+        Enter it before serving any request.
+        """
         self._file = TokenFile(listener, self.made)
         try:
             self._file.write()
@@ -53,6 +56,6 @@ class Credentials:
             self._file.remove()
 
     def announce(self, url: str, stream: TextIO) -> None:
-        """Prints the link to the status page. A user who has chosen a token needs none in a log."""
+        """Prints the link to the status page. It has the token, unless the user chose one and the stream is a log."""
         link = url if self.chosen and not stream.isatty() else link_to(url, self.made)
         print(f"Serving on {link}", file=stream, flush=True)

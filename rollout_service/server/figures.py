@@ -1,4 +1,4 @@
-"""A snapshot in words, so that the status page and `rollout-service status` cannot disagree."""
+"""Turns a snapshot into the text that both the status page and `rollout-service status` show."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class Tile(Struct):
     name: str
     figure: str
     detail: str
-    public_detail: str | None = None  # if the other may quote a sample
+    public_detail: str | None = None  # shown without the token, if `detail` may quote a sample
 
 
 class EngineRow(Struct):
@@ -26,15 +26,15 @@ class EngineRow(Struct):
 
 
 class Figures(Struct, kw_only=True):
-    """The run as it was at `time`, in seconds since the epoch."""
+    """The tiles and engine rows of the status page, as of `time`, in seconds since the epoch."""
 
     time: float
     version: int
     tiles: list[Tile]
     fleet: str
-    engines: list[EngineRow]  # those that ail come first
+    engines: list[EngineRow]  # those in trouble come first
 
-    def for_strangers(self) -> "Figures":
+    def redacted(self) -> "Figures":
         tiles = [replace(tile, detail=tile.public_detail or tile.detail) for tile in self.tiles]
         return replace(self, tiles=tiles, engines=[replace(engine, cause=None) for engine in self.engines])
 
@@ -58,7 +58,7 @@ def figures_of(snapshot: Snapshot, *, time: float, tokens_a_second: float | None
 
 
 def is_down(engine: EngineState) -> bool:
-    """One that is starting for the first time has no cause."""
+    """Whether an engine is down, dead or restarting after a failure. A first start has no cause, and is not down."""
     return engine.state in ("down", "dead") or (engine.state == "starting" and bool(engine.cause))
 
 
@@ -67,7 +67,7 @@ def ails(engine: EngineState) -> bool:
 
 
 def describe_fleet(engines: list[EngineState]) -> str:
-    """As in `3 of 32 down, 29 serving`."""
+    """Counts the engines by state, as in `3 of 32 down, 29 serving`."""
     in_use = sorted(
         (engine for engine in engines if engine.state != "drained"), key=lambda e: (not is_down(e), not ails(e))
     )
@@ -143,7 +143,7 @@ def describe_errors(shares: Mapping[str, float]) -> str:
 
 
 def _percent(share: float) -> str:
-    """A share with three digits, so that a rare error does not read as 0%."""
+    """Formats a share with three significant digits, so that a rare error does not read as 0%."""
     return f"{100 * share:.3g}%"
 
 

@@ -1,4 +1,4 @@
-"""What the routes do, apart from HTTP itself. It also knows what the trainer has been told."""
+"""The logic behind the HTTP routes, and the record of what the trainer has been told."""
 
 import asyncio
 import contextlib
@@ -38,11 +38,11 @@ class Backend(Protocol):
 
 
 class StillRunning(Exception):
-    """A call has not ended yet. It goes on, and the client asks again."""
+    """Raised for a call that has not finished yet. The call goes on, and the client asks again."""
 
 
 class Gateway:
-    """Stands between the routes and the backend, and answers for it before it starts and after it fails."""
+    """Passes the routes' requests to the actors, and answers for them before they start and after they fail."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -76,7 +76,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """Around each of the supervisor's looks at the actors."""
+        """Times one of the supervisor's health checks of the actors, so that `silent` can tell when it is overdue."""
         self._checking_since = clock.now()
         try:
             yield
@@ -84,7 +84,7 @@ class Gateway:
             self._checking_since = math.inf
 
     def observe(self, snapshot: Snapshot) -> None:
-        """Takes in the newest snapshot, and any failure that it reports."""
+        """Stores the newest snapshot, and any failure that it reports."""
         if self.activity == "finished" and snapshot.activity not in ("finished", "failed"):  # it has been steered
             self.trainer_knows_the_end = False
             self.trainer_left = False
@@ -101,7 +101,7 @@ class Gateway:
                 await self._snapshot()
 
     async def status(self) -> Status:
-        """Raises until the run has begun, which is how a client waits for the start or learns why it failed."""
+        """Returns the run's status. It raises until the run has begun, so a client waits, or learns why it failed."""
         snapshot = await self._snapshot()
         if not snapshot.status.groups["issued"]:
             if self.failure:
@@ -111,7 +111,10 @@ class Gateway:
         return snapshot.status
 
     async def page(self, query: PageQuery) -> bytes:
-        """An encoded `Page`: the batch's next groups, or what they wait for. Raises if they will not come."""
+        """Returns an encoded `Page` with the batch's next groups, or what they wait for.
+
+        Raises if they never will come.
+        """
         if query.rank >= query.world_size:
             raise InvalidRequest(f"rank {query.rank} is not below world_size {query.world_size}.")
         check_divisible(self.config.batch.groups, self.config.batch.group_size, query.world_size)
@@ -121,14 +124,17 @@ class Gateway:
             return await self._page(query)
 
     async def row(self, prompt_id: str) -> bytes:
-        """The JSON of one prompt's row."""
+        """Returns one prompt's row as JSON."""
         row = await self._backend().row(prompt_id)
         if not row:
             raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
         return row
 
     async def call(self, call: Call) -> object:
-        """Raises `StillRunning` after a short wait. The client then repeats the call, to wait on."""
+        """Runs a client's call once for each id, and returns its result.
+
+        If that takes more than a short wait, it raises `StillRunning`, and the client repeats the call to wait on.
+        """
         if not isinstance(call, OperatorCall):
             self._trainer_called()
         if isinstance(call, Leave):
@@ -151,18 +157,18 @@ class Gateway:
         return task.result()
 
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
-        """Gives the name of the upload."""
+        """Stores an uploaded LoRA adapter, and returns the upload's id."""
         return await self._backend().receive_adapter(pieces)
 
     async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str:
-        """Gives the name of the upload."""
+        """Stores an uploaded file of rows, and returns the upload's id."""
         return await self._backend().receive_rows(pieces)
 
     async def _page(self, query: PageQuery) -> bytes:
         if page := await self._ask_queue(query):
             return page
         snapshot = await self._snapshot()
-        error = self._dead_end(snapshot, query.step)
+        error = self._why_never(snapshot, query.step)
         if not error:
             return wire.encode(self._waiting(snapshot, query.step))
         if page := await self._ask_queue(replace(query, wait=0)):  # it may have come just before the end
@@ -185,7 +191,10 @@ class Gateway:
         return await self._unless_silent("queue", self._backend().page(query), query.wait)
 
     async def _unless_silent(self, actor: str, question: Awaitable[T], wait: float = 0) -> T:
-        """A client that heard nothing would take the whole service for gone. An actor that answers others is busy."""
+        """Awaits an actor's answer, and raises `ServiceUnavailable` if the actor has gone silent.
+
+        A client that heard nothing would take the whole service for gone. An actor that answers others is only busy.
+        """
         asked_at = clock.now()
         answer = asyncio.ensure_future(question)
         try:
@@ -198,8 +207,8 @@ class Gateway:
         finally:
             answer.cancel()
 
-    def _dead_end(self, snapshot: Snapshot, step: int) -> RolloutError | None:
-        """Why waiting for this step's batch is of no use, if it is not."""
+    def _why_never(self, snapshot: Snapshot, step: int) -> RolloutError | None:
+        """Returns the error that means this step's batch will never come, or None if it may still come."""
         if self.failure:
             return self._told(self.failure)
         if snapshot.activity == "finished":
@@ -212,7 +221,7 @@ class Gateway:
         return None
 
     def _waiting(self, snapshot: Snapshot, step: int) -> Page:
-        """An empty page that says what is awaited. A wait that only the trainer can end gets a timeout."""
+        """Returns an empty page that says what is awaited. A wait that only the trainer can end gets a timeout."""
         if cause := self._awaited_from_trainer(snapshot, step):
             return Page(snapshot.lineage, waiting_for=cause, timeout=self.config.budget.stall_seconds)
         filled = f"batch {snapshot.filling} has {snapshot.placed} of {self.config.batch.groups} groups"

@@ -22,17 +22,17 @@ _Values = _ByLabels | float | None
 # Each metric's name, its description, and the attribute of `EngineState` that it reports.
 _ENGINE_GAUGES = (
     ("up", "1 if the engine works, and has or is loading the current weights.", "healthy"),
-    ("generating_samples", "Samples that run on the engine, or wait for a place.", "generating"),
-    ("scoring_samples", "Its samples that wait for a reward or an environment.", "scoring"),
-    ("capacity_samples", "Samples that it can run at once, as its slots and its memory allow.", "capacity"),
-    ("memory_use", "The share of its KV memory that running samples hold.", "memory_use"),
-    ("sample_speed", "Tokens a second for each of its samples.", "speed"),
-    ("slow", "1 if it is far slower than the other engines.", "slow"),
+    ("generating_samples", "Samples that run on the engine, or wait for room on it.", "generating"),
+    ("scoring_samples", "The engine's samples that wait for a reward or an environment.", "scoring"),
+    ("capacity_samples", "Samples that the engine can run at once, as its slots and its memory allow.", "capacity"),
+    ("memory_use", "The share of the engine's KV memory that running samples hold.", "memory_use"),
+    ("sample_speed", "Tokens a second for each of the engine's samples.", "speed"),
+    ("slow", "1 if the engine is far slower than the other engines.", "slow"),
 )
 
 
 def exposition(gateway: Gateway, snapshot: Snapshot | None) -> bytes:
-    """All metrics, in Prometheus's text format."""
+    """Renders all metrics in Prometheus's text format."""
     return generate_latest(_GatewayCollector(gateway, snapshot))
 
 
@@ -70,9 +70,9 @@ def _groups(snapshot: Snapshot) -> Iterator[Metric]:
     scores |= {(name, "after_filter"): mean for name, mean in rates.scores_after_filter.items()}
     yield _counter("groups", "Groups, by what became of them.", counts, labels=["outcome", "reason"])
     yield _gauge("acceptance_rate", "Share of the last 512 scored groups that the filters kept.", rates.acceptance)
-    yield _gauge("set_acceptance_rate", "The same for each prompt set.", by_set, labels=["set"])
+    yield _gauge("set_acceptance_rate", "Share of recent groups that were kept, by set.", by_set, labels=["set"])
     yield _gauge("reward_mean", "Mean reward of the last 512 scored groups.", rewards, labels=["stage"])
-    yield _gauge("score_mean", "The same for each named score.", scores, labels=["name", "stage"])
+    yield _gauge("score_mean", "Mean of each named score in recent groups.", scores, labels=["name", "stage"])
     yield _gauge(
         "resubmission_budget_remaining", "Resubmissions left for the present batch.", snapshot.budget_remaining
     )
@@ -80,11 +80,11 @@ def _groups(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("open_groups", "Groups that are being generated, scored or filtered.", status.groups["open"])
     yield _gauge("queued_groups", "Accepted groups that have not been acknowledged.", status.groups["queued"])
     yield _gauge("ready_batches", "Full batches that have not been acknowledged.", status.ready_batches)
-    yield _gauge("queued_bytes", "Size of the samples in those batches.", snapshot.queued_bytes)
+    yield _gauge("queued_bytes", "Size of the samples in full, unacknowledged batches.", snapshot.queued_bytes)
     yield _gauge("skipped_prompts", "Prompts that were too long, or could not be rendered.", snapshot.skipped_prompts)
     if snapshot.history_skips is not None:
         yield _counter(
-            "history_skips", "Turns of prompts that their history made the run pass over.", snapshot.history_skips
+            "history_skips", "Visits of prompts that were skipped because of their history.", snapshot.history_skips
         )
 
 
@@ -102,7 +102,10 @@ def _samples(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _episodes(snapshot: Snapshot) -> Iterator[Metric]:
-    """Errors and refusals. Each series exists from the start, or `increase` would miss its first count."""
+    """Yields the metrics of errors and refusals.
+
+    Each series exists at once, or `increase` would miss its first count.
+    """
     seen = snapshot.distributions
     rates = snapshot.rates
     errors: _ByLabels = {(cause,): seen.episode_errors.get(cause, 0) for cause in ERROR_CAUSES}
@@ -112,7 +115,7 @@ def _episodes(snapshot: Snapshot) -> Iterator[Metric]:
     refused = dict.fromkeys(get_args(Reason), 0) | seen.refused_requests
     refusals: _ByLabels = {(reason,): count for reason, count in refused.items()}
     yield _counter("episode_errors", "Samples that were scored after an error.", errors, labels=["cause"])
-    yield _gauge("episode_error_rate", "Their share in the last 512 scored groups.", shares, labels=["cause"])
+    yield _gauge("episode_error_rate", "Share of recent samples with an error.", shares, labels=["cause"])
     yield _counter("agent_refusals", "Requests of agents that were refused.", refusals, labels=["reason"])
 
 
@@ -132,7 +135,7 @@ def _teachers(snapshot: Snapshot) -> Iterator[Metric]:
     up: _ByLabels = {(teacher.name,): teacher.up for teacher in snapshot.teachers}
     waiting: _ByLabels = {(teacher.name,): teacher.samples for teacher in snapshot.teachers}
     yield _gauge("teacher_servers_up", "The teacher's servers that work.", up, labels=["teacher"])
-    yield _gauge("teacher_waiting_samples", "Samples that wait for its scores.", waiting, labels=["teacher"])
+    yield _gauge("teacher_waiting_samples", "Samples that wait for the teacher.", waiting, labels=["teacher"])
 
 
 def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
@@ -153,8 +156,8 @@ def _evaluations(snapshot: Snapshot) -> Iterator[Metric]:
             passes[name, str(k)] = rate
     yield _gauge("evaluation_reward", "Mean reward on a held-out set.", rewards, labels=["set"])
     yield _gauge("evaluation_pass_at_k", "pass@k on a held-out set.", passes, labels=["set", "k"])
-    yield _gauge("evaluation_prompts", "Its prompts, by what became of them.", prompts, labels=["set", "outcome"])
-    yield _gauge("evaluation_episode_errors", "Its samples that were scored after an error.", errors, labels=["set"])
+    yield _gauge("evaluation_prompts", "Held-out prompts, by outcome.", prompts, labels=["set", "outcome"])
+    yield _gauge("evaluation_episode_errors", "Held-out samples scored after an error.", errors, labels=["set"])
     yield _gauge("evaluation_version", "The version last evaluated.", versions, labels=["set"])
 
 

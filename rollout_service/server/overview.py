@@ -1,4 +1,4 @@
-"""The head of the status page, and all of `rollout-service status`. The last one is kept in the history."""
+"""How the run stands: the head of the status page, `rollout-service status`, and the answer of `/health`."""
 
 import contextlib
 import time
@@ -19,6 +19,7 @@ from rollout_service.server.redaction import WITHHELD, public_message
 FRESH_SECONDS = 5  # for which a snapshot counts as the present
 Tone = Literal["good", "quiet", "warning", "bad"]
 _FAILED_PARTS = {"refused": "engine", "engine": "engines"}
+_MOST_ROWS_NAMED = 100
 
 
 class Overview(Struct, kw_only=True):
@@ -31,8 +32,8 @@ class Overview(Struct, kw_only=True):
     figures: Figures | None = None
     live: bool = False  # whether those are the present ones
 
-    def for_strangers(self) -> "Overview":
-        return replace(self, cause=self.public_cause, figures=self.figures.for_strangers() if self.figures else None)
+    def redacted(self) -> "Overview":
+        return replace(self, cause=self.public_cause, figures=self.figures.redacted() if self.figures else None)
 
 
 class _Headline(NamedTuple):
@@ -44,7 +45,10 @@ class _Headline(NamedTuple):
 
 
 def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
-    """`earlier` are the figures of the service before this one, which stand in until it has its own."""
+    """Builds the overview of a live service.
+
+    `earlier` has the previous service's figures, shown until it has its own.
+    """
     headline = _headline(gateway)
     figures = earlier
     if gateway.latest:
@@ -64,14 +68,14 @@ def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
 
 
 def store_overview(overview: Overview, folder: HistoryFolder) -> None:
-    """Nothing depends on it, so it is not synced, and a full disk is left for the journal to report."""
+    """Writes the overview into the history. It is not synced, and a full disk is left for the journal to report."""
     with contextlib.suppress(OSError):
         draft_of(folder.status).write_bytes(msgspec.json.encode(overview))
         draft_of(folder.status).replace(folder.status)
 
 
 def stored_overview(folder: HistoryFolder) -> Overview:
-    """What the service last said."""
+    """Reads the last overview that the run's service wrote, marked as not live."""
     try:
         overview = msgspec.json.decode(folder.status.read_bytes(), type=Overview)
     except (OSError, msgspec.DecodeError):
@@ -103,7 +107,7 @@ def _headline(gateway: Gateway) -> _Headline:
 
 
 def _trouble(snapshot: Snapshot) -> _Headline | None:
-    """The worst comes first."""
+    """Returns the headline for the run's worst present problem, or None if it has none."""
     engines = [engine for engine in snapshot.engines if engine.state != "drained"]
     ailing = [(number, engine) for number, engine in enumerate(snapshot.engines) if ails(engine)]
     cause = next((f"Engine {number}: {engine.cause}" for number, engine in ailing if engine.cause), None)
@@ -151,3 +155,52 @@ def _all_well(snapshot: Snapshot, bottleneck: str) -> _Headline:
             "starting", "quiet", f"The engines {'and teachers ' if snapshot.teachers else ''}are starting."
         )
     return _Headline(f"ok, {snapshot.activity.replace('_', ' ')}", "good", bottleneck)
+
+
+def health_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:
+    """Returns the body of `/health`. The route is open to all, so causes that may quote a sample need `authorized`."""
+    snapshot = gateway.latest
+    status, cause = _status_and_cause(gateway, authorized=authorized)
+    report: dict[str, object] = {"status": status, "cause": cause, "activity": gateway.activity}
+    if snapshot:
+        report |= {
+            "next_step": snapshot.status.next_step,
+            "version": snapshot.status.version,
+            "groups": snapshot.status.groups,
+            "engines": [engine.state for engine in snapshot.engines],
+            "set_aside": snapshot.set_aside[:_MOST_ROWS_NAMED],
+            "episode_errors": snapshot.rates.episode_errors,
+        }
+    if gateway.failure:
+        report["error"] = type(gateway.failure).__name__
+    return report
+
+
+def _status_and_cause(gateway: Gateway, *, authorized: bool) -> tuple[str, str | None]:
+    snapshot = gateway.latest
+    if gateway.failure:
+        message = str(gateway.failure) if authorized else public_message(gateway.failure)
+        return "failed", f"{type(gateway.failure).__name__}: {message}"
+    if not snapshot:
+        return "starting", "reading the prompts and starting Ray"
+    if gateway.restarting:
+        return "degraded", "the assembler and the queue are being restarted"
+    if snapshot.activity == "starting" and not snapshot.was_up:
+        return "starting", f"waiting for {snapshot.awaited if authorized else 'the engines'}"
+    if gateway.silent:
+        return "degraded", SILENCE
+    if snapshot.problem:
+        return "degraded", snapshot.problem.message if authorized else f"{snapshot.problem.error}: {WITHHELD}"
+    if snapshot.streak and snapshot.streak.kind == "failed":
+        return "degraded", f"the last {snapshot.streak.groups} groups all failed ({snapshot.streak.reason})"
+    for index, engine in enumerate(snapshot.engines):
+        if engine.slow or (not engine.healthy and engine.state != "drained"):
+            cause = f"engine {index} is {engine.state}"
+            if engine.cause and authorized:
+                cause += f": {engine.cause}"
+            return "degraded", cause
+    for teacher in snapshot.teachers:
+        if teacher.cause:
+            cause = f"the teacher {teacher.name} has {teacher.up} of its {teacher.servers} servers up"
+            return "degraded", f"{cause}: {teacher.cause}" if authorized else cause
+    return "ok", None

@@ -1,4 +1,4 @@
-"""What a caller without the token may see. Any cause may quote a sample, as may a name that users' code makes up."""
+"""Decides what a caller without the token may see. A cause may quote a sample, as may a name from users' code."""
 
 import ast
 import contextlib
@@ -24,7 +24,7 @@ _IDENTIFIER = re.compile(r"[^\W\d][\w./:@+-]{0,63}")  # such as too_long_3, test
 
 
 def public_message(error: RolloutError) -> str:
-    """The first line of a budget's error has only numbers."""
+    """Returns the part of an error that is safe without the token: at most a budget error's first line."""
     if isinstance(error, ResubmissionBudgetExceeded):
         return f"{str(error).splitlines()[0]} The rest needs the token."
     return WITHHELD
@@ -43,7 +43,7 @@ class PublicNames:
         self._key = secrets.token_bytes(16)  # a plain digest would give a short answer away to whoever tries them all
 
     def masked(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot with every series, where each name that is not public has a digest in its place."""
+        """Returns the snapshot with a digest in place of each name that is not public."""
         counts = dict(snapshot.counts)
         if "rejected" in counts:
             counts["rejected"] = self._relabelled(counts["rejected"])
@@ -62,7 +62,7 @@ class PublicNames:
 
 
 def _spelled_by(config: Config) -> set[str]:
-    """The reasons and names of scores that no model can have written: the config or the source code spells them."""
+    """Returns the reasons and score names that appear in the config or the source code, so no model wrote them."""
     entries = [*config.filters, *config.rewards, *(player.code for player in config.players if player.code)]
     names = {*BUILT_IN_REASONS, "agent", "environment", "verify", "other", *(entry.label for entry in entries)}
     names.update(teacher.kl_score for teacher in config.teachers)
@@ -73,7 +73,10 @@ def _spelled_by(config: Config) -> set[str]:
 
 
 def _spelled_in(where: str) -> set[str]:
-    """The strings and keywords in a file or a module. It is not imported, since it is users' code."""
+    """Returns the strings and keyword names in a file or a module.
+
+    It is parsed, not imported, since it is users' code.
+    """
     names = set()
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         for node in ast.walk(ast.parse(_source_of(where).read_bytes())):

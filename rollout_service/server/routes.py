@@ -1,4 +1,4 @@
-"""The routes. docs/http.md describes them."""
+"""The service's listening socket and HTTP routes. docs/http.md describes the routes."""
 
 import socket
 from http import HTTPStatus
@@ -13,8 +13,8 @@ from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, AnyCall,
 from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, json_answer
 from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway
-from rollout_service.server.health import health_of
 from rollout_service.server.metrics import exposition
+from rollout_service.server.overview import health_of
 from rollout_service.server.redaction import PublicNames
 from rollout_service.server.status_page import StatusPage
 
@@ -35,7 +35,7 @@ def listen(config: HttpConfig) -> socket.socket:
 
 
 def url_of(listener: socket.socket, own_address: str | None = None) -> str:
-    """A listener on all addresses is named by `own_address`, or else by loopback."""
+    """Returns a listener's URL. One that is bound to all addresses is named by `own_address`, or else by loopback."""
     host, port = listener.getsockname()[:2]
     if host == "0.0.0.0":
         host = own_address or "127.0.0.1"
@@ -45,7 +45,7 @@ def url_of(listener: socket.socket, own_address: str | None = None) -> str:
 
 
 def application(gateway: Gateway, page: StatusPage, credentials: Credentials) -> web.Application:
-    """All routes. Those that show a sample's text or change the run need the token."""
+    """Builds the web application. The routes that show a sample's text or change the run need the token."""
     names = PublicNames(gateway.config, only_spelled=bool(credentials.chosen))
 
     async def health(request: web.Request) -> web.Response:

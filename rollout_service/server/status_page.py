@@ -35,7 +35,7 @@ _HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cac
 
 
 class StatusPage:
-    """`history` is None if that is turned off."""
+    """Serves the status page's files and data. `history` is None if the run keeps none."""
 
     def __init__(self, overview: Callable[[], Overview], history: HistoryFolder | None) -> None:
         self._overview = overview
@@ -44,11 +44,11 @@ class StatusPage:
         self.polled_at = -math.inf  # when a browser last asked
 
     def routes(self, credentials: Credentials) -> list[web.RouteDef]:
-        """The page's routes. Any text of a prompt or a sample needs the token."""
+        """Returns the page's routes. Any text of a prompt or a sample needs the token."""
 
         async def overview(request: web.Request) -> web.Response:
             current = self._overview()
-            return json_answer(current if credentials.admit(request) else current.for_strangers())
+            return json_answer(current if credentials.admit(request) else current.redacted())
 
         async def poll(request: web.Request) -> web.Response:
             self.polled_at = time.monotonic()
@@ -57,7 +57,7 @@ class StatusPage:
             current = self._overview()
             revision = await asyncio.to_thread(self._history.revision) if self._history else None
             unlocked = credentials.admit(request)
-            shown = current if unlocked else current.for_strangers()
+            shown = current if unlocked else current.redacted()
             return json_answer({"overview": shown, "revision": revision, "unlocked": unlocked})
 
         files = [web.get(f"/page/{path.relative_to(_FOLDER)}", _file(path)) for path in _FOLDER.rglob("*.*")]
@@ -67,14 +67,14 @@ class StatusPage:
 
             async def curves(request: web.Request) -> web.StreamResponse:
                 read = _curves if credentials.admit(request) else _public_curves
-                return await self._reading(history, read, browse.NoQuery)(request)
+                return await self._handler(history, read, browse.NoQuery)(request)
 
             routes.append(web.get("/page/curves", with_problems(curves)))
             for name, reader, kind in _SAMPLE_VIEWS:
-                routes.append(web.get(f"/page/{name}", guarded(self._reading(history, reader, kind), credentials)))
+                routes.append(web.get(f"/page/{name}", guarded(self._handler(history, reader, kind), credentials)))
         return routes
 
-    def _reading(self, history: HistoryFolder, read: Callable[[HistoryFolder, Any], object], kind: type) -> Handler:
+    def _handler(self, history: HistoryFolder, read: Callable[[HistoryFolder, Any], object], kind: type) -> Handler:
         def answer(query: object) -> web.Response:
             with history.errors():
                 response = json_answer(read(history, query))
@@ -96,7 +96,7 @@ def _curves(history: HistoryFolder, query: browse.NoQuery) -> dict[str, Any]:
 
 
 def _public_curves(history: HistoryFolder, query: browse.NoQuery) -> object:
-    """Without those that are named after a filter's reason or a score, which may quote a sample."""
+    """Returns the curves without those named after a filter's reason or a score, since a name may quote a sample."""
     curves = _curves(history, query)
     steps = {name: values for name, values in curves["steps"].items() if not _USERS_NAMES.search(name)}
     return curves | {"steps": steps}

@@ -1,4 +1,4 @@
-"""The run's last moments, and what has been holding it back."""
+"""Keeps the run's load over the last seconds, and works out its bottleneck from that."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ Bottleneck = Literal["generation", "rewards", "teacher", "filter", "trainer"]
 
 
 class Stopwatch:
-    """Runs while anyone is inside `running`."""
+    """Adds up the time during which at least one caller is inside `running`."""
 
     def __init__(self) -> None:
         self._inside = 0
@@ -56,7 +56,7 @@ class Stopwatch:
 
 
 class Point(Struct):
-    """The run at one moment."""
+    """The run's load at one moment."""
 
     time: float  # monotonic
     acceptance_rate: float | None
@@ -70,13 +70,13 @@ class Point(Struct):
 
 
 class Timeline:
-    """Keeps the points of the last `WINDOW_SECONDS`."""
+    """The run's load over the last `WINDOW_SECONDS`, about once a second."""
 
     def __init__(self) -> None:
         self._points: deque[Point] = deque()
 
     def add(self, snapshot: Snapshot, *, trainer_waits: bool) -> None:
-        """Does nothing if the last point is recent."""
+        """Records a point from the snapshot, unless the last point is recent."""
         now = time.monotonic()
         if self._points and now - self._points[-1].time < POINT_SECONDS:
             return
@@ -96,7 +96,7 @@ class Timeline:
             self._points.popleft()
 
     def sentence(self) -> str:
-        """On what has held the run back most often."""
+        """Returns a sentence that names the commonest bottleneck in the window."""
         points = [point for point in self._points if point.held_by]
         if not points:
             return "The run is starting."
@@ -104,7 +104,7 @@ class Timeline:
         return _sentence(name, points)
 
     def tokens_a_second(self) -> float | None:
-        """Of the samples that were scored."""
+        """Returns the rate of tokens in the samples that were scored in the window, or None if it is too early."""
         if len(self._points) < 2:
             return None
         tokens = sum(max(b.generated_tokens - a.generated_tokens, 0) for a, b in itertools.pairwise(self._points))
@@ -112,7 +112,7 @@ class Timeline:
 
 
 def _held_by(snapshot: Snapshot, point: Point, *, trainer_waits: bool) -> Bottleneck | None:
-    """The bottleneck at one moment. docs/monitoring.md has the rules as a table."""
+    """Returns the bottleneck at one moment. docs/monitoring.md has the rules as a table."""
     activity = snapshot.activity
     if activity in ("starting", "finished", "failed"):
         return None
@@ -122,12 +122,12 @@ def _held_by(snapshot: Snapshot, point: Point, *, trainer_waits: bool) -> Bottle
     mostly_idle = point.generating + point.scoring < _MOSTLY_IDLE * point.capacity
     if not trainer_waits and (ready > 1 or (ready and mostly_idle)):  # one full batch may be the one in training
         return "trainer"
-    taught = point.teacher.samples if point.teacher else 0
-    if max(point.scoring, taught) > point.generating and point.generating < _FULL * point.capacity:
-        return "teacher" if taught > point.scoring else "rewards"
+    at_teacher = point.teacher.samples if point.teacher else 0
+    if max(point.scoring, at_teacher) > point.generating and point.generating < _FULL * point.capacity:
+        return "teacher" if at_teacher > point.scoring else "rewards"
     engines_are_empty = point.capacity > 0 and not point.generating
-    being_judged = activity == "generating" and engines_are_empty and snapshot.status.groups["open"] > 0
-    if being_judged or _is_low(point.acceptance_rate):
+    being_filtered = activity == "generating" and engines_are_empty and snapshot.status.groups["open"] > 0
+    if being_filtered or _is_low(point.acceptance_rate):
         return "filter"
     return "generation"
 
