@@ -34,7 +34,7 @@ from rollout_service.model.rehearsal import Difference, rehearse
 from rollout_service.model.tokenizer import is_chat, load_tokenizer
 from rollout_service.model.vocabulary import end_tokens_of
 from rollout_service.preflight import Inputs, preflight
-from rollout_service.prompts.filled import prefix_in
+from rollout_service.prompts.fields import prefix_in
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.values import accepted_answers
 from rollout_service.records import FinishReason

@@ -36,7 +36,7 @@ from rollout_service.core.ledger import (
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.report.stats import RunStats
 from rollout_service.core.report.summaries import Summarizer
-from rollout_service.core.rows import Rows
+from rollout_service.core.sets import Rows
 from rollout_service.errors import ConfigError, ResubmissionBudgetExceeded, RolloutError
 
 MAX_REASONS = 32  # reasons become metric labels
@@ -133,12 +133,12 @@ class Admission:
 
     @property
     def finished(self) -> bool:
-        """Whether the last batch has been sealed."""
+        """Whether the last batch has been sealed. Reading this may record skipped prompts in the ledger."""
         return self._ledger.filling > self._last_step or (self._exhausted and not self._ledger.placed)
 
     @property
     def busy(self) -> bool:
-        """Whether any group is open, or could be admitted without waiting for the trainer."""
+        """Whether any group is open, or could be admitted now. Reading this may record skipped prompts."""
         return bool(self._open) or (self._wants_more() and self._sampler.peek() is not None)
 
     @property
@@ -262,7 +262,7 @@ class Admission:
         candidate = self._give_up(group, reason, cause)
         row_is_bad = self._failures.failed(group.row, reason, candidate.example)
         if row_is_bad and group.row not in self._sampler.set_aside:
-            self._sampler.set_aside[group.row] = cause
+            self._sampler.put_aside(group.row, cause)
             self._emit(Warn(f"Prompt {self._rows.name(group.row)} is set aside for the rest of this run: {cause}"))
         elif self._failures.in_a_row <= WARNED_FAILURES:
             self._emit(Warn(f"Failed: {candidate.example}"))

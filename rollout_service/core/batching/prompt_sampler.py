@@ -14,10 +14,9 @@ import numpy as np
 
 from rollout_service.config.schema import Config
 from rollout_service.core import seeds
-from rollout_service.core.changes import addition_of, ticket_of, turn_of
+from rollout_service.core.changes import addition_of, ticket_of, visit_of
 from rollout_service.core.ledger import Issued, Ledger, Skipped
-from rollout_service.core.rows import Rows
-from rollout_service.core.sets import current_weights
+from rollout_service.core.sets import Rows, current_ratios
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +129,7 @@ class PromptSampler:
         self.unusable_source: int | None = None  # one with no usable row, which stops all the others too
 
     def row_of(self, ticket: int) -> int:
-        _, row = turn_of(ticket, self._file_rows)
+        _, row = visit_of(ticket, self._file_rows)
         return row
 
     def source_of(self, row: int) -> int:
@@ -142,6 +141,10 @@ class PromptSampler:
     def usable(self, row: int) -> bool:
         """Whether an engine may be given the row."""
         return row not in self.set_aside and self._rows.length(row) is not None
+
+    def put_aside(self, row: int, cause: str) -> None:
+        """Stops issuing a row whose groups keep failing."""
+        self.set_aside[row] = cause
 
     def restore(self, row: int) -> None:
         """Makes a row that was set aside usable again. Its quick failures may have come in before its first success."""
@@ -197,7 +200,7 @@ class PromptSampler:
 
     def _ratios(self) -> list[float]:
         """Returns each source's current mixing ratio."""
-        ratios = current_weights(self._config, self._ledger.steering)
+        ratios = current_ratios(self._config, self._ledger.steering)
         return [ratios[name] for name in self._names] if self.has_ratios else [1]
 
     def _follow_changes(self) -> None:

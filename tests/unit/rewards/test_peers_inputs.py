@@ -13,17 +13,19 @@ import pyarrow.parquet as pq
 import pytest
 from msgspec import Raw
 
-from rollout_service import Sample, wire
+from rollout_service import wire
 from rollout_service.episodes.messages import Prompt, prompt_of
 from rollout_service.model.files import inspect_model
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import load_table
+from rollout_service.records import TokenSequence
 from rollout_service.rewards.calls import RewardSample
 from rollout_service.rewards.filter_chain import FilterChain, FilterJob
 from rollout_service.rewards.job import RewardJob
 from rollout_service.rewards.scorer import RewardSum, Scorer
 from rollout_service.usercode.job import JobError
 from rollout_service.usercode.process import CallFailed
+from tests.support.samples import sample_with
 from tests.support.world import config_of
 
 FUNCTIONS = """
@@ -95,8 +97,8 @@ def call_job(config, prompt):
 def stored_group(row):
     none = np.empty(0, np.int32)
     arrays = dict.fromkeys(("prompt_ids", "response_ids", "logprobs", "versions", "loss_mask"), none)
-    sample = Sample(group_id=0, text="w2", finish_reason="stop", seed=0, reward=0, scores={}, **arrays)
-    return wire.encode(wire.StoredGroup(0, "p:1", "p", 0, row, [Raw(wire.encode(sample))], [0]))
+    sample = sample_with([TokenSequence(**arrays)], text="w2")
+    return wire.encode(wire.StoredGroup(0, "p:1", "p", 0, row, [Raw(wire.encode_sample(sample))], [0]))
 
 
 @pytest.mark.parametrize("form", ["trl", "verl", "slime"])
