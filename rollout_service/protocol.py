@@ -1,4 +1,4 @@
-"""What a client and the service say to each other. docs/http.md describes the routes."""
+"""The messages between a client and the service. docs/http.md describes the routes."""
 
 import os
 from pathlib import Path
@@ -10,12 +10,14 @@ from rollout_service.errors import RolloutError, error_named
 from rollout_service.records import BatchStats, Metrics
 from rollout_service.wire import StoredGroup
 
+PROTOCOL = "1"  # raised when a client and a service on either side of a change could no longer work together
+PROTOCOL_HEADER = "Rollout-Protocol"  # on the answer to `GET /v1/status`, which a client asks for first
 TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
 MAX_ADAPTER_BYTES = 8 * 2**30
 MAX_ROWS_BYTES = 256 * 2**20  # of one `AddRows`, as they are sent and as they are stored
 TOO_MANY_ROWS = f"One call may add at most {MAX_ROWS_BYTES >> 20} MiB of rows. Add them in parts."
 LARGE_INTEGER = 2  # the MessagePack extension type, in uploaded rows, for the digits of one that needs over 64 bits
-MAX_WEIGHT = 1e12  # so that the sum of the sets' weights is finite
+MAX_WEIGHT = 1e12  # so that the sum of the sets' mixing ratios is finite
 REMEMBERED_CALLS = 1024  # a client that repeats a call's id gets the first one's result
 FOLDERS_ONLY = "This kind of engine takes weights from a folder, not as tensors."
 ADDRESS_FILE = "address"  # in the run folder
@@ -51,7 +53,7 @@ class Problem(Struct):
 
 
 class PageQuery(Struct, forbid_unknown_fields=True):
-    """`GET /v1/batch`. `start` counts the groups that the client has already."""
+    """The query of `GET /v1/batch`. `start` is the number of groups that the client has already."""
 
     step: Step
     start: Step = 0
@@ -72,9 +74,9 @@ class Page(Struct):
     stats: BatchStats | None = None
     loss_tokens: int = 0
     waiting_for: str | None = None
-    # Seconds that a call should wait, when only the trainer can end the wait.
+    # Seconds after which the client should give up, set while the batch waits for the trainer itself.
     timeout: float | None = field(default=None, name="patience")
-    # Of every rank's sequences, on a shard's last page. From these, ranks agree on a number of micro-batches.
+    # The lengths of every rank's sequences, on a shard's last page, so that ranks make equally many micro-batches.
     lengths_by_rank: list[list[int]] | None = None
     metrics: Metrics = {}
     packs: bool = False  # on the last page: whether the model keeps the sequences of a packed row apart
@@ -92,7 +94,7 @@ class Acknowledge(Call, tag="ack"):
 
 
 class Rendezvous(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where engines meet the trainer for torch.distributed."""
+    """The address at which engines join the trainer's process group, and the group's name."""
 
     name: str
     address: str
@@ -101,7 +103,7 @@ class Rendezvous(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class NcclSetup(Struct, frozen=True, kw_only=True):
-    """How one side of a broadcast would use NCCL."""
+    """The NCCL version, setting and GPUs of a trainer or an engine, which are compared before a broadcast."""
 
     version: str
     cumem: bool  # NCCL_CUMEM_ENABLE
@@ -109,7 +111,7 @@ class NcclSetup(Struct, frozen=True, kw_only=True):
 
 
 class SetWeights(Call, tag="set_weights"):
-    """From a folder, an uploaded adapter, a label, or tensors that follow the rendezvous."""
+    """Sets a version's weights: a folder, an uploaded adapter, a label, or tensors sent after the rendezvous."""
 
     version: Step
     rewind: bool = False
@@ -129,7 +131,7 @@ class GetLayout(Call, tag="get_layout"):
 
 
 class TensorSpec(Struct, frozen=True, array_like=True):
-    """`dtype` is torch's name, without its `torch.`."""
+    """The name, dtype and shape of a tensor that is about to be sent. `dtype` is as in torch, such as `bfloat16`."""
 
     name: str
     dtype: str
@@ -144,7 +146,7 @@ class SendTensors(Call, tag="send_tensors"):
 
 
 class EndTransfer(Call, tag="end_transfer"):
-    """All tensors have been sent, or else `failure` says why no more will be."""
+    """Ends a transfer of tensors. `failure` says why, if the trainer gave up before it had sent them all."""
 
     transfer: str
     failure: str | None = None
@@ -164,7 +166,7 @@ class Evaluate(Call, tag="evaluate"):
 
 
 class Leave(Call, tag="leave"):
-    """The trainer has seen the end of the run and is closing."""
+    """Tells the service that the trainer has seen the end of the run and is closing."""
 
 
 class AddEngine(Call, tag="add_engine"):
@@ -176,14 +178,14 @@ class DrainEngine(Call, tag="drain_engine"):
 
 
 class Steer(Call, tag="steer"):
-    """Both are by the name of a set, and a bare number is for all training sets."""
+    """Changes sets' mixing ratios and token limits, by set name. A bare limit applies to all training sets."""
 
     weights: dict[str, Annotated[float, Meta(ge=0, le=MAX_WEIGHT)]] = {}
     max_new_tokens: _Tokens | dict[str, _Tokens] = {}
 
 
 class AddRows(Call, tag="add_rows"):
-    """Its answer is an `AddedRange`."""
+    """Adds uploaded rows to a training set. The answer is an `AddedRange`."""
 
     upload: _Upload
     name: str | None = None  # of the set
@@ -191,7 +193,7 @@ class AddRows(Call, tag="add_rows"):
 
 
 class AddedRange(Struct, frozen=True):
-    """The rows' prompt ids are `name:first` and the next ones. It is journalled."""
+    """The rows that one `AddRows` added, whose prompt ids count up from `name:first`. The journal stores it."""
 
     name: str
     first: int
@@ -208,4 +210,4 @@ class TransferPlan(Struct):
 
     group: str
     world_size: int
-    transport: str = "torch"  # that the engines speak, as in `EngineInfo`
+    transport: str = "torch"  # by which the engines take tensors. See `weights/send/transport.py`

@@ -1,4 +1,4 @@
-"""Where a service is: at a URL, or wherever its run folder says at the moment."""
+"""Finds a service from its URL, its printed link or its run folder."""
 
 import http.client
 import os
@@ -18,7 +18,10 @@ def link_to(url: str, token: str) -> str:
 
 
 class Address:
-    """A name that may be a host or a folder, such as `example`, is taken for a host until that folder exists."""
+    """A service's address: a URL, or a run folder whose address file is read again for each connection.
+
+    A name that may be either, such as `example`, is taken for a host until that folder exists.
+    """
 
     def __init__(self, given: str | os.PathLike[str]) -> None:
         self.url = self._given = os.fspath(given)

@@ -1,4 +1,4 @@
-"""`launch`: a service of one's own, from Python. It runs in a child process, so the trainer needs no Ray."""
+"""Starts a service from Python. It runs in a child process, so the trainer need not import Ray."""
 
 import contextlib
 import os

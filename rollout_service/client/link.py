@@ -1,4 +1,4 @@
-"""HTTP to the service. Every request is short and safe to repeat, so the link can ride out a restart."""
+"""The client's HTTP link to the service. Every request is short and safe to retry, so it can outlast a restart."""
 
 import contextlib
 import copy
@@ -43,12 +43,12 @@ _this_thread = _ThisThread()
 
 
 def calls_stop_on(event: threading.Event) -> None:
-    """Has this thread's calls give up once the event is set."""
+    """Makes this thread's requests give up once the event is set."""
     _this_thread.cancelled = event.is_set
 
 
 class Link:
-    """A client's requests. They raise the service's errors, or `ServiceUnavailable` after `reconnect_seconds`.
+    """Makes a client's requests. They raise the service's errors, or `ServiceUnavailable` after `reconnect_seconds`.
 
     Without a `token`, each request has that of the user's own service at the address, or else the one in the printed
     link or the environment.
@@ -71,7 +71,7 @@ class Link:
         return self._address.url
 
     def watch_for_the_end(self) -> None:
-        """A run can end, and its process exit, within one training step. The trainer should still learn why."""
+        """Polls the service in a thread, so that the trainer learns why a run ended even if the service has exited."""
         threading.Thread(target=_watch, args=(weakref.ref(self),), name="rollout-service", daemon=True).start()
 
     def look_for_the_end(self) -> None:
@@ -87,7 +87,7 @@ class Link:
         self._ending = ending
 
     def _raise_missed_ending(self) -> None:
-        """Only once: a trainer that calls again is waiting for the service to be run again."""
+        """Raises the error that ended the run, once. A trainer that calls again is waiting for a restart."""
         if self._ending and not self._knows_ending:
             self._knows_ending = True
             raise self._ending from None
@@ -100,27 +100,30 @@ class Link:
         return wire.decode(self._request(f"/v1/batch?{urlencode(fields)}", None, deadline), Page)
 
     def row(self, prompt_id: str) -> wire.Row:
-        """A batch may outlive its client, so this works after `close` too."""
+        """Fetches a prompt's row. It works after `close` too, since a batch may outlive its client."""
         link = copy.copy(self)
         link.closed = False
         return link.get(f"/v1/row?{urlencode({'prompt_id': prompt_id})}", wire.Row)
 
     def call(self, call: Call, kind: Any = None, deadline: float | None = None) -> Any:
-        """Gives the answer as a value of the type `kind`."""
+        """Makes a call, and returns its answer decoded as the type `kind`."""
         return msgspec.json.decode(self._request("/v1/call", msgspec.json.encode(call), deadline), type=kind)
 
     def upload_adapter(self, data: bytes) -> str:
-        """Gives the name by which a `SetWeights` refers to it."""
+        """Uploads a LoRA adapter, and returns the name by which a `SetWeights` refers to it."""
         if len(data) > MAX_ADAPTER_BYTES:
             raise WeightsRefused(f"An adapter may have at most {MAX_ADAPTER_BYTES >> 30} GiB.")
         return msgspec.json.decode(self._request("/v1/adapter", data, None, method="PUT"), type=str)
 
     def upload_rows(self, data: bytes) -> str:
-        """Gives the name by which an `AddRows` refers to them."""
+        """Uploads rows, and returns the name by which an `AddRows` refers to them."""
         return msgspec.json.decode(self._request("/v1/rows", data, None, method="PUT"), type=str)
 
     def _request(self, route: str, body: bytes | None, deadline: float | None, *, method: str = "POST") -> bytes:
-        """Without a deadline, a service that says it is starting is waited for: its start has a deadline itself."""
+        """Retries a request until it is answered, and returns the answer's body.
+
+        Without a `deadline`, it waits for as long as the service says that it is starting, which has its own timeout.
+        """
         heard_at = clock.now()
         while True:
             if self.closed or _this_thread.cancelled():
@@ -153,7 +156,7 @@ class Link:
             time.sleep(RETRY_SECONDS)
 
     def _exchange(self, route: str, body: bytes | None, timeout: float, *, method: str = "POST") -> tuple[int, bytes]:
-        """Makes one request, and gives the answer's status and body. `method` is for a request with a body."""
+        """Makes one request, and returns the answer's status and body. `method` is for a request with a body."""
         while True:
             connection, prefix = self._address.open(timeout)
             with contextlib.closing(connection):

@@ -1,4 +1,4 @@
-"""Which sequences share a micro-batch. Every rank works this out alone, and all arrive at the same number."""
+"""Splits sequences into micro-batches. Every rank does this alone, and all arrive at the same number of them."""
 
 import bisect
 import heapq
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def plan(lengths: Sequence[int], lengths_by_rank: Iterable[Sequence[int]], max_tokens: int) -> list[list[int]]:
-    """Places in `lengths`, for each of this rank's micro-batches. Some are empty if it has too few sequences."""
+    """Returns this rank's micro-batches, as indices into `lengths`. Some are empty if it has too few sequences."""
     count = 1
     for each in [lengths, *lengths_by_rank]:
         count = _fewest(each, max_tokens, at_least=count)
@@ -16,7 +16,8 @@ def plan(lengths: Sequence[int], lengths_by_rank: Iterable[Sequence[int]], max_t
 
 
 def _fewest(lengths: Sequence[int], max_tokens: int, *, at_least: int) -> int:
-    """What `_deal` fits into some number also fits into any larger one, so the order of the ranks does not matter."""
+    """Returns the smallest number of micro-batches, from `at_least` on, that these sequences fit into."""
+    # What `_deal` fits into some number also fits into any larger one, so the order of the ranks does not matter.
 
     def fits(count: int) -> bool:
         return _deal(lengths, count, max_tokens) is not None
@@ -27,9 +28,9 @@ def _fewest(lengths: Sequence[int], max_tokens: int, *, at_least: int) -> int:
 
 
 def _deal(lengths: Sequence[int], count: int, max_tokens: int) -> list[list[int]] | None:
-    """The longest sequence goes to the lightest micro-batch. None if that takes a shared one over the limit."""
+    """Puts each sequence, longest first, into the lightest of `count` micro-batches. Returns None if one overflows."""
     members: list[list[int]] = [[] for _ in range(count)]
-    lightest = [(0, 0, index) for index in range(count)]  # tokens, sequences, place
+    lightest = [(0, 0, index) for index in range(count)]  # tokens, sequences, index
     for sequence in sorted(range(len(lengths)), key=lambda sequence: -lengths[sequence]):
         tokens, sequences, index = lightest[0]
         if sequences and tokens + lengths[sequence] > max_tokens:

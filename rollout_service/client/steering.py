@@ -1,5 +1,7 @@
-"""Turns the arguments of `steer` and `add_rows` into what is sent."""
+"""Checks and encodes the arguments of `steer` and `add_rows`, and the numbers that other calls take."""
 
+import contextlib
+import operator
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -15,28 +17,36 @@ _LIST_HEADER_BYTES = 5  # at most, in MessagePack
 RowSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
+def whole_number(name: str, value: int, *, least: int = 0) -> int:
+    """Returns an argument as an int, or raises `InvalidRequest`. NumPy's and torch's integers are taken."""
+    with contextlib.suppress(TypeError):
+        if least <= operator.index(value) < 2**31 and not isinstance(_plain(value), bool):
+            return operator.index(value)
+    raise InvalidRequest(f"{name} must be a whole number from {least} on, not {_shown(value)}.")
+
+
 def checked_weights(weights: Mapping[str, float]) -> dict[str, float]:
-    """Takes NumPy's and torch's numbers too."""
+    """Returns the sets' mixing ratios as floats, or raises `InvalidRequest`. NumPy's and torch's numbers are taken."""
     if not isinstance(weights, Mapping):
         raise InvalidRequest(f"weights must be a dict by the sets' names, not {_shown(weights)}.")
     checked = {}
     for name, given in weights.items():
-        weight = _plain(given)
-        if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight <= MAX_WEIGHT:
+        ratio = _plain(given)
+        if isinstance(ratio, bool) or not isinstance(ratio, int | float) or not 0 <= ratio <= MAX_WEIGHT:
             raise InvalidRequest(f"The weight of {name} must be from 0 to {MAX_WEIGHT:g}, not {_shown(given)}.")
-        checked[str(name)] = float(weight)
+        checked[str(name)] = float(ratio)
     return checked
 
 
 def checked_limits(max_new_tokens: int | Mapping[str, int]) -> int | dict[str, int]:
-    """One for all sets, or some by name."""
+    """Returns one token limit for all sets, or limits by set name. Raises `InvalidRequest`."""
     if isinstance(max_new_tokens, Mapping):
-        return {str(name): _checked_limit(tokens) for name, tokens in max_new_tokens.items()}
-    return _checked_limit(max_new_tokens)
+        return {str(name): whole_number("max_new_tokens", each, least=1) for name, each in max_new_tokens.items()}
+    return whole_number("max_new_tokens", max_new_tokens, least=1)
 
 
 def upload_of(rows: RowSource) -> tuple[bytes, str | None]:
-    """Its content, and the file's path if the rows are in one."""
+    """Returns the bytes to upload for these rows, and the file's path if they came from a file."""
     if not isinstance(rows, str | os.PathLike):
         return _encoded(rows), None
     path = Path(rows).expanduser().absolute()
@@ -50,13 +60,6 @@ def upload_of(rows: RowSource) -> tuple[bytes, str | None]:
     if len(content) > MAX_ROWS_BYTES:
         raise InvalidRequest(f"{path}: {TOO_MANY_ROWS}")
     return content, str(path)
-
-
-def _checked_limit(given: int) -> int:
-    tokens = _plain(given)
-    if isinstance(tokens, bool) or not isinstance(tokens, int) or not 0 < tokens < 2**31:
-        raise InvalidRequest(f"max_new_tokens must be a whole number from 1 on, not {_shown(given)}.")
-    return tokens
 
 
 def _encoded(rows: Iterable[Mapping[str, Any]]) -> bytes:
@@ -78,7 +81,7 @@ def _encoded(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """In the types that MessagePack has."""
+    """Converts a value, and all that it holds, to types that MessagePack can encode."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Union
 from msgspec.structs import replace
 
 from rollout_service import clock, protocol
-from rollout_service.client import steering
 from rollout_service.client.batch import Batch
 from rollout_service.client.link import Link
 from rollout_service.client.rows import open_group
-from rollout_service.errors import BatchTimeout, InvalidRequest, PromptsExhausted, RolloutError
+from rollout_service.client.steering import RowSource, checked_limits, checked_weights, upload_of, whole_number
+from rollout_service.errors import BatchTimeout, PromptsExhausted, RolloutError
 from rollout_service.protocol import Page, PageQuery
 from rollout_service.records import Evaluation, Group, Label, Status
 
@@ -29,7 +28,7 @@ POLL_SECONDS = 1.0  # that the service may hold a request for a page
 
 
 class _Stamp(TypedDict):
-    """What every call begins with."""
+    """The two fields that every `Call` has."""
 
     id: str
     lineage: int | None
@@ -38,10 +37,10 @@ class _Stamp(TypedDict):
 def connect(
     url: str | os.PathLike[str], timeout: float = 600, *, token: str | None = None, reconnect_seconds: float = 60
 ) -> "Client":
-    """Waits up to `timeout` for the service to start. Later calls ride out `reconnect_seconds` of silence.
+    """Returns a client of a running service, after waiting up to `timeout` seconds for it to start.
 
-    `url` may be the run's `run_dir`, where the service leaves its address each time that it starts, or the
-    link that it prints. The token of a service that this user runs on this machine is found unaided.
+    `url` may also be the run's `run_dir`, or the link that the service prints. The token of a service that this user
+    runs on this machine is found unaided. Later calls retry through `reconnect_seconds` without an answer.
     """
     link = Link(url, token, reconnect_seconds)
     link.get("/v1/status", Status, clock.now() + timeout)
@@ -71,11 +70,11 @@ class Client:
         return self._link.url
 
     def batch(self, step: int, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Batch:
-        """The same batch every time, until it is acknowledged."""
+        """Waits for a step's batch, and returns it or this rank's share. It is the same batch until acknowledged."""
         query = PageQuery(
-            step=_whole("step", step),
-            rank=_whole("rank", rank),
-            world_size=_whole("world_size", world_size),
+            step=whole_number("step", step),
+            rank=whole_number("rank", rank),
+            world_size=whole_number("world_size", world_size),
             whole=True,
         )
         pages = list(self._pages(query, timeout))
@@ -87,32 +86,32 @@ class Client:
             stats=last.stats,
             loss_tokens=last.loss_tokens,
             metrics=last.metrics,
-            _lengths_by_rank=last.lengths_by_rank if query.world_size > 1 else (),
+            _lengths_by_rank=last.lengths_by_rank or (),
             _packs=last.packs,
         )
 
     def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:
-        """The groups of a batch, each as soon as its place is certain."""
-        for page in self._pages(PageQuery(_whole("step", step)), timeout):
+        """Yields the groups of a step's batch, each as soon as it is certain to be in it."""
+        for page in self._pages(PageQuery(whole_number("step", step)), timeout):
             yield from (open_group(group, self._link.row) for group in page.groups)
 
     def update_weights(self, weights: WeightSource, version: int, *, address: str | None = None) -> None:
-        """Returns once an engine has the weights, and acknowledges the steps before `version`.
+        """Sends new weights, and acknowledges the steps before `version`. Returns once an engine has them.
 
         With a model that FSDP2 has sharded, every rank calls this. Otherwise one does.
         """
-        self._set_weights(weights, _whole("version", version), rewind=False, address=address)
+        self._set_weights(weights, whole_number("version", version), rewind=False, address=address)
 
     def rewind(self, step: int, weights: WeightSource, *, address: str | None = None) -> None:
-        """Goes back to the checkpoint that `step` starts from. Later batches are made anew, from the same prompts."""
-        self._set_weights(weights, _whole("step", step), rewind=True, address=address)
+        """Takes the run back to `step`, with these weights. Batches from there are made anew, from the same prompts."""
+        self._set_weights(weights, whole_number("step", step), rewind=True, address=address)
 
     def ack(self, step: int) -> None:
         """Acknowledges this step and all before it."""
-        self._link.call(protocol.Acknowledge(step=_whole("step", step), **self._stamp()))
+        self._link.call(protocol.Acknowledge(step=whole_number("step", step), **self._stamp()))
 
     def pause(self, release_memory: bool = False) -> None:
-        """Returns once no engine generates. Open samples keep their tokens."""
+        """Pauses generation, and returns once every engine has stopped. Open samples keep their tokens."""
         self._link.call(protocol.Pause(release_memory=bool(release_memory), **self._stamp()))
 
     def resume(self) -> None:
@@ -127,34 +126,31 @@ class Client:
     def steer(
         self, *, weights: Mapping[str, float] | None = None, max_new_tokens: int | Mapping[str, int] | None = None
     ) -> None:
-        """Changes training sets, by their names, for the groups that are admitted from now on. It outlasts a resume.
+        """Changes the mixing ratios and token limits of the named training sets, for groups admitted from now on.
 
-        Sets that are not named stay as they are. A bare `max_new_tokens` is for all of them.
+        Other sets stay as they are, but a bare `max_new_tokens` is for all. The change outlasts a resume.
         """
-        call = protocol.Steer(
-            weights={} if weights is None else steering.checked_weights(weights),
-            max_new_tokens={} if max_new_tokens is None else steering.checked_limits(max_new_tokens),
-            **self._stamp(),
-        )
-        self._link.call(call)
+        ratios = {} if weights is None else checked_weights(weights)
+        limits = {} if max_new_tokens is None else checked_limits(max_new_tokens)
+        self._link.call(protocol.Steer(weights=ratios, max_new_tokens=limits, **self._stamp()))
 
-    def add_rows(self, rows: steering.RowSource, name: str | None = None) -> list[str]:
-        """Adds dicts, or a file's rows, to the training set `name`: all or none. Gives their prompt ids.
+    def add_rows(self, rows: RowSource, name: str | None = None) -> list[str]:
+        """Adds dicts, or a file's rows, to the training set `name`: all or none. Returns their prompt ids.
 
         They are durable when it returns, and come at the end of the current epoch.
         """
-        content, file = steering.upload_of(rows)
+        content, file = upload_of(rows)
         call = protocol.AddRows(upload=self._link.upload_rows(content), name=name, file=file, **self._stamp())
         added = self._link.call(call, protocol.AddedRange)
         self._saw_the_end = False
         return [f"{added.name}:{added.first + index}" for index in range(added.rows)]
 
     def status(self) -> Status:
-        """Where the run stands. A trainer that restarts goes on from its `next_step`."""
+        """Returns the run's progress and main settings. A trainer that restarts goes on from its `next_step`."""
         return self._link.get("/v1/status", Status)
 
     def close(self) -> None:
-        """Also stops the service, if this client came from `launch`."""
+        """Closes the client, and stops the service if `launch` started it."""
         if self._link.closed:
             return
         if self._saw_the_end:  # the service need not wait for the last acknowledgement
@@ -205,13 +201,3 @@ class Client:
 
         self._sender = self._sender or TensorSender(self._link)
         self._lineage = self._sender.send(call, weights, address)
-
-
-def _whole(name: str, value: int) -> int:
-    """Takes NumPy's and torch's integers too."""
-    try:
-        if not isinstance(value, bool) and 0 <= operator.index(value) < 2**31:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise InvalidRequest(f"{name} must be a whole number from 0 on, not {value!r}.")

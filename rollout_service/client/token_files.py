@@ -66,7 +66,7 @@ def token_at(peer: tuple[str, int], own_host: str) -> str | None:
 
 
 def _path_for(host: str, port: int) -> Path:
-    """A file's path. It names the network too, since containers may share /tmp and each have a loopback."""
+    """The path of a listener's token file. It names the network too, since containers may share /tmp."""
     network = 0
     with contextlib.suppress(OSError):
         network = os.stat("/proc/self/ns/net").st_ino
@@ -75,7 +75,7 @@ def _path_for(host: str, port: int) -> Path:
 
 @contextlib.contextmanager
 def _tidied_folder() -> Iterator[None]:
-    """Keeps other services out of the folder, and deletes the files of those that have ended."""
+    """Locks the token folder against other services, and deletes the files of services that have ended."""
     folder = token_folder()
     _check_private(folder)
     descriptor = os.open(folder, os.O_RDONLY)
