@@ -1,1 +1,1 @@
-"""One weight update, from the trainer to the engines' door: checks, names, adapters and the broadcast."""
+"""Weight updates: the trainer's side in `send/`, the service's in `receive/`, and what both use in `format/`."""

@@ -19,9 +19,8 @@ from safetensors import safe_open
 from rollout_service.errors import WeightsRefused
 from rollout_service.model.files import cached_folder, has_weights, weight_files
 from rollout_service.weights.format.files import THREADS, StoredTensor, sum_of_halves, tensors_in
-from rollout_service.weights.format.layout import IN_A_LAYER, Layout
+from rollout_service.weights.format.layout import IN_A_LAYER, OF_THE_BASE, Layout
 
-OF_THE_BASE = "frozen:"  # begins the name of a frozen tensor's sums, in a client's file
 _UNQUANTIZED = ("F32", "BF16", "F16")
 _FOUR_BIT_VALUES_IN_A_FLOAT = (4, 8)  # as bitsandbytes stores them for FSDP
 # AWQ is missing, since it rescales the inputs of the layers that an adapter is on.
@@ -48,7 +47,7 @@ class AdapterBase:
         self._same_names = {model}  # a trainer's model keeps the name that it started with, through any training
 
     def check_frozen(self, frozen: dict[str, StoredTensor]) -> None:
-        """Compares the sums in a client's file. Raises `WeightsRefused`."""
+        """Raises `WeightsRefused` if the frozen tensors' sums, from an uploaded adapter, are not this base's."""
         sums = {}
         with safe_open(next(iter(frozen.values())).file, "numpy") as file:
             for name in frozen:
@@ -61,7 +60,7 @@ class AdapterBase:
             )
 
     def check_named(self, name: str, where: str) -> None:
-        """Compares the base that an adapter's config names, if this machine has it. Raises `WeightsRefused`."""
+        """Raises `WeightsRefused` if the model that an adapter's config names as its base is known to be another."""
         theirs = _weights_of(name)
         if name in self._same_names or (theirs and theirs in map(_weights_of, (self._model, self._name))):
             return
@@ -105,7 +104,10 @@ class AdapterBase:
 
 
 def _differing(theirs: dict[str, _Sums], ours: dict[str, _Sums]) -> set[str]:
-    """Compares by name, and by layer what transformers has renamed or fused, unless one side lacks some of that."""
+    """Returns the tensors whose sums differ, and the layers whose renamed or fused tensors differ in total.
+
+    A layer is not compared if one side lacks some of its values.
+    """
     differing = {
         name
         for name in theirs.keys() & ours.keys()
@@ -123,7 +125,7 @@ def _differing(theirs: dict[str, _Sums], ours: dict[str, _Sums]) -> set[str]:
 
 
 def _sums_of(tensors: dict[str, StoredTensor], *, through_float16: bool = False) -> dict[str, _Sums]:
-    """A quantized tensor has none, since a trainer holds other numbers for it."""
+    """Sums each stored tensor but the quantized ones, for which a trainer holds other numbers."""
     floats = {name: each for name, each in tensors.items() if each.dtype in _UNQUANTIZED}
     with ThreadPoolExecutor(THREADS) as threads:
         totals = threads.map(functools.partial(sum_of_halves, through_float16=through_float16), floats.values())
@@ -131,7 +133,7 @@ def _sums_of(tensors: dict[str, StoredTensor], *, through_float16: bool = False)
 
 
 def _key(name: str) -> str:
-    """Drops the prefix of a layer's tensor, which is another in memory than on disk."""
+    """Drops the prefix of a layer's tensor, which differs between memory and disk."""
     match = IN_A_LAYER.fullmatch(name)
     return match["path"] if match else name
 

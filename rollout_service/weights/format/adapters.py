@@ -1,7 +1,7 @@
 """Checks a PEFT LoRA adapter, and rewrites it in the one plain form that every engine gets right.
 
-SGLang takes an adapter with unknown or missing tensors, and serves the base model there. It scales by alpha / r
-whatever the config says. It needs q, k and v together, and gate with up, since it fuses them.
+An engine may take an adapter with unknown or missing tensors, and serve the base model there. It may scale by alpha / r
+whatever the config says, and need q, k and v together, and gate with up, since it fuses them.
 """
 
 import json
@@ -20,9 +20,9 @@ from rollout_service.config.engines.base import LoraConfig
 from rollout_service.errors import WeightsRefused, describe
 from rollout_service.model.files import ADAPTER_CONFIG, full_weights_in
 from rollout_service.records import Array
-from rollout_service.weights.format.adapter_base import OF_THE_BASE, AdapterBase
+from rollout_service.weights.format.adapter_base import AdapterBase
 from rollout_service.weights.format.files import FLOATS, UNREADABLE, StoredTensor, checksums_of, tensors_in
-from rollout_service.weights.format.layout import IN_A_LAYER, Layout
+from rollout_service.weights.format.layout import IN_A_LAYER, OF_THE_BASE, Layout
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -74,7 +74,7 @@ class _PeftConfig(Struct):
 
 @dataclass(frozen=True)
 class PlainAdapter:
-    """One rank and one scale. `factors` has A and B by module, such as `layers.0.self_attn.q_proj`."""
+    """A LoRA adapter with one rank and one scale. `factors` has A and B by module, such as `layers.0.mlp.up_proj`."""
 
     factors: dict[str, tuple[Array, Array]]
     rank: int
@@ -100,13 +100,16 @@ def is_adapter(path: str) -> bool:
 
 
 def target_modules(lora: LoraConfig, model_config: dict[str, Any]) -> list[str]:
-    """The layers that engines make room for. In a MoE model the MLP's names would stand for every expert."""
+    """The names of the layers that an adapter may change. A MoE model's MLP is left out: it is every expert."""
     has_experts = any(model_config.get(key) for key in _COUNTS_OF_EXPERTS)
     return lora.target_modules or (_ATTENTION if has_experts else _ATTENTION + _MLP)
 
 
 def plain_adapter(path: Path, lora: LoraConfig, layout: Layout, base: AdapterBase | None = None) -> PlainAdapter:
-    """`path` is a PEFT folder, or a client's file with the config in its metadata. Raises `WeightsRefused`."""
+    """Reads, checks and rewrites an adapter, or raises `WeightsRefused`.
+
+    `path` is a PEFT folder, or an uploaded file with the config in its metadata.
+    """
     where = str(path) if path.is_dir() else "The adapter"
     try:
         settings, tensors = _read(path)
@@ -170,7 +173,7 @@ class _Rewriter:
     def rewrite(self, tensors: dict[str, StoredTensor]) -> PlainAdapter:
         pairs: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in tensors.items():
-            module, side = self._place_of(name, tensor)
+            module, side = self._factor_named(name, tensor)
             pairs.setdefault(module, {})[side] = tensor
         self._check_complete(pairs)
         rank = max(self._checked_rank(module, pair) for module, pair in pairs.items())
@@ -183,23 +186,23 @@ class _Rewriter:
     def _trainers_name(self, module: str) -> str:
         return f"{self._prefix}.{module}"
 
-    def _place_of(self, name: str, tensor: StoredTensor) -> tuple[str, str]:
-        """Its module, and A or B."""
+    def _factor_named(self, name: str, tensor: StoredTensor) -> tuple[str, str]:
+        """Returns the module that a tensor adapts, and whether it is the factor A or B."""
         factor = _FACTOR.fullmatch(name)
-        place = factor and IN_A_LAYER.fullmatch(factor["module"])
-        if not factor or not place or tensor.dtype not in FLOATS or len(tensor.shape) != 2:
+        in_a_layer = factor and IN_A_LAYER.fullmatch(factor["module"])
+        if not factor or not in_a_layer or tensor.dtype not in FLOATS or len(tensor.shape) != 2:
             raise WeightsRefused(
                 f"{self._where} has {name}, but may only have lora_A and lora_B of linear layers in the language "
                 "model's blocks. Narrow its target_modules, or merge it and send full weights."
             )
-        module = place["path"]
+        module = in_a_layer["path"]
         if self._linear and module not in self._linear:
             raise WeightsRefused(f"{self._where}: the model has no linear layer {factor['module']}.")
         if module.rpartition(".")[2] not in self._allowed:
             raise WeightsRefused(
                 f"{self._where} changes {module}, but engine.lora.target_modules is {', '.join(self._allowed)}."
             )
-        self._prefix = place["prefix"]
+        self._prefix = in_a_layer["prefix"]
         return module, factor["side"]
 
     def _check_complete(self, pairs: dict[str, dict[str, StoredTensor]]) -> None:
@@ -229,7 +232,7 @@ class _Rewriter:
         return rank
 
     def _factors(self, module: str, pair: dict[str, StoredTensor], rank: int, scale: float) -> tuple[Array, Array]:
-        """A lower rank is padded with zeros, and another scale goes into B."""
+        """Returns a module's A and B at the common rank and scale, by padding both with zeros and scaling B."""
         down = pair["A"].read()
         up = pair["B"].read()
         ratio = self._config.scale_of(self._trainers_name(module)) / scale
@@ -250,7 +253,7 @@ class _Rewriter:
 
 
 def _matches(names: list[str] | str, module: str) -> bool:
-    """As in PEFT, a list has the ends of names, and a string is a regular expression."""
+    """Whether `names` selects the module. As in PEFT, a list has ends of names, and a string is a regex."""
     if isinstance(names, str):
         return bool(re.fullmatch(names, module))
     return any(f".{module}".endswith(f".{name}") for name in names)

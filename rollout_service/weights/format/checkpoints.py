@@ -1,6 +1,6 @@
 """Checks a folder of new weights before an engine sees it.
 
-SGLang takes a partial checkpoint without a word, a wrong shape can leave it half updated, and a NaN kills it.
+An engine may take a partial checkpoint without a word, be left half updated by a wrong shape, or die of a NaN.
 """
 
 import contextlib
@@ -13,13 +13,12 @@ from pathlib import Path
 from rollout_service.core.events import WeightsIdentity
 from rollout_service.errors import WeightsRefused, describe
 from rollout_service.model.files import cached_folder, folder_of, has_weights, read_config, weight_files, why_ambiguous
-from rollout_service.weights.format.digests import digest_of
 from rollout_service.weights.format.files import UNREADABLE, StoredTensor, checksums_of, tensors_in
-from rollout_service.weights.format.layout import Layout, Shapes
+from rollout_service.weights.format.layout import Layout, Shapes, digest_of
 
 
 def fingerprint(folder: str) -> str:
-    """Changes when the weights in a folder are rewritten or removed."""
+    """A hash of the names, sizes and times of a folder's weight files, which changes when they are rewritten."""
     try:
         weights = weight_files(Path(folder)) or _files_under(folder)
         files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
@@ -34,13 +33,13 @@ def modules_in(folder: str) -> list[str]:
 
 
 class Checker:
-    """For engines that judge their own files. Its methods may block."""
+    """The checker for weights of an unknown format, which only hashes a folder's files. Its methods may block."""
 
     def __init__(self, model: str) -> None:
         self._model = model
 
     def check_folder(self, path: str) -> WeightsIdentity:
-        """Raises `WeightsRefused`."""
+        """Checks a folder of new weights and returns what identifies them, or raises `WeightsRefused`."""
         if not os.path.isdir(path):
             raise WeightsRefused(f"There is no folder {path}. It must be visible to the service and to every engine.")
         contents = WeightsIdentity(fingerprint(path))  # first, so that a change during the check is noticed at the load
@@ -48,11 +47,11 @@ class Checker:
         return contents
 
     def starting_digest(self) -> str:
-        """That of the config's model, or empty if it cannot be compared with an update's."""
+        """The digest of the config's model, or empty if it cannot be compared with an update's."""
         return ""
 
     def _check_files(self, path: str, contents: WeightsIdentity) -> None:
-        """Fills in what it learns."""
+        """Checks the folder's files, and fills in the digest and whether the weights are partial."""
         digest = hashlib.sha256()
         with _readable(path):
             for each in _files_under(path):
@@ -62,7 +61,7 @@ class Checker:
 
 
 class LanguageModelChecker(Checker):
-    """Compares names and shapes with those of the starting model, and reads every value."""
+    """Checks that a language model's checkpoint has the starting model's names and shapes, and finite values."""
 
     def __init__(self, model: str) -> None:
         super().__init__(model)
@@ -111,7 +110,7 @@ class LanguageModelChecker(Checker):
 
 
 class PipelineChecker(Checker):
-    """Compares each module that a folder has with that of the starting diffusers pipeline, and reads every value."""
+    """Checks that each module in a diffusers folder has the starting pipeline's shapes, and finite values."""
 
     def _check_files(self, path: str, contents: WeightsIdentity) -> None:
         modules = modules_in(path)
@@ -132,7 +131,7 @@ class PipelineChecker(Checker):
             contents.digest = digest_of(checksums_of(everything, path))
 
     def _starting_shapes(self, module: str) -> Shapes:
-        """Empty if the starting pipeline is not on this machine."""
+        """The shapes of one module of the starting pipeline, or none if it is not on this machine."""
         folder = Path(self._model) if os.path.isdir(self._model) else cached_folder(self._model, "model_index.json")
         return _shapes(tensors_in(weight_files(folder / module))) if folder else {}
 

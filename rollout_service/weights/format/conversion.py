@@ -1,4 +1,4 @@
-"""From the names that a transformers model has in memory to those of its checkpoint, which engines read.
+"""Converts a transformers model's tensors from their form in memory to the checkpoint's, which engines read.
 
 transformers fuses a MoE model's experts as it loads them, and renames the parts of a multimodal one.
 """
@@ -16,13 +16,13 @@ from rollout_service.weights.format.layout import Layout, is_published_transpose
 
 
 def _transformers_converts() -> bool:
-    """A trainer that has not imported it has none of its names. Before 5.8 it lacks what we call."""
+    """Whether the trainer uses transformers 5.8 or later, which can revert its own conversions."""
     transformers = sys.modules.get("transformers")
     return transformers is not None and [int(part) for part in transformers.__version__.split(".")[:2]] >= [5, 8]
 
 
 def save_for_engines(model: Any, tensors: dict[str, Any], folder: Path, **options: object) -> None:
-    """`save_pretrained` with these tensors, in the layout of the family's published checkpoints."""
+    """Calls `save_pretrained` with these tensors, in the layout of the family's published checkpoints."""
     config = model.config.to_dict()
     transposed = {name: each.mT for name, each in tensors.items() if is_published_transposed(name, config)}
     if transposed and _transformers_converts():
@@ -32,13 +32,13 @@ def save_for_engines(model: Any, tensors: dict[str, Any], folder: Path, **option
 
 
 class Converter:
-    """It needs no model, only its config: an empty copy says how the checkpoint would have been loaded."""
+    """Gives a trainer's tensors the checkpoint's names and shapes, which it learns from an empty copy of the model."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 
     def convert(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What is not known is left as it is, for the layout to refuse."""
+        """Returns the checkpoint's tensors for one of the trainer's. An unknown one is left for `Layout` to refuse."""
         if self._layout.shape_of(name) == tuple(tensor.shape) or not _transformers_converts():
             return {name: tensor}
         from transformers.core_model_loading import revert_weight_conversion
@@ -65,7 +65,7 @@ class Converter:
         return models
 
     def _build(self) -> Iterator[Any]:
-        """Trainers load a multimodal checkpoint either as a language model, or whole."""
+        """Yields an empty model for each way that trainers load the checkpoint: as a language model, or whole."""
         import transformers
 
         settings = self._layout.config
@@ -79,7 +79,7 @@ class Converter:
                 yield model
 
     def _conversions_used(self, model: Any) -> list[Any]:
-        """As `from_pretrained` notes them. One family has been published under several sets of names."""
+        """The conversions that `from_pretrained` would apply to this checkpoint, out of all that its family has."""
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 

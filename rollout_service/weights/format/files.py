@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from rollout_service.records import Array
-from rollout_service.weights.format.digests import WORD_BYTES, Checksum, not_finite
+from rollout_service.weights.format.layout import WORD_BYTES, Checksum, not_finite
 from rollout_service.wire import dtype_named
 
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
@@ -24,7 +24,7 @@ _INFINITY = 0x7F80
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTensor:
-    """Where a tensor lies. `dtype` is safetensors' name."""
+    """A tensor's position in a safetensors file. `dtype` is as that format names it, such as `BF16`."""
 
     file: Path
     dtype: str
@@ -33,12 +33,12 @@ class StoredTensor:
     end: int
 
     def read(self) -> Array:
-        """The whole of a float tensor."""
+        """Reads a whole float tensor into memory."""
         values = np.fromfile(self.file, np.uint8, count=self.end - self.start, offset=self.start)
         return values.view(dtype_named(FLOATS[self.dtype])).reshape(self.shape)
 
     def pieces(self) -> Iterator[Array]:
-        """Its bytes."""
+        """Yields the tensor's bytes, a few megabytes at a time."""
         with self.file.open("rb", buffering=0) as file:
             file.seek(self.start)
             for start in range(self.start, self.end, _PIECE_BYTES):
@@ -46,7 +46,7 @@ class StoredTensor:
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    """By name. Raises one of `UNREADABLE`."""
+    """Lists the tensors in these files by name, without reading their values. Raises one of `UNREADABLE`."""
     tensors: dict[str, StoredTensor] = {}
     for path in files:
         # The library checks the file, but would read each tensor whole and hold the GIL meanwhile.
@@ -63,7 +63,7 @@ def tensors_in(files: Iterable[Path]) -> dict[str, StoredTensor]:
 
 
 def checksums_of(tensors: dict[str, StoredTensor], where: str) -> dict[str, Checksum]:
-    """Reads every value, and raises `WeightsRefused` for one that is not finite."""
+    """Returns each tensor's checksum, and raises `WeightsRefused` for a value that is not finite."""
     with ThreadPoolExecutor(THREADS) as threads:
         return dict(zip(tensors, threads.map(lambda name: _checksum(name, tensors[name], where), tensors), strict=True))
 
@@ -99,7 +99,8 @@ def _checksum(name: str, tensor: StoredTensor, where: str) -> Checksum:
 
 
 def _bfloat16_bits(piece: Array, dtype: str) -> Array:
-    """Rounded to the nearest, and to even. Importing ml_dtypes for this would hold up the assembler for seconds."""
+    """Returns the bits of float values after rounding to bfloat16, with ties to even."""
+    # Importing ml_dtypes for this would hold up the assembler for seconds.
     if dtype == "BF16":
         return piece.view(np.uint16)
     values = piece.view(dtype_named(FLOATS[dtype])).astype(np.float32, copy=False)

@@ -1,15 +1,21 @@
-"""The names and shapes that a language model's weights must have. The service and its clients both check them."""
+"""The names and shapes that a language model's weights must have, and the digest that tells two sets of them apart.
 
+The service and its clients both use these. A digest is taken at the speed of memory, and guards against mistakes, not
+against forgery.
+"""
+
+import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from rollout_service.errors import WeightsRefused
-from rollout_service.weights.format.digests import Checksum, digest_of
 
 Shapes = dict[str, tuple[int, ...]]
+WORD_BYTES = 8
+OF_THE_BASE = "frozen:"  # in an uploaded adapter, the prefix of the sums of a frozen tensor
 # Older checkpoints hold buffers that newer code no longer saves.
 _OBSOLETE = re.compile(r"\.(attn\.bias|masked_bias|rotary_emb\.inv_freq)$")
 # In checkpoints, but not in `named_parameters()`, since no gradient changes them.
@@ -29,13 +35,41 @@ _TRANSPOSED = (
 )
 
 
+class Checksum(NamedTuple):
+    """The sums of a tensor's bytes as 64-bit words."""
+
+    rounded: int  # of its values as bfloat16, so that a float32 copy of a checkpoint matches it
+    exact: int | None  # of the values themselves. None for a float that is narrower than float32
+
+
+def digest_of(checksums: Mapping[str, Checksum]) -> str:
+    """Hashes the tensors' checksums into one string, in the form that the core compares."""
+
+    def hashed(value: object) -> str:
+        return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+    names = sorted(checksums)
+    digest = hashed([(name, checksums[name].rounded % 2**64) for name in names])
+    exact = [checksums[name].exact for name in names]
+    if None in exact:
+        return digest
+    return f"{digest}:{hashed([each % 2**64 for each in exact if each is not None])}"
+
+
+def not_finite(name: str, where: str) -> WeightsRefused:
+    return WeightsRefused(f"{where}: {name} has a NaN or an infinity. Training has probably diverged.")
+
+
 def is_published_transposed(name: str, config: Mapping[str, Any]) -> bool:
     """Whether transformers 5 transposes the tensor as it loads it, and leaves it so when it saves it."""
     return config.get("model_type") == "qwen3_vl_moe" and bool(_FUSED_EXPERTS.search(name))
 
 
 class Layout(Struct):
-    """That of the starting model. Each check raises `WeightsRefused`, and `where` begins its message."""
+    """The starting model's config and tensor shapes, which every update must fit.
+
+    Each check raises `WeightsRefused`, with a message that begins with `where`.
+    """
 
     config: dict[str, Any]  # as config.json has it
     shapes: Shapes  # empty if they cannot be known: the engines are elsewhere, and the hub is out of reach
@@ -67,7 +101,7 @@ class Layout(Struct):
         return "audio" if _AUDIO.search(name) else None
 
     def check_shapes(self, shapes: Shapes, where: str) -> None:
-        """Refuses a tensor that the model has no place for."""
+        """Refuses a tensor that the model does not have, or has in another shape."""
         for name, shape in shapes.items():
             expected = self.shape_of(name)
             if expected is not None and shape != expected:
@@ -77,7 +111,7 @@ class Layout(Struct):
                 raise WeightsRefused(f"{where}: the model has no tensor {name!r}. {_OTHER_NAMES}")
 
     def check_complete(self, names: Iterable[str], where: str, *, needs_buffers: bool) -> bool:
-        """Refuses what lacks a tensor, unless a whole optional part is left out. Returns whether anything is."""
+        """Refuses an update that lacks a tensor, other than a whole optional part. Returns whether it is partial."""
         given = set(map(self._spelt, names))
         absent = [name for name in self.shapes if name not in given and not self.is_spare(name)]
         parts_given = {None, *map(self.optional_part, given)}
@@ -92,7 +126,7 @@ class Layout(Struct):
         return bool(absent)
 
     def digest(self, checksums: Mapping[str, Checksum]) -> str:
-        """It covers only what every update has, so that it is the same in whichever form the weights come."""
+        """The digest of the tensors that every update has, so that it is the same for a folder and for tensors."""
         return digest_of({self._spelt(name): each for name, each in checksums.items() if self.is_essential(name)})
 
     def is_essential(self, name: str) -> bool:
@@ -101,7 +135,8 @@ class Layout(Struct):
 
     @property
     def _is_tied(self) -> bool:
-        """A multimodal config may say both, and a head that was left out for that would silently stay as it was."""
+        """Whether the head shares the embeddings' weights at every level of the config."""
+        # A multimodal config may say both, and a head that was left out for that would silently stay as it was.
         said = {level.get("tie_word_embeddings") for level in (self.config, self.text_config)}
         return True in said and False not in said
 
@@ -112,7 +147,7 @@ class Layout(Struct):
         return [layer for layer in range(layers) if layer not in present] if present else []
 
     def _spelt(self, name: str) -> str:
-        """GPT-2's published files lack the prefix that save_pretrained gives them."""
+        """The name as the starting model has it. GPT-2's published files lack the prefix that saving gives them."""
         if name in self.shapes:
             return name
         other = name.removeprefix("transformer.") if name.startswith("transformer.") else f"transformer.{name}"

@@ -9,7 +9,7 @@ _OTHER_WAYS = "or send the weights as a folder, or as CPU tensors"
 
 
 def obstacle(trainer: NcclSetup, engines: Mapping[int, NcclSetup]) -> str | None:
-    """The cause and the way out. `engines` has those whose setup is known."""
+    """Says why NCCL could not join the trainer and these engines, and what to do. Returns None if it can."""
     users = dict.fromkeys(trainer.gpus, "the trainer")
     for index, engine in engines.items():
         if engine.version != trainer.version:

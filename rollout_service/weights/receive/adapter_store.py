@@ -17,14 +17,14 @@ from rollout_service.errors import storage_errors
 from rollout_service.model.files import ADAPTER_CONFIG
 from rollout_service.uploads import path_of_upload, receive_upload
 from rollout_service.weights.format.adapters import WEIGHTS_FILE, PlainAdapter
-from rollout_service.weights.format.digests import digest_of
 from rollout_service.weights.format.files import checksums_of, tensors_in
+from rollout_service.weights.format.layout import digest_of
 
 ABANDONED_SECONDS = 3600  # for an upload whose call never came
 
 
 class AdapterStore:
-    """Each adapter is a PEFT folder, named by its content. Methods that are not async block."""
+    """Keeps each adapter in the run folder as a PEFT folder, named by its hash. Methods that are not async block."""
 
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "adapters"
@@ -33,11 +33,11 @@ class AdapterStore:
         return path_of_upload(self.folder, upload)
 
     async def receive(self, pieces: AsyncIterable[bytes]) -> str:
-        """Stores a client's file unread, and gives the name by which its call refers to it."""
+        """Stores a client's file unread, and returns the name by which its call refers to it."""
         return await receive_upload(self.folder, pieces)
 
     def add(self, adapter: PlainAdapter) -> WeightsIdentity:
-        """The copy is durable when this returns, since the journal will name it."""
+        """Writes an adapter durably, since the journal will name it, and returns its name and digest."""
         config = json.dumps(adapter.config).encode()
         weights = save(adapter.tensors, {"format": "pt"})
         content = hashlib.sha256(config)

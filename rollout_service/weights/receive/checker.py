@@ -1,4 +1,4 @@
-"""The service's first look at an update, before the core or any engine has a part in it."""
+"""Checks a weight update as it arrives, before the core or any engine hears of it."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ KEPT_ADAPTERS = 2  # an engine may still be loading the one before the current o
 
 
 class UpdateChecker:
+    """Checks each update, whether a folder, tensors or an adapter, and stores the adapters that pass."""
+
     def __init__(self, config: Config, model: ModelFiles, *, checker: Checker, run_dir: Path) -> None:
         self._config = config
         self._model = model
@@ -40,7 +42,10 @@ class UpdateChecker:
 
     @contextlib.asynccontextmanager
     async def examined(self, call: SetWeights, current: Weights) -> AsyncIterator[WeightsIdentity]:
-        """Raises `WeightsRefused`. A block that ends without an error has made the update durable."""
+        """Checks an update and yields what identifies its weights, or raises `WeightsRefused`.
+
+        The block must make the update durable, since older adapters are deleted if it ends without an error.
+        """
         if call.upload:
             adapter = self._store.upload_path(call.upload)
         elif call.path and self._config.engine.makes_tokens and is_adapter(call.path):
@@ -81,7 +86,7 @@ class UpdateChecker:
         return self._store.add(plain_adapter(adapter, lora, layout, self._base_of(current, layout)))
 
     def _base_of(self, current: Weights, layout: Layout) -> AdapterBase | None:
-        """Gives the full weights that an adapter would go on. The core refuses one on top of tensors."""
+        """Returns the full weights that an adapter would go on. The core refuses one on top of tensors."""
         if current.origin == "tensors":
             return None
 
@@ -97,7 +102,7 @@ class UpdateChecker:
         return has_changed(self._config.model, self._model.watched)
 
     async def _compared(self, call: SetWeights, contents: WeightsIdentity, current: Weights) -> WeightsIdentity:
-        """The starting model is read only for a call that claims its version."""
+        """Adds the starting model's digest if the call claims its version, so that the core can compare the two."""
         claims_it = call.version == self._config.start_step and not call.rewind and current.origin == "model"
         if claims_it and call.label is None and contents.digest != NO_CHANGE:
             self._starting_digest = self._starting_digest or await asyncio.to_thread(self._digest_of_the_start, call)
@@ -105,7 +110,7 @@ class UpdateChecker:
         return contents
 
     def _digest_of_the_start(self, call: SetWeights) -> str:
-        """Reads the config's model or, if that has been overwritten, a copy of it that the call names."""
+        """Takes the digest of the config's model or, if that was overwritten, of a copy that the call names."""
         if not self._start_has_changed():
             return self._checker.starting_digest()
         if call.path and not has_changed(call.path, self._model.watched):

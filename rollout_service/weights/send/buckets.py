@@ -7,8 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from rollout_service.errors import InvalidRequest, WeightsRefused
 from rollout_service.weights.format.conversion import Converter
-from rollout_service.weights.format.digests import WORD_BYTES, Checksum, not_finite
-from rollout_service.weights.format.layout import Layout
+from rollout_service.weights.format.layout import WORD_BYTES, Checksum, Layout, not_finite
 from rollout_service.weights.send.source import Named
 
 BUCKET_BYTES = 256 * 2**20  # about what an engine holds beside its weights
@@ -17,7 +16,7 @@ Bucket = list[Named]
 
 
 def buckets_of(tensors: Iterable[Named], layout: Layout, converter: Converter) -> Iterator[Bucket]:
-    """All are on the first tensor's device."""
+    """Converts tensors to the checkpoint's form, and yields copies in buckets, on the first tensor's device."""
     bucket: Bucket = []
     size = 0
     device = None
@@ -28,7 +27,7 @@ def buckets_of(tensors: Iterable[Named], layout: Layout, converter: Converter) -
         for name, tensor in converter.convert(given_name, given.detach()).items():
             if layout.is_spare(name):
                 continue
-            # SGLang fuses some projections of one attention layer only if they come in one bucket.
+            # An engine may fuse some projections of one attention layer only if they come in one bucket.
             if size >= BUCKET_BYTES and _parent(name) != _parent(bucket[-1][0]):
                 yield bucket
                 bucket = []
@@ -41,7 +40,7 @@ def buckets_of(tensors: Iterable[Named], layout: Layout, converter: Converter) -
 
 
 class Inspection:
-    """One pass over an update."""
+    """Checks an update's shapes and values as its buckets pass by, and takes its digest."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -50,7 +49,7 @@ class Inspection:
         self.partial = True  # whether an optional part may be left out
 
     def of(self, buckets: Iterable[Bucket]) -> Iterator[Bucket]:
-        """Passes them on, or raises `WeightsRefused`."""
+        """Yields each bucket once it is checked, and then checks that none is missing. Raises `WeightsRefused`."""
         for bucket in buckets:
             self._add(bucket)
             yield bucket
@@ -74,7 +73,7 @@ def _parent(name: str) -> str:
 
 
 def _figures(tensor: torch.Tensor) -> torch.Tensor:
-    """Whether it is finite, and the two sums that `weights/format/files.py` takes of a stored tensor."""
+    """Returns whether a tensor is finite, and the two sums that `weights/format/files.py` takes of a stored tensor."""
     rounded = tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor
     extremes = torch.stack(rounded.aminmax()) if rounded.numel() else rounded
     finite = extremes.isfinite().all()

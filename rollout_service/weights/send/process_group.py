@@ -24,7 +24,7 @@ TIMEOUT = datetime.timedelta(minutes=5)
 
 
 class RendezvousHost:
-    """The trainer's store, listening on the one address that engines are told."""
+    """The trainer's torch.distributed store, listening on the one address that engines are told."""
 
     def __init__(self, address: str, backend: Literal["nccl", "gloo"]) -> None:
         listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])

@@ -1,7 +1,7 @@
-"""One update from all ranks of a sharded model. Rank 0 leads and sends, and the others help it gather each tensor.
+"""Sends an update from a sharded model. Rank 0 leads and sends, and the other ranks help it gather each tensor.
 
-They agree through torch.distributed's store. In a collective, a rank that stays away or an update that waits for its
-turn would end in a watchdog's abort, with no word of the cause.
+They agree through torch.distributed's store. In a collective, a rank that stays away or an update that waits in
+line would end in a watchdog's abort, with no word of the cause.
 """
 
 import datetime
@@ -29,7 +29,7 @@ Reader = Callable[[], Iterator[Named]]  # each call is one pass over the whole t
 
 
 def together(tensors: list[Named], version: int, send: Callable[[Reader], int]) -> int:
-    """Every rank calls this. `send` runs on rank 0, and all ranks get its result or its error."""
+    """Runs `send` on rank 0 while the other ranks gather for it. Every rank calls this, and gets the same outcome."""
     store = dist.PrefixStore("rollout_service", dist.distributed_c10d._get_default_store())
     purpose = f"version {version} with {len(tensors)} tensors"
     if dist.get_rank():

@@ -1,4 +1,4 @@
-"""The trainer's side of an update that is no folder: full weights go by a transport, and an adapter by HTTP."""
+"""Sends weights from a trainer's memory: full weights by a transport, and an adapter by HTTP."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""What a trainer hands over: a model or named tensors, maybe wrapped or sharded, and maybe a LoRA adapter."""
+"""Reads what a trainer hands over: a model or named tensors, maybe wrapped or sharded, or a LoRA adapter."""
 
 import inspect
 import itertools
@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 from rollout_service.errors import InvalidRequest, WeightsRefused
-from rollout_service.weights.format.adapter_base import OF_THE_BASE
+from rollout_service.weights.format.layout import OF_THE_BASE
 
 Named = tuple[str, torch.Tensor]
 # What DDP, torch.compile, activation checkpointing and FSDP put into names.
@@ -24,7 +24,7 @@ _FORMS = "Weights are a folder, a model, or pairs of name and tensor such as mod
 
 @dataclass(frozen=True)
 class Source:
-    """`tensors` is a list if they can be held at no cost, and so be read twice."""
+    """The named tensors of one update. They are a list if holding them costs nothing, and can then be read twice."""
 
     tensors: list[Named] | Iterator[Named]
     adapter_config: dict[str, Any] | None = None  # set if they are a LoRA adapter's, with the sums of its base
@@ -72,7 +72,7 @@ def _named(item: object) -> Named:
 
 
 def _adapter_in(given: Iterable[Named], model: torch.nn.Module | None) -> Source:
-    """Gives the adapter under the names that PEFT saves. Of the frozen weights, only their sums are sent."""
+    """Returns the adapter under the names that PEFT saves. Of the frozen weights, only their sums are sent."""
     holders = [each for each in model.modules() if hasattr(each, "peft_config")] if model is not None else []
     factors = []
     frozen = {}
@@ -112,7 +112,7 @@ def _trained_beside(name: str) -> WeightsRefused:
 
 
 def _sums_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Gives a row for each shard: its number of values, and `sum_of_halves` of them. No weights are gathered."""
+    """Returns a row for each shard: its number of values, and `sum_of_halves` of them. No weights are gathered."""
     local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     parts = local.detach().reshape(-1).split(_SUMMED_AT_ONCE)
     total = torch.stack([part.to(torch.bfloat16).view(torch.int16).sum() for part in parts]).sum()

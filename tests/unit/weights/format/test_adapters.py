@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from rollout_service import WeightsRefused
 from rollout_service.config.engines.base import LoraConfig
-from rollout_service.weights.format.adapter_base import OF_THE_BASE
 from rollout_service.weights.format.adapters import plain_adapter
 from rollout_service.weights.format.checkpoints import LanguageModelChecker
+from rollout_service.weights.format.layout import OF_THE_BASE
 from rollout_service.weights.receive.adapter_store import AdapterStore
 from rollout_service.weights.send.source import source_of
 from tests.support import families, tiny

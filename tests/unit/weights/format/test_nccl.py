@@ -74,7 +74,7 @@ async def test_an_engines_setup_is_read_from_its_own_interpreter(tmp_path):
 
 
 @pytest.mark.parametrize("nccl_has_started", [False, True])
-def test_the_trainer_takes_sglangs_setting_while_it_still_can(nccl_has_started, monkeypatch):
+def test_the_trainer_takes_the_engines_setting_while_it_still_can(nccl_has_started, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 28, 9))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
