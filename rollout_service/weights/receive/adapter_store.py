@@ -10,8 +10,8 @@ from pathlib import Path
 
 from safetensors.numpy import save
 
-from rollout_service.core.digests import NO_CHANGE
 from rollout_service.core.events import WeightsIdentity
+from rollout_service.core.messages import NO_CHANGE
 from rollout_service.disk import sync_path
 from rollout_service.errors import storage_errors
 from rollout_service.model.files import ADAPTER_CONFIG

@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from rollout_service.config.schema import Config
-from rollout_service.core.digests import NO_CHANGE
 from rollout_service.core.events import WeightsIdentity
-from rollout_service.core.messages import Weights
+from rollout_service.core.messages import NO_CHANGE, Weights
 from rollout_service.errors import InvalidRequest, WeightsRefused
 from rollout_service.model.files import ModelFiles, has_changed
 from rollout_service.protocol import FOLDERS_ONLY, SetWeights

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollout_service import WeightsRefused
-from rollout_service.core.digests import differ
+from rollout_service.core.messages import digests_differ
 from rollout_service.weights.format import files
 from rollout_service.weights.format.checkpoints import Checker, LanguageModelChecker
 from rollout_service.weights.send.buckets import Inspection
@@ -53,10 +53,10 @@ def test_a_folder_and_its_tensors_have_one_digest_that_one_step_of_one_value_cha
         return inspection.digest
 
     assert digest(model) == checker.starting_digest()
-    assert not differ(digest(copy.deepcopy(model).float()), digest(model))
-    assert not differ(digest(copy.deepcopy(model).bfloat16()), digest(model))
+    assert not digests_differ(digest(copy.deepcopy(model).float()), digest(model))
+    assert not digests_differ(digest(copy.deepcopy(model).bfloat16()), digest(model))
     model.model.norm.weight.data[62] += max(torch.finfo(dtype).eps, 2**-7 if dtype == torch.float16 else 0)
-    assert differ(digest(model), checker.starting_digest())
+    assert digests_differ(digest(model), checker.starting_digest())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -77,7 +77,7 @@ def test_the_files_of_a_users_engine_are_told_apart_by_content(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "policy.pt").write_text(content)
     a, b, c = (Checker("m").check_folder(str(tmp_path / name)).digest for name in "abc")
-    assert (differ(a, b), differ(a, c)) == (False, True)
+    assert (digests_differ(a, b), digests_differ(a, c)) == (False, True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float8_e5m2])

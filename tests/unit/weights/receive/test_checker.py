@@ -11,8 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollout_service import WeightsRefused
-from rollout_service.core.digests import differ
-from rollout_service.core.messages import Weights
+from rollout_service.core.messages import Weights, digests_differ
 from rollout_service.model.files import inspect_model
 from rollout_service.protocol import Rendezvous, SetWeights
 from rollout_service.weights.format.adapter_base import AdapterBase
@@ -174,7 +173,7 @@ def test_an_overwritten_starting_model_is_not_taken_for_the_first_version(link, 
         link.send(adapted(start))
     original = link.send_folder(checkpoints[0], version=0)
     assert original.digest == original.starting_digest
-    assert differ(link.send_folder(start, version=0).digest, original.starting_digest)
+    assert digests_differ(link.send_folder(start, version=0).digest, original.starting_digest)
 
 
 def test_a_quantized_model_takes_adapters_and_no_full_weights(start, tiny_model, tmp_path):
