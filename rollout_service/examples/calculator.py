@@ -15,7 +15,7 @@ _OPERATORS: dict[type[ast.operator], Callable[[float, float], float]] = {
 
 
 class Calculator:
-    """One episode. It ends with the first turn that calls no tool, and that turn's last number is the answer."""
+    """The environment of one episode. The first turn that calls no tool ends it, with its last number as the answer."""
 
     async def start(self, prompt: str, answer: str) -> list[dict[str, str]]:
         """Returns the opening messages."""
@@ -38,7 +38,7 @@ class Calculator:
 
 
 def _value_of(node: ast.expr) -> float:
-    """Model output is never given to `eval`."""
+    """Works out an arithmetic expression, so that the model's output is never given to `eval`."""
     match node:
         case ast.Constant(int(value) | float(value)):
             return float(value)

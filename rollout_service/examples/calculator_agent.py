@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletionMessageParam
 
 
 def solve(base_url: str, api_key: str, prompt: str, answer: str) -> dict[str, float]:
-    """One episode. Only the last turn is scored, so calling the calculator has to pay for itself."""
+    """Plays one episode. Only the last turn is scored, so calling the calculator has to pay for itself."""
     client = OpenAI(base_url=base_url, api_key=api_key)
     messages: list[ChatCompletionMessageParam] = []
 

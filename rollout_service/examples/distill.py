@@ -26,12 +26,12 @@ MAX_NEW_TOKENS = 24
 
 
 def prompts_on(topics: list[str]) -> list[str]:
-    """Each question, of each topic."""
+    """Returns each question about each topic."""
     return [question.format(topic) for topic, question in itertools.product(topics, QUESTIONS)]
 
 
 def loss_of(student: Any, batch: rollout_service.Batch) -> torch.Tensor:
-    """Its gradient estimates that of the reverse KL."""
+    """Returns a loss whose gradient estimates that of the reverse KL from the student to the teacher."""
     tensors = batch.to_torch()
     scored = tensors["loss_mask"][:, 1:]  # a token is predicted at the one before it
     hidden = student.get_decoder()(tensors["input_ids"], tensors["attention_mask"]).last_hidden_state
@@ -44,7 +44,7 @@ def loss_of(student: Any, batch: rollout_service.Batch) -> torch.Tensor:
 
 @torch.no_grad()
 def reverse_kl(student: Any, teacher: Any, tokenizer: Any, prompts: list[str]) -> float:
-    """In nats a token, over the whole vocabulary, along responses that the student samples."""
+    """Measures the reverse KL in nats a token, over the whole vocabulary, along the student's own responses."""
     chats = [[{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": each}] for each in prompts]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(0)
@@ -58,7 +58,7 @@ def reverse_kl(student: Any, teacher: Any, tokenizer: Any, prompts: list[str]) -
 
 
 def distill(options: argparse.Namespace, folder: Path) -> None:
-    """Prints the curve."""
+    """Trains the student, and prints its held-out reverse KL as it goes."""
     topics = TOPICS.split()
     held_out = prompts_on(topics[:HELD_OUT_TOPICS])
     (folder / "train.txt").write_text("\n".join(prompts_on(topics[HELD_OUT_TOPICS:])))

@@ -43,7 +43,10 @@ class Policy(torch.nn.Module):
 
 
 class GaussianPolicy:
-    """`model` is a folder that `Policy.save` wrote, or `random`. A prompt names the starting state."""
+    """The engine: it plays the task from a starting state that the prompt selects.
+
+    `model` is a folder that `Policy.save` wrote, or `random`.
+    """
 
     def __init__(self, model: str, task: str = "Pendulum-v1") -> None:
         self._task = gymnasium.make(task)

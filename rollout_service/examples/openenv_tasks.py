@@ -15,7 +15,7 @@ _CAUSED_BY_THE_ACTION = ("INVALID_JSON", "VALIDATION_ERROR", "EXECUTION_ERROR")
 
 
 class OpenEnv:
-    """Each turn of the model is one action. A row's field `reset` has the keywords that choose its task."""
+    """The environment of one episode, in which each turn is one action. A row's field `reset` chooses the task."""
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
@@ -50,7 +50,7 @@ class OpenEnv:
                 await self._socket.close()
 
     async def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        """The server's observation, or its complaint about an action."""
+        """Sends a message, and returns the server's observation, or its complaint about an action."""
         assert self._socket
         try:
             await self._socket.send_json({"type": kind, "data": data})

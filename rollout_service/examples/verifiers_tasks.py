@@ -45,7 +45,7 @@ def write_rows(taskset: dict[str, Any]) -> None:
 
 
 async def play(taskset: dict[str, Any], task: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Plays one task against the episode's routes, and gives its scores or its error."""
+    """Plays one task against the episode's routes, and returns its scores or its error."""
     import verifiers.v1 as vf  # type: ignore[import-not-found]
     from verifiers.v1.runtimes.subprocess import SubprocessRuntime  # type: ignore[import-not-found]
     from verifiers.v1.utils import loaders

@@ -1,11 +1,11 @@
-"""For trainers that have one row of tokens for each sample, and one temperature."""
+"""Refuses batches that a trainer cannot take whole, if it has one row of text tokens a sample and one temperature."""
 
 from rollout_service import Batch, ConfigError
 from rollout_service.records import TEMPERATURES
 
 
 def refuse_several_sequences(batch: Batch, trainer: str) -> None:
-    """Training on only the last would drop the other turns without a word."""
+    """Refuses a sample of several sequences, since training on only the last would silently drop the other turns."""
     for group in batch.groups:
         if (most := max(len(sample.sequences) for sample in group.samples)) > 1:
             raise ConfigError(
@@ -25,7 +25,7 @@ def refuse_turn_advantages(batch: Batch, trainer: str) -> None:
 
 
 def refuse_images(batch: Batch, trainer: str) -> None:
-    """Their tokens would be trained on without their pixels."""
+    """Refuses images, whose tokens would be trained on without their pixels."""
     for group in batch.groups:
         if any(sample.images for sample in group.samples):
             raise ConfigError(
@@ -35,7 +35,7 @@ def refuse_images(batch: Batch, trainer: str) -> None:
 
 
 def refuse_several_temperatures(batch: Batch, trainer: str) -> None:
-    """Its log-probs would differ from the sampled ones without a word."""
+    """Refuses sets with different temperatures, for which the trainer's log-probs would silently be wrong."""
     if TEMPERATURES in batch.samples[0].sequences[0].per_token:
         raise ConfigError(
             f"The prompt sets differ in their temperature, and {trainer} has one for all. Give them the same, "

@@ -1,4 +1,4 @@
-"""For slime and Miles: --rollout-function-path rollout_service.trainers.slime.generate_rollout
+"""The adapter for slime and Miles: --rollout-function-path rollout_service.trainers.slime.generate_rollout
 
 They start and update their engines themselves, so the service that this launches only observes them. A label counts
 the trainer's pushes since it last started, and the first push is the weights that it started from.
@@ -115,13 +115,14 @@ class _Session:
         return batch
 
     def evaluate(self) -> tuple[dict[str, dict[str, list[float]]], Metrics]:
-        """Gives each set's rewards, and its numbers of prompts. The trainer takes their mean, so every row has some."""
+        """Runs every held-out set, and returns each one's rewards and counts of prompts."""
         label, version = self._weights()
         self.client.update_weights(label, version)
         by_name = {}
         counts: Metrics = {}
         for entry in self._config.evaluations:
             result = self.client.evaluate(entry.label)
+            # The trainer takes the mean, so rows that were not scored must count too.
             unscored = [unscored_reward(result.rewards)] * ((result.failed + result.skipped) * entry.samples)
             by_name[result.name] = {"rewards": [*itertools.chain(*result.rewards), *unscored]}
             counts |= {f"eval/{result.name}/{name}": getattr(result, name) for name in EVALUATION_COUNTS}
@@ -140,7 +141,7 @@ class _Session:
 
 
 def _check_top_p(args: argparse.Namespace) -> None:
-    """slime trains on each token's top-p set, and asserts that samples have it. Miles has no such field."""
+    """Refuses top-p under slime, which trains on each token's top-p set and asserts that samples have it."""
     top_p = getattr(args, "rollout_top_p", None)
     if top_p not in (None, 1) and hasattr(_module("utils.types").Sample, "rollout_top_p_token_ids"):
         raise ConfigError(
@@ -150,7 +151,7 @@ def _check_top_p(args: argparse.Namespace) -> None:
 
 
 def _check_config(config: Config, args: argparse.Namespace) -> None:
-    """Refuses what the trainer's samples have no place for, or what its flags would undo."""
+    """Refuses what the trainer's samples have no field for, or what its flags would undo."""
     if "advantage" in config.model_fields_set and config.advantage.function != _advantage_rule(args):
         raise ConfigError(
             f"advantage: this trainer computes advantages from the rewards, and by its flags they are not "
@@ -195,7 +196,7 @@ def _overrides(args: argparse.Namespace, engine_urls: list[str]) -> list[str]:
 
 
 def _first_start(run_dir: Path | None, start: int) -> int:
-    """A resumed run keeps the `start_step` that it began with."""
+    """Returns the `start_step` that the run first began with, which a resume must repeat. A new run stores `start`."""
     if not run_dir:
         return start
     file = run_dir / "start_rollout_id"
@@ -207,12 +208,12 @@ def _first_start(run_dir: Path | None, start: int) -> int:
 
 
 def _engines_behind(router: str) -> list[str]:
-    """A router lists its engines under one of two routes, and with data-parallel attention as URL@RANK."""
+    """Returns the URLs of the engines behind the trainer's router, which lists them under one of two routes."""
     try:
         urls = [worker["url"] for worker in _get(f"{router}/workers")["workers"]]
     except (rollout_service.ServiceUnavailable, LookupError):
         urls = _get(f"{router}/list_workers")["urls"]
-    return list(dict.fromkeys(re.sub(r"@\d+$", "", url) for url in urls))
+    return list(dict.fromkeys(re.sub(r"@\d+$", "", url) for url in urls))  # data-parallel attention adds @RANK
 
 
 def _get(url: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _REFUSED_OPTIONS = {"reward_funcs", "train_dataset"}
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """Prompts, sampling and rewards are the service's, so it takes no `train_dataset` and no `reward_funcs`."""
+    """TRL's trainer on the service's prompts, sampling and rewards. It takes no `train_dataset` or `reward_funcs`."""
 
     def __init__(
         self, model: "str | transformers.PreTrainedModel", rollouts: Client, args: trl.GRPOConfig, **options: object
@@ -71,7 +71,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return result
 
     def _fetch(self) -> dict[str, object]:
-        """Sends the weights, and gives this process's share of the next batch."""
+        """Sends the weights, and returns this process's share of the next batch."""
         args = self.args
         first = self._next_batch is None
         if self._next_batch is None:  # a resumed run goes on from the generation batch that it was in
@@ -100,12 +100,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         }
 
     def _share(self) -> list[Sample]:
-        """Gives this process's samples. They are consecutive, since TRL finds a group by position."""
+        """Returns this process's samples. They are consecutive, since TRL finds a group by position."""
         size = self.args.generation_batch_size // self.args.world_size
         return self._samples[self.args.process_index * size :][:size]
 
     def _send_weights(self, version: int, *, first: bool) -> None:
-        """Every process calls this. `first` is for the start of `train`, where the service may have other weights."""
+        """Sends the model as `version`. Every process calls this.
+
+        `first` marks the start of `train`, where the service is rewound if it has other weights.
+        """
         rewind = False
         if first:
             status = self._on_main_process(self._rollouts.status)
@@ -144,7 +147,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return True
 
     def _on_main_process(self, call: Callable[[], T]) -> T:
-        """Every process waits for the call, and gets its result or its error."""
+        """Runs `call` on the main process, and gives every process its result or its error."""
         outcome: list[T | RolloutError | None] = [None]
         if self.accelerator.is_main_process:
             try:
@@ -222,7 +225,7 @@ def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, object])
 
 
 def _fitting_sizes(args: trl.GRPOConfig, samples: int) -> str:
-    """What would make TRL generate this many samples at a time."""
+    """Names the settings under which TRL would generate this many samples at a time."""
     if samples % args.world_size:
         return f"a number of processes that divides {samples}"
     share = samples // args.world_size

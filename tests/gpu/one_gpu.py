@@ -8,7 +8,7 @@ import uuid
 
 from msgspec.structs import replace
 
-from rollout_service.trainers import grpo
+from rollout_service.trainers.grpo.train import main
 from rollout_service.weights.send import process_group, sender
 
 
@@ -23,4 +23,4 @@ def setup_on_another_gpu(device):
 if __name__ == "__main__":
     os.environ.update(as_another_host(), LOCAL_RANK="0")
     sender.nccl_setup = setup_on_another_gpu
-    grpo.main()
+    main()

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rollout_service import Batch, Group, TokenSequence, records
-from rollout_service.trainers.grpo.loading import load_policy
+from rollout_service import Batch, Group, TokenSequence
 from rollout_service.trainers.grpo.options import parse_options
+from rollout_service.trainers.grpo.policy import load_policy
 from rollout_service.trainers.grpo.ranks import joined_ranks
 from rollout_service.trainers.grpo.train import backward
+from tests.support.samples import sample_with
 
 # The prompts and responses of two samples. The first has more sequences, so the other's rank needs fillers.
 SEQUENCES = [
@@ -34,8 +35,7 @@ def sequence_of(prompt, response):
 
 
 def batch_of(samples, advantages, loss_tokens, **shard):
-    fields = {"group_id": 0, "text": "", "finish_reason": "stop", "seed": 0, "reward": 0, "scores": {}, "tensors": {}}
-    made = [records.sample_of([sequence_of(*each) for each in sample], **fields) for sample in samples]
+    made = [sample_with([sequence_of(*each) for each in sample]) for sample in samples]
     for sample, advantage in zip(made, advantages, strict=True):
         sample.advantage = advantage
     group = Group(group_id=0, prompt_id="", source="", epoch=0, prompt="", answer=None, metadata={}, samples=made)

@@ -11,7 +11,7 @@ LORA_LR = 3e-4  # an adapter starts at zero, and has few directions to move in
 
 
 def parse_options(description: str | None, words: Sequence[str] | None = None) -> argparse.Namespace:
-    """Fills in the defaults that depend on other flags."""
+    """Parses the command line, and fills in the defaults that depend on other flags."""
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("config", nargs="*", help="a config with one evaluation, then any key=value overrides")

@@ -17,7 +17,7 @@ COLLECTIVE_TIMEOUT = datetime.timedelta(hours=12)
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among them."""
+    """This process's rank and device, and the collectives that the trainer needs."""
 
     rank: int
     world_size: int
@@ -48,7 +48,7 @@ def joined_ranks(device_name: str) -> Iterator[Ranks]:
     device = torch.device(device_name)
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     if device.type == "cuda":
-        # NCCL reads this once, and SGLang turns it off on its side of a weight update.
+        # NCCL reads this once, and engines turn it off on their side of a weight update.
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
         device = torch.device("cuda", (device.index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)

@@ -12,21 +12,22 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import transformers
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 import rollout_service
-from rollout_service import Batch, Client, ConfigError, WeightsNeeded
+from rollout_service import Batch, Client, ConfigError, Evaluation, WeightsNeeded
 from rollout_service.config.run_folder import new_run_name, runs_folder
 from rollout_service.records import BatchStats
-from rollout_service.trainers.grpo import saving
-from rollout_service.trainers.grpo.loading import load_policy
 from rollout_service.trainers.grpo.options import parse_options
-from rollout_service.trainers.grpo.plot import plot
-from rollout_service.trainers.grpo.policy import TokenPolicy
+from rollout_service.trainers.grpo.policy import TokenPolicy, load_policy
 from rollout_service.trainers.grpo.ranks import Ranks, joined_ranks
+from rollout_service.weights.format.conversion import save_for_engines
 
 T = TypeVar("T")
 MAX_IMPORTANCE_WEIGHT = 2.0
@@ -60,6 +61,7 @@ class ReferenceTrainer:
         self._options = options
         self._ranks = ranks
         self._folder = folder
+        self._checkpoints = folder / "checkpoints"
         self._policy = load_policy(options, ranks)
         trained = [weight for weight in self._policy.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
@@ -80,7 +82,7 @@ class ReferenceTrainer:
             self._optimizer.zero_grad()
             version = step + 1
             if options.output and (version % options.save_every == 0 or version == options.steps):
-                saving.save_checkpoint(self._policy, self._optimizer, self._folder / "checkpoints", version, ranks)
+                self._save_checkpoint(version)
             began = time.monotonic()
             self._send(version)
             stats[step] = batch.stats
@@ -94,20 +96,34 @@ class ReferenceTrainer:
         self._save_model()
         return stats
 
+    def _state(self) -> dict[str, Any]:
+        """The trained weights and the optimizer's state. Loading a checkpoint fills these very tensors."""
+        trained = {name: weight.detach() for name, weight in self._policy.named_parameters() if weight.requires_grad}
+        return {"model": trained, "optimizer": state_dict.get_optimizer_state_dict(self._policy, self._optimizer)}
+
+    def _save_checkpoint(self, step: int) -> None:
+        """Has each rank write its own shards, and then removes older checkpoints."""
+        folder = self._checkpoints / str(step)
+        save(self._state(), checkpoint_id=folder, no_dist=self._ranks.world_size == 1)
+        if self._ranks.is_first:
+            for older in set(self._checkpoints.iterdir()) - {folder}:
+                shutil.rmtree(older)
+
     def _save_model(self) -> None:
         output = self._options.output
         folder = output / "model" if output else runs_folder() / f"{new_run_name()}-model"
-        saving.save_pretrained(self._policy, folder, self._ranks)
+        save_pretrained(self._policy, folder, self._ranks)
         if self._ranks.is_first:
             transformers.AutoTokenizer.from_pretrained(self._options.model).save_pretrained(folder)
         self._ranks.print(f"The trained model is in {folder}.")
 
     def _resume(self) -> int:
         """Brings the model and the service to the last checkpoint, and returns its step."""
-        checkpoints = self._folder / "checkpoints"
-        step = saving.last_checkpoint(checkpoints)
-        if step:
-            saving.load_checkpoint(self._policy, self._optimizer, checkpoints, step, self._ranks)
+        step = last_checkpoint(self._checkpoints)
+        if step:  # the number of ranks may have changed since it was saved
+            state = self._state()
+            load(state, checkpoint_id=self._checkpoints / str(step), no_dist=self._ranks.world_size == 1)
+            state_dict.set_optimizer_state_dict(self._policy, self._optimizer, state["optimizer"])
             self._optimizer.param_groups[0]["lr"] = self._options.lr  # the flag counts, not the checkpoint's
             self._ranks.print(f"Resuming from step {step}.")
         # The first rank's answer, since all must take the same branch.
@@ -122,10 +138,10 @@ class ReferenceTrainer:
 
     def _fetch(self, step: int) -> Batch:
         ranks = self._ranks
-        return self._mending(lambda: self._rollouts.batch(step, rank=ranks.rank, world_size=ranks.world_size), step)
+        return self._retrying(lambda: self._rollouts.batch(step, rank=ranks.rank, world_size=ranks.world_size), step)
 
     def _evaluate(self, version: int) -> None:
-        result = self._mending(lambda: self._rollouts.evaluate() if self._ranks.is_first else None, version)
+        result = self._retrying(lambda: self._rollouts.evaluate() if self._ranks.is_first else None, version)
         if result:
             line = f"version {version}: held-out reward {result.mean_reward:.2f}"
             if result.failed or result.skipped or result.episode_errors:
@@ -133,8 +149,8 @@ class ReferenceTrainer:
                 line += f"; {result.episode_errors} samples with errors)"
             self._ranks.print(line)
 
-    def _mending(self, call: Callable[[], T], version: int) -> T:
-        """Engines that restart have lost any tensors. If one rank hears of that, all must help to send them again."""
+    def _retrying(self, call: Callable[[], T], version: int) -> T:
+        """Makes a call on every rank. If any hears that restarted engines lack the weights, all send them and retry."""
         while True:
             results = []
             with contextlib.suppress(WeightsNeeded):
@@ -156,7 +172,7 @@ class ReferenceTrainer:
             return
         # A new name each time, since the current version's folder must stay as it is.
         folder = self._folder / "weights" / f"{version}-{uuid.uuid4().hex[:8]}"
-        saving.save_pretrained(self._policy, folder, self._ranks)
+        save_pretrained(self._policy, folder, self._ranks)
         if self._ranks.is_first:
             send(folder)
             for other in folder.parent.iterdir():
@@ -167,7 +183,7 @@ class ReferenceTrainer:
 
 @contextlib.contextmanager
 def rollouts_for(options: argparse.Namespace, ranks: Ranks) -> Iterator[Client]:
-    """The first rank launches the service, unless one is running. The others connect to it."""
+    """Yields this rank's client. The first rank launches the service, unless one is running, and the others connect."""
     with contextlib.ExitStack() as stack:
         launched = None
         if ranks.is_first and not options.connect:
@@ -183,7 +199,7 @@ def rollouts_for(options: argparse.Namespace, ranks: Ranks) -> Iterator[Client]:
 
 
 def _settings(options: argparse.Namespace) -> list[str]:
-    """The service must sample from the model, and at the temperature, that the loss assumes."""
+    """The overrides that make the service sample from the model, and at the temperature, that the loss assumes."""
     settings = [f"model={options.model}"]
     if options.temperature:
         settings.append(f"sampling.temperature={options.temperature}")
@@ -192,6 +208,51 @@ def _settings(options: argparse.Namespace) -> list[str]:
     if options.output and not any(word.startswith("run_dir=") for word in options.config):
         settings.append(f"run_dir={options.output.absolute() / 'rollouts'}")
     return settings
+
+
+def last_checkpoint(folder: Path) -> int:
+    """Returns the step that the newest whole checkpoint starts from, or 0. torch writes `.metadata` last."""
+    return max((int(file.parent.name) for file in folder.glob("*/.metadata")), default=0)
+
+
+def save_pretrained(policy: TokenPolicy, folder: Path, ranks: Ranks) -> None:
+    """Writes the model or its adapter as a Hugging Face folder. Every rank calls this, and the first gathers it."""
+    model = policy.model
+    is_lora = hasattr(model, "peft_config")
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=is_lora)
+    weights = state_dict.get_model_state_dict(model, options=options)
+    if ranks.is_first:
+        # Gathering has made copies of tied weights, which transformers would no longer know for one.
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        weights = {name: weight for name, weight in weights.items() if name not in tied}
+        if is_lora:
+            model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)  # or PEFT asks the hub
+        else:
+            save_for_engines(model, weights, folder)
+    ranks.wait_for_all()
+
+
+def plot(stats: dict[int, BatchStats], evaluations: list[Evaluation], path: Path) -> None:
+    """Saves a chart of held-out reward, and of training reward before and after filtering. It needs `[plot]`."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    steps = list(stats)
+    versions = [evaluation.version for evaluation in evaluations]
+    axes.plot(versions, [evaluation.mean_reward for evaluation in evaluations], "o-", label="held-out")
+    for each in evaluations:
+        if each.failed or each.skipped or each.episode_errors:
+            unscored = f"{each.failed} failed\n{each.skipped} skipped\n{each.episode_errors} with errors"
+            axes.annotate(unscored, (each.version, each.mean_reward), (0, 6), textcoords="offset points", size=7)
+    axes.plot(steps, [stats[step]["reward_before_filter"] for step in steps], label="before filtering")
+    axes.plot(steps, [stats[step]["reward_after_filter"] for step in steps], "--", label="after filtering")
+    axes.set(xlabel="step", ylabel="mean reward", ylim=(0, 1))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+    print(f"The plot is in {path}")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 import matplotlib
 
 from rollout_service import Evaluation
-from rollout_service.trainers.grpo.plot import plot
+from rollout_service.trainers.grpo.train import plot
 
 
 def test_the_unscored_prompts_stand_beside_their_point(tmp_path):

@@ -9,9 +9,8 @@ import transformers
 from rollout_service import ConfigError
 from rollout_service.model.packing import keeps_packed_apart
 from rollout_service.trainers.grpo import policy as policy_module
-from rollout_service.trainers.grpo.loading import load_policy
 from rollout_service.trainers.grpo.options import parse_options
-from rollout_service.trainers.grpo.prefixes import merge_prefixes
+from rollout_service.trainers.grpo.policy import load_policy, merge_prefixes
 from rollout_service.trainers.grpo.ranks import Ranks
 from rollout_service.trainers.grpo.train import MAX_IMPORTANCE_WEIGHT
 from tests.support import fsdp_gradients

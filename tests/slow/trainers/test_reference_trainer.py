@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from rollout_service import ConfigError, WeightsRefused
 from rollout_service.config.loading import load_config
 from rollout_service.trainers import grpo
-from rollout_service.trainers.grpo import saving
 from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.ranks import Ranks
+from rollout_service.trainers.grpo.train import ReferenceTrainer, _settings, last_checkpoint
 from tests.support.loopback_torchrun import torchrun
 from tests.support.services import settings_in, title_of
 
@@ -34,7 +34,7 @@ def steps_in(printed):
 
 def trainer_of(client, model, folder, *flags):
     words = ["--connect", client.url, "--model", model, "--evaluate-every", 0, "--lr", 1e-3, *flags]
-    return grpo.ReferenceTrainer(client, parse_options(None, list(map(str, words))), ALONE, folder=folder)
+    return ReferenceTrainer(client, parse_options(None, list(map(str, words))), ALONE, folder=folder)
 
 
 def test_the_configs_model_and_temperature_are_kept_unless_a_flag_replaces_them(tiny_model, checkpoints, tmp_path):
@@ -42,7 +42,7 @@ def test_the_configs_model_and_temperature_are_kept_unless_a_flag_replaces_them(
 
     def launched(*flags):
         options = parse_options(None, [str(tmp_path / "config.yaml"), *map(str, flags)])
-        config = load_config(options.config[0], grpo._settings(options))
+        config = load_config(options.config[0], _settings(options))
         return options.model, config.model, config.sampling.temperature
 
     assert launched() == (str(tiny_model), str(tiny_model), 0.7)
@@ -105,7 +105,7 @@ def test_ranks_send_tensors_to_a_running_service_and_rewind_it_to_their_checkpoi
         # As if it had died while it wrote its last checkpoint.
         (output / "checkpoints/4/.metadata").unlink()
         shutil.copytree(tmp_path / "kept", output / "checkpoints/2")
-        assert saving.last_checkpoint(output / "checkpoints") == 2
+        assert last_checkpoint(output / "checkpoints") == 2
 
         with pytest.raises(ConfigError, match="The service is at step 4"):
             trainer_of(client, tiny_model, tmp_path / "other").train()

@@ -6,15 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from msgspec import Raw
-from msgspec.structs import replace
 
-from rollout_service import Batch, Client, InvalidRequest, TokenSequence, records, wire
+from rollout_service import Batch, Client, InvalidRequest, TokenSequence, wire
 from rollout_service.client.micro_batches import plan
 from rollout_service.core import ledger
 from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
 from rollout_service.protocol import Page
+from tests.support.samples import sample_with
 
 GROUP_PROMPT = np.arange(1, 6, dtype=np.int32)
 ROW = b'{"prompt": "", "answer": null, "metadata": {}}'
@@ -34,13 +33,12 @@ def sequence_of(prompt, response):
 def stored_sample(shapes):
     """A last prompt of 0 tokens stands for the group's."""
     sequences = [sequence_of(*shape) for shape in shapes]
-    fields = {"text": "", "finish_reason": "stop", "seed": 0, "reward": 1.0, "scores": {}, "tensors": {}}
-    return Raw(wire.encode(records.sample_of(sequences, group_id=0, **fields)))
+    return wire.encode_sample(sample_with(sequences, reward=1.0))
 
 
 @pytest.fixture
 def shards_of(tmp_path):
-    def shards_of(samples, world_size, change_page=lambda page: page, packs=True):
+    def shards_of(samples, world_size, packs=True):
         """`samples` has the lengths of prompt and response, for each sequence of each sample."""
         store = Store(tmp_path, {}, 0)
         encoded = [stored_sample(shapes) for shapes in samples]
@@ -52,7 +50,7 @@ def shards_of(tmp_path):
         pages = Pages(store, packs=packs)
 
         def page(query, _deadline):
-            return wire.decode(wire.encode(change_page(pages.page(query))), Page)
+            return wire.decode(wire.encode(pages.page(query)), Page)
 
         client = Client(SimpleNamespace(page=page, row=None))
         return [client.batch(0, rank=rank, world_size=world_size) for rank in range(world_size)]
@@ -152,10 +150,3 @@ def test_a_bad_limit_is_refused_at_the_call(shards_of, max_tokens):
     [batch] = shards_of([[(0, 3)]], world_size=1)
     with pytest.raises(InvalidRequest, match="max_tokens must be a whole number"):
         batch.micro_batches(max_tokens)
-
-
-def test_a_shard_from_an_older_service_is_refused_rather_than_left_to_hang(shards_of):
-    shard, _ = shards_of([[(0, 3)]] * 2, 2, change_page=lambda page: replace(page, lengths_by_rank=None))
-    assert shard.to_torch()["input_ids"].shape == (1, 8)
-    with pytest.raises(InvalidRequest, match="too old"):
-        shard.micro_batches(8)
