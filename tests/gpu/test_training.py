@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import rollout_service
-from rollout_service.cli.selftest.tiny_model import save_tiny_model
+from rollout_service.cli.selftest.trial import save_tiny_model
 from rollout_service.trainers import grpo
 from tests.support.loopback_torchrun import torchrun
 

@@ -1,4 +1,4 @@
-"""The checks. Each returns what it found, or raises `CheckFailed` or `CheckSkipped`.
+"""The checks of `selftest`. Each returns what it found, or raises `CheckFailed` or `CheckSkipped`.
 
 Between two checks the engines have the reference model's weights. Each update takes both to other ones.
 """
@@ -10,14 +10,11 @@ from pathlib import Path
 import torch
 
 from rollout_service.actors.ray_environment import has_cluster
-from rollout_service.cli.selftest.adapter import RandomAdapter
-from rollout_service.cli.selftest.comparison import Comparison
-from rollout_service.cli.selftest.frequencies import check_frequencies
-from rollout_service.cli.selftest.gpus import EngineGpus, check_freed
-from rollout_service.cli.selftest.reference import Reference
+from rollout_service.cli.selftest.comparison import Comparison, check_frequencies, check_routing
+from rollout_service.cli.selftest.machine import EngineGpus, check_freed
+from rollout_service.cli.selftest.reference import RandomAdapter, Reference
 from rollout_service.cli.selftest.report import MESSAGE_CHARACTERS, CheckFailed, CheckSkipped
-from rollout_service.cli.selftest.routing import check_routing
-from rollout_service.cli.selftest.trial_run import TrialRun, end_of_log
+from rollout_service.cli.selftest.trial import TrialRun, end_of_log
 from rollout_service.config.schema import Config
 from rollout_service.errors import RolloutError, describe
 from rollout_service.records import Sample
@@ -36,7 +33,7 @@ _IF_NO_NCCL = "send weights as a folder, or as CPU tensors. To see what NCCL doe
 
 
 class Checks:
-    """Its checks are to be made in the order in which they stand here."""
+    """The checks, and the service and reference model that they share. Run them in the order of their methods."""
 
     def __init__(self, config: Config, scratch: Path) -> None:
         self._config = config
@@ -52,12 +49,12 @@ class Checks:
 
     @property
     def deadline_seconds(self) -> float:
-        """For the next check. It lies beyond the service's own deadlines, whose errors say more."""
+        """The time that the next check may take. It is longer than the service's timeouts, whose errors say more."""
         starting = 0 if self._samples else self._config.engine.start_seconds
         return starting + 2 * self._config.update_seconds
 
     def after_failure(self) -> None:
-        """If the engines' weights are unknown now, the next check starts new ones."""
+        """Stops the service if the failure has left the engines' weights unknown, so that the next check starts anew."""
         if not self._in_doubt:
             return
         self.close()
@@ -228,7 +225,7 @@ class Checks:
 
     @contextlib.contextmanager
     def _driving(self, way_out: str) -> Iterator[None]:
-        """For calls to the service. Adds the way out to its errors."""
+        """Turns the service's errors into `CheckFailed`, with the end of the log and the way out."""
         self._in_doubt = True
         try:
             yield
@@ -241,6 +238,6 @@ class Checks:
 
 
 def _tensors(model: torch.nn.Module, device: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """One at a time, so that the model need not fit on the GPU."""
+    """Yields the parameters on `device` one at a time, so that the model need not fit on the GPU."""
     for name, parameter in model.named_parameters():
         yield name, parameter.data.to(device)

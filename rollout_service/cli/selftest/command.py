@@ -1,4 +1,4 @@
-"""The order of the checks, and the folders that they need."""
+"""The `selftest` command: it prints the versions, and runs the checks in order."""
 
 import contextlib
 import os
@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from rollout_service.cli.selftest.checks import COUNTED_BATCHES, Checks
+from rollout_service.cli.selftest.machine import version_lines
 from rollout_service.cli.selftest.report import Report
-from rollout_service.cli.selftest.settings import trial_config
-from rollout_service.cli.selftest.versions import version_lines
+from rollout_service.cli.selftest.trial import trial_config
 from rollout_service.config.schema import Config
 from rollout_service.errors import printable, storage_errors
 from rollout_service.usercode import lifeline
@@ -62,7 +62,7 @@ def _run_checks(config: Config, checks: Checks, report: Report) -> None:
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
-    """It may hold a whole checkpoint, so it goes even if this process is killed."""
+    """Yields a temporary folder that is deleted even if this process is killed, since it may hold a checkpoint."""
     folder = tempfile.mkdtemp(prefix=_PREFIX)
     cleaner = lifeline.clean_up_after_us([], folder)
     try:

@@ -1,5 +1,6 @@
-"""The model in transformers, which stands in for the trainer. It stays on the CPU, since the GPUs may all be taken."""
+"""The model in transformers that stands in for the trainer. It stays on the CPU, since the GPUs may all be taken."""
 
+import importlib.util
 import shutil
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,24 @@ from transformers import (
 )
 
 from rollout_service.cli.selftest.report import CheckSkipped
+from rollout_service.config.engines.base import LoraConfig
 from rollout_service.config.engines.sglang_flags import model_overrides
 from rollout_service.config.schema import Config
 from rollout_service.errors import describe
 from rollout_service.model.files import folder_of, inspect_model, weight_files
+from rollout_service.weights.format.adapters import target_modules
 from rollout_service.weights.format.conversion import save_for_engines
 
 FLOAT32_UP_TO_BYTES = 4 * 2**30  # a larger checkpoint is computed in its own dtype
 VECTOR_CHANGE = 0.25  # the most by which an entry of a norm or a bias changes, as a share of it
 _SHARD_SIZE = "2GB"  # a shard is copied as it is written
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_VISION = r".*\.(vision\w*|visual)\..*"  # its layers have the same names, and engines take no adapter there
+_FIRST_STRENGTH = 1 / 16  # of PEFT's own random weights
 
 
 class Reference:
-    """It holds the starting weights or the changed ones, and switches between them exactly, with no second copy.
+    """The reference model, which switches exactly between its starting weights and changed ones, with no second copy.
 
     Every parameter differs between the two, so that an update is wrong if it misses any:
 
@@ -51,7 +56,7 @@ class Reference:
         self._other_vectors = {vector: _scaled(vector, generator) for vector in vectors}
 
     def switch(self) -> None:
-        """From the starting weights to the changed ones, or back."""
+        """Goes from the starting weights to the changed ones, or back."""
         self.changed = not self.changed
         for parameter in self.model.parameters():
             if parameter in self._other_vectors:
@@ -75,7 +80,7 @@ class Reference:
             )
 
     def folder(self) -> Path:
-        """A checkpoint of the present weights."""
+        """Returns a checkpoint of the present weights, which it saves if need be."""
         if not self.changed:
             return self._starting_folder
         if not self._saved:
@@ -119,7 +124,7 @@ def _check_memory(needed: int) -> None:
 
 
 def _override(architecture: PreTrainedConfig, overrides: dict[str, Any]) -> None:
-    """As SGLang applies them. This is how YaRN is turned on, which changes every log-prob."""
+    """Applies the engine's changes to the model's config, such as YaRN, which changes every log-prob."""
     for key, value in overrides.items():
         current = getattr(architecture, key, None)
         if isinstance(current, PreTrainedConfig):
@@ -133,3 +138,40 @@ def _override(architecture: PreTrainedConfig, overrides: dict[str, Any]) -> None
 def _scaled(vector: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     factors = 1 + VECTOR_CHANGE * (2 * torch.rand(vector.shape, generator=generator) - 1)
     return (vector.data * factors).bfloat16().to(vector.dtype)  # so that an engine in bfloat16 need not round it
+
+
+class RandomAdapter:
+    """A random LoRA adapter, on the model until it is closed. It starts weak, since strength amplifies rounding."""
+
+    def __init__(self, model: PreTrainedModel, lora: LoraConfig) -> None:
+        if not importlib.util.find_spec("peft"):
+            raise CheckSkipped("making an adapter needs PEFT. Install rollout-service[lora].")
+        import peft
+
+        settings = peft.LoraConfig(
+            r=lora.max_rank,
+            lora_alpha=lora.max_rank,
+            target_modules=target_modules(lora, model.config.get_text_config().to_dict()),
+            exclude_modules=_VISION if hasattr(model.config, "vision_config") else None,
+            init_lora_weights=False,  # random, where the usual ones change nothing
+        )
+        torch.manual_seed(0)
+        try:
+            self._wrapped = peft.get_peft_model(model, settings).eval()
+        except ValueError as error:
+            raise CheckSkipped(f"name the model's layers in engine.lora.target_modules. {describe(error)}") from None
+        self.scale(_FIRST_STRENGTH)
+
+    def scale(self, factor: float) -> None:
+        """Multiplies the adapter's change to each layer by `factor`."""
+        for name, parameter in self._wrapped.named_parameters():
+            if "lora_B" in name:
+                parameter.data *= factor
+
+    def save(self, folder: Path) -> Path:
+        self._wrapped.save_pretrained(folder, save_embedding_layers=False)
+        return folder
+
+    def close(self) -> None:
+        """Takes the adapter off the model. A second call does nothing."""
+        self._wrapped.unload()

@@ -1,4 +1,4 @@
-"""A line for each check, and the deadline that ends one which hangs."""
+"""Prints a line for each check of `selftest`, and ends the process if one hangs."""
 
 import collections
 import faulthandler
@@ -19,7 +19,7 @@ MESSAGE_CHARACTERS = 4000  # enough for the end of an engine's log
 
 
 class CheckFailed(Exception):
-    """Its message gives the cause."""
+    """A check has found a fault. The message gives the cause, and `way_out` says what to try."""
 
     def __init__(self, cause: str, way_out: str) -> None:
         super().__init__(cause)
@@ -27,18 +27,18 @@ class CheckFailed(Exception):
 
 
 class CheckSkipped(Exception):
-    """Its message says why the check cannot be made here."""
+    """A check cannot be made here. The message says why."""
 
 
 class Report:
-    """`runs` is the folder of the services' logs, which are copied out of it if a check fails."""
+    """Runs checks and prints their outcomes. If one fails, the logs under `runs` are copied out and kept."""
 
     def __init__(self, runs: Path) -> None:
         self._runs = runs
         self._counts: collections.Counter[str] = collections.Counter()
 
     def run(self, name: str, check: Callable[[], str], seconds: float) -> bool:
-        """Returns False if the check failed. One that takes more than `seconds` ends the process."""
+        """Runs a check, and returns False if it failed. A check that takes more than `seconds` ends the process."""
         began = time.monotonic()
         deadline = threading.Timer(seconds, self._give_up, (name, seconds))
         deadline.daemon = True
@@ -73,7 +73,7 @@ class Report:
         return kept
 
     def _give_up(self, name: str, seconds: float) -> None:
-        """A call into NCCL or a driver cannot be interrupted. The service and its engines die with this process."""
+        """Reports a hung check and exits, since a call into NCCL cannot be interrupted. The service dies with us."""
         try:
             self._show(
                 "FAIL",

@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollout_service.cli.selftest.frequencies import check_frequencies
+from rollout_service.cli.selftest.comparison import check_frequencies, check_routing
 from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped
-from rollout_service.cli.selftest.routing import check_routing
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.engines.embedded.truncation import truncated
 from tests.support import families

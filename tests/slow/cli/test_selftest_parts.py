@@ -9,11 +9,11 @@ import torch
 
 from rollout_service import ConfigError
 from rollout_service.cli.main import main
-from rollout_service.cli.selftest import gpus, reference
+from rollout_service.cli.selftest import machine, reference
+from rollout_service.cli.selftest.machine import version_lines
 from rollout_service.cli.selftest.reference import Reference
 from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped
-from rollout_service.cli.selftest.settings import trial_config
-from rollout_service.cli.selftest.versions import version_lines
+from rollout_service.cli.selftest.trial import trial_config
 from rollout_service.weights.format.checkpoints import LanguageModelChecker
 from tests.support import families, vision_models
 
@@ -102,19 +102,19 @@ def test_a_quantized_checkpoint_is_skipped(tmp_path):
 )
 def test_tensors_are_sent_from_a_free_gpu_that_the_engines_do_not_have(monkeypatch, visible, allowed, taken, spare):
     used = {0: 4, 1: 4, 2: 79000, 3: 500}
-    monkeypatch.setattr(gpus, "_query", lambda _: [f"{n}, GPU-u{n}, H100, 580, {used[n]}, 81559" for n in used])
+    monkeypatch.setattr(machine, "_query", lambda _: [f"{n}, GPU-u{n}, H100, 580, {used[n]}, 81559" for n in used])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid=f"u{visible[index]}"))
-    engines = gpus.EngineGpus(allowed)
+    engines = machine.EngineGpus(allowed)
     for number in taken:
         used[number] += 600
     assert (engines.taken(), engines.spare()) == ({f"GPU-u{number}": 600 for number in taken}, spare)
 
 
 def test_a_release_must_free_most_of_the_memory_on_every_gpu():
-    assert gpus.check_freed({"a": 620}, {"a": 600}) == "20 of 620 MiB freed"  # a tiny model beside its context
+    assert machine.check_freed({"a": 620}, {"a": 600}) == "20 of 620 MiB freed"  # a tiny model beside its context
     with pytest.raises(CheckFailed, match="60000 of 70000 MiB on b"):  # the KV cache went, and the weights stayed
-        gpus.check_freed({"a": 70000, "b": 70000}, {"a": 3000, "b": 60000})
+        machine.check_freed({"a": 70000, "b": 70000}, {"a": 3000, "b": 60000})
 
 
 def test_a_check_that_hangs_ends_the_process(tmp_path):
