@@ -54,7 +54,7 @@ class Checks:
         return starting + 2 * self._config.update_seconds
 
     def after_failure(self) -> None:
-        """Stops the service if the failure has left the engines' weights unknown, so that the next check starts anew."""
+        """Stops the service if a failure left the engines' weights unknown, so that the next check starts anew."""
         if not self._in_doubt:
             return
         self.close()

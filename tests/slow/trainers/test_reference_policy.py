@@ -76,7 +76,7 @@ def test_each_prefix_stands_once_in_the_tree_and_a_token_sees_just_its_own(seed)
     bounds = torch.tensor([0, *map(len, sequences)]).cumsum(0)
     tree = merge_prefixes(torch.tensor([sum(sequences, ())]), bounds)
     assert tree.input_ids.shape == (1, len(set(prefixes)))
-    for prefix, place in zip(prefixes, tree.places, strict=True):
+    for prefix, place in zip(prefixes, tree.indices, strict=True):
         seen = tree.attention_mask[0, 0, place]
         assert tuple(tree.input_ids[0, seen].tolist()) == prefix
         assert tree.position_ids[0, seen].tolist() == list(range(len(prefix)))
