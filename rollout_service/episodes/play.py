@@ -3,31 +3,27 @@
 import asyncio
 import functools
 import logging
-import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
+from rollout_service.config.players import AgentConfig, EnvironmentConfig
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
-from rollout_service.episodes.agents.episode import TRIES, play_agent
 from rollout_service.episodes.agents.exchange import ApiError
-from rollout_service.episodes.agents.pool import AgentFailed, Agents
-from rollout_service.episodes.environments.play import play_environment
-from rollout_service.episodes.environments.pool import EnvironmentFailed, Environments
+from rollout_service.episodes.agents.player import AgentPlayer
+from rollout_service.episodes.environments.player import EnvironmentPlayer
 from rollout_service.episodes.images import EpisodeImages, ImageLoader
 from rollout_service.episodes.messages import GenerateRequest
+from rollout_service.episodes.player import Player
 from rollout_service.episodes.sampler import Sampler, TakeTurn
 from rollout_service.episodes.transcript import Branch, Episode
 from rollout_service.errors import ConfigError, open_files_advice
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.model.files import NO_LIMIT
-from rollout_service.sandbox.workspaces import WorkspaceLost
 from rollout_service.usercode.output import OutputLog
-from rollout_service.usercode.shortages import MachineFailed, lookout, raise_any_shortage, spare_files
+from rollout_service.usercode.shortages import lookout, spare_files
 
 # In the worker: its keeper's link, and two requests at once, each with a connection to the engine. In a process that
 # episodes share: the pipes of a command or of an MCP server.
@@ -43,13 +39,17 @@ class Episodes:
         self._dialogue = dialogue
         self.image_loader = ImageLoader(dialogue)
         log = OutputLog(agent_log) if agent_log else None  # environments print there too
-        self._environments = [Environments(config, index, log) for index in range(len(config.environment))]
-        self._agents = [
-            Agents(config, entry, log=log, address=address, takes_images=bool(dialogue.vision))
+        self._players: list[Player] = [
+            EnvironmentPlayer(config, index, log) for index in range(len(config.environment))
+        ]
+        self._players += [
+            AgentPlayer(
+                config, entry, log=log, address=address, takes_images=bool(dialogue.vision), on_refusal=self._count
+            )
             for entry in config.agent
         ]
         self._most_episodes = max(spare_files() // FILES_FOR_AN_EPISODE, 1)
-        self._places = asyncio.Semaphore(self._most_episodes)
+        self._episode_slots = asyncio.Semaphore(self._most_episodes)
         lookout()  # which watches from now on
         self.context = NO_LIMIT
         self.refusals = Counter[str]()  # of agents' requests, by reason, until the runner has reported them
@@ -58,13 +58,15 @@ class Episodes:
         self._sources: dict[tuple[str | None, str], PromptsConfig] = {(None, s.label): s for s in config.prompts}
         self._sources |= {(entry.label, entry.label): entry for entry in config.evaluations}
         self._sampling = {key: config.sampling_of(source) for key, source in self._sources.items()}
+        pairs = list(zip(config.players, self._players, strict=True))
+        self._player_of = {
+            name: player for _, name in self._sources for entry, player in pairs if entry is config.player_of(name)
+        }
 
     async def start(self) -> None:
         """Imports users' code. Raises `ConfigError` if it cannot be used."""
-        for environments in self._environments:
-            await environments.start()
-        for agents in self._agents:
-            await agents.start()
+        for each in self._players:
+            await each.start()
         for source in self._sources.values():
             player = self._config.player_of(source.label)
             if isinstance(player, AgentConfig):
@@ -98,11 +100,11 @@ class Episodes:
             images=EpisodeImages(self.image_loader, wanted, source),
             take_turn=take_turn,
         )
-        if player := self._config.player_of(wanted.prompt.source):
-            if self._places.locked():
+        if player := self._player_of.get(source.label):
+            if self._episode_slots.locked():
                 _warn_of_the_limit("episodes", self._most_episodes)
-            async with self._places:
-                return await self._play_undisturbed(player, sampler)
+            async with self._episode_slots:
+                return await player.play(sampler)
         images = [] if wanted.prompt.image_files is None else await sampler.images.of_the_row()
         response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling, images)
         branch = Branch(wanted.prompt.ids, response, images=images)
@@ -110,45 +112,8 @@ class Episodes:
 
     async def close(self, seconds: float) -> None:
         """Gives the environments' `close` methods this long to finish, and ends the processes."""
-        for environments in self._environments:
-            await environments.close(seconds / len(self._environments))
-        for agents in self._agents:
-            await agents.close()
-
-    async def _play_undisturbed(self, player: PlayerConfig, sampler: Sampler) -> Episode:
-        """Plays the episode again if its workspace is deleted. Raises `MachineFailed` if a shortage has broken it."""
-        for _ in range(TRIES):
-            began = time.monotonic()
-            try:
-                episode = await self._play_with(player, sampler)
-            except WorkspaceLost:
-                continue
-            except (AgentFailed, EnvironmentFailed):
-                raise_any_shortage(began)
-                raise
-            if not episode.had_workspace:  # or `Workspaces.watching` has seen to it, and knows who filled the disk
-                raise_any_shortage(began)
-            return episode
-        raise MachineFailed(
-            f"its workspace in {tempfile.gettempdir()} was deleted {TRIES} times. Set TMPDIR to another"
-        )
-
-    async def _play_with(self, player: PlayerConfig, sampler: Sampler) -> Episode:
-        if isinstance(player, AgentConfig):
-            return await self._play_agent(player, sampler)
-        assert isinstance(player, EnvironmentConfig)
-        return await play_environment(self._environments[self._config.environment.index(player)], player, sampler)
-
-    async def _play_agent(self, entry: AgentConfig, sampler: Sampler) -> Episode:
-        agents = self._agents[self._config.agent.index(entry)]
-        episode = await play_agent(
-            agents, entry, sampler, seconds=self._config.seconds_for(entry), on_refusal=self._count
-        )
-        has_rewards = any(reward.applies_to(sampler.source.label) for reward in self._config.rewards)
-        only_taught = self._config.teachers and not sampler.wanted.generate.evaluation
-        if not episode.reward_sum.scores and not has_rewards and not only_taught:
-            raise AgentFailed("the agent returned no reward, and the config has no `rewards` for its prompt set")
-        return episode
+        for player in self._players:
+            await player.close(seconds / max(len(self._config.environment), 1))
 
     def _count(self, refusal: ApiError) -> None:
         self.refusals[refusal.reason] += 1

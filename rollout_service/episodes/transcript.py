@@ -49,7 +49,6 @@ class Episode:
     turns: int = 1
     malformed_calls: int = 0
     error: EpisodeError | None = None
-    had_workspace: bool = False
     turn_rewards: list[float] = field(default_factory=list)  # one for each turn, if `step` gave any with an observation
     reward_sum: RewardSum = field(default_factory=RewardSum)  # so far, the environment's or agent's part
     decode: Callable[[Ids], Awaitable[str]] | None = None  # None for a single turn

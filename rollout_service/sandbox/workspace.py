@@ -148,7 +148,7 @@ def end_commands(folder: Path, phase: str) -> None:
                 _stop(process)
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _end(process: lifeline.Supervised) -> None:
     if process.poll() is None:
         with contextlib.suppress(psutil.Error):
             _stop(psutil.Process(process.pid))

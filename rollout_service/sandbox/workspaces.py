@@ -84,6 +84,11 @@ class Workspaces:
         self._removals: set[asyncio.Task[None]] = set()
         self.verify_seconds = (entry.verify and entry.verify.timeout_seconds) or config.budget.stall_seconds / 4
 
+    @property
+    def are_used(self) -> bool:
+        """Whether episodes get a workspace, once `start` has returned."""
+        return self._folders is not None
+
     async def start(self, commands: Sequence[Sequence[str]], *, takes_workspace: bool) -> None:
         """Tries the sandbox, if episodes need one. Raises `ConfigError`. It may be called again."""
         if not self._folders and needs_workspace(self._entry, commands, takes_workspace=takes_workspace):

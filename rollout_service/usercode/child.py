@@ -14,11 +14,20 @@ from typing import NamedTuple
 
 from rollout_service import clock, wire
 from rollout_service.errors import ConfigError, describe, encodable, is_infrastructure
-from rollout_service.usercode.blame import MarkingLoop, present_call, receive_mark
-from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Outcome, frame
-from rollout_service.usercode.forks import ForkGuard
-from rollout_service.usercode.job import Job, JobError, JobLoader
-from rollout_service.usercode.kept import fork_under_keeper
+from rollout_service.usercode.guards import ForkGuard, MarkingLoop, present_call, receive_mark
+from rollout_service.usercode.job import (
+    HEADER,
+    SAME_ROW,
+    SPARE_DAEMONS,
+    Assignment,
+    Job,
+    JobError,
+    JobLoader,
+    LoadReport,
+    Outcome,
+    frame,
+)
+from rollout_service.usercode.lifeline import fork_under_keeper
 
 READ_BUFFER_BYTES = 2**18
 TRACE_CHARACTERS = 4000
@@ -32,7 +41,11 @@ class _ReceivedCall(NamedTuple):
 
 
 def main() -> None:
-    fork_under_keeper()
+    lifeline = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    fork_under_keeper(lifeline, adopts=SPARE_DAEMONS not in sys.argv).close()
+    del sys.argv[1:]  # users' code may parse it
     link = socket.socket(fileno=os.dup(1))  # the pool gives its socket as our standard output
     os.dup2(2, 1)  # what users' code prints must not reach the link
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # or a kill would lose the last lines

@@ -5,8 +5,10 @@ A job that keeps no state is used through `call`, which any process may answer. 
 
 import asyncio
 import contextlib
-import functools
 import itertools
+import socket
+import subprocess
+import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
@@ -14,9 +16,8 @@ from typing import Any
 
 from rollout_service import clock
 from rollout_service.errors import ConfigError
-from rollout_service.usercode.calls import Assignment
-from rollout_service.usercode.job import JobLoader
-from rollout_service.usercode.kept import KeptProcess
+from rollout_service.usercode import lifeline
+from rollout_service.usercode.job import SPARE_DAEMONS, Assignment, JobLoader
 from rollout_service.usercode.loading import import_path
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import STOPPED, CallFailed, Culprit, JobRefused, PendingCall, Process, ProcessLost
@@ -86,8 +87,9 @@ class ProcessPool:
             import_path=import_path(),
             timeout=timeout,
         )
-        variables = without_our_secrets() if variables is None else variables
-        self._spawn = functools.partial(KeptProcess, log=log, variables=variables, spare_daemons=spare_daemons)
+        self._variables = without_our_secrets() if variables is None else variables
+        self._log = log
+        self._flags = [SPARE_DAEMONS] if spare_daemons else []
         self._shared = [Process(self._assignment, self._spawn, self._on_free)]
         # One more process, which serves one caller at a time, so that a crash there has only one cause.
         self._solitary = Process(self._assignment, self._spawn)
@@ -127,7 +129,9 @@ class ProcessPool:
         async with self._solitary_lock if alone else contextlib.nullcontext():
             if self._closed:
                 raise CallFailed(f"{self._label} {STOPPED}")
-            process = self._solitary if alone else self._shared_process(index)
+            while not alone and len(self._shared) <= index:
+                self._add_process()
+            process = self._solitary if alone else self._shared[index]
             try:
                 await asyncio.shield(process.start())  # others may be waiting for the same start
             except CallFailed as error:
@@ -155,10 +159,14 @@ class ProcessPool:
     def _processes(self) -> list[Process]:
         return [*self._shared, self._solitary]
 
-    def _shared_process(self, index: int) -> Process:
-        while len(self._shared) <= index:
-            self._add_process()
-        return self._shared[index]
+    def _spawn(self, link: socket.socket) -> lifeline.Supervised:
+        # With -P, files in the working directory cannot shadow the modules that the child itself imports.
+        command = [sys.executable, "-P", "-m", "rollout_service.usercode.child", *self._flags]
+        stderr = subprocess.PIPE if self._log else None
+        child = lifeline.spawn_kept(command, env=self._variables, stdout=link.fileno(), stderr=stderr)
+        if self._log and child.stderr:
+            self._log.follow(child.stderr)
+        return child
 
     def _add_process(self) -> None:
         self._shared.append(Process(self._assignment, self._spawn, self._on_free))

@@ -14,9 +14,8 @@ import msgspec
 
 from rollout_service import clock, wire
 from rollout_service.usercode import lifeline
-from rollout_service.usercode.blame import share_mark
-from rollout_service.usercode.calls import HEADER, SAME_ROW, Assignment, LoadReport, Misstep, Outcome, frame
-from rollout_service.usercode.kept import KeptProcess
+from rollout_service.usercode.guards import share_mark
+from rollout_service.usercode.job import HEADER, SAME_ROW, Assignment, LoadReport, Misstep, Outcome, frame
 
 IMPORT_SECONDS = 300  # for loading the job, which does not count against a call's timeout
 START_TRIES = 3
@@ -73,7 +72,7 @@ class Process:
     def __init__(
         self,
         assignment: Assignment,
-        spawn: Callable[[socket.socket], KeptProcess],
+        spawn: Callable[[socket.socket], lifeline.Supervised],
         on_free: Callable[[list[PendingCall]], None] = lambda _: None,
     ) -> None:
         self._assignment = assignment
@@ -145,7 +144,7 @@ class Process:
             misstep = None
         self.ready = False
         self._writer.close()
-        code = self._child.kill()
+        code = lifeline.kill(self._child)
         cause = cause or f"crashed: {lifeline.how_it_ended(code)}"
         unbegun = self._take_back()
         for number, call in self._calls.items():

@@ -1,75 +1,102 @@
 """Carries a worker's `Scheduler`: a turn waits here until it may use the engine."""
 
 import asyncio
+import itertools
 
 from rollout_service.core.messages import EngineLoad, Gauges
 from rollout_service.engines.engine import Engine
-from rollout_service.engines.responses import Interrupted
-from rollout_service.worker.scheduler import Due, Scheduler
+from rollout_service.engines.errors import Refusal
+from rollout_service.engines.responses import Interrupted, Request, Response
+from rollout_service.worker.scheduler import Priority, Scheduler
 
-MORE_PLACES = 1.25  # times those last reported: worth a report of its own
+MORE_ROOM = 1.25  # room that has grown by this factor since the last report is worth a report of its own
+# Before each further try. An engine that has run out of memory may do better once other samples have ended.
+REFUSAL_WAIT_SECONDS = (0.2, 0.8)
 
 
 class Gate:
     def __init__(self, engine: Engine, slots: int, memory: int | None) -> None:
+        self._engine = engine
+        self._guests = itertools.count(-1, -1)  # in place of attempts: they come before the same group's own
         self._clock = engine.clock
         self._progress = engine.progress
         self._memory = memory
         self._scheduler = Scheduler(slots, memory, engine.config.max_new_tokens)
-        self._waiting: dict[Due, asyncio.Future[None]] = {}
+        self._waiting: dict[Priority, asyncio.Future[None]] = {}
         self._used_tokens = 0
         self._gauged_at = self._clock.now()
-        self._gauged_places = 0
+        self._gauged_room = 0
 
-    async def enter(self, due: Due, context: int) -> None:
-        """Returns once the turn, with so many tokens of context, may begin."""
-        self._waiting[due] = opened = asyncio.get_running_loop().create_future()
-        self._scheduler.ask(due, context, self._clock.now())
+    async def sample(self, priority: Priority, request: Request) -> Response:
+        """Makes one turn on the engine, once the scheduler lets it begin. A refused request is tried twice more."""
+        before = request.made
+        self._waiting[priority] = opened = asyncio.get_running_loop().create_future()
+        self._scheduler.ask(priority, len(request.prompt_ids) + before, self._clock.now())
         self._open()
         await opened
-
-    def turn_ended(self, due: Due, made: int) -> None:
-        self._scheduler.turn_ended(due, made, self._clock.now())
+        waits = iter(REFUSAL_WAIT_SECONDS)
+        while True:
+            try:
+                response = await self._engine.sample(request)
+                break
+            except Refusal:
+                if (seconds := next(waits, None)) is None:
+                    raise
+            await asyncio.sleep(seconds)
+        self._scheduler.turn_ended(priority, len(response.ids) - before, self._clock.now())
         self._open()
+        return response
 
-    def leave(self, due: Due, finished: bool = False) -> None:
+    async def sample_as_guest(self, group_id: int, request: Request) -> Response:
+        """Makes a turn that is scheduled by itself: one that another worker relays here, or an agent's parallel one."""
+        priority = group_id, next(self._guests)
+        try:
+            return await self.sample(priority, request)
+        finally:
+            self.leave(priority)
+
+    def interrupt(self, priority: Priority, request: Request) -> None:
+        """Makes a turn raise `Interrupted`, whether it is waiting here or running on the engine."""
+        if priority in self._waiting:
+            self.leave(priority)
+        else:
+            self._engine.interrupt(request)
+
+    def leave(self, priority: Priority, finished: bool = False) -> None:
         """A turn that is still waiting raises `Interrupted`."""
-        opened = self._waiting.pop(due, None)
+        opened = self._waiting.pop(priority, None)
         if opened and not opened.done():
             opened.set_exception(Interrupted())
-        self._scheduler.leave(due, finished)
+        self._scheduler.leave(priority, finished)
         self._open()
 
-    def is_waiting(self, due: Due) -> bool:
-        return due in self._waiting
-
-    def read(self, reading: EngineLoad) -> float:
+    def read(self, load: EngineLoad) -> float:
         """Returns the seconds until it needs the next."""
-        self._used_tokens = reading.used_tokens
-        self._scheduler.read(reading, self._progress.speed, self._clock.now())
+        self._used_tokens = load.used_tokens
+        self._scheduler.read(load, self._progress.speed, self._clock.now())
         self._open()
         return self._scheduler.seconds_between_readings()
 
     def gauges_are_due(self, seconds: float) -> bool:
         """Whether the last gauges are older than this, or promised far fewer places than there are."""
         now = self._clock.now()
-        return now - self._gauged_at > seconds or self._scheduler.places(now) > MORE_PLACES * self._gauged_places
+        return now - self._gauged_at > seconds or self._scheduler.places(now) > MORE_ROOM * self._gauged_room
 
     def gauges(self) -> Gauges:
         """How the engine is doing, for the assembler."""
         progressed = self._progress.made_tokens_at > self._gauged_at
         self._gauged_at = self._clock.now()
-        self._gauged_places = self._scheduler.places(self._gauged_at)
+        self._gauged_room = self._scheduler.places(self._gauged_at)
         used = self._used_tokens if self._progress else 0  # an idle engine is not read
         return Gauges(
-            places=self._gauged_places,
+            places=self._gauged_room,
             speed=self._progress.speed,
             memory_use=used / self._memory if self._memory else None,
             progressed=progressed,
         )
 
     def _open(self) -> None:
-        for due in self._scheduler.start(self._clock.now()):
-            opened = self._waiting.pop(due)
+        for priority in self._scheduler.start(self._clock.now()):
+            opened = self._waiting.pop(priority)
             if not opened.done():  # or its task was cancelled, and is about to leave
                 opened.set_result(None)

@@ -1,6 +1,6 @@
 """Runs a worker's samples: their turns, then their reward, then a report.
 
-A sample is known by the number of its request. If a reward scores whole groups, a `Generate` is for a whole group,
+A sample is known by the number of its attempt. If a reward scores whole groups, a `Generate` is for a whole group,
 and its samples succeed or are run again together.
 """
 
@@ -10,11 +10,9 @@ import functools
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rollout_service import wire
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import (
     Abort,
@@ -22,21 +20,17 @@ from rollout_service.core.messages import (
     EngineLoad,
     Faulted,
     Generate,
-    Generated,
     Recall,
-    Recalled,
     RequestsRefused,
-    Resumed,
     RowFailed,
     Scored,
 )
 from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
-from rollout_service.episodes.agents.pool import AgentFailed
-from rollout_service.episodes.environments.pool import EnvironmentFailed
 from rollout_service.episodes.messages import GenerateRequest, Prompt, WorkerMessage
 from rollout_service.episodes.play import Episodes
+from rollout_service.episodes.player import AgentFailed, EnvironmentFailed
 from rollout_service.episodes.transcript import Episode
 from rollout_service.errors import open_files_advice
 from rollout_service.images.vision import BadImage
@@ -47,8 +41,7 @@ from rollout_service.usercode.shortages import MachineFailed, raise_any_shortage
 from rollout_service.worker.gate import Gate
 from rollout_service.worker.outbox import Bundle, Outbox
 from rollout_service.worker.results import report_of
-from rollout_service.worker.scheduler import Due
-from rollout_service.worker.turns import Host, Turns
+from rollout_service.worker.turns import Host, SampleTurns
 
 FAULTY_GROUPS_IN_A_ROW = 4  # one may be a bad row; this many is a bad engine
 GAUGE_SECONDS = 2  # the longest that an engine with long samples goes without a report
@@ -75,14 +68,10 @@ class Runner:
         self._on_fault = on_fault
         self._tells_temperatures = parts.config.engine.makes_tokens and parts.config.mixes_temperatures
         self._gate = Gate(parts.engine, info.capacity, info.memory)
-        self._turns = Turns(self._gate, parts.engine)
         self._prompt: Prompt | None = None
-        self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its report
-        self._playing: dict[int, Due] = {}  # by request, until its last turn has ended
-        self._open_turns: Counter[int] = Counter()  # by request: an agent may have several
-        self._unreported: Counter[int] = Counter()  # by request: tokens of turns that ended while others were open
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # by attempt, until its report
+        self._playing: dict[int, SampleTurns] = {}  # by attempt, until its last turn has ended
         self._guests: set[asyncio.Task[Response]] = set()  # turns of other workers' samples
-        self._out_of_slot: set[int] = set()  # as far as the assembler has been told
         self._faulty_rows: set[int] = set()
         self._sent_images = functools.lru_cache(GROUPS_REMEMBERED)(lambda _group_id: set[bytes]())
         self._outbox = Outbox()
@@ -96,19 +85,19 @@ class Runner:
                 case Generate():
                     assert self._prompt
                     self._begin(GenerateRequest(message, self._prompt))
-                case Abort(request) if request in self._tasks:
-                    self._tasks.pop(request).cancel()
-                case Recall(request) if request in self._playing:
-                    self._turns.interrupt(self._playing[request])
+                case Abort(attempt) if attempt in self._tasks:
+                    self._tasks.pop(attempt).cancel()
+                case Recall(attempt) if attempt in self._playing:
+                    self._playing[attempt].interrupt()
 
     def relay(self, hosts: Mapping[int, Host | None]) -> None:
-        """By request. With None, the sample's turns are made here again."""
-        for request in hosts.keys() & self._playing.keys():
-            self._turns.relay(self._playing[request], hosts[request])
+        """By attempt. With None, the sample's turns are made here again."""
+        for attempt in hosts.keys() & self._playing.keys():
+            self._playing[attempt].relay(hosts[attempt])
 
     async def host(self, group_id: int, request: Request) -> Response:
         """Makes one turn of another worker's sample."""
-        turn = asyncio.create_task(self._turns.take_for_another(group_id, request))
+        turn = asyncio.create_task(self._gate.sample_as_guest(group_id, request))
         self._guests.add(turn)
         try:
             await asyncio.wait([turn])
@@ -133,111 +122,87 @@ class Runner:
 
     def stop(self) -> None:
         """Aborts every sample, and ends a wait in `take_bundle`."""
-        self.handle([Abort(request) for request in self._tasks])
+        self.handle([Abort(attempt) for attempt in self._tasks])
         for turn in self._guests:
             turn.cancel()
         self._outbox.hurry()
 
     def _begin(self, wanted: GenerateRequest) -> None:
-        requests = list(wanted.generate.seeds)
-        scored_together = [requests] if self._parts.whole_groups else [[each] for each in requests]
+        attempts = list(wanted.generate.seeds)
+        scored_together = [attempts] if self._parts.whole_groups else [[each] for each in attempts]
         for together in scored_together:
             task = asyncio.create_task(self._run(wanted, together))
             self._tasks.update(dict.fromkeys(together, task))
 
-    def _read(self, reading: EngineLoad) -> float:
-        seconds = self._gate.read(reading)
+    def _read(self, load: EngineLoad) -> float:
+        seconds = self._gate.read(load)
         if self._gate.gauges_are_due(min(GAUGE_SECONDS, self._parts.engine.timeout)):
             self._outbox.wake()
         return seconds
 
-    async def _run(self, wanted: GenerateRequest, requests: list[int]) -> None:
+    async def _run(self, wanted: GenerateRequest, attempts: list[int]) -> None:
         try:
-            if episodes := await self._play(wanted, requests):
-                await self._score(wanted, requests, episodes)
+            try:
+                if len(attempts) == 1:  # the usual case, which needs no task
+                    episodes = [await self._play(wanted, attempts[0])]
+                else:
+                    episodes = await self._play_together(wanted, attempts)
+            except EngineFault as fault:
+                return await self._report_fault(fault, wanted.generate.row, attempts)
+            self._faulty_rows.clear()
+            await self._score(wanted, attempts, episodes)
         except Interrupted:
             pass  # its tokens have been handed back
         except Refusal as refusal:
-            self._outbox.add(RowFailed(requests[0], "refused", f"the engine refused it: {refusal}"))
+            self._outbox.add(RowFailed(attempts[0], "refused", f"the engine refused it: {refusal}"))
         except BadImage as error:
-            self._outbox.add(RowFailed(requests[0], "refused", str(error)))
+            self._outbox.add(RowFailed(attempts[0], "refused", str(error)))
         except CallFailed as failure:
-            self._outbox.add(RowFailed(requests[0], "reward", str(failure)))
+            self._outbox.add(RowFailed(attempts[0], "reward", str(failure)))
         except EnvironmentFailed as failure:
-            self._outbox.add(RowFailed(requests[0], "environment", str(failure)))
+            self._outbox.add(RowFailed(attempts[0], "environment", str(failure)))
         except AgentFailed as failure:
-            self._outbox.add(RowFailed(requests[0], "agent", str(failure)))
+            self._outbox.add(RowFailed(attempts[0], "agent", str(failure)))
         except MachineFailed as failure:
-            self._outbox.add(RowFailed(requests[0], "machine", str(failure)))
+            self._outbox.add(RowFailed(attempts[0], "machine", str(failure)))
         except Exception as fault:
             self._on_fault(fault)
         finally:
-            for request in requests:
-                self._tasks.pop(request, None)
-                self._out_of_slot.discard(request)
+            for attempt in attempts:
+                self._tasks.pop(attempt, None)
             if not self._tasks:  # there is nothing to wait for
                 self._outbox.hurry()
 
-    async def _play(self, wanted: GenerateRequest, requests: list[int]) -> list[Episode]:
-        """Gives no episodes if the engine failed them, and raises if it seems to fail all."""
-        tasks = []
+    async def _play(self, wanted: GenerateRequest, attempt: int) -> Episode:
+        self._playing[attempt] = turns = SampleTurns(wanted.generate, attempt, gate=self._gate, outbox=self._outbox)
+        episode = None
         try:
-            if len(requests) == 1:  # the usual case, which needs no task
-                episodes = [await self._play_one(wanted, requests[0])]
-            else:
-                tasks = [asyncio.create_task(self._play_one(wanted, request)) for request in requests]
-                episodes = await asyncio.gather(*tasks)
-        except EngineFault as fault:
-            if os.strerror(errno.EMFILE) in str(fault):  # no connection could be opened
-                raise MachineFailed(f"the worker ran out of open files. {open_files_advice()}") from None
-            self._faulty_rows.add(wanted.generate.row)
-            if len(self._faulty_rows) >= FAULTY_GROUPS_IN_A_ROW:
-                raise
-            await self._parts.engine.probe()
-            for request in requests:
-                self._outbox.add(Faulted(request, str(fault)))
-            return []
+            episode = await self._parts.episodes.play(wanted, wanted.generate.seeds[attempt], turns.take)
+            return episode
+        finally:
+            del self._playing[attempt]
+            turns.leave(finished=episode is not None)
+
+    async def _play_together(self, wanted: GenerateRequest, attempts: list[int]) -> list[Episode]:
+        tasks = [asyncio.create_task(self._play(wanted, attempt)) for attempt in attempts]
+        try:
+            return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-        self._faulty_rows.clear()
-        return episodes
 
-    async def _play_one(self, wanted: GenerateRequest, request: int) -> Episode:
-        self._playing[request] = due = wanted.generate.group_id, request
-        episode = None
-        turn = functools.partial(self._turn, wanted, request)
-        try:
-            episode = await self._parts.episodes.play(wanted, wanted.generate.seeds[request], turn)
-            return episode
-        finally:
-            del self._playing[request]
-            del self._unreported[request]
-            self._turns.leave(due, finished=episode is not None)
+    async def _report_fault(self, fault: EngineFault, row: int, attempts: list[int]) -> None:
+        """Asks for the samples to be run again. Raises the fault if the engine seems to fail every row."""
+        if os.strerror(errno.EMFILE) in str(fault):  # no connection could be opened
+            raise MachineFailed(f"the worker ran out of open files. {open_files_advice()}") from None
+        self._faulty_rows.add(row)
+        if len(self._faulty_rows) >= FAULTY_GROUPS_IN_A_ROW:
+            raise fault
+        await self._parts.engine.probe()
+        for attempt in attempts:
+            self._outbox.add(Faulted(attempt, str(fault)))
 
-    async def _turn(self, wanted: GenerateRequest, request: int, turn_request: Request) -> Response:
-        if request in self._out_of_slot:
-            self._out_of_slot.remove(request)
-            self._outbox.add(Resumed(request))
-        if begun := wanted.generate.begun.pop(request, None):
-            turn_request.begun = wire.decode(begun, Response)
-        self._open_turns[request] += 1
-        try:
-            response = await self._turns.take(self._playing[request], turn_request)
-        except Interrupted:
-            self._outbox.add(Recalled(request, wire.encode(turn_request.begun) if turn_request.begun else b""))
-            raise
-        finally:
-            self._open_turns[request] -= 1
-            if not self._open_turns[request]:
-                del self._open_turns[request]
-        self._unreported[request] += len(response.ids)
-        if request not in self._open_turns:
-            self._out_of_slot.add(request)
-            self._outbox.add(Generated(request, self._unreported.pop(request)))
-        return response
-
-    async def _score(self, wanted: GenerateRequest, requests: list[int], episodes: list[Episode]) -> None:
+    async def _score(self, wanted: GenerateRequest, attempts: list[int], episodes: list[Episode]) -> None:
         sampling = self._parts.episodes.sampling_of(wanted)
         samples = [
             RewardSample(
@@ -270,22 +235,22 @@ class Runner:
             if any(each.reward_failed for each in reward_sums):
                 raise_any_shortage(began)
         except CallFailed:
-            for request, episode in zip(requests, episodes, strict=True):  # the history shows what it failed on
+            for attempt, episode in zip(attempts, episodes, strict=True):  # the history shows what it failed on
                 episode.reward_sum.reward = math.nan
-                self._hand_over(episode, wanted, request, reward_seconds=0)
+                self._hand_over(episode, wanted, attempt, reward_seconds=0)
             raise_any_shortage(began)
             raise
         seconds = time.monotonic() - began
-        for request, episode in zip(requests, episodes, strict=True):
-            self._outbox.add(self._hand_over(episode, wanted, request, reward_seconds=seconds))
+        for attempt, episode in zip(attempts, episodes, strict=True):
+            self._outbox.add(self._hand_over(episode, wanted, attempt, reward_seconds=seconds))
 
-    def _hand_over(self, episode: Episode, wanted: GenerateRequest, request: int, *, reward_seconds: float) -> Scored:
+    def _hand_over(self, episode: Episode, wanted: GenerateRequest, attempt: int, *, reward_seconds: float) -> Scored:
         """Sends the sample to the queue, and gives what the assembler needs of it."""
         config = self._parts.config
         scored, payload = report_of(
             episode,
             wanted,
-            request,
+            attempt,
             mask_truncated=config.mask_truncated,
             reward_seconds=reward_seconds,
             temperature=self._parts.episodes.sampling_of(wanted).temperature if self._tells_temperatures else None,

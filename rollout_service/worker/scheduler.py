@@ -1,8 +1,8 @@
-"""Which of a worker's samples may use its engine now. The others wait here, in the order in which they are due.
+"""Decides which of a worker's samples may use its engine now. The others wait, in order of priority.
 
 A sample is live from its first turn until it leaves, also while it is at a tool, since the engine keeps its cache.
 Another starts only if the live ones would still fit the engine's KV memory after the growth that is expected of them.
-If they outgrow it anyway, the episodes that are due last are held back whole, so that the others keep their caches.
+If they outgrow it anyway, the episodes of lowest priority are held back whole, so that the others keep their caches.
 """
 
 import heapq
@@ -12,22 +12,26 @@ from dataclasses import dataclass
 
 from rollout_service.core.messages import EngineLoad
 
-Due = tuple[int, int]  # group and request: groups are numbered in the order of their deadlines
+Priority = tuple[
+    int, int
+]  # a sample's group and attempt, and the lowest goes first. Groups are numbered in the order of their deadlines
 
 FADE = 0.995  # of what is learned, with each sample: lengths drift as the model learns
-# The weight of each new value in three moving means.
-PROMPT_WEIGHT = 0.05
-TURN_WEIGHT = 0.02
-UNSHARED_WEIGHT = 0.1
+# The share of each new value in three moving means.
+PROMPT_SMOOTHING = 0.05
+TURN_SMOOTHING = 0.02
+UNSHARED_SMOOTHING = 0.1
 
 # Some requests may wait inside the engine, so that it never waits for the next.
 MIN_ENGINE_BACKLOG = 2
 ENGINE_BACKLOG_SHARE = 1 / 16  # of those that are running
-LIMIT_GROWTH = 1.25  # of the limit on running samples, with each reading that shows no more than that
+LIMIT_GROWTH = 1.25  # of the limit on running samples, with each load report that shows no more than that
 
 SPARE_TURNS = 0.7  # memory kept free for each live episode, in turns' growth, against chance
 CACHE_SHARE = 0.4  # of memory. Beyond that, tools take so long that caches idle the engine more than they save it
-YIELD_MARGIN = 4  # when memory is short, the samples due last that hold this many times the excess may be held back
+YIELD_MARGIN = (
+    4  # when memory is short, the samples of lowest priority that hold this many times the excess may be held back
+)
 
 MEMORY_BETWEEN_READINGS = 0.02  # the share that the running samples may take unseen
 MIN_READING_SECONDS = 0.25
@@ -45,7 +49,7 @@ class _ScheduledSample:
     live: bool = False
 
 
-_HeapEntry = tuple[Due, int, _ScheduledSample]  # the number keeps samples from being compared
+_HeapEntry = tuple[Priority, int, _ScheduledSample]  # the number keeps samples from being compared
 
 
 class _Growth:
@@ -59,10 +63,10 @@ class _Growth:
         self.per_turn = 0.0
 
     def began(self, prompt: int) -> None:
-        self.prompt += (prompt - self.prompt) * (PROMPT_WEIGHT if self.prompt else 1)
+        self.prompt += (prompt - self.prompt) * (PROMPT_SMOOTHING if self.prompt else 1)
 
     def turned(self, tokens: int) -> None:
-        self.per_turn += (tokens - self.per_turn) * (TURN_WEIGHT if self.per_turn else 1)
+        self.per_turn += (tokens - self.per_turn) * (TURN_SMOOTHING if self.per_turn else 1)
 
     def ended(self, tokens: int) -> None:
         self._gained = self._gained * FADE + tokens
@@ -83,8 +87,8 @@ class Scheduler:
         self._slots = slots
         self._memory = memory
         self._growth = _Growth(max_new_tokens)
-        self._samples: dict[Due, _ScheduledSample] = {}
-        self._running: set[Due] = set()
+        self._samples: dict[Priority, _ScheduledSample] = {}
+        self._running: set[Priority] = set()
         # Two heaps, which keep the entries of samples that have left until they come up.
         self._waiting: list[_HeapEntry] = []  # not live, so in need of memory too
         self._returning: list[_HeapEntry] = []  # live, and only in need of a slot
@@ -95,62 +99,62 @@ class Scheduler:
         self._cached = 0  # the tokens of those that are not running
         self._running_contexts = 0
         self._running_began = 0.0
-        # From the engine's readings.
+        # From the engine's load reports.
         self._speed = 0.0  # tokens a second for each sample
         self._correction = 0.0  # the engine's count of the running tokens, less the estimate
         self._unshared = 1.0  # the share of the samples' tokens that take memory of their own
         self._running_limit = float(slots)  # how many it takes before its own backlog grows
 
-    def ask(self, due: Due, context: int, now: float) -> None:
+    def ask(self, priority: Priority, context: int, now: float) -> None:
         """The sample wants a turn, with so many tokens of context."""
-        sample = self._samples.get(due)
+        sample = self._samples.get(priority)
         if not sample:
             sample = _ScheduledSample(prompt=context, context=context, tokens=context)
-            self._samples[due] = sample
+            self._samples[priority] = sample
             self._growth.began(context)
-            heapq.heappush(self._waiting, (due, next(self._tie_breaker), sample))
+            heapq.heappush(self._waiting, (priority, next(self._tie_breaker), sample))
             return
         self._growth.turned(max(context - sample.context, 0))
         self._cached += context - sample.tokens
         sample.context = context
         sample.tokens = context
-        if self._must_yield(due, now):
+        if self._must_yield(priority, now):
             self._forget_cache(sample)
         heap = self._returning if sample.live else self._waiting
-        heapq.heappush(heap, (due, next(self._tie_breaker), sample))
+        heapq.heappush(heap, (priority, next(self._tie_breaker), sample))
 
-    def start(self, now: float) -> list[Due]:
+    def start(self, now: float) -> list[Priority]:
         """The samples whose turn begins now."""
         started = []
         while len(self._running) < self._slots:
-            due = self._take_next(now)
-            if due is None:
+            priority = self._take_next(now)
+            if priority is None:
                 break
-            sample = self._samples[due]
+            sample = self._samples[priority]
             sample.began = now
             self._cached -= sample.tokens
             self._running_contexts += sample.context
             self._running_began += now
-            self._running.add(due)
-            started.append(due)
+            self._running.add(priority)
+            started.append(priority)
         return started
 
-    def turn_ended(self, due: Due, made: int, now: float) -> None:
+    def turn_ended(self, priority: Priority, made: int, now: float) -> None:
         """The sample has `made` so many tokens and frees its slot. It stays live."""
-        sample = self._samples[due]
-        # The reading counted the tokens that it really had, and this is what the estimate took them for.
+        sample = self._samples[priority]
+        # The load report counted the tokens that it really had, and this is what the estimate took them for.
         self._correction += self._speed * (now - sample.began) - made
-        self._stop(due, sample)
+        self._stop(priority, sample)
         sample.tokens += made
         self._cached += made
 
-    def leave(self, due: Due, finished: bool) -> None:
+    def leave(self, priority: Priority, finished: bool) -> None:
         """The sample wants no more turns. Only one that has `finished` shows how far samples grow."""
-        sample = self._samples.pop(due, None)
+        sample = self._samples.pop(priority, None)
         if not sample:
             return
-        if due in self._running:
-            self._stop(due, sample)
+        if priority in self._running:
+            self._stop(priority, sample)
         if sample.live:
             self._forget_cache(sample)
         if finished:
@@ -160,29 +164,29 @@ class Scheduler:
         """Corrects the estimate by the engine's own count, which knows of shared prefixes and retractions."""
         self._speed = speed
         self._correction = 0.0
-        # SGLang keeps a reserve that it does not report. Its backlog shows when that is reached.
+        # An engine may keep a reserve that it does not report. Its backlog shows when that is reached.
         allowed_backlog = max(int(load.running * ENGINE_BACKLOG_SHARE), MIN_ENGINE_BACKLOG)
         if load.waiting > allowed_backlog:
             self._running_limit = min(load.running + allowed_backlog, self._slots)
         else:
             self._running_limit = min(self._running_limit * LIMIT_GROWTH + 1, self._slots)
-        # Only a reading that counts most of the running samples is used. A paused engine counts none.
+        # Only a report that counts most of the running samples is used. A paused engine counts none.
         if self._running and 2 * load.running > len(self._running):
             estimate = self._running_tokens(now)
             counted = load.used_tokens * (1 + load.waiting / load.running)  # as if the waiting ones ran too
             self._correction = counted - estimate
-            self._unshared += (min(counted / estimate, 1) - self._unshared) * UNSHARED_WEIGHT
+            self._unshared += (min(counted / estimate, 1) - self._unshared) * UNSHARED_SMOOTHING
 
     def places(self, now: float) -> int:
         """How many samples the engine could run now: those that it does, and the new ones that would fit."""
         if not self._memory:
             return self._slots
-        free_places = 0.0
+        free_room = 0.0
         if len(self._samples) <= self._live:  # or some wait for memory already
             # A new sample is counted with its prompt, and a third of what it will gain.
             tokens_each = self._growth.prompt * self._unshared + self._per_sample(now) / 3
-            free_places = max((self._memory - self._peak(now, newcomer=0)) // tokens_each, 0)
-        return max(int(min(len(self._running) + free_places, self._running_limit)), 1)
+            free_room = max((self._memory - self._peak(now, newcomer=0)) // tokens_each, 0)
+        return max(int(min(len(self._running) + free_room, self._running_limit)), 1)
 
     def seconds_between_readings(self) -> float:
         """The faster the running samples fill the memory, the sooner the engine should be read again."""
@@ -194,12 +198,12 @@ class Scheduler:
         seconds = MEMORY_BETWEEN_READINGS * self._memory / tokens_a_second
         return min(max(seconds, MIN_READING_SECONDS), MAX_READING_SECONDS)
 
-    def _take_next(self, now: float) -> Due | None:
-        """A live sample if one waits, or else the first that is due, if it fits. No later one passes that."""
+    def _take_next(self, now: float) -> Priority | None:
+        """Pops a live sample that waits, or else the first new one if it fits. No later one may pass that."""
         for heap in (self._returning, self._waiting):
             while heap:
-                due, _, sample = heap[0]
-                if self._samples.get(due) is sample:
+                priority, _, sample = heap[0]
+                if self._samples.get(priority) is sample:
                     break
                 heapq.heappop(heap)  # it has left
         if self._returning:
@@ -235,14 +239,17 @@ class Scheduler:
         peak = lifetimes * math.exp(tokens / lifetimes - 1) if tokens < lifetimes else tokens
         return peak + SPARE_TURNS * count * self._growth.per_turn
 
-    def _must_yield(self, due: Due, now: float) -> bool:
-        """Whether memory is short and this is among the samples due last. Waiting for the very last takes too long."""
+    def _must_yield(self, priority: Priority, now: float) -> bool:
+        """Whether memory is short and this sample is among the last in priority, so that it gives up its cache.
+
+        Waiting for the very last sample to ask would take too long.
+        """
         if not self._memory:
             return False
         excess = self._live_tokens(now) - self._memory
         if excess <= 0:
             return False
-        later = sum(each.tokens for other, each in self._samples.items() if each.live and other > due)
+        later = sum(each.tokens for other, each in self._samples.items() if each.live and other > priority)
         return later * self._unshared < YIELD_MARGIN * excess
 
     def _per_sample(self, now: float) -> float:
@@ -261,8 +268,8 @@ class Scheduler:
         """An estimate, since replies are not streamed: each context, and its turn's time at the engine's speed."""
         return self._running_contexts + self._speed * (now * len(self._running) - self._running_began)
 
-    def _stop(self, due: Due, sample: _ScheduledSample) -> None:
-        self._running.remove(due)
+    def _stop(self, priority: Priority, sample: _ScheduledSample) -> None:
+        self._running.remove(priority)
         self._running_contexts -= sample.context
         self._running_began -= sample.began
         self._cached += sample.tokens

@@ -1,119 +1,125 @@
-"""Has each of a sample's turns made: by this worker's engine once the gate opens, or by the host it is relayed to."""
+"""Has one sample's turns made by this worker's engine, or by the worker that the sample is relayed to."""
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Coroutine
 from typing import Protocol
 
-from rollout_service.engines.engine import Engine
-from rollout_service.engines.errors import EngineFault, Refusal
+from rollout_service import wire
+from rollout_service.core.messages import Generate, Generated, Recalled, Resumed
+from rollout_service.engines.errors import EngineFault
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.worker.gate import Gate
-from rollout_service.worker.scheduler import Due
-
-# Before each further try. An engine that has run out of memory may do better once other samples have ended.
-REFUSAL_WAIT_SECONDS = (0.2, 0.8)
+from rollout_service.worker.outbox import Outbox
 
 
 class Host(Protocol):
-    """Another worker."""
+    """Another worker, whose engine makes the turns of a relayed sample."""
 
     def take_turn(self, group_id: int, request: Request) -> Coroutine[None, None, Response]:
-        """Raises `EngineFault` if it cannot."""
+        """Makes one turn, or raises `EngineFault`."""
 
 
-class Turns:
-    def __init__(self, gate: Gate, engine: Engine) -> None:
+class SampleTurns:
+    """The turns of one attempt. It tells the assembler when the sample takes an engine's slot, and frees it."""
+
+    def __init__(self, generate: Generate, attempt: int, *, gate: Gate, outbox: Outbox) -> None:
+        self._generate = generate
+        self._attempt = attempt
+        self._priority = generate.group_id, attempt
         self._gate = gate
-        self._engine = engine
-        self._open: dict[Due, Request] = {}
-        self._hosts: dict[Due, Host | None] = {}  # only for samples that are relayed, or were
-        self._relayed: dict[Due, asyncio.Task[Response]] = {}
-        self._guests = itertools.count(-1, -1)  # in place of requests: they come before the same group's own
+        self._outbox = outbox
+        self._open_turns = 0  # an agent may have several
+        self._main_turn: Request | None = None  # the open one that can be recalled or relayed
+        self._unreported = 0  # tokens of turns that ended while others were open
+        self._out_of_slot = False  # as far as the assembler has been told
+        self._host: Host | None = None
+        self._was_relayed = False
+        self._hosts_call: asyncio.Task[Response] | None = None
 
-    async def take(self, due: Due, request: Request) -> Response:
-        """Raises `Interrupted` if the sample is recalled. `request.begun` then has its tokens."""
-        if due in self._open:
-            return await self._beside(due, request)
-        self._open[due] = request
+    async def take(self, request: Request) -> Response:
+        """Makes one turn. Raises `Interrupted` if the sample is recalled, and then hands its tokens back."""
+        if self._out_of_slot:
+            self._out_of_slot = False
+            self._outbox.add(Resumed(self._attempt))
+        if begun := self._generate.begun.pop(self._attempt, None):
+            request.begun = wire.decode(begun, Response)
+        self._open_turns += 1
+        try:
+            response = await (self._take_parallel(request) if self._main_turn else self._take_main(request))
+        except Interrupted:
+            self._outbox.add(Recalled(self._attempt, wire.encode(request.begun) if request.begun else b""))
+            raise
+        finally:
+            self._open_turns -= 1
+        self._unreported += len(response.ids)
+        if not self._open_turns:
+            self._out_of_slot = True
+            self._outbox.add(Generated(self._attempt, self._unreported))
+            self._unreported = 0
+        return response
+
+    def interrupt(self) -> None:
+        """Makes the main turn, wherever it is, raise `Interrupted` soon."""
+        if self._hosts_call:
+            self._hosts_call.cancel()
+        elif self._main_turn:
+            self._gate.interrupt(self._priority, self._main_turn)
+
+    def relay(self, host: Host | None) -> None:
+        """Has `host` make the rest of the main turn, and all later ones. None stands for this worker."""
+        if host != self._host or (host and not self._hosts_call):
+            self._host = host
+            self._was_relayed = True
+            self.interrupt()
+
+    def leave(self, *, finished: bool) -> None:
+        """Frees the sample's share of the engine, after its last turn."""
+        self._host = None
+        self._was_relayed = False
+        self._gate.leave(self._priority, finished)
+
+    async def _take_main(self, request: Request) -> Response:
+        self._main_turn = request
         try:
             while True:
                 try:
-                    if self._hosts.get(due):
-                        return await self._there(due, request)
-                    return await self._here(due, request)
+                    if self._host:
+                        return await self._take_at(self._host, request)
+                    return await self._gate.sample(self._priority, request)
                 except Interrupted:
-                    if due not in self._hosts:
+                    if not self._was_relayed:
                         raise
                     request.interrupted = False  # it was stopped to go on with another engine
-                    self._gate.leave(due)
+                    self._gate.leave(self._priority)
         except BaseException:
-            self._gate.leave(due)  # the sample may ask again, as an agent's that begins anew does
+            self._gate.leave(self._priority)  # the sample may ask again, as an agent's that begins anew does
             raise
         finally:
-            del self._open[due]
+            self._main_turn = None
 
-    async def take_for_another(self, group_id: int, request: Request) -> Response:
-        """One turn of a sample that another worker relays here."""
-        due = group_id, next(self._guests)
-        try:
-            return await self._here(due, request)
-        finally:
-            self._gate.leave(due)
-
-    def leave(self, due: Due, finished: bool) -> None:
-        """The sample wants no more turns."""
-        self._hosts.pop(due, None)
-        self._gate.leave(due, finished)
-
-    def interrupt(self, due: Due) -> None:
-        """Has the sample's present turn, wherever it is, raise `Interrupted` soon."""
-        if due in self._relayed:
-            self._relayed[due].cancel()
-        elif self._gate.is_waiting(due):
-            self._gate.leave(due)
-        elif request := self._open.get(due):
-            self._engine.interrupt(request)
-
-    def relay(self, due: Due, host: Host | None) -> None:
-        """Has `host` make the rest of the present turn, and all later ones. None is this worker."""
-        if host != self._hosts.get(due) or (host and due not in self._relayed):
-            self._hosts[due] = host
-            self.interrupt(due)
-
-    async def _beside(self, due: Due, request: Request) -> Response:
-        """An agent has asked for several turns at once. The further ones stay where they begin."""
-        if host := self._hosts.get(due):
+    async def _take_parallel(self, request: Request) -> Response:
+        """Makes a turn that an agent asks for while the main one is open. It stays on the engine where it begins."""
+        if self._host:
             with contextlib.suppress(EngineFault):
-                return await host.take_turn(due[0], request)
-        return await self.take_for_another(due[0], request)
+                return await self._host.take_turn(self._generate.group_id, request)
+        return await self._gate.sample_as_guest(self._generate.group_id, request)
 
-    async def _here(self, due: Due, request: Request) -> Response:
-        before = request.made
-        await self._gate.enter(due, len(request.prompt_ids) + before)
-        response = await self._sample(request)
-        self._gate.turn_ended(due, len(response.ids) - before)
-        return response
-
-    async def _sample(self, request: Request) -> Response:
-        for seconds in REFUSAL_WAIT_SECONDS:
-            with contextlib.suppress(Refusal):
-                return await self._engine.sample(request)
-            await asyncio.sleep(seconds)
-        return await self._engine.sample(request)
-
-    async def _there(self, due: Due, request: Request) -> Response:
-        host = self._hosts[due]
-        assert host
-        self._gate.leave(due)
-        self._relayed[due] = call = asyncio.create_task(host.take_turn(due[0], request))
+    async def _take_at(self, host: Host, request: Request) -> Response:
+        self._gate.leave(self._priority)
+        self._hosts_call = call = asyncio.create_task(host.take_turn(self._generate.group_id, request))
         try:
             await asyncio.wait([call])
         finally:
-            self._relayed.pop(due).cancel()
+            self._hosts_call = None
+            call.cancel()
         if not call.cancelled():
             with contextlib.suppress(EngineFault):
                 return call.result()
-            self._hosts[due] = None  # the assembler names one again
+            self._host = None  # the assembler names one again
         raise Interrupted
+
+
+class Turns:  # moved
+    def __init__(self, gate: Gate, _: object) -> None:
+        self.take = gate.sample

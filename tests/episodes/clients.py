@@ -8,7 +8,7 @@ import pytest
 
 from rollout_service.config.players import AgentConfig
 from rollout_service.episodes.agents import routes
-from rollout_service.episodes.conversation import Conversation
+from rollout_service.episodes.agents.conversation import Conversation
 from rollout_service.episodes.transcript import episode_of
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -7,8 +7,8 @@ import PIL.Image
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.episodes.environments.function_tool import FunctionTool
-from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.environments.tools import FunctionTool
+from rollout_service.episodes.player import EnvironmentFailed
 from rollout_service.model.tools import assistant_message, tool_call
 from tests.episodes.clients import HI, clients_of  # noqa: F401
 from tests.episodes.test_environment_errors import results_of

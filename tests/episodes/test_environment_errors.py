@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.player import EnvironmentFailed
 from tests.episodes.test_environments import TOYS, call
 from tests.support.scripted_engine import trained_turns
 

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.episodes.environments.confined_servers import try_confined_servers
-from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.environments.player import try_confined_servers
+from rollout_service.episodes.player import EnvironmentFailed
 from tests.episodes.test_environment_errors import results_of
 from tests.episodes.test_environments import TOYS, call
 from tests.episodes.test_mcp import COMMAND, SERVER

@@ -9,8 +9,8 @@ import pytest
 
 from rollout_service.config.players import AgentConfig
 from rollout_service.episodes.agents.apis import chat
+from rollout_service.episodes.agents.conversation import Conversation
 from rollout_service.episodes.agents.exchange import ApiError
-from rollout_service.episodes.conversation import Conversation
 from rollout_service.episodes.transcript import episode_of
 from rollout_service.model.template import EXAMPLE_TOOL
 from tests.support.routing_engine import expected_routing

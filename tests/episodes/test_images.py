@@ -11,7 +11,7 @@ import pytest
 from rollout_service import wire
 from rollout_service.config.players import AgentConfig
 from rollout_service.episodes.agents import routes
-from rollout_service.episodes.conversation import Conversation
+from rollout_service.episodes.agents.conversation import Conversation
 from rollout_service.episodes.transcript import episode_of
 from rollout_service.images import files
 from rollout_service.model.template import EXAMPLE_TOOL

@@ -13,9 +13,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from rollout_service import ConfigError
-from rollout_service.episodes.environments.job import environment_pool
 from rollout_service.episodes.environments.mcp_servers import import_mcp
-from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.environments.process import environment_pool
+from rollout_service.episodes.player import EnvironmentFailed
 from tests.episodes.test_environment_errors import results_of
 from tests.episodes.test_environments import TOYS, call
 from tests.support.vision_models import save_vision_model

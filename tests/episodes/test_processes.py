@@ -9,7 +9,7 @@ import pytest
 
 from rollout_service import ConfigError
 from rollout_service.engines.errors import EngineFault
-from rollout_service.episodes.agents.pool import AgentFailed
+from rollout_service.episodes.player import AgentFailed
 from rollout_service.usercode import output
 from tests.support.chat_models import save_chat_model
 from tests.support.scripted_engine import trained_turns

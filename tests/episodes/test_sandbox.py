@@ -14,7 +14,7 @@ import pytest
 
 from rollout_service import ConfigError
 from rollout_service.config.players import AgentConfig
-from rollout_service.episodes.agents.pool import AgentFailed
+from rollout_service.episodes.player import AgentFailed
 from rollout_service.protocol import token_folder
 from tests.episodes.shells import COMMAND, FUNCTION, NOT_INSTALLED, SHELL, both_kinds
 from tests.support.services import ROOT, eventually

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from rollout_service import Batch, ConfigError, Group, Sample, wire
+from rollout_service import Batch, ConfigError, Group, wire
 from rollout_service.core.batching.filters import zero_advantage
 from rollout_service.core.messages import EngineInfo, Gauges, RequestsRefused, RowFailed, Scored
 from rollout_service.rewards.scorer import Scorer
@@ -72,8 +72,7 @@ async def run(stage, prompt):
     )
     faults, events, payloads = [], [], []
     runner = Runner(parts, EngineInfo(1, None), faults.append)
-    runner._turns = Mock(take=lambda _, request: stage.take_turn(request))
-    runner._gate = Mock(gauges=lambda: Gauges(1))
+    runner._gate = Mock(gauges=lambda: Gauges(1), sample=lambda _, request: stage.take_turn(request))
     wanted = stage.wanted(prompt)
     wanted.prompt.system_prompt = stage.config.prompts[0].system_prompt
     try:
@@ -86,7 +85,7 @@ async def run(stage, prompt):
             payloads += bundle.payloads
     finally:
         scorer.close()
-    return events, wire.decode(payloads[0].sample, Sample)
+    return events, wire.decode_sample(payloads[0].sample)
 
 
 async def test_each_form_of_reward_gets_an_episode_as_its_framework_gives_it(stage_of, code):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.episodes.agents.pool import AgentFailed
+from rollout_service.episodes.player import AgentFailed
 from tests.episodes.shells import COMMAND, FUNCTION, both_kinds
 
 FIX = "echo 'def add(a, b): return a + b' >calc.py"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout_service.episodes.environments.pool import EnvironmentFailed
+from rollout_service.episodes.player import EnvironmentFailed
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ async def test_sessions_are_apart_and_are_given_back(stage_of, server):
     for _ in range(3):  # the server has room for two
         samples = await asyncio.gather(*(stage.play("Play.", reset={"seed": seed}) for seed in (1, 2)))
         assert [sample.reward for sample in samples] == [1, -0.5]
-        await asyncio.gather(*stage.episodes._environments[0]._endings)
+        await asyncio.gather(*stage.episodes._players[0]._endings)
 
 
 async def test_a_server_that_dies_fails_the_group(stage_of, server):

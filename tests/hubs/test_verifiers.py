@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout_service.episodes.agents.pool import AgentFailed
+from rollout_service.episodes.player import AgentFailed
 from rollout_service.examples import verifiers_tasks
 from tests.episodes.test_environments import call
 from tests.support.scripted_engine import trained_turns

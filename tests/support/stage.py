@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from rollout_service import Sample, wire
+from rollout_service import wire
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Response
 from rollout_service.episodes.images import EpisodeImages
@@ -15,7 +15,7 @@ from rollout_service.episodes.play import Episodes
 from rollout_service.episodes.sampler import Sampler
 from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import inspect_model
-from rollout_service.prompts.filled import with_prefix
+from rollout_service.prompts.fields import with_prefix
 from rollout_service.worker.results import report_of
 from tests.support.routing_engine import routing_of
 from tests.support.scripted_engine import Script, logprob_after
@@ -66,7 +66,7 @@ class Stage:
     def sample_of(self, episode, wanted):
         mask = self.config.mask_truncated
         self.scored, payload = report_of(episode, wanted, 0, mask_truncated=mask, reward_seconds=0)
-        sample = wire.decode(payload.sample, Sample)
+        sample = wire.decode_sample(payload.sample)
         if not len(sample.prompt_ids):
             sample.prompt_ids = wanted.prompt.ids
         return sample

@@ -13,7 +13,6 @@ from aiohttp import web
 
 from rollout_service.episodes.agents.apis import chat, messages, responses
 from rollout_service.episodes.agents.apis.api import ChatApi, Event, Json
-from rollout_service.episodes.agents.apis.given import Given
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, EpisodeOver
 from rollout_service.errors import ConfigError
 from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than, without_lone_surrogates
@@ -42,7 +41,7 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cac
 class _Episode(NamedTuple):
     answer: Answer
     on_refusal: OnRefusal | None
-    given: Given
+    given: responses.GivenItems
 
 
 class _Stream:
@@ -101,7 +100,7 @@ class Routes:
         `on_refusal` is told of every error that the key is given, but for `EpisodeOver`.
         """
         key = f"sk-{secrets.token_hex(24)}"
-        self._episodes[key] = _Episode(answer, on_refusal, Given())
+        self._episodes[key] = _Episode(answer, on_refusal, responses.GivenItems())
         try:
             yield key
         finally:
@@ -152,7 +151,13 @@ class Routes:
             return self._refuse(api, request, error)
 
     async def _stream(
-        self, api: ChatApi, request: web.Request, *, body: Json, reply: asyncio.Task[ChatReply], given: Given
+        self,
+        api: ChatApi,
+        request: web.Request,
+        *,
+        body: Json,
+        reply: asyncio.Task[ChatReply],
+        given: responses.GivenItems,
     ) -> web.StreamResponse:
         """The turn is sent when it is whole. An error that comes before the first ping has its own status."""
         stream = _Stream(request)
@@ -198,7 +203,7 @@ class Routes:
         return _json({"object": "list", "data": [as_openai | as_anthropic], "has_more": False})
 
 
-async def _read(api: ChatApi, request: web.Request, given: Given) -> tuple[Json, ChatRequest]:
+async def _read(api: ChatApi, request: web.Request, given: responses.GivenItems) -> tuple[Json, ChatRequest]:
     try:
         if (request.content_length or 0) > request.client_max_size:
             raise _too_large(request.client_max_size, "bytes")

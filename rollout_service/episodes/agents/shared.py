@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, Self, cast
+from typing import Literal, cast
 
 import msgspec
 from msgspec import Struct
@@ -13,9 +13,9 @@ from msgspec import Struct
 from rollout_service import wire
 from rollout_service.config.players import AgentConfig
 from rollout_service.episodes.agents.function import Access, AgentFunction, AgentResult, failure_of, result_of
-from rollout_service.usercode.forks import ForkGuard
+from rollout_service.usercode.guards import ForkGuard
 from rollout_service.usercode.output import OutputLog
-from rollout_service.usercode.pool import PinnedProcess, ProcessPool
+from rollout_service.usercode.pool import ProcessPool
 from rollout_service.usercode.process import CallFailed
 from rollout_service.usercode.variables import without_secrets
 
@@ -33,18 +33,13 @@ class SharedAgentJob:
 
     is_async = True
 
-    def __init__(self, function: AgentFunction) -> None:
-        self._function = function
-        self.traits = function.traits
-        self._threads = ThreadPoolExecutor(sys.maxsize)  # with a limit, one episode's command would wait for another's
-        self._episodes: dict[str, asyncio.Task[AgentResult]] = {}  # by key
-
-    @classmethod
-    def load(cls, entry_json: str) -> Self:
-        """The job of one process."""
+    def __init__(self, entry_json: str) -> None:
         code = AgentConfig.model_validate_json(entry_json).code
         assert code
-        return cls(AgentFunction(code, shares_a_process=True))
+        self._function = AgentFunction(code, shares_a_process=True)
+        self.traits = self._function.traits
+        self._threads = ThreadPoolExecutor(sys.maxsize)  # with a limit, one episode's command would wait for another's
+        self._episodes: dict[str, asyncio.Task[AgentResult]] = {}  # by key
 
     async def __call__(self, payload: bytes, row: bytes) -> AgentResult | None:
         order = wire.decode(payload, _Order)
@@ -72,7 +67,7 @@ def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
     assert entry.processes
     return ProcessPool(
         label="its process",
-        job=SharedAgentJob.load,
+        job=SharedAgentJob,
         arguments={"entry_json": entry.model_dump_json()},
         size=entry.processes,
         timeout=BLOCKED_SECONDS,
@@ -82,11 +77,15 @@ def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
 
 
 @contextlib.asynccontextmanager
-async def run_shared(pool: ProcessPool, access: Access, row: bytes) -> AsyncIterator[asyncio.Task[AgentResult]]:
+async def run_shared(
+    pool: ProcessPool, access: Access, row: bytes, log: Callable[[str], None]
+) -> AsyncIterator[asyncio.Task[AgentResult]]:
     """Runs the episode until the block ends."""
     result = asyncio.create_task(_play(pool, access, row))
     try:
         yield result
+        if result.done():
+            log(result.result().trace)
     finally:
         result.cancel()
 
@@ -94,16 +93,12 @@ async def run_shared(pool: ProcessPool, access: Access, row: bytes) -> AsyncIter
 async def _play(pool: ProcessPool, access: Access, row: bytes) -> AgentResult:
     try:
         async with pool.pin(alone=False) as process:
-            return await _follow(process, access, row)
+            try:
+                result = await process.call(wire.encode(_Order("start", access)), row)
+                while result is None:
+                    result = await process.call(wire.encode(_Order("wait", access)))
+                return msgspec.convert(result, AgentResult)
+            finally:
+                process.notify(wire.encode(_Order("stop", access)))
     except CallFailed as error:  # any of the process's episodes may be the cause
         return AgentResult(error=f"was lost: {error}", cause="crash", killed=True)
-
-
-async def _follow(process: PinnedProcess, access: Access, row: bytes) -> AgentResult:
-    try:
-        result = await process.call(wire.encode(_Order("start", access)), row)
-        while result is None:
-            result = await process.call(wire.encode(_Order("wait", access)))
-        return msgspec.convert(result, AgentResult)
-    finally:
-        process.notify(wire.encode(_Order("stop", access)))

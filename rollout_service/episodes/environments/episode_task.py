@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from rollout_service import clock
-from rollout_service.usercode.blame import present_call
+from rollout_service.usercode.guards import present_call
 
 CLOSE_SECONDS = 10  # for an instance's `close`
 STOP_SECONDS = 0.5  # for code that has been cancelled to come to its end

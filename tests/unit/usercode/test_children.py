@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+from rollout_service.usercode import lifeline
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
 from rollout_service.usercode.process import CallFailed
@@ -75,6 +77,33 @@ asyncio.run(main())
         finally:
             owner.kill()
     assert_all_end(pids)
+
+
+def test_a_command_runs_until_its_lifeline_closes_whatever_the_default_timeout():
+    socket.setdefaulttimeout(5)  # as a trainer or a tool may
+    try:
+        process = lifeline.spawn(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE)
+    finally:
+        socket.setdefaulttimeout(None)
+    with process, process.lifeline:
+        grandchild = int(process.stdout.readline())
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+    assert_all_end([process.pid, grandchild])
+    assert lifeline.kill(process) == -9
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        (b"os._exit(137)", "exited with code 137"),
+        (b"os.kill(os.getpid(), 15)", "was killed by signal 15"),
+        (b"os.kill(os.getppid(), 9) or time.sleep(600)", "was killed by signal 9"),
+    ],
+)
+async def test_a_crash_is_reported_with_its_cause_also_if_the_keeper_is_killed(pool_of, ending, cause):
+    with pytest.raises(CallFailed, match=cause):
+        await pool_of(SyncJob).call(ending)
 
 
 @pytest.mark.parametrize("job", [SyncJob, AsyncJob])

@@ -1,28 +1,103 @@
-"""One episode inside an environment's process: its instance, its tools, and who is to blame when they fail."""
+"""What passes between a worker and an environment's process."""
 
 import asyncio
 import contextlib
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+from msgspec import Struct
 
 from rollout_service import wire
+from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.messages import EpisodeError, ErrorCause
 from rollout_service.episodes.environments.episode_task import STOP_SECONDS, EpisodeTask, MoveFailed
 from rollout_service.episodes.environments.mcp_servers import ServerCrashed
-from rollout_service.episodes.environments.moves import Opening, Reaction
 from rollout_service.episodes.environments.observations import is_observation, observation_in, without_surrogates
-from rollout_service.episodes.environments.toolbox import EpisodeTools, Toolbox
-from rollout_service.episodes.environments.user_class import UserClass
-from rollout_service.errors import SHOWN_TRACE_CHARACTERS, describe, encodable, is_infrastructure, shorten, trace_of
+from rollout_service.episodes.environments.tools import EpisodeTools, Toolbox
+from rollout_service.errors import (
+    SHOWN_TRACE_CHARACTERS,
+    ConfigError,
+    describe,
+    encodable,
+    is_infrastructure,
+    shorten,
+    trace_of,
+)
 from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
-from rollout_service.rewards.forms.form import scores_in
+from rollout_service.records import Message
+from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.sandbox.workspace import Workspace
 from rollout_service.usercode.job import JobError
+from rollout_service.usercode.loading import (
+    check_call,
+    declared_of,
+    is_async,
+    is_required,
+    resolve,
+    wanted_of,
+)
 
+_OFFERED_TO_START = ("prompt", "answer", "metadata", "seed")
 COMMAND_END_SECONDS = 5  # for a thread that waits in `workspace.run`, whose command the worker is ending
+
+
+class Opening(Struct):
+    """The answer to `start`."""
+
+    messages: str | list[Message]
+    tools: list[Tool]
+    as_the_row: bool  # whether both are the row's own, which the group has as tokens
+    wants_calls: bool  # whether turns are to be parsed
+
+
+class Reaction(Struct):
+    """The answer to `step`: the next messages, or none at the end."""
+
+    messages: str | list[Message] | None = None
+    reward: float | None = None  # given with the messages
+    scores: Scores | None = None  # given at the end
+    error: EpisodeError | None = None  # what ended the episode in place of those
+
+
+class UserClass:
+    """The class that the config names. Making one imports it, and raises `ConfigError` if it cannot be used."""
+
+    def __init__(self, code: FunctionConfig, *, has_tools: bool) -> None:
+        self._args = code.args
+        self._class = cast(Any, resolve(code, built_in={}))  # any callable, until it has been checked
+        check_call(self._class, code)
+        if not all(_has_async_method(self._class, name) for name in ("start", "step")):
+            raise ConfigError(f"{code.label} must be a class with the async methods start and step.")
+        self.start_takes = wanted_of(self._class.start, _OFFERED_TO_START) + declared_of(
+            self._class.start, ["workspace"]
+        )
+        self.step_takes = declared_of(self._class.step, ["tool_calls", "workspace"])
+        self.takes_workspace = "workspace" in self.start_takes + self.step_takes
+        self.needs_answer = is_required(self._class.start, "answer")
+        try:
+            inspect.signature(self._class.start).bind(None, **dict.fromkeys(self.start_takes))  # None stands for self
+        except TypeError as error:
+            raise ConfigError(f"start may take {', '.join(_OFFERED_TO_START)}, workspace: {error}.") from None
+        try:
+            inspect.signature(self._class.step).bind(None, "", **dict.fromkeys(self.step_takes))
+        except TypeError as error:
+            raise ConfigError(f"step takes the model's text, and may take tool_calls, workspace: {error}.") from None
+        if self.makes_calls and has_tools:
+            raise ConfigError("the service makes the calls of `tools`, so step cannot take tool_calls too.")
+
+    @property
+    def makes_calls(self) -> bool:
+        """Whether `step` answers the model's tool calls itself."""
+        return "tool_calls" in self.step_takes
+
+    def new_instance(self) -> Any:
+        return self._class(**self._args)
+
+
+def _has_async_method(owner: object, name: str) -> bool:
+    return hasattr(owner, name) and is_async(getattr(owner, name))
 
 
 class OpenEpisode:

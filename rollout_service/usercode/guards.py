@@ -1,24 +1,50 @@
-"""Which of an async job's calls was running when its process died or hung.
-
-The process keeps that call's number in a few bytes that it shares with the pool, so they outlast a crash. A second
-number is that of the call which last began work in a thread, while that work lasts.
-"""
+"""A fork that users' code makes must not run on into ours, with which it shares sockets and an event loop."""
 
 import asyncio
+import contextlib
 import contextvars
 import mmap
+import os
 import socket
+import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from rollout_service.disk import memory_file
-from rollout_service.usercode.forks import ForkGuard
 
 T = TypeVar("T")
 _NO_CALL = 0  # a process's first call only loads its job
 _BYTES = 16
 present_call = contextvars.ContextVar("present_call", default=_NO_CALL)
+
+
+class ForkGuard:
+    """A fork that is made in this block exits where it leaves the block, as if that were the end of its program."""
+
+    def __enter__(self) -> None:
+        self._pid = os.getpid()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if os.getpid() != self._pid:
+            _exit(error)
+
+
+def _exit(error: BaseException | None) -> NoReturn:
+    """With the code that Python would give, and without the parent's exit handlers."""
+    code = 1
+    with contextlib.suppress(Exception):  # the fork may have closed its output
+        if error is None:
+            code = 0
+        elif not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif isinstance(error.code, int | None):
+            code = (error.code or 0) % 256
+        else:
+            print(error.code, file=sys.stderr)
+        sys.stdout.flush()
+    os._exit(code)
 
 
 def share_mark(link: socket.socket) -> memoryview:

@@ -1,0 +1,221 @@
+"""What an agent's pool runs: it imports the agent once, and forks a process for each episode."""
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import NoReturn
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rollout_service import clock, wire
+from rollout_service.config.players import AgentConfig
+from rollout_service.episodes.agents.command import AgentCommand
+from rollout_service.episodes.agents.function import Access, AgentFunction, AgentResult, failure_of, result_of
+from rollout_service.errors import TRACE_CHARACTERS, InfrastructureError, describe, printable
+from rollout_service.prompts.values import BadRow
+from rollout_service.usercode.guards import ForkGuard
+from rollout_service.usercode.job import PlayerTraits
+from rollout_service.usercode.lifeline import Ending, fork_under_keeper, how_it_ended
+from rollout_service.usercode.output import OutputLog
+from rollout_service.usercode.pool import ProcessPool
+from rollout_service.usercode.process import CallFailed
+from rollout_service.usercode.variables import without_secrets
+
+START_SECONDS = 60  # for the fork, and again for its keeper to connect
+STOP_SECONDS = 2  # between SIGTERM and SIGKILL, for an agent to clean up, such as to remove a container
+LAST_OUTPUT_CHARACTERS = 300  # in a failure's cause
+_PASSWORD_BYTES = 16
+_Lifeline = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class _Launch(Struct):
+    """One episode to begin. Its keeper is to call at `port`, with the ticket."""
+
+    port: int
+    password: bytes
+    access: Access
+
+
+class ForkedEpisodes:
+    """The worker's side: it has each episode forked, and holds the lifeline of the episode's keeper."""
+
+    def __init__(self, entry: AgentConfig, log: OutputLog | None) -> None:
+        self.pool = agent_pool(entry, log)
+        self._expected: dict[bytes, asyncio.Future[_Lifeline]] = {}  # by password
+        self._running: set[asyncio.Task[AgentResult]] = set()
+        self._listener: asyncio.Server | None = None
+
+    async def listen(self) -> None:
+        """Opens the port that keepers connect to."""
+        self._listener = await asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=4096)
+
+    @contextlib.asynccontextmanager
+    async def run(
+        self, access: Access, row: bytes, log: Callable[[str], None]
+    ) -> AsyncIterator[asyncio.Task[AgentResult]]:
+        """Runs one episode until the block ends. Raises `InfrastructureError` if its process does not start."""
+        (reader, writer), keeper = await self._fork(access, row)
+        writer.write(b"!")
+        self._running.add(result := asyncio.create_task(_result_from((reader, writer), keeper, log)))
+        result.add_done_callback(self._running.discard)
+        try:
+            yield result
+        finally:
+            if not writer.is_closing():
+                with contextlib.suppress(OSError):
+                    writer.write_eof()
+        await asyncio.wait([result], timeout=START_SECONDS)  # so that nothing of the agent runs during `verify`
+
+    async def close(self) -> None:
+        """Stops forking, and waits for the agents that have been stopped."""
+        self.pool.close()
+        if self._listener:
+            self._listener.close()
+        if self._running:
+            await asyncio.wait(self._running, timeout=STOP_SECONDS + 1)
+
+    async def _fork(self, access: Access, row: bytes) -> tuple[_Lifeline, int]:
+        assert self._listener
+        password = secrets.token_bytes(_PASSWORD_BYTES)
+        launch = _Launch(self._listener.sockets[0].getsockname()[1], password, access)
+        self._expected[password] = connected = asyncio.get_running_loop().create_future()
+        try:
+            keeper = await self.pool.call(wire.encode(launch), row)
+            async with clock.timeout(START_SECONDS):
+                return await connected, keeper
+        except BaseException as error:
+            if connected.done() and not connected.cancelled():
+                connected.result()[1].close()
+            if isinstance(error, CallFailed | TimeoutError):
+                raise InfrastructureError(f"the agent's process did not start: {describe(error)}") from None
+            raise
+        finally:
+            del self._expected[password]
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            connected = self._expected.get(await reader.readexactly(_PASSWORD_BYTES))
+            if connected and not connected.done():
+                connected.set_result((reader, writer))
+                return
+        writer.close()  # which ends a keeper that is no longer expected
+
+
+async def _result_from(lifeline: _Lifeline, keeper: int, log: Callable[[str], None]) -> AgentResult:
+    """Waits until the agent and all that it started have ended, and reads its keeper's report."""
+    reader, writer = lifeline
+    try:
+        ending = wire.decode(await reader.read(), Ending)
+    except (ConnectionError, msgspec.DecodeError):
+        with contextlib.suppress(OSError):
+            os.killpg(keeper, signal.SIGKILL)
+        return AgentResult(error="lost its process, which was killed from outside", cause="crash", killed=True)
+    finally:
+        writer.close()
+    output = ending.output.decode(errors="replace").strip()
+    try:
+        result = wire.decode(ending.result, AgentResult)
+    except msgspec.DecodeError:  # there is none, or it was killed while it wrote
+        result = AgentResult(code=ending.code, killed=ending.code == -signal.SIGKILL)
+    log(f"{output}\n{result.trace}")
+    last_words = f": {printable(output[-LAST_OUTPUT_CHARACTERS:])}" if output else ""
+    if result.error and not result.cause:  # such as bubblewrap's, which only its output explains
+        result.error += last_words
+    if result.code:
+        result.error = how_it_ended(result.code) + last_words
+        result.cause = "exit" if result.code > 0 else "crash"
+        result.trace = printable(output[-TRACE_CHARACTERS:])
+    return result
+
+
+def agent_pool(entry: AgentConfig, log: OutputLog | None = None) -> ProcessPool:
+    """Its calls take an encoded `Launch` and a row, and give the keeper's pid."""
+    return ProcessPool(
+        label="the agent",
+        job=AgentJob,
+        arguments={"entry_json": entry.model_dump_json()},
+        size=1,
+        timeout=START_SECONDS,
+        log=log,
+        variables=without_secrets(entry.env),
+        spare_daemons=True,  # each episode has a keeper of its own, and outlives the process that forked it
+    )
+
+
+class AgentJob:
+    """Making one imports the function, and checks it. Of a command, it checks that the program exists."""
+
+    is_async = False
+
+    def __init__(self, entry_json: str) -> None:
+        entry = AgentConfig.model_validate_json(entry_json)
+        self._function = AgentFunction(entry.code, shares_a_process=bool(entry.processes)) if entry.code else None
+        self._command = None if entry.code else AgentCommand(entry)
+        self.traits = self._function.traits if self._function else PlayerTraits()
+        _warm_up_sdks()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a keeper
+        gc.freeze()  # or each episode's first collection would copy all the memory that it shares
+
+    def __call__(self, payload: bytes, row: bytes) -> int:
+        launch = wire.decode(payload, _Launch)
+        if keeper := os.fork():
+            return keeper
+        try:
+            os.setsid()
+            lifeline = socket.create_connection(("127.0.0.1", launch.port))
+            lifeline.sendall(launch.password)
+            if lifeline.recv(1):  # the worker still wants the episode
+                with fork_under_keeper(lifeline, grace_seconds=STOP_SECONDS, keeps_output=True) as result:
+                    result.write(wire.encode(self._play(launch.access, row)))
+                sys.stdout.flush()
+                os._exit(0)
+        finally:
+            os._exit(1)
+
+    def _play(self, access: Access, row: bytes) -> AgentResult:
+        signal.signal(signal.SIGTERM, _stop)
+        try:
+            return self._command(access, row) if self._command else self._call(access, row)
+        except _Stopped as stop:  # the worker knows if it was its own doing
+            return replace(failure_of(stop), error="was stopped by SIGTERM", cause="crash", killed=True)
+        except BadRow as error:
+            return AgentResult(error=f"cannot be given the row: {error}")
+        except BaseException as error:  # it may call sys.exit
+            return failure_of(error)
+
+    def _call(self, access: Access, row: bytes) -> AgentResult:
+        assert self._function
+        os.environ.update(access.variables())
+        np.random.seed()  # unlike Python's own, it is the same in every fork
+        with ForkGuard():
+            returned = self._function(access, row)
+            return result_of(asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
+
+
+class _Stopped(SystemExit):
+    """Raised in an agent by SIGTERM, so that its `finally` blocks run."""
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Stopped("it was stopped")
+
+
+def _warm_up_sdks() -> None:
+    """They import much of themselves at their first use, which would be in each episode. Nothing is sent."""
+    unused = {"api_key": "unused", "base_url": "http://127.0.0.1:9"}
+    with contextlib.suppress(Exception):  # it only saves time, and the agent may have any version
+        if openai := sys.modules.get("openai"):
+            client = openai.OpenAI(**unused)
+            _ = client.chat.completions, client.responses
+        if anthropic := sys.modules.get("anthropic"):
+            _ = anthropic.Anthropic(**unused).messages
