@@ -1,4 +1,4 @@
-"""Measures and decodes image files, and makes the one PNG that both the engine and the trainer read."""
+"""Decodes image files of any mode and depth, and makes the one PNG that both the engine and the trainer read."""
 
 import contextlib
 import hashlib
@@ -6,10 +6,12 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rollout_service.errors import describe
-from rollout_service.images.pixels import upright_rgb
 from rollout_service.images.vision import BadImage, Size, Vision
 
 if TYPE_CHECKING:
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
 MAX_PIXELS = 2**26  # 256 MiB once it is decoded
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads others by running further programs
 _KEY_BYTES = 16
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FAINT = 15  # of 255 levels: less contrast than this shows nothing. 12 bits in a 16-bit file have just this much
+_MARGIN = 32  # levels that set an outlier apart from the rest of the picture
+_PHOTOMETRIC_TAG = 262  # of a TIFF. 0 says that the lowest value is white
+_SAMPLE_FORMAT_TAG = 339  # of a TIFF. 1 says that its integers have no sign
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,3 +97,88 @@ def as_png(image: "Image") -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)  # the default takes several times as long, to save a tenth
     return file.getvalue()
+
+
+def upright_rgb(image: "Image") -> "Image":
+    """Returns the image as a viewer shows it, in 8-bit RGB, with the contrast of deeper pixels kept.
+
+    Raises `BadImage`.
+    """
+    import PIL.ImageOps
+
+    # Pillow keeps only the high byte of 16-bit colours, and forgets that once it has decoded them.
+    had_deep_colours = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.format != "BMP"
+    tags = dict(getattr(image, "tag_v2", {}))
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _from_deep_grey(image, tags)
+    elif had_deep_colours:
+        image = _from_deep_colours(image)
+    if image.has_transparency_data:
+        image = _on_a_backdrop((image.convert("LA") if image.mode == "La" else image).convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()
+    return image
+
+
+def _from_deep_grey(image: "Image", tags: dict[int, Any]) -> "Image":
+    """Converts 16-bit, 32-bit or float grey to 8 bits. Pillow's own conversion would leave it all white or black."""
+    import PIL.Image
+
+    values = np.asarray(image)
+    if image.mode == "I" and tags and tags.get(_SAMPLE_FORMAT_TAG, (1,)) == (1,):
+        values = values.view(np.uint32)
+    if not np.isfinite(values).all():
+        raise BadImage("some of its pixels are NaN or infinite")
+    whites = {"F": (1, 255), "I": (255, 2**16 - 1)}.get(image.mode, (2**16 - 1,))
+    levels = _levels_of(values, whites)
+    grey = PIL.Image.fromarray(255 - levels if tags.get(_PHOTOMETRIC_TAG) == 0 else levels)
+    if (transparent := image.info.get("transparency")) is not None:
+        grey.putalpha(PIL.Image.fromarray(values != transparent))
+    return grey
+
+
+def _from_deep_colours(image: "Image") -> "Image":
+    import PIL.Image
+
+    if image.mode not in ("RGB", "RGBA"):
+        return image
+    values = np.array(image.convert("RGBA"))
+    if values[..., :3].max() < _FAINT:
+        raise BadImage("its 16-bit colours use too little of their range to be seen. Save it with 8 bits")
+    values[..., :3] = _levels_of(values[..., :3], (255,))
+    return PIL.Image.fromarray(values)
+
+
+def _levels_of(values: NDArray[Any], whites: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Scales values to 8-bit levels, on a scale from 0 to the first of `whites` that holds them.
+
+    If they fill under half of that scale, as 12 bits do in a 16-bit file, their own range is the scale.
+    """
+    low = float(values.min())
+    high = float(values.max())
+    white = next((each for each in whites if low >= 0 and high <= each), None)
+    rest = values[(values > low) & (values < high)]
+    span = float(rest.max()) - float(rest.min()) if rest.size else 0
+    if 0 < span < (high - low) * _FAINT / 255 and len(np.unique(rest)) > _FAINT:
+        # A hot pixel, or a value such as -9999 for "no data", would leave the picture itself one flat grey.
+        margin = span * _MARGIN / (255 - 2 * _MARGIN)
+        low = float(rest.min()) - margin
+        high = float(rest.max()) + margin
+    elif white and (low == high or high - low >= white / 2):
+        low = 0
+        high = white
+    levels = values.astype(np.float64)
+    levels -= low
+    levels *= 255 / (high - low or 1)
+    return levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8)
+
+
+def _on_a_backdrop(image: "Image") -> "Image":
+    """Puts a transparent image on white, or on black if the drawing is white itself and would vanish."""
+    import PIL.Image
+
+    on_white = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white).min() < 255 - _FAINT or not image.getchannel("A").getbbox():
+        return on_white
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "black"), image)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rollout_service.errors import shorten
 from rollout_service.images import files
-from rollout_service.images.pixels import upright_rgb
+from rollout_service.images.files import upright_rgb
 from rollout_service.images.vision import BadImage
 
 if TYPE_CHECKING:

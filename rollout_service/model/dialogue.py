@@ -15,12 +15,12 @@ from rollout_service.config.schema import Config
 from rollout_service.errors import describe
 from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage, Vision
-from rollout_service.model import system_messages, text
+from rollout_service.model import text
 from rollout_service.model.control_tokens import control_tokens_of
 from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of
 from rollout_service.model.image_parts import as_plain_text, has_images, image_parts
 from rollout_service.model.parsing import Parsed, Parser, parser_for
-from rollout_service.model.template import ChatTemplate, any_of
+from rollout_service.model.template import ChatTemplate, any_of, with_one_system_message
 from rollout_service.model.tokenizer import is_chat, load_tokenizer, render
 from rollout_service.model.tools import Tool, ToolCall, with_results_in_order
 from rollout_service.records import Ids, Message
@@ -183,7 +183,7 @@ class Dialogue:
                 raise UnusableMessages(f"come with tools, but {cause}")
             if any(message["role"] == "tool" for message in messages):
                 self.template(source).check_results()
-            plain = self._plain(system_messages.with_one_at_the_start(messages), source)
+            plain = self._plain(with_one_system_message(messages), source)
             return self._encode(self.template(source).render(plain, tools), limit)
 
         return self._checked(encode, images, limit)

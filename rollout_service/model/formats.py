@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from rollout_service.model.arguments import (
     BareText,
@@ -38,18 +38,6 @@ class WrittenCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Syntax(Protocol):
-    @property
-    def opening(self) -> str:
-        """The regex that begins a call. Its group `name`, if it has one, is the tool's name."""
-
-    def read(self, opening: re.Match[str]) -> tuple[list[WrittenCall], int]:
-        """Reads the calls that begin with this match. Returns them, and the position after them."""
-
-    def is_doubtful(self, call: WrittenCall, takes: Callable[[str], bool]) -> bool:
-        """Whether a parsed call could equally be a broken one. `takes` tells whether the tool has a parameter."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class JsonSyntax:
     """A call written as one JSON object: the arguments alone, or `name` with the arguments under `arguments_key`."""
@@ -65,9 +53,6 @@ class JsonSyntax:
             raise ValueError("an argument stands outside the arguments")
         name, arguments = (found["name"], found[self.arguments_key]) if self.arguments_key else (opening["name"], found)
         return [WrittenCall(name, arguments)], take(rf"{self.closing}|\Z", opening.string, at).end()
-
-    def is_doubtful(self, call: WrittenCall, takes: Callable[[str], bool]) -> bool:
-        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +75,6 @@ class PythonSyntax:
             at = after.end()
             if after["end"] is not None:
                 return calls, at
-
-    def is_doubtful(self, call: WrittenCall, takes: Callable[[str], bool]) -> bool:
-        return False
 
     def _read_argument(self, text: str, at: int) -> tuple[tuple[str, Any], int]:
         keyword = take(_KEYWORD, text, at)
@@ -127,7 +109,7 @@ class TagSyntax:
         return [WrittenCall(opening["name"], unique(pairs))], tag.end()
 
     def is_doubtful(self, call: WrittenCall, takes: Callable[[str], bool]) -> bool:
-        """Whether a value may have swallowed an argument, or lost its end to an unknown one."""
+        """Whether a value may have swallowed an argument, or lost its end to one that the tool never `takes`."""
         texts = [value for value in call.arguments.values() if isinstance(value, str)]
         keys = {tag["key"] for text in texts for tag in re.finditer(self.before_value, text)}
         return bool(keys) and (any(map(takes, keys - call.arguments.keys())) or not all(map(takes, call.arguments)))
@@ -174,6 +156,11 @@ class TagSyntax:
     @cached_property
     def _call_tags(self) -> re.Pattern[str]:
         return re.compile(rf"(?P<end>{self.closing})|{self.opening}(?=\s*+{self.before_value})")
+
+
+# `opening` is the regex that begins a call, and its group `name`, if it has one, is the tool's name. `read` takes a
+# match of it, and returns the calls that begin there and the position after them.
+Syntax = JsonSyntax | PythonSyntax | TagSyntax
 
 
 def _value_of(text: str, is_a_string: str | None) -> object:

@@ -5,14 +5,13 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from rollout_service.errors import ConfigError
 from rollout_service.model.arguments import BareText, Parameters
-from rollout_service.model.formats import FORMATS, Syntax, WrittenCall
-from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than
+from rollout_service.model.formats import FORMATS, Syntax, TagSyntax, WrittenCall
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, ChatTemplate
-from rollout_service.model.tools import Tool
+from rollout_service.model.tools import MAX_ARGUMENTS_DEPTH, Tool, is_deeper_than
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as models' own response templates name it
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
@@ -57,20 +56,13 @@ class _Tools:
         return self._parameters[name]
 
 
-class _TurnReader(Protocol):
-    def with_calls(self, text: str, prompt_end: str, tools: _Tools) -> _RawTurn:
-        """Reads a turn with its tool calls. Raises one of `_UNREADABLE` if a call is malformed."""
-
-    def without_calls(self, text: str, prompt_end: str) -> _RawTurn: ...
-
-
 class Parser:
     """Parses turns in one of `FORMATS`, or by a response template. `reads_calls` is false if the format is unknown."""
 
     def __init__(self, name: str, spec: dict[str, Any] | None = None, *, reads_calls: bool = True) -> None:
         self.name = name
         self.reads_calls = reads_calls
-        self._reader: _TurnReader = _ResponseTemplateReader(spec) if spec else _FormatReader(name)
+        self._reader = _ResponseTemplateReader(spec) if spec else _FormatReader(name)
 
     def parse(self, text: str, *, prompt_end: str, tools: list[Tool] | None, find_calls: bool = True) -> Parsed:
         """Parses one turn. If any call is malformed, or names a tool outside `tools`, all of its calls stay text."""
@@ -87,7 +79,7 @@ class Parser:
 
 
 class _FormatReader:
-    """Parses turns in one of `FORMATS`."""
+    """Parses turns in one of `FORMATS`. `with_calls` raises one of `_UNREADABLE` if a call is malformed."""
 
     def __init__(self, name: str) -> None:
         self._format = FORMATS[name]
@@ -104,7 +96,8 @@ class _FormatReader:
         readings = [each for each in readings if _has_only_known_keys(each[1], tools)] or readings
         if not readings or any(read.calls != readings[0][1].calls for _, read in readings):
             raise ValueError("the turn has no reading, or several")
-        if any(syntax.is_doubtful(call, tools[call.name].has) for syntax, read in readings for call in read.calls):
+        tagged = [(syntax, call) for syntax, read in readings if isinstance(syntax, TagSyntax) for call in read.calls]
+        if any(syntax.is_doubtful(call, tools[call.name].has) for syntax, call in tagged):
             raise ValueError("a call may be broken")
         return readings[0][1]
 

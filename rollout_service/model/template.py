@@ -7,13 +7,13 @@ of the model's turn, and what follows a marker in the stand-in is kept.
 import contextlib
 import enum
 import functools
+import itertools
 import json
 import os
 import re
 from typing import TYPE_CHECKING
 
 from rollout_service.config.prompts import PromptsConfig
-from rollout_service.model import system_messages
 from rollout_service.model.tokenizer import apply_template
 from rollout_service.model.tools import (
     Tool,
@@ -85,11 +85,11 @@ class ChatTemplate:
 
     def with_system_messages_placed(self, messages: list[Message]) -> list[Message]:
         """Moves later system messages into other messages, if the template cannot take them where they are."""
-        if not any(map(system_messages.is_system, messages[1:])):
+        if not any(map(is_system, messages[1:])):
             return messages
         if not self._keeps_later("system"):
-            messages = system_messages.with_one_at_the_start(messages)
-        start = int(system_messages.is_system(messages[0]))
+            messages = with_one_system_message(messages)
+        start = int(is_system(messages[0]))
         return messages[:start] + self._with_later_system_messages_placed(messages[start:])
 
     def between(self, calls: list[ToolCall], last_token: int, new: list[Message], tools: list[Tool] | None) -> str:
@@ -145,11 +145,11 @@ class ChatTemplate:
         return self._ends.search(text, start) or self._closer.search(text, start)
 
     def _with_later_system_messages_placed(self, later: list[Message]) -> list[Message]:
-        if all(self._keeps_later(message["role"]) for message in filter(system_messages.is_system, later)):
+        if all(self._keeps_later(message["role"]) for message in filter(is_system, later)):
             return later
         if not self._keeps_later("system"):
-            return system_messages.folded(later)
-        return [message | {"role": "system"} if system_messages.is_system(message) else message for message in later]
+            return _folded_into_user_messages(later)
+        return [message | {"role": "system"} if is_system(message) else message for message in later]
 
     def _keeps_later_messages(self, role: str) -> bool:
         """Whether the template leaves later messages of this role in place. Some refuse, drop or move them."""
@@ -280,3 +280,52 @@ def any_of(texts: list[str]) -> re.Pattern[str]:
     """Returns a regex that matches any of these texts, longest first. Those of only white space are left out."""
     longest_first = sorted(filter(str.strip, texts), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins the system messages that a conversation begins with. Agents send several, and many templates take one."""
+    first = list(itertools.takewhile(is_system, messages))
+    return [_joined(first, "system"), *messages[len(first) :]] if len(first) > 1 else messages
+
+
+def _folded_into_user_messages(messages: list[Message]) -> list[Message]:
+    """Folds each system message into the next user message, or else the previous one, or else makes it a user message.
+
+    None crosses a turn of the model, so a longer history begins as the shorter one did.
+    """
+    result: list[Message] = []
+    waiting: list[Message] = []
+
+    def settle() -> None:
+        if waiting:
+            before = [result.pop()] if result and result[-1]["role"] == "user" else []
+            result.append(_joined(before + waiting, "user"))
+            waiting.clear()
+
+    for message in messages:
+        if is_system(message):
+            waiting.append(message)
+        elif message["role"] == "user" and waiting:
+            result.append(_joined([*waiting, message], "user"))
+            waiting.clear()
+        else:
+            if message["role"] == "assistant":  # tools' results stay next to their calls
+                settle()
+            result.append(message)
+    settle()
+    return result
+
+
+def is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _joined(messages: list[Message], role: str) -> Message:
+    contents = [message["content"] for message in messages]
+    if all(isinstance(content, str) for content in contents):
+        return {"role": role, "content": "\n\n".join(filter(None, contents))}
+    parts = []
+    for content in contents:
+        parts.append({"type": "text", "text": "\n\n"})
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {"role": role, "content": parts[1:]}

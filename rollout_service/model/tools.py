@@ -1,4 +1,4 @@
-"""Tools and tool calls in the form of OpenAI's chat API, which chat templates read too."""
+"""Tools and tool calls in the form of OpenAI's chat API, which chat templates read too, and checks on their JSON."""
 
 import itertools
 import json
@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rollout_service.errors import shorten
-from rollout_service.model.json_text import without_lone_surrogates
 from rollout_service.records import Message
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 ToolCall = dict[str, Any]  # {"id", "type": "function", "function": {"name", "arguments"}}, with the arguments as JSON
 _NUMBERED_ID = re.compile(r"(?:[0-9a-f]{9}_|functions\..+:)([0-9]+)")
+MAX_ARGUMENTS_DEPTH = 100
+_SURROGATE_ESCAPES = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def tool_of(schema: object) -> Tool:
@@ -66,8 +68,8 @@ def with_results_named(messages: list[Message], calls: list[ToolCall]) -> list[M
     """Gives each tool's result both the id and the name of its call. `calls` are those before the first message."""
     named = list(messages)
     for results in _results_by_turn(messages, calls):
-        for index, _, call in results:
-            named[index] = {"name": _name_of(call), **messages[index], "tool_call_id": call.get("id", "")}
+        for position, _, call in results:
+            named[position] = {"name": _name_of(call), **messages[position], "tool_call_id": call.get("id", "")}
     return named
 
 
@@ -79,21 +81,21 @@ def with_results_in_order(messages: list[Message], calls: list[ToolCall]) -> lis
     ordered = list(messages)
     for results in _results_by_turn(messages, calls):
         for slot, result in zip(results, sorted(results, key=lambda result: result.number), strict=True):
-            ordered[slot.index] = messages[result.index]
+            ordered[slot.position] = messages[result.position]
     return ordered
 
 
 def with_names_in_ids(messages: list[Message]) -> list[Message]:
     """Gives calls and their results the ids that Kimi writes, such as `functions.search:0`.
 
-    The number is the one that the model wrote, if the id ends with that, or else the call's index in the messages.
+    The number is the one that the model wrote, if the id ends with that, or else the call's position in the messages.
     """
-    indexes = itertools.count()
+    positions = itertools.count()
 
     def renamed(call: ToolCall) -> ToolCall:
-        index = next(indexes)
+        position = next(positions)
         written = _NUMBERED_ID.fullmatch(str(call.get("id")))
-        return call | {"id": f"functions.{_name_of(call)}:{written[1] if written else index}"}
+        return call | {"id": f"functions.{_name_of(call)}:{written[1] if written else position}"}
 
     new = [
         message | {"tool_calls": list(map(renamed, message["tool_calls"]))} if message.get("tool_calls") else message
@@ -102,12 +104,12 @@ def with_names_in_ids(messages: list[Message]) -> list[Message]:
     turns = [[], *(message.get("tool_calls") or [] for message in new if message["role"] == "assistant")]
     for calls, results in zip(turns, _results_by_turn(messages, []), strict=True):
         for result in results:
-            new[result.index] = new[result.index] | {"tool_call_id": calls[result.number]["id"]}
+            new[result.position] = new[result.position] | {"tool_call_id": calls[result.number]["id"]}
     return new
 
 
 class _Result(NamedTuple):
-    index: int  # among the messages
+    position: int  # among the messages
     number: int  # of its call, among those of the turn
     call: ToolCall
 
@@ -116,13 +118,13 @@ def _results_by_turn(messages: list[Message], calls: list[ToolCall]) -> list[lis
     """Pairs each turn's tool results with its calls. A result that names no call answers the first that is left."""
     turns: list[list[_Result]] = [[]]
     unanswered = dict(enumerate(calls))
-    for index, message in enumerate(messages):
+    for position, message in enumerate(messages):
         if message["role"] == "assistant":
             unanswered = dict(enumerate(message.get("tool_calls") or ()))
             turns.append([])
         elif message["role"] == "tool" and unanswered:
             number = next((number for number, call in unanswered.items() if _answers(message, call)), min(unanswered))
-            turns[-1].append(_Result(index, number, unanswered.pop(number)))
+            turns[-1].append(_Result(position, number, unanswered.pop(number)))
     return turns
 
 
@@ -142,3 +144,33 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def without_lone_surrogates(text: str) -> str:
+    """Replaces each lone surrogate in JSON text with U+FFFD. JavaScript leaves one where it cuts a string."""
+    if "\\ud" in text or "\\uD" in text:
+        text = _SURROGATE_ESCAPES.sub(lambda escape: "\ufffd" if escape[1] else escape[0], text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def is_deeper_than(value: object, limit: int) -> bool:
+    """Whether lists and dicts are nested more than `limit` deep."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limit):
+        if not level:
+            break
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [inner for each in contents for inner in each if isinstance(inner, dict | list)]
+    return bool(level)
+
+
+def are_too_deep(arguments: str) -> bool:
+    """Whether a call's arguments, as JSON text, are nested more than `MAX_ARGUMENTS_DEPTH` deep."""
+    if arguments.count("[") + arguments.count("{") <= MAX_ARGUMENTS_DEPTH:
+        return False
+    try:
+        return is_deeper_than(json.loads(arguments), MAX_ARGUMENTS_DEPTH)
+    except RecursionError:
+        return True
+    except ValueError:  # they stay text
+        return False

@@ -1,22 +1,25 @@
-"""Runs the advantage function and the filters in processes, if any is the user's. The core runs built-ins itself."""
+"""Runs a group's advantage function and filters in processes, if any is the user's. The core runs built-ins itself."""
 
 import asyncio
 import inspect
+import math
+import numbers
 from collections.abc import Awaitable, Callable
-from typing import Self
 
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
 from rollout_service.core.batching import filters
-from rollout_service.errors import ConfigError
+from rollout_service.errors import ConfigError, shorten
 from rollout_service.records import Group, SampleAdvantage, split_advantage
-from rollout_service.rewards.advantage import MAX_PROCESSES, advantage_pool
 from rollout_service.rewards.forms import slime
-from rollout_service.usercode.job import JobError
+from rollout_service.usercode.job import Job, JobError
 from rollout_service.usercode.loading import check_call, resolve
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.pool import ProcessPool
+
+MAX_PROCESSES = 4  # a reward's default. Advantage functions and filters have no setting for it
+_LARGEST = 3e38  # about the largest float32
 
 
 class FilterChain:
@@ -57,15 +60,29 @@ class FilterChain:
 
 def filter_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
     """Returns the pool of processes that runs `config.filters[index]`."""
-    entry = config.filters[index]
+    return _pool("filter", config.filters[index], config, log, index=index)
+
+
+def advantage_pool(config: Config, log: OutputLog | None = None) -> ProcessPool:
+    """Returns the pool for the advantage function. A call takes an empty payload and an encoded `StoredGroup`."""
+    return _pool("advantage", config.advantage, config, log, index=None)
+
+
+def _pool(kind: str, entry: FunctionConfig, config: Config, log: OutputLog | None, *, index: int | None) -> ProcessPool:
     return ProcessPool(
-        label=f"the filter {entry.label}",
-        job=FilterJob.load,
+        label=f"the {kind} {entry.label}",
+        job=_load_job,
         arguments={"config_json": config.model_dump_json(), "index": index},
         size=MAX_PROCESSES,
         timeout=entry.timeout_seconds or config.call_seconds,
         log=log,
     )
+
+
+def _load_job(config_json: str, index: int | None) -> Job:
+    """Builds, inside a pool's process, the job of the filter at `index`, or with None of the advantage function."""
+    config = Config.model_validate_json(config_json)
+    return AdvantageJob(config) if index is None else FilterJob(config, index)
 
 
 class FilterJob:
@@ -80,11 +97,6 @@ class FilterJob:
             self._function = _load_filter(self._entry, config)
         except ConfigError as error:
             raise ConfigError(f"filters.{index}: {error}") from None
-
-    @classmethod
-    def load(cls, config_json: str, index: int) -> Self:
-        """Builds the job inside a pool's process."""
-        return cls(Config.model_validate_json(config_json), index)
 
     def __call__(self, payload: bytes, stored: bytes) -> str | Awaitable[str | None] | None:
         answer_type, advantages = wire.decode(payload, tuple[wire.AnswerType, list[SampleAdvantage] | None])
@@ -112,3 +124,57 @@ def _load_filter(entry: FunctionConfig, config: Config) -> Callable[[Group, wire
         return adapted
     check_call(function, entry, None)  # None stands for the group
     return lambda group, _: function(group, **entry.args)
+
+
+class AdvantageJob:
+    """Calls the user's advantage function on a group. The constructor imports the function and checks its signature."""
+
+    is_async = False  # an async function is run to its end within the call
+    traits = None
+
+    def __init__(self, config: Config) -> None:
+        self._entry = config.advantage
+        try:
+            self._function = resolve(self._entry, {})
+            check_call(self._function, self._entry, None)  # None stands for the group
+        except ConfigError as error:
+            raise ConfigError(f"advantage: {error}") from None
+
+    def __call__(self, _: bytes, stored: bytes) -> list[SampleAdvantage] | Awaitable[list[SampleAdvantage]]:
+        group = wire.open_group(wire.decode(stored, wire.StoredGroup))
+        turns = [sample.turns for sample in group.samples]
+        result = self._function(group, **self._entry.args)
+        return _advantages_later(result, turns) if inspect.isawaitable(result) else _advantages_in(result, turns)
+
+
+async def _advantages_later(result: Awaitable[object], turns: list[int]) -> list[SampleAdvantage]:
+    return _advantages_in(await result, turns)
+
+
+def _advantages_in(result: object, turns: list[int]) -> list[SampleAdvantage]:
+    """Returns the function's result as floats, or raises `JobError`. `turns` has each sample's number of turns."""
+    values = _plain(result)
+    if not isinstance(values, list) or len(values) != len(turns) or not all(map(_is_advantage, values)):
+        raise JobError(
+            f"returned {shorten(repr(result), 80)}, where {len(turns)} finite numbers are expected, "
+            "or for any sample a sequence of them, with one for each of its turns"
+        )
+    for index, (value, count) in enumerate(zip(values, turns, strict=True)):
+        if isinstance(value, list) and len(value) != count:
+            raise JobError(f"returned {len(value)} values for sample {index}, whose `turns` is {count}")
+    return [list(map(float, value)) if isinstance(value, list) else float(value) for value in values]
+
+
+def _plain(value: object) -> object:
+    """Turns arrays, tensors and other sequences into lists, at any depth."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return list(map(_plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def _is_advantage(value: object) -> bool:
+    return all(map(_is_number, value)) if isinstance(value, list) else _is_number(value)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and math.fabs(value) < _LARGEST

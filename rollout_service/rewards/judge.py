@@ -18,6 +18,7 @@ from pydantic import Field
 
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.errors import ConfigError, shorten
+from rollout_service.model.arguments import unique
 from rollout_service.model.reasoning import CLOSING_OF, MARK
 from rollout_service.rewards.forms.form import Form, Scores, native_form
 from rollout_service.rewards.remote import QUOTED_CHARACTERS, Tries, TrySeconds, Url, post
@@ -158,8 +159,9 @@ def _verdicts_after_thinking(reply: str) -> tuple[list[tuple[str, dict[str, Any]
 
     The reasoning's closing mark needs no opening one, which the judge's chat template may have written.
     """
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)  # models write newlines in strings
-    reply = _BACKSLASH.sub(lambda match: match[1] or "\\\\", reply)  # and LaTeX
+    # Models write line breaks in strings. A repeated key is refused, since an unescaped quotation could add a score.
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=unique)
+    reply = _BACKSLASH.sub(lambda match: match[1] or "\\\\", reply)  # LaTeX's backslashes are text
     verdicts: list[tuple[str, dict[str, Any]]] = []
     loose_scores: list[float] = []
     thinking = False
@@ -178,14 +180,6 @@ def _verdicts_after_thinking(reply: str) -> tuple[list[tuple[str, dict[str, Any]
             verdicts.clear()
             loose_scores.clear()
     return verdicts, loose_scores
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Builds a JSON object, and refuses a repeated key: an unescaped quotation could add a second score."""
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        raise ValueError("a key is repeated")
-    return value
 
 
 def _words(text: str) -> str:

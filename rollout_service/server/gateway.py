@@ -26,8 +26,8 @@ SILENCE = "The assembler or the queue is slow to answer."
 REFRESH_TIMEOUT_SECONDS = 2
 
 
-class Backend(Protocol):
-    """What the gateway needs of the running actors."""
+class Actors(Protocol):
+    """The calls that the routes make on the run's Ray actors."""
 
     async def snapshot(self) -> Snapshot: ...
     async def page(self, query: PageQuery) -> bytes | None: ...
@@ -46,7 +46,7 @@ class Gateway:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.backend: Backend | None = None
+        self.backend: Actors | None = None
         self.latest: Snapshot | None = None
         self.observed_at = 0.0  # when that was taken, since the epoch
         self.failure: RolloutError | None = None  # the first error that ended the run
@@ -125,7 +125,7 @@ class Gateway:
 
     async def row(self, prompt_id: str) -> bytes:
         """Returns one prompt's row as JSON."""
-        row = await self._backend().row(prompt_id)
+        row = await self.actors().row(prompt_id)
         if not row:
             raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
         return row
@@ -141,7 +141,7 @@ class Gateway:
             self.trainer_left = True
             return None
         if call.id not in self._calls:
-            self._calls[call.id] = call, asyncio.create_task(self._backend().call(call))
+            self._calls[call.id] = call, asyncio.create_task(self.actors().call(call))
             if len(self._calls) > REMEMBERED_CALLS:
                 self._calls.popitem(last=False)
         first, task = self._calls[call.id]
@@ -156,14 +156,6 @@ class Gateway:
             await self.refresh()  # a service that lingers must learn that the run goes on
         return task.result()
 
-    async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
-        """Stores an uploaded LoRA adapter, and returns the upload's id."""
-        return await self._backend().receive_adapter(pieces)
-
-    async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str:
-        """Stores an uploaded file of rows, and returns the upload's id."""
-        return await self._backend().receive_rows(pieces)
-
     async def _page(self, query: PageQuery) -> bytes:
         if page := await self._ask_queue(query):
             return page
@@ -175,7 +167,8 @@ class Gateway:
             return page
         raise error
 
-    def _backend(self) -> Backend:
+    def actors(self) -> Actors:
+        """Returns the running actors, or raises the reason why there are none."""
         if self.backend:
             return self.backend
         if self.failure:
@@ -183,12 +176,12 @@ class Gateway:
         raise ServiceUnavailable("The service is starting, or stopping.")
 
     async def _snapshot(self) -> Snapshot:
-        snapshot = await self._unless_silent("assembler", self._backend().snapshot())
+        snapshot = await self._unless_silent("assembler", self.actors().snapshot())
         self.observe(snapshot)
         return snapshot
 
     async def _ask_queue(self, query: PageQuery) -> bytes | None:
-        return await self._unless_silent("queue", self._backend().page(query), query.wait)
+        return await self._unless_silent("queue", self.actors().page(query), query.wait)
 
     async def _unless_silent(self, actor: str, question: Awaitable[T], wait: float = 0) -> T:
         """Awaits an actor's answer, and raises `ServiceUnavailable` if the actor has gone silent.

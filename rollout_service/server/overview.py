@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -22,7 +22,9 @@ _FAILED_PARTS = {"refused": "engine", "engine": "engines"}
 _MOST_ROWS_NAMED = 100
 
 
-class Overview(Struct, kw_only=True):
+class Overview(Struct):
+    """How the run stands, in a headline and figures. The latest one is kept in the history."""
+
     label: str  # a word or two, such as `failed`
     tone: Tone
     sentence: str
@@ -36,14 +38,6 @@ class Overview(Struct, kw_only=True):
         return replace(self, cause=self.public_cause, figures=self.figures.redacted() if self.figures else None)
 
 
-class _Headline(NamedTuple):
-    label: str
-    tone: Tone
-    sentence: str
-    cause: str | None = None
-    public_cause: str = WITHHELD
-
-
 def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
     """Builds the overview of a live service.
 
@@ -55,12 +49,9 @@ def overview_of(gateway: Gateway, earlier: Figures | None = None) -> Overview:
         speed = gateway.timeline.tokens_a_second()
         figures = figures_of(gateway.latest, time=gateway.observed_at, tokens_a_second=speed)
     is_fresh = time.time() - gateway.observed_at < FRESH_SECONDS
-    return Overview(
-        label=headline.label,
-        tone=headline.tone,
-        sentence=headline.sentence,
-        cause=headline.cause,
-        public_cause=headline.public_cause if headline.cause else None,
+    return replace(
+        headline,
+        public_cause=(headline.public_cause or WITHHELD) if headline.cause else None,
         model=gateway.config.model,
         figures=figures,
         live=is_fresh and not gateway.restarting and not gateway.stopped,
@@ -86,56 +77,56 @@ def stored_overview(folder: HistoryFolder) -> Overview:
     return Overview(label="not live", tone="quiet", sentence=sentence, model=overview.model, figures=overview.figures)
 
 
-def _headline(gateway: Gateway) -> _Headline:
+def _headline(gateway: Gateway) -> Overview:
     snapshot = gateway.latest
     if gateway.failure:
         kind = type(gateway.failure).__name__
         public_cause = f"{kind}: {public_message(gateway.failure)}"
         cause = f"{kind}: {gateway.failure}"
-        return _Headline("failed", "bad", "The run has failed.", cause=cause, public_cause=public_cause)
+        return Overview("failed", "bad", "The run has failed.", cause=cause, public_cause=public_cause)
     if snapshot and snapshot.activity == "finished":
-        return _Headline("finished", "good", f"Finished: the last batch was step {snapshot.filling - 1}.")
+        return Overview("finished", "good", f"Finished: the last batch was step {snapshot.filling - 1}.")
     if gateway.stopped:
-        return _Headline("stopped", "quiet", "The service was stopped.")
+        return Overview("stopped", "quiet", "The service was stopped.")
     if not snapshot:
-        return _Headline("starting", "quiet", "The service is reading the prompts and starting Ray.")
+        return Overview("starting", "quiet", "The service is reading the prompts and starting Ray.")
     if gateway.restarting:
-        return _Headline("restarting", "warning", "The assembler and the queue are being restarted.")
+        return Overview("restarting", "warning", "The assembler and the queue are being restarted.")
     if gateway.silent or time.time() - gateway.observed_at >= FRESH_SECONDS:
-        return _Headline("not answering", "warning", SILENCE)
+        return Overview("not answering", "warning", SILENCE)
     return _trouble(snapshot) or _all_well(snapshot, gateway.timeline.sentence())
 
 
-def _trouble(snapshot: Snapshot) -> _Headline | None:
+def _trouble(snapshot: Snapshot) -> Overview | None:
     """Returns the headline for the run's worst present problem, or None if it has none."""
     engines = [engine for engine in snapshot.engines if engine.state != "drained"]
     ailing = [(number, engine) for number, engine in enumerate(snapshot.engines) if ails(engine)]
     cause = next((f"Engine {number}: {engine.cause}" for number, engine in ailing if engine.cause), None)
     if any(map(is_down, engines)) and all(is_down(engine) or engine.state == "starting" for engine in engines):
-        return _Headline("no engine", "bad", "No engine is up.", cause=cause)
+        return Overview("no engine", "bad", "No engine is up.", cause=cause)
     if snapshot.problem:
-        return _Headline("needs weights", "bad", "No engine has the current weights.", cause=snapshot.problem.message)
+        return Overview("needs weights", "bad", "No engine has the current weights.", cause=snapshot.problem.message)
     if teacher := next((teacher for teacher in snapshot.teachers if teacher.cause), None):
         sentence = f"The teacher {teacher.name} has {teacher.up} of its {teacher.servers} servers up."
         if not teacher.up:
-            return _Headline("no teacher", "bad", f"{sentence} It is the bottleneck.", cause=teacher.cause)
-        return _Headline("degraded", "warning", sentence, cause=teacher.cause)
+            return Overview("no teacher", "bad", f"{sentence} It is the bottleneck.", cause=teacher.cause)
+        return Overview("degraded", "warning", sentence, cause=teacher.cause)
     if snapshot.streak:
         return _of_streak(snapshot.streak)
     if ailing:
-        return _Headline("degraded", "warning", f"Engines: {describe_fleet(engines)}.", cause=cause)
+        return Overview("degraded", "warning", f"Engines: {describe_fleet(engines)}.", cause=cause)
     return None
 
 
-def _of_streak(streak: Streak) -> _Headline:
+def _of_streak(streak: Streak) -> Overview:
     groups = f"the last {streak.groups} groups"
     if streak.kind == "failed":
         sentence = f"All of {groups} failed, in the {_FAILED_PARTS.get(streak.reason, streak.reason)}."
         if streak.reason == "episodes":  # these groups were scored all the same
             sentence = f"Every sample of {groups} ended in an error."
-        return _Headline("failing", "bad", sentence, cause=streak.cause)
+        return Overview("failing", "bad", sentence, cause=streak.cause)
     if streak.kind == "rejected":
-        return _Headline(
+        return Overview(
             "all rejected",
             "warning",
             f"The filters rejected all of {groups}.",
@@ -146,15 +137,13 @@ def _of_streak(streak: Streak) -> _Headline:
     else:
         cause = "Either the reward is broken, or the prompts are too hard or too easy. Read the samples."
     sentence = f"Every reward in {groups} was {streak.reward:.7g}."
-    return _Headline("constant reward", "warning", sentence, cause=cause, public_cause=cause)
+    return Overview("constant reward", "warning", sentence, cause=cause, public_cause=cause)
 
 
-def _all_well(snapshot: Snapshot, bottleneck: str) -> _Headline:
+def _all_well(snapshot: Snapshot, bottleneck: str) -> Overview:
     if snapshot.activity == "starting":
-        return _Headline(
-            "starting", "quiet", f"The engines {'and teachers ' if snapshot.teachers else ''}are starting."
-        )
-    return _Headline(f"ok, {snapshot.activity.replace('_', ' ')}", "good", bottleneck)
+        return Overview("starting", "quiet", f"The engines {'and teachers ' if snapshot.teachers else ''}are starting.")
+    return Overview(f"ok, {snapshot.activity.replace('_', ' ')}", "good", bottleneck)
 
 
 def health_of(gateway: Gateway, *, authorized: bool) -> dict[str, object]:

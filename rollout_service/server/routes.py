@@ -80,12 +80,12 @@ def application(gateway: Gateway, page: StatusPage, credentials: Credentials) ->
     async def adapter(request: web.Request) -> web.Response:
         if not 0 < (request.content_length or 0) <= MAX_ADAPTER_BYTES:
             raise InvalidRequest(f"An adapter needs a Content-Length, of at most {MAX_ADAPTER_BYTES >> 30} GiB.")
-        return json_answer(await gateway.receive_adapter(request.content.iter_any()))
+        return json_answer(await gateway.actors().receive_adapter(request.content.iter_any()))
 
     async def rows(request: web.Request) -> web.Response:
         if not 0 < (request.content_length or 0) <= MAX_ROWS_BYTES:
             raise InvalidRequest(f"Rows need a Content-Length, of at most {MAX_ROWS_BYTES >> 20} MiB.")
-        return json_answer(await gateway.receive_rows(request.content.iter_any()))
+        return json_answer(await gateway.actors().receive_rows(request.content.iter_any()))
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(

@@ -1,7 +1,7 @@
 """The built-in filters, which read scores and never tokens, and the reading of any filter's verdict."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -10,35 +10,11 @@ from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.batching.advantages import TOLERANCE, varies
 from rollout_service.core.messages import Scored
 from rollout_service.errors import encodable, shorten
-from rollout_service.records import ERROR_NOTE, Verdict
+from rollout_service.records import ERROR_NOTE, Group, Verdict
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BUILT_IN_REASONS = ("all_wrong", "all_right", "all_equal", "truncated", "too_hard", "too_easy")
 _SHOWN_CHARACTERS = 60  # of a reason, which becomes a metric label, or of an answer that is none
-
-
-class ScoredSample(Protocol):
-    """The fields of a sample that the built-in filters read."""
-
-    @property
-    def reward(self) -> float: ...
-    @property
-    def scores(self) -> Mapping[str, float]: ...
-    @property
-    def advantage(self) -> float: ...
-    @property
-    def finish_reason(self) -> str: ...
-    @property
-    def notes(self) -> Container[str]: ...
-    @property
-    def turn_advantages(self) -> Sequence[float]: ...
-
-
-class ScoredGroup(Protocol):
-    """A group that the built-in filters can read: a whole `Group`, or the core's `GroupScores`."""
-
-    @property
-    def samples(self) -> Sequence[ScoredSample]: ...
 
 
 class SampleScores(NamedTuple):
@@ -49,11 +25,7 @@ class SampleScores(NamedTuple):
     advantage: float
     finish_reason: str
     notes: Container[str] = ()  # only their names, and only that of an error
-
-    @property
-    def turn_advantages(self) -> Sequence[float]:
-        """Always empty, since only a user's advantage function gives advantages by turn."""
-        return ()
+    turn_advantages: Sequence[float] = ()  # always empty, since only a user's advantage function gives any
 
 
 class GroupScores(NamedTuple):
@@ -76,20 +48,23 @@ class GroupScores(NamedTuple):
         return cls(samples)
 
 
+ScoredGroup = Group | GroupScores  # a whole group from users' filters, or only its scores from the core
+
+
 def nonzero_std(group: ScoredGroup, score: str | None = None, tolerance: Fraction = TOLERANCE) -> bool:
-    """Keep a group whose rewards, or whose values of the named score, differ. A group of one is kept."""
+    """Keeps a group whose rewards, or whose values of the named score, differ. A group of one is kept."""
     return len(group.samples) == 1 or varies(_values(group, score), tolerance)
 
 
 def zero_advantage(group: ScoredGroup) -> bool:
-    """Reject a group that would give no gradient."""
+    """Rejects a group that would give no gradient."""
     return any(sample.advantage != 0 or any(sample.turn_advantages) for sample in group.samples)
 
 
 def pass_rate(
     group: ScoredGroup, low: Fraction = 0.0, high: Fraction = 1.0, score: str | None = None, threshold: float = 1.0
 ) -> Verdict:
-    """Keep a group if the share of samples that reach `threshold` lies between `low` and `high`, inclusive."""
+    """Keeps a group if the share of samples that reach `threshold` lies between `low` and `high`, inclusive."""
     rate = sum(value >= threshold - TOLERANCE for value in _values(group, score)) / len(group.samples)
     if rate < low:
         return Verdict(keep=False, reason="too_hard")
@@ -99,7 +74,7 @@ def pass_rate(
 
 
 def max_truncated(group: ScoredGroup, fraction: Fraction = 0.5) -> Verdict:
-    """Reject a group if more than `fraction` of its samples ran into `max_new_tokens`."""
+    """Rejects a group if more than `fraction` of its samples ran into `max_new_tokens`."""
     keep = sum(sample.finish_reason == "length" for sample in group.samples) / len(group.samples) <= fraction
     return Verdict(keep, None if keep else "truncated")
 

@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 
 from rollout_service.images import files, sources
-from rollout_service.images.pixels import upright_rgb
+from rollout_service.images.files import upright_rgb
 from rollout_service.images.vision import BadImage
 
 LEVELS = np.tile(np.arange(0, 256, 17), (8, 1))  # from black on the left to white

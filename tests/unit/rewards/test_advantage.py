@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rollout_service import ConfigError, wire
-from rollout_service.rewards.advantage import AdvantageJob
+from rollout_service.rewards.filter_chain import AdvantageJob
 from rollout_service.usercode.job import JobError
 from tests.support.histories import group_of
 from tests.support.world import config_of
