@@ -20,11 +20,9 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import Generate
 from rollout_service.engines.responses import Request, Response
-from rollout_service.episodes.agents.pool import AgentFailed
-from rollout_service.episodes.environments.pool import EnvironmentFailed
 from rollout_service.episodes.messages import GenerateRequest, Prompt, prompt_of
 from rollout_service.episodes.play import Episodes
-from rollout_service.episodes.verification import VERIFY
+from rollout_service.episodes.player import VERIFY, AgentFailed, EnvironmentFailed
 from rollout_service.errors import ConfigError, encodable, printable, shorten
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import Dialogue

@@ -52,7 +52,7 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
             finally:
                 _ignore_signals()
     except (_Stopped, SystemExit):  # the second is SIGTERM while Ray starts, with a handler of its own
-        if REPORT_VARIABLE not in os.environ:  # or the trainer has closed its client, and needs no telling
+        if REPORT_VARIABLE not in os.environ:  # under `launch`, the trainer itself has stopped the service
             print(_farewell(config, new_folder), file=sys.stderr)
     return code
 

@@ -24,7 +24,7 @@ MAX_IMAGE_BYTES = 64 * 2**20
 _KEYS = ("bytes", "image", "image_url", "source", "data", "url", "path")
 # How PNG, JPEG, GIF, WebP, BMP and TIFF begin. A row's binary values are stored as base64.
 _BASE64 = re.compile(r"(iVBORw|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/]{40}")
-# Those that cannot be read count too, so that their rows are refused, and do not run as text.
+# Formats that cannot be read count too, so that their rows are refused, and do not run as text.
 _FILE_NAME = re.compile(
     r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|jxl|p[bgp]m|svg|dcm|exr|np[yz])$", re.IGNORECASE
 )

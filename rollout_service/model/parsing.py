@@ -89,7 +89,7 @@ class _FormatReader:
         for syntax in self._format.syntaxes:
             with contextlib.suppress(*_UNREADABLE):
                 read = self._read(text, prompt_end, syntax)
-                all_reasoning = not read.calls and not read.content.strip()  # it may have forgotten to close that
+                all_reasoning = not read.calls and not read.content.strip()  # a call may be in unclosed reasoning
                 has_a_rest = re.search(self._format.marker, read.reasoning if all_reasoning else read.content)
                 if not has_a_rest and all(tools[call.name] for call in read.calls):
                     readings.append((syntax, read))

@@ -44,7 +44,7 @@ def reward_pool(config: Config, index: int, log: OutputLog | None = None) -> Pro
         size=entry.processes,
         timeout=entry.timeout_seconds or default_seconds,
         log=log,
-        # These two run only our code, and may be told to use an engine's key.
+        # `remote` and `judge` run only our code, and may be told to use an engine's key.
         variables=dict(os.environ) if entry.function in ASK_A_SERVER else None,
     )
 

@@ -59,7 +59,7 @@ _CLOSING_SIGN = re.compile(
     rf"|\s*{_SIGN}(?=\n|$)"  # on a line of its own, unlike a list's bullet
     r"""|(["'`])(?!\1)"""
 )
-_BREAK = "\N{MIDDLE DOT}"  # it can be seen, so that the judge too reads a broken delimiter as another text
+_BREAK = "\N{MIDDLE DOT}"  # breaks up a delimiter in a value, visibly, so that the judge is not fooled by it
 
 
 class _Message(Struct):

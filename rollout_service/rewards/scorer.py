@@ -17,7 +17,7 @@ from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Scores
 from rollout_service.rewards.job import ASK_A_SERVER, reward_pool
 from rollout_service.rewards.slots import Slots
-from rollout_service.usercode.calls import Misstep
+from rollout_service.usercode.job import Misstep
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
 

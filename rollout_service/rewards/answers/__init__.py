@@ -1,1 +1,1 @@
-"""How the `math` reward finds a final answer, reads it and compares it. Only `algebra` imports math-verify."""
+"""The `math` reward, which finds, reads and compares a final answer. Only `algebra` imports math-verify."""

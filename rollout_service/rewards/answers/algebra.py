@@ -22,7 +22,7 @@ _DIGITS = 60  # to which irrational numbers are worked out
 _SMALLEST_POWER = 350  # math-verify takes a difference below ten to minus this for 0. No float is as small
 _LARGEST_DECIMAL = sympy.Integer(10) ** 2000
 _RATIO = re.compile(r"(-?) ?(?:\\frac\{(\d+)\}\{(\d+)\}|(\d+)(?:/(\d+))?)")
-# Its own way with units drops any text at the end, and the variable of "2t".
+# math-verify's own handling of units drops any text at the end, and the variable of "2t".
 _KEEPING_UNITS = dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
 _LATEX = [LatexExtractionConfig(normalization_config=_KEEPING_UNITS)]
 # A decimal with fewer significant digits means just what it says.
@@ -133,7 +133,7 @@ def _parsed(text: str) -> Any:
             rf"\boxed{{{text}}}",
             _LATEX,
             fallback_mode="no_fallback",
-            extraction_mode="first_match",  # or it would settle for any part that it can read
+            extraction_mode="first_match",  # or math-verify would settle for any part that it can read
             parsing_timeout=_clock_limit(),
         )
     )

@@ -29,7 +29,7 @@ _CORRECTION = re.compile(
     r"|correction|mistake|wrong|incorrect|I meant?|should be)\b"
 )
 _HEDGE = re.compile(rf"(?i)\b(?:{prose.DOUBT}|otherwise)\b")
-_RETRACTION = re.compile(  # it opens a sentence, unlike a remark on what others get wrong
+_RETRACTION = re.compile(  # a retraction opens a sentence, unlike a remark on what others get wrong
     r"(?i)(?:^|[.!?\n])[^\w.!?\n]{0,20}(?:(?:but|oh|hm+),? )?"
     r"(?:no(?=[,.!:]| wait)|wait|actually|oops|sorry|correction|that(?: i|')s (?:wrong|incorrect))\b"
 )

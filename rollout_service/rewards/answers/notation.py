@@ -48,7 +48,7 @@ _NUMBERS = [
     (r"(?<![\w.^/])(\d+) (?:and )?(\d+) ?/ ?(\d+)", r"(\1+\\frac{\2}{\3})"),
     # math-verify takes "8(2)" for a mixed number, and adds.
     (r"((?<![\w.^])[\d.]+(?= ?\()|\)) ?(?=\(?[\d.])", r"\1 \\times "),
-    (r"(?<=\d)i\b", " i"),  # it sees the imaginary unit only in a word of its own
+    (r"(?<=\d)i\b", " i"),  # math-verify sees the imaginary unit only in a word of its own
 ]
 _LABEL = r"(?i:(?:the )?(?:correct )?(?:option|choice|answer)(?: is)?:? )?"
 _FIRST = re.compile(

@@ -107,7 +107,7 @@ def split_units(text: str) -> tuple[str, Units]:
 
     # In braces, pi ends a value as a digit does.
     value = _PHRASE.sub(take, re.sub("[¤€£]", "", text).replace(r"\pi", r"{\pi}"))
-    value = value.replace(r"{\pi}", r"\pi ").replace(f"{TEXT}degrees", "")  # those inside an expression
+    value = value.replace(r"{\pi}", r"\pi ").replace(f"{TEXT}degrees", "")  # degrees inside an expression
     return value, _units_in(phrases)
 
 

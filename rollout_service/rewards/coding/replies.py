@@ -18,8 +18,8 @@ _OPENING = re.compile(
     re.MULTILINE,
 )
 _PYTHON = ("py", "py3", "python", "python3")
-_TRIES = 16  # of the positions where code may begin or end, since each is parsed
-_BLOCKS = 256  # that are read with those tries. Any further block ends at its first fence
+_TRIES = 16  # how many possible starts or ends of code are tried, since each try is a parse
+_BLOCKS = 256  # how many blocks get those tries. Any further block ends at its first fence
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 

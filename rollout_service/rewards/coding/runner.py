@@ -34,9 +34,9 @@ _POLL_SECONDS = 0.2
 _REPORT_BYTES = 2**16
 _TESTS_BYTES = 2**30  # of memory for the tests' process, beyond the code's limit
 _INSIDE = "rollout_service.rewards.coding.inside"
-# Each imports only earlier ones.
+# The modules that are sent into the sandbox. Each imports only earlier ones.
 _MODULES = ("values", "proxies", "codec", "link", "solution", "subject", "cases", "names", "scripts", "main")
-# It reads not a byte beyond the modules, or the model's process would inherit the tests in a buffer.
+# The loader reads not a byte beyond the modules, or the model's process would inherit the tests in a buffer.
 _LOADER = """
 import json, os, sys
 text = b""

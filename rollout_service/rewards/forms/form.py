@@ -84,7 +84,7 @@ def native_form(function: Function, entry: FunctionConfig) -> Form:
     Raises `ConfigError` if the function does not fit it.
     """
     wanted = wanted_of(function, _OFFERED, entry)
-    # Neither is for **kwargs: most engines give no image, and an episode's messages may have megabytes.
+    # `**kwargs` gets neither of these: most engines give no image, and an episode's messages may have megabytes.
     wanted += declared_of(function, _BY_NAME_ONLY, entry)
     try:
         check_call(function, entry, **dict.fromkeys(wanted))

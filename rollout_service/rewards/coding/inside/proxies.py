@@ -43,7 +43,7 @@ SPECIAL = (_ARITHMETIC | _COMPARISONS).union(
 _DESCRIPTIVE = frozenset(
     f"__{name}__" for name in ("name", "qualname", "doc", "dict", "wrapped", "annotations", "slots", "members")
 )
-_DECOYS = 3  # so that a Bloom filter does not hold them all by chance
+_DECOYS = 3  # random keys that test a container; several, since a Bloom filter may hold one by chance
 _distances: dict[int, object] = {}  # by id: the objects that were worked out from a number that a test may expect
 
 
