@@ -1,7 +1,7 @@
 """What trainers and filters are given."""
 
 import statistics
-from typing import Any, Literal, TypedDict
+from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 import numpy as np
 from msgspec import Struct, field
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rollout_service.images.vision import Vision
 
+T = TypeVar("T")
 Array = NDArray[Any]  # of any numeric dtype
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -46,104 +47,67 @@ class TokenSequence(Struct, kw_only=True, eq=False):
     images: list[bytes] = []
 
 
-class Sample(Struct, kw_only=True, eq=False):
-    """One scored response or episode. Its own arrays are those of the last of its `sequences`.
+class _OfLastSequence(Generic[T]):
+    """A property of `Sample` that reads and sets the field of the same name in its last sequence."""
 
-    `logprobs`, `versions` and `loss_mask` have an entry for each token, or else for each step.
-    With `turn_advantages`, those are what to train on, and `advantage` is only their mean.
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, sample: "Sample | None", _owner: type | None = None) -> T:
+        value: Any = self if sample is None else getattr(sample.sequences[-1], self._name)
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, sample: "Sample", value: T) -> None:
+        setattr(sample.sequences[-1], self._name, value)
+
+
+class Sample(Struct, kw_only=True, eq=False):
+    """One scored response or episode. Train on all of its `sequences`: most samples have only one.
+
+    `logprobs`, `versions` and `loss_mask` have an entry for each token, or for each step of an engine that makes
+    tensors. If there are `turn_advantages`, those are what to train on, and `advantage` is only their mean.
     """
 
     group_id: int
-    prompt_ids: Ids
-    response_ids: Ids
-    logprobs: Floats
-    versions: Ids
-    loss_mask: NDArray[np.bool_]
+    sequences: list[TokenSequence]
     text: str
     finish_reason: FinishReason
     seed: int
     reward: float
     scores: dict[str, float]
     advantage: float = 0.0
-    renormalized_logprobs: Floats | None = None
     tensors: Tensors = {}
-    # The fields above are all that the first release's clients read, and all that its journals have.
     messages: list[Message] = []
     notes: dict[str, str] = {}
-    _per_token: Columns = field(default={}, name="per_token")
-    _earlier: list[TokenSequence] = field(default=[], name="earlier_sequences")
-    routed_experts: Array | None = None
-    images: list[bytes] = []
     # For each turn of an episode: the index of its sequence, and where it starts and stops in that one's response.
     turn_spans: list[tuple[int, int, int]] = []
     turn_rewards: list[float] = []  # if an environment gave any with an observation
     turn_advantages: list[float] = []  # if the `advantage` function gave a value for each turn
 
+    prompt_ids = _OfLastSequence[Ids]()
+    response_ids = _OfLastSequence[Ids]()
+    logprobs = _OfLastSequence[Floats]()
+    versions = _OfLastSequence[Ids]()
+    loss_mask = _OfLastSequence[NDArray[np.bool_]]()
+    routed_experts = _OfLastSequence[Array | None]()
+    images = _OfLastSequence[list[bytes]]()
+
+    @property
+    def renormalized_logprobs(self) -> Floats | None:
+        """The last sequence's log-probs after top-p and top-k, or None if they were not recorded."""
+        return self.sequences[-1].per_token.get(RENORMALIZED)
+
+    @renormalized_logprobs.setter
+    def renormalized_logprobs(self, values: Floats | None) -> None:
+        last = self.sequences[-1]
+        last.per_token = {name: column for name, column in last.per_token.items() if name != RENORMALIZED}
+        if values is not None:
+            last.per_token[RENORMALIZED] = values
+
     @property
     def turns(self) -> int:
         """The number of the model's turns."""
         return len(self.turn_spans) or 1
-
-    @property
-    def sequences(self) -> list[TokenSequence]:
-        """What to train on."""
-        per_token = dict(self._per_token)
-        if self.renormalized_logprobs is not None:
-            per_token[RENORMALIZED] = self.renormalized_logprobs
-        last = TokenSequence(
-            prompt_ids=self.prompt_ids,
-            response_ids=self.response_ids,
-            logprobs=self.logprobs,
-            versions=self.versions,
-            loss_mask=self.loss_mask,
-            per_token=per_token,
-            routed_experts=self.routed_experts,
-            images=self.images,
-        )
-        return [*self._earlier, last]
-
-
-def sample_of(
-    sequences: list[TokenSequence],
-    *,
-    group_id: int,
-    text: str,
-    finish_reason: FinishReason,
-    seed: int,
-    reward: float,
-    scores: dict[str, float],
-    tensors: Tensors,
-) -> Sample:
-    """The inverse of `Sample.sequences`."""
-    *earlier, last = sequences
-    per_token = dict(last.per_token)
-    renormalized = per_token.pop(RENORMALIZED, None)
-    return Sample(
-        group_id=group_id,
-        prompt_ids=last.prompt_ids,
-        response_ids=last.response_ids,
-        logprobs=last.logprobs,
-        versions=last.versions,
-        loss_mask=last.loss_mask,
-        text=text,
-        finish_reason=finish_reason,
-        seed=seed,
-        reward=reward,
-        scores=scores,
-        renormalized_logprobs=renormalized,
-        tensors=tensors,
-        _per_token=per_token,
-        _earlier=earlier,
-        images=last.images,
-        routed_experts=last.routed_experts,
-    )
-
-
-def add_column(sample: Sample, name: str, columns: list[Array]) -> None:
-    """One for each of the sample's sequences."""
-    *earlier, sample._per_token[name] = columns  # noqa: SLF001
-    for sequence, column in zip(sample.sequences[:-1], earlier, strict=True):
-        sequence.per_token[name] = column
 
 
 def split_advantage(advantage: SampleAdvantage) -> tuple[float, list[float]]:

@@ -1,8 +1,12 @@
-"""The one encoding for network and disk: MessagePack, with arrays as an extension type. Nothing is pickled."""
+"""The one encoding for network and disk: MessagePack, with arrays as an extension type. Nothing is pickled.
+
+Only this module knows how a stored sample is laid out. docs/http.md promises that layout to other clients.
+"""
 
 import decimal
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,7 +15,19 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from rollout_service.images.vision import Vision
-from rollout_service.records import Floats, Group, Ids, Sample
+from rollout_service.records import (
+    RENORMALIZED,
+    Array,
+    Columns,
+    FinishReason,
+    Floats,
+    Group,
+    Ids,
+    Message,
+    Sample,
+    Tensors,
+    TokenSequence,
+)
 
 T = TypeVar("T")
 _ARRAY = 1  # the extension type
@@ -40,11 +56,42 @@ class StoredGroup(Struct):
         return len(self.row) + prompt_bytes + sum(map(len, [*self.samples, *self.images.values()]))
 
 
-class _ImageKeys(Struct):
-    """A stored sample or sequence. The other fields are skipped unread."""
+class _StoredSample(Struct, kw_only=True, gc=False):
+    """A `Sample` in the journal and in a page, where its last sequence's fields stand among its own."""
 
+    group_id: int
+    prompt_ids: Ids
+    response_ids: Ids
+    logprobs: Floats
+    versions: Ids
+    loss_mask: Array
+    text: str
+    finish_reason: FinishReason
+    seed: int
+    reward: float
+    scores: dict[str, float]
+    advantage: float = 0.0
+    renormalized_logprobs: Floats | None = None
+    tensors: Tensors = {}
+    # Journals of format 1 lack the rest.
+    messages: list[Message] = []
+    notes: dict[str, str] = {}
+    per_token: Columns = {}  # less `renormalized_logprobs`
+    earlier_sequences: list[TokenSequence] = []
+    routed_experts: Array | None = None
     images: list[bytes] = []
-    earlier_sequences: list["_ImageKeys"] = []
+    turn_spans: list[tuple[int, int, int]] = []
+    turn_rewards: list[float] = []
+    turn_advantages: list[float] = []
+
+
+class _Outline(Struct):
+    """A stored sample or sequence, with each array's length in place of the array. Other fields are skipped unread."""
+
+    prompt_ids: Any
+    logprobs: Any
+    images: list[bytes] = []
+    earlier_sequences: list["_Outline"] = []
 
 
 class TeacherScores(Struct):
@@ -116,25 +163,28 @@ def _pack_array(value: object) -> msgspec.msgpack.Ext:
     return msgspec.msgpack.Ext(_ARRAY, _encode_plain((dtype_name(value.dtype), value.shape, value.tobytes())))
 
 
-def _unpack_array(code: int, data: memoryview) -> object:
+def _unpack_array(fields_of: Callable[[memoryview], Any], code: int, data: memoryview) -> Array:
     if code != _ARRAY:
         raise msgspec.DecodeError(f"unknown extension type {code}")
-    dtype, shape, buffer = _array_decoder.decode(data)
+    dtype, shape, buffer = fields_of(data)
     return np.ndarray(shape, dtype_named(dtype), buffer)
 
 
-_array_decoder = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray])  # so that the array is writable
+_copied_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray]).decode  # so that it is writable
+_viewed_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], memoryview]).decode
+_decode_outline = msgspec.msgpack.Decoder(_Outline, ext_hook=lambda _, array: _viewed_array(array)[1][0]).decode
 _encode_plain = msgspec.msgpack.Encoder().encode
 encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 
 
 @functools.cache
-def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind, ext_hook=_unpack_array, dec_hook=lambda _, array: array)
+def _decoder(kind: Any, copy: bool = True) -> msgspec.msgpack.Decoder[Any]:
+    unpack = functools.partial(_unpack_array, _copied_array if copy else _viewed_array)
+    return msgspec.msgpack.Decoder(kind, ext_hook=unpack, dec_hook=lambda _, array: array)
 
 
 def decode(data: bytes | memoryview | Raw, kind: type[T]) -> T:
-    """Raises `msgspec.DecodeError`. A `Raw` in the value points into `data`."""
+    """Decodes a value of this type, or raises `msgspec.DecodeError`. A `Raw` in the value points into `data`."""
     value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]
     return value
 
@@ -143,9 +193,83 @@ def decode_row(data: bytes) -> Row:
     return msgspec.json.decode(data, type=Row)
 
 
+def encode_sample(sample: Sample) -> Raw:
+    """Encodes a sample as the journal and the pages have it."""
+    *earlier, last = sample.sequences
+    per_token = dict(last.per_token)
+    renormalized = per_token.pop(RENORMALIZED, None)
+    stored = _StoredSample(
+        group_id=sample.group_id,
+        prompt_ids=last.prompt_ids,
+        response_ids=last.response_ids,
+        logprobs=last.logprobs,
+        versions=last.versions,
+        loss_mask=last.loss_mask,
+        text=sample.text,
+        finish_reason=sample.finish_reason,
+        seed=sample.seed,
+        reward=sample.reward,
+        scores=sample.scores,
+        advantage=sample.advantage,
+        renormalized_logprobs=renormalized,
+        tensors=sample.tensors,
+        messages=sample.messages,
+        notes=sample.notes,
+        per_token=per_token,
+        earlier_sequences=earlier,
+        routed_experts=last.routed_experts,
+        images=last.images,
+        turn_spans=sample.turn_spans,
+        turn_rewards=sample.turn_rewards,
+        turn_advantages=sample.turn_advantages,
+    )
+    return Raw(encode(stored))
+
+
+def decode_sample(encoded: Raw, *, copy: bool = True) -> Sample:
+    """The inverse of `encode_sample`. With `copy=False`, the arrays are read-only views of `encoded`."""
+    stored: _StoredSample = _decoder(_StoredSample, copy).decode(encoded)
+    if stored.renormalized_logprobs is not None:
+        stored.per_token[RENORMALIZED] = stored.renormalized_logprobs
+    last = TokenSequence(
+        prompt_ids=stored.prompt_ids,
+        response_ids=stored.response_ids,
+        logprobs=stored.logprobs,
+        versions=stored.versions,
+        loss_mask=stored.loss_mask,
+        per_token=stored.per_token,
+        routed_experts=stored.routed_experts,
+        images=stored.images,
+    )
+    return Sample(
+        group_id=stored.group_id,
+        sequences=[*stored.earlier_sequences, last],
+        text=stored.text,
+        finish_reason=stored.finish_reason,
+        seed=stored.seed,
+        reward=stored.reward,
+        scores=stored.scores,
+        advantage=stored.advantage,
+        tensors=stored.tensors,
+        messages=stored.messages,
+        notes=stored.notes,
+        turn_spans=stored.turn_spans,
+        turn_rewards=stored.turn_rewards,
+        turn_advantages=stored.turn_advantages,
+    )
+
+
+def sequence_lengths(sample: Raw, group: StoredGroup) -> list[int]:
+    """Returns the tokens in each of a stored sample's sequences, prompt included. No array is copied."""
+    last = _decode_outline(sample)
+    if not last.prompt_ids and group.prompt_ids is not None:
+        last.prompt_ids = len(group.prompt_ids)
+    return [sequence.prompt_ids + sequence.logprobs for sequence in (*last.earlier_sequences, last)]
+
+
 def image_keys(sample: Raw) -> list[list[bytes]]:
-    """For each of a stored sample's sequences."""
-    last = decode(sample, _ImageKeys)
+    """Returns the keys of the images in each of a stored sample's sequences."""
+    last = _decode_outline(sample)
     return [sequence.images for sequence in (*last.earlier_sequences, last)]
 
 
@@ -160,17 +284,18 @@ def with_prompts_in_samples(stored: StoredGroup) -> StoredGroup:
     """For a client that did not ask for `compact` pages."""
     if stored.prompt_ids is None and not stored.images:
         return stored
-    return replace(stored, samples=[Raw(encode(sample)) for sample in _samples_of(stored)], prompt_ids=None, images={})
+    return replace(stored, samples=list(map(encode_sample, _samples_of(stored))), prompt_ids=None, images={})
 
 
 def _samples_of(stored: StoredGroup) -> list[Sample]:
-    samples = [decode(sample, Sample) for sample in stored.samples]
+    samples = list(map(decode_sample, stored.samples))
     for sample in samples:
-        if stored.prompt_ids is not None and not len(sample.prompt_ids):
-            sample.prompt_ids = stored.prompt_ids.copy()
+        last = sample.sequences[-1]
+        if stored.prompt_ids is not None and not len(last.prompt_ids):
+            last.prompt_ids = stored.prompt_ids.copy()
         if stored.images:
-            for sequence in sample.sequences:  # the last has the sample's own list
-                sequence.images[:] = [stored.images[key] for key in sequence.images]
+            for sequence in sample.sequences:
+                sequence.images = [stored.images[key] for key in sequence.images]
     return samples
 
 
@@ -192,13 +317,3 @@ def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
         rejected_for=stored.rejected_for,
         _vision=stored.vision,
     )
-
-
-def encode_sample(sample: Sample) -> Raw:
-    """Returns a sample as the journal and the pages have it."""
-    return Raw(encode(sample))
-
-
-def decode_sample(encoded: Raw) -> Sample:
-    """The inverse of `encode_sample`."""
-    return decode(encoded, Sample)

@@ -24,7 +24,7 @@ from rollout_service.journal.store import Commit, Store
 from rollout_service.prompts.images import without_embedded_images
 from rollout_service.prompts.table import Table
 from rollout_service.protocol import PageQuery
-from rollout_service.records import Ids, Sample, add_column
+from rollout_service.records import Ids
 from rollout_service.wire import StoredGroup, TeacherScores
 
 
@@ -113,10 +113,11 @@ class Queue:
         [entry] = [entry for entry in self._spec.config.teachers if entry.name == teacher]
         if staged := self._staged.get(command.group_id):
             for request, scores in zip(command.requests, wire.decode(encoded, list[TeacherScores]), strict=True):
-                sample = wire.decode(staged[request], Sample)
-                add_column(sample, entry.column, scores.logprobs)
+                sample = wire.decode_sample(staged[request])
+                for sequence, logprobs in zip(sample.sequences, scores.logprobs, strict=True):
+                    sequence.per_token[entry.column] = logprobs
                 sample.scores[entry.kl_score] = scores.kl
-                staged[request] = Raw(wire.encode(sample))
+                staged[request] = wire.encode_sample(sample)
 
     async def commit(self, encoded: bytes) -> None:
         """The assembler makes one such call at a time."""
@@ -239,10 +240,10 @@ def _revised(staged: dict[int, Raw], requests: Iterable[int], revisions: dict[in
     for request in requests:
         encoded = staged[request]
         if revision := revisions.get(request):
-            sample = wire.decode(encoded, Sample)
+            sample = wire.decode_sample(encoded)
             sample.reward = revision.reward
             sample.scores |= revision.scores
             sample.turn_advantages = revision.turn_advantages
-            encoded = Raw(wire.encode(sample))
+            encoded = wire.encode_sample(sample)
         samples.append(encoded)
     return samples

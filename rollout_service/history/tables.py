@@ -14,7 +14,6 @@ from rollout_service.disk import replacing
 from rollout_service.history.columns import with_all_columns, with_column
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.journal.follower import EndedEvaluation, FullBatch, MadeChange, Position
-from rollout_service.records import Sample
 
 _TIME = pa.timestamp("us", "UTC")
 # Each step's metrics follow as further columns, and so does each evaluation's pass@k.
@@ -214,7 +213,7 @@ def _group_rows(batch: FullBatch) -> list[_Cells]:
         summary = batch.summaries[group.group_id]
         rows[group.group_id] = row(group.group_id, summary, "delivered")
         if not summary.prompt_id:  # the first release wrote it
-            rewards = [wire.decode(sample, Sample).reward for sample in group.samples]
+            rewards = [wire.decode_sample(sample).reward for sample in group.samples]
             rows[group.group_id] |= {"prompt_id": group.prompt_id, "source": group.source, "rewards": rewards}
     for group_id, summary in (batch.summaries | batch.surplus).items():
         if group_id not in rows and summary.prompt_id:

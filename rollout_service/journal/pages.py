@@ -1,10 +1,8 @@
 """The trainer's view of the store: a batch, or one rank's share of it, a page at a time."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from rollout_service import wire
@@ -24,14 +22,6 @@ class _Shards(NamedTuple):
 
     samples: list[list[int]]
     lengths: list[list[int]]
-
-
-class _Lengths(Struct):
-    """A stored sample or sequence, with each array's length in its place. The other fields are skipped unread."""
-
-    prompt_ids: Any
-    logprobs: Any
-    earlier_sequences: list["_Lengths"] = []
 
 
 class Pages:
@@ -105,7 +95,8 @@ class Pages:
     def _shards(self, _lineage: int, step: int, world_size: int) -> _Shards:
         """The lineage is only for the cache's key: after a rewind, the same step has another batch."""
         groups = [self._store.groups[group_id] for group_id in self._store.ledger.batches[step].groups]
-        lengths = [_sequence_lengths(sample, group) for group in groups for sample in group.samples]
+        # The ledger's lengths will not do: an episode may have a prompt of its own, and several sequences.
+        lengths = [wire.sequence_lengths(sample, group) for group in groups for sample in group.samples]
         if len(lengths) % world_size:
             raise InvalidRequest(
                 f"The run's last batch is short: {world_size} ranks cannot share its {len(lengths)} samples "
@@ -141,21 +132,3 @@ def _part_of(group: StoredGroup, indices: list[int], *, compact: bool) -> Stored
         images=wire.images_for(samples, group.images),
         advantages=[group.advantages[i] for i in indices],
     )
-
-
-def _sequence_lengths(sample: Raw, group: StoredGroup) -> list[int]:
-    """The ledger's lengths will not do: an episode may have a prompt of its own, and several sequences."""
-    last = _decode_lengths(sample)
-    if not last.prompt_ids and group.prompt_ids is not None:
-        last.prompt_ids = len(group.prompt_ids)
-    return [sequence.prompt_ids + sequence.logprobs for sequence in [*last.earlier_sequences, last]]
-
-
-def _array_length(_code: int, array: memoryview) -> int:
-    _dtype, shape, _data = _decode_array(array)
-    return shape[0]
-
-
-# As `wire` encodes an array. A `Raw` copies nothing, so a batch of gigabytes does not hold up the queue.
-_decode_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], Raw]).decode
-_decode_lengths = msgspec.msgpack.Decoder(_Lengths, ext_hook=_array_length).decode

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from msgspec import Raw
 
 from rollout_service import wire
 from rollout_service.core.messages import Scored
@@ -12,7 +11,7 @@ from rollout_service.engines.responses import Response
 from rollout_service.episodes.messages import GenerateRequest, Payload
 from rollout_service.episodes.transcript import Branch, Episode
 from rollout_service.images.tensors import IMAGE_KEYS
-from rollout_service.records import RESERVED_NAMES, TEMPERATURES, TokenSequence, sample_of
+from rollout_service.records import RESERVED_NAMES, TEMPERATURES, Sample, TokenSequence
 
 EXCERPT_CHARACTERS = 200  # from each end of a sample's text
 _BATCH_KEYS = RESERVED_NAMES | IMAGE_KEYS | {"input_ids", "logprobs", "position_ids", "sample_index"}  # of `to_torch`
@@ -41,22 +40,22 @@ def report_of(
     prompt_ids = episode.last.prompt_ids
     if prompt_ids is wanted.prompt.ids or np.array_equal(prompt_ids, wanted.prompt.ids):
         sequences[-1].prompt_ids = _THE_GROUPS
-    sample = sample_of(
-        sequences,
+    sample = Sample(
         group_id=generate.group_id,
+        sequences=sequences,
         text=response.text,
         finish_reason=response.finish_reason,
         seed=generate.seeds[request],
         reward=episode.reward_sum.reward,
         scores=episode.reward_sum.scores,
         tensors=response.tensors,
+        messages=episode.messages,
+        notes=episode.reward_sum.notes,
     )
-    sample.messages = episode.messages
-    sample.notes = episode.reward_sum.notes
     if episode.tokens:
         sample.turn_spans = episode.turn_spans
         sample.turn_rewards = episode.turn_rewards
-    payload = Payload(generate.group_id, request, Raw(wire.encode(sample)))
+    payload = Payload(generate.group_id, request, wire.encode_sample(sample))
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
     elif episode.last.images or len(episode.branches) > 1:

@@ -6,9 +6,8 @@ import math
 import time
 
 import numpy as np
-from msgspec import Raw
 
-from rollout_service import Evaluation, Sample, wire
+from rollout_service import Evaluation, Sample, TokenSequence, wire
 from rollout_service.config.schema import HistoryConfig
 from rollout_service.core import ledger
 from rollout_service.core.messages import Weights
@@ -102,7 +101,8 @@ def group_of(
             "scores": {} if math.isnan(reward) else {"math": reward},
         }
         sample |= {name: value(index) if callable(value) else value for name, value in fields.items()}
-        samples.append(Sample(**sample))
+        arrays = {name: sample.pop(name) for name in TokenSequence.__struct_fields__ if name in sample}
+        samples.append(Sample(sequences=[TokenSequence(**arrays)], **sample))
     source = prompt_id.partition(":")[0]
     stored = wire.StoredGroup(
         group_id=group_id,
@@ -110,7 +110,7 @@ def group_of(
         source=source,
         epoch=0,
         row=json.dumps(row).encode(),
-        samples=[Raw(wire.encode(sample)) for sample in samples],
+        samples=list(map(wire.encode_sample, samples)),
         advantages=[0.0] * len(samples),
         rejected_for=rejected_for,
         prompt_ids=np.array([7, 8], np.int32),

@@ -22,7 +22,15 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def as_json(batch):
-    return json.loads(msgspec.json.encode(batch, enc_hook=lambda array: array.tolist()))
+    """Each sample is read by the names that a release's programs use, whether those are fields or properties."""
+    value = json.loads(msgspec.json.encode(batch, enc_hook=lambda array: array.tolist()))
+    for fields, sample in zip(
+        [each for group in value["groups"] for each in group["samples"]], batch.samples, strict=True
+    ):
+        for name in ("prompt_ids", "response_ids", "logprobs", "versions", "loss_mask", "renormalized_logprobs"):
+            array = getattr(sample, name)
+            fields[name] = None if array is None else array.tolist()
+    return value
 
 
 def contains(actual, expected):

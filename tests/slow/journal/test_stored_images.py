@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rollout_service import Sample, wire
+from rollout_service import wire
 from rollout_service.model.files import inspect_model
 from rollout_service.protocol import Page
 from tests.support.scripted_engine import ScriptedEngine
@@ -44,4 +44,4 @@ def test_images_count_towards_the_byte_bound_and_outlive_a_restart_and_their_fil
     assert [1, 4, 4] in late.to_torch()["image_grid_thw"].tolist()
     assert [sample.images for sample in after.samples] == [sample.images for sample in before.samples]
     assert after.to_torch()["image_grid_thw"].tolist() == [[1, 14, 14]] * 8
-    assert wire.decode(plain.groups[0].samples[0], Sample).images == before.samples[0].images
+    assert wire.decode_sample(plain.groups[0].samples[0]).images == before.samples[0].images

@@ -30,7 +30,7 @@ def test_rows_and_prompts_travel_once_and_every_rank_can_read_them(service_of):
             assert json.loads(group.row)["answer"] == whole[group.group_id].answer
             for sample in group.samples:
                 assert (
-                    wire.decode(sample, wire.Sample).prompt_ids.tolist()
+                    wire.decode(sample, dict)["prompt_ids"].tolist()
                     == whole[group.group_id].samples[0].prompt_ids.tolist()
                 )
 

@@ -11,12 +11,12 @@ from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
 from rollout_service.model.files import inspect_model
-from rollout_service.records import sample_of
 from rollout_service.trainers.grpo.loading import load_policy
 from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.ranks import Ranks
 from rollout_service.trainers.sequences import refuse_images
 from tests.support import vision_models
+from tests.support.samples import sample_with
 from tests.support.vision_models import VISION_FAMILIES, largest_gap, picture, processed, save_vision_model, url_of
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -60,7 +60,7 @@ class Made:
             loss_mask=np.ones(len(generation.tokens), bool),
             images=list(generation.images),
         )
-        return sample_of([sequence], group_id=0, text="", finish_reason="stop", seed=0, reward=0, scores={}, tensors={})
+        return sample_with([sequence])
 
 
 def made_by(folder, family):

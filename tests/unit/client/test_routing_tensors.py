@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollout_service import Batch, ConfigError, Group, records
+from rollout_service import Batch, ConfigError, Group
 from rollout_service.trainers.sequences import refuse_several_temperatures
 from tests.unit.client.test_tensors import sample_of
 
@@ -15,7 +15,7 @@ def batch():
     for sample, temperature in zip(samples, (0.5, 2), strict=True):
         inputs = [*sample.prompt_ids, *sample.response_ids[:-1]]
         sample.routed_experts = np.array([[[token, 255]] for token in inputs], np.uint8)
-        records.add_column(sample, "temperatures", [np.full(len(sample.logprobs), temperature, np.float32)])
+        sample.sequences[0].per_token["temperatures"] = np.full(len(sample.logprobs), temperature, np.float32)
     group = Group(group_id=7, prompt_id="p:1", source="p", epoch=0, prompt="", answer=0, metadata={}, samples=samples)
     return Batch(0, [group], {}, 2, _lengths_by_rank=[[4, 3], [9, 9, 9]])
 

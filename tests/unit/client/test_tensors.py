@@ -1,29 +1,26 @@
+import pickle
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
 from msgspec.structs import replace
 
-from rollout_service import Batch, Group, Sample, records, wire
+from rollout_service import Batch, Group, Sample, TokenSequence, wire
 from rollout_service.cli import export
 from tests.support.histories import group_of
+from tests.support.samples import sample_with
 
 
 def sample_of(prompt, response, advantage, trained_on=True):
-    return Sample(
-        group_id=7,
+    sequence = TokenSequence(
         prompt_ids=np.array(prompt, np.int32),
         response_ids=np.array(response, np.int32),
         logprobs=-np.array(response, np.float32) / 8,
         versions=np.arange(len(response), dtype=np.int32),
         loss_mask=np.full(len(response), trained_on),
-        text="",
-        finish_reason="stop",
-        seed=0,
-        reward=advantage + 1,
-        scores={},
-        advantage=advantage,
     )
+    return sample_with([sequence], group_id=7, reward=advantage + 1, advantage=advantage)
 
 
 @pytest.fixture
@@ -61,7 +58,7 @@ def test_packed_tensors(batch):
 def test_log_probs_cross_the_wire_bit_for_bit():
     sample = sample_of([1], [2], 0)
     sample.logprobs = np.random.default_rng(0).integers(0, 2**32, 1000, np.uint32).view(np.float32)
-    arrived = wire.decode(wire.encode(sample), Sample).logprobs
+    arrived = wire.decode_sample(wire.encode_sample(sample)).logprobs
     assert (arrived.dtype, arrived.tobytes(), arrived.flags.writeable) == (np.float32, sample.logprobs.tobytes(), True)
 
 
@@ -71,10 +68,8 @@ def sequence_of(prompt, response, **per_token):
 
 
 def arrived(*sequences, reward=1.0):
-    sample = records.sample_of(
-        list(sequences), group_id=7, text="", finish_reason="stop", seed=0, reward=reward, scores={}, tensors={}
-    )
-    return wire.decode(wire.encode(sample), Sample)
+    sample = sample_with(sequences, group_id=7, reward=reward)
+    return wire.decode_sample(wire.encode_sample(sample))
 
 
 def test_each_sequence_is_a_row_and_any_column_keeps_its_dtype_and_dimensions(batch):
@@ -94,7 +89,7 @@ def test_each_sequence_is_a_row_and_any_column_keeps_its_dtype_and_dimensions(ba
 
 def test_renormalized_log_probs_are_a_column_and_stay_where_the_first_release_reads_them(batch):
     sample = arrived(sequence_of([1], [8], renormalized_logprobs=([-0.5], np.float32)))
-    stored = wire.decode(wire.encode(sample), dict)
+    stored = wire.decode(wire.encode_sample(sample), dict)
     assert (stored["renormalized_logprobs"].tolist(), stored["per_token"]) == ([-0.5], {})
     assert sample.sequences[0].per_token["renormalized_logprobs"].tolist() == [-0.5]
     batch.groups[0].samples[0] = sample
@@ -107,7 +102,7 @@ def test_any_column_reaches_the_export(tmp_path):
     columns = {"experts": ([[1, 2]], np.uint8), "renormalized_logprobs": ([-0.5], np.float32)}
     group, _ = group_of(0, version=0, rewards=[1.0])
     sequence = replace(sequence_of([1], [8], **columns), routed_experts=np.array([[[3, 4]]], np.uint8))
-    group.samples = [wire.encode(arrived(sequence, sequence))]
+    group.samples = [wire.encode_sample(arrived(sequence, sequence))]
     export._write(tmp_path, 0, [group], [])
     [row] = pq.read_table(tmp_path / "batch-000000.parquet").to_pylist()
     [earlier] = row["earlier_sequences"]
@@ -117,3 +112,29 @@ def test_any_column_reaches_the_export(tmp_path):
         {"name": "experts", "dtype": "|u1", "shape": [1, 2], "data": bytes([1, 2])},
         {"name": "routed_experts", "dtype": "|u1", "shape": [1, 1, 2], "data": bytes([3, 4])},
     ]
+
+
+def test_a_samples_arrays_are_those_of_its_last_sequence_and_can_be_set(batch):
+    sample = arrived(sequence_of([1], [8, 16]), sequence_of([1, 2], [24]))
+    batch.groups[0].samples = [sample]
+    assert sample.renormalized_logprobs is None
+    sample.loss_mask = np.array([False])
+    assert batch.to_torch()["loss_mask"].tolist() == [[False, True, True], [False, False, False]]
+    sample.renormalized_logprobs = np.float32([-0.5])
+    assert [list(each.per_token) for each in sample.sequences] == [[], ["renormalized_logprobs"]]
+    sample.renormalized_logprobs = None
+    assert pickle.loads(pickle.dumps(sample)).sequences[-1].per_token == {}
+
+
+def test_every_field_of_a_sample_is_stored_under_its_documented_name():
+    one = np.ones(1, np.float32)
+    sequence = replace(sequence_of([1], [8], rank=([3],)), routed_experts=np.ones((1, 1, 2), np.uint8), images=[b"k"])
+    fields = {"group_id": 7, "text": "t", "finish_reason": "length", "seed": 3, "reward": 0.5, "scores": {"s": 1.0}}
+    fields |= {"advantage": 2.0, "tensors": {"image": one}, "messages": [{"role": "user"}], "notes": {"n": "x"}}
+    fields |= {"turn_spans": [(0, 0, 1)], "turn_rewards": [0.25], "turn_advantages": [4.0]}
+    assert {*fields, "sequences"} == set(Sample.__struct_fields__)
+    sample = Sample(sequences=[sequence_of([2], [16]), sequence], **fields)
+    encoded = wire.encode_sample(sample)
+    assert wire.encode(wire.decode_sample(encoded)) == wire.encode(sample)
+    further = {"renormalized_logprobs", "earlier_sequences"}
+    assert set(wire.decode(encoded, dict)) == {*fields, *TokenSequence.__struct_fields__, *further}

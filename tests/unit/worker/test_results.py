@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rollout_service import Batch, Group, Sample, wire
+from rollout_service import Batch, Group, wire
 from rollout_service.core.messages import Generate
 from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response, joined
@@ -23,7 +23,7 @@ def delivered(response):
     wanted = GenerateRequest(generate, Prompt(prompt + 1, b"", "p"))
     episode = Episode(branches=[Branch(prompt, response)], completion="")
     _, payload = report_of(episode, wanted, 5, mask_truncated=False, reward_seconds=0)
-    samples = [wire.decode(payload.sample, Sample)]
+    samples = [wire.decode_sample(payload.sample)]
     group = Group(group_id=0, prompt_id="", source="", epoch=0, prompt="", answer=None, metadata={}, samples=samples)
     return Batch(0, [group], {}, 0)
 
