@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollout_service.client import sync
-from rollout_service.client.link import calls_stop_on
+from rollout_service.client.link import cancellation
 from rollout_service.client.sync import Client
 from rollout_service.records import Group
 
@@ -73,7 +73,7 @@ async def _in_thread(call: Callable[[], T]) -> T:
     """Runs a blocking call in a new thread, and makes its requests give up if this task is cancelled."""
     # In a shared pool, prefetches could crowd out the update that they wait for.
     cancelled = threading.Event()
-    thread = ThreadPoolExecutor(1, initializer=calls_stop_on, initargs=(cancelled,))
+    thread = ThreadPoolExecutor(1, initializer=cancellation.set, initargs=(cancelled,))
     try:
         return await asyncio.wrap_future(thread.submit(call))
     finally:

@@ -77,7 +77,7 @@ def _check_alive(process: subprocess.Popen[bytes], folder: Path) -> None:
         raise ServiceUnavailable(f"The service {lifeline.how_it_ended(process.returncode)}.")
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: lifeline.Supervised) -> None:
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)

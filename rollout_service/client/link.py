@@ -9,12 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 
-from rollout_service import clock, wire
+from rollout_service import clock, protocol, wire
 from rollout_service.client.address import Address, link_to
 from rollout_service.client.token_files import token_at
 from rollout_service.errors import (
@@ -32,19 +33,8 @@ SOCKET_SECONDS = 30
 MIN_SOCKET_SECONDS = 5  # so that a call at its deadline still gets one fair try
 RETRY_SECONDS = 0.1
 WATCH_SECONDS = 3
-
-
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.cancelled: Callable[[], bool] = lambda: False
-
-
-_this_thread = _ThisThread()
-
-
-def calls_stop_on(event: threading.Event) -> None:
-    """Makes this thread's requests give up once the event is set."""
-    _this_thread.cancelled = event.is_set
+# Each thread has its own value. Its requests give up once that event is set.
+cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
 
 
 class Link:
@@ -125,8 +115,9 @@ class Link:
         Without a `deadline`, it waits for as long as the service says that it is starting, which has its own timeout.
         """
         heard_at = clock.now()
+        cancelled = cancellation.get()
         while True:
-            if self.closed or _this_thread.cancelled():
+            if self.closed or (cancelled and cancelled.is_set()):
                 raise ServiceUnavailable("The client has been closed, or the call cancelled.")
             give_up_at = heard_at + self._reconnect_seconds if deadline is None else deadline
             timeout = min(max(give_up_at - clock.now(), MIN_SOCKET_SECONDS), SOCKET_SECONDS)
@@ -167,6 +158,12 @@ class Link:
                 headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
                 connection.request("GET" if body is None else method, prefix + route, body, headers)
                 response = connection.getresponse()
+                is_status = (route, response.status) == ("/v1/status", 200)
+                if is_status and response.getheader(protocol.PROTOCOL_HEADER) != protocol.PROTOCOL:
+                    raise RolloutError(
+                        f"The service at {self.url} speaks another protocol than this client. "
+                        "Install the same release of rollout-service on both sides."
+                    )
                 # A service takes connections a moment before it has written its token.
                 if response.status != 401 or self._token_for(peer, own_host) == token:
                     return response.status, response.read()

@@ -18,7 +18,7 @@ _NOT_THE_POLICYS = ("SandboxError", "ToolsetError", "InterceptionError", "Tunnel
 def agent(
     metadata: dict[str, Any], python: str, max_turns: int = 20, settings: dict[str, Any] | None = None
 ) -> dict[str, float]:
-    """Plays the row's task under that `python`. `settings` are verifiers' own for its agent, such as `runtime`."""
+    """Plays the row's task in verifiers' interpreter `python`. `settings` are for its agent, such as `runtime`."""
     from rollout_service import InfrastructureError
 
     settings = {"max_turns": max_turns} | (settings or {})

@@ -229,6 +229,6 @@ def _get(url: str) -> dict[str, Any]:
 
 @functools.cache
 def _module(name: str) -> ModuleType:
-    """The trainer's own module. Miles and slime have the same ones."""
+    """Imports a module of Miles or of slime, whichever is running. They have the same ones."""
     package = "miles" if "miles" in sys.modules else "slime"
     return importlib.import_module(f"{package}.{name}")

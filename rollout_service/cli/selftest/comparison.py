@@ -56,7 +56,7 @@ class Comparison:
         return float(self._gaps(samples)[AS_CONFIGURED].mean())
 
     def tells_apart(self, gap: float) -> bool:
-        """Whether weights that are this far off are sure to fail."""
+        """Whether this gap in log-probs is large enough that an ignored update would surely be caught."""
         return gap >= MARGIN * self.limit
 
     def at_the_start(self, samples: list[Sample]) -> str:

@@ -107,7 +107,7 @@ def _load(folder: Path, config: Config) -> PreTrainedModel:
 
 
 def _is_only_a_vision_model(architecture: PreTrainedConfig) -> bool:
-    """Whether transformers has no class for its language model alone."""
+    """Whether transformers has no class for this vision model's language part alone."""
     return hasattr(architecture, "vision_config") and type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 

@@ -140,7 +140,7 @@ def _with_lora(model: transformers.PreTrainedModel, rank: int) -> transformers.P
 
 
 class PrefixTree(NamedTuple):
-    """Packed sequences as one row, in which a prefix that several have stands once."""
+    """Packed sequences as one row of tokens, in which each shared prefix appears only once."""
 
     input_ids: torch.Tensor
     position_ids: torch.Tensor

@@ -100,7 +100,7 @@ def is_adapter(path: str) -> bool:
 
 
 def target_modules(lora: LoraConfig, model_config: dict[str, Any]) -> list[str]:
-    """The names of the layers that an adapter may change. A MoE model's MLP is left out: it is every expert."""
+    """The names of the layers that an adapter may change. The default leaves out a MoE model's experts."""
     has_experts = any(model_config.get(key) for key in _COUNTS_OF_EXPERTS)
     return lora.target_modules or (_ATTENTION if has_experts else _ATTENTION + _MLP)
 

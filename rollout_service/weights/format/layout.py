@@ -91,7 +91,7 @@ class Layout(Struct):
         return bool(_OBSOLETE.search(name) or (tied and name.endswith(_HEAD)))
 
     def optional_part(self, name: str) -> str | None:
-        """The part that the tensor belongs to, if transformers may drop that part when it loads the model."""
+        """Names the tensor's part of the model, such as vision, if transformers may drop that part as it loads."""
         in_a_layer = IN_A_LAYER.fullmatch(name)
         layers = self.text_config.get("num_hidden_layers")
         if _MTP.search(name) or (in_a_layer and layers and int(in_a_layer["layer"]) >= layers):
@@ -130,7 +130,7 @@ class Layout(Struct):
         return digest_of({self._spelt(name): each for name, each in checksums.items() if self.is_essential(name)})
 
     def is_essential(self, name: str) -> bool:
-        """Whether every form of the model has the tensor."""
+        """Whether every update must have this tensor, in whichever form the weights come."""
         return not (self.is_spare(name) or self.optional_part(name) or _BUFFER.search(name))
 
     @property

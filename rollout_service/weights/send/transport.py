@@ -40,7 +40,7 @@ class Transport(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class TransportSetup:
-    """What a transport is made from. Each uses the parts that it needs."""
+    """The arguments for connecting a transport. Each kind of transport uses those that it needs."""
 
     plan: TransferPlan
     device: torch.device  # where the buckets are

@@ -67,7 +67,7 @@ def link_at(address, token=None):
 
 
 async def ask(link):
-    return await asyncio.to_thread(link.get, "/v1/status", str)
+    return await asyncio.to_thread(link.get, "/v1/row", str)
 
 
 async def test_each_name_of_a_service_finds_its_token_in_a_private_file(folder, tmp_path):
