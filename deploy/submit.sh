@@ -15,7 +15,7 @@ folder, *words = sys.argv[1:]
 files = [Path(word).read_text(errors="replace") for word in words if os.path.isfile(word)]
 settings = re.sub(r"(?m)(^|\s)#.*", "", "\n".join([*files, *words]))
 
-names = ["ROLLOUT_SERVICE_TOKEN", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "HF_TOKEN"]
+names = ["ROLLOUT_SERVICE_TOKEN", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "VLLM_API_KEY", "HF_TOKEN"]
 names += re.findall(r"\w+", os.environ.get("SUBMIT_VARIABLES", ""))
 for value in re.findall(r"""\b(?:token_variable|env)["']?\s*[:=]\s*(\[[^]]*]|(?:-\s+\S+\s*)+|["']?\w+)""", settings):
     names += re.findall(r"\w+", value)

@@ -12,23 +12,21 @@ from typing import TypeVar
 import msgspec
 
 from rollout_service.actors import ray_environment
-from rollout_service.config.engines.sglang_flags import Parallelism, context_length, model_overrides
 from rollout_service.config.functions import FunctionConfig, RewardConfig
 from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig
 from rollout_service.config.schema import Config
 from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.batching.filters import NEED_VARIANCE
-from rollout_service.engines.sglang.limits import frees_weights
 from rollout_service.episodes.agents.command import AgentCommand, commands_of
+from rollout_service.episodes.agents.forked import agent_pool
 from rollout_service.episodes.agents.function import Access
-from rollout_service.episodes.agents.job import agent_pool
-from rollout_service.episodes.environments.confined_servers import confined_commands, try_confined_servers
-from rollout_service.episodes.environments.job import environment_pool
+from rollout_service.episodes.environments.player import confined_commands, try_confined_servers
+from rollout_service.episodes.environments.process import environment_pool
 from rollout_service.errors import ConfigError, printable
 from rollout_service.history.loggers import check_loggers
 from rollout_service.model.experts import ExpertLayout, expert_layout
-from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, quantization_by, read_config
+from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, read_config
 from rollout_service.model.parsing import configured_parser
 from rollout_service.model.vocabulary import difference_from, end_tokens_of
 from rollout_service.prompts.table import Table, load_table
@@ -59,7 +57,7 @@ class Inputs:
 
 
 def preflight(config: Config, scratch: Path) -> Inputs:
-    """Raises `ConfigError` for what cannot be used. The prompts' tables are written into `scratch`."""
+    """Checks a run's inputs, and writes the prompts' tables into `scratch`. Raises `ConfigError`."""
     _refuse_hopeless(config)
     _check_gpus(config)
     check_loggers(config)
@@ -137,7 +135,7 @@ def _check_workspaces(
 
 def _experts_of(config: Config, model: ModelFiles) -> ExpertLayout:
     assert model.folder
-    layout = expert_layout(read_config(Path(model.folder), model_overrides(config.engine.flags)))
+    layout = expert_layout(read_config(Path(model.folder), config.engine.model_overrides))
     if not layout:
         raise ConfigError(
             f"sampling.routed_experts is for a MoE model, and the config.json of {config.model} names no "
@@ -148,15 +146,15 @@ def _experts_of(config: Config, model: ModelFiles) -> ExpertLayout:
 
 def _teacher_model(config: Config, teacher: TeacherConfig, policy: ModelFiles) -> ModelFiles:
     assert teacher.model
-    flags = teacher.engine_beside(config.engine).flags
+    engine = teacher.engine_beside(config.engine)
     try:
-        model = inspect_model(teacher.model, overrides=model_overrides(flags))
+        model = inspect_model(teacher.model, overrides=engine.model_overrides)
         assert model.folder
         assert policy.folder
         if difference := difference_from(policy.folder, model.folder):
             raise ConfigError(f"{difference}. A teacher scores the policy's token ids, so it needs the same.")
         _check_end_tokens(config, policy, model.folder)
-        context = context_length(flags) or model.context or NO_LIMIT
+        context = engine.context_length or model.context or NO_LIMIT
         if context <= config.max_new_tokens and not teacher.urls:
             raise ConfigError(f"its context of {context} cannot hold a response of {config.max_new_tokens} tokens.")
     except ConfigError as error:
@@ -178,9 +176,9 @@ def _check_end_tokens(config: Config, policy: ModelFiles, teacher_folder: str) -
 
 
 def _check_gpus(config: Config) -> None:
-    """Whether they exist is left to the run, since `check` may be on another machine."""
+    """Checks that the GPU settings add up. The run checks that the GPUs exist, since `check` may be elsewhere."""
     engine = config.engine
-    if engine.flags and engine.gpus_wanted and (idle := Parallelism.of(engine.flags).idle_of(engine.gpus_wanted)):
+    if idle := engine.idle_gpus:
         _log.warning(
             "With the sizes in engine.args, %d of each engine's %g GPUs will be idle.", idle, engine.gpus_wanted
         )
@@ -211,16 +209,16 @@ def _check_gpus(config: Config) -> None:
 def _served_model(config: Config) -> ModelFiles:
     """Describes the model with the context and the quantization that the engines' flags give it."""
     engine = config.engine
-    model = inspect_model(config.model, engine.makes_tokens, model_overrides(engine.flags))
-    context = context_length(engine.flags)
+    model = inspect_model(config.model, engine.makes_tokens, engine.model_overrides)
+    context = engine.context_length
     if context and context > (model.context or NO_LIMIT) and not engine.urls:
         _log.warning(
-            "engine.args.context_length is %d, but the model's context is %d. SGLang refuses that, unless "
-            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1 is set. YaRN extends a context: see docs/prompts.md.",
+            "engine.args sets a context of %d, but the model's is %d. YaRN extends one: see docs/prompts.md. %s",
             context,
             model.context,
+            engine.advice.get("context", ""),
         )
-    quantization = quantization_by(engine.flags) or model.quantization
+    quantization = engine.quantization or model.quantization
     return replace(model, context=context or model.context, quantization=quantization, attached=bool(engine.urls))
 
 
@@ -239,11 +237,9 @@ def _check_quantization(config: Config, model: ModelFiles) -> None:
             "serve it unquantized or set engine.lora. To only generate, set batch.max_staleness to null. "
             "`run --batches` and `--out` do that themselves; for `check`, add batch.max_staleness=null."
         )
-    if frees_weights(engine.flags):
-        raise ConfigError(
-            f"{cause}, so they cannot be loaded again after a release of memory. "
-            "Set engine.args.enable_weights_cpu_backup, or remove enable_memory_saver."
-        )
+    if engine.release_loses_weights:
+        advice = engine.advice.get("release", "")
+        raise ConfigError(f"{cause}, so they cannot be loaded again after a release of memory. {advice}")
 
 
 async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[PlayerTraits]]:
@@ -267,7 +263,7 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[Playe
 
 
 async def _try_pool(pool: ProcessPool, traits_type: type[T]) -> T:
-    """Starts the pool and closes it again. Gives its job's traits."""
+    """Starts the pool and closes it again. Returns its job's traits."""
     try:
         await pool.start()
         return msgspec.convert(pool.traits, traits_type)
@@ -289,7 +285,7 @@ def _refuse_hopeless(config: Config) -> None:
 
 
 def _samples_are_identical(config: Config) -> bool:
-    """In any set. An environment or an agent may make greedy samples differ."""
+    """Whether any set is sampled greedily, with no environment or agent that could make its samples differ."""
     return any(sampling.temperature == 0 for sampling in config.training_samplings) and not config.players
 
 
@@ -346,7 +342,7 @@ def _check_pass_score(config: Config, index: int, evaluation: EvaluationConfig) 
 
 
 def _score_names(rewards: list[RewardConfig]) -> list[str] | None:
-    """None if one of them may return further scores, under any name."""
+    """Returns the names of these rewards' scores, or None if a reward may return further scores under any name."""
     if any(not reward.built_in or reward.function == "remote" for reward in rewards):
         return None
     return [reward.label for reward in rewards]

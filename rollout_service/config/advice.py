@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
-from rollout_service.config.engines.base import KINDS
+from rollout_service.config.engines.kinds import kinds, kinds_that
 from rollout_service.config.schema import Config
 
 Location = tuple[int | str, ...]  # of a setting, as Pydantic gives it
@@ -32,6 +32,8 @@ def advice_for(location: Location) -> str:
     here = {name: dotted((*section, name)) for name in siblings}
     if key in here:
         return f"Did you mean {here[key]}?"
+    if section[:1] == ("engine",) and len(section) == 2 and (able := kinds_that(lambda kind: key in kind.model_fields)):
+        return f"It is not for this kind: remove it, or set engine.kind to {able}."
     if _FUNCTIONS.intersection(section):  # `model` or `temperature` would be a judge's, not the policy's
         if close := _closest(key, siblings, _VERY_ALIKE):
             return f"Did you mean {here[close]}?"
@@ -45,19 +47,19 @@ def advice_for(location: Location) -> str:
 
 
 def dotted(location: Location) -> str:
-    """Pydantic puts the engine's kind after `engine`, where a config has none."""
+    """Writes a location as a config's key, without the engine's kind that Pydantic puts after `engine`."""
     if location[:1] == ("engine",):
         location = ("engine", *location[2:])
     return ".".join(map(str, location))
 
 
 def keys_at(location: Location) -> list[str]:
-    """Those of the section there. A plain value has none."""
+    """Returns the keys of the section at this location. A plain value has none."""
     section: type[BaseModel] | None = Config
     for name in location:
         if section and isinstance(name, str):
             field = section.model_fields.get(name)
-            section = _section_in(field.annotation) if field else KINDS[name]
+            section = _section_in(field.annotation) if field else kinds()[name]
     return list(section.model_fields) if section else []
 
 
@@ -80,13 +82,13 @@ def _by_meaning(key: str, section: Location) -> str | None:
 
 
 def _closest(key: str, names: Collection[str], cutoff: float) -> str | None:
-    """A minimum is never a typo for a maximum."""
+    """Returns the name that is most like the key, if any is close. A minimum is never a typo for a maximum."""
     candidates = [name for name in names if key.startswith("min_") == name.startswith("min_")]
     return next(iter(difflib.get_close_matches(key, candidates, n=1, cutoff=cutoff)), None)
 
 
 def _elsewhere(section: Location) -> dict[str, str]:
-    """The paths of other sections' keys. A word such as `port` or `name` has another meaning in each section."""
+    """Returns the paths of other sections' keys, less words such as `name` whose meaning depends on the section."""
     paths: dict[str, list[str]] = {}
     for other, field in Config.model_fields.items():
         prefix = f"{other}.0" if typing.get_origin(field.annotation) is list else other
@@ -99,7 +101,7 @@ def _elsewhere(section: Location) -> dict[str, str]:
 
 
 def _section_in(annotation: object) -> type[BaseModel] | None:
-    """Of a list, an optional section or a union, the first."""
+    """Returns the section class in a field's type. For a list, an optional or a union, it takes the first member."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     inner = typing.get_args(annotation)

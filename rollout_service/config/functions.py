@@ -1,12 +1,12 @@
 """The settings that name users' code: rewards, advantages and filters."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, model_validator
 
 from rollout_service.config.values import Count, Listed, Number, Seconds, Section, import_path
 
-_AdvantageRule = Literal["normalized", "mean", "leave_one_out", "none"]
+ADVANTAGE_RULES = ("normalized", "mean", "leave_one_out", "none")
 CodeName = Annotated[str, AfterValidator(import_path)]
 
 
@@ -38,23 +38,16 @@ class AdvantageConfig(FunctionConfig):
 
     @property
     def rule(self) -> str:
-        """The user's function is given samples with the default's advantages."""
+        """The built-in rule to apply. The user's function gets samples that have the default rule's advantages."""
         return self.function if self.built_in else "normalized"
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:
-        rules = get_args(_AdvantageRule)
-        if self.built_in and self.function not in rules:
-            raise ValueError(f"expected {', '.join(rules)}, or your own function as file.py:name")
+        if self.built_in and self.function not in ADVANTAGE_RULES:
+            raise ValueError(f"expected {', '.join(ADVANTAGE_RULES)}, or your own function as file.py:name")
         if self.built_in and self.args:
             raise ValueError(f"{self.function} takes no args")
         return self
-
-
-# The first release took only the rules' names, and the schema must still list them.
-Advantage = Annotated[
-    AdvantageConfig, BeforeValidator(lambda value: value, json_schema_input_type=_AdvantageRule | AdvantageConfig)
-]
 
 
 class RewardConfig(FunctionConfig):

@@ -1,25 +1,29 @@
 """A run's settings, with their defaults and ranges. The larger sections have files of their own beside this one."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
 
-from pydantic import BeforeValidator, ByteSize, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ByteSize, Discriminator, Field, Tag, ValidationError, model_validator
 
-from rollout_service.config.engines.base import AnyEngineConfig, TransformersConfig, kinds_that
-from rollout_service.config.engines.sglang_refusals import why_wrong_samples
-from rollout_service.config.functions import Advantage, AdvantageConfig, FunctionConfig, RewardConfig
+from rollout_service.config.engines.base import EngineConfig, TransformersConfig
+from rollout_service.config.engines.kinds import kind_of, kinds, kinds_that
+from rollout_service.config.functions import AdvantageConfig, FunctionConfig, RewardConfig
 from rollout_service.config.players import AgentConfig, EnvironmentConfig, PlayerConfig
 from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
-from rollout_service.config.set_rewards import merged_rewards
 from rollout_service.config.teachers import ModelName, TeacherConfig
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, refuse_bool
 
 _Bytes = Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)]
+if TYPE_CHECKING:
+    _AnyEngine = EngineConfig
+else:
+    _TAGGED = tuple(Annotated[section, Tag(kind)] for kind, section in kinds().items())
+    _AnyEngine = Annotated[Union[_TAGGED], Discriminator(kind_of)]  # noqa: UP007
 
 
 def _switch(value: object) -> object:
-    """`true` turns a section on with its defaults, and `false` turns it off."""
+    """Reads `true` as a section with its defaults, and `false` as no section."""
     if isinstance(value, bool):
         return {} if value else None
     return value
@@ -34,7 +38,7 @@ class BatchConfig(Section):
 
     @property
     def queue_limit(self) -> int:
-        """Full batches that may wait. By default, as many as the staleness bound lets be made."""
+        """The most full batches that may wait. By default, as many as the staleness bound allows."""
         return self.max_queued or (4 if self.max_staleness is None else self.max_staleness + 1)
 
 
@@ -79,7 +83,7 @@ class Config(Section):
     """All the settings of one run."""
 
     model: ModelName
-    engine: AnyEngineConfig = TransformersConfig()
+    engine: _AnyEngine = TransformersConfig()
     prompts: Annotated[list[PromptsConfig], Listed, Field(min_length=1)]
     sampling: SamplingConfig = SamplingConfig()
     rewards: Annotated[list[RewardConfig], Listed] = []
@@ -87,7 +91,7 @@ class Config(Section):
     agent: Annotated[list[AgentConfig], Listed] = []
     parser: str | dict[str, Any] | None = None
     filters: Annotated[list[FunctionConfig], Listed] = []
-    advantage: Advantage = AdvantageConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
     teachers: Annotated[list[TeacherConfig], Listed] = []
     mask_truncated: bool = False
     batch: BatchConfig = BatchConfig()
@@ -113,41 +117,41 @@ class Config(Section):
 
     @property
     def call_seconds(self) -> float:
-        """For users' code that has no `timeout_seconds`, so that a call that hangs fails before the run stalls."""
+        """The default timeout of a call to users' code, so that a call that hangs fails before the run stalls."""
         return min(60, self.budget.stall_seconds / 2)
 
     @property
     def silence_seconds(self) -> float:
-        """For an actor's sign of life, so that one that has frozen is replaced before the run stalls."""
+        """The longest that an actor may be silent, so that a frozen one is replaced before the run stalls."""
         return min(max(self.budget.stall_seconds / 3, 5), 30)
 
     @property
     def update_seconds(self) -> float:
-        """For one load, pause or bucket of tensors. These take a while however fast the run is otherwise."""
+        """The timeout of one load, pause or bucket of tensors, which take a while even in a fast run."""
         return max(self.budget.stall_seconds, 60)
 
     def sampling_of(self, source: PromptsConfig) -> SamplingConfig:
-        """That of a prompt set or an evaluation."""
+        """Returns the sampling settings of a prompt set or an evaluation."""
         return source.sampling_over(self.sampling)
 
     def sampling_in(self, label: str) -> SamplingConfig:
-        """That of the prompt set with this name, or else of the evaluation."""
+        """Returns the sampling settings of the prompt set with this name, or else of such an evaluation."""
         sources = [source for source in [*self.prompts, *self.evaluations] if source.label == label]
         return self.sampling_of(sources[0]) if sources else self.sampling
 
     @property
     def training_samplings(self) -> list[SamplingConfig]:
-        """One for each entry of `prompts`."""
+        """The sampling settings of each entry of `prompts`."""
         return [self.sampling_of(source) for source in self.prompts]
 
     @property
     def max_new_tokens(self) -> int:
-        """The highest limit of any training set."""
+        """The highest limit on a response's tokens in any training set."""
         return max(sampling.max_new_tokens for sampling in self.training_samplings)
 
     @property
     def temperature(self) -> float:
-        """That of the first training set. See `mixes_temperatures`."""
+        """The temperature of the first training set. See `mixes_temperatures`."""
         return self.sampling_of(self.prompts[0]).temperature
 
     @property
@@ -162,7 +166,7 @@ class Config(Section):
 
     @property
     def routed_experts(self) -> bool:
-        """Whether training samples have them. All sets agree on that."""
+        """Whether training samples carry their routed experts. All sets agree on that."""
         return self.sampling_of(self.prompts[0]).routed_experts
 
     @property
@@ -171,7 +175,7 @@ class Config(Section):
         return not all(entry.built_in for entry in [self.advantage, *self.filters])
 
     def has_reward(self, source: str) -> bool:
-        """False for a set that only teachers score."""
+        """Whether a reward, an environment or an agent scores the set, and not only teachers."""
         players = [each for each in self.players if each.gives_a_score]
         scorers: list[RewardConfig | PlayerConfig] = [*self.rewards, *players]
         return any(entry.applies_to(source) for entry in scorers)
@@ -181,7 +185,7 @@ class Config(Section):
         return [*self.environment, *self.agent]
 
     def player_of(self, source: str) -> PlayerConfig | None:
-        """None for a set whose samples have one turn."""
+        """Returns the set's environment or agent, or None if its samples have one turn."""
         return next((player for player in self.players if player.applies_to(source)), None)
 
     @property
@@ -190,15 +194,24 @@ class Config(Section):
         return {source.label for source in [*self.prompts, *self.evaluations] if self.player_of(source.label)}
 
     def seconds_for(self, player: PlayerConfig) -> float:
-        """For all of its own work in one episode."""
+        """Returns the timeout for all of an environment's or agent's own work in one episode."""
         return player.timeout_seconds or self.budget.stall_seconds / 2
 
     @model_validator(mode="after")
     def _with_the_sets_rewards(self) -> Self:
-        """The checks below are of the copy that this gives."""
-        if not any(source.rewards for source in [*self.prompts, *self.evaluations]):
+        """Moves each set's own rewards into `rewards`, so that other code reads one list. Later checks see that."""
+        sources = [*self.prompts, *self.evaluations]
+        if not any(source.rewards for source in sources):
             return self
-        update: dict[str, object] = {"rewards": merged_rewards(self.rewards, [*self.prompts, *self.evaluations])}
+        own: dict[str, list[RewardConfig]] = {}
+        for source in sources:
+            if own.setdefault(source.label, source.rewards) != source.rewards:
+                raise ValueError(f"Two sets are called {source.label!r}, but have other rewards: give each a `name`")
+        # A shared reward that names no sets is for the sets that have no rewards of their own.
+        others = [label for label, rewards in own.items() if not rewards]
+        merged = [each.model_copy(update={"sets": each.sets or others}) for each in self.rewards if each.sets or others]
+        merged += [each.model_copy(update={"sets": [label]}) for label, rewards in own.items() for each in rewards]
+        update: dict[str, object] = {"rewards": merged}
         for key in ("prompts", "evaluations"):
             update[key] = [source.model_copy(update={"rewards": []}) for source in getattr(self, key)]
         return self.model_copy(update=update)
@@ -225,8 +238,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _teachers_can_be_served(self) -> Self:
         if self.teachers and not self.engine.makes_tokens:
-            kinds = kinds_that(lambda kind: kind.makes_tokens)
-            raise ValueError(f"teachers: they score tokens, so engine.kind must be {kinds}")
+            able = kinds_that(lambda kind: kind.makes_tokens)
+            raise ValueError(f"teachers: they score tokens, so engine.kind must be {able}")
         for index, teacher in enumerate(self.teachers):
             try:
                 teacher.engine_beside(self.engine)
@@ -250,20 +263,18 @@ class Config(Section):
                 raise ValueError(f"{where}.top_k: 1 is greedy decoding with ill-defined log-probs: use temperature 0")
         if len({sampling.routed_experts for sampling in self.training_samplings}) > 1:
             raise ValueError("sampling.routed_experts: a batch mixes the sets, so turn it on for all, or for none")
-        if self.routed_experts and self.engine.kind != "sglang":
-            raise ValueError("sampling.routed_experts is for engine.kind sglang")
-        flags = self.engine.flags | ({} if self.engine.gpus_wanted else {"device": "cpu"})
-        cause = why_wrong_samples(flags, draws=self.draws_tokens, routed_experts=self.routed_experts)
-        if cause and not self.engine.urls:  # an attached server is judged by what it reports
-            raise ValueError(f"engine.args: {cause}")
+        if self.routed_experts and not self.engine.gives_routed_experts:
+            able = kinds_that(lambda kind: kind.gives_routed_experts)
+            raise ValueError(f"sampling.routed_experts is for engine.kind {able}")
+        self.engine.check_sampling(self.training_samplings, [self.sampling_of(each) for each in self.evaluations])
         return self
 
     @model_validator(mode="after")
     def _episodes_can_be_played(self) -> Self:
         if self.players and not self.engine.makes_tokens:
             key = "environment" if self.environment else "agent"
-            kinds = kinds_that(lambda kind: kind.makes_tokens)
-            raise ValueError(f"{key}: it takes turns in tokens, so engine.kind must be {kinds}")
+            able = kinds_that(lambda kind: kind.makes_tokens)
+            raise ValueError(f"{key}: it takes turns in tokens, so engine.kind must be {able}")
         for source in [*self.prompts, *self.evaluations]:
             if sum(player.applies_to(source.label) for player in self.players) > 1:
                 raise ValueError(f"The set {source.label!r} has several agents or environments: give each its `sets`")

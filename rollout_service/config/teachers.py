@@ -1,15 +1,22 @@
 """The entries of `teachers`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rollout_service.config.engines.base import KINDS, EngineConfig, EngineUrls
+from rollout_service.config.engines.base import EngineConfig, EngineUrls
+from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.values import Count, Number, Seconds, Section
 
 ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
 _TAKEN_NAMES = ("renormalized",)  # a batch has `renormalized_logprobs` of its own
+# An attached server may be shared, so it is only observed, and needs no admin key.
+_ATTACHABLE = [kind for kind, section in kinds().items() if "observe_only" in section.takes]
+if TYPE_CHECKING:
+    _TokenKind = str
+else:
+    _TokenKind = Literal[tuple(kind for kind, section in kinds().items() if section.makes_tokens)]
 
 
 class TeacherConfig(Section):
@@ -19,7 +26,7 @@ class TeacherConfig(Section):
     model: ModelName | None = None
     timeout_seconds: Seconds | None = None
     concurrency: Count = 4  # groups, for each replica
-    kind: Literal["sglang", "transformers"] | None = None
+    kind: _TokenKind | None = None
     urls: EngineUrls = []
     replicas: Count = 1
     gpus_per_replica: Annotated[Number, Field(ge=0)] | None = None
@@ -29,7 +36,7 @@ class TeacherConfig(Section):
 
     @property
     def column(self) -> str:
-        """The name of its log-probs, in `per_token` and in `to_torch()`."""
+        """The name of the teacher's log-probs, in `per_token` and in `to_torch()`."""
         return f"{self.name}_logprobs"
 
     @property
@@ -38,22 +45,20 @@ class TeacherConfig(Section):
         return f"{self.name}_kl"
 
     def engine_beside(self, policy: EngineConfig) -> EngineConfig:
-        """Its servers' settings. It has the policy's kind, interpreter and deadlines, but not its flags."""
-        kind = self.kind or ("sglang" if self.urls else policy.kind)
+        """Returns its servers' settings: the policy's kind, interpreter and timeouts, but not the policy's flags."""
+        kind = self.kind or (_ATTACHABLE[0] if self.urls and policy.kind not in _ATTACHABLE else policy.kind)
         own = self.model_dump(include={"urls", "replicas", "gpus_per_replica", "dtype", "args"})
         shared = policy.model_dump(include={"start_seconds", "gpu_wait_seconds", "max_restarts"})
         python = self.python or (policy.python if kind == policy.kind else None)
-        # An attached server may be shared, so it is only observed, and needs no admin key.
-        return KINDS[kind].model_validate(
-            own | shared | {"kind": kind, "python": python, "observe_only": bool(self.urls)}
-        )
+        chosen = {"kind": kind, "python": python, "observe_only": bool(self.urls)}
+        return kinds()[kind].model_validate(own | shared | chosen)
 
     @model_validator(mode="after")
     def _can_be_served(self) -> Self:
         if not self.model and not self.urls:
-            raise ValueError("give model (the service starts it) or urls (SGLang servers that are running)")
-        if self.urls and self.kind == "transformers":
-            raise ValueError("urls are those of SGLang servers: remove kind")
+            raise ValueError("give model (the service starts it) or urls (servers that are running)")
+        if self.urls and self.kind and self.kind not in _ATTACHABLE:
+            raise ValueError(f"urls are those of servers of the kind {' or '.join(_ATTACHABLE)}: remove kind")
         if self.name in _TAKEN_NAMES:
             raise ValueError(f"a batch has its own {self.column}: choose another name")
         return self

@@ -1,1 +1,1 @@
-"""Inference engines. `engine.py` has the one protocol, `kinds.py` lists the kinds, and the folders have them."""
+"""Inference engines: the protocol in `engine.py`, shared logic in `tokens/` and `tensors/`, and a folder per kind."""

@@ -8,8 +8,9 @@ Every kind keeps these rules.
 """
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -19,7 +20,6 @@ from rollout_service.config.schema import Config
 from rollout_service.core.messages import EngineInfo, EngineLoad, PauseMode, TransferRole, Weights
 from rollout_service.engines.api import Keys
 from rollout_service.engines.errors import EngineFault, Refusal
-from rollout_service.engines.generation_clock import Clock
 from rollout_service.engines.progress import Progress
 from rollout_service.engines.responses import Request, Response
 from rollout_service.model.experts import ExpertLayout
@@ -30,6 +30,7 @@ from rollout_service.weights.format.checkpoints import Checker, fingerprint
 
 T = TypeVar("T")
 MAX_TIMEOUT_SECONDS = 120
+TICK_SECONDS = 0.25
 _NO_TENSORS = "this engine takes weights from a folder, not as tensors"
 
 
@@ -52,10 +53,48 @@ class EngineSpec:
     only_scores: bool = False  # whether it is a teacher's, which neither samples nor takes updates
 
 
-class Engine(ABC):
-    """A worker calls `sample` many times at once, and the methods that pause it or change its weights one at a time."""
+class Clock:
+    """A clock that stands still while generation is halted, so that a pause or an update times no request out."""
 
-    checker: ClassVar[type[Checker]] = Checker  # judges new weights, before any engine sees them
+    def __init__(self) -> None:
+        self._ran = 0.0
+        self._running_since = clock.now()
+        self.halted = False
+
+    def now(self) -> float:
+        if self.halted:
+            return self._ran
+        return self._ran + clock.now() - self._running_since
+
+    def halt(self, halted: bool) -> None:
+        self._ran = self.now()
+        self._running_since = clock.now()
+        self.halted = halted
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """Times out after so many seconds of generation. It counts ticks, so a stall of this process does not count."""
+
+        async def count() -> None:
+            left = seconds
+            while left > 0:
+                await asyncio.sleep(TICK_SECONDS)
+                if not self.halted:
+                    left -= TICK_SECONDS
+            limit.reschedule(0)
+
+        async with asyncio.timeout(None) as limit:
+            counting = asyncio.create_task(count())
+            try:
+                yield
+            finally:
+                counting.cancel()
+
+
+class Engine(ABC):
+    """One inference server, as its worker drives it: many `sample` calls at once, but one pause or update at a time."""
+
+    checker: ClassVar[type[Checker]] = Checker  # checks new weights, before any engine sees them
 
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
@@ -81,7 +120,7 @@ class Engine(ABC):
 
     @abstractmethod
     def interrupt(self, request: Request) -> None:
-        """Has `sample` raise `Interrupted` soon, if the engine can stop halfway. It may be called again."""
+        """Makes `sample` raise `Interrupted` soon, if the engine can stop halfway. It may be called again."""
 
     @abstractmethod
     async def load(self, weights: Weights) -> None:
@@ -89,7 +128,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def set_pause(self, mode: PauseMode | None) -> None:
-        """Returns once nothing is being generated. None resumes."""
+        """Pauses the engine and returns once nothing is being generated, or resumes it if `mode` is None."""
 
     @abstractmethod
     async def watch(self) -> None:
@@ -104,7 +143,7 @@ class Engine(ABC):
         """Ends whatever `connect` started."""
 
     async def explain(self, fault: EngineFault) -> str:
-        """Why the engine is down, for the log and `/health`."""
+        """Says why the engine is down, for the log and `/health`."""
         return str(fault)
 
     async def begin_transfer(self, role: TransferRole) -> None:
@@ -116,18 +155,18 @@ class Engine(ABC):
         raise Refusal(_NO_TENSORS)
 
     async def end_transfer(self, weights: Weights | None) -> None:
-        """`weights` is None if the transfer broke off."""
+        """Ends a transfer and generates with its weights. `weights` is None if the transfer broke off."""
         raise Refusal(_NO_TENSORS)
 
     def halt(self, halted: bool) -> None:
-        """Stops or restarts the clock and new requests. It must follow each change of `loaded_weights` to any."""
+        """Stops or restarts the clock and new requests. Call it whenever `loaded_weights` becomes known."""
         self.clock.halt(halted)
         self.halts += 1
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def ready_for(self, lineage: int, version: int) -> Weights:
-        """Waits until the engine generates with this version or a later one, and gives the weights."""
+        """Waits until the engine generates with this version or a later one, and returns the weights."""
         while True:
             weights = self.loaded_weights
             if weights and not self.clock.halted and weights.lineage == lineage and weights.version >= version:
@@ -136,7 +175,7 @@ class Engine(ABC):
 
 
 async def within(seconds: float, what: str, call: Awaitable[T]) -> T:
-    """A call to an engine that is overdue is the engine's fault."""
+    """Awaits a call to an engine, and raises `EngineFault` if it takes longer than `seconds`."""
     try:
         async with clock.timeout(seconds):
             return await call
@@ -145,6 +184,6 @@ async def within(seconds: float, what: str, call: Awaitable[T]) -> T:
 
 
 async def check_unchanged(weights: Weights) -> None:
-    """A trainer that saves into one folder again and again must not get new weights under an old version."""
+    """Refuses weights whose folder has changed, as when a trainer saves each version into the same one."""
     if weights.path and await asyncio.to_thread(fingerprint, weights.path) != weights.fingerprint:
         raise Refusal(f"{weights.path} has been changed or deleted, or is not visible on the engine's node")

@@ -6,7 +6,7 @@ class EngineFault(Exception):
 
 
 class EngineUnusable(EngineFault):
-    """Trying again would not help."""
+    """A fault that a restart or a retry would not mend, such as a wrong setting."""
 
 
 class Refusal(Exception):

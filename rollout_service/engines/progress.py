@@ -1,4 +1,4 @@
-"""Judges one engine by its progress: how fast it is, and which of its requests are in doubt.
+"""Tracks one engine's progress: how fast it is, and which of its requests are in doubt.
 
 Replies are not streamed, so a request shows nothing until it ends. But while the engine makes tokens and counts
 as many requests as it was sent, each of them is running or waiting its turn, and none is touched. A request that is
@@ -31,7 +31,7 @@ class _SentRequest:
 
 
 class Progress:
-    """`timeout` is the longest silence that is borne. Its time must stand still while the engine is paused."""
+    """The open requests of one engine. `timeout` is the longest silence allowed. `now` stands still in a pause."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -64,7 +64,7 @@ class Progress:
         return self._tokens / self._seconds if self._seconds else 0.0
 
     def sent(self, rid: str, max_new_tokens: int, empty_replies: int, now: float) -> None:
-        """Each empty reply doubles the timeout, so that a very slow prefill gets through in the end."""
+        """Records a new request. Each earlier empty reply doubles its timeout, so that a slow prefill gets through."""
         if not self._requests:
             self._tokens *= IDLE_FADE
             self._seconds *= IDLE_FADE
@@ -76,7 +76,7 @@ class Progress:
         self._undisturbed = False
 
     def ended(self, rid: str, tokens: int, now: float) -> None:
-        """The request has come back with so many tokens, or has been given up."""
+        """Records that a request has come back with so many tokens, or has been given up."""
         request = self._requests.pop(rid)
         self._undisturbed = False
         if tokens:
@@ -84,18 +84,18 @@ class Progress:
             self._learn_speed(tokens, now - request.sent)
 
     def aborted(self, rid: str, now: float) -> None:
-        """The engine has been asked to abort the request, which has `timeout` to come back."""
+        """Records that a request is being aborted. It then has `timeout` to come back."""
         request = self._requests[rid]
         request.aborted = min(request.aborted, now)
 
     def read(self, reading: EngineLoad, now: float) -> None:
-        """Takes from a reading whether the engine makes tokens, how fast, and whether it has every request."""
+        """Learns from a reading whether the engine makes tokens, how fast, and whether it has all requests."""
         last = self._reading
         self._reading = reading
         self._read_at = now
         if reading.waiting:
             self._had_a_backlog_at = now
-        if reading == last:  # SGLang renews it only every few steps
+        if reading == last:  # a server may renew it only every few steps
             return
         if last:
             self._weigh_count(reading, last, now)
@@ -111,7 +111,7 @@ class Progress:
         self._undisturbed = True
 
     def in_doubt(self, now: float) -> list[str]:
-        """The requests to abort. A search names its suspects only once, so the caller must act on them."""
+        """Returns the requests to abort. A search names its suspects only once, so the caller must act on them."""
         suspects = self._search_for_missing()
         return [
             rid
@@ -120,11 +120,11 @@ class Progress:
         ]
 
     def lost(self, now: float) -> list[str]:
-        """The requests that have not answered their abort."""
+        """Returns the requests that have not answered their abort."""
         return [rid for rid, request in self._requests.items() if now > request.aborted + self._timeout]
 
     def _deadline(self, request: _SentRequest, now: float) -> float:
-        """When the request falls into doubt: after a silence of the engine, or once it has taken far too long."""
+        """Returns when the request falls into doubt: after a silence of the engine, or after far too long."""
         if now - self._read_at > self._timeout:  # it gives no readings, so only an abort shows its tokens
             return request.sent + request.timeout
         silent = max(request.sent, self.made_tokens_at) + request.timeout
@@ -133,7 +133,7 @@ class Progress:
         return min(silent, max(request.sent, self._had_a_backlog_at) + request.timeout + longest)
 
     def _weigh_count(self, reading: EngineLoad, last: EngineLoad, now: float) -> None:
-        """SGLang does not count the requests that it is prefilling. A reading proves nothing if they may be the gap."""
+        """Adds doubt if the engine counts too few requests, unless the gap may be those that it is prefilling."""
         sent = [request.sent for request in self._requests.values() if request.aborted == math.inf]
         missing = len(sent) - reading.running - reading.waiting
         newcomers = sum(at >= self._changed_before for at in sent) + max(last.waiting - reading.waiting, 0)
@@ -152,8 +152,9 @@ class Progress:
                 self._all_there_at = self._changed_at
 
     def _search_for_missing(self) -> set[str]:
-        """The count does not say which is missing. First come those sent as it fell short, and then all older ones.
+        """Returns the requests that the engine may have lost, once its count has been short for long enough.
 
+        The first search names those sent as the count fell short, and the next all older ones too.
         Later searches grow rarer, in case this engine always counts too few.
         """
         if self._doubt < self._timeout * DOUBT_BEFORE_SEARCH * 2 ** max(self._searches - 1, 0):

@@ -17,7 +17,7 @@ class Interrupted(Exception):
 
 @dataclass(slots=True, kw_only=True)
 class Response:
-    """`logprobs`, `versions` and each of `per_token` have an entry for each token, or each step if there are none."""
+    """What an engine made. `logprobs`, `versions` and `per_token` have an entry per token, or per step of a tensor."""
 
     ids: Ids
     logprobs: Floats
@@ -71,7 +71,7 @@ class Output(Struct, kw_only=True):
 
 
 def joined(parts: list[Response]) -> Response:
-    """The parts, end to end. A column that some of them lack is left out, since it would have a hole."""
+    """Joins the parts end to end. A column that some of them lack is left out, since it would have a hole."""
     if len(parts) == 1:
         return parts[0]
     names = shared_names([part.per_token for part in parts])
@@ -89,7 +89,7 @@ def joined(parts: list[Response]) -> Response:
 
 
 def not_sampled(ids: Ids, text: str, like: Response) -> Response:
-    """Tokens that the model did not make, such as a tool's result, with zeros in the columns that `like` has."""
+    """Wraps tokens that the model did not make, such as a tool's result, with zeros in the columns of `like`."""
     return Response(
         ids=ids,
         logprobs=np.zeros(len(ids), np.float32),

@@ -14,11 +14,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollout_service.config.engines.kinds import key_variables
 from rollout_service.config.launchers import without_launcher
-from rollout_service.engines.api import Keys
+from rollout_service.engines.api import KEY_VARIABLE, Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable
-from rollout_service.engines.variables import ADMIN_KEY, API_KEY
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.output import OutputLog
 
@@ -28,27 +28,27 @@ QUOTED_CHARACTERS = 300  # of each
 # Above Ray's ports, and below the ephemeral ones, which connections take while a model loads.
 _PORTS = range(20000, 32000)
 _FOR_BROADCASTS = {
-    "TORCH_DIST_USE_NCCL2": "0",  # SGLang's choice of torch's two NCCL backends
+    "TORCH_DIST_USE_NCCL2": "0",  # both sides of a transfer must use the same of torch's two NCCL backends
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # a trainer that dies in a broadcast ends the group, and not the engine
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerCommand:
-    """`python -m module --port port --flag value ...`. The server must listen on 127.0.0.1."""
+    """How a server is started: `python -m module --port port --flag value ...`. It must listen on 127.0.0.1."""
 
     module: str
     port: int  # from `free_ports`
     flags: Mapping[str, object]  # True is a flag without a value, and False or None leaves it out
-    python: str | None = None  # unless engine.python is set
     environment: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
+    key_variable: str = KEY_VARIABLE  # gives the server its key, which a command line would show
     key_on_every_route: bool = False  # and not only on those that `Api.control` calls
     scratch_file: Path | None = None  # to remove after the server
-    if_not_installed: str = ""  # advice, for when the interpreter lacks the module
+    package: str = ""  # that the interpreter may lack. Our extra that installs it has the same name
 
 
 class ServerProcess:
-    """It starts at once, and cannot outlive this process."""
+    """A running server, with a random key. It starts when this object is made, and cannot outlive this process."""
 
     def __init__(self, command: ServerCommand, spec: EngineSpec, log: Path) -> None:
         self.url = f"http://127.0.0.1:{command.port}"
@@ -57,31 +57,30 @@ class ServerProcess:
         self._command = command
         self._log = log
         self._last_lines: collections.deque[str] = collections.deque(maxlen=QUOTED_LINES)
-        self.python = _interpreter(spec.config.engine.python or command.python or sys.executable)
+        self.python = _interpreter(spec.config.engine.interpreter or sys.executable)
         self.environment = _environment(command, spec, self.python)
         words = [self.python, "-m", command.module]
         for name, value in {"port": command.port, **command.flags}.items():
             words += _flag(name, value)
-        environment = self.environment | {ADMIN_KEY: key}
+        environment = self.environment | {command.key_variable: key}
         self._process = lifeline.spawn(words, environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         self._logging = threading.Thread(target=self._copy_output, daemon=True)
         self._logging.start()
 
     @property
     def exit_code(self) -> int | None:
-        """None while it runs, and negative if a signal ended it."""
+        """The server's exit code: None while it runs, and negative if a signal ended it."""
         return self._process.poll()
 
     def exit_report(self) -> str:
-        """How a server that has exited ended, with the last lines of its log."""
+        """Says how a server that has exited ended, with the last lines of its log."""
         self.kill()  # its children would keep the log open
         self._logging.join(1)
         report = f"the server {lifeline.how_it_ended(self.exit_code)}. Its log is {self._log}"
         if self._last_lines:
             report += f", and ends:\n{''.join(self._last_lines).rstrip()}"
-        package = self._command.module.partition(".")[0]
-        if self._command.if_not_installed and f"No module named '{package}'" in report:
-            report += f"\n{self._command.if_not_installed}"
+        if (package := self._command.package) and f"No module named '{package}'" in report:
+            report += f"\nInstall rollout-service[{package}], or set engine.python to an interpreter that has it"
         return report
 
     def kill(self) -> None:
@@ -100,7 +99,7 @@ class ServerProcess:
 
 
 def free_ports(count: int = 1) -> int:
-    """The first of so many free ports in a row."""
+    """Returns the first of so many free ports in a row."""
     while True:
         first = secrets.choice(_PORTS)
         with contextlib.suppress(OSError), contextlib.ExitStack() as probes:
@@ -117,7 +116,7 @@ def _interpreter(python: str) -> str:
 
 
 def _is_our_interpreter(python: str) -> bool:
-    """Virtual environments link to one file, so the folder counts too."""
+    """Whether `python` runs this process. Virtual environments link to one file, so the folder counts too."""
     same_folder = os.path.samefile(os.path.dirname(python), os.path.dirname(sys.executable))
     return same_folder and os.path.samefile(python, sys.executable)
 
@@ -134,7 +133,7 @@ def _environment(command: ServerCommand, spec: EngineSpec, python: str) -> dict[
     variables: dict[str, str | None] = {**without_launcher(os.environ)}
     if not _is_our_interpreter(python):  # it would import packages that were built for ours
         variables |= {"PYTHONPATH": None, "PYTHONHOME": None}
-    variables[API_KEY] = None  # it is for attached servers
+    variables |= dict.fromkeys(key_variables())  # they are for attached servers
     variables["PYTHONDONTWRITEBYTECODE"] = None  # bytecode makes a restart faster
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", "")])
     if not spec.gpus:
@@ -144,6 +143,6 @@ def _environment(command: ServerCommand, spec: EngineSpec, python: str) -> dict[
         variables.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     elif spec.config.engine.makes_tokens:  # these kinds take tensors by NCCL
         variables |= _FOR_BROADCASTS
-        variables.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default; the trainer must have the same
+        variables.setdefault("NCCL_CUMEM_ENABLE", "0")  # the trainer must have the same
     variables |= command.environment
     return {name: value for name, value in variables.items() if value is not None}

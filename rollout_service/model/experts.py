@@ -17,7 +17,7 @@ _KNOWN_TYPES = (
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLayout:
-    """In each of `layers`, a token goes to `top_k` of `experts`. Dense layers count too, as they do for SGLang."""
+    """The shape of a model's routing: in each of `layers`, dense ones included, a token has `top_k` of `experts`."""
 
     layers: int
     top_k: int
@@ -26,12 +26,12 @@ class ExpertLayout:
 
     @property
     def dtype(self) -> type[np.integer[Any]]:
-        """The smallest that holds an expert's number, and that torch can compute with."""
+        """The smallest integer type that holds an expert's number, and that torch can compute with."""
         return np.uint8 if self.experts <= 2**8 else np.int16
 
 
 def expert_layout(config: Mapping[str, Any]) -> ExpertLayout | None:
-    """None for a dense model. `config` is as `read_config` gives it."""
+    """Reads the layout from what `read_config` returns. A dense model has none."""
     experts = next((config[key] for key in _COUNT_KEYS if config.get(key)), None)
     top_k = config.get("num_experts_per_tok")
     if not experts or not top_k:

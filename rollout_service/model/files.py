@@ -31,7 +31,6 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 _FULL_WEIGHTS = ("model*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin")
 _DECIDE_WHAT_LOADS = {"config.json", "model.safetensors", WEIGHTS_INDEX, ADAPTER_CONFIG}  # also by being absent
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npy", ".npz", ".msgpack", ".onnx")
-_QUANTIZING_FLAGS = ("quantization", "modelopt_quant", "quantize_and_serve", "torchao_config")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length", "max_seq_len")
 _MALFORMED = (OSError, ValueError, TypeError, LookupError, AttributeError)
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")  # transformers 5's name, and the earlier one
@@ -57,7 +56,7 @@ class ModelFiles:
 
 
 def folder_of(model: str, with_weights: bool) -> Path:
-    """`model` is a folder or a hub id. What the hub's cache lacks is downloaded."""
+    """Returns the folder of `model`, which is a folder or a hub id. It downloads what the hub's cache lacks."""
     if os.path.isdir(model):
         return Path(model)
     if model.startswith(("/", ".", "~")):
@@ -82,7 +81,7 @@ def folder_of(model: str, with_weights: bool) -> Path:
 
 
 def cached_folder(model: str, file: str) -> Path | None:
-    """The hub cache's folder for `model`, if it has `file`."""
+    """Returns the hub cache's folder for `model`, if it has `file`."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -133,9 +132,9 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """config.json, with the keys of a multimodal model's `text_config` lifted to the top.
+    """Reads config.json, with the keys of a multimodal model's `text_config` lifted to the top.
 
-    `overrides` changes it as SGLang's `json_model_override_args` does.
+    `overrides` has the changes that the engine's flags make to it.
     """
     config = json.loads((folder / "config.json").read_bytes())
     if not isinstance(config, dict):
@@ -144,7 +143,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
 
 
 def end_ids_of(folder: Path) -> frozenset[int]:
-    """The tokens at which an engine ends a response, beside the tokenizer's own EOS."""
+    """Returns the tokens at which an engine ends a response, beside the tokenizer's own EOS."""
     configs = [read_config(folder)]
     if (folder / "generation_config.json").exists():
         configs.append(json.loads((folder / "generation_config.json").read_bytes()))
@@ -156,7 +155,7 @@ def end_ids_of(folder: Path) -> frozenset[int]:
 
 
 def context_of(config: Mapping[str, Any]) -> int | None:
-    """The most tokens that a model with this config.json takes, with RoPE scaling such as YaRN. None if unstated."""
+    """Returns a config.json's context in tokens, with RoPE scaling such as YaRN, or None if it states none."""
     config = _lifted(config)
     stated: int | None = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
     rope = _rope_of(config)
@@ -191,12 +190,6 @@ def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return changed
 
 
-def quantization_by(flags: Mapping[str, Any]) -> str | None:
-    """The method by which SGLang quantizes the weights as it loads them. `flags` are its own, or its settings."""
-    given = (name for name in _QUANTIZING_FLAGS if flags.get(name) and flags[name] != "unquant")
-    return next((name if flags[name] is True else str(flags[name]) for name in given), None)
-
-
 def _quantization_of(config: Mapping[str, Any], folder: Path) -> str | None:
     if section := config.get("quantization_config") or config.get("compression_config"):
         return str(section.get("quant_method", "an unnamed method"))
@@ -204,7 +197,7 @@ def _quantization_of(config: Mapping[str, Any], folder: Path) -> str | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that the folder should have. Those that its index names may be missing."""
+    """Lists the safetensors files that the folder should have. A file that its index names may be missing."""
     index = folder / WEIGHTS_INDEX
     if index.exists():
         file_by_tensor = json.loads(index.read_bytes())["weight_map"]
@@ -217,13 +210,13 @@ def why_ambiguous(folder: Path) -> str | None:
     if (folder / ADAPTER_CONFIG).exists():
         return (
             f"{folder} has a LoRA adapter ({ADAPTER_CONFIG}) where full weights are expected. transformers would add "
-            "it to them, and SGLang would not. Keep merged weights and an adapter in separate folders."
+            "it to them, and an engine would not. Keep merged weights and an adapter in separate folders."
         )
     single = folder / "model.safetensors"
     if single.exists() and (folder / WEIGHTS_INDEX).exists() and weight_files(folder) != [single]:
         return (
             f"{folder} has both model.safetensors and an index of shards, as after two saves. transformers would "
-            "load the first, and SGLang the second. Remove the older one."
+            "load the first, and an engine the second. Remove the older one."
         )
     return None
 
@@ -270,7 +263,7 @@ def _text_fingerprints(folder: Path) -> tuple[str, str]:
 
 
 def full_weights_in(folder: Path) -> list[Path]:
-    """The files in which transformers would look for a whole model."""
+    """Lists the files in which transformers would look for a whole model."""
     return sorted(path for pattern in _FULL_WEIGHTS for path in folder.glob(pattern))
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 import aiohttp
 import psutil
 import uvloop
+from rollout_service.engines.http import HttpPool
 
 from rollout_service import rewards
-from rollout_service.engines.http import HttpPool
 from rollout_service.rewards.calls import RewardCall, RewardSample
 from rollout_service.rewards.scorer import RewardSum, Scorer
 from tests.bench.fleet import ask

@@ -5,9 +5,9 @@ import os
 import subprocess
 
 import pytest
+from rollout_service.config.engines.sglang_flags import named_flags
 
 from rollout_service.config.engines import sglang_refusals
-from rollout_service.config.engines.sglang_flags import named_flags
 from tests.support.commands import YARN, model_with, started
 from tests.support.contract import running
 from tests.support.routing_engine import LAYOUT

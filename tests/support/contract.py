@@ -1,4 +1,4 @@
-"""What a worker relies on in any engine. The fake, the embedded engine and real SGLang all run these tests."""
+"""What a worker relies on in any token engine. The fake, the embedded engine and real servers run these tests."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import pytest
 
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.core.messages import Weights
-from rollout_service.engines.api import Api, Keys
+from rollout_service.engines.api import Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import Refusal
 from rollout_service.engines.kinds import engine_class
@@ -85,7 +85,7 @@ async def running(model, settings, logs, **others):
 class EngineContract:
     """Subclasses give the fixtures `rig`, and `folders`: checkpoints whose log-probs `expected` knows."""
 
-    honours_seeds = True
+    samplings = ({}, {"temperature": 0.6}, {"temperature": 0.6, "top_p": 0.9, "top_k": 5})  # that the kind must take
 
     def expected(self, checkpoint, response, temperature=1.0):
         return tiny.recomputed(checkpoint, PROMPT, response.ids, temperature)
@@ -98,16 +98,17 @@ class EngineContract:
         assert set(response.versions) == {rig.version}
         assert response.text.split() == [WORDS[token] for token in response.ids if token > EOS]
 
-    @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.6}, {"temperature": 0.6, "top_p": 0.9, "top_k": 5}])
-    async def test_log_probs_are_after_temperature_and_before_truncation(self, rig, folders, sampling):
+    async def test_log_probs_are_after_temperature_and_before_truncation(self, rig, folders):
         await rig.load(folders[0])
-        response = await rig.sample(**sampling)
-        assert response.logprobs == pytest.approx(self.expected(0, response, sampling.get("temperature", 1)), abs=1e-3)
+        for sampling in self.samplings:
+            response = await rig.sample(**sampling)
+            expected = self.expected(0, response, sampling.get("temperature", 1))
+            assert response.logprobs == pytest.approx(expected, abs=1e-3), sampling
 
     async def test_seeds_decide_the_sample(self, rig):
         first, again, other = [(await rig.sample(seed)).ids.tolist() for seed in (5, 5, 6)]
         assert first != other
-        assert (first == again) == self.honours_seeds
+        assert first == again
 
     async def test_a_stop_token_is_in_the_ids_and_not_in_the_text(self, rig):
         response = await rig.sample(stop_token_ids=list(range(3, len(WORDS))))
@@ -125,8 +126,8 @@ class EngineContract:
 
     async def test_an_aborted_sample_keeps_its_tokens_and_goes_on(self, rig, folders, monkeypatch):
         await rig.load(folders[0])
-        asked, generate = [], rig.engine.api.generate
-        monkeypatch.setattr(rig.engine.api, "generate", lambda body: asked.append(body) or generate(body))
+        asked, generate = [], rig.engine.backend.generate
+        monkeypatch.setattr(rig.engine.backend, "generate", lambda request: asked.append(request) or generate(request))
 
         async def pause_and_resume():
             await rig.engine.set_pause("release")
@@ -137,10 +138,10 @@ class EngineContract:
                 assert len(response.ids) == 300 or response.ids[-1] == EOS
                 assert response.logprobs == pytest.approx(self.expected(0, response), abs=1e-3)
                 assert response.text.split() == [WORDS[token] for token in response.ids if token > EOS]
-            if continued := [body for body in asked if len(body["input_ids"]) > len(PROMPT)]:
+            if continued := [request for request in asked if request.made]:
                 break
         assert continued
-        assert {len(body["input_ids"]) + body["sampling_params"]["max_new_tokens"] for body in continued} == {305}
+        assert {len(request.context) + request.max_new_tokens for request in continued} == {305}
 
     async def test_each_span_has_the_log_probs_of_its_own_weights(self, rig, folders):
         await rig.load(folders[rig.version % 2 ^ 1])
@@ -156,7 +157,7 @@ class EngineContract:
 
     async def test_a_kept_cache_spans_an_update_too(self, rig, folders, monkeypatch):
         await rig.load(folders[rig.version % 2 ^ 1])
-        monkeypatch.setattr(rig.engine._updates, "_recompute", False)
+        monkeypatch.setattr(rig.engine, "keeps_cache", True)
         async for responses in rig.interrupted(lambda: rig.load(folders[rig.version % 2 ^ 1])):
             if spanning := [response for response in responses if len(set(response.versions)) == 2]:
                 break
@@ -174,6 +175,6 @@ class EngineContract:
         assert response.logprobs == pytest.approx(self.expected(1, response), abs=1e-3)
 
     async def test_control_routes_need_the_admin_key(self, rig):
-        stranger = Api(rig.engine.api.url, Keys())
-        with pytest.raises(Refusal, match="answered 401"):
-            await stranger.control("pause_generation", mode="retract")
+        stranger = type(rig.engine.backend)(rig.engine.spec, rig.engine.api.url, Keys())
+        with contextlib.closing(stranger.api), pytest.raises(Refusal, match="answered 401"):
+            await stranger.pause("recompute")

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from aiohttp import web
 
+from rollout_service.engines.api import KEY_VARIABLE
 from rollout_service.engines.embedded.server import Server, Token, serve
 from rollout_service.images.files import prepare
 from rollout_service.images.sources import embedded_bytes
@@ -210,5 +211,6 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int)
     parser.add_argument("--step-seconds", type=float, default=0.002)
     flags, _ = parser.parse_known_args()
-    server = Server(FakeModel(flags.model_path, step_seconds=flags.step_seconds), os.environ["SGLANG_ADMIN_API_KEY"])
+    key = os.environ.get("SGLANG_ADMIN_API_KEY") or os.environ[KEY_VARIABLE]
+    server = Server(FakeModel(flags.model_path, step_seconds=flags.step_seconds), key)
     asyncio.run(serve(server, server.application(), flags.port))

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rollout_service
 from rollout_service import protocol
+from rollout_service.config.functions import ADVANTAGE_RULES, AdvantageConfig
 from rollout_service.config.schema import Config
 from rollout_service.history.columns import EXPORT_SCHEMA
 from tests.support import tiny
@@ -41,6 +42,7 @@ def surface(folder):
         facts += _python(name, pkgutil.resolve_name(f"rollout_service.{name}"))
     schema = Config.model_json_schema()
     facts += _settings("", schema, schema["$defs"])
+    facts += (f"choice advantage {AdvantageConfig.model_validate(rule).rule}" for rule in ADVANTAGE_RULES)
     facts += (f"column {column.name} {column.type}" for column in EXPORT_SCHEMA)
     return set(facts)
 

@@ -13,7 +13,6 @@ import torch
 
 from rollout_service.cli.selftest.report import CheckFailed
 from rollout_service.config.schema import Config
-from rollout_service.engines.sglang.command import PYTHON_VARIABLE
 from rollout_service.errors import describe
 
 SMI_SECONDS = 60
@@ -104,7 +103,7 @@ def version_lines(config: Config) -> list[str]:
     engine = config.engine
     packages = (*_PACKAGES, "sglang", "sglang-kernel", "sgl-kernel", "flashinfer-python", "torch-memory-saver")
     lines = [f"Service: {_installed(packages)}"]
-    python = engine.python or (os.environ.get(PYTHON_VARIABLE) if engine.kind == "sglang" else None)
+    python = engine.interpreter
     lines.append(f"Engine:  {_installed_in(python, packages) if python else 'the same interpreter'}")
     lines.append(f"Machine: {platform.platform()}, {_gpus()}")
     if variables := [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]:

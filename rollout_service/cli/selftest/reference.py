@@ -18,7 +18,6 @@ from transformers import (
 
 from rollout_service.cli.selftest.report import CheckSkipped
 from rollout_service.config.engines.base import LoraConfig
-from rollout_service.config.engines.sglang_flags import model_overrides
 from rollout_service.config.schema import Config
 from rollout_service.errors import describe
 from rollout_service.model.files import folder_of, inspect_model, weight_files
@@ -98,7 +97,7 @@ def _load(folder: Path, config: Config) -> PreTrainedModel:
     _check_memory(4 * size if in_float32 else 2 * size)
     try:
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        _override(architecture, model_overrides(config.engine.flags))
+        _override(architecture, config.engine.model_overrides)
         dtype = torch.float32 if in_float32 else "auto"
         loader = AutoModelForImageTextToText if _is_only_a_vision_model(architecture) else AutoModelForCausalLM
         return loader.from_pretrained(folder, config=architecture, dtype=dtype, trust_remote_code=False)

@@ -1,34 +1,57 @@
-"""The `engine` section: a union of one class for each kind, tagged by `kind`."""
+"""The keys that every kind of engine has, and the two kinds that run on our own servers."""
 
+import json
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from rollout_service.config.engines.sglang_flags import (
-    Parallelism,
-    context_length,
-    flags_in_file,
-    model_overrides,
-    named_flags,
-    plain_name,
-    size_of,
-)
+from rollout_service.config.engines.kinds import DEFAULT_KIND, OWN_CLASS, key_variables, kinds, kinds_that
+from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, import_path
 
-DEFAULT_KIND = "transformers"
-_OWN_CLASS = "your own class"  # the tag of every kind that is an import path
-_SET_BY_THE_SERVICE = {"host", "port", "model_path", "model", "api_key", "admin_api_key", "weight_version"}
-_FOR_SOME_KINDS = ("observe_only", "urls", "args", "dtype", "lora", "seeds", "renormalized_logprobs")
+_FOR_SOME_KINDS = ("observe_only", "urls", "args", "dtype", "lora")
+# Problems for which a kind may have advice: log-probs that differ from the model's, or that ignore the temperature;
+# missing routed experts; a context above the model's; and weights that a release of memory loses.
+_Topic = Literal["logprobs", "temperature", "routing", "context", "release"]
+
+
+def plain_name(key: str) -> str:
+    """Turns a flag such as `--tp-size` into `tp_size`."""
+    return key.strip("-").replace("-", "_")
+
+
+def size_of(flags: Mapping[str, Any], name: str) -> int | None:
+    """Reads a flag as a whole number, or as None if it is left out. Raises `ValueError`."""
+    value = flags.get(name)
+    if value is None or value is False:
+        return None
+    if not str(value).isdecimal() or int(value) == 0:
+        raise ValueError(f"args.{name} must be a whole number from 1 on")
+    return int(value)
+
+
+def overrides_in(flags: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Reads a flag that holds changes to the model's config.json, as a dict or as JSON. Raises `ValueError`."""
+    overrides = flags.get(name) or {}
+    if isinstance(overrides, str):
+        try:
+            overrides = json.loads(overrides)
+        except ValueError as error:
+            raise ValueError(f"args.{name} is not valid JSON: {error}") from None
+    if not isinstance(overrides, dict):
+        raise ValueError(f"args.{name} must hold keys of config.json, and their values")
+    return overrides
 
 
 def engine_url(url: str) -> str:
-    """A server's address, without a closing slash. Raises `ValueError`."""
+    """Checks a server's address, and returns it without a closing slash. Raises `ValueError`."""
     parts = urlsplit(url)
     if parts.username or parts.password or parts.query:
-        raise ValueError("must not hold a key: put it in SGLANG_API_KEY or SGLANG_ADMIN_API_KEY")
+        raise ValueError(f"must not hold a key: put it in {' or '.join(sorted(key_variables()))}")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("expected an address such as http://127.0.0.1:30000")
     return url.rstrip("/")
@@ -38,14 +61,14 @@ EngineUrls = Annotated[list[Annotated[str, AfterValidator(engine_url)]], Listed]
 
 
 def _gpu_numbers(value: object) -> object:
-    """A number alone could mean one GPU or so many."""
+    """Refuses a bare number, which could mean one GPU's number or a count of GPUs."""
     if isinstance(value, int | str):
         raise ValueError("expected a list of the GPUs' numbers, such as [4, 5, 6, 7]")
     return [] if value is None else value
 
 
 class LoraConfig(Section):
-    """Makes room in each engine for PEFT adapters."""
+    """The `engine.lora` section, which makes each engine take PEFT adapters."""
 
     max_rank: Count
     target_modules: Annotated[list[str], Listed] = []  # by default, as `weights/format/adapters.py` chooses
@@ -53,11 +76,18 @@ class LoraConfig(Section):
 
 
 class EngineConfig(Section):
-    """The keys of every kind. A key that only a new kind needs is a field of that kind's class."""
+    """The `engine` section. A kind's subclass adds its own keys, and says what it can do and what its `args` mean."""
 
+    driver: ClassVar[str]  # the import path of its `Backend` if it makes tokens, and else of its `Engine`
     makes_tokens: ClassVar[bool] = False  # or else tensors, from prompts that are not tokenized
-    takes: ClassVar[set[str]] = set()  # those of `_FOR_SOME_KINDS` that may leave their defaults
-    spans_gpus: ClassVar[bool] = False  # whether one engine can use several
+    takes: ClassVar[set[str]] = set()  # the keys of `_FOR_SOME_KINDS` that may leave their defaults
+    spans_gpus: ClassVar[bool] = False  # whether one engine can use several GPUs
+    gives_routed_experts: ClassVar[bool] = False
+    key_variables: ClassVar[tuple[str, ...]] = ()  # hold an attached server's API key, and then any admin key
+    python_variable: ClassVar[str] = ""  # names the interpreter, unless `python` does
+    packages: ClassVar[tuple[str, ...]] = ()  # whose versions `selftest` reports
+    release_flag: ClassVar[str | None] = None  # the key of `args` without which a release frees no GPU memory
+    advice: ClassVar[dict[_Topic, str]] = {}  # a sentence to add to our message about the problem
 
     kind: str = DEFAULT_KIND
     replicas: Count = 1
@@ -69,8 +99,6 @@ class EngineConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     args: dict[str, Any] = {}
     lora: LoraConfig | None = None
-    seeds: bool = True  # whether SGLang is sent them
-    renormalized_logprobs: bool = True  # whether SGLang is asked for them
     concurrency: Count | None = None
     kv_cache_on_update: Literal["recompute", "keep"] = "recompute"
     start_seconds: Seconds = 1200
@@ -84,7 +112,7 @@ class EngineConfig(Section):
 
     @property
     def gpus_wanted(self) -> float:
-        """For each engine, where there are GPUs."""
+        """The GPUs that each engine takes, on a machine that has any."""
         if self.urls:
             return 0
         if self.gpus_per_replica is not None:
@@ -93,21 +121,59 @@ class EngineConfig(Section):
 
     @property
     def gpus_needed(self) -> int:
-        """For all replicas. A share of a GPU cannot be made up from two."""
+        """The whole GPUs that all replicas take together. One replica's share cannot come from two GPUs."""
         if 0 < self.gpus_wanted < 1:
             return math.ceil(self.replicas / int(1 / self.gpus_wanted + 1e-9))
         return self.replicas * int(self.gpus_wanted)
 
     @property
+    def interpreter(self) -> str | None:
+        """The Python that runs a started server, or None for the service's own."""
+        return self.python or os.environ.get(self.python_variable)
+
+    @property
     def flags(self) -> dict[str, Any]:
-        """Those of SGLang's language server, each under its main name. Other kinds have none."""
+        """A token server's flags, each under its main name with underscores."""
         return {}
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        """The changes that the flags make to the model's config.json."""
+        return {}
+
+    @property
+    def context_length(self) -> int | None:
+        """The context that the flags set, in tokens."""
+        return None
+
+    @property
+    def quantization(self) -> str | None:
+        """The method by which the flags have the weights quantized as they load."""
+        return None
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether the flags quantize the weights or the KV cache, which changes log-probs."""
+        return bool(self.quantization) or self.flags.get("kv_cache_dtype") not in (None, "auto")
+
+    @property
+    def release_loses_weights(self) -> bool:
+        """Whether the flags make a release of memory drop the weights too."""
+        return False
+
+    @property
+    def idle_gpus(self) -> int:
+        """The number of each engine's GPUs that the flags leave unused."""
+        return 0
+
+    def check_sampling(self, training: Sequence[SamplingConfig], evaluations: Sequence[SamplingConfig]) -> None:
+        """Raises `ValueError`, naming the setting, if this engine would sample wrongly for one of the run's sets."""
 
     def _gpus_by_args(self) -> int:
         return 1
 
     def _check_args(self) -> None:
-        """A kind raises `ValueError` here for what it cannot use."""
+        """Raises `ValueError` for `args` that this kind cannot use."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -149,77 +215,17 @@ class EngineConfig(Section):
 
 
 class TransformersConfig(EngineConfig):
+    """The built-in engine, which runs the model with `transformers`."""
+
+    driver = "rollout_service.engines.embedded.backend:EmbeddedBackend"
     makes_tokens = True
     takes = {"dtype", "lora"}
 
 
-class _SglangServerConfig(EngineConfig):
-    spans_gpus = True
-
-    @model_validator(mode="after")
-    def _no_flag_of_the_service(self) -> Self:
-        flags = set(map(plain_name, self.args))
-        if taken := flags & _SET_BY_THE_SERVICE:
-            raise ValueError(f"the service sets {', '.join(sorted(taken))} itself: remove it from args")
-        return self
-
-    @model_validator(mode="after")
-    def _on_one_node(self) -> Self:
-        if not self.urls and (size_of(self.flags or named_flags(self.args), "nnodes") or 1) > 1:
-            raise ValueError(
-                "args.nnodes: the service starts an engine on one node. Start a server that spans several yourself, "
-                "and name its first node in engine.urls"
-            )
-        return self
-
-
-class SglangConfig(_SglangServerConfig):
-    makes_tokens = True
-    takes = {"observe_only", "urls", "args", "dtype", "lora", "seeds", "renormalized_logprobs"}
-    _in_file: dict[str, Any] = {}  # that `args.config` names. It is read once, since actors may not see it
-
-    def model_post_init(self, context: object) -> None:
-        path = named_flags(self.args).get("config")
-        if path and not self.urls:
-            self._in_file = flags_in_file(path)
-
-    @property
-    def flags(self) -> dict[str, Any]:
-        return self._in_file | named_flags(self.args)
-
-    def _gpus_by_args(self) -> int:
-        return Parallelism.of(self.flags).gpus
-
-    def _check_args(self) -> None:
-        flags = self.flags
-        model_overrides(flags)
-        context_length(flags)
-        if not self.gpus_wanted:
-            return
-        idle = Parallelism.of(flags).idle_of(self.gpus_wanted)
-        for name, default in {"base_gpu_id": 0, "gpu_id_step": 1}.items():
-            if str(flags.get(name) or default) != str(default) and not idle:
-                raise ValueError(f"an engine sees only its own GPUs: remove args.{name}, and choose them with gpus")
-
-
-class DiffusionConfig(_SglangServerConfig):
-    takes = {"urls", "args"}
-
-    def _given_gpus(self) -> int | None:
-        return size_of({plain_name(key): value for key, value in self.args.items()}, "num_gpus")
-
-    def _gpus_by_args(self) -> int:
-        return self._given_gpus() or 1
-
-    def _check_args(self) -> None:
-        given = self._given_gpus()
-        if given and self.gpus_wanted and given > max(self.gpus_wanted, 1):
-            raise ValueError(f"args.num_gpus is {given}, but gpus_per_replica is {self.gpus_wanted:g}: remove one")
-
-
 class CustomConfig(EngineConfig):
-    """`kind` names the user's class."""
+    """An engine that is the user's own class, which `kind` names."""
 
+    driver = "rollout_service.engines.tensors.custom:CustomEngine"
     takes = {"args"}
     spans_gpus = True
 
@@ -227,40 +233,14 @@ class CustomConfig(EngineConfig):
     @classmethod
     def _names_a_class(cls, kind: str) -> str:
         where, _, name = import_path(kind).rpartition(":")
-        if not where or not name or where.lower() in KINDS:  # as in sglang.diffusion
-            built_in = ", ".join(tag for tag in KINDS if tag != _OWN_CLASS)
+        if not where or not name or where.lower() in kinds():  # a built-in kind, misspelt with a dot
+            built_in = ", ".join(each for each in kinds() if each != OWN_CLASS)
             raise ValueError(f"expected {built_in}, or your own class as file.py:Name")
         return import_path(kind)
 
     def _check_takes(self, key: str) -> None:
-        """Any misspelt kind with a dot in it ends up here."""
+        """Says how the kind was read, since any misspelt kind with a dot in it is taken for a class."""
         try:
             super()._check_takes(key)
         except ValueError as error:
             raise ValueError(f"kind {self.kind!r} is read as a class of your own, and {error}") from None
-
-
-KINDS: dict[str, type[EngineConfig]] = {
-    "transformers": TransformersConfig,
-    "sglang": SglangConfig,
-    "sglang_diffusion": DiffusionConfig,
-    _OWN_CLASS: CustomConfig,
-}
-
-
-def kinds_that(fit: Callable[[type[EngineConfig]], bool]) -> str:
-    """For an error message."""
-    return " or ".join(tag for tag, section in KINDS.items() if fit(section))
-
-
-def _tag_of(section: object) -> str:
-    """Pydantic asks this of settings that are not yet checked, and of a config that it writes."""
-    kind = section.get("kind", DEFAULT_KIND) if isinstance(section, dict) else getattr(section, "kind", DEFAULT_KIND)
-    return kind if isinstance(kind, str) and kind in KINDS else _OWN_CLASS
-
-
-if TYPE_CHECKING:
-    AnyEngineConfig = EngineConfig
-else:
-    _TAGGED = tuple(Annotated[section, Tag(tag)] for tag, section in KINDS.items())
-    AnyEngineConfig = Annotated[Union[_TAGGED], Discriminator(_tag_of)]  # noqa: UP007

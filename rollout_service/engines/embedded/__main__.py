@@ -1,10 +1,10 @@
-"""Started by a worker, with the flags that it would give SGLang."""
+"""The `transformers` engine's server process, which a worker starts."""
 
 import argparse
 import asyncio
 import os
 
-from rollout_service.engines import variables
+from rollout_service.engines.api import KEY_VARIABLE
 from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Server, serve
 
@@ -18,5 +18,5 @@ flags = parser.parse_args()
 model = TransformersModel(
     path=flags.model_path, device=flags.device, dtype=flags.dtype, slots=flags.max_running_requests
 )
-server = Server(model, os.environ.get(variables.ADMIN_KEY))
+server = Server(model, os.environ.get(KEY_VARIABLE))
 asyncio.run(serve(server, server.application(), flags.port))

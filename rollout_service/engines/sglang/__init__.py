@@ -1,1 +1,1 @@
-"""SGLang's servers: the one for language models, and the one for diffusion."""
+"""SGLang: the backend for its language server, how its servers are started, and its engine for diffusion."""

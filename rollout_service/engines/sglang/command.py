@@ -5,18 +5,16 @@ import secrets
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from rollout_service.config.engines.sglang_flags import Parallelism, context_length, model_overrides, named_flags
-from rollout_service.config.engines.sglang_refusals import why_wrong_samples
+from rollout_service.config.engines.sglang import Parallelism, named_flags
 from rollout_service.engines.engine import EngineSpec
-from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.server_process import ServerCommand, free_ports
-from rollout_service.engines.sglang.lora import lora_flags
+from rollout_service.engines.sglang.limits import refuse_wrong_samples
+from rollout_service.engines.tokens.adapters import MAX_IN_USE
+from rollout_service.engines.tokens.backend import MAX_AUTOMATIC_CONCURRENCY
 from rollout_service.model.files import context_of, read_config
+from rollout_service.weights.format.adapters import target_modules
 
-PYTHON_VARIABLE = "ROLLOUT_SGLANG_PYTHON"
-MAX_AUTOMATIC_CONCURRENCY = 512  # on a GPU it reports thousands of slots, which its memory could never fill
 _ON_A_CPU = {
     "device": "cpu",
     "attention-backend": "torch_native",
@@ -30,7 +28,7 @@ _ON_A_CPU = {
 
 
 def language_server(spec: EngineSpec, model: str) -> ServerCommand:
-    """The GPUs that data and pipeline parallelism leave are used for tensor parallelism."""
+    """Returns the language server's command. Tensor parallelism takes the GPUs that other kinds leave."""
     given = spec.config.engine.flags
     flags: dict[str, object] = {
         "model-path": model,
@@ -39,7 +37,7 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
         # Its warm-up is a greedy request that may come after ours, and would change what their seeds draw.
         "skip-server-warmup": True,
         "enable-return-routed-experts": bool(spec.experts),
-        **lora_flags(spec, model),
+        **_lora_flags(spec, model),
     }
     if not spec.gpus:
         flags |= _ON_A_CPU
@@ -50,7 +48,7 @@ def language_server(spec: EngineSpec, model: str) -> ServerCommand:
     if spec.gpus and (tp := Parallelism.of(given).tp_on(spec.gpus)) > 1:
         flags["tp-size"] = tp
     variables = {}
-    if context := _extended_context(given, model):
+    if context := _extended_context(spec, model):
         flags["context-length"] = context
         variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if given.get("enable_symm_mem"):  # SGLang would set it unseen, and the trainer must have the same
@@ -74,15 +72,21 @@ def diffusion_server(spec: EngineSpec, model: str) -> ServerCommand:
     return _command(spec, module="sglang.multimodal_gen.runtime.launch_server", port=port, flags=flags, variables={})
 
 
-def refuse_wrong_samples(spec: EngineSpec, settings: Mapping[str, Any], where: str) -> None:
-    """Raises `EngineUnusable` if a server with these settings would make wrong samples for this run."""
-    cause = why_wrong_samples(settings, draws=spec.config.draws_tokens, routed_experts=bool(spec.experts))
-    if cause and not spec.only_scores:
-        raise EngineUnusable(f"{where}: {cause}.")
+def _lora_flags(spec: EngineSpec, model: str) -> dict[str, object]:
+    lora = spec.config.engine.lora
+    if not lora:
+        return {}
+    flags: dict[str, object] = {
+        "enable-lora": True,
+        "max-lora-rank": lora.max_rank,
+        "lora-target-modules": target_modules(lora, read_config(Path(model))),
+        "max-loras-per-batch": MAX_IN_USE + 1,  # the base model counts
+    }
+    return flags if spec.gpus else flags | {"lora-backend": "torch_native"}
 
 
 def _in_place_of_gpu_defaults(spec: EngineSpec) -> dict[str, object]:
-    """Gives flags for what the user has left to SGLang, where its own choice does not suit."""
+    """Returns flags for what the user has left to SGLang, where its own choice does not suit."""
     engine = spec.config.engine
     given = engine.flags
     flags: dict[str, object] = {}
@@ -99,14 +103,14 @@ def _with_dashes(args: Mapping[str, object]) -> dict[str, object]:
     return {key.strip("-").replace("_", "-"): value for key, value in args.items()}
 
 
-def _extended_context(given: Mapping[str, object], model: str) -> int | None:
-    """SGLang applies YaRN, but refuses the longer context if the config names the original one."""
-    config = read_config(Path(model), model_overrides(given))
+def _extended_context(spec: EngineSpec, model: str) -> int | None:
+    """Returns the context that YaRN gives, if any. SGLang applies YaRN, but must be told to allow that context."""
+    config = read_config(Path(model), spec.config.engine.model_overrides)
     longest = context_of(config)
     stated = config.get("max_position_embeddings")
     if not longest or not stated:
         return None
-    wanted = context_length(given) or longest
+    wanted = spec.config.engine.context_length or longest
     return wanted if stated < wanted <= longest else None
 
 
@@ -124,8 +128,8 @@ def _command(
         module=module,
         port=port,
         flags={"host": "127.0.0.1", **flags},
-        python=os.environ.get(PYTHON_VARIABLE),
+        key_variable="SGLANG_ADMIN_API_KEY",
         environment={**environment, **variables},
         scratch_file=rendezvous_file,
-        if_not_installed="Install rollout-service[sglang], or set engine.python to an interpreter that has it",
+        package="sglang",
     )

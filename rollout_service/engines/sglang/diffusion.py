@@ -8,11 +8,13 @@ import msgspec
 import numpy as np
 
 from rollout_service import wire
+from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Output, Request
 from rollout_service.engines.server_process import ServerCommand
+from rollout_service.engines.sglang.backend import SglangApi
 from rollout_service.engines.sglang.command import diffusion_server
-from rollout_service.engines.tensor_engine import TensorEngine
+from rollout_service.engines.tensors.engine import TensorEngine
 from rollout_service.records import Array
 from rollout_service.weights.format.checkpoints import PipelineChecker, modules_in
 
@@ -27,6 +29,9 @@ class DiffusionEngine(TensorEngine):
 
     def command(self, model: str) -> ServerCommand:
         return diffusion_server(self.spec, model)
+
+    def _api_for(self, url: str, keys: Keys) -> Api:
+        return SglangApi(url, keys)
 
     async def _generate(self, request: Request) -> Output:
         prompt = wire.decode_row(request.row).prompt
@@ -43,7 +48,7 @@ class DiffusionEngine(TensorEngine):
         return Output(logprobs=logprobs, tensors=tensors)
 
     async def _load(self, path: str) -> None:
-        """A folder may hold only the modules that are trained. A hub id is the whole starting pipeline."""
+        """Loads a folder, which may hold only the trained modules, or a hub id, which is the starting pipeline."""
         modules = modules_in(path) if os.path.isdir(path) else None
         left_out = self._updated.difference(modules or ())
         if modules and left_out:  # a version is the starting pipeline and its folder, whatever came between
@@ -64,7 +69,7 @@ class DiffusionEngine(TensorEngine):
 
 
 def _arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
-    """Every tensor and number in a nested value, under a dotted name."""
+    """Yields every tensor and number in a nested value, under a dotted name."""
     if isinstance(value, dict) and value.get("__tensor__"):
         yield name, _from_safetensors(value["data"], value["dtype"].removeprefix("torch."))
     elif isinstance(value, dict | list):
@@ -76,7 +81,7 @@ def _arrays(name: str, value: object) -> Iterator[tuple[str, Array]]:
 
 
 def _from_safetensors(data: bytes, dtype: str) -> Array:
-    """The safetensors package needs torch to read bfloat16."""
+    """Reads a safetensors file with one tensor. The safetensors package would need torch for bfloat16."""
     start = 8 + int.from_bytes(data[:8], "little")
     shape = json.loads(data[8:start])["t"]["shape"]
     return np.frombuffer(data, wire.dtype_of_torch(dtype), offset=start).reshape(shape)

@@ -4,11 +4,14 @@ A backend only translates. `TokenEngine` decides when to call it, and keeps all 
 Any call may raise `EngineFault` if the server is to blame, or `Refusal` if the server works but says no.
 """
 
+import itertools
+import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+import numpy as np
 from msgspec import Struct
 
 from rollout_service.config.sampling import SamplingConfig
@@ -26,7 +29,10 @@ UNKNOWN_LABEL = "unknown"  # names no version
 MAX_LOGPROB = 1e-3  # a certain token's log-prob may be rounded to just above 0
 MAX_AUTOMATIC_CONCURRENCY = 512  # a server on a GPU reports thousands of slots, which its memory could never fill
 
-# What a pause does to open requests: they return their tokens so far, or they stay and recompute or keep their KV cache.
+# A server may abort by prefix and remember aborts, so ids have one length and are never used twice.
+new_request_id = map(f"{secrets.token_hex(8)}{{:016x}}".format, itertools.count()).__next__
+
+# What a pause does to open requests: they return their tokens, or they stay and recompute or keep their KV cache.
 OpenRequests = Literal["abort", "recompute", "keep"]
 
 
@@ -66,7 +72,7 @@ class Capabilities:
 class SegmentRequest:
     """One request for tokens: a response from its start, or the rest of one that was interrupted."""
 
-    id: str  # all ids have one length, and none is used twice
+    id: str  # from `new_request_id`
     context: Ids  # the prompt, and the response so far
     max_new_tokens: int
     sampling: SamplingConfig  # for the temperature, top-p, top-k and stop strings
@@ -77,6 +83,11 @@ class SegmentRequest:
     images: Sequence[bytes] = ()  # PNG files, for which `context` has all the tokens
     vision: Vision | None = None
     routed_from: int | None = None  # the first position whose routed experts are wanted, if any are
+
+
+def one_token_request(sampling: SamplingConfig) -> SegmentRequest:
+    """Returns the cheapest request that shows whether a server can sample with these settings."""
+    return SegmentRequest(id=new_request_id(), context=np.zeros(1, np.int32), max_new_tokens=1, sampling=sampling)
 
 
 class Span(Struct):

@@ -49,7 +49,7 @@ def test_what_does_not_add_up_is_refused_by_name(text, message):
     ("text", "gpus"),
     [
         ("gpus: [4], replicas: 2, gpus_per_replica: 0.5", 0.5),
-        ("kind: sglang, args: {tensor_parallel_size: 2, --data-parallel-size: '2', pipeline-parallel: 2}", 8),
+        ("kind: sglang, args: {tensor_parallel_size: 2, --data-parallel-size: '2', pipeline-parallel-size: 2}", 8),
         ("kind: sglang, args: {attention_data_parallel_size: 4}", 4),
         ("kind: sglang, args: {tp: 4, dp: 4, enable_dp_attention: true}", 4),
         ("kind: sglang, urls: ['http://127.0.0.1:1'], args: {tp: 16, nnodes: 2}", 0),
@@ -103,7 +103,7 @@ def test_gpus_cannot_be_chosen_in_a_cluster(checked, monkeypatch):
 
 def test_check_takes_the_context_from_the_engines_flags(checked):
     with pytest.raises(ConfigError, match="exceed the context of 10"):
-        checked(args={"context-len": 10})
+        checked(args={"context-length": 10})
     with pytest.raises(ConfigError, match="exceed the context of 11"):
         checked(args={"json_model_override_args": '{"max_position_embeddings": 11}'})
     assert "context_length is 32768, but the model's context is" in checked(args={"context_length": "32Ki"})

@@ -10,7 +10,6 @@ import pytest_asyncio
 
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.worker.gate import Gate
-from rollout_service.worker.turns import Turns
 from tests.support import fake_engine
 from tests.support.contract import EngineContract, Rig, running
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
@@ -176,10 +175,10 @@ async def test_a_response_that_stops_at_once_needs_no_text(rig, fake):
 
 
 async def test_a_refusal_is_tried_again_twice(rig, fake):
-    turns = Turns(Gate(rig.engine, slots=4, memory=None), rig.engine)
+    gate = Gate(rig.engine, slots=4, memory=None)
     fake.refusals = 1
-    assert len((await turns.take((0, 1), rig.request(max_new_tokens=4))).ids) == 4
+    assert len((await gate.sample((0, 1), rig.request(max_new_tokens=4))).ids) == 4
     fake.refusals = 4
     with pytest.raises(Refusal, match="out of memory"):
-        await turns.take((0, 2), rig.request(max_new_tokens=4))
+        await gate.sample((0, 2), rig.request(max_new_tokens=4))
     assert fake.refusals == 1

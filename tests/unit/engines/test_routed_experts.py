@@ -9,7 +9,7 @@ import pytest
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, EngineUnusable
 from rollout_service.engines.responses import Interrupted
-from rollout_service.engines.sglang.routing import routing_in
+from rollout_service.engines.tokens.routing import routing_in
 from rollout_service.model.experts import ExpertLayout, expert_layout
 from rollout_service.records import TokenSequence
 from tests.support.contract import PROMPT, Rig

@@ -10,8 +10,9 @@ import pytest
 
 from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineUnusable, Refusal
-from rollout_service.engines.sglang.identity import started_with
-from rollout_service.engines.sglang.nccl_probe import has_rocm
+from rollout_service.engines.tokens.backend import ServedModel
+from rollout_service.engines.tokens.identity import started_with
+from rollout_service.engines.tokens.nccl_probe import has_rocm
 from rollout_service.weights.format.files import tensors_in
 from rollout_service.weights.receive.transfer import TensorTransfer
 from tests.support.commands import model_with, started
@@ -46,6 +47,10 @@ def attach(fake, tiny_model, tmp_path):
         return running(model, engine, tmp_path, sampling={"temperature": temperature})
 
     return attach
+
+
+def served_as(model_path, served_model_name=None):
+    return ServedModel(label="default", path=model_path, name=served_model_name)
 
 
 def folders_read(fake):
@@ -155,7 +160,7 @@ async def test_a_copy_of_the_model_under_another_name_is_used_as_it_is(attach, t
     ],
 )
 def test_a_folder_that_only_the_server_sees_is_known_by_its_whole_name(tmp_path, served, same):
-    assert started_with(served, str(model_with(tmp_path / "Qwen3-8B"))) is same
+    assert started_with(served_as(**served), str(model_with(tmp_path / "Qwen3-8B"))) is same
 
 
 @pytest.mark.parametrize("visible", [True, False])
@@ -210,7 +215,8 @@ async def test_another_architecture_is_refused_and_left_alone(attach, fake, tiny
     ("content", "cause"),
     [
         *((json.dumps(settings), cause) for settings, cause in WRONG),
-        ("speculative-algo: NGRAM\ndevice: cpu", "device cpu"),
+        ("speculative-algorithm: NGRAM\ndevice: cpu", "device cpu"),
+        ("speculative-algo: NGRAM", "write its whole name, as in speculative_algorithm"),
         ("nnodes: 2", "on one node"),
         ("- tp", "must hold SGLang's flags"),
         (None, "args.config: cannot read"),
@@ -239,7 +245,7 @@ def test_flags_in_that_file_count_unless_args_replace_them(tmp_path):
 
 def test_a_server_whose_folder_differs_in_one_tensor_was_not_started_with_the_model(tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model, tmp_path / "copy")
-    served = {"model_path": str(copy)}
+    served = served_as(str(copy))
     for name, tensor in tensors_in([copy / "model.safetensors"]).items():
         shutil.copyfile(tiny_model / "model.safetensors", tensor.file)
         with tensor.file.open("r+b") as file:

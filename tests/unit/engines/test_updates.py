@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_service.core.messages import Adapter, TransferRole, Weights
-from rollout_service.engines.errors import EngineFault, Refusal
-from rollout_service.engines.sglang.lora import MAX_IN_USE
+from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.tokens.adapters import MAX_IN_USE
 from rollout_service.protocol import TensorSpec
 from rollout_service.weights.format.checkpoints import fingerprint
 from tests.support.contract import running
@@ -150,10 +150,19 @@ async def test_each_kind_of_memory_is_resumed_once_for_each_release(attach, fake
     assert resumed(fake) == [["weights"], ["cuda_graph", "kv_cache"], ["cuda_graph", "kv_cache", "weights"]]
 
 
-@pytest.mark.parametrize(("version", "calls"), [("1.0.1", [None]), ("0.5.23", [])])
-async def test_a_release_that_may_be_left_over_is_undone_only_where_that_is_safe(attach, fake, version, calls):
-    async with attach({"enable_memory_saver": True, "version": version}):
-        assert resumed(fake) == calls
+async def test_a_release_that_may_be_left_over_is_undone(attach, fake):
+    async with attach({"enable_memory_saver": True, "version": "1.0.1"}):
+        assert resumed(fake) == [None]
+
+
+async def test_an_older_sglang_can_only_be_observed(attach, fake):
+    settings = {"enable_memory_saver": True, "version": "0.5.23"}
+    with pytest.raises(EngineUnusable, match=r"runs SGLang 0\.5\.23.*only 1\.0 or later"):
+        await attach(settings).__aenter__()
+    async with attach(settings, observe_only=True) as rig:
+        await rig.engine.load(Weights(0))
+        assert len((await rig.sample()).ids) == 12
+    assert fake.controls == []
 
 
 @pytest.mark.parametrize("settings", [EAGLE, MTP])

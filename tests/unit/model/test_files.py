@@ -10,6 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file, save_file
 
 from rollout_service import ConfigError
+from rollout_service.config.engines.sglang import quantization_by
 from rollout_service.model import fingerprints
 from rollout_service.model.files import (
     check_tokenizer,
@@ -18,7 +19,6 @@ from rollout_service.model.files import (
     has_changed,
     has_weights,
     inspect_model,
-    quantization_by,
 )
 from tests.support import tiny
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rollout_service.core.messages import EngineInfo, Weights
-from rollout_service.engines.sglang.nccl_probe import nccl_setup_of
+from rollout_service.engines.tokens.nccl_probe import nccl_setup_of
 from rollout_service.errors import WeightsRefused
 from rollout_service.protocol import NcclSetup, Rendezvous, SetWeights
 from rollout_service.weights.format.layout import Layout

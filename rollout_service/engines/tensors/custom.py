@@ -5,19 +5,19 @@ import json
 import msgspec
 
 from rollout_service import wire
-from rollout_service.engines import variables
 from rollout_service.engines.responses import Output, Request
 from rollout_service.engines.server_process import ServerCommand, free_ports
-from rollout_service.engines.tensor_engine import TensorEngine
+from rollout_service.engines.tensors.engine import TensorEngine
+from rollout_service.engines.tensors.user_engine import ARGS_VARIABLE
 
 
 class CustomEngine(TensorEngine):
     def command(self, model: str) -> ServerCommand:
         return ServerCommand(
-            module="rollout_service.engines.custom",
+            module="rollout_service.engines.tensors",
             port=free_ports(),
             flags={"model-path": model, "kind": self.config.engine.kind},
-            environment={variables.CUSTOM_ARGS: json.dumps(self.config.engine.args)},
+            environment={ARGS_VARIABLE: json.dumps(self.config.engine.args)},
             key_on_every_route=True,
         )
 

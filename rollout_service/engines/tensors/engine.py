@@ -9,14 +9,15 @@ from abc import abstractmethod
 import numpy as np
 
 from rollout_service.core.messages import EngineInfo, PauseMode, Weights
+from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Output, Request, Response
-from rollout_service.engines.server_engine import ServerEngine
+from rollout_service.engines.server import ServerEngine
 
 
 class TensorEngine(ServerEngine):
-    """A kind gives `command` and the abstract methods. Its server answers `/health` and `/server_info` in JSON."""
+    """The base class of engines that make tensors. The server must answer `/health` and `/server_info` in JSON."""
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
@@ -26,18 +27,18 @@ class TensorEngine(ServerEngine):
 
     @abstractmethod
     async def _generate(self, request: Request) -> Output:
-        """One sample of `request.row`, with `request.seed` and `request.sampling.args`."""
+        """Makes one sample of `request.row`, with `request.seed` and `request.sampling.args`."""
 
     @abstractmethod
     async def _load(self, path: str) -> None:
-        """`path` is a folder, or the config's `model`."""
+        """Loads the weights in `path`, which is a folder or the config's `model`."""
 
     @abstractmethod
     async def _release_memory(self, released: bool) -> None:
         """Frees the GPU memory, or takes it back."""
 
     def interrupt(self, request: Request) -> None:
-        """Its requests cannot be stopped halfway."""
+        """Does nothing, since such a request cannot be stopped halfway."""
 
     async def sample(self, request: Request) -> Response:
         version = (await self.ready_for(request.lineage, request.least_version)).version
@@ -84,23 +85,26 @@ class TensorEngine(ServerEngine):
         self.paused = mode
         self.halt(bool(mode))
 
+    def _api_for(self, url: str, keys: Keys) -> Api:
+        return Api(url, keys)
+
     async def _drain(self) -> None:
         self.halt(True)
         await self._drained.wait()
 
     async def _inspect(self) -> EngineInfo:
-        self.settings = await self.api.get("server_info")
+        settings = await self.api.get("server_info")
         if self.spec.url:  # nothing tells which weights it has
             self.loaded_weights = None
         elif not self._touched:
             self.loaded_weights = Weights(self.config.start_step)
         # One request runs while the next waits, unless the server says that it takes more.
-        capacity = self.config.engine.concurrency or self.settings.get("max_running_requests", 1) + 1
+        capacity = self.config.engine.concurrency or settings.get("max_running_requests", 1) + 1
         return EngineInfo(capacity=capacity, loaded_weights=self.loaded_weights, paused=self.paused)
 
     async def _check_works(self) -> None:
         await self.api.get("health")
 
     async def _check_identity(self) -> None:
-        """A server cannot restart between two checks, so one that is found down has its weights loaded again."""
+        """Checks only that the server is up. It cannot restart between two checks, and is reloaded if found down."""
         await self._check_works()

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 from abc import abstractmethod
-from typing import Any, ClassVar
 
 from rollout_service import clock
 from rollout_service.core.messages import EngineInfo, Weights
-from rollout_service.engines.api import Api
+from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.engine import Engine, EngineSpec, check_unchanged, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.progress import Progress
@@ -25,27 +24,31 @@ _POLL_SECONDS = 0.2
 
 
 class ServerEngine(Engine):
-    api_class: ClassVar[type[Api]] = Api
+    """An engine whose model runs in an HTTP server, which it either starts or attaches to."""
+
     api: Api  # from `connect` on
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
-        self.settings: dict[str, Any] = {}  # as the server reports them; empty until it has been up
+        self._attached = False
+        self._has_been_up = False
         self._log_file = spec.logs / f"engine-{spec.index}.log"
         self._process: ServerProcess | None = None
         self._touched = False  # whether an update has begun since the server started
         self.started_on_other_weights = False  # whether the starting model's files had changed when it read them
         self._probing: asyncio.Task[None] | None = None
-        if spec.url:
-            self.api = self.api_class(spec.url, spec.keys)
 
     @abstractmethod
     def command(self, model: str) -> ServerCommand:
-        """How to start the server with this model."""
+        """Returns how to start the server with this model."""
+
+    @abstractmethod
+    def _api_for(self, url: str, keys: Keys) -> Api:
+        """Returns the client for a server that was just started, or is attached."""
 
     @abstractmethod
     async def _inspect(self) -> EngineInfo:
-        """Finds out what the server can do, and sets `settings` and `loaded_weights`."""
+        """Finds out what the server can do, and sets `loaded_weights`."""
 
     @abstractmethod
     async def _check_works(self) -> None:
@@ -56,7 +59,7 @@ class ServerEngine(Engine):
         """Raises if the server has come back as another. It must answer during a pause."""
 
     async def starting_model(self) -> str:
-        """What the server is to load for the first version."""
+        """Returns what the server is to load for the first version."""
         return self.config.model
 
     async def check_files(self, weights: Weights) -> None:
@@ -70,7 +73,7 @@ class ServerEngine(Engine):
         return bool(files and await asyncio.to_thread(has_changed, self.config.model, files.watched))
 
     def forget_weights(self) -> None:
-        """Call it before anything that changes them, so that a failure halfway leaves them unknown."""
+        """Marks the weights as unknown. Call it before anything that changes them, in case that fails halfway."""
         self.loaded_weights = None
         self._touched = True
 
@@ -78,11 +81,15 @@ class ServerEngine(Engine):
         is_new = not self.spec.url and not self._process
         if is_new:
             await self._start()
+        elif self.spec.url and not self._attached:
+            self.api = self._api_for(self.spec.url, self.spec.keys)
+            self._attached = True
         # An attached server on the starting model may have been restarted, which its label would not show.
         if is_new or (self.spec.url and (not self.loaded_weights or self.loaded_weights.origin == "model")):
             self.started_on_other_weights = await self._starting_model_has_changed()
             if self.started_on_other_weights:
                 self.forget_weights()
+        self.api.keep_alive = True  # `stop` may have closed it
         self.progress = Progress(self.timeout)
         try:
             info = await within(max(self.timeout, MIN_INSPECT_SECONDS), "answering", self._inspect())
@@ -90,6 +97,7 @@ class ServerEngine(Engine):
             if refusal.status in (401, 403):  # the keys are wrong, and will stay so
                 raise EngineUnusable(str(refusal)) from None
             raise EngineFault(str(refusal)) from None
+        self._has_been_up = True
         self.halt(bool(self.paused))
         return info
 
@@ -108,13 +116,13 @@ class ServerEngine(Engine):
                 raise EngineFault(f"{self.api.url} has stopped answering") from None
 
     async def probe(self) -> None:
-        """Callers share one probe."""
+        """Raises unless the server works. Callers that come at once share one probe."""
         if not self._probing or self._probing.done():
             self._probing = asyncio.create_task(self._probe())
         await asyncio.shield(self._probing)
 
     async def explain(self, fault: EngineFault) -> str:
-        """A dying server drops its connections first, and its log says more than they do."""
+        """Waits briefly for a dying server to exit, since its log says more than a dropped connection does."""
         looks = 5
         for _ in range(looks):
             if not self._process:
@@ -127,7 +135,7 @@ class ServerEngine(Engine):
     def stop(self) -> None:
         if self._probing:
             self._probing.cancel()
-        if self.spec.url or self._process:
+        if self._attached or self._process:
             self.api.close()
         if self._process:
             self._process.kill()
@@ -142,7 +150,7 @@ class ServerEngine(Engine):
             async with clock.timeout(seconds):
                 command = self.command(await self.starting_model())
                 self._process = ServerProcess(command, self.spec, self._log_file)
-                self.api = self.api_class(self._process.url, self._process.keys)
+                self.api = self._api_for(self._process.url, self._process.keys)
                 await self._until_ready(self._process)
         except ConfigError as error:
             raise EngineUnusable(str(error)) from None
@@ -155,14 +163,14 @@ class ServerEngine(Engine):
             if process.exit_code is not None:
                 cause = process.exit_report()
                 # One that was killed, has been up before, or lost its port to another process may do better next time.
-                if process.exit_code < 1 or self.settings or "in use" in cause:
+                if process.exit_code < 1 or self._has_been_up or "in use" in cause:
                     raise EngineFault(cause)
                 raise EngineUnusable(cause)
             with contextlib.suppress(EngineFault, Refusal):
                 return await self._check_works()
 
     async def _probe(self) -> None:
-        """The probe may wait in the engine's queue, so tokens for any other request answer it too."""
+        """Checks that the server works. The check may wait in its queue, so tokens for any request count too."""
         began = self.clock.now()
         check = asyncio.create_task(self._check_works())
         try:

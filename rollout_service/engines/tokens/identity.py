@@ -2,10 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from rollout_service.engines.tokens.backend import ServedModel
 from rollout_service.model.files import folder_of, has_changed, has_weights, read_config, watched_in
 
 _SHAPE_KEYS = (
@@ -14,10 +13,10 @@ _SHAPE_KEYS = (
 )
 
 
-def other_architecture(served: Mapping[str, Any], model: str) -> str | None:
-    """Names a difference that no weights of `model` could mend, or gives None. `served` is from `/model_info`."""
-    path = served.get("model_path")
-    if path in (None, model):
+def other_architecture(served: ServedModel, model: str) -> str | None:
+    """Names a difference that no weights of `model` could mend, or returns None."""
+    path = served.path
+    if path is None or path == model:
         return None
     folder = folder_of(model, with_weights=False)
     ours = read_config(folder)
@@ -26,22 +25,22 @@ def other_architecture(served: Mapping[str, Any], model: str) -> str | None:
         differing = (key for key in _SHAPE_KEYS if ours.get(key) and theirs.get(key) and ours[key] != theirs[key])
         return next((f"its {key} is {theirs[key]}, not {ours[key]}" for key in differing), None)
     whole = json.loads((folder / "config.json").read_bytes())  # a vision model has a type of its own there
-    # SGLang renames the type of some models and the class of others, so either may match.
-    same_class = served.get("architectures") == whole.get("architectures")
-    if served.get("model_type") in (None, whole.get("model_type"), ours.get("model_type")) or same_class:
+    # A server renames the type of some models and the class of others, so either may match.
+    same_class = served.architectures == whole.get("architectures")
+    if served.model_type in (None, whole.get("model_type"), ours.get("model_type")) or same_class:
         return None
-    return f"its model_type is {served['model_type']}, not {whole.get('model_type')}"
+    return f"its model_type is {served.model_type}, not {whole.get('model_type')}"
 
 
-def started_with(served: Mapping[str, Any], model: str) -> bool:
+def started_with(served: ServedModel, model: str) -> bool:
     """Whether the weights that the server read are those of `model`: by their files if both are here, else by name."""
-    path = served.get("model_path")
-    if path in (None, model):
+    path = served.path
+    if path is None or path == model:
         return True
     folder = folder_of(model, with_weights=False)
     if _is_visible(path) and has_weights(Path(path)) and has_weights(folder):
         return not has_changed(path, watched_in(folder))
-    return _name_of(model) in (_name_of(path), _name_of(served.get("served_model_name") or path))
+    return _name_of(model) in (_name_of(path), _name_of(served.name or path))
 
 
 def _is_visible(path: str) -> bool:
@@ -49,6 +48,6 @@ def _is_visible(path: str) -> bool:
 
 
 def _name_of(model: str) -> str:
-    """Gives the last part of a folder or a hub id. The hub's cache has `models--ORG--NAME/snapshots/COMMIT`."""
+    """Returns the last part of a folder or a hub id. The hub's cache has `models--ORG--NAME/snapshots/COMMIT`."""
     path = Path(model.lower())
     return path.parent.parent.name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name

@@ -17,8 +17,8 @@ import msgspec
 from aiohttp import web
 
 from rollout_service import wire
-from rollout_service.engines import variables
-from rollout_service.engines.custom.user_engine import UserEngine
+from rollout_service.engines.api import KEY_VARIABLE
+from rollout_service.engines.tensors.user_engine import ARGS_VARIABLE, UserEngine
 from rollout_service.errors import ConfigError, describe
 from rollout_service.usercode.loading import import_path
 
@@ -67,12 +67,12 @@ def main() -> None:
     flags = parser.parse_args()
     sys.path += import_path()
     try:
-        engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ[variables.CUSTOM_ARGS]))
+        engine = UserEngine(flags.kind, flags.model_path, json.loads(os.environ[ARGS_VARIABLE]))
     except ConfigError as error:
         sys.exit(f"engine.kind: {error}")
     calls = queue.SimpleQueue[_Call]()
     loop = asyncio.new_event_loop()
-    app = _application(engine, f"Bearer {os.environ[variables.ADMIN_KEY]}", calls)
+    app = _application(engine, f"Bearer {os.environ[KEY_VARIABLE]}", calls)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", int(flags.port)).start())

@@ -1,4 +1,4 @@
-"""The experts that SGLang routed a request's tokens to."""
+"""The experts that a server routed a request's tokens to."""
 
 import numpy as np
 
@@ -6,12 +6,11 @@ from rollout_service.engines.errors import EngineFault
 from rollout_service.model.experts import ExpertLayout
 from rollout_service.records import Array
 
-_ON_THE_WIRE = np.dtype("<u4")  # SGLang's int32, read so that a negative number is out of range too
+_ON_THE_WIRE = np.dtype("<u4")  # int32, read so that a negative number is out of range too
 _MAX_ZEROS_BY_CHANCE = 256  # with one expert for each token, a short reply may truly have only expert 0
-_WAY_OUT = "Start SGLang with moe_runner_backend triton or flashinfer_trtllm_routed"
 
 
-def routing_in(data: bytes, rows: int, layout: ExpertLayout) -> Array:
+def routing_in(data: bytes, rows: int, layout: ExpertLayout, advice: str = "") -> Array:
     """Reads a reply's routing as `[rows, layers, top k]`. Raises `EngineFault` if it cannot be the model's."""
     shape = (rows, layout.layers, layout.top_k)
     if len(data) != rows * layout.layers * layout.top_k * _ON_THE_WIRE.itemsize:
@@ -20,19 +19,19 @@ def routing_in(data: bytes, rows: int, layout: ExpertLayout) -> Array:
     if routing.max() >= layout.experts:
         raise EngineFault(f"it routed a token to an expert that is not among the model's {layout.experts}")
     compact = routing.astype(layout.dtype)
-    _check_recorded(compact, layout)
+    _check_recorded(compact, layout, advice)
     return compact
 
 
-def _check_recorded(routing: Array, layout: ExpertLayout) -> None:
+def _check_recorded(routing: Array, layout: ExpertLayout, advice: str) -> None:
     """Raises unless each token has distinct experts in every layer that is not dense. A dense layer is all zeros."""
     choices = np.ascontiguousarray(routing.transpose(2, 0, 1))  # comparing whole planes is faster than sorting rows
     routed_layers = np.asarray(choices.any(axis=(0, 1)))
     if not routed_layers.any() and (len(choices) > 1 or routing.size > _MAX_ZEROS_BY_CHANCE):
-        raise EngineFault(f"it gave expert 0 for every token, so it records no routing. {_WAY_OUT}")
+        raise EngineFault(f"it gave expert 0 for every token, so it records no routing. {advice}")
     unrecorded = [layer for layer in layout.routed_layers if not routed_layers[layer]]
     if unrecorded and len(choices) > 1:  # with one expert for each token, a layer may truly have only expert 0
-        raise EngineFault(f"it recorded no routing in layer {unrecorded[0]}, which is not dense. {_WAY_OUT}")
+        raise EngineFault(f"it recorded no routing in layer {unrecorded[0]}, which is not dense. {advice}")
     for index in range(1, len(choices)):
         if ((choices[:index] == choices[index]).any(axis=(0, 1)) & routed_layers).any():
-            raise EngineFault(f"it routed a token to the same expert twice, so it missed some routing. {_WAY_OUT}")
+            raise EngineFault(f"it routed a token to the same expert twice, so it missed some routing. {advice}")
