@@ -1,1 +1,1 @@
-"""How one sample is played: in one turn, with an environment, or by an agent."""
+"""Plays one sample: as a single turn, with an environment, or by an agent."""

@@ -26,7 +26,7 @@ _Preparing = asyncio.Future[PreparedImage]
 
 
 class ImageLoader:
-    """Episodes that are open together share an image. It is forgotten with the last of them."""
+    """Prepares images in threads. Episodes that are open together share an image, until the last of them ends."""
 
     def __init__(self, dialogue: Dialogue) -> None:
         self._dialogue = dialogue
@@ -39,7 +39,7 @@ class ImageLoader:
         return future
 
     def prepared(self, content: bytes, key: bytes, max_pixels: int | None) -> _Preparing:
-        """`key` is that of the content."""
+        """Starts to prepare an image unless that has begun, and returns its future. `key` is the content's hash."""
         vision = self._dialogue.vision_or_raise()
         preparing = self._preparing.get((key, max_pixels))
         if preparing is None:
@@ -49,7 +49,7 @@ class ImageLoader:
 
 
 class EpisodeImages:
-    """One episode's. Its methods raise `BadImage`."""
+    """The images of one episode, from its row and from later messages. Its methods raise `BadImage`."""
 
     def __init__(self, loader: ImageLoader, wanted: GenerateRequest, source: PromptsConfig) -> None:
         self._loader = loader
@@ -60,7 +60,7 @@ class EpisodeImages:
         self._times_taken = Counter[str]()
 
     async def of_the_row(self) -> list[PreparedImage]:
-        """Those that the group's prompt ids have tokens for. It must have some."""
+        """Returns the prepared images of the row's prompt, which must have some."""
         row = await self._row()
         self._of_the_row = self._begin(row.contents)
         images = []
@@ -70,7 +70,7 @@ class EpisodeImages:
         return images
 
     async def row_for_players(self) -> bytes:
-        """The row for an agent or an environment. Its prompt has the images as OpenAI's API takes them."""
+        """Returns the row for an agent or an environment, with its prompt's images as OpenAI's API takes them."""
         if self._wanted.prompt.image_files is None:
             return self._wanted.prompt.row
         await self.of_the_row()  # a broken one is the row's fault, and not the player's
@@ -80,7 +80,7 @@ class EpisodeImages:
         return await asyncio.shield(row.for_players)
 
     async def take(self, messages: list[Message]) -> list[Message]:
-        """Keeps the messages' images, and gives a copy that has only their keys."""
+        """Prepares and keeps the messages' images, and returns a copy of the messages with keys in their place."""
         parts = list(image_parts(messages))
         if not parts:
             return messages
@@ -96,12 +96,12 @@ class EpisodeImages:
         return with_image_parts(messages, lambda _: {"type": "image", "key": next(rest)})
 
     def give_back(self, messages: list[Message]) -> None:
-        """Undoes the `take` that gave these messages."""
+        """Releases the images of messages that `take` returned."""
         self._times_taken -= Counter(part["key"] for part in image_parts(messages))
         self._by_key = {key: self._by_key[key] for key in self._times_taken}
 
     def among(self, messages: str | list[Message]) -> list[PreparedImage]:
-        """Those of messages that `take` gave."""
+        """Returns the prepared images of messages that `take` returned."""
         return [next(iter(self._by_key[part["key"]])).result() for part in image_parts(messages)]
 
     def _begin(self, contents: list[tuple[bytes, bytes]]) -> list[_Preparing]:

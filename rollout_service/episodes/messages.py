@@ -1,4 +1,4 @@
-"""The messages to and from a worker that have tokens in them, and so are not the core's."""
+"""The messages to and from a worker that carry tokens, which the core never sees."""
 
 import asyncio
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # a worker needs no readers of files
 
 
 class Prompt(Struct, array_like=True, tag=2):
-    """For each `Generate` that follows it, so that a group that is sent in parts has its row sent once."""
+    """A group's row and prompt tokens. It holds for each `Generate` after it, so a row is sent only once."""
 
     ids: Ids
     row: bytes
@@ -58,7 +58,7 @@ WorkerMessage = Prompt | Generate | Abort | Recall  # their tags must differ
 
 @dataclass(slots=True)
 class RowImages:
-    """As the row gives them, and each one's content with its key."""
+    """A row's images, both as the row gives them and as pairs of content and key."""
 
     given: list[object]
     contents: list[tuple[bytes, bytes]]
@@ -67,7 +67,7 @@ class RowImages:
 
 @dataclass(slots=True)
 class GenerateRequest:
-    """What the core asked for, with its prompt."""
+    """The core's command to generate samples, together with their prompt."""
 
     generate: Generate
     prompt: Prompt

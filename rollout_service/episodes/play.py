@@ -1,4 +1,4 @@
-"""Plays each sample as its prompt set has it: in one turn, with an environment, or by an agent."""
+"""Plays each sample as its set is configured: as a single turn, with an environment, or by an agent."""
 
 import asyncio
 import functools
@@ -23,16 +23,16 @@ from rollout_service.errors import ConfigError, open_files_advice
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
 from rollout_service.model.files import NO_LIMIT
 from rollout_service.usercode.output import OutputLog
-from rollout_service.usercode.shortages import lookout, spare_files
+from rollout_service.usercode.shortages import shortage_monitor, spare_files
 
-# In the worker: its keeper's link, and two requests at once, each with a connection to the engine. In a process that
-# episodes share: the pipes of a command or of an MCP server.
+# Open files. In the worker, an episode needs its keeper's lifeline, and two requests at once, each with a connection to
+# the engine. In a process that episodes share, it needs the pipes of a command or of an MCP server.
 FILES_FOR_AN_EPISODE = 6
 _log = logging.getLogger(__name__)
 
 
 class Episodes:
-    """It owns the processes of users' environments and agents. `address` is where other machines reach this one."""
+    """Plays one worker's samples, and owns its environments and agents. `address` is how other machines reach it."""
 
     def __init__(self, config: Config, dialogue: Dialogue, *, agent_log: Path | None, address: str) -> None:
         self._config = config
@@ -50,7 +50,7 @@ class Episodes:
         ]
         self._most_episodes = max(spare_files() // FILES_FOR_AN_EPISODE, 1)
         self._episode_slots = asyncio.Semaphore(self._most_episodes)
-        lookout()  # which watches from now on
+        shortage_monitor()  # which watches from now on
         self.context = NO_LIMIT
         self.refusals = Counter[str]()  # of agents' requests, by reason, until the runner has reported them
         self.on_refusal: Callable[[ApiError], None] = lambda _: None
@@ -76,19 +76,20 @@ class Episodes:
                 raise ConfigError(f"environment: it has tools, but {cause}.")
 
     def turns_at_once(self, capacity: int) -> int:
-        """An engine's capacity, or less if the limit on open files leaves too few connections for that."""
+        """Returns an engine's capacity, or less if the limit on open files leaves too few connections for that."""
         most = 2 * self._most_episodes if self._config.players else spare_files()
         if most < capacity:
             _warn_of_the_limit("requests", most)
         return min(most, capacity)
 
     def sampling_of(self, wanted: GenerateRequest) -> SamplingConfig:
-        """Its set's, with the limit that the group was admitted under."""
+        """Returns the sampling settings of a group's set, with the token limit that the group was admitted under."""
         sampling = self._sampling[wanted.generate.evaluation, wanted.prompt.source]
         limit = wanted.generate.max_new_tokens
         return sampling.model_copy(update={"max_new_tokens": limit}) if limit else sampling
 
     async def play(self, wanted: GenerateRequest, seed: int, take_turn: TakeTurn) -> Episode:
+        """Plays one sample. `take_turn` is called for each of the model's turns."""
         source = self._sources[wanted.generate.evaluation, wanted.prompt.source]
         sampler = Sampler(
             wanted=wanted,
@@ -108,7 +109,8 @@ class Episodes:
         images = [] if wanted.prompt.image_files is None else await sampler.images.of_the_row()
         response = await sampler.sample(wanted.prompt.ids, 0, sampler.sampling, images)
         branch = Branch(wanted.prompt.ids, response, images=images)
-        return Episode(branches=[branch], completion=response.text, tagged=await sampler.with_tags(response.ids))
+        tagged = await sampler.with_tags(wanted.prompt.ids, response)
+        return Episode(branches=[branch], completion=response.text, tagged=tagged)
 
     async def close(self, seconds: float) -> None:
         """Gives the environments' `close` methods this long to finish, and ends the processes."""
@@ -120,7 +122,7 @@ class Episodes:
         self.on_refusal(refusal)
 
     def _try_template(self, source: PromptsConfig) -> None:
-        """This loads the tokenizer too, which an agent's first request should not wait for."""
+        """Checks that the chat template can render an agent's messages, and so loads the tokenizer ahead of time."""
         try:
             self._dialogue.agents_opening([{"role": "user", "content": ""}], source, [])
         except UnusableMessages as error:
@@ -130,5 +132,5 @@ class Episodes:
 
 @functools.cache
 def _warn_of_the_limit(what: str, most: int) -> None:
-    """Logs it once."""
+    """Warns, once, that the limit on open files holds the engine back."""
     _log.warning("Each engine is kept to %d %s at once. %s.", most, what, open_files_advice())

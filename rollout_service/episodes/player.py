@@ -1,4 +1,4 @@
-"""What environments and agents share as the players of episodes: workspaces, `verify`, and faults of the machine."""
+"""The base class of environments and agents as players, with their workspaces, `verify` and retries."""
 
 import abc
 import tempfile

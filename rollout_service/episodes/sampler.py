@@ -1,9 +1,9 @@
-"""The model, as one sample uses it."""
+"""One sample's access to the model: it builds each turn's request, and reads the turn's text and tool calls."""
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
@@ -22,15 +22,9 @@ from rollout_service.records import Ids
 TakeTurn = Callable[[Request], Awaitable[Response]]
 
 
-class _Sampled(NamedTuple):
-    context: Ids
-    earlier: int  # how many of the context's tokens are those of the turns before it
-    response: Response
-
-
 @dataclass(slots=True, kw_only=True)
 class Sampler:
-    """Who makes a turn's tokens, and when, is up to `take_turn`."""
+    """One sample's prompt, seed and settings. It builds each turn's request, and has `take_turn` make the tokens."""
 
     wanted: GenerateRequest
     seed: int  # the sample's
@@ -40,20 +34,19 @@ class Sampler:
     dialogue: Dialogue
     images: EpisodeImages
     take_turn: TakeTurn
-    _turns: list[_Sampled] = field(default_factory=list, init=False)
 
     def sampling_with(self, **changes: Any) -> SamplingConfig:
-        """Most turns change nothing, and need no copy."""
+        """Returns the sampling settings with these changes. They are copied only if a value differs."""
         same = all(getattr(self.sampling, name) == value for name, value in changes.items())
         return self.sampling if same else self.sampling.model_copy(update=changes)
 
     async def sample(
         self, context: Ids, number: int, sampling: SamplingConfig, images: Sequence[PreparedImage], *, earlier: int = 0
     ) -> Response:
-        """The episode's turn with this number, from 0. Its text is as the two `keep_` settings have it.
+        """Samples the episode's turn with this number, from 0. Its text follows the two `keep_` settings.
 
-        The first `earlier` tokens of the context are those of the turns that it goes on from. `images` are all
-        that it has. Raises `BadImage` if its tokens do not fit them.
+        The first `earlier` tokens of the context are those of the turns that it goes on from. `images` are all those of
+        the context. Raises `BadImage` if the context's tokens do not fit them.
         """
         if images:
             self.dialogue.vision_or_raise().check(context, sum(image.tokens for image in images))
@@ -75,20 +68,16 @@ class Sampler:
                 response.text = body
             if sampling.keep_stop_text:
                 response.text += stop
-        if self._turns and (last := self._turns[-1]).earlier:  # whole contexts would add up to a square
-            self._turns[-1] = _Sampled(last.context[last.earlier :].copy(), 0, last.response)
-        self._turns.append(_Sampled(context, earlier, response))
         return response
 
-    async def with_tags(self, ids: Ids) -> str | None:
-        """The text of the turn with these ids, for the built-in rewards. None if the usual text will do.
+    async def with_tags(self, context: Ids, response: Response) -> str | None:
+        """Returns a turn's text with its reasoning tags, for built-in rewards, or None if the usual text will do.
 
-        If its prompt has opened reasoning that it never closes, it begins with that tag.
+        If the prompt has opened reasoning that the turn never closes, the text begins with the opening tag.
         """
+        ids = response.ids
         if not len(ids) or not self.dialogue.tags_are_read(self.source):
             return None
-        same = (turn for turn in reversed(self._turns) if turn.response.ids is ids)
-        context, _, response = next(same, self._turns[-1])
         text = response.text
         if self.dialogue.may_hide_tags(ids, self.sampling):
             text = await self.dialogue.run(lambda: self.dialogue.with_tags(ids, self.sampling), len(ids))
@@ -99,19 +88,22 @@ class Sampler:
     async def parse(
         self, context: Ids, ids: Ids, sampling: SamplingConfig, *, tools: list[Tool], find_calls: bool
     ) -> Parsed:
-        """The turn with these ids, which followed that context."""
+        """Splits a turn's tokens into its content, its reasoning and its tool calls."""
         parse = functools.partial(self.dialogue.parse, source=self.source, tools=tools, find_calls=find_calls)
         return await self.dialogue.run(lambda: parse(context, self.dialogue.spell(ids, sampling)), len(ids))
 
     def calls_in(self, parsed: Parsed, number: int) -> list[ToolCall]:
-        """The turn's calls, with ids of nine letters and digits, since Mistral's templates take no others."""
+        """Returns a turn's tool calls, with ids of nine letters and digits, as Mistral's templates take no others."""
         ids = [f"{seeds.derive('call', self.seed, number, index):09x}"[-9:] for index in range(len(parsed.calls))]
         if parsed.call_numbers:  # Kimi's template heads each result with the number that the model gave its call
             ids = [f"{call_id}_{written}" for call_id, written in zip(ids, parsed.call_numbers, strict=True)]
         return [tool_call(call_id, *call) for call_id, call in zip(ids, parsed.calls, strict=True)]
 
     def _may_open_reasoning(self, context: Ids) -> bool:
-        """It needs no tokenizer. Where a tag is not a token, the set's settings or the row may still have it."""
+        """Whether the prompt may end inside a reasoning tag, as far as can be told without a tokenizer.
+
+        Where a tag is not a token, the set's settings or the row may still have it.
+        """
         source = self.source
         written = (source.assistant_prefix or "", source.template or "", self.wanted.prompt.row.decode())
         return self.dialogue.may_open_reasoning(context) or any(map(reasoning.has_marks, written))

@@ -1,4 +1,4 @@
-"""An episode's tokens: a tree of turns, and the sequences that a trainer gets of it.
+"""Turns an episode's tree of turns into the sequences that a trainer gets.
 
 A turn's ids are never encoded again. Each is trained once, in the context that it was sampled in.
 """
@@ -20,6 +20,8 @@ from rollout_service.rewards.scorer import RewardSum
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Turn:
+    """One reply of the model, and the tokens that were added to the context before it."""
+
     parent: "Turn | None"
     added: Ids  # between the parent's tokens and its own. With no parent, the whole prompt
     images: list[PreparedImage]  # all that its context has
@@ -28,7 +30,7 @@ class Turn:
 
 @dataclass(slots=True)
 class Branch:
-    """Turns that follow one another, with what was said between them."""
+    """One sequence of an episode: turns that follow one another, with the messages between them."""
 
     prompt_ids: Ids
     response: Response
@@ -39,7 +41,7 @@ class Branch:
 
 @dataclass(slots=True, kw_only=True)
 class Episode:
-    """One sample, before its rewards. The last branch ends with the last turn, and has the episode's finish reason."""
+    """One played sample, before its rewards. The last branch has the last turn and the episode's finish reason."""
 
     branches: list[Branch]
     completion: str  # the model's last turn, or an agent's final answer
@@ -63,7 +65,7 @@ class Episode:
 
     @property
     def turn_spans(self) -> list[tuple[int, int, int]]:
-        """The place of each turn, as `Sample.turn_spans` has it."""
+        """The sequence, start and end of each turn, as in `Sample.turn_spans`."""
         spans = {
             number: (index, span.start, span.stop)
             for index, branch in enumerate(self.branches)
@@ -75,19 +77,19 @@ class Episode:
     def replies(self) -> list[Message]:
         """The messages from the model's first turn on, and then an agent's own answer."""
         # The turns are counted from the end, since a prompt may have an assistant's messages too.
-        places = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
-        replies = self.messages[min(places[-self.turns :], default=len(self.messages)) :]
+        indexes = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        replies = self.messages[min(indexes[-self.turns :], default=len(self.messages)) :]
         return [*replies, {"role": "assistant", "content": self.completion}] if self._has_own_answer else replies
 
     async def whole_response(self) -> str | None:
-        """Decodes the last branch's response, and adds an agent's own answer. Gives None for a single turn."""
+        """Returns the last branch's response as text, then an agent's own answer. It is None for a single turn."""
         if not self.decode:
             return None
         text = await self.decode(self.last.response.ids)
         return f"{text}\n{self.completion}" if self._has_own_answer else text
 
     def note_error(self) -> None:
-        """Passes the episode's error on to its `reward_sum`, before any that a reward may have."""
+        """Records the episode's error in its `reward_sum`, where it goes before any error of a reward."""
         if self.error and not self.reward_sum.error:
             self.reward_sum.add_error(self.error)
 
@@ -97,7 +99,7 @@ class Episode:
 
 
 def context_of(parent: Turn | None, added: Ids) -> Ids:
-    """What the model sees in a turn that adds these ids to that one."""
+    """Returns a turn's whole context: the tokens of `parent` and its ancestors, followed by `added`."""
     parts = [added]
     while parent:
         parts += [parent.response.ids, parent.added]
@@ -106,10 +108,10 @@ def context_of(parent: Turn | None, added: Ids) -> Ids:
 
 
 async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, *, cut_off: bool) -> Episode:
-    """`turns` are in the order in which they ended."""
+    """Joins turns, given in the order in which they ended, into an episode's branches."""
     dialogue = sampler.dialogue
     to_decode = sum(len(turn.added) for turn in turns if turn.parent)
-    last = turns[-1].response
+    last = turns[-1]
     if to_decode:
         branches = await dialogue.run(lambda: _branches(turns, dialogue.decode), to_decode)
     else:
@@ -120,8 +122,8 @@ async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, 
     limit = min(limit, player.max_tokens or limit, sum(sampler.context - len(each.prompt_ids) for each in branches))
     return Episode(
         branches=branches,
-        completion=last.text,
-        tagged=await sampler.with_tags(last.ids),
+        completion=last.response.text,
+        tagged=await sampler.with_tags(context_of(last.parent, last.added), last.response),
         turns=len(turns),
         tokens=EpisodeTokens(sampled=sum(len(turn.response.ids) for turn in turns), limit=limit),
         decode=lambda ids: dialogue.run(lambda: dialogue.decode(ids), len(ids)),
@@ -129,7 +131,7 @@ async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, 
 
 
 def _branches(turns: list[Turn], decode: Callable[[Ids], str]) -> list[Branch]:
-    """The newest branch trains the turns that it shares. The others have those in their prompt."""
+    """Splits a tree of turns into branches. A shared turn is trained in the newest, and is prompt in the others."""
     branches = []
     numbers = {turn: number for number, turn in enumerate(turns)}
     taken: set[Turn] = set()
@@ -170,7 +172,7 @@ def _branch(path: list[Turn], numbers: dict[Turn, int], decode: Callable[[Ids], 
 
 
 def _routing_up_to(leaf: Turn) -> Array:
-    """With that of the turns in its branch's prompt. Each turn has the rows of the tokens that it read first."""
+    """Joins the routed experts of a turn and all its ancestors. Each has the rows of the tokens that it read first."""
     parts = []
     turn: Turn | None = leaf
     while turn:

@@ -1,4 +1,4 @@
-"""The arguments with which bubblewrap confines a command. It shows the paths that it is given, and no others."""
+"""Builds the arguments with which bubblewrap confines a command, so that it sees only the paths that it is given."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from rollout_service.usercode.variables import looks_secret
 
 PROGRAM = "bwrap"
-# The same in every episode. A harness's system prompt names them, so engines and trainers can then share that prompt.
+# These paths are the same in every episode, so a harness's system prompt, which names them, can be shared as a prefix.
 WORKSPACE = "/episode/workspace"
 HOME = "/episode/home"
 _CONFINED = (
@@ -24,7 +24,7 @@ _TMP = Path("/tmp")
 
 
 def arguments(folder: Path, mounts: list[str], *, network: bool) -> list[str]:
-    """Bubblewrap's flags for a command of the episode that has this folder."""
+    """Returns bubblewrap's flags for a command of the episode that has this folder."""
     own = {"workspace": WORKSPACE, "home": HOME, "tmp": str(_TMP)}
     writable = [word for name, inside in own.items() for word in ("--bind", str(folder / name), inside)]
     offline = [] if network else ["--unshare-net"]
@@ -32,7 +32,7 @@ def arguments(folder: Path, mounts: list[str], *, network: bool) -> list[str]:
 
 
 def mounts_of(shown: Collection[Path], private: Collection[Path]) -> list[str]:
-    """The flags that show these paths read-only, and cover the private ones among them."""
+    """Returns the flags that show these paths read-only, and hide the private ones among them."""
     paths = _outermost({*shown, *(path.resolve() for path in shown)})
     # A command can write to /tmp, and so could turn a later command's mount points there into links.
     in_tmp = sorted({str(Path(*path.parts[:3])) for path in paths if _TMP in path.parent.parents})
@@ -61,7 +61,7 @@ def _outermost(paths: set[Path]) -> list[Path]:
 
 
 def _settings_with_secrets() -> Iterator[Path]:
-    """The public files in which machines often keep the same secrets as in their variables."""
+    """Yields the public settings files in /etc that seem to hold a secret."""
     for file in (file for pattern in _SETTINGS for file in Path("/etc").glob(pattern)):
         with contextlib.suppress(OSError):
             settings = re.findall(r"^[^#\n]*?(\w+)\s*=\s*(\S+)", file.read_text(errors="replace"), re.MULTILINE)
@@ -70,7 +70,7 @@ def _settings_with_secrets() -> Iterator[Path]:
 
 
 def _closed_to_others(folder: Path) -> Iterator[Path]:
-    """The files that the service's user may read and others may not, such as /etc/shadow for root."""
+    """Yields the files that the service's user may read and others may not, such as /etc/shadow for root."""
     for entry in os.scandir(folder):
         mode = entry.stat(follow_symlinks=False).st_mode
         if not os.access(entry.path, os.R_OK):

@@ -19,7 +19,7 @@ _COPY = ("cp", "--recursive", "--no-dereference", "--preserve=mode,timestamps", 
 
 
 class EpisodeFolders:
-    """One process's episodes, in a temporary folder that it keeps locked. Making one removes those of the dead."""
+    """A locked temporary folder for one process's episodes. The constructor removes those of dead processes."""
 
     def __init__(self) -> None:
         _remove_abandoned()
@@ -28,7 +28,7 @@ class EpisodeFolders:
         self._root = self._new_root()
 
     def make(self, source: Path | None = None, leave_out: Collection[Path] = ()) -> Path:
-        """A new episode's folder, whose workspace is a copy of `source`. Raises `InfrastructureError` or `OSError`."""
+        """Makes an episode's folder with a copy of `source`. Raises `InfrastructureError` or `OSError`."""
         with self._renewing:
             if not self._root.is_dir():  # the temporary folder has been cleaned
                 self._root = self._new_root()
@@ -65,13 +65,13 @@ def was_cleaned(folder: Path) -> bool:
 
 
 def bytes_in(folder: Path) -> int:
-    """The space that a folder takes on its disk."""
+    """Returns the space that a folder takes on its disk."""
     kibibytes = subprocess.run(["du", "-sk", folder], capture_output=True).stdout.partition(b"\t")[0]
     return int(kibibytes or 0) * 1024
 
 
 def lay_out(folder: Path, source: Path | None = None, leave_out: Collection[Path] = ()) -> None:
-    """Makes an empty folder into an episode's."""
+    """Creates an episode's subfolders in an empty folder, and copies `source` into its workspace."""
     for name in (*WRITABLE, "playing"):
         (folder / name).mkdir()
     if source:
@@ -96,13 +96,10 @@ def _copy(source: Path, target: Path, leave_out: list[Path]) -> None:
     entries = [entry for entry in source.iterdir() if entry not in leave_out] if leave_out else []
     partly = [entry for entry in entries if any(entry in path.parents for path in leave_out)]
     whole = [str(entry) for entry in entries if entry not in partly] if leave_out else [f"{source}/."]
-    if (
-        whole
-        and (
-            done := subprocess.run([*_COPY, *whole, target], capture_output=True, text=True, errors="replace")
-        ).returncode
-    ):
-        raise InfrastructureError(f"{source} could not be copied: {done.stderr.strip()[-300:]}")
+    if whole:
+        done = subprocess.run([*_COPY, *whole, target], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise InfrastructureError(f"{source} could not be copied: {done.stderr.strip()[-300:]}")
     for entry in partly:
         (target / entry.name).mkdir()
         _copy(entry, target / entry.name, [path for path in leave_out if entry in path.parents])

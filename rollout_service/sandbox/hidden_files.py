@@ -1,4 +1,4 @@
-"""Lays a row's hidden files over a workspace, and undoes what the policy has planted to run in their place."""
+"""Copies a row's hidden files into a workspace, and undoes what the policy has planted to run in their place."""
 
 import configparser
 import contextlib
@@ -29,15 +29,15 @@ _HOOKS = (
 _SHARED_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini")  # pytest reads a section of each
 _OF_THE_RUNNER = sys.stdlib_module_names | {"pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py"}
 _MAX_SETTINGS_BYTES = 2**20
-_DEPTH = "12"  # of folders that are searched, so that every path is short enough to open
+_DEPTH = "12"  # how deep folders are searched, so that every path is short enough to open
 
 
 def lay_over(workspace: Path, files: dict[Path, Path], original: Path | None, *, collects_tests: bool) -> list[str]:
-    """Gives the names of the files that were put back as the `original` folder has them, or removed.
+    """Copies the hidden `files` into the workspace, and returns the names of the planted files that it undid.
 
-    `files` are the hidden ones, as `files_in` gives them.
-    `collects_tests` says that the runner imports any file with a test's name, so that those are put back too.
-    No command may be running in the workspace. A link that the policy has made is never followed.
+    A planted file is put back as the `original` folder has it, or removed. `collects_tests` says that the runner
+    imports any file with a test's name, so that those are put back too. No command may be running in the workspace. A
+    link that the policy has made is never followed.
     """
     folders = sorted({Path(), *(folder for name in files for folder in name.parents)})
     for folder in folders:
@@ -59,7 +59,7 @@ def lay_over(workspace: Path, files: dict[Path, Path], original: Path | None, *,
 
 
 def files_in(hidden: Path | None) -> dict[Path, Path]:
-    """Where each hidden file is now, by its name in the workspace."""
+    """Maps each hidden file's name in the workspace to its path in the task."""
     if not hidden or hidden.is_file():
         return {Path(hidden.name): hidden} if hidden else {}
     paths = (Path(folder, name) for folder, _, names in os.walk(hidden, followlinks=True) for name in names)
@@ -81,7 +81,7 @@ def _replace(target: Path, source: Path | None) -> None:
 
 
 def _changed_hooks(workspace: Path, original: Path | None, hooks: Sequence[str]) -> Iterator[Path]:
-    """The files that steer a test run, and are not as they were."""
+    """Yields the files that configure a test run, such as conftest.py, and that differ from the original's."""
     tests = [word for name in (*hooks, *_SHARED_SETTINGS) for word in ("-o", "-name", name)][1:]
     were = set(_found(original, tests)) if original else set()
     for name in were.union(_found(workspace, tests)):
@@ -105,14 +105,14 @@ def _is_inside(workspace: Path, folder: Path) -> bool:
 
 
 def _found(folder: Path, tests: list[str]) -> list[Path]:
-    """Searches with `find`, since Python's own walks recurse, and the policy may have made folders of any depth."""
+    """Lists files with `find`, since Python's own walks recurse, and the policy may have made folders of any depth."""
     command = ["find", ".", "-maxdepth", _DEPTH, "(", *tests, ")", "-prune", "-print0"]
     found = subprocess.run(command, cwd=folder, capture_output=True).stdout
     return [Path(os.fsdecode(name)) for name in found.split(b"\0")[:-1]]
 
 
 def _pytest_section(file: Path) -> object:
-    """What a file of several tools' settings tells pytest. One that cannot be read equals no other."""
+    """Returns pytest's section of a shared settings file. An unreadable file gives a value that equals no other."""
     if not os.path.lexists(file):
         return None
     try:
@@ -130,7 +130,7 @@ def _pytest_section(file: Path) -> object:
 def _new_shadows(
     workspace: Path, original: Path | None, files: dict[Path, Path], folders: list[Path]
 ) -> Iterator[Path]:
-    """The new files beside hidden ones that Python would import before a hidden module, or before the test runner."""
+    """Yields the new files that Python would import in place of a hidden module, or of the test runner."""
     for folder in folders:
         hidden_modules = {name.stem for name in files if name.parent == folder and name.suffix == ".py"}
         hidden_modules |= {name.name for name in folders if name.parent == folder and name.name}

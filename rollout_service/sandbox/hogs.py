@@ -25,7 +25,7 @@ KILLED_FIRST = ("/bin/sh", "-c", '{ echo 1000 >/proc/self/oom_score_adj; } 2>/de
 
 @contextlib.contextmanager
 def watched(pid: int, folder: Path) -> Iterator[None]:
-    """Watches this process, all below it and what they write to the folder, until the block ends."""
+    """Kills a process and its descendants if they hog memory, or disk space in the folder, before the block ends."""
     ended = threading.Event()
     threading.Thread(target=_watch, args=(psutil.Process(pid), folder, ended), daemon=True).start()
     try:

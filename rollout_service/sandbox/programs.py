@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _SYSTEM = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/nix/store", "/sys/devices/system/cpu")
-# Of an installation, such as a virtual environment. Its `share` may be a user's own, as in ~/.local.
+# The parts of an installation, such as a virtual environment. Not `share`, which in ~/.local is a user's own.
 _INSTALLED = ("bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg")
 _OF_CONDA = ("share", "ssl", "etc")
 
 
 def files_for(command: Sequence[str]) -> set[Path]:
-    """The system's folders, the programs on PATH, this interpreter, and what the command names or imports."""
+    """Returns the paths that a command needs: system folders, PATH's programs, Python, and all that it imports."""
     system = {*map(Path, _SYSTEM), *(each for each in Path("/usr").iterdir() if each.name != "src")}
     found = _Programs(system)
     found.add(Path(sys.executable))
@@ -41,7 +41,7 @@ def files_for(command: Sequence[str]) -> set[Path]:
 
 
 def module_of(command: Sequence[str]) -> str | None:
-    """The NAME of `python -m NAME`."""
+    """Returns the NAME of a command `python -m NAME`, or None for any other command."""
     if command and Path(command[0]).name.startswith("python"):
         return next((name for flag, name in itertools.pairwise(command) if flag == "-m"), None)
     return None
@@ -102,7 +102,7 @@ def _shebang_of(file: Path) -> list[str]:
 
 
 def _import_roots(paths: set[Path]) -> Iterator[Path]:
-    """Where Python finds modules outside its installations: on PYTHONPATH, and in editable installs."""
+    """Yields the folders where Python finds modules outside its installations: PYTHONPATH and editable installs."""
     yield from filter(Path.is_absolute, map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     for lib in (path for path in paths if path.name == "lib"):
         for file in lib.glob("python*/*-packages/*.dist-info/direct_url.json"):
@@ -113,7 +113,7 @@ def _import_roots(paths: set[Path]) -> Iterator[Path]:
 
 
 def _imported(modules: list[str], roots: list[Path]) -> set[Path]:
-    """The files and packages under `roots` that these modules are, or that they import in turn."""
+    """Returns the files and packages under `roots` of these modules, and of all that they import."""
     found: set[Path] = set()
     seen: set[str] = set()
     while modules:

@@ -25,7 +25,7 @@ _CHUNK_BYTES = 2**16
 
 
 def listening(port: int, link: int) -> list[str]:
-    """The words to put before the command. `link` is its copy of the descriptor that `serving` has given."""
+    """Returns the words that start the listener before a command. `link` is a descriptor from `serving`."""
     return [sys.executable, "-I", "-S", "-c", _LISTEN, str(link), str(port)]
 
 

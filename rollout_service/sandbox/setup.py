@@ -1,4 +1,4 @@
-"""From an agent's or an environment's settings to its sandbox."""
+"""Builds and tries the sandbox that an agent's or an environment's settings ask for."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ _WAYS_OUT = (
 
 
 def private_paths(config: Config) -> list[Path]:
-    """The prompt files, the runs' folders and the tokens, which no command may read."""
+    """Returns the paths that no command may read: the prompt files, the runs' folders and the service's tokens."""
     paths = [token_folder(), *filter(None, [config.run_dir])]
     paths += [journal.parent for journal in runs_folder().glob("*/journal")]  # earlier runs hold answers too
     for source in [*config.prompts, *config.evaluations]:
@@ -37,7 +37,7 @@ def private_paths(config: Config) -> list[Path]:
 
 
 def shown_paths(entry: PlayerConfig, command: Sequence[str]) -> set[Path]:
-    """All that bubblewrap lets the command read, apart from the episode's own folders. Raises `ConfigError`."""
+    """Returns all that bubblewrap lets the command read, apart from the episode's own folders. Raises `ConfigError`."""
     readable = {Path(path).absolute() for path in entry.readable}
     for path in readable:
         if not path.exists():
@@ -57,7 +57,7 @@ def confinement_of(
     network: bool,
     secrets: Sequence[str] = (),
 ) -> Confinement:
-    """Tries the sandbox once. Raises `ConfigError` if it cannot run here."""
+    """Builds the confinement for a `sandbox` setting, and tries it once. Raises `ConfigError` if it cannot run here."""
     if sandbox == "none":
         return Confinement(secrets=list(secrets))
     if sandbox == "bubblewrap":

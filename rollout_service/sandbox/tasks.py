@@ -1,4 +1,4 @@
-"""From a row to its task: the folder to copy, the hidden files and the command that verifies it."""
+"""Finds and checks a row's task: the folder to copy, the hidden files, and the command that verifies it."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ _READS_CODE = re.compile(r"(ba|da|z)?sh|python[\d.]*")
 
 
 class RowTask(NamedTuple):
-    """One row's folders, with links resolved, and the words of its `verify`."""
+    """One row's workspace and hidden files, with links resolved, and the words of its `verify` command."""
 
     original: Path | None
     hidden: Path | None
@@ -32,7 +32,7 @@ class RowTask(NamedTuple):
 def task_of(
     entry: PlayerConfig, row: bytes, source: PromptsConfig, *, shown: Collection[Path], private: Collection[Path]
 ) -> RowTask:
-    """The row's task, once it is checked. `shown` are the real paths that commands can read. Raises `BadRow`."""
+    """Returns the row's task, or raises `BadRow`. `shown` are the real paths that commands can read."""
     decoded = wire.decode_row(row)
     fields = {"answer": decoded.answer, **decoded.metadata}
     files = entry.verify.files if entry.verify else None
@@ -62,28 +62,28 @@ def check_apart(tasks: Iterable[RowTask]) -> None:
                 raise ConfigError(f"verify.files: {hidden} lies in another row's workspace, {folder}. Move it.")
 
 
-def is_code(words: Sequence[str], place: int) -> bool:
-    """Whether the word at this place is the one after the `-c` of a shell or of Python."""
-    return place >= 2 and bool(
-        _READS_CODE.fullmatch(Path(words[place - 2]).name) and re.fullmatch(r"-\w*c", words[place - 1])
+def is_code(words: Sequence[str], index: int) -> bool:
+    """Whether the word at this index is code, as it follows the `-c` of a shell or of Python."""
+    return index >= 2 and bool(
+        _READS_CODE.fullmatch(Path(words[index - 2]).name) and re.fullmatch(r"-\w*c", words[index - 1])
     )
 
 
 def _located(template: str, fields: dict[str, object], source: PromptsConfig, *, setting: str) -> Path:
     """Looks for a relative path beside the prompt file, and then in the working directory."""
     given = os.path.expanduser(filled_word(template, fields, setting=setting))
-    places = [folder_of_images(source) / given, Path(given).absolute()]
-    if not (path := next(filter(os.path.exists, places), None)):
+    candidates = [folder_of_images(source) / given, Path(given).absolute()]
+    if not (path := next(filter(os.path.exists, candidates), None)):
         raise BadRow(f"there is no {shorten(repr(given), 200)} for {setting}, beside the prompts or in {Path.cwd()}")
     return path.resolve()
 
 
 def _filled(words: Sequence[str], fields: dict[str, object]) -> Iterator[str]:
-    """The words with the row's fields. A field that is a list gives a word for each item. Code is left as it is."""
+    """Fills the row's fields into a command's words, but not into code. A list gives a word for each item."""
     fields = fields | {SCORE_FILE.strip("{}"): SCORE_FILE}
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         whole = re.fullmatch(r"\{([A-Za-z_][\w.]*)\}", word)
-        if is_code(words, place):
+        if is_code(words, index):
             yield word
         elif whole and isinstance(items := field_in(fields, whole[1], setting="verify.command"), list):
             yield from map(str, items)
@@ -125,7 +125,7 @@ def _is_in_git(repository: Path, path: Path) -> bool:
 
 @functools.cache
 def _git(repository: Path, *words: str) -> str:
-    """What git prints, or "" for a folder that is no repository."""
+    """Runs git in a folder and returns its output, or "" if the folder is no repository."""
     if not (repository / ".git").is_dir() or not shutil.which("git"):
         return ""
     git = ["git", "-c", "safe.directory=*", "--literal-pathspecs", "-C", str(repository)]

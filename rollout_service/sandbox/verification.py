@@ -1,4 +1,7 @@
-"""Runs `verify` in a workspace whose episode has ended, and reads the result."""
+"""Runs `verify` in a workspace whose episode has ended, and reads the result.
+
+The code under test can exit with 0 at any time, so pytest, unittest and Python scripts are also made to write a report.
+"""
 
 import contextlib
 import filecmp
@@ -96,7 +99,7 @@ def verify(spec: WorkspaceSpec, task: RowTask, seconds: float) -> Verification:
 
 
 def _handed_over(spec: WorkspaceSpec) -> Workspace:
-    """The episode's workspace with a new HOME and /tmp, where the policy has left nothing."""
+    """Ends the episode's commands, and returns its workspace with a new HOME and /tmp that the policy never touched."""
     folder = Path(spec.folder)
     end_commands(folder, "playing")
     for name in WRITABLE:
@@ -108,7 +111,7 @@ def _handed_over(spec: WorkspaceSpec) -> Workspace:
 
 
 def _read(path: Path) -> str | None:
-    """The start of a plain file. The code under test may have put a link or a pipe in its place."""
+    """Reads the start of a plain file, or returns None. The code under test may have put a link or a pipe there."""
     with contextlib.suppress(OSError):
         if stat.S_ISREG(path.lstat().st_mode):
             with path.open(encoding="utf-8", errors="replace") as file:
@@ -121,18 +124,18 @@ def _note(output: str, remarks: list[str]) -> str:
 
 
 def _with_pytest_report(command: Sequence[str], report: str) -> list[str] | None:
-    """The command with a flag that has it write this report. None unless it is pytest."""
-    places = [place + 2 for place in range(len(command)) if tuple(command[place : place + 2]) == ("-m", "pytest")]
+    """Adds the flag that makes pytest write this report. Returns None if the command is not pytest."""
+    indexes = [index + 2 for index in range(len(command)) if tuple(command[index : index + 2]) == ("-m", "pytest")]
     if Path(command[0]).name == "pytest":
-        places = [1]
-    if not places or any("no:junitxml" in word for word in command):
+        indexes = [1]
+    if not indexes or any("no:junitxml" in word for word in command):
         return None
-    place = len(command) if any("junit" in word for word in command) else places[0]  # the last such flag counts
-    return [*command[:place], f"--junitxml={report}", *command[place:]]
+    index = len(command) if any("junit" in word for word in command) else indexes[0]  # the last such flag counts
+    return [*command[:index], f"--junitxml={report}", *command[index:]]
 
 
 def _shows_a_pass(report: str, hidden_tests: set[str]) -> bool:
-    """Whether pytest's report has no failure, and a pass: in each of the hidden modules that ran, if there are any."""
+    """Whether pytest's report has no failure, and a pass in each hidden module that ran (or any, if none is hidden)."""
     try:
         cases = list(ElementTree.fromstring(report).iter("testcase"))
     except ElementTree.ParseError:
@@ -150,17 +153,17 @@ def _shows_a_pass(report: str, hidden_tests: set[str]) -> bool:
 
 
 def _with_python_report(command: Sequence[str], report: str) -> list[str] | None:
-    """The command under a watcher that writes this report. None unless it is `python FILE.py` or `-m unittest`."""
-    place = next((place for place, word in enumerate(command) if place and not _PLAIN_FLAGS.fullmatch(word)), None)
-    if not place or not _PYTHON.fullmatch(Path(command[0]).name):
+    """Wraps `python FILE.py` or `-m unittest` in a watcher that writes this report. Returns None for other commands."""
+    index = next((index for index, word in enumerate(command) if index and not _PLAIN_FLAGS.fullmatch(word)), None)
+    if not index or not _PYTHON.fullmatch(Path(command[0]).name):
         return None
-    if not command[place].endswith(".py") and tuple(command[place : place + 2]) != ("-m", "unittest"):
+    if not command[index].endswith(".py") and tuple(command[index : index + 2]) != ("-m", "unittest"):
         return None
-    return [*command[:place], "-c", _WATCHER, report, *command[place:]]
+    return [*command[:index], "-c", _WATCHER, report, *command[index:]]
 
 
 def _shows_a_proper_end(report: str, workspace: Path, original: Path | None, hidden: Collection[Path]) -> bool:
-    """Whether the watcher saw the tests end well, and by no exit from a file that the policy has written."""
+    """Whether the watcher's report shows that the tests passed, and that no file of the policy's called exit."""
     try:
         names = [Path(name) for name in json.loads(report)]
     except (ValueError, TypeError, RecursionError):

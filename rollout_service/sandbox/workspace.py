@@ -1,7 +1,7 @@
-"""One episode's folders, and how a command is run in them. Any process may hold a `Workspace` of the same episode.
+"""Runs commands in one episode's workspace. Any process may hold a `Workspace` of the same episode.
 
-The episode's folder has `workspace`, `home` and `tmp`, which are all that its commands can write to, and a folder
-named after the episode's phase, with a file for each command that has not ended.
+The episode's folder has `workspace`, `home` and `tmp`, which are all that its commands can write to, and a folder named
+after the episode's phase, with a file for each command that has not ended.
 """
 
 import contextlib
@@ -46,13 +46,13 @@ class Confinement(Struct, frozen=True, kw_only=True):
     secrets: list[str] = []  # the names of those that commands may have
 
     def code_of(self, returned: int) -> int:
-        """A command's return code as `subprocess` would give it. A sandbox reports a signal as 128 and its number."""
+        """Converts a sandbox's exit code, in which a signal is 128 plus its number, to the form of `subprocess`."""
         is_confined = self.mounts is not None or self.prefix
         return 128 - returned if is_confined and returned - 128 in signal.valid_signals() else returned
 
 
 class WorkspaceSpec(Struct, frozen=True):
-    """All that another process needs to make the `Workspace`."""
+    """The plain data from which any process can make an episode's `Workspace`."""
 
     folder: str
     confinement: Confinement
@@ -63,7 +63,7 @@ class Workspace:
     """An episode's own folder, `path`, and the sandbox around it."""
 
     def __init__(self, spec: WorkspaceSpec, variables: Mapping[str, str] = {}, port: int | None = None) -> None:
-        """Commands get these further variables, and reach this port of loopback even without a network."""
+        """Opens a workspace whose commands get these further variables, and reach this port even without a network."""
         self.spec = spec
         self.variables = variables
         self.port = port
@@ -88,7 +88,7 @@ class Workspace:
 
 
 def command_line(workspace: Workspace, words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """The words and variables that run a command in the sandbox, from `workspace.path`."""
+    """Returns the words and variables that run a command in the sandbox, from `workspace.path`."""
     folder = Path(workspace.spec.folder)
     confinement = workspace.spec.confinement
     for name in WRITABLE:  # an earlier command may have locked one, or without a sandbox removed it
@@ -113,7 +113,7 @@ def command_line(workspace: Workspace, words: Sequence[str]) -> tuple[list[str],
 def started(
     workspace: Workspace, words: Sequence[str], *, input: str, output: int | None, piped: bool = False
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a command until the block ends. Input that is `piped` cannot be read a second time."""
+    """Runs a command in the sandbox until the block ends. Input that is `piped` cannot be read a second time."""
     running = Path(workspace.spec.folder, workspace.spec.phase)
     with contextlib.ExitStack() as stack:
         given = running / f"input-{secrets.token_hex(8)}"
@@ -174,7 +174,10 @@ def _stop(top: psutil.Process) -> None:
 
 
 def _outputs_of(process: subprocess.Popen[bytes], timeout: float | None) -> tuple[str, str, bool]:
-    """Both streams until the process or the time has ended, as a daemon may hold them open, and whether it began."""
+    """Reads both output streams until the process exits or times out, and returns them and whether it began.
+
+    It does not wait for the streams to close, since a daemon may hold them open.
+    """
     assert process.stdout
     assert process.stderr
     outputs = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}

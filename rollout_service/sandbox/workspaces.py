@@ -1,4 +1,4 @@
-"""A worker's side of one agent's or environment's workspaces: it opens one for each episode, and verifies it."""
+"""Opens a workspace for each episode of an agent or an environment, and verifies it at the end."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from rollout_service.sandbox.setup import confinement_of, private_paths, shown_p
 from rollout_service.sandbox.tasks import RowTask, task_of
 from rollout_service.sandbox.verification import Verification, verify
 from rollout_service.sandbox.workspace import Confinement, WorkspaceSpec, end_commands
-from rollout_service.usercode.shortages import lookout
+from rollout_service.usercode.shortages import shortage_monitor
 
 T = TypeVar("T")
 COPIES_AT_ONCE = 4
@@ -43,7 +43,7 @@ class WorkspaceLost(Exception):
 
 
 class Sandboxes:
-    """The sandboxes of one agent or environment. Making one tries them, and raises `ConfigError`.
+    """The sandboxes of one agent or environment. The constructor tries them, and raises `ConfigError`.
 
     `commands` are those that the service itself starts for it, whose programs must be usable.
     """
@@ -61,7 +61,7 @@ class Sandboxes:
             self.for_verify = self._confinement([entry.verify.command], network=entry.verify.network)[0]
 
     def task_of(self, row: bytes, source: PromptsConfig) -> RowTask:
-        """The row's folders and its verifying command. Raises `BadRow`."""
+        """Returns the row's folders and its `verify` command. Raises `BadRow`."""
         return task_of(self._entry, row, source, shown=self._shown, private=self.private)
 
     def _confinement(self, commands: Sequence[Sequence[str]], *, network: bool) -> tuple[Confinement, set[Path]]:
@@ -73,7 +73,7 @@ class Sandboxes:
 
 
 class Workspaces:
-    """Gives each episode of one agent or environment a workspace, if it needs one. It raises `InfrastructureError`."""
+    """The workspaces of one agent's or environment's episodes. Its methods raise `InfrastructureError`."""
 
     def __init__(self, config: Config, entry: PlayerConfig) -> None:
         self._config = config
@@ -97,12 +97,12 @@ class Workspaces:
                 self._folders = await asyncio.to_thread(EpisodeFolders)
             except OSError as error:
                 raise ConfigError(
-                    f"No workspace can be made: {describe(error)}. Set TMPDIR to a disk with room."
+                    f"No workspace can be made: {describe(error)}. Set TMPDIR to a disk with space."
                 ) from None
 
     @contextlib.asynccontextmanager
     async def open(self, row: bytes, source: PromptsConfig) -> AsyncIterator[OpenWorkspace | None]:
-        """A fresh copy of the row's folder. When the block ends, its commands are ended and it is removed."""
+        """Yields a copy of the row's folder, if one is needed. Afterwards it ends its commands and removes it."""
         if not self._folders:
             yield None
             return
@@ -121,7 +121,7 @@ class Workspaces:
 
     @contextlib.asynccontextmanager
     async def watching(self, workspace: OpenWorkspace | None) -> AsyncIterator[None]:
-        """Surrounds an episode and its `verify`, whose outcome must not stand if the machine has spoilt it.
+        """Checks that the machine did not spoil the episode and the `verify` that run in this block.
 
         Raises `WorkspaceLost`, or `InfrastructureError` after a shortage.
         """
@@ -137,7 +137,7 @@ class Workspaces:
         folder = Path(workspace.spec.folder)
         if was_cleaned(folder):
             raise WorkspaceLost
-        if shortage := lookout().since(began):
+        if shortage := shortage_monitor().since(began):
             used = shortage.used_bytes
             if not used or await self._in(self._copiers, functools.partial(bytes_in, folder)) < used / 2:
                 raise InfrastructureError(shortage.message)  # or else the policy has filled the disk itself

@@ -1,1 +1,1 @@
-"""Loading users' functions, and the one pool of killable processes in which they run."""
+"""Loads users' functions, and runs them and other programs in child processes that can be killed."""

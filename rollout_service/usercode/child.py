@@ -8,12 +8,11 @@ import pkgutil
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Coroutine, Iterator
 from typing import NamedTuple
 
 from rollout_service import clock, wire
-from rollout_service.errors import ConfigError, describe, encodable, is_infrastructure
+from rollout_service.errors import ConfigError, encodable
 from rollout_service.usercode.guards import ForkGuard, MarkingLoop, present_call, receive_mark
 from rollout_service.usercode.job import (
     HEADER,
@@ -21,16 +20,15 @@ from rollout_service.usercode.job import (
     SPARE_DAEMONS,
     Assignment,
     Job,
-    JobError,
     JobLoader,
     LoadReport,
     Outcome,
     frame,
+    outcome_of,
 )
 from rollout_service.usercode.lifeline import fork_under_keeper
 
 READ_BUFFER_BYTES = 2**18
-TRACE_CHARACTERS = 4000
 
 
 class _ReceivedCall(NamedTuple):
@@ -76,7 +74,7 @@ def _run_to_end(work: Coroutine[None, None, object], mark: memoryview) -> object
 
 
 def _let_go_of(link: socket.socket) -> None:
-    """A fork that held it would hide this process's death from the pool."""
+    """Closes a fork's copy of the link, which would otherwise hide this process's death from the pool."""
     if link.fileno() >= 0:
         os.close(link.detach())
 
@@ -111,7 +109,7 @@ def _run(job: Job, call: _ReceivedCall, mark: memoryview) -> Outcome:
             result = _run_to_end(result, mark)
         outcome = Outcome(result)
     except BaseException as error:  # users' code may call sys.exit
-        outcome = _failure(error)
+        outcome = outcome_of(error)
     outcome.seconds = time.monotonic() - began
     return outcome
 
@@ -125,7 +123,7 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
                 with ForkGuard():
                     reply = wire.encode(Outcome(await job(payload, row)))
         except BaseException as error:
-            reply = wire.encode(_overdue(error, timeout) if deadline.expired() else _failure(error))
+            reply = wire.encode(_overdue(error, timeout) if deadline.expired() else outcome_of(error))
         writer.write(frame(number, reply))
 
     row = b""
@@ -141,19 +139,9 @@ async def _serve_async(job: Job, link: socket.socket, timeout: float) -> None:
 
 
 def _overdue(error: BaseException, timeout: float) -> Outcome:
-    """The job may have noted, on its cancellation, what it was waiting for."""
+    """Describes a call that timed out, with any note that the job added about what it was waiting for."""
     notes = getattr(error.__cause__, "__notes__", [])
     return Outcome(error=encodable(", ".join([f"did not return within {timeout:g} s", *notes])), misstep="timeout")
-
-
-def _failure(error: BaseException) -> Outcome:
-    if isinstance(error, JobError):
-        return Outcome(error=encodable(str(error)), misstep="unusable")
-    return Outcome(
-        error=encodable(f"raised {describe(error)}"),
-        misstep=None if is_infrastructure(error) else "exception",
-        trace=encodable("".join(traceback.format_exception(error))[-TRACE_CHARACTERS:]),
-    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,11 @@
-"""A fork that users' code makes must not run on into ours, with which it shares sockets and an event loop."""
+"""Guards around users' code in a pool's process: they stop its forks, and record which call is running.
+
+A fork that users' code makes must not run on into our code, with which it shares sockets and an event loop.
+
+The mark is two numbers in memory that the process shares with the pool, so that a crash or a hang can be blamed on one
+of an async job's calls. The first is the running call. The second is the call that last began work in a thread, while
+that work lasts.
+"""
 
 import asyncio
 import contextlib
@@ -21,7 +28,7 @@ present_call = contextvars.ContextVar("present_call", default=_NO_CALL)
 
 
 class ForkGuard:
-    """A fork that is made in this block exits where it leaves the block, as if that were the end of its program."""
+    """A block that a fork cannot leave: the fork exits there, as if that were the end of its program."""
 
     def __enter__(self) -> None:
         self._pid = os.getpid()
@@ -32,7 +39,7 @@ class ForkGuard:
 
 
 def _exit(error: BaseException | None) -> NoReturn:
-    """With the code that Python would give, and without the parent's exit handlers."""
+    """Exits with the code that Python would give for this error, without running the parent's exit handlers."""
     code = 1
     with contextlib.suppress(Exception):  # the fork may have closed its output
         if error is None:
@@ -48,7 +55,7 @@ def _exit(error: BaseException | None) -> NoReturn:
 
 
 def share_mark(link: socket.socket) -> memoryview:
-    """The pool's side. Its items are the two numbers."""
+    """Makes the shared mark, sends it over the link to a new process, and returns the pool's view of it."""
     with memory_file() as file:
         file.truncate(_BYTES)
         socket.send_fds(link, [b"m"], [file.fileno()])
@@ -56,14 +63,14 @@ def share_mark(link: socket.socket) -> memoryview:
 
 
 def receive_mark(link: socket.socket) -> memoryview:
-    """The process's side."""
+    """Receives the shared mark from the pool, and returns the process's view of it."""
     [descriptor] = socket.recv_fds(link, 1, 1)[1]
     with open(descriptor, "r+b") as file:
         return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("Q")
 
 
 class MarkingLoop(asyncio.SelectorEventLoop):
-    """Sets the mark around each step of a task, and around work in a thread. No fork gets past either."""
+    """An event loop that sets the mark and guards against forks, in each step of a task and in its threads."""
 
     def __init__(self, mark: memoryview) -> None:
         super().__init__()

@@ -1,4 +1,8 @@
-"""What a pool's processes run. The pool knows a job by this protocol alone."""
+"""The jobs that a pool's processes run, and the messages between a pool and its processes.
+
+Each message is a frame: a header, a payload, and perhaps a prompt's row. The first call carries an `Assignment`, and
+its value is a `LoadReport`. Each call is answered by an `Outcome`, in a frame with the call's number.
+"""
 
 import math
 import struct
@@ -6,6 +10,8 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+
+from rollout_service.errors import describe, encodable, is_infrastructure, trace_of
 
 # The call's number, the lengths of its payload and of the prompt's row after that, and the monotonic time after
 # which it must not be begun. A row may have megabytes, so it is not copied into payloads, nor sent twice running.
@@ -18,15 +24,15 @@ Misstep = Literal["timeout", "crash", "exception", "unusable"]
 
 
 class Job(Protocol):
-    """Wraps users' code. Each process makes its own, which lives as long as the process does."""
+    """A wrapper around users' code that answers a pool's calls. Each process makes its own, and keeps it."""
 
     @property
     def is_async(self) -> bool:
-        """Whether calls give awaitables, which run side by side. Otherwise they run one at a time."""
+        """Whether calls return awaitables, which run concurrently. Otherwise they run one at a time."""
 
     @property
     def traits(self) -> object:
-        """What callers need to know of the code, which they must not import. They get it as plain data."""
+        """Facts about users' code that callers need, since they must not import it. They get them as plain data."""
 
     def __call__(self, payload: bytes, row: bytes, /) -> Any:
         """Answers one call, with a value that `wire` can encode. If the call had no row, `row` is a stale one."""
@@ -37,18 +43,18 @@ JobLoader = Callable[..., Job]
 
 
 class PlayerTraits(Struct):
-    """What the parameters of an environment or an agent say of it."""
+    """What an environment or an agent needs, as read from its functions' parameters."""
 
     needs_answer: bool = False  # so a prompt without one is refused at the start
     takes_workspace: bool = False  # so its episodes need a sandbox
 
 
 class JobError(Exception):
-    """Says what users' code did wrong, in words that follow the pool's label: "returned None, where ..."."""
+    """A mistake of users' code. The message follows the code's name, as in "returned None, where ..."."""
 
 
 class Assignment(Struct):
-    """Tells a new process which job to run."""
+    """The first message to a new process, which names the job to run."""
 
     loader: str  # a `JobLoader`, as module:name
     arguments: dict[str, object]  # the loader's keywords
@@ -57,7 +63,7 @@ class Assignment(Struct):
 
 
 class LoadReport(Struct):
-    """What a process found when it loaded its job."""
+    """A new process's answer to its `Assignment`: the job's traits, or why it cannot be loaded."""
 
     is_async: bool = False
     traits: object = None
@@ -65,7 +71,7 @@ class LoadReport(Struct):
 
 
 class Outcome(Struct, array_like=True):
-    """How one call ended."""
+    """The value that one call returned, or the error that ended it."""
 
     value: object = None
     error: str | None = None
@@ -76,5 +82,13 @@ class Outcome(Struct, array_like=True):
 
 
 def frame(number: int, payload: bytes, row_size: int = 0, begin_by: float = math.inf) -> bytes:
-    """A header and its payload. The row is written after it, so that it is not copied."""
+    """Encodes a header and its payload. The caller writes the row after them, so that the row is not copied."""
     return HEADER.pack(number, len(payload), row_size, begin_by) + payload
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    """Describes an error that users' code raised, and says whether the code is to blame for it."""
+    if isinstance(error, JobError):  # our own, so its traceback would say nothing
+        return Outcome(error=encodable(str(error)), misstep="unusable")
+    misstep: Misstep | None = None if is_infrastructure(error) else "exception"
+    return Outcome(error=encodable(f"raised {describe(error)}"), misstep=misstep, trace=trace_of(error))

@@ -23,12 +23,12 @@ IMPORT_PATH_VARIABLE = "_ROLLOUT_SERVICE_IMPORT_PATH"  # the sys.path of a progr
 
 
 def import_path() -> list[str]:
-    """Where users' modules are looked for, after a process's own `sys.path`."""
+    """Returns the folders in which users' modules are looked for, after a process's own `sys.path`."""
     return [os.getcwd(), *sys.path, *os.environ.get(IMPORT_PATH_VARIABLE, "").split(os.pathsep)]
 
 
 def resolve(entry: FunctionConfig, built_in: Mapping[str, Function]) -> Function:
-    """The function or class that the entry names. It imports users' code, so call it where that can be killed."""
+    """Imports the function or class that a config entry names. Call it only in a process that can be killed."""
     if entry.built_in:
         return _find_built_in(entry, built_in)
     found = find(entry.function)
@@ -39,7 +39,7 @@ def resolve(entry: FunctionConfig, built_in: Mapping[str, Function]) -> Function
 
 
 def find(path: str) -> object:
-    """What `file.py:name` or `module:name` stands for, or None if the module has no such name."""
+    """Imports the object named `file.py:name` or `module:name`. Returns None if the module has no such name."""
     where, _, name = path.rpartition(":")
     if not where:
         raise ConfigError(f"write {path!r} as file.py:name or module:name.")
@@ -53,7 +53,7 @@ def find(path: str) -> object:
 
 
 def is_async(function: Function) -> bool:
-    """Whether it is an async function, or an object whose `__call__` is one."""
+    """Whether a callable is an async function, or an object whose `__call__` is one."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -64,7 +64,7 @@ def is_required(function: Function, name: str) -> bool:
 
 
 def wanted_of(function: Function, offered: Iterable[str], entry: FunctionConfig | None = None) -> list[str]:
-    """Those of the offered keywords that the function takes, and that its entry's `args` do not give."""
+    """Returns the offered keywords that the function accepts, less those that its entry's `args` give."""
     declared = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     configured = entry.args if entry else {}
@@ -72,7 +72,7 @@ def wanted_of(function: Function, offered: Iterable[str], entry: FunctionConfig 
 
 
 def declared_of(function: Function, offered: Iterable[str], entry: FunctionConfig | None = None) -> list[str]:
-    """The offered keywords that the function names as parameters, and that its entry's `args` do not give.
+    """Returns the offered keywords that the function names as parameters, less those that its entry's `args` give.
 
     Unlike in `wanted_of`, `**kwargs` asks for none of them.
     """

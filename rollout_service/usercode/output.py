@@ -15,7 +15,7 @@ _CHUNK_BYTES = 2**16
 
 
 class OutputLog:
-    """A file and the one before it, each of about `FILE_BYTES` at most. Any thread may write to it."""
+    """A rotating log of two files, each of about `FILE_BYTES` at most. Any thread may write to it."""
 
     def __init__(self, path: Path, file_bytes: int | None = None) -> None:
         logging.raiseExceptions = False  # a log that cannot be written must not stop the run
@@ -30,7 +30,7 @@ class OutputLog:
         self._file.handle(logging.makeLogRecord({"msg": text}))
 
     def follow(self, pipe: IO[bytes]) -> None:
-        """Copies the pipe in the background, and closes it at its end."""
+        """Copies a pipe into the log in a background thread, and closes the pipe at its end."""
         threading.Thread(target=self._copy, args=[pipe], daemon=True).start()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The one pool of processes for code that may raise, hang or crash. Each call ends in a value or in `CallFailed`.
+"""A pool of processes for code that may raise, hang or crash. Each call ends in a value or in `CallFailed`.
 
 A job that keeps no state is used through `call`, which any process may answer. One that does is used through `pin`.
 """
@@ -32,7 +32,7 @@ LOSSES_BEFORE_ISOLATION = 3  # of shared processes, for work that was not seen t
 
 
 class PinnedProcess:
-    """A series of calls to one process. It ends with that process, since a restarted one has none of its state."""
+    """A handle for a series of calls to one process. It fails once that process dies, since its state is lost."""
 
     def __init__(self, label: str, process: Process) -> None:
         self._label = label
@@ -40,7 +40,7 @@ class PinnedProcess:
         self._starts = process.starts
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
-        """Sent at once, and never tried again. Raises `Culprit`, `ProcessLost` or a plain `CallFailed`."""
+        """Sends one call at once, with no retry. Raises `Culprit`, `ProcessLost` or a plain `CallFailed`."""
         if not self._alive:
             raise ProcessLost(f"{self._label}'s process was lost")
         try:
@@ -59,12 +59,12 @@ class PinnedProcess:
 
 
 class ProcessPool:
-    """Up to `size` processes, each with the job that `job(**arguments)` gives there. They start when they are needed.
+    """Up to `size` processes, started on demand, each of which runs the job that `job(**arguments)` makes.
 
-    `arguments` must be plain data, `timeout` is for one call, and `label` is the subject of error messages.
-    What they print goes to `log`, or else to our standard error. All that a process starts ends with it, but for
-    what `spare_daemons` spares: those that have left its process group. By default their `variables` are ours, without
-    the service's own secrets.
+    `arguments` must be plain data, `timeout` is for one call, and `label` is the subject of error messages. The
+    processes print to `log`, or else to our standard error. By default their `variables` are ours, without the
+    service's own secrets. All that a process starts ends with it, but `spare_daemons` spares what has left its process
+    group.
     """
 
     def __init__(
@@ -92,8 +92,8 @@ class ProcessPool:
         self._flags = [SPARE_DAEMONS] if spare_daemons else []
         self._shared = [Process(self._assignment, self._spawn, self._on_free)]
         # One more process, which serves one caller at a time, so that a crash there has only one cause.
-        self._solitary = Process(self._assignment, self._spawn)
-        self._solitary_lock = asyncio.Lock()
+        self._isolated = Process(self._assignment, self._spawn)
+        self._isolated_lock = asyncio.Lock()
         self._pin_numbers = itertools.count()
         self._backlog: deque[PendingCall] = deque()
         self._starting: dict[Process, asyncio.Task[None]] = {}
@@ -116,7 +116,7 @@ class ProcessPool:
             raise ConfigError(f"While being imported, {self._label} {error}.") from None
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
-        """The job's answer as plain data, from any process. It is tried again if its process dies."""
+        """Returns the job's answer as plain data, from any process. The call is retried if its process dies."""
         try:
             return await self._call_until_blamed(payload, row)
         except CallFailed as error:
@@ -124,14 +124,14 @@ class ProcessPool:
 
     @contextlib.asynccontextmanager
     async def pin(self, *, alone: bool) -> AsyncIterator[PinnedProcess]:
-        """One process of an async job: the shared ones in turn, or one that nobody else uses meanwhile."""
+        """Lends one process of an async job: a shared one, by round robin, or with `alone` one that is not shared."""
         index = next(self._pin_numbers) % self._size
-        async with self._solitary_lock if alone else contextlib.nullcontext():
+        async with self._isolated_lock if alone else contextlib.nullcontext():
             if self._closed:
                 raise CallFailed(f"{self._label} {STOPPED}")
             while not alone and len(self._shared) <= index:
                 self._add_process()
-            process = self._solitary if alone else self._shared[index]
+            process = self._isolated if alone else self._shared[index]
             try:
                 await asyncio.shield(process.start())  # others may be waiting for the same start
             except CallFailed as error:
@@ -140,7 +140,7 @@ class ProcessPool:
             yield PinnedProcess(self._label, process)
 
     async def settle(self, seconds: float) -> None:
-        """Gives the calls that processes have been sent this long to finish."""
+        """Waits up to this long for the calls that have been sent to finish."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and any(process.open_calls for process in self._processes):
             await asyncio.sleep(SETTLE_POLL_SECONDS)
@@ -157,7 +157,7 @@ class ProcessPool:
 
     @property
     def _processes(self) -> list[Process]:
-        return [*self._shared, self._solitary]
+        return [*self._shared, self._isolated]
 
     def _spawn(self, link: socket.socket) -> lifeline.Supervised:
         # With -P, files in the working directory cannot shadow the modules that the child itself imports.
@@ -180,7 +180,10 @@ class ProcessPool:
         return call.answer
 
     async def _call_until_blamed(self, payload: bytes, row: bytes) -> Any:
-        """The last try has no other call to share the blame with. A sync job's calls always run so."""
+        """Retries a call whose process dies, at last in a process of its own, where no other call can be the cause.
+
+        A sync job runs one call at a time anyway, so its call is retried only once.
+        """
         for _ in range(LOSSES_BEFORE_ISOLATION):
             try:
                 return await self._submit(payload, row)
@@ -189,9 +192,9 @@ class ProcessPool:
             except ProcessLost:
                 if not self._shared[0].is_async:
                     return await self._submit(payload, row)
-        async with self._solitary_lock:
-            await self._solitary.start()
-            return await self._solitary.ask(payload, row)
+        async with self._isolated_lock:
+            await self._isolated.start()
+            return await self._isolated.ask(payload, row)
 
     def _on_free(self, unbegun: list[PendingCall]) -> None:
         self._backlog.extendleft(reversed(unbegun))
@@ -209,7 +212,7 @@ class ProcessPool:
         if not self._backlog or self._closed:
             return
         for process in self._shared:
-            calls = self._take(_free_slots(process))
+            calls = self._take(_calls_to_send(process))
             if calls:
                 process.send(calls)
         if self._backlog:
@@ -217,7 +220,7 @@ class ProcessPool:
             self._dispatch_in(BUNDLE_SECONDS)
 
     def _take(self, most: int) -> list[PendingCall]:
-        """The backlog's oldest calls, less those that were cancelled."""
+        """Removes and returns the backlog's oldest calls, and skips any that were cancelled."""
         calls: list[PendingCall] = []
         while self._backlog and len(calls) < most:
             call = self._backlog.popleft()
@@ -245,8 +248,8 @@ class ProcessPool:
             del self._starting[process]
 
 
-def _free_slots(process: Process) -> int:
-    """How many calls to send it. A sync job gets a bundle when it is idle, of about `BUNDLE_SECONDS` of work."""
+def _calls_to_send(process: Process) -> int:
+    """Returns how many calls a process can take now. An idle sync job gets about `BUNDLE_SECONDS` of work."""
     if not process.ready:
         return 0
     if process.is_async:

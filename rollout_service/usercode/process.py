@@ -1,4 +1,4 @@
-"""One process that runs users' code. It is killed when a call is overdue, and can be started again."""
+"""The pool's handle on one process of users' code, which is killed when a call times out and can be restarted."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ TAKE_BACK_SECONDS = 2 * BEGIN_WITHIN_SECONDS
 # has passed by this much, since its event loop must then be blocked.
 ASYNC_GRACE_SECONDS = 1
 ASYNC_CHECK_SECONDS = 0.5  # seldom, as there are no calls to take back, only a deadline
-NEWEST_CALL_WEIGHT = 0.1  # in the moving mean of a call's duration
+NEWEST_CALL_SHARE = 0.1  # in the moving mean of a call's duration
 STOPPED = "was stopped"
 
 
@@ -45,15 +45,15 @@ class CallFailed(Exception):
 
 
 class ProcessLost(CallFailed):
-    """The process died during the call, which may not be to blame."""
+    """The process died during a call, which may not have been the cause."""
 
 
 class Culprit(ProcessLost):
-    """Of an async job's calls, this one was running when the process died or hung."""
+    """The process died or hung while this call, among an async job's calls, was the one running."""
 
 
 class JobRefused(CallFailed):
-    """The job's loader raised a `ConfigError`, whose message this is."""
+    """The job's loader raised a `ConfigError`, and this error has its message."""
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class PendingCall:
 
 
 class Process:
-    """The pool's handle on one child. `on_free` is called whenever it may take more, with any calls it hands back."""
+    """The pool's handle on one child. It calls `on_free`, with any calls that it hands back, when it can take more."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Process:
             return await self._start_once()
 
     def ask(self, payload: bytes, row: bytes = b"") -> asyncio.Future[Any]:
-        """Sends one call at once, and gives its answer."""
+        """Sends one call at once, and returns the future of its answer."""
         call = PendingCall(payload, row)
         self.send([call])
         return call.answer
@@ -155,7 +155,7 @@ class Process:
         self._on_free(unbegun)
 
     def close(self) -> None:
-        """Kills the child for good."""
+        """Kills the child, and prevents a restart."""
         self._closed = True
         self.stop(STOPPED)
 
@@ -212,10 +212,10 @@ class Process:
         if self.mean_call_seconds == math.inf:
             self.mean_call_seconds = seconds
         else:
-            self.mean_call_seconds += NEWEST_CALL_WEIGHT * (seconds - self.mean_call_seconds)
+            self.mean_call_seconds += NEWEST_CALL_SHARE * (seconds - self.mean_call_seconds)
 
     def _take_back(self) -> list[PendingCall]:
-        """The calls that have not begun: all but the first for a sync job, and none for an async one."""
+        """Withdraws the calls that have not begun: all but the first of a sync job, and none of an async one."""
         if self.is_async:
             return []
         unbegun = []

@@ -1,4 +1,4 @@
-"""What a machine can run out of: open files, and room in its temporary folder.
+"""Detects when the machine runs out of open files, or of disk space in its temporary folder.
 
 A shortage is measured, and never read from an error's text, which the policy could write to escape a low score.
 """
@@ -25,40 +25,40 @@ _LAST_SHARE = 1 / 64
 
 
 class MachineFailed(Exception):
-    """The sample's group fails for what its machine lacked. Neither the policy nor the row is to blame."""
+    """A sample failed because its machine ran short. Its group fails, but the policy and the row are not blamed."""
 
 
 @dataclass(frozen=True)
 class Shortage:
-    """What was lacking, in words that say how to mend it."""
+    """A resource that ran out, with a message that says how to mend it."""
 
     message: str
     used_bytes: int | None = None  # of the disk, if that was full
 
 
 def raise_file_limit() -> None:
-    """Takes as many open files as the hard limit allows, up to `WANTED_FILES`."""
+    """Raises this process's limit on open files as far as the hard limit allows, up to `WANTED_FILES`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # the kernel may have a lower limit of its own
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_FILES)), hard))
 
 
 def spare_files() -> int:
-    """How many files this process may open for its samples."""
+    """Returns how many files this process may open for its samples."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return max(limit - RESERVED_FILES, limit // 4)
 
 
-class Lookout:
-    """Looks for shortages in a thread of its own, so that one which passes is seen too."""
+class ShortageMonitor:
+    """Polls for shortages in a thread of its own, so that a brief one is seen too."""
 
     def __init__(self) -> None:
         self._folder = tempfile.gettempdir()
         self._latest: tuple[float, Shortage | None] = (-math.inf, None)
-        threading.Thread(target=self._watch, name="lookout", daemon=True).start()
+        threading.Thread(target=self._watch, name="shortage_monitor", daemon=True).start()
 
     def since(self, began: float) -> Shortage | None:
-        """The latest shortage, if there has been one since this time of `time.monotonic`, or is one now."""
+        """Returns the latest shortage since this time of `time.monotonic`, or None."""
         self._look()
         seen_at, shortage = self._latest
         return shortage if seen_at >= began else None
@@ -69,19 +69,19 @@ class Lookout:
             self._look()
 
     def _look(self) -> None:
-        if shortage := _of_files() or _of_room(self._folder):
+        if shortage := _of_files() or _of_disk(self._folder):
             self._latest = (time.monotonic(), shortage)
 
 
 @functools.cache
-def lookout() -> Lookout:
-    """The one of this process."""
-    return Lookout()
+def shortage_monitor() -> ShortageMonitor:
+    """Returns this process's monitor, and starts it on the first call."""
+    return ShortageMonitor()
 
 
 def raise_any_shortage(began: float) -> None:
     """Raises `MachineFailed` if there has been a shortage since this time of `time.monotonic`."""
-    if shortage := lookout().since(began):
+    if shortage := shortage_monitor().since(began):
         raise MachineFailed(shortage.message) from None
 
 
@@ -94,7 +94,7 @@ def _of_files() -> Shortage | None:
     return Shortage(f"the worker ran out of open files. {open_files_advice()}")
 
 
-def _of_room(folder: str) -> Shortage | None:
+def _of_disk(folder: str) -> Shortage | None:
     try:
         os.makedirs(folder, 0o700, exist_ok=True)  # a cleaner may have removed it, and users' code needs it too
         disk = os.statvfs(folder)

@@ -1,4 +1,4 @@
-"""Which environment variables users' code gets. The policy can print any that an agent or a tool has."""
+"""Keeps secrets out of the environment variables of users' code, since the policy can print those of a tool."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from rollout_service.errors import ConfigError
 
-# These open the service, its engines and its Ray. Ray's two last ones repeat a job's variables.
+# The keys of the service, its engines and its Ray. The last two of Ray's variables repeat all those of a job.
 OUR_SECRETS = frozenset(
     (
         "ROLLOUT_SERVICE_TOKEN",
@@ -31,12 +31,12 @@ _SHORTEST_SECRET = 12  # a shorter value may stand in other variables by chance
 
 
 def without_our_secrets() -> dict[str, str]:
-    """This process's variables, for rewards, filters and advantages."""
+    """Returns this process's variables without the service's own keys, for rewards, filters and advantages."""
     return _without(os.environ, OUR_SECRETS)
 
 
 def without_secrets(allowed: Collection[str]) -> dict[str, str]:
-    """This process's variables, for agents and tools: none that looks secret, unless it is `allowed`."""
+    """Returns this process's variables without any that looks secret and is not `allowed`, for agents and tools."""
     variables = without_our_secrets()
     secret = {name for name, value in variables.items() if looks_secret(name, value)}
     granted = {name: variables[name] for name in allowed if name in variables}

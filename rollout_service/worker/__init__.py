@@ -1,1 +1,1 @@
-"""Making and scoring samples beside one engine."""
+"""Generates and scores samples beside one engine."""

@@ -1,4 +1,4 @@
-"""Carries a worker's `Scheduler`: a turn waits here until it may use the engine."""
+"""The gate in front of a worker's engine, at which each turn waits until the `Scheduler` lets it begin."""
 
 import asyncio
 import itertools
@@ -63,7 +63,7 @@ class Gate:
             self._engine.interrupt(request)
 
     def leave(self, priority: Priority, finished: bool = False) -> None:
-        """A turn that is still waiting raises `Interrupted`."""
+        """Removes a sample from the scheduler. Its turn raises `Interrupted` if it is still waiting."""
         opened = self._waiting.pop(priority, None)
         if opened and not opened.done():
             opened.set_exception(Interrupted())
@@ -71,19 +71,19 @@ class Gate:
         self._open()
 
     def read(self, load: EngineLoad) -> float:
-        """Returns the seconds until it needs the next."""
+        """Passes a load report of the engine to the scheduler, and returns the seconds until the next is needed."""
         self._used_tokens = load.used_tokens
         self._scheduler.read(load, self._progress.speed, self._clock.now())
         self._open()
         return self._scheduler.seconds_between_readings()
 
     def gauges_are_due(self, seconds: float) -> bool:
-        """Whether the last gauges are older than this, or promised far fewer places than there are."""
+        """Whether new gauges are needed: the last are older than this, or showed far less room than there is."""
         now = self._clock.now()
         return now - self._gauged_at > seconds or self._scheduler.places(now) > MORE_ROOM * self._gauged_room
 
     def gauges(self) -> Gauges:
-        """How the engine is doing, for the assembler."""
+        """Returns the engine's room, speed and use of memory, for the assembler."""
         progressed = self._progress.made_tokens_at > self._gauged_at
         self._gauged_at = self._clock.now()
         self._gauged_room = self._scheduler.places(self._gauged_at)

@@ -1,4 +1,4 @@
-"""A worker's events and samples. They are sent in bundles, since a Ray call costs more than a sample."""
+"""Collects a worker's events and samples into bundles, since a Ray call costs more than a sample."""
 
 import asyncio
 import contextlib
@@ -26,20 +26,20 @@ class Outbox:
         self._due.set()
 
     def add_payload(self, payload: Payload) -> None:
-        """It goes out with the next event."""
+        """Adds an encoded sample, which goes out with the next event."""
         self._bundle.payloads.append(payload)
 
     def wake(self) -> None:
-        """Has a bundle go out as if an event had come."""
+        """Makes the bundle go out as if an event had come."""
         self._due.set()
 
     def hurry(self) -> None:
-        """Has it go out without waiting for more."""
+        """Makes the bundle go out at once, without waiting for more events."""
         self._due.set()
         self._urgent.set()
 
     async def take(self, seconds: float, gather_seconds: float) -> Bundle:
-        """Waits `seconds` for any event, and then for more until `gather_seconds` after the last take."""
+        """Returns the next bundle. It waits `seconds` for an event, then until `gather_seconds` after the last take."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds) as limit:
                 await self._due.wait()

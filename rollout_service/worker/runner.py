@@ -1,7 +1,7 @@
-"""Runs a worker's samples: their turns, then their reward, then a report.
+"""Runs a worker's samples: it plays their turns, scores them, and reports them.
 
-A sample is known by the number of its attempt. If a reward scores whole groups, a `Generate` is for a whole group,
-and its samples succeed or are run again together.
+A sample is known by the number of its attempt. If a reward scores whole groups, a `Generate` is for a whole group, and
+its samples succeed or are run again together.
 """
 
 import asyncio
@@ -43,15 +43,15 @@ from rollout_service.worker.outbox import Bundle, Outbox
 from rollout_service.worker.results import report_of
 from rollout_service.worker.turns import Host, SampleTurns
 
-FAULTY_GROUPS_IN_A_ROW = 4  # one may be a bad row; this many is a bad engine
+FAULTY_GROUPS_IN_A_ROW = 4  # faults on one row may be that row's, but on this many they are the engine's
 GAUGE_SECONDS = 2  # the longest that an engine with long samples goes without a report
-GROUPS_REMEMBERED = 4096  # with the images that were sent for them. Those of an older one are sent again
+GROUPS_REMEMBERED = 4096  # groups whose sent images are remembered. An older group's are sent again
 SCORING_SHARE = 0.2  # of the time between two reports, for which a sample may wait for others to be scored with
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerParts:
-    """What outlives a worker's sessions."""
+    """The parts of a worker that outlive its sessions with the assembler."""
 
     config: Config
     engine: Engine
@@ -61,7 +61,7 @@ class WorkerParts:
 
 
 class Runner:
-    """It lasts for one session. `on_fault` is called with an error that must end that."""
+    """Runs a worker's samples for one session. It calls `on_fault` with any error that must end the session."""
 
     def __init__(self, parts: WorkerParts, info: EngineInfo, on_fault: Callable[[Exception], None]) -> None:
         self._parts = parts
@@ -91,7 +91,7 @@ class Runner:
                     self._playing[attempt].interrupt()
 
     def relay(self, hosts: Mapping[int, Host | None]) -> None:
-        """By attempt. With None, the sample's turns are made here again."""
+        """Sets, for each attempt, the worker whose engine makes its further turns. None stands for this worker."""
         for attempt in hosts.keys() & self._playing.keys():
             self._playing[attempt].relay(hosts[attempt])
 
@@ -109,7 +109,7 @@ class Runner:
         return turn.result()
 
     async def take_bundle(self, seconds: float, gather_seconds: float) -> Bundle:
-        """As `Outbox.take`. Its last event is the engine's gauges."""
+        """Waits for events as `Outbox.take` does, and appends the engine's gauges to them."""
         self._parts.scorer.gather_for(gather_seconds * SCORING_SHARE)
         bundle = await self._outbox.take(seconds, gather_seconds)
         if refusals := self._parts.episodes.refusals:
@@ -245,7 +245,7 @@ class Runner:
             self._outbox.add(self._hand_over(episode, wanted, attempt, reward_seconds=seconds))
 
     def _hand_over(self, episode: Episode, wanted: GenerateRequest, attempt: int, *, reward_seconds: float) -> Scored:
-        """Sends the sample to the queue, and gives what the assembler needs of it."""
+        """Puts the sample into the outbox for the queue, and returns its summary for the assembler."""
         config = self._parts.config
         scored, payload = report_of(
             episode,

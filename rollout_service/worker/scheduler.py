@@ -53,7 +53,7 @@ _HeapEntry = tuple[Priority, int, _ScheduledSample]  # the number keeps samples 
 
 
 class _Growth:
-    """How many tokens a sample begins with, and gains over its life and with each turn."""
+    """Running estimates of a sample's tokens: how many it begins with, and gains over its life and with each turn."""
 
     def __init__(self, max_new_tokens: int) -> None:
         # Fading sums of tokens and of samples. They begin with a cautious guess, worth one sample.
@@ -73,13 +73,17 @@ class _Growth:
         self._ended = self._ended * FADE + 1
 
     def per_sample(self, gained_by_the_live: float) -> float:
-        """Short samples end first, so the tokens of those that have not ended count too. It is never 0."""
+        """Estimates the tokens that a sample gains in its life, which is never 0.
+
+        Short samples end first, so the tokens of those that have not ended count too.
+        """
         return (self._gained + max(gained_by_the_live, 0)) / self._ended + 1
 
 
 class Scheduler:
-    """For each turn, a sample calls `ask`, waits until `start` names it, and calls `turn_ended`. At last it `leave`s.
+    """Lets samples' turns begin, in order of priority, as far as an engine's slots and KV memory allow.
 
+    For each turn, a sample calls `ask`, waits until `start` names it, and calls `turn_ended`. At last it calls `leave`.
     `memory` is in tokens, or None for an engine that reports none. Then only its slots count.
     """
 
@@ -106,7 +110,7 @@ class Scheduler:
         self._running_limit = float(slots)  # how many it takes before its own backlog grows
 
     def ask(self, priority: Priority, context: int, now: float) -> None:
-        """The sample wants a turn, with so many tokens of context."""
+        """Queues a sample's next turn, which has `context` tokens of context."""
         sample = self._samples.get(priority)
         if not sample:
             sample = _ScheduledSample(prompt=context, context=context, tokens=context)
@@ -124,7 +128,7 @@ class Scheduler:
         heapq.heappush(heap, (priority, next(self._tie_breaker), sample))
 
     def start(self, now: float) -> list[Priority]:
-        """The samples whose turn begins now."""
+        """Returns the samples whose turns begin now, and counts them as running."""
         started = []
         while len(self._running) < self._slots:
             priority = self._take_next(now)
@@ -140,7 +144,7 @@ class Scheduler:
         return started
 
     def turn_ended(self, priority: Priority, made: int, now: float) -> None:
-        """The sample has `made` so many tokens and frees its slot. It stays live."""
+        """Frees the slot of a sample whose turn has `made` so many tokens. The sample stays live."""
         sample = self._samples[priority]
         # The load report counted the tokens that it really had, and this is what the estimate took them for.
         self._correction += self._speed * (now - sample.began) - made
@@ -149,7 +153,7 @@ class Scheduler:
         self._cached += made
 
     def leave(self, priority: Priority, finished: bool) -> None:
-        """The sample wants no more turns. Only one that has `finished` shows how far samples grow."""
+        """Forgets a sample that wants no more turns. If it has `finished`, its growth goes into the estimate."""
         sample = self._samples.pop(priority, None)
         if not sample:
             return
@@ -161,7 +165,7 @@ class Scheduler:
             self._growth.ended(max(sample.tokens - sample.prompt, 0))  # an agent may have shortened its context
 
     def read(self, load: EngineLoad, speed: float, now: float) -> None:
-        """Corrects the estimate by the engine's own count, which knows of shared prefixes and retractions."""
+        """Corrects the estimate of memory by the engine's own count, which knows of shared prefixes and retractions."""
         self._speed = speed
         self._correction = 0.0
         # An engine may keep a reserve that it does not report. Its backlog shows when that is reached.
@@ -178,7 +182,7 @@ class Scheduler:
             self._unshared += (min(counted / estimate, 1) - self._unshared) * UNSHARED_SMOOTHING
 
     def places(self, now: float) -> int:
-        """How many samples the engine could run now: those that it does, and the new ones that would fit."""
+        """Returns the engine's room: the samples that it is running, and the new ones that would fit."""
         if not self._memory:
             return self._slots
         free_room = 0.0
@@ -189,7 +193,7 @@ class Scheduler:
         return max(int(min(len(self._running) + free_room, self._running_limit)), 1)
 
     def seconds_between_readings(self) -> float:
-        """The faster the running samples fill the memory, the sooner the engine should be read again."""
+        """Returns the wait until the next load report, which is shorter the faster the running samples fill memory."""
         if not self._memory:
             return MAX_READING_SECONDS
         tokens_a_second = self._speed * len(self._running)
@@ -225,11 +229,11 @@ class Scheduler:
         return len(self._running) < self._running_limit and self._peak(now, sample.tokens) <= self._memory
 
     def _peak(self, now: float, newcomer: int) -> float:
-        """The most memory that the live samples and a newcomer are expected to need, if no other joins them.
+        """Estimates the most memory that the live samples and a newcomer will need, if no other joins them.
 
-        A sample is taken to be as likely to end with one token as with any other. The total then rises until
-        the mean sample holds as many tokens as a sample gains in its life, and falls from there.
-        `newcomer` is in tokens, and 0 if there is none.
+        A sample is taken to be as likely to end with one token as with any other. The total then rises until the mean
+        sample holds as many tokens as a sample gains in its life, and falls from there. `newcomer` is in tokens, and 0
+        if there is none.
         """
         count = len(self._running) + (self._live - len(self._running)) * self._share_kept()
         if newcomer:
@@ -253,19 +257,19 @@ class Scheduler:
         return later * self._unshared < YIELD_MARGIN * excess
 
     def _per_sample(self, now: float) -> float:
-        """The tokens that a sample is expected to gain in its life."""
+        """Estimates the tokens that a sample gains in its life."""
         return self._growth.per_sample(self._running_tokens(now) + self._cached - self._prompts)
 
     def _live_tokens(self, now: float) -> float:
-        """The memory that the live samples are taken to hold."""
+        """Estimates the memory that the live samples hold, in tokens."""
         return max(self._running_tokens(now) + self._correction, 0) + self._cached * self._unshared * self._share_kept()
 
     def _share_kept(self) -> float:
-        """How much of the caches of the episodes at tools counts, so that they stay within `CACHE_SHARE`."""
+        """Returns the share of the caches of episodes at tools that counts as held, to stay within `CACHE_SHARE`."""
         return min(CACHE_SHARE * (self._memory or 0) / (self._cached * self._unshared + 1), 1)
 
     def _running_tokens(self, now: float) -> float:
-        """An estimate, since replies are not streamed: each context, and its turn's time at the engine's speed."""
+        """Estimates the running samples' tokens from their contexts and the engine's speed, as nothing is streamed."""
         return self._running_contexts + self._speed * (now * len(self._running) - self._running_began)
 
     def _stop(self, priority: Priority, sample: _ScheduledSample) -> None:
@@ -278,7 +282,7 @@ class Scheduler:
             self._running_began = 0.0  # so that rounding does not add up
 
     def _forget_cache(self, sample: _ScheduledSample) -> None:
-        """The sample is no longer live, and must fit anew if it wants another turn."""
+        """Stops counting a sample as live, so that it must fit into memory anew for another turn."""
         sample.live = False
         self._live -= 1
         self._prompts -= sample.prompt

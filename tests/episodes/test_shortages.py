@@ -24,8 +24,8 @@ def temporary(tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    lookout = shortages.lookout()
-    monkeypatch.setattr(lookout, "_folder", str(folder))
+    monitor = shortages.shortage_monitor()
+    monkeypatch.setattr(monitor, "_folder", str(folder))
     return folder
 
 

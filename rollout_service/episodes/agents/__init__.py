@@ -1,1 +1,1 @@
-"""Users' agents: their processes, the chat routes that they call, and the tree of a conversation."""
+"""Plays episodes with users' agents: their processes, the chat routes that they call, and their conversations."""

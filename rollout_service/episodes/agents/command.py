@@ -1,4 +1,4 @@
-"""An agent that is a command or a harness: what it is told of its row, and how it is run."""
+"""Runs an agent that is a command or a harness, and passes it the row in its arguments or its standard input."""
 
 import os
 import re
@@ -23,7 +23,7 @@ MAX_WORD_BYTES = 2**17 - 1  # Linux's limit for one argument
 
 
 def commands_of(entry: AgentConfig) -> list[list[str]]:
-    """The agent's command with its placeholders, if it has one. Beside a harness, `command` replaces the program."""
+    """Returns the agent's command with its placeholders, if it has one. `command` replaces a harness's program."""
     if entry.harness:
         harness = HARNESSES[entry.harness]
         return [[*(entry.command or [harness.program]), *harness.words]]
@@ -31,7 +31,7 @@ def commands_of(entry: AgentConfig) -> list[list[str]]:
 
 
 class AgentCommand:
-    """Making one checks the command, and raises `ConfigError`."""
+    """The command of an agent or a harness. The constructor checks it, and raises `ConfigError`."""
 
     def __init__(self, entry: AgentConfig) -> None:
         self._entry = entry
@@ -45,15 +45,15 @@ class AgentCommand:
             raise ConfigError(
                 f"agent.{setting}: there is no program {self._words[0]!r}. Install it, or put it on PATH."
             )
-        for place, word in enumerate(self._words):
-            if is_code(self._words, place) and (found := self._placeholder.search(word)):
+        for index, word in enumerate(self._words):
+            if is_code(self._words, index) and (found := self._placeholder.search(word)):
                 raise ConfigError(
                     f"agent.command: {found[0]} would be run as code there. Give it as a word of its own, as in "
                     f'[sh, -c, \'my-agent "$1"\', sh, "{found[0]}"].'
                 )
 
     def told_of(self, row: bytes, access: Access) -> tuple[list[str], str]:
-        """The command's words, and its standard input. Raises `BadRow`."""
+        """Returns the command's words and its standard input for one row. Raises `BadRow`."""
         decoded = wire.decode_row(row)
         offered = {**decoded.metadata, "answer": decoded.answer}
         named = {name: field_in(offered, name, setting="agent.fields") for name in self._entry.fields}
@@ -77,7 +77,7 @@ class AgentCommand:
         return words, msgspec.json.encode(told).decode() + "\n"
 
     def __call__(self, access: Access, row: bytes) -> AgentResult:
-        """Runs it to its end, in a process that plays no other episode. Raises `BadRow`."""
+        """Runs the command to its end. Call it in a process that plays no other episode. Raises `BadRow`."""
         assert access.workspace
         words, told = self.told_of(row, access)
         variables = access.variables()

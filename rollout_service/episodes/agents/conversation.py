@@ -13,8 +13,7 @@ from rollout_service.config.players import AgentConfig
 from rollout_service.engines.errors import Refusal
 from rollout_service.episodes.agents import side_requests
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, EpisodeOver
-from rollout_service.episodes.agents.side_requests import Exchange
-from rollout_service.episodes.agents.tree import Node, Tree, marks_of
+from rollout_service.episodes.agents.tree import Node, Tree, digests_of
 from rollout_service.episodes.sampler import Sampler
 from rollout_service.episodes.transcript import Turn, context_of
 from rollout_service.images.vision import BadImage
@@ -28,29 +27,28 @@ REQUESTS_AFTER_THE_END = 8  # an agent that makes so many will not stop by itsel
 
 
 @dataclass(slots=True, kw_only=True)
-class _Made:
-    """A turn, whether or not the agent has got it."""
+class _MadeTurn:
+    """A turn that has been sampled, and may not have reached the agent yet."""
 
-    node: Node[Turn]
+    node: Node
     reply: ChatReply
-    marks: list[bytes]  # of its request
+    digests: list[bytes]  # of its request
     malformed: bool
     has_instructions: bool
-    has_tools: bool
     deferred_tools: list[Tool]
 
 
 @dataclass(slots=True)
-class _Attempt:
-    """It goes on when its client hangs up, since a retry may follow."""
+class _PendingTurn:
+    """The task that makes one turn. It goes on when its client hangs up, since a retry may follow."""
 
-    made: asyncio.Task[_Made]
+    made: asyncio.Task[_MadeTurn]
     waiters: int = 0
     delivered: bool = False
 
 
 class Conversation:
-    """One episode's requests and turns. Only turns that reached the agent are kept.
+    """One episode's requests and turns, of which it keeps those that reached the agent.
 
     `over` is done when a limit is reached, or the engine has failed. `ignored_the_end` is done when the agent has made
     `REQUESTS_AFTER_THE_END` more requests.
@@ -59,11 +57,10 @@ class Conversation:
     def __init__(self, entry: AgentConfig, sampler: Sampler) -> None:
         self._entry = entry
         self._sampler = sampler
-        self._tree = Tree[Turn]()
-        self._attempts: dict[object, list[_Attempt]] = {}  # by what was asked
-        self._delivered: dict[str, _Made] = {}  # by the reply's id, in order
-        self._exchanges: dict[Turn, Exchange] = {}  # of the same turns
-        self._sorted: side_requests.Sorted | None = None  # until another turn is delivered
+        self._tree = Tree()
+        self._pending: dict[object, list[_PendingTurn]] = {}  # by what was asked
+        self._delivered: dict[str, _MadeTurn] = {}  # by the reply's id, in order
+        self._task_split: side_requests.TaskSplit | None = None  # until another turn is delivered
         self._refusal: tuple[ApiError, int] | None = None  # the last, and how many turns came before it
         self._granted: set[asyncio.Task[object]] = set()  # their token limits are held back from `_tokens_left`
         self._turns_begun = 0
@@ -76,7 +73,7 @@ class Conversation:
 
     @property
     def turns(self) -> list[Turn]:
-        """The turns to train on. They end with the task's last turn, which is graded."""
+        """The turns to train on. They end with the task's last turn, which is the one that rewards score."""
         return [made.node.turn for made in self._kept()]
 
     @property
@@ -90,14 +87,18 @@ class Conversation:
 
     @property
     def last_refusal(self) -> ApiError | None:
-        """None if the task has had a turn since."""
+        """The latest refusal of a request, or None if the task has had a turn since."""
         if not self._refusal:
             return None
         error, turns_before = self._refusal
-        return error if self._sort().side.issuperset(list(self._exchanges.values())[turns_before:]) else None
+        return (
+            error
+            if self._split().side.issuperset([made.node for made in self._delivered.values()][turns_before:])
+            else None
+        )
 
     async def answer(self, request: ChatRequest) -> ChatReply:
-        """Raises `ApiError`."""
+        """Answers one request with a turn, or with a count of its tokens. Raises `ApiError`."""
         if self.over.done():
             self._count_a_late_request()
             raise EpisodeOver
@@ -127,21 +128,21 @@ class Conversation:
         """Aborts the turns that are still being made."""
         self.over.cancel()
         self.ignored_the_end.cancel()
-        running = [each.made for same in self._attempts.values() for each in same if not each.made.done()]
+        running = [each.made for same in self._pending.values() for each in same if not each.made.done()]
         for task in running:
             task.cancel()
         if running:
             await asyncio.wait(running)
 
-    def _sort(self) -> side_requests.Sorted:
-        if not self._sorted:
+    def _split(self) -> side_requests.TaskSplit:
+        if not self._task_split:
             prompt = wire.decode_row(self._sampler.wanted.prompt.row).prompt
-            self._sorted = side_requests.sort(list(self._exchanges.values()), prompt)
-        return self._sorted
+            self._task_split = side_requests.split([made.node for made in self._delivered.values()], prompt)
+        return self._task_split
 
-    def _kept(self) -> list[_Made]:
-        side, last = self._sort()
-        made = dict(zip(self._exchanges.values(), self._delivered.values(), strict=True))
+    def _kept(self) -> list[_MadeTurn]:
+        side, last = self._split()
+        made = {each.node: each for each in self._delivered.values()}
         if not last:  # then a title was the task, unless the task was refused
             return [] if self._refusal else list(made.values())
         trains_all = self._entry.train_side_requests
@@ -165,13 +166,13 @@ class Conversation:
         try:
             if request.only_counts:
                 return await self._count(request)
-            attempt = self._attempt_for(request)
-            attempt.waiters += 1
+            pending = self._pending_for(request)
+            pending.waiters += 1
             try:
-                await asyncio.wait([attempt.made])
+                await asyncio.wait([pending.made])
             finally:
-                attempt.waiters -= 1
-            return self._deliver(attempt)
+                pending.waiters -= 1
+            return self._deliver(pending)
         except ApiError:
             is_kept = False
             raise
@@ -181,24 +182,27 @@ class Conversation:
 
     async def _count(self, request: ChatRequest) -> ChatReply:
         messages = self._messages_of(request)
-        parent, added = await self._encode(messages, marks_of(messages, request.tools), request.tools)
+        parent, added = await self._encode(messages, digests_of(messages, request.tools), request.tools)
         return ChatReply(prompt_tokens=len(context_of(parent.turn if parent else None, added)))
 
-    def _attempt_for(self, request: ChatRequest) -> _Attempt:
-        """The same request is a retry if its client says so, or left before the reply. Otherwise it wants another."""
+    def _pending_for(self, request: ChatRequest) -> _PendingTurn:
+        """Starts the turn for a request, or returns that of the same request before if this is a retry.
+
+        A repeated request is a retry if its client says so, or left before the reply. Otherwise it wants another turn.
+        """
         messages = self._messages_of(request)
-        marks = marks_of(messages, request.tools)
-        asked = (marks[-1], request.max_tokens, request.may_call, *request.stop)
-        same = self._attempts.setdefault(asked, [])
+        digests = digests_of(messages, request.tools)
+        asked = (digests[-1], request.max_tokens, request.may_call, *request.stop)
+        same = self._pending.setdefault(asked, [])
         if abandoned := [each for each in same if not each.delivered and not each.waiters]:
             return abandoned[0]
         if not same or not request.is_retry:
-            same.append(_Attempt(asyncio.create_task(self._make(request, messages, marks))))
+            same.append(_PendingTurn(asyncio.create_task(self._make(request, messages, digests))))
             same[-1].made.add_done_callback(functools.partial(self._settle, asked))
         return same[-1]
 
     def _messages_of(self, request: ChatRequest) -> list[Message]:
-        """All that it stands for. With `previous_id`, it also inherits the tools that searches have found."""
+        """Returns a request's whole history. With `previous_id`, that includes the earlier messages and found tools."""
         messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
         if request.previous_id:
             if not (previous := self._delivered.get(request.previous_id)):
@@ -213,36 +217,33 @@ class Conversation:
         messages = self._tree.with_calls_as_written(messages, request.tools + request.deferred_tools)
         return with_results_in_order(messages, [])
 
-    def _settle(self, asked: object, task: asyncio.Task[_Made]) -> None:
-        """Forgets an attempt that was refused, and ends the episode on any other fault."""
+    def _settle(self, asked: object, task: asyncio.Task[_MadeTurn]) -> None:
+        """Forgets a pending turn that was refused, and ends the episode on any other fault."""
         fault = None if task.cancelled() else task.exception()
         if isinstance(fault, ApiError):
-            if others := [each for each in self._attempts.pop(asked) if each.made is not task]:
-                self._attempts[asked] = others
+            if others := [each for each in self._pending.pop(asked) if each.made is not task]:
+                self._pending[asked] = others
         elif fault and not self.over.done():
             self.over.set_exception(fault)
 
-    def _deliver(self, attempt: _Attempt) -> ChatReply:
+    def _deliver(self, pending: _PendingTurn) -> ChatReply:
         # A limit is met only once all turns are made, so it must not take one that is on its way out.
         has_broken_off = self.over.done() and (self.over.cancelled() or self.over.exception())
-        if attempt.made.cancelled() or has_broken_off:
+        if pending.made.cancelled() or has_broken_off:
             raise EpisodeOver
-        made = attempt.made.result()
-        if not attempt.delivered:
-            attempt.delivered = True
+        made = pending.made.result()
+        if not pending.delivered:
+            pending.delivered = True
             self._delivered[made.reply.id] = made
-            self._tree.add(made.node, made.marks, made.reply.stop_string)
-            made.marks = []
-            turn = made.node.turn
-            parent = self._exchanges[turn.parent] if turn.parent else None
-            self._exchanges[turn] = Exchange(made.node.messages, made.has_tools, parent)
-            self._sorted = None
+            self._tree.add(made.node, made.digests, made.reply.stop_string)
+            made.digests = []
+            self._task_split = None
             self._refusals_in_a_row = 0
         return made.reply
 
-    async def _make(self, request: ChatRequest, messages: list[Message], marks: list[bytes]) -> _Made:
+    async def _make(self, request: ChatRequest, messages: list[Message], digests: list[bytes]) -> _MadeTurn:
         sampler = self._sampler
-        parent, added = await self._encode(messages, marks, request.tools)
+        parent, added = await self._encode(messages, digests, request.tools)
         context = context_of(parent.turn if parent else None, added)
         images = sampler.images.among(messages)
         if len(context) >= sampler.context:
@@ -281,20 +282,18 @@ class Conversation:
         seen = [*parent.messages, *messages[len(parent.messages) :]] if parent else list(messages)
         begun = seen.pop()["content"] if seen[-1]["role"] == "assistant" else ""
         seen.append(assistant_message(begun + reply.content, reply.reasoning, reply.calls))
-        return _Made(
-            node=Node(
-                seen, Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)
-            ),
+        turn = Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)
+        return _MadeTurn(
+            node=Node(messages=seen, turn=turn, parent=parent, has_tools=bool(tools)),
             reply=reply,
-            marks=marks,
+            digests=digests,
             malformed=parsed.malformed,
             has_instructions=bool(request.instructions),
-            has_tools=bool(tools),
             deferred_tools=request.deferred_tools,
         )
 
     async def _grant(self, most: int, *, added: int) -> tuple[int, int]:
-        """The turn's number and token limit. Near a limit it waits for the turns that are being made."""
+        """Returns a new turn's number and token limit. Near a limit, it first waits for the turns being made."""
         while self._granted and (self._turns_begun == self._entry.max_turns or self._tokens_left - added < most):
             await asyncio.wait(self._granted, return_when=asyncio.FIRST_COMPLETED)
         self._tokens_left -= added
@@ -310,9 +309,12 @@ class Conversation:
         return self._turns_begun - 1, min(most, self._tokens_left)
 
     async def _encode(
-        self, messages: list[Message], marks: list[bytes], tools: list[Tool]
-    ) -> tuple[Node[Turn] | None, Ids]:
-        """The turn to go on from, and what to add to its tokens. If the template cannot go on, it begins afresh."""
+        self, messages: list[Message], digests: list[bytes], tools: list[Tool]
+    ) -> tuple[Node | None, Ids]:
+        """Returns the stored turn that the messages go on from, and the tokens to add to it.
+
+        If there is no such turn, or the template cannot go on from it, it returns None and all the messages' tokens.
+        """
         dialogue = self._sampler.dialogue
         source = self._sampler.source
 
@@ -322,7 +324,7 @@ class Conversation:
             return await dialogue.run(call, len(str(said)))
 
         try:
-            if parent := self._tree.parent_of(messages, marks):
+            if parent := self._tree.parent_of(messages, digests):
                 calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
                 last_token = int(parent.turn.response.ids[-1])
                 go_on = functools.partial(dialogue.continuation, last_token=last_token, calls=calls)

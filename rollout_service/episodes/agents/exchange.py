@@ -1,4 +1,4 @@
-"""One request of an agent and its reply, whichever API they are written in."""
+"""An agent's request, the reply and the errors, in one form for all the chat APIs."""
 
 import json
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _LONGEST_ERROR = 1000  # characters, since it may quote the request
 
 
 class CallForm(NamedTuple):
-    """How a client knows a tool that the model is shown as a plain function."""
+    """A tool's kind and name as the client knows it. The model is shown every tool as a plain function."""
 
     kind: str  # the tool's type in the Responses API
     name: str
@@ -33,7 +33,7 @@ class CallForm(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class ChatRequest:
-    """Its messages are in the form of OpenAI's chat API, with no other keys than ours. See `content_of`."""
+    """An agent's request for one turn. Its messages are in OpenAI's chat form, with only the keys that we read."""
 
     messages: list[Message]
     tools: list[Tool]
@@ -50,7 +50,10 @@ class ChatRequest:
     only_counts: bool = False  # it wants no turn, but the reply's `prompt_tokens`
 
     def as_it_comes_back(self, call: ToolCall) -> ToolCall:
-        """A custom tool takes one text. If the model has written other arguments, that text is their JSON."""
+        """Returns a tool call as the client will send it back in later requests.
+
+        A custom tool takes one text. If the model has written other arguments, that text is their JSON.
+        """
         name = call["function"]["name"]
         written = call["function"]["arguments"]
         if name not in self.call_forms or self.call_forms[name].kind != "custom":
@@ -74,7 +77,7 @@ class ChatReply:
 
 
 class ApiError(Exception):
-    """What an agent is told in place of a reply. `reason` is a label for metrics."""
+    """The refusal of an agent's request, which the agent gets as an HTTP error. Metrics count it by `reason`."""
 
     def __init__(
         self,
@@ -93,14 +96,14 @@ class ApiError(Exception):
 
 
 class EpisodeOver(ApiError):
-    """The answer to every request after an episode's end. Its status is one that clients do not retry."""
+    """The refusal of every request after an episode's end. Its status is one that clients do not retry."""
 
     def __init__(self) -> None:
         super().__init__("The episode is over.", reason="over", code="episode_over")
 
 
 class ContextFull(ApiError):
-    """Agents know it by each API's own words."""
+    """The refusal of a request that does not fit the context. Each API words it as its clients expect."""
 
     def __init__(self, tokens: int, context: int) -> None:
         super().__init__(
@@ -115,7 +118,7 @@ class ContextFull(ApiError):
 
 
 def custom_call(call_id: str, name: str, text: str) -> ToolCall:
-    """The call of a tool that takes free text."""
+    """Returns the call of a tool that takes free text."""
     return tool_call(call_id, name, json.dumps({"input": text}, ensure_ascii=False))
 
 

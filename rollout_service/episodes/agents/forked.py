@@ -1,4 +1,7 @@
-"""What an agent's pool runs: it imports the agent once, and forks a process for each episode."""
+"""Runs each episode of an agent in a process of its own, forked from one that has imported the agent once.
+
+The fork becomes the episode's keeper. It connects to the worker, and that connection is its lifeline.
+"""
 
 import asyncio
 import contextlib
@@ -39,7 +42,7 @@ _Lifeline = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class _Launch(Struct):
-    """One episode to begin. Its keeper is to call at `port`, with the ticket."""
+    """The worker's order to fork one episode, whose keeper is to connect to `port` and send the password."""
 
     port: int
     password: bytes
@@ -47,7 +50,7 @@ class _Launch(Struct):
 
 
 class ForkedEpisodes:
-    """The worker's side: it has each episode forked, and holds the lifeline of the episode's keeper."""
+    """The worker's handle on an agent's forked episodes, which holds the lifeline of each one's keeper."""
 
     def __init__(self, entry: AgentConfig, log: OutputLog | None) -> None:
         self.pool = agent_pool(entry, log)
@@ -139,7 +142,7 @@ async def _result_from(lifeline: _Lifeline, keeper: int, log: Callable[[str], No
 
 
 def agent_pool(entry: AgentConfig, log: OutputLog | None = None) -> ProcessPool:
-    """Its calls take an encoded `Launch` and a row, and give the keeper's pid."""
+    """Returns the one-process pool that forks an agent's episodes. A call returns the pid of the episode's keeper."""
     return ProcessPool(
         label="the agent",
         job=AgentJob,
@@ -153,7 +156,7 @@ def agent_pool(entry: AgentConfig, log: OutputLog | None = None) -> ProcessPool:
 
 
 class AgentJob:
-    """Making one imports the function, and checks it. Of a command, it checks that the program exists."""
+    """The job that forks episodes. The constructor imports and checks a function, or finds a command's program."""
 
     is_async = False
 
@@ -203,7 +206,7 @@ class AgentJob:
 
 
 class _Stopped(SystemExit):
-    """Raised in an agent by SIGTERM, so that its `finally` blocks run."""
+    """The exception that SIGTERM raises in an agent, so that its `finally` blocks run."""
 
 
 def _stop(*_: object) -> NoReturn:
@@ -211,7 +214,7 @@ def _stop(*_: object) -> NoReturn:
 
 
 def _warm_up_sdks() -> None:
-    """They import much of themselves at their first use, which would be in each episode. Nothing is sent."""
+    """Triggers the lazy imports of the SDKs that the agent uses, which each episode would repeat. Nothing is sent."""
     unused = {"api_key": "unused", "base_url": "http://127.0.0.1:9"}
     with contextlib.suppress(Exception):  # it only saves time, and the agent may have any version
         if openai := sys.modules.get("openai"):

@@ -1,4 +1,4 @@
-"""A user's agent function: how it is called, and how its result is read."""
+"""Calls an agent that is a user's function, and reads its result."""
 
 import os
 import urllib.parse
@@ -9,10 +9,10 @@ from msgspec import Struct
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.messages import ErrorCause
-from rollout_service.errors import ConfigError, describe, encodable, is_infrastructure, trace_of
+from rollout_service.errors import ConfigError, encodable
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec
-from rollout_service.usercode.job import JobError, PlayerTraits
+from rollout_service.usercode.job import JobError, PlayerTraits, outcome_of
 from rollout_service.usercode.loading import check_call, declared_of, is_async, is_required, resolve, wanted_of
 
 MAX_ANSWER_CHARACTERS = 2**24
@@ -20,7 +20,7 @@ _OFFERED = ("base_url", "api_key", "prompt", "answer", "metadata", "seed")
 
 
 class Access(Struct, kw_only=True):
-    """What one episode is given beside its row."""
+    """What an agent needs for one episode beside its row: its chat routes, key, seed and workspace."""
 
     url: str  # of the routes, without /v1
     key: str
@@ -33,7 +33,7 @@ class Access(Struct, kw_only=True):
         return urllib.parse.urlsplit(self.url).port
 
     def variables(self) -> dict[str, str]:
-        """The environment variables that point the SDKs at the episode's routes."""
+        """Returns the environment variables that point the SDKs at the episode's routes."""
         host = urllib.parse.urlsplit(self.url).hostname
         not_proxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), host]))
         return {
@@ -47,7 +47,7 @@ class Access(Struct, kw_only=True):
 
 
 class AgentResult(Struct):
-    """What an agent gave, or why it gave nothing."""
+    """How an agent's run ended: with scores, an answer, or an error."""
 
     scores: Scores | None = None
     answer: str | None = None
@@ -59,7 +59,7 @@ class AgentResult(Struct):
 
 
 class AgentFunction:
-    """Making one imports it, and raises `ConfigError` if it cannot be called."""
+    """The user's agent function. The constructor imports it, and raises `ConfigError` if it cannot be called."""
 
     def __init__(self, code: FunctionConfig, *, shares_a_process: bool) -> None:
         self._args = code.args
@@ -89,7 +89,7 @@ class AgentFunction:
 
 
 def result_of(returned: object) -> AgentResult:
-    """Raises `JobError` for what an agent may not return."""
+    """Reads what an agent returned as an answer or as scores. Raises `JobError` if it is neither."""
     if isinstance(returned, str) and len(returned) > MAX_ANSWER_CHARACTERS:
         raise JobError(f"returned text of {len(returned):,} characters, where the limit is {MAX_ANSWER_CHARACTERS:,}")
     if returned is None or isinstance(returned, str):
@@ -98,11 +98,6 @@ def result_of(returned: object) -> AgentResult:
 
 
 def failure_of(error: BaseException) -> AgentResult:
-    """The result of an agent that raised this error."""
-    if isinstance(error, JobError):
-        return AgentResult(error=str(error), cause="unusable")
-    return AgentResult(
-        error=encodable(f"raised {describe(error)}"),
-        cause=None if is_infrastructure(error) else "exception",
-        trace=trace_of(error),
-    )
+    """Returns the result of an agent that raised this error."""
+    outcome = outcome_of(error)
+    return AgentResult(error=outcome.error, cause=outcome.misstep, trace=outcome.trace)

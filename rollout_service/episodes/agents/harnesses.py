@@ -1,4 +1,4 @@
-"""The command and the variables with which each known harness plays an episode, and contacts nothing but its routes."""
+"""Presets for the known harnesses: the command and variables that make each call only its episode's routes."""
 
 import json
 from typing import NamedTuple
@@ -7,7 +7,10 @@ from rollout_service.config.players import HarnessName
 
 
 class Harness(NamedTuple):
-    """A preset. `{url}`, `{key}` and `{context}` are filled in. Without `{prompt}`, standard input is the prompt."""
+    """How to start one harness, with `{url}`, `{key}` and `{context}` still to be filled in.
+
+    The prompt goes to standard input, unless a word has `{prompt}`.
+    """
 
     program: str
     words: list[str]

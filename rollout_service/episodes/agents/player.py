@@ -1,4 +1,4 @@
-"""One episode that a user's agent plays through the chat routes."""
+"""A worker's side of an agent: it runs the agent for each episode, answers its requests, and keeps its time."""
 
 import asyncio
 import functools
@@ -123,7 +123,7 @@ class AgentPlayer(Player):
 
 
 class _Try:
-    """One try at an episode. Once it has run, `result` is the agent's, or None if a limit has stopped the agent."""
+    """One try at an agent's episode. After `watch`, `result` is the agent's, or None if a limit stopped the agent."""
 
     def __init__(self, entry: AgentConfig, sampler: Sampler, seconds: float) -> None:
         self._entry = entry
@@ -162,7 +162,7 @@ class _Try:
             self.result = AgentResult(error=error, cause="timeout", trace=where)
 
     async def episode(self) -> Episode:
-        """The sample so far, with the agent's own score. Raises `AgentFailed` if the policy is not to answer for it."""
+        """Builds the episode, with the agent's own score. Raises `AgentFailed` if a failure is not the policy's."""
         conversation = self.conversation
         result = self.result or AgentResult()
         refusal = conversation.last_refusal

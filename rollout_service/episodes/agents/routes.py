@@ -1,4 +1,4 @@
-"""The HTTP server that a worker's agents call. A key names one episode, and opens nothing else."""
+"""The HTTP server whose chat APIs a worker's agents call. An API key opens one episode, and nothing else."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from rollout_service.episodes.agents.apis import chat, messages, responses
 from rollout_service.episodes.agents.apis.api import ChatApi, Event, Json
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, EpisodeOver
 from rollout_service.errors import ConfigError
-from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, is_deeper_than, without_lone_surrogates
+from rollout_service.model.tools import MAX_ARGUMENTS_DEPTH, is_deeper_than, without_lone_surrogates
 
 Answer = Callable[[ChatRequest], Coroutine[None, None, ChatReply]]  # it is cancelled if the client hangs up
 OnRefusal = Callable[[ApiError], None]
@@ -69,7 +69,7 @@ class _Stream:
 
 
 class Routes:
-    """`model` is the name that replies carry. Requests may give any."""
+    """The server of the chat APIs. Its replies carry the name `model`, whichever model a request names."""
 
     def __init__(self, model: str, *, takes_images: bool = False) -> None:
         self._model = model
@@ -78,7 +78,7 @@ class Routes:
         self._runner: web.AppRunner | None = None
 
     async def start(self, host: str) -> int:
-        """Gives the port. Raises `ConfigError`."""
+        """Listens on a free port of this host, and returns the port. Raises `ConfigError`."""
         application = web.Application(client_max_size=self._max_body_bytes)
         for path, api in _APIS.items():
             application.router.add_post(path, functools.partial(self._complete, api))
@@ -95,9 +95,9 @@ class Routes:
 
     @contextlib.contextmanager
     def open(self, answer: Answer, on_refusal: OnRefusal | None = None) -> Iterator[str]:
-        """A key, whose requests go to `answer` until the block ends.
+        """Yields a new API key, whose requests go to `answer` until the block ends.
 
-        `on_refusal` is told of every error that the key is given, but for `EpisodeOver`.
+        `on_refusal` is called with every error that those requests get, but for `EpisodeOver`.
         """
         key = f"sk-{secrets.token_hex(24)}"
         self._episodes[key] = _Episode(answer, on_refusal, responses.GivenItems())
@@ -159,7 +159,7 @@ class Routes:
         reply: asyncio.Task[ChatReply],
         given: responses.GivenItems,
     ) -> web.StreamResponse:
-        """The turn is sent when it is whole. An error that comes before the first ping has its own status."""
+        """Streams pings until the turn is whole, then the turn. An error before any ping keeps its HTTP status."""
         stream = _Stream(request)
         blank: Json = {}  # what the stream has begun with, under an id of its own
         pings = itertools.count(1)
@@ -189,7 +189,7 @@ class Routes:
         return stream.response
 
     async def _other(self, request: web.Request) -> web.Response:
-        """The list of models has the fields of both makers' APIs."""
+        """Lists the models, with the fields of both OpenAI's and Anthropic's APIs, and refuses any other path."""
         api: ChatApi = messages if "Anthropic-Version" in request.headers else chat
         try:
             self._episode_of(request)

@@ -1,4 +1,4 @@
-"""Episodes of an async agent as tasks in a few processes, which costs far less than a fork for each."""
+"""Runs the episodes of an async agent as tasks in a few processes, which costs far less than a fork for each."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ class _Order(Struct, array_like=True):
 
 
 class SharedAgentJob:
-    """`start` and `wait` give the `AgentResult`, or None while the episode goes on."""
+    """The job that runs episodes as tasks. `start` and `wait` return the `AgentResult`, or None until there is one."""
 
     is_async = True
 
@@ -63,7 +63,7 @@ class SharedAgentJob:
 
 
 def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
-    """For `run_shared`."""
+    """Returns the pool of processes that an async agent's episodes share."""
     assert entry.processes
     return ProcessPool(
         label="its process",
@@ -80,7 +80,7 @@ def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
 async def run_shared(
     pool: ProcessPool, access: Access, row: bytes, log: Callable[[str], None]
 ) -> AsyncIterator[asyncio.Task[AgentResult]]:
-    """Runs the episode until the block ends."""
+    """Runs one episode in a shared process until the block ends, and yields the task that has its result."""
     result = asyncio.create_task(_play(pool, access, row))
     try:
         yield result

@@ -1,14 +1,14 @@
-"""Tells an episode's task from what its agent asks on the side, such as a title for the session.
+"""Separates the turns of an episode's task from an agent's side requests, such as one for a conversation's title.
 
-No API marks these, so they are known by how they stand to the other turns. A turn in doubt is the task's.
+No API marks side requests, so they are known by how they stand to the other turns. A turn in doubt is the task's.
 """
 
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from rollout_service.episodes.agents.tree import Node, message_text
 from rollout_service.model.tools import with_parsed_arguments
 from rollout_service.records import Message
 
@@ -25,62 +25,42 @@ _SHORTEST_ERRAND = 8  # characters that a call hands to a subagent
 _SAME_START = 60  # characters of a system message. An agent may keep its state in the rest
 
 
-@dataclass(eq=False)
-class Exchange:
-    """A request and the turn that it got."""
-
-    messages: list[Message]  # with the turn at the end
-    has_tools: bool
-    parent: "Exchange | None"  # the one whose tokens it goes on from
-
-    @property
-    def said(self) -> list[Message]:
-        """What the request added to its parent's messages."""
-        return self.messages[len(self.parent.messages) if self.parent else 0 : -1]
-
-    @property
-    def reply(self) -> Message:
-        return self.messages[-1]
-
-    @functools.cached_property
-    def system(self) -> str:
-        return "\n".join(_text_of(message) for message in self.messages if message["role"] == "system")
+class TaskSplit(NamedTuple):
+    side: set[Node]
+    last: Node | None  # of the task's own conversation. None if there are only requests for a title
 
 
-class Sorted(NamedTuple):
-    side: set[Exchange]
-    last: Exchange | None  # of the task's own conversation. None if there are only requests for a title
-
-
-def sort(exchanges: list[Exchange], prompt: str | list[Message]) -> Sorted:
-    """`exchanges` are in the order of their replies, and `prompt` is the row's."""
-    episode = _Episode(exchanges, prompt)
+def split(nodes: list[Node], prompt: str | list[Message]) -> TaskSplit:
+    """Finds the side requests and the task's last turn. `nodes` are in the order of their replies."""
+    episode = _Episode(nodes, prompt)
     side = episode.titles()
-    side |= episode.unrelated([each for each in exchanges if each not in side])
-    task = [each for each in exchanges if each not in side]
-    return Sorted(side, next((each for each in reversed(task) if not episode.is_a_subagents(each)), None))
+    side |= episode.unrelated([each for each in nodes if each not in side])
+    task = [each for each in nodes if each not in side]
+    return TaskSplit(side, next((each for each in reversed(task) if not episode.is_a_subagents(each)), None))
 
 
 class _Episode:
-    def __init__(self, exchanges: list[Exchange], prompt: str | list[Message]) -> None:
-        self._all = exchanges
-        self._place = {each: place for place, each in enumerate(exchanges)}
-        self._children: dict[Exchange | None, list[Exchange]] = {}
-        for each in exchanges:
+    def __init__(self, nodes: list[Node], prompt: str | list[Message]) -> None:
+        self._all = nodes
+        self._index = {each: index for index, each in enumerate(nodes)}
+        self._children: dict[Node | None, list[Node]] = {}
+        for each in nodes:
             self._children.setdefault(each.parent, []).append(each)
-        asked = [prompt] if isinstance(prompt, str) else [_text_of(each) for each in prompt if each["role"] == "user"]
+        asked = (
+            [prompt] if isinstance(prompt, str) else [message_text(each) for each in prompt if each["role"] == "user"]
+        )
         self._prompt = asked[-1].strip() if asked else ""
-        self._said = functools.cache(lambda exchange: "\n".join(map(_text_of, exchange.said)))
-        self._own_words = functools.cache(lambda exchange: self._said(exchange).replace(self._prompt, ""))
+        self._said = functools.cache(lambda node: "\n".join(map(message_text, node.said)))
+        self._own_words = functools.cache(lambda node: self._said(node).replace(self._prompt, ""))
 
-    def titles(self) -> set[Exchange]:
-        """The requests that ask for one in so many words, unless their system message is also the task's."""
+    def titles(self) -> set[Node]:
+        """Returns the requests that explicitly ask for a title, unless their system message is also the task's."""
         asking = {each for each in self._all if self._asks_for_a_title(each) and self._leads_nowhere(each)}
         systems = {each.system for each in self._children.get(None, ()) if each not in asking} - {""}
         return {each for each in asking if each.parent or each.system not in systems}
 
-    def unrelated(self, others: list[Exchange]) -> set[Exchange]:
-        """The lone requests that are set up unlike the task's conversation, and do nothing for it."""
+    def unrelated(self, others: list[Node]) -> set[Node]:
+        """Returns the lone requests that are set up unlike the task's conversation, and do nothing for it."""
         roots = [each for each in others if not each.parent]
         lone = [each for each in roots if not each.has_tools and each not in self._children]
         prompted = [each for each in roots if self._has_the_prompt(each)]
@@ -96,13 +76,13 @@ class _Episode:
         is_its_way_of_working = len(side - passed_by) > len(others) - len(side)
         return passed_by if is_its_way_of_working else side
 
-    def is_a_subagents(self, exchange: Exchange) -> bool:
-        """Whether its conversation began with the words of a call, whose own conversation went on without it."""
-        line = [exchange]
+    def is_a_subagents(self, node: Node) -> bool:
+        """Whether a turn is a subagent's: its conversation began with a tool call's text, and the caller went on."""
+        line = [node]
         while line[-1].parent:
             line.append(line[-1].parent)
         errands = [
-            (self._place[caller], errand)
+            (self._index[caller], errand)
             for caller in self._all
             if any(child not in line for child in self._children.get(caller, ()))
             and not self._is_retraced(caller, line)
@@ -110,60 +90,60 @@ class _Episode:
             if len(errand) >= _SHORTEST_ERRAND
         ]
         return any(
-            place < self._place[each] and _text_of(message).strip().endswith(errand)
+            index < self._index[each] and message_text(message).strip().endswith(errand)
             for each in line
             for message in [message for message in each.said if message["role"] == "user"][-1:]
-            for place, errand in errands
+            for index, errand in errands
         )
 
-    def _is_retraced(self, caller: Exchange, line: list[Exchange]) -> bool:
-        """Whether the line begins with a rewritten history that has the caller's turn, and so is its conversation."""
+    def _is_retraced(self, caller: Node, line: list[Node]) -> bool:
+        """Whether a line of turns begins with a rewritten history that has the caller's turn, and so continues it."""
         ids = {call["id"] for call in caller.reply.get("tool_calls", ())}
         return any(call["id"] in ids for message in line[-1].said for call in message.get("tool_calls", ()))
 
-    def _asks_for_a_title(self, exchange: Exchange) -> bool:
-        if exchange in self._children or "tool_calls" in exchange.reply or (exchange.has_tools and not exchange.parent):
+    def _asks_for_a_title(self, node: Node) -> bool:
+        if node in self._children or "tool_calls" in node.reply or (node.has_tools and not node.parent):
             return False
-        last = exchange.said[-1:] if exchange.parent else [*exchange.said[:1], *exchange.said[1:][-1:]]
-        words = "\n".join(_text_of(each) for each in last if each["role"] in ("system", "user"))
+        last = node.said[-1:] if node.parent else [*node.said[:1], *node.said[1:][-1:]]
+        words = "\n".join(message_text(each) for each in last if each["role"] in ("system", "user"))
         if not _ASKS_FOR_A_TITLE.search(words):
             return False
-        for quoted in (self._prompt, *(each.reply["content"].strip() for each in self._before(exchange))):
+        for quoted in (self._prompt, *(each.reply["content"].strip() for each in self._before(node))):
             words = words.replace(quoted, "") if _ASKS_FOR_A_TITLE.search(quoted) else words
         if not _ASKS_FOR_A_TITLE.search(words):
             return False
         if _NAMES_THE_SESSION.search(words.replace(self._prompt, "")):
             return True
-        is_short = len(exchange.reply["content"]) <= _LONGEST_TITLE
-        return not exchange.parent and (is_short or not self._quotes_the_work(exchange))
+        is_short = len(node.reply["content"]) <= _LONGEST_TITLE
+        return not node.parent and (is_short or not self._quotes_the_work(node))
 
-    def _has_the_prompt(self, exchange: Exchange) -> bool:
-        return self._prompt in self._said(exchange)
+    def _has_the_prompt(self, node: Node) -> bool:
+        return self._prompt in self._said(node)
 
-    def _before(self, exchange: Exchange) -> list[Exchange]:
-        return self._all[: self._place[exchange]]
+    def _before(self, node: Node) -> list[Node]:
+        return self._all[: self._index[node]]
 
-    def _leads_nowhere(self, exchange: Exchange) -> bool:
-        later = self._all[self._place[exchange] + 1 :]
-        return not any(_quotes(self._own_words(each), exchange.reply["content"]) for each in later)
+    def _leads_nowhere(self, node: Node) -> bool:
+        later = self._all[self._index[node] + 1 :]
+        return not any(_quotes(self._own_words(each), node.reply["content"]) for each in later)
 
-    def _is_passed_by(self, exchange: Exchange) -> bool:
-        """Whether a conversation from before it goes on after it."""
-        place = self._place[exchange]
-        return any(each.parent and self._place[each.parent] < place for each in self._all[place + 1 :])
+    def _is_passed_by(self, node: Node) -> bool:
+        """Whether a conversation that began before this request goes on after it."""
+        index = self._index[node]
+        return any(each.parent and self._index[each.parent] < index for each in self._all[index + 1 :])
 
-    def _quotes_the_work(self, exchange: Exchange) -> bool:
-        """Whether it has any of an earlier turn, or of what that was answered with."""
+    def _quotes_the_work(self, node: Node) -> bool:
+        """Whether a request quotes an earlier turn, or the messages that answered one."""
         return any(
-            _quotes(self._own_words(exchange), text)
-            for each in reversed(self._before(exchange))
+            _quotes(self._own_words(node), text)
+            for each in reversed(self._before(node))
             for message in [each.reply, *(each.said if each.parent else ())]
-            for text in (_text_of(message), *_arguments_of(message))
+            for text in (message_text(message), *_arguments_of(message))
         )
 
 
-def _setup_of(exchange: Exchange) -> tuple[str, bool]:
-    return exchange.system.partition("\n")[0][:_SAME_START], exchange.has_tools
+def _setup_of(node: Node) -> tuple[str, bool]:
+    return node.system.partition("\n")[0][:_SAME_START], node.has_tools
 
 
 def _quotes(text: str, source: str) -> bool:
@@ -173,13 +153,8 @@ def _quotes(text: str, source: str) -> bool:
     return any(phrase in text for phrase in _PHRASE.findall(source)[:50])
 
 
-def _text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-
-
 def _arguments_of(message: Message) -> Iterator[str]:
-    """The texts among the arguments of its calls."""
+    """Yields the strings among the arguments of a message's tool calls."""
     for call in message.get("tool_calls", ()):
         arguments = with_parsed_arguments(call)["function"]["arguments"]
         values = arguments.values() if isinstance(arguments, dict) else [arguments]

@@ -4,45 +4,62 @@ Messages are compared by what they say. Clients add keys, give calls other ids, 
 white space and drop reasoning, and none of that makes another conversation. Nor does tidying a call's arguments.
 """
 
+import functools
 import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import msgspec
 
+from rollout_service.episodes.transcript import Turn
 from rollout_service.model.tools import Tool, ToolCall, with_parsed_arguments
 from rollout_service.records import Message
 
-T = TypeVar("T")
 _encode = msgspec.json.Encoder(order="sorted").encode
 _UNTIDY = re.compile(r"\Acd [^&]+&&|[\s\\]+")
 
 
-@dataclass(slots=True, eq=False)
-class Node(Generic[T]):
-    messages: list[Message]  # as the model saw them, and its own turn at the end. Nodes share them
-    turn: T
+@dataclass(eq=False, kw_only=True)
+class Node:
+    """One request of an agent, and the turn that answered it."""
+
+    messages: list[Message]  # as the model saw them, with its turn at the end. Nodes share them
+    turn: Turn
+    parent: "Node | None"  # the node whose tokens this one goes on from
+    has_tools: bool
+
+    @property
+    def said(self) -> list[Message]:
+        """The messages that the request added to its parent's."""
+        return self.messages[len(self.parent.messages) if self.parent else 0 : -1]
+
+    @property
+    def reply(self) -> Message:
+        return self.messages[-1]
+
+    @functools.cached_property
+    def system(self) -> str:
+        return "\n".join(message_text(message) for message in self.messages if message["role"] == "system")
 
 
-class Tree(Generic[T]):
-    """One episode's turns. `marks` are those of a request: see `marks_of`."""
+class Tree:
+    """One episode's turns, indexed by the digests of their messages."""
 
     def __init__(self) -> None:
-        self._nodes: dict[bytes, list[Node[T]]] = {}  # by the mark of their messages, the oldest first
+        self._nodes: dict[bytes, list[Node]] = {}  # by the digest of their messages, the oldest first
         self._calls: dict[str, ToolCall] = {}  # by id
 
-    def add(self, node: Node[T], marks: list[bytes], stop_string: str | None) -> None:
-        """Some clients put the stop string back at the end of the turn."""
-        turn = node.messages[-1]
+    def add(self, node: Node, digests: list[bytes], stop_string: str | None) -> None:
+        """Stores a turn under its request's digests, also with its stop string, which some clients put back."""
+        turn = node.reply
         self._calls.update((call["id"], call) for call in turn.get("tool_calls", ()))
         forms = [turn, turn | {"content": turn["content"] + stop_string}] if stop_string else [turn]
         for form in forms:
-            self._nodes.setdefault(_after(marks[len(node.messages) - 1], form), []).append(node)
+            self._nodes.setdefault(_after(digests[len(node.messages) - 1], form), []).append(node)
 
     def with_calls_as_written(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
-        """Puts the model's own call in place of each that the client has only tidied."""
+        """Replaces each tool call that the client has only tidied with the call as the model wrote it."""
 
         def as_written(call: ToolCall) -> ToolCall:
             written = self._calls.get(call["id"])
@@ -55,33 +72,41 @@ class Tree(Generic[T]):
             for message in messages
         ]
 
-    def parent_of(self, messages: list[Message], marks: list[bytes]) -> Node[T] | None:
-        """The longest that the messages extend. Of several that say the same: the one with their ids, or the newest."""
+    def parent_of(self, messages: list[Message], digests: list[bytes]) -> Node | None:
+        """Returns the longest stored conversation that the messages extend, or None.
+
+        Of several that say the same, it takes the one with the messages' call ids, or else the newest.
+        """
         for length in range(len(messages) - 1, 0, -1):
             if messages[length]["role"] == "assistant":  # the turn would have to be opened again
                 continue
-            nodes = [node for node in self._nodes.get(marks[length], ()) if _same_reasoning(node.messages, messages)]
+            nodes = [node for node in self._nodes.get(digests[length], ()) if _same_reasoning(node.messages, messages)]
             if nodes:
                 return max(reversed(nodes), key=lambda node: _shared_ids(node.messages, messages))
         return None
 
 
-def marks_of(messages: list[Message], tools: list[Tool]) -> list[bytes]:
-    """A digest for each number of first messages, from none to all. Other tools make another conversation."""
-    marks = [hashlib.sha256(_encode(tools)).digest()]
+def message_text(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def digests_of(messages: list[Message], tools: list[Tool]) -> list[bytes]:
+    """Returns a digest for each prefix of the messages, from the empty one on. Each covers the tools too."""
+    digests = [hashlib.sha256(_encode(tools)).digest()]
     for message in messages:
-        marks.append(_after(marks[-1], message))
-    return marks
+        digests.append(_after(digests[-1], message))
+    return digests
 
 
-def _after(mark: bytes, message: Message) -> bytes:
+def _after(digest: bytes, message: Message) -> bytes:
     content = message["content"].strip() if message["role"] == "assistant" else message["content"]
     calls = [with_parsed_arguments(call)["function"] for call in message.get("tool_calls", ())]
-    return hashlib.sha256(mark + repr(_sorted(calls)).encode() + _encode([message["role"], content])).digest()
+    return hashlib.sha256(digest + repr(_sorted(calls)).encode() + _encode([message["role"], content])).digest()
 
 
 def _sorted(value: object) -> object:
-    """JSON in one form: keys in order, and 2.0 as 2, which is how JavaScript writes it."""
+    """Normalises JSON: keys are in order, and 2.0 becomes 2, which is how JavaScript writes it."""
     if isinstance(value, dict):
         return {key: _sorted(value[key]) for key in sorted(value)}
     if isinstance(value, list):
@@ -90,7 +115,10 @@ def _sorted(value: object) -> object:
 
 
 def _is_tidied(call: ToolCall, written: ToolCall, tools: list[Tool]) -> bool:
-    """Claude Code adds defaults, drops unknown keys, converts types, trims lines and takes off a needless `cd`."""
+    """Whether a call in a request is the model's own, with only the changes that a client makes in passing.
+
+    Claude Code adds defaults, drops unknown keys, converts types, trims lines and takes off a needless `cd`.
+    """
     name = written["function"]["name"]
     theirs, ours = (with_parsed_arguments(each)["function"]["arguments"] for each in (call, written))
     if call["function"]["name"] != name or not isinstance(theirs, dict):

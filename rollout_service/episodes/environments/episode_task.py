@@ -1,4 +1,4 @@
-"""The one asyncio task in which all of an episode's own code runs.
+"""Runs all of an episode's own code in one asyncio task. A move is one call of its `start` or `step`.
 
 Clients that are built on anyio must be closed by the task that opened them, so a task for each move will not do.
 """
@@ -24,7 +24,7 @@ _threads_of_move: contextvars.ContextVar[set[Future[Any]]] = contextvars.Context
 
 
 class MoveFailed(Exception):
-    """Carries what users' code raised. That may be a `SystemExit`, which would end the event loop."""
+    """A wrapper for what users' code raised, which may be a `SystemExit` that would end the event loop."""
 
     def __init__(self, error: BaseException, *, timed_out: bool = False) -> None:
         self.error = error
@@ -32,7 +32,7 @@ class MoveFailed(Exception):
 
 
 class _Threads(ThreadPoolExecutor):
-    """An executor that tells each move which of its threads are still at work."""
+    """A thread pool that tracks which of each move's threads are still at work."""
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future = super().submit(function, *args, **kwargs)
@@ -56,7 +56,7 @@ class _Waiting:
 
 
 class EpisodeTask:
-    """Makes an episode's moves, which have `seconds` between them, and awaits `close` however they end."""
+    """Runs an episode's moves in one task, within `seconds` in all, and awaits `close` however they end."""
 
     def __init__(self, seconds: float, close: Callable[[], Awaitable[None]]) -> None:
         _watch_threads(asyncio.get_running_loop())
@@ -69,7 +69,7 @@ class EpisodeTask:
         self._task = asyncio.create_task(self._live())
 
     async def make(self, move: Callable[[], Awaitable[T]]) -> T:
-        """Gives the move's result, or raises `MoveFailed`."""
+        """Runs one move in the episode's task, and returns its result or raises `MoveFailed`."""
         answer: asyncio.Future[T | MoveFailed] = asyncio.get_running_loop().create_future()
         self._waiting.put_nowait(_Waiting(move, present_call.get(), answer))
         ends: list[asyncio.Future[Any]] = [answer, self._task]
@@ -101,7 +101,7 @@ class EpisodeTask:
         return not (self._task.done() and all(thread.done() for thread in threads))
 
     async def _live(self) -> MoveFailed:
-        """Gives the failure for a move that is left unanswered."""
+        """Runs moves until the episode ends, and then closes it. Returns the failure for any unanswered move."""
         cause: BaseException = asyncio.CancelledError()
         try:
             while self._closing_call is None:
@@ -142,6 +142,6 @@ class EpisodeTask:
 
 
 async def _blame(call: int) -> None:
-    """Makes that call the one which a crash in this task is put down to."""
+    """Marks this call of the pool as the one to blame if the process crashes in the present task."""
     present_call.set(call)
     await asyncio.sleep(0)  # the loop reads it at the beginning of each step

@@ -1,9 +1,10 @@
-"""What passes between a worker and an environment's process."""
+"""One episode inside an environment's process: it calls the user's instance and tools, and checks their results."""
 
 import asyncio
 import contextlib
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -11,10 +12,9 @@ from msgspec import Struct
 
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
-from rollout_service.core.messages import EpisodeError, ErrorCause
+from rollout_service.core.messages import EpisodeError
 from rollout_service.episodes.environments.episode_task import STOP_SECONDS, EpisodeTask, MoveFailed
 from rollout_service.episodes.environments.mcp_servers import ServerCrashed
-from rollout_service.episodes.environments.observations import is_observation, observation_in, without_surrogates
 from rollout_service.episodes.environments.tools import EpisodeTools, Toolbox
 from rollout_service.errors import (
     SHOWN_TRACE_CHARACTERS,
@@ -25,26 +25,23 @@ from rollout_service.errors import (
     shorten,
     trace_of,
 )
+from rollout_service.images import sources
+from rollout_service.images.vision import BadImage
+from rollout_service.model.image_parts import Part, has_images, with_image_parts
 from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
 from rollout_service.records import Message
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.sandbox.workspace import Workspace
-from rollout_service.usercode.job import JobError
-from rollout_service.usercode.loading import (
-    check_call,
-    declared_of,
-    is_async,
-    is_required,
-    resolve,
-    wanted_of,
-)
+from rollout_service.usercode.job import JobError, outcome_of
+from rollout_service.usercode.loading import check_call, declared_of, is_async, is_required, resolve, wanted_of
 
 _OFFERED_TO_START = ("prompt", "answer", "metadata", "seed")
 COMMAND_END_SECONDS = 5  # for a thread that waits in `workspace.run`, whose command the worker is ending
+MAX_CHARACTERS = 2**24  # of one observation: more than any context holds, and slow for a worker to handle
 
 
 class Opening(Struct):
-    """The answer to `start`."""
+    """The first messages and the tools of an episode, with which its process answers `start`."""
 
     messages: str | list[Message]
     tools: list[Tool]
@@ -53,7 +50,7 @@ class Opening(Struct):
 
 
 class Reaction(Struct):
-    """The answer to `step`: the next messages, or none at the end."""
+    """An environment's answer to a turn: the next messages, or none at the end of the episode."""
 
     messages: str | list[Message] | None = None
     reward: float | None = None  # given with the messages
@@ -62,7 +59,7 @@ class Reaction(Struct):
 
 
 class UserClass:
-    """The class that the config names. Making one imports it, and raises `ConfigError` if it cannot be used."""
+    """The environment class that the config names. The constructor imports it, and may raise `ConfigError`."""
 
     def __init__(self, code: FunctionConfig, *, has_tools: bool) -> None:
         self._args = code.args
@@ -70,9 +67,8 @@ class UserClass:
         check_call(self._class, code)
         if not all(_has_async_method(self._class, name) for name in ("start", "step")):
             raise ConfigError(f"{code.label} must be a class with the async methods start and step.")
-        self.start_takes = wanted_of(self._class.start, _OFFERED_TO_START) + declared_of(
-            self._class.start, ["workspace"]
-        )
+        self.start_takes = wanted_of(self._class.start, _OFFERED_TO_START)
+        self.start_takes += declared_of(self._class.start, ["workspace"])
         self.step_takes = declared_of(self._class.step, ["tool_calls", "workspace"])
         self.takes_workspace = "workspace" in self.start_takes + self.step_takes
         self.needs_answer = is_required(self._class.start, "answer")
@@ -101,7 +97,7 @@ def _has_async_method(owner: object, name: str) -> bool:
 
 
 class OpenEpisode:
-    """Makes one episode's moves. A `JobError` from them fails the group, and a `Reaction` with an error does not."""
+    """Calls one episode's `start`, `step` and `close`. A `JobError` fails the group; a `Reaction`'s error does not."""
 
     _instance: Any = None  # stays None if there are only tools
 
@@ -131,7 +127,7 @@ class OpenEpisode:
         return reaction
 
     async def close(self) -> None:
-        """Ends the instance, and the sessions with servers."""
+        """Closes the user's instance, and the connections to MCP servers."""
         await asyncio.gather(self._task.end(), self._tools.close())
 
     async def hangs(self) -> bool:
@@ -151,9 +147,9 @@ class OpenEpisode:
         rows_tools = []
         with contextlib.suppress(ValueError):  # that was logged when the prompt was rendered
             rows_tools = tools_in(row.metadata)
-        tools = {tool["function"]["name"]: tool for tool in [*rows_tools, *without_surrogates(own_tools)]}
+        tools = {tool["function"]["name"]: tool for tool in [*rows_tools, *_without_surrogates(own_tools)]}
         return Opening(
-            messages=row.prompt if messages is None else await observation_in(messages),
+            messages=row.prompt if messages is None else await _observation_in(messages),
             tools=list(tools.values()),
             as_the_row=messages is None and not own_tools,
             wants_calls=bool(own_tools) or bool(self._class and self._class.makes_calls),
@@ -161,7 +157,7 @@ class OpenEpisode:
 
     async def _step(self, completion: str, calls: list[ToolCall], reaction: Reaction) -> None:
         if calls and self._tools.schemas:
-            reaction.messages = await observation_in(await self._tools.run(calls))
+            reaction.messages = await _observation_in(await self._tools.run(calls))
             return
         if not self._class:
             return
@@ -169,9 +165,9 @@ class OpenEpisode:
         result = await self._instance.step(completion, **{name: offered[name] for name in self._class.step_takes})
         if isinstance(result, tuple):
             reaction.reward = _reward_in(result)
-            reaction.messages = await observation_in(result[0])
-        elif is_observation(result):
-            reaction.messages = await observation_in(result)
+            reaction.messages = await _observation_in(result[0])
+        elif _is_observation(result):
+            reaction.messages = await _observation_in(result)
         else:
             reaction.scores = scores_in(result)
 
@@ -182,22 +178,13 @@ class OpenEpisode:
                 await closing
 
     def _error_of(self, failure: MoveFailed) -> EpisodeError:
-        error = failure.error
-        cause: ErrorCause = "exception"
-        message = f"raised {describe(error)}"
-        trace = trace_of(error)
         if failure.timed_out:
-            cause = "timeout"
             message = f"took more than its timeout_seconds, {self._seconds:g} s, in one episode"
-        elif isinstance(error, ServerCrashed):
-            cause = "crash"
-            message = str(error)
-            trace = error.output
-        elif isinstance(error, JobError):  # our own, so its traceback would say nothing
-            cause = "unusable"
-            message = str(error)
-            trace = ""
-        return EpisodeError(cause, encodable(message), encodable(trace))
+            return EpisodeError("timeout", message, trace_of(failure.error))
+        if isinstance(failure.error, ServerCrashed):
+            return EpisodeError("crash", encodable(str(failure.error)), encodable(failure.error.output))
+        outcome = outcome_of(failure.error)
+        return EpisodeError(outcome.misstep or "exception", outcome.error or "", outcome.trace)
 
 
 def _failed_group(error: EpisodeError) -> JobError:
@@ -215,3 +202,62 @@ def _tools_of(instance: object) -> list[Tool]:
         return [tool_of(schema) for schema in getattr(instance, "tools", None) or ()]
     except ValueError as error:
         raise JobError(f"has `tools` of which {error}") from None
+
+
+def _is_observation(result: object) -> bool:
+    """Whether a result of `step` is meant as text or messages, and not as a reward."""
+    return isinstance(result, str | list) or _is_message(result)
+
+
+async def _observation_in(result: object) -> str | list[Message]:
+    """Checks text or messages for the model, and reads their images. Raises `JobError` if they cannot be used."""
+    observation = result if isinstance(result, str) else await _with_images_read(_messages_in(result))
+    try:
+        if (characters := _characters_in(observation)) > MAX_CHARACTERS:
+            raise JobError(f"gave {characters:,} characters at once, where the most is {MAX_CHARACTERS:,}")
+        sent = wire.encode(_without_surrogates(observation))
+        return wire.decode(sent, str) if isinstance(result, str) else wire.decode(sent, list[Message])
+    except (TypeError, NotImplementedError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise JobError(f"gave messages that are not plain data: {describe(error)}") from None
+
+
+def _without_surrogates(value: Any) -> Any:
+    """Copies plain data, with a question mark for each lone surrogate."""
+    if isinstance(value, Mapping):
+        return {_without_surrogates(key): _without_surrogates(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_surrogates, value))
+    return encodable(value) if isinstance(value, str) else value
+
+
+def _characters_in(value: object) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_characters_in, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_characters_in, value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _messages_in(result: object) -> list[Message]:
+    messages = [result] if isinstance(result, Mapping) else result
+    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
+        return [dict(message) for message in messages]
+    raise JobError(f"returned {shorten(repr(result), 80)}, where text or messages with a role are expected")
+
+
+async def _with_images_read(messages: list[Message]) -> list[Message]:
+    """Reads the images in a thread, since other episodes share this process."""
+
+    def read(part: Part) -> Part:
+        return {"type": "image", "image": sources.read(part, Path())}
+
+    if not any(map(has_images, messages)):
+        return messages
+    try:
+        return await asyncio.to_thread(with_image_parts, messages, read)
+    except BadImage as error:
+        raise JobError(f"gave an image that cannot be used: {error}") from None

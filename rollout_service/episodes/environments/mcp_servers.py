@@ -1,4 +1,4 @@
-"""An episode's session with an MCP server, whose tools the model may call."""
+"""Connects an episode to an MCP server, whose tools the model may call."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _HTTP_ERROR = "Server returned an error response"
 
 
 class ServerCrashed(Exception):
-    """A server's process ended during the episode. Its message follows "the environment"."""
+    """An MCP server's process ended during the episode. The message follows the words "the environment"."""
 
     def __init__(self, message: str, output: str) -> None:
         super().__init__(message)
@@ -45,7 +45,7 @@ def import_mcp() -> None:
 
 
 class McpSession:
-    """One connection, with a process of its own if the server is a command.
+    """One episode's connection to an MCP server, with a process of its own if the server is a command.
 
     A task of its own holds the client, whose cancel scopes would otherwise reach users' code when the server fails.
     """
@@ -56,20 +56,20 @@ class McpSession:
         self._workspace = workspace
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115  # `close` closes it
         self.is_remote = isinstance(entry.mcp, str)
-        self.label = f"the MCP server {_shown(entry.mcp)}"
+        self.title = f"the MCP server {_shown(entry.mcp)}"
         self.schemas: list[Tool] = []
         self._opened = asyncio.get_running_loop().create_future()
         self._scope: Any = None
         self._holder = asyncio.create_task(self._hold())
 
     async def wait_until_open(self) -> None:
-        """Returns once `schemas` has its tools. Raises `InfrastructureError`."""
+        """Waits until the server has listed its tools in `schemas`. Raises `InfrastructureError`."""
         await asyncio.wait([self._opened, self._holder], return_when=asyncio.FIRST_COMPLETED)
         if not self._opened.done():
             raise self._unavailable(self._holder.result())
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str | list[Part]:
-        """The tool's result. Raises `InfrastructureError` or `ServerCrashed` if the server is gone."""
+        """Returns a tool call's result. Raises `InfrastructureError` or `ServerCrashed` if the server is gone."""
         import mcp
 
         if self._holder.done():
@@ -84,7 +84,7 @@ class McpSession:
             return f"Error: {error.message}"
 
     async def close(self) -> None:
-        """Ends the session, and the server's process."""
+        """Ends the connection, and the server's process."""
         if self._scope:
             self._scope.cancel()  # unlike the task's own `cancel`, this lets the client end the process
         else:
@@ -95,7 +95,7 @@ class McpSession:
                 print(printable(output), file=sys.stderr)
 
     async def _hold(self) -> Exception | None:
-        """Keeps the client open, and gives the error that ended it."""
+        """Keeps the client open, and returns the error that ended it."""
         import anyio
 
         try:
@@ -134,17 +134,17 @@ class McpSession:
     def _lost(self, error: BaseException | None) -> Exception:
         if self.is_remote:
             return self._unavailable(error)
-        return ServerCrashed(f"lost {self.label}, whose process ended", self._last_output(LOGGED_BYTES))
+        return ServerCrashed(f"lost {self.title}, whose process ended", self._last_output(LOGGED_BYTES))
 
     def _unavailable(self, error: BaseException | None) -> InfrastructureError:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         what = "cannot be reached" if self.is_remote else "did not start"
         cause = self._last_output(SHOWN_BYTES) or (describe(error) if error else "it was closed")
-        return InfrastructureError(f"{self.label} {what}: {cause}")
+        return InfrastructureError(f"{self.title} {what}: {cause}")
 
     def _last_output(self, size: int) -> str:
-        """The end of what the command has printed to its standard error."""
+        """Returns the end of what the server's command has printed to its standard error."""
         file = self._output.fileno()
         return os.pread(file, size, max(os.fstat(file).st_size - size, 0)).decode(errors="replace").strip()
 
@@ -168,7 +168,7 @@ def _content_of(result: "CallToolResult") -> str | list[Part]:
 
 
 def _part_of(block: "ContentBlock") -> Part:
-    """Gives text and images as they are, and describes anything else in JSON, without its bytes."""
+    """Converts a block of an MCP result. Text and images stay; any other becomes JSON, without its bytes."""
     fields = (block.resource if block.type == "resource" else block).model_dump(mode="json", exclude_none=True)
     encoded = fields.pop("data", None) or fields.pop("blob", None)
     if encoded and fields.get("mime_type", "").startswith("image/"):

@@ -1,4 +1,4 @@
-"""A worker's side of the user's environment: each episode is pinned to one process of a pool."""
+"""A worker's side of an environment: it pins each episode to a process, and alternates the model's turns with steps."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ _Held = contextlib.AsyncExitStack[bool | None]
 
 
 class _EpisodeLost(Exception):
-    """The episode's process died, or was killed as it hung. `suspected` if its own code was running then."""
+    """The episode's process crashed or hung. The episode is `suspected` if its own code was running then."""
 
     def __init__(self, message: str, cause: ErrorCause, suspected: bool) -> None:
         super().__init__(message)
@@ -48,7 +48,7 @@ class _EpisodeLost(Exception):
 
 
 class _RemoteEpisode:
-    """Stands for one episode in another process. Its moves raise `EnvironmentFailed` or `_EpisodeLost`."""
+    """A proxy for one episode in an environment's process. Its moves raise `EnvironmentFailed` or `_EpisodeLost`."""
 
     def __init__(self, process: PinnedProcess, episode: int, workspace: OpenWorkspace | None) -> None:
         self._process = process
@@ -71,7 +71,7 @@ class _RemoteEpisode:
         return reaction
 
     async def close(self) -> None:
-        """Has its `close` called, once, and waits for that. The episode is over, so a failure changes nothing."""
+        """Closes the episode, once, and waits for that. The episode is over, so a failure changes nothing."""
         self._closing = self._closing or asyncio.create_task(self._after_the_end("close"))
         await asyncio.shield(self._closing)
 
@@ -95,7 +95,10 @@ class _RemoteEpisode:
 
 
 class EnvironmentPlayer(Player):
-    """Gives each of a worker's episodes an instance of the environment.
+    """Plays a worker's episodes with one environment, each with an instance of its own in a pool's process.
+
+    Once the model has had a turn, what goes wrong in the environment is the episode's `error`. An episode whose process
+    was lost begins again, and alone if it may have been the cause.
 
     A thread cannot be stopped, and one that hangs may hold a lock or a core. So once an episode leaves such code
     behind, new episodes get a new pool, and the old one is closed with the last of its own.
@@ -115,13 +118,11 @@ class EnvironmentPlayer(Player):
         self._closed = False
 
     async def start(self) -> None:
-        """Imports the class, and tries the sandbox if it needs one. Raises `ConfigError` if either cannot be used."""
         await self._pool.start()
         traits = msgspec.convert(self._pool.traits, PlayerTraits)
         await self._workspaces.start(confined_commands(self._entry), takes_workspace=traits.takes_workspace)
 
     async def close(self, seconds: float) -> None:
-        """Gives the episodes' `close` methods this long to finish. Then ends the processes, and removes workspaces."""
         if self._endings:
             await asyncio.wait(self._endings, timeout=seconds)
         self._closed = True
@@ -154,9 +155,9 @@ class EnvironmentPlayer(Player):
 
     @contextlib.asynccontextmanager
     async def _open(self, row: bytes, source: PromptsConfig, *, alone: bool) -> AsyncIterator[_RemoteEpisode]:
-        """An instance for one episode, with a fresh workspace. Raises `EnvironmentFailed` or `InfrastructureError`.
+        """Opens an episode and its workspace until the block ends. Raises `EnvironmentFailed` or `InfrastructureError`.
 
-        `alone` gives it a process to itself, where a crash has only one cause. The end of the block has it closed.
+        `alone` gives it a process to itself, where a crash has only one cause.
         """
         async with contextlib.AsyncExitStack() as process_held, contextlib.AsyncExitStack() as workspace_held:
             workspace = await workspace_held.enter_async_context(self._workspaces.open(row, source))
@@ -195,7 +196,7 @@ class EnvironmentPlayer(Player):
 
 
 class _Try:
-    """One try of an episode, with what has happened in it so far."""
+    """One try at an environment's episode: the loop of turns and steps, and what has happened so far."""
 
     def __init__(self, entry: EnvironmentConfig, sampler: Sampler) -> None:
         self._entry = entry
@@ -225,7 +226,7 @@ class _Try:
     async def _take_turns(self, instance: _RemoteEpisode, row: bytes) -> None:
         sampler = self._sampler
         opening = await instance.start(row, sampler.seed)
-        opening.messages = await _taken(opening.messages, sampler)
+        opening.messages = await _with_images_kept(opening.messages, sampler)
         added = await _opening_ids(opening, sampler)
         tokens_left = min(self._entry.max_tokens or sampler.context, sampler.context - len(added))
         heard = _as_messages(opening.messages)
@@ -240,11 +241,21 @@ class _Try:
                 self._step_rewards[len(self._turns) - 1] = reaction.reward
             if reaction.messages is None:
                 return
-            said = await _taken(reaction.messages, sampler)
+            said = await _with_images_kept(reaction.messages, sampler)
             # The calls of a turn that the environment has written are not checked until it is rendered.
             if not isinstance(said, str) and all(message["role"] != "assistant" for message in said):
                 said = with_results_in_order(said, calls)
-            added = await _continuation(said, sampler, turn=turn, calls=calls, opening=opening)
+            encode = functools.partial(
+                sampler.dialogue.continuation,
+                said,
+                sampler.source,
+                last_token=int(turn.response.ids[-1]),
+                calls=calls,
+                tools=opening.tools,
+                limit=sampler.context,
+                images=sampler.images.among(said),
+            )
+            added = await sampler.dialogue.run(encode, len(str(said)))
             if len(self._turns) == self._entry.max_turns:
                 break
             tokens_left -= len(turn.response.ids) + len(added)
@@ -254,7 +265,7 @@ class _Try:
     async def _take_turn(
         self, opening: Opening, heard: list[Message], *, added: Ids, images: list[PreparedImage], most: int
     ) -> tuple[Turn, list[ToolCall]]:
-        """The model's answer to the messages `heard`, whose tokens are `added`, in at most that many tokens."""
+        """Samples the model's answer to the messages `heard`, whose tokens are `added`, in at most `most` tokens."""
         sampler = self._sampler
         number = len(self._turns)
         parent = self._turns[-1] if self._turns else None
@@ -305,23 +316,7 @@ async def _opening_ids(opening: Opening, sampler: Sampler) -> Ids:
     return ids
 
 
-async def _continuation(
-    messages: str | list[Message], sampler: Sampler, *, turn: Turn, calls: list[ToolCall], opening: Opening
-) -> Ids:
-    encode = functools.partial(
-        sampler.dialogue.continuation,
-        messages,
-        sampler.source,
-        last_token=int(turn.response.ids[-1]),
-        calls=calls,
-        tools=opening.tools,
-        limit=sampler.context,
-        images=sampler.images.among(messages),
-    )
-    return await sampler.dialogue.run(encode, len(str(messages)))
-
-
-async def _taken(said: str | list[Message], sampler: Sampler) -> str | list[Message]:
+async def _with_images_kept(said: str | list[Message], sampler: Sampler) -> str | list[Message]:
     return said if isinstance(said, str) else await sampler.images.take(said)
 
 
@@ -330,13 +325,13 @@ def _as_messages(said: str | list[Message]) -> list[Message]:
 
 
 def confined_commands(entry: EnvironmentConfig) -> list[list[str]]:
-    """The commands of those servers."""
+    """Returns the commands of the MCP servers that run in the sandbox, as all do if there is a `workspace`."""
     servers = [each.mcp for each in entry.tools if isinstance(each, McpConfig)]
     return [server for server in servers if isinstance(server, list)] if entry.workspace else []
 
 
 async def try_confined_servers(config: Config, entry: EnvironmentConfig, row: bytes, source: PromptsConfig) -> None:
-    """Starts those servers once, in this row's workspace, which they may need. Raises `ConfigError`."""
+    """Starts the sandboxed MCP servers once, in this row's workspace, which they may need. Raises `ConfigError`."""
     if not (commands := confined_commands(entry)):
         return
     workspaces = Workspaces(config, entry)
@@ -344,13 +339,9 @@ async def try_confined_servers(config: Config, entry: EnvironmentConfig, row: by
         await workspaces.start(commands, takes_workspace=False)
         async with workspaces.open(row, source) as workspace:
             assert workspace
-            pool = environment_pool(
-                config, config.environment.index(entry), trial=ServerTrial(workspace=workspace.spec)
-            )
-            try:
+            trial = ServerTrial(workspace=workspace.spec)
+            with contextlib.closing(environment_pool(config, config.environment.index(entry), trial=trial)) as pool:
                 await pool.start()
-            finally:
-                pool.close()
     except InfrastructureError as error:
         raise ConfigError(f"environment: {error}.") from None
     finally:

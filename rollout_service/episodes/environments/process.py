@@ -1,4 +1,4 @@
-"""What an environment's processes run: one instance of the user's class for each open episode."""
+"""The job of an environment's processes, which keeps an instance of the user's class for each open episode."""
 
 import asyncio
 import functools
@@ -24,7 +24,7 @@ GRACE_SECONDS = 1  # the pool's deadline comes this much after the job's own, wh
 
 
 class Move(Struct, array_like=True):
-    """A call of one method of an episode's instance. The last is `check`: has the episode left code that hangs?"""
+    """A worker's call of one method of an episode. `check` comes last, and asks whether it left code that hangs."""
 
     episode: int
     kind: Literal["start", "step", "close", "check"]
@@ -35,7 +35,7 @@ class Move(Struct, array_like=True):
 
 
 class ServerTrial(Struct, frozen=True):
-    """How a new process tries the environment's MCP servers."""
+    """The settings with which a new process checks that the environment's MCP servers start."""
 
     must_reach_urls: bool = True
     workspace: WorkspaceSpec | None = None  # without one, commands that run in the sandbox are not tried
@@ -44,7 +44,7 @@ class ServerTrial(Struct, frozen=True):
 def environment_pool(
     config: Config, index: int, log: OutputLog | None = None, trial: ServerTrial | None = None
 ) -> ProcessPool:
-    """The pool of `config.environment[index]`. Its pinned calls take an encoded `Move`."""
+    """Returns the pool of `config.environment[index]`. Its pinned calls take an encoded `Move`."""
     entry = config.environment[index]
     return ProcessPool(
         label="the environment",
@@ -58,7 +58,7 @@ def environment_pool(
 
 
 class EnvironmentJob:
-    """Keeps the episodes of one process, and makes their moves. Making one imports the code, and checks it."""
+    """Keeps the open episodes of one process, and makes their moves. The constructor imports and checks the code."""
 
     is_async = True
 

@@ -24,7 +24,7 @@ TRY_SECONDS = 60  # the most that a server gets to list its tools at the start o
 
 
 class Toolbox:
-    """The config's `tools`. Making one imports the functions, and raises `ConfigError`."""
+    """The functions and MCP servers of the config's `tools`. The constructor imports them, or raises `ConfigError`."""
 
     def __init__(self, entry: EnvironmentConfig) -> None:
         self.functions: dict[str, FunctionTool] = {}
@@ -43,7 +43,7 @@ class Toolbox:
         self.takes_workspace = any(function.takes_workspace for function in self.functions.values())
 
     async def try_servers(self, seconds: float, workspace: Workspace | None, *, must_reach_urls: bool) -> None:
-        """Lists each server's tools once. Raises `ConfigError` if that fails, or if two have one name."""
+        """Lists each server's tools once. Raises `ConfigError` if that fails, or if two tools have one name."""
         tools = EpisodeTools(self, workspace)
         seconds = min(seconds, TRY_SECONDS)
         try:
@@ -56,14 +56,14 @@ class Toolbox:
                         await tools.add(session)
                 except (InfrastructureError, TimeoutError) as error:
                     if must_reach_urls or not session.is_remote:
-                        cause = str(error) or f"{session.label} did not list its tools within {seconds:g} s"
+                        cause = str(error) or f"{session.title} did not list its tools within {seconds:g} s"
                         raise ConfigError(f"tools: {cause}.") from None
         finally:
             await tools.close()
 
 
 class EpisodeTools:
-    """One episode's tools: the toolbox's functions, and a session of its own with each server."""
+    """One episode's tools: the toolbox's functions, and a connection of its own to each MCP server."""
 
     def __init__(self, toolbox: Toolbox, workspace: Workspace | None) -> None:
         self._toolbox = toolbox
@@ -73,24 +73,24 @@ class EpisodeTools:
         self.schemas = [function.schema for function in toolbox.functions.values()]
 
     async def open(self) -> None:
-        """Starts all the sessions at once, and waits for their tools."""
+        """Connects to all the MCP servers at once, and waits for their tools."""
         for session in list(map(self.connect, self._toolbox.servers)):
             await self.add(session)
 
     def connect(self, server: McpConfig) -> McpSession:
-        """Begins a session, which lasts until `close`."""
+        """Opens a connection to an MCP server, which lasts until `close`."""
         self._sessions.append(McpSession(server, self._workspace if self._toolbox.confines_servers else None))
         return self._sessions[-1]
 
     async def add(self, session: McpSession) -> None:
-        """Waits for a session's tools. Raises `InfrastructureError`, or `ConfigError` if they cannot be offered."""
+        """Waits for a server's tools. Raises `InfrastructureError`, or `ConfigError` if they cannot be offered."""
         await session.wait_until_open()
         if not session.schemas:
-            raise ConfigError(f"tools: {session.label} has none.")
+            raise ConfigError(f"tools: {session.title} has none.")
         for schema in session.schemas:
             name = schema["function"]["name"]
             if name in self._session_of or name in self._toolbox.functions:
-                raise ConfigError(f"tools: two are called {name}, and one is from {session.label}.")
+                raise ConfigError(f"tools: two are called {name}, and one is from {session.title}.")
             self._session_of[name] = session
             self.schemas.append(schema)
 
@@ -102,7 +102,7 @@ class EpisodeTools:
         await asyncio.gather(*(session.close() for session in self._sessions))
 
     async def _result(self, call: ToolCall) -> str | list[Part]:
-        """Gives an error as a result too: the model caused it, and may learn from it."""
+        """Makes one tool call. An error is returned as its result, since the model caused it and may learn from it."""
         try:
             return await self._call(call["function"]["name"], json.loads(call["function"]["arguments"]))
         except ValidationError as error:
@@ -121,14 +121,14 @@ class EpisodeTools:
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """Leaves out titles, which would repeat the parameters' names in every prompt."""
+    """A schema generator that leaves out titles, which would repeat the parameters' names in every prompt."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
 class FunctionTool:
-    """A function, with the schema that the model is shown. Making one raises `ConfigError` if it has none."""
+    """A Python function as a tool, with its JSON schema. The constructor raises `ConfigError` if it can have none."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -146,7 +146,7 @@ class FunctionTool:
         self._validated = validate_call(for_the_model)
 
     async def call(self, arguments: dict[str, Any], workspace: Workspace | None) -> str | list[Part]:
-        """The result of the model's call. Raises pydantic's `ValidationError`, or what the function does."""
+        """Calls the function with the model's arguments. Raises pydantic's `ValidationError`, or what it raises."""
         keywords = _with_exact_integers(self._validated(**arguments), arguments)
         keywords |= {"workspace": workspace} if self.takes_workspace else {}
         if is_async(self._function):
@@ -155,7 +155,7 @@ class FunctionTool:
 
 
 def _models_parameters_of(function: Function) -> Any:
-    """A function with the same parameters, less `workspace`, that gives its keywords back."""
+    """Returns a stand-in for validation: it has the function's parameters but `workspace`, and returns its keywords."""
 
     @functools.wraps(function)
     def keywords_of(**keywords: object) -> dict[str, object]:
@@ -177,7 +177,7 @@ def _call_plain(function: Function, arguments: dict[str, Any]) -> object:
 
 
 def _with_exact_integers(validated: Any, given: Any) -> Any:
-    """The validated value, with each whole number that `float` has rounded as the model gave it."""
+    """Restores each of the model's integers that validation has rounded by turning it into a float."""
     if isinstance(validated, float) and isinstance(given, int) and validated != given:
         return given
     if type(validated) is dict and isinstance(given, dict):
@@ -198,7 +198,7 @@ def _parts_of(item: object) -> list[Part]:
 
 
 def _in_json(value: object) -> list[Part]:
-    """A value as JSON text, followed by the images in it. Text and an image stay as they are."""
+    """Writes a tool's result as JSON text, followed by the images in it. A string or a lone image stays as it is."""
     images: list[Part] = []
 
     def plain(each: Any) -> object:

@@ -1,1 +1,1 @@
-"""The three chat APIs, each read into one form and written from it."""
+"""The three chat APIs that agents may call. Each reads a `ChatRequest` and writes a `ChatReply`."""

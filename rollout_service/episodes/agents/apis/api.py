@@ -1,4 +1,4 @@
-"""What the APIs share."""
+"""The interface of a chat API's module, and the readers of fields, content and tools that the APIs share."""
 
 import itertools
 import json
@@ -12,8 +12,7 @@ from msgspec import Meta, Struct
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
 from rollout_service.images.sources import unwrapped
 from rollout_service.model.image_parts import is_image_part
-from rollout_service.model.json_text import MAX_ARGUMENTS_DEPTH, are_too_deep
-from rollout_service.model.tools import Tool, ToolCall, tool_call, tool_of
+from rollout_service.model.tools import MAX_ARGUMENTS_DEPTH, Tool, ToolCall, are_too_deep, tool_call, tool_of
 
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # of a stream: its name, and its data
@@ -21,10 +20,10 @@ Content = str | list[Json] | None
 TokenLimit = Annotated[int, Meta(ge=1)] | None
 B = TypeVar("B", bound=Struct)
 
-# The run's settings win over these.
+# A request's sampling settings are ignored, since the run's own apply.
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"}
 _PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty"}
-# These change nothing that an agent can rely on.
+# Hints are ignored, since they change nothing that an agent can rely on.
 _HINTS = {"model", "metadata", "user", "safety_identifier", "service_tier", "store", "parallel_tool_calls"}
 _CACHING = {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
 _IGNORED = _SAMPLING | _PENALTIES | _HINTS | _CACHING
@@ -33,30 +32,30 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class ChatApi(Protocol):
-    """A module of this package."""
+    """The functions that the module of each chat API has."""
 
     def read(self, body: Json) -> ChatRequest:
-        """Raises `ApiError`, or `msgspec.ValidationError`."""
+        """Parses a request's body. Raises `ApiError` or `msgspec.ValidationError`."""
 
     def write(self, reply: ChatReply, model: str) -> Json: ...
 
     def opening(self, blank: Json) -> list[Event]:
-        """The events that begin a stream before its turn is made. `blank` is what `write` gave for an empty reply."""
+        """Returns the events that begin a stream before its turn is made. `blank` is a written, empty reply."""
 
     def ping(self, blank: Json, number: int) -> list[Event]:
-        """Events that say nothing. Some clients count only events as signs of life. `number` begins at 1."""
+        """Returns the empty events that keep a stream alive, as some clients ignore comments. `number` begins at 1."""
 
     def events(self, written: Json, body: Json) -> Iterator[Event]:
-        """What `write` gave, as the rest of a stream."""
+        """Yields a written reply as the remaining events of a stream."""
 
     def failure(self, blank: Json, error: ApiError) -> list[Event]:
-        """The events that end a stream which has begun."""
+        """Returns the events that end a stream with an error."""
 
     def error(self, error: ApiError) -> Json: ...
 
 
 def fields_of(body: Json, kind: type[B], ignored: set[str], defaults: Mapping[str, object]) -> B:
-    """Refuses by name any other field that asks for something. `defaults` are values that ask for nothing."""
+    """Parses a body, and refuses by name any unknown field that is set to other than its value in `defaults`."""
     for name in sorted(body.keys() - _IGNORED - ignored - set(kind.__struct_fields__)):
         if body[name] and body[name] != defaults.get(name):
             raise unsupported(name)
@@ -73,12 +72,12 @@ def text_of(content: Content, between: str = "\n") -> str:
 
 
 def system_text_of(content: Content) -> str:
-    """Without the line that Claude Code sends for Anthropic's billing, which may change with each request."""
+    """Returns a system message's text without Claude Code's billing line, which may change with each request."""
     return _BILLING_LINE.sub("", text_of(content))
 
 
 def content_of(content: Content) -> str | list[Json]:
-    """Text, unless it has images. Then it is a list of text parts, and of image parts with the data as `image`."""
+    """Returns a message's content as text, or if it has images as a list of text parts and `image` parts."""
     if not isinstance(content, list) or not any(map(is_image_part, content)):
         return text_of(content)
     parts: list[Json] = []
@@ -98,7 +97,7 @@ def _image_in(part: Json) -> str:
 
 
 def tools_of(schemas: list[Json] | None, own_type: str) -> list[Tool]:
-    """`own_type` is the API's word for a tool that the client runs."""
+    """Parses a request's tools, and refuses any whose type is not `own_type`, the one that the client runs."""
     for schema in schemas or ():
         if (schema.get("type") or own_type) != own_type:
             raise unsupported("tools", f" of the type {schema['type']!r}")
@@ -109,12 +108,12 @@ def tools_of(schemas: list[Json] | None, own_type: str) -> list[Tool]:
 
 
 def schema_text(tool: Tool) -> str:
-    """A tool that a search has found, as the model reads of it."""
+    """Returns the text in which the model is shown a tool that a search has found."""
     return json.dumps(tool, ensure_ascii=False)
 
 
 def call_of(call_id: str, name: str, arguments: str | Json) -> ToolCall:
-    """A call in a request's history."""
+    """Parses a tool call in a request's history. Raises `ApiError` if its arguments are nested too deep."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     if are_too_deep(text):
         raise ApiError(f"The arguments of a call of {name} are nested more than {MAX_ARGUMENTS_DEPTH} deep.")
@@ -122,7 +121,10 @@ def call_of(call_id: str, name: str, arguments: str | Json) -> ToolCall:
 
 
 def may_call(tool_choice: object) -> bool:
-    """Forcing a call would change the policy. A demand for any call is left to the prompt, as many agents send one."""
+    """Whether `tool_choice` lets the model call tools. Naming one is refused, as that would change the policy.
+
+    A demand for any call is accepted and left to the prompt, since many agents send one.
+    """
     if tool_choice not in (None, "auto", "required", "any", "none"):
         raise unsupported("tool_choice", " that names a tool")
     return tool_choice != "none"

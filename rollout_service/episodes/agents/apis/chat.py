@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions."""
+"""Reads and writes OpenAI's chat completions API, /v1/chat/completions."""
 
 import time
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # as vLLM and OpenRouter name it
+    reasoning: str | None = None  # as OpenRouter and some servers name it
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
@@ -49,7 +49,6 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """Reads a request's body."""
     fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
     return ChatRequest(
         messages=list(map(_message, fields.messages)),
@@ -80,22 +79,18 @@ def write(reply: ChatReply, model: str) -> Json:
 
 
 def opening(blank: Json) -> list[Event]:
-    """The events that begin a stream. The first chunk has the turn."""
-    return []
+    return []  # the first chunk has the turn
 
 
 def ping(blank: Json, number: int) -> list[Event]:
-    """The events that keep a stream alive. This API has no such event."""
-    return []
+    return []  # this API has no such event
 
 
 def failure(blank: Json, error: ApiError) -> list[Event]:
-    """The events that end a stream with an error."""
     return [("error", api.openai_error(error))]
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """The events of a whole reply."""
     [choice] = written["choices"]
     chunk = {key: written[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     delta = dict(choice["message"])

@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages."""
+"""Reads and writes Anthropic's messages API, /v1/messages."""
 
 import itertools
 import json
@@ -80,7 +80,6 @@ class _Body(Struct):
 
 
 def read(body: Json) -> ChatRequest:
-    """Reads a request's body."""
     fields = api.fields_of(body, _Body, _IGNORED, {})
     if fields.output_config and fields.output_config.get("format"):
         raise unsupported("output_config.format")
@@ -131,7 +130,6 @@ def write_count(tokens: int) -> Json:
 
 
 def opening(blank: Json) -> list[Event]:
-    """The events that begin a stream."""
     begun = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": blank["usage"] | {"output_tokens": 0}}
     return [("message_start", {"type": "message_start", "message": blank | begun})]
 
@@ -145,12 +143,10 @@ def ping(blank: Json, number: int) -> list[Event]:
 
 
 def failure(blank: Json, refusal: ApiError) -> list[Event]:
-    """The events that end a stream with an error."""
     return [("error", error(refusal))]
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """The events of a whole reply."""
     ending = {key: written[key] for key in ("stop_reason", "stop_sequence")}
     steps: list[tuple[str, Json]] = []
     for index, block in enumerate(written["content"]):
@@ -175,7 +171,7 @@ def _blocks_in(message: _Message) -> list[_Block]:
 
 
 def _with_tools_as_text(block: _Block, tools: dict[str, Tool]) -> _Block:
-    """The model reads a deferred tool's schema where it is found, so the tokens before that stay as they were.
+    """Replaces a block's references to deferred tools with their schemas, so that earlier tokens stay as they were.
 
     A tool that the block itself defines is added to `tools`.
     """
@@ -217,7 +213,7 @@ def _turn(blocks: list[_Block]) -> Message:
 
 
 def _said(role: str, blocks: list[_Block]) -> list[Message]:
-    """Tools' results are blocks of the user's message here, and messages of their own in chat templates."""
+    """Converts a message's blocks. Each tool result becomes a message of its own, as chat templates expect."""
     messages = [
         {"role": "tool", "content": api.content_of(block.content), "tool_call_id": block.tool_use_id}
         for block in blocks
@@ -229,7 +225,7 @@ def _said(role: str, blocks: list[_Block]) -> list[Message]:
 
 
 def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
-    """The fields that are empty when the block starts, and the deltas that fill them."""
+    """Splits a block for a stream, into the fields that start empty and the deltas that fill them."""
     if block["type"] == "tool_use":
         return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
     names = ["text"] if block["type"] == "text" else ["thinking", "signature"]

@@ -1,7 +1,9 @@
-"""OpenAI's /v1/responses."""
+"""Reads and writes OpenAI's Responses API, /v1/responses. Chat templates get all its kinds of tools as functions."""
 
+import json
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -9,9 +11,15 @@ from msgspec import Struct
 
 from rollout_service.episodes.agents.apis import api
 from rollout_service.episodes.agents.apis.api import Content, Event, Json, TokenLimit
-from rollout_service.episodes.agents.apis.responses_tools import SEARCH, ResponsesTools, flat_name, item_of
-from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, custom_call, unsupported
-from rollout_service.model.tools import ToolCall, assistant_message
+from rollout_service.episodes.agents.exchange import (
+    ApiError,
+    CallForm,
+    ChatReply,
+    ChatRequest,
+    custom_call,
+    unsupported,
+)
+from rollout_service.model.tools import Tool, ToolCall, assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"reasoning", "stream_options", "client_metadata"}
@@ -19,6 +27,8 @@ _DEFAULTS = {"truncation": "disabled", "include": ["reasoning.encrypted_content"
 _ID_PREFIX = "resp_"
 
 error = api.openai_error
+_SEARCH = "tool_search"
+_FREE_TEXT = {"type": "string", "description": "The tool's whole input, as plain text."}
 
 
 class _Said(Struct, tag="message"):
@@ -86,13 +96,96 @@ class _Body(Struct):
     stream: bool | None = None
 
 
+class _Format(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Schema(Struct):
+    """The fields of a tool's schema that decide how it becomes a plain function."""
+
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    defer_loading: bool | None = None
+    tools: list[Json] = []  # a namespace's
+    format: _Format | None = None  # a custom tool's
+    execution: str = "server"  # a search's
+
+
+@dataclass(slots=True)
+class _Tools:
+    """One request's tools as plain functions, with the form in which the client knows each."""
+
+    shown: list[Tool] = field(default_factory=list)
+    deferred: list[Tool] = field(default_factory=list)
+    forms: dict[str, CallForm] = field(default_factory=dict)  # by the name that the model knows
+
+    def declare(self, schemas: list[Json]) -> None:
+        for tool, is_deferred in self._read(schemas, None):
+            (self.deferred if is_deferred else self.shown).append(tool)
+
+    def load(self, schemas: list[Json]) -> str:
+        """Adds the tools that a search has found, and returns the text in which the model is shown them."""
+        tools = [tool for tool, _ in self._read(schemas, None)]
+        self.deferred += tools
+        return "\n".join(map(api.schema_text, tools)) or "No tools were found."
+
+    def _read(self, schemas: list[Json], namespace: _Schema | None) -> list[tuple[Tool, bool]]:
+        """Returns each schema as a plain function, and whether it is deferred."""
+        tools = []
+        for schema in schemas:
+            fields = msgspec.convert(schema, _Schema)
+            if fields.type == "namespace" and not namespace:
+                tools += self._read(fields.tools, fields)
+                continue
+            [tool] = api.tools_of([_as_a_function(schema, fields)], "function")
+            function = tool["function"]
+            form = CallForm(fields.type or "function", function["name"], namespace.name if namespace else None)
+            function["name"] = _flat_name(form.name, form.namespace)
+            if namespace and namespace.description:
+                function["description"] = f"{namespace.description}\n{function['description']}"
+            if self.forms.setdefault(function["name"], form) != form:
+                raise ApiError(f"tools: two would have the name {function['name']}.", param="tools")
+            tools.append((tool, bool(fields.defer_loading)))
+        return tools
+
+
+class GivenItems:
+    """The output items that one episode has been given, which a later request may name by their ids."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, Json] = {}
+        self._reply_ids: dict[str, str] = {}  # by the id of a stream that began before its reply had one
+
+    def add(self, written: Json, *, streamed_as: str | None = None) -> None:
+        """Records the items of a written reply. A reply in another API has none."""
+        if "output" in written:
+            self._items.update((item["id"], item) for item in written["output"])
+            if streamed_as:
+                self._reply_ids[streamed_as] = written["id"]
+
+    def resolve(self, body: Json) -> None:
+        """Replaces each reference in a request's body with the item that it names. Raises `ApiError`."""
+        if isinstance(previous := body.get("previous_response_id"), str):
+            body["previous_response_id"] = self._reply_ids.get(previous, previous)
+        if isinstance(body.get("input"), list):
+            body["input"] = [self._item(each["id"]) if _is_a_reference(each) else each for each in body["input"]]
+
+    def _item(self, item_id: object) -> Json:
+        if not isinstance(item_id, str) or item_id not in self._items:
+            raise ApiError(
+                f"An item_reference names {item_id!r}, which this episode has not been given.", param="input"
+            )
+        return self._items[item_id]
+
+
 def read(body: Json) -> ChatRequest:
-    """Reads a request's body."""
     fields = api.fields_of(body, _Body, _IGNORED, _DEFAULTS)
     if fields.text and fields.text.format not in (None, {"type": "text"}):
         raise unsupported("text.format")
     items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
-    toolbox = ResponsesTools()
+    toolbox = _Tools()
     toolbox.declare(fields.tools or [])
     return ChatRequest(
         messages=_messages(msgspec.convert([{"type": "message"} | item for item in items], list[_Item]), toolbox),
@@ -136,17 +229,15 @@ def write_count(tokens: int) -> Json:
 
 
 def opening(blank: Json) -> list[Event]:
-    """The events that begin a stream."""
     return [_event("created", {"response": _begun(blank)}), *ping(blank, 0)]
 
 
 def ping(blank: Json, number: int) -> list[Event]:
-    """The events that keep a stream alive."""
     return [_event("in_progress", {"response": _begun(blank)})]
 
 
 def failure(blank: Json, refusal: ApiError) -> list[Event]:
-    """Two events for an error. Codex reads the first, and retries on most codes. SDKs raise on the second."""
+    """Ends a stream with two errors. Codex reads the first, and retries on most codes. SDKs raise on the second."""
     code = "context_length_exceeded" if refusal.reason == "context_full" else "invalid_prompt"
     failed = _begun(blank) | {"status": "failed", "error": {"code": code, "message": str(refusal)}}
     told = error(refusal)
@@ -154,7 +245,6 @@ def failure(blank: Json, refusal: ApiError) -> list[Event]:
 
 
 def events(written: Json, body: Json) -> Iterator[Event]:
-    """The events of a whole reply."""
     for index, item in enumerate(written["output"]):
         yield from (_event(name, data | {"output_index": index}) for name, data in _steps_of(item))
     yield _event(written["status"], {"response": written})
@@ -172,8 +262,8 @@ def _numbered(kind: str) -> Json:
     return {"type": kind, "sequence_number": None}  # the stream fills it in
 
 
-def _messages(items: list[_Item], toolbox: ResponsesTools) -> list[Message]:
-    """One turn of the model is several items: its reasoning, its text and each call."""
+def _messages(items: list[_Item], toolbox: _Tools) -> list[Message]:
+    """Converts input items to messages. The model's reasoning, text and calls are separate items of one turn."""
     messages: list[Message] = []
 
     def turn() -> Message:
@@ -203,8 +293,8 @@ def _messages(items: list[_Item], toolbox: ResponsesTools) -> list[Message]:
 
 def _call_of(item: _Call | _CustomCall | _Search) -> ToolCall:
     if isinstance(item, _Search):
-        return api.call_of(item.call_id, SEARCH, item.arguments)
-    name = flat_name(item.name, item.namespace)
+        return api.call_of(item.call_id, _SEARCH, item.arguments)
+    name = _flat_name(item.name, item.namespace)
     if isinstance(item, _CustomCall):
         return custom_call(item.call_id, name, item.input)
     return api.call_of(item.call_id, name, item.arguments)
@@ -219,60 +309,67 @@ def _output(reply: ChatReply) -> Iterator[Json]:
         status = "incomplete" if reply.finish == "length" else "completed"
         yield {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": status, "content": [text]}
     for call in reply.calls:
-        yield item_of(call, reply.call_forms.get(call["function"]["name"]))
+        yield _item_of(call, reply.call_forms.get(call["function"]["name"]))
 
 
 def _steps_of(item: Json) -> Iterator[tuple[str, Json]]:
-    place = {"item_id": item["id"]}
+    where = {"item_id": item["id"]}
     if item["type"] == "function_call":
         yield "output_item.added", {"item": item | {"arguments": "", "status": "in_progress"}}
-        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-        yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
+        yield "function_call_arguments.delta", where | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", where | {"name": item["name"], "arguments": item["arguments"]}
     elif item["type"] == "custom_tool_call":
         yield "output_item.added", {"item": item | {"input": "", "status": "in_progress"}}
-        yield "custom_tool_call_input.delta", place | {"delta": item["input"]}
-        yield "custom_tool_call_input.done", place | {"input": item["input"]}
+        yield "custom_tool_call_input.delta", where | {"delta": item["input"]}
+        yield "custom_tool_call_input.done", where | {"input": item["input"]}
     elif item["type"] == "tool_search_call":
         yield "output_item.added", {"item": item | {"status": "in_progress"}}
     else:
         [part] = item["content"]
-        place["content_index"] = 0
+        where["content_index"] = 0
         yield "output_item.added", {"item": item | {"content": [], "status": "in_progress"}}
-        yield "content_part.added", place | {"part": part | {"text": ""}}
-        yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
-        yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
-        yield "content_part.done", place | {"part": part}
+        yield "content_part.added", where | {"part": part | {"text": ""}}
+        yield f"{part['type']}.delta", where | {"delta": part["text"], "logprobs": []}
+        yield f"{part['type']}.done", where | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", where | {"part": part}
     yield "output_item.done", {"item": item}
-
-
-class GivenItems:
-    def __init__(self) -> None:
-        self._items: dict[str, Json] = {}
-        self._reply_ids: dict[str, str] = {}  # by the id of a stream that began before its reply had one
-
-    def add(self, written: Json, *, streamed_as: str | None = None) -> None:
-        """Takes a reply in any API. Only responses have an output."""
-        if "output" in written:
-            self._items.update((item["id"], item) for item in written["output"])
-            if streamed_as:
-                self._reply_ids[streamed_as] = written["id"]
-
-    def resolve(self, body: Json) -> None:
-        """Puts each item in place of the reference to it. Raises `ApiError`."""
-        if isinstance(previous := body.get("previous_response_id"), str):
-            body["previous_response_id"] = self._reply_ids.get(previous, previous)
-        if isinstance(body.get("input"), list):
-            body["input"] = [self._item(each["id"]) if _is_a_reference(each) else each for each in body["input"]]
-
-    def _item(self, item_id: object) -> Json:
-        if not isinstance(item_id, str) or item_id not in self._items:
-            raise ApiError(
-                f"An item_reference names {item_id!r}, which this episode has not been given.", param="input"
-            )
-        return self._items[item_id]
 
 
 def _is_a_reference(item: object) -> bool:
     if not isinstance(item, dict) or "id" not in item:
         return False
     return item.get("type") == "item_reference" or (not item.get("type") and "role" not in item)
+
+
+def _flat_name(name: str, namespace: str | None) -> str:
+    """Returns the name by which the model knows a tool, which includes its namespace."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace and namespace != "functions" else name
+
+
+def _item_of(call: ToolCall, form: CallForm | None) -> Json:
+    """Returns the output item that makes the client run this call."""
+    name = call["function"]["name"]
+    arguments = call["function"]["arguments"]
+    form = form or CallForm("function", name, None)
+    item = {"call_id": call["id"], "status": "completed"}
+    if form.kind == _SEARCH:
+        searched = {"execution": "client", "arguments": json.loads(arguments)}
+        return {"type": "tool_search_call", "id": f"tsc_{call['id']}", **item, **searched}
+    item |= {"name": form.name} | ({"namespace": form.namespace} if form.namespace else {})
+    if form.kind == "custom":
+        return {"type": "custom_tool_call", "id": f"ctc_{call['id']}", **item, "input": json.loads(arguments)["input"]}
+    return {"type": "function_call", "id": f"fc_{call['id']}", **item, "arguments": arguments}
+
+
+def _as_a_function(schema: Json, fields: _Schema) -> Json:
+    if fields.type == _SEARCH:
+        if fields.execution != "client":
+            raise unsupported("tools", f" of the type {_SEARCH!r} that the server runs")
+        return schema | {"type": "function", "name": _SEARCH}
+    if fields.type != "custom":
+        return schema
+    description = fields.description or ""
+    if fields.format and fields.format.definition:
+        description += f"\nIts input follows this {fields.format.syntax} grammar:\n{fields.format.definition}"
+    parameters = {"type": "object", "properties": {"input": _FREE_TEXT}, "required": ["input"]}
+    return {"name": fields.name, "description": description, "parameters": parameters}

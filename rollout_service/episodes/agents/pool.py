@@ -1,5 +1,0 @@
-"""Moved."""
-
-from rollout_service.episodes.player import AgentFailed
-
-__all__ = ["AgentFailed"]

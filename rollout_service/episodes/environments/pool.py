@@ -1,5 +1,0 @@
-"""Moved."""
-
-from rollout_service.episodes.player import EnvironmentFailed
-
-__all__ = ["EnvironmentFailed"]
