@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rollout_service.images.vision import Vision
 from rollout_service.records import (
@@ -195,68 +195,22 @@ def decode_row(data: bytes) -> Row:
 
 def encode_sample(sample: Sample) -> Raw:
     """Encodes a sample as the journal and the pages have it."""
-    *earlier, last = sample.sequences
-    per_token = dict(last.per_token)
-    renormalized = per_token.pop(RENORMALIZED, None)
-    stored = _StoredSample(
-        group_id=sample.group_id,
-        prompt_ids=last.prompt_ids,
-        response_ids=last.response_ids,
-        logprobs=last.logprobs,
-        versions=last.versions,
-        loss_mask=last.loss_mask,
-        text=sample.text,
-        finish_reason=sample.finish_reason,
-        seed=sample.seed,
-        reward=sample.reward,
-        scores=sample.scores,
-        advantage=sample.advantage,
-        renormalized_logprobs=renormalized,
-        tensors=sample.tensors,
-        messages=sample.messages,
-        notes=sample.notes,
-        per_token=per_token,
-        earlier_sequences=earlier,
-        routed_experts=last.routed_experts,
-        images=last.images,
-        turn_spans=sample.turn_spans,
-        turn_rewards=sample.turn_rewards,
-        turn_advantages=sample.turn_advantages,
-    )
+    fields = asdict(sample)
+    *earlier, last = fields.pop("sequences")
+    stored = _StoredSample(**fields, **asdict(last), earlier_sequences=earlier)
+    stored.per_token = dict(last.per_token)
+    stored.renormalized_logprobs = stored.per_token.pop(RENORMALIZED, None)
     return Raw(encode(stored))
 
 
 def decode_sample(encoded: Raw, *, copy: bool = True) -> Sample:
     """The inverse of `encode_sample`. With `copy=False`, the arrays are read-only views of `encoded`."""
-    stored: _StoredSample = _decoder(_StoredSample, copy).decode(encoded)
-    if stored.renormalized_logprobs is not None:
-        stored.per_token[RENORMALIZED] = stored.renormalized_logprobs
-    last = TokenSequence(
-        prompt_ids=stored.prompt_ids,
-        response_ids=stored.response_ids,
-        logprobs=stored.logprobs,
-        versions=stored.versions,
-        loss_mask=stored.loss_mask,
-        per_token=stored.per_token,
-        routed_experts=stored.routed_experts,
-        images=stored.images,
-    )
-    return Sample(
-        group_id=stored.group_id,
-        sequences=[*stored.earlier_sequences, last],
-        text=stored.text,
-        finish_reason=stored.finish_reason,
-        seed=stored.seed,
-        reward=stored.reward,
-        scores=stored.scores,
-        advantage=stored.advantage,
-        tensors=stored.tensors,
-        messages=stored.messages,
-        notes=stored.notes,
-        turn_spans=stored.turn_spans,
-        turn_rewards=stored.turn_rewards,
-        turn_advantages=stored.turn_advantages,
-    )
+    fields = asdict(_decoder(_StoredSample, copy).decode(encoded))
+    earlier = fields.pop("earlier_sequences")
+    last = TokenSequence(**{name: fields.pop(name) for name in TokenSequence.__struct_fields__})
+    if (renormalized := fields.pop(RENORMALIZED)) is not None:
+        last.per_token[RENORMALIZED] = renormalized
+    return Sample(sequences=[*earlier, last], **fields)
 
 
 def sequence_lengths(sample: Raw, group: StoredGroup) -> list[int]:

@@ -69,7 +69,7 @@ class Queue:
             spec.identity,
             spec.config.start_step,
             self._recorder,
-            earlier=lambda: self._tables[None].first_release_fingerprint(),
+            self._tables[None].sources,
         )
         self._pages = Pages(self._store, packs=spec.model.packs)
         self._tables[None].follow(self._store.ledger)

@@ -1,14 +1,12 @@
 """`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
-from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from rollout_service.client.sync import connect
@@ -20,7 +18,7 @@ from rollout_service.images.tensors import forward_inputs
 from rollout_service.images.vision import Vision
 from rollout_service.model.files import folder_of
 from rollout_service.model.vision import vision_of
-from rollout_service.records import NO_VERSION, Sample
+from rollout_service.records import NO_VERSION, Sample, TokenSequence
 
 # Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.
 EXACT = 1e-3
@@ -31,26 +29,15 @@ _MAX_GAP = 100  # a token that truncation rules out would have an infinite one
 _CONNECT_SECONDS = 30
 AS_CONFIGURED = "as configured"
 Gaps = dict[str, torch.Tensor]  # for each token, under each reading of the log-probs
-
-
-@dataclass
-class _Sample:
-    prompt_ids: NDArray[np.integer]
-    response_ids: NDArray[np.integer]
-    logprobs: NDArray[np.floating]
-    versions: NDArray[np.integer]
-    images: list[bytes]
-    source: str
-
-
-_ARRAYS = ("prompt_ids", "response_ids", "logprobs", "versions")
+_ARRAYS = ("prompt_ids", "response_ids", "logprobs", "versions", "loss_mask")
 
 
 def verify(config: Config, source: str, weights: str | None, version: int | None, limit: int) -> int:
     """Checks up to `limit` samples from `source`, a service's address or an export. Returns the exit code."""
     if not config.engine.makes_tokens:
         raise ConfigError("verify recomputes the log-probs of tokens, and this kind of engine makes none.")
-    samples = _fetch(source, limit)
+    fetched = _fetch(source, limit)
+    samples = [sequence for _, sequence in fetched]
     versions = sorted({int(each) for sample in samples for each in sample.versions} - {NO_VERSION})
     if version is None:
         version = versions[-1] if weights else config.start_step
@@ -64,10 +51,10 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
         if not vision:
             raise ConfigError(f"The samples have images, but {cause}.")
     model = _load(weights or config.model, vision)
-    by_set: dict[str, list[_Sample]] = {}
-    for sample in samples:
-        if version in sample.versions:
-            by_set.setdefault(sample.source, []).append(sample)
+    by_set: dict[str, list[TokenSequence]] = {}
+    for name, sequence in fetched:
+        if version in sequence.versions:
+            by_set.setdefault(name, []).append(sequence)
     all_fine = True
     for name, own in by_set.items():  # each may have a sampling of its own
         gaps = gaps_of(model, own, version=version, sampling=config.sampling_in(name), vision=vision)
@@ -82,7 +69,7 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
 
 def gaps_of(
     model: PreTrainedModel,
-    samples: Iterable[_Sample | Sample],
+    samples: Iterable[TokenSequence | Sample],
     *,
     version: int,
     sampling: SamplingConfig,
@@ -106,31 +93,28 @@ def misreading(gaps: Gaps) -> str | None:
     return None
 
 
-def _fetch(source: str, limit: int) -> list[_Sample]:
+def _fetch(source: str, limit: int) -> list[tuple[str, TokenSequence]]:
+    """Returns the sequences of up to `limit` samples, each with the name of its set."""
     if "://" in source:
         # Fetching acknowledges nothing, so a trainer is not disturbed.
         with connect(source, timeout=_CONNECT_SECONDS) as client:
             groups = client.batch(client.status().next_step).groups
         samples = [(group.source, sample) for group in groups for sample in group.samples][:limit]
-        return [
-            _Sample(**{name: getattr(sequence, name) for name in _ARRAYS}, images=sequence.images, source=label)
-            for label, sample in samples
-            for sequence in sample.sequences
-        ]
+        return [(name, sequence) for name, sample in samples for sequence in sample.sequences]
     files = sorted(Path(source).glob("batch-*.parquet"))
     if not files:
         raise ConfigError(f"--samples: {source} is neither a service's address nor a folder that --out wrote.")
     table = pq.ParquetFile(files[0]).read([*_ARRAYS, "images", "source", "earlier_sequences"])
     rows = table.filter(table["response_ids"].is_valid()).slice(0, limit).to_pylist()  # a failed group may have none
-    return [sample for row in rows for sample in _sequences_in(row, Path(source))]
+    return [(row["source"], sequence) for row in rows for sequence in _sequences_in(row, Path(source))]
 
 
-def _sequences_in(row: dict[str, Any], folder: Path) -> Iterator[_Sample]:
+def _sequences_in(row: dict[str, Any], folder: Path) -> Iterator[TokenSequence]:
     sequences = [*row.get("earlier_sequences", ()), row]  # older exports have none
     for sequence, paths in zip(sequences, row.get("images") or [()] * len(sequences), strict=True):
         arrays = {name: np.array(sequence[name]) for name in _ARRAYS}
         with storage_errors(folder):
-            yield _Sample(**arrays, images=[(folder / path).read_bytes() for path in paths], source=row["source"])
+            yield TokenSequence(**arrays, images=[(folder / path).read_bytes() for path in paths])
 
 
 def _load(weights: str, vision: Vision | None) -> PreTrainedModel:
@@ -144,7 +128,12 @@ def _load(weights: str, vision: Vision | None) -> PreTrainedModel:
 
 @torch.no_grad()
 def _gaps(
-    model: PreTrainedModel, sample: _Sample | Sample, *, version: int, sampling: SamplingConfig, vision: Vision | None
+    model: PreTrainedModel,
+    sample: TokenSequence | Sample,
+    *,
+    version: int,
+    sampling: SamplingConfig,
+    vision: Vision | None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
@@ -175,7 +164,7 @@ def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[
         if other != temperature:
             cause = f"temperature. The log-probs fit {other:g}, where the config says {temperature:g}"
             if other == 1:
-                cause += " (is SGLANG_RETURN_ORIGINAL_LOGPROB set on the server?)"
+                cause += " (is the server set to report log-probs before the temperature?)"
             yield cause, (logits / other).log_softmax(-1)
 
 

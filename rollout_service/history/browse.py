@@ -1,9 +1,11 @@
 """What the status page asks of a history. Each answer reads a row group at a time, and only the columns it needs."""
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,15 +14,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Meta, Struct
 
+from rollout_service.errors import shorten
 from rollout_service.history.columns import SAMPLE_SCHEMA, TOKEN_COLUMNS
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
-from rollout_service.history.previews import messages_in, previews
 from rollout_service.history.reader import RunHistory, files_of, groups_of, prompts_of, score_names
 from rollout_service.history.sample_file import row_groups
 from rollout_service.history.tables import GROUP_SCHEMA, STEP_SCHEMA, read_table
 from rollout_service.protocol import Step
+from rollout_service.records import Message
 
 PAGE_ROWS = 100
+PREVIEW_CHARACTERS = 160
+_SHARED_CHARACTERS = 40  # of a start that prompts share, the most that a preview shows
 _GROUP_COLUMNS = ("group_id", "prompt_id", "source", "fate", "reason", "cause", "surplus", "step", "lineage")
 _SAMPLE_COLUMNS = ("sample", "reward", "scores", "response_tokens", "finish_reason")
 _TEXT_COLUMNS = ("text", "messages", "prompt", "notes", "cause")
@@ -109,7 +114,7 @@ def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
     samples = table.drop_columns(shared).filter(pc.is_valid(table["sample"])).to_pylist()
     for sample in samples:
         sample |= {name: json.loads(sample[name] or "null") for name in ("scores", "notes", "messages")}
-    return dict(whole, prompt=messages_in(whole["prompt"]) or whole["prompt"], samples=samples)
+    return dict(whole, prompt=_messages_in(whole["prompt"]) or whole["prompt"], samples=samples)
 
 
 def prompts(folder: HistoryFolder, query: PromptsQuery) -> _Json:
@@ -189,3 +194,43 @@ def _groups_made(folder: HistoryFolder, query: _OfAStep) -> int:
     steps = read_table(folder.steps, STEP_SCHEMA).filter(pc.field("step") == query.step)
     lineages = steps.filter(~pc.field("rewound"))["lineage"].to_pylist() if query.lineage is None else [query.lineage]
     return sum(lineage in lineages for lineage in made["lineage"].to_pylist())
+
+
+def _messages_in(prompt: str) -> list[Message] | None:
+    """The column has a conversation as JSON. None for a prompt that is plain text."""
+    try:
+        messages = msgspec.json.decode(prompt, type=list[Message])
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return messages if messages and all("role" in message for message in messages) else None
+
+
+def previews(prompts: set[str]) -> dict[str, str]:
+    texts = {prompt: _on_one_line(prompt) for prompt in prompts}
+    shared = dict.fromkeys(texts.values(), 0)  # the longest start that each has in common with another
+    for pair in itertools.pairwise(sorted(shared)):
+        length = _shared_start(pair)
+        for text in pair:
+            shared[text] = max(shared[text], length)
+    everywhere = _shared_start(list(shared)) if len(shared) > 1 else 0
+    return {prompt: _preview(text, everywhere, shared[text]) for prompt, text in texts.items()}
+
+
+def _shared_start(texts: Sequence[str]) -> int:
+    return len(os.path.commonprefix(texts))  # noqa: RUF071
+
+
+def _on_one_line(prompt: str) -> str:
+    if messages := _messages_in(prompt):
+        prompt = " ".join(str(message.get("content") or "") for message in messages)
+    return " ".join(prompt.split())
+
+
+def _preview(text: str, everywhere: int, shared: int) -> str:
+    """It begins where the prompts begin to differ, unless this one has a twin for too long after that."""
+    differs = everywhere if shared - everywhere < PREVIEW_CHARACTERS - 2 * _SHARED_CHARACTERS else shared
+    if differs <= _SHARED_CHARACTERS:
+        return shorten(text, PREVIEW_CHARACTERS)
+    start = differs - _SHARED_CHARACTERS // 2
+    start = text.find(" ", start, differs) + 1 or start
+    return f"...{shorten(text[start:], PREVIEW_CHARACTERS)}"

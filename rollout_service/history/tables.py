@@ -212,7 +212,7 @@ def _group_rows(batch: FullBatch) -> list[_Cells]:
     for group in batch.groups:
         summary = batch.summaries[group.group_id]
         rows[group.group_id] = row(group.group_id, summary, "delivered")
-        if not summary.prompt_id:  # the first release wrote it
+        if not summary.prompt_id:  # a journal of format 1 has only the group
             rewards = [wire.decode_sample(sample).reward for sample in group.samples]
             rows[group.group_id] |= {"prompt_id": group.prompt_id, "source": group.source, "rewards": rewards}
     for group_id, summary in (batch.summaries | batch.surplus).items():

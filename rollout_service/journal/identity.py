@@ -1,7 +1,6 @@
 """The settings that a stored run depends on. Any other may change when it resumes."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 from rollout_service.config.schema import Config
@@ -10,7 +9,6 @@ from rollout_service.model.files import ModelFiles
 from rollout_service.model.fingerprints import fingerprint_of_json
 
 Identity = dict[str, str | int | float | bool | None]  # the keys are journalled, and shown to users
-EarlierFingerprint = Callable[[], str | None]  # what the first release would have taken of these prompts
 _STALENESS = "batch.max_staleness"
 _WEIGHTS = "the model's weights"  # read more closely than for "model", and also for a hub id
 _BEFORE_THESE_EXISTED: Identity = {"sampling.routed_experts": False, "teachers": None}
@@ -47,7 +45,7 @@ def identity_of(config: Config, model: ModelFiles, prompts: str, *, exporting: b
     }
 
 
-def check_same_run(stored: Identity, given: Identity, folder: Path, earlier: EarlierFingerprint | None = None) -> None:
+def check_same_run(stored: Identity, given: Identity, folder: Path) -> None:
     """Raises `ConfigError`, naming each setting that has changed and may not."""
     stored = _BEFORE_THESE_EXISTED | stored
     changed = [key for key in stored if key in given and stored[key] != given[key]]
@@ -55,8 +53,6 @@ def check_same_run(stored: Identity, given: Identity, folder: Path, earlier: Ear
         changed.remove(_STALENESS)  # what met the old bound meets a looser one
     if "model" in changed and _WEIGHTS in changed:
         changed.remove(_WEIGHTS)  # it would say the same again
-    if "prompts" in changed and earlier and earlier() == stored["prompts"]:
-        changed.remove("prompts")  # the same rows in the same order, which are now read as they were written
     if changed:
         changes = ", ".join(_describe_change(key, stored, given) for key in changed)
         raise ConfigError(

@@ -9,7 +9,7 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,15 +18,17 @@ from rollout_service.errors import StorageError, storage_errors
 
 FORMAT = 2
 _MAGIC = b"rollout-service journal "
-FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT)
+_FIRST_LINE = b"%s%d\n" % (_MAGIC, FORMAT)
 _MAX_FIRST_LINE_BYTES = 64
 # A header is the size and checksum of the payload, then a checksum of those two.
 _SIZE_AND_SUM = struct.Struct("<QI")
 _HEADER_SUM = struct.Struct("<I")
 _HEADER_SIZE = _SIZE_AND_SUM.size + _HEADER_SUM.size
+# A rewrite syncs in pieces, because a sync of the live file can wait for whatever else has yet to reach the disk.
+_PIECE_BYTES = 8 * 2**20
 
 
-def framed(payload: bytes) -> tuple[bytes, bytes]:
+def _framed(payload: bytes) -> tuple[bytes, bytes]:
     """A record's header and its content, apart, so that a large one is not copied."""
     head = _SIZE_AND_SUM.pack(len(payload), zlib.crc32(payload))
     return head + _HEADER_SUM.pack(zlib.crc32(head)), payload
@@ -66,7 +68,7 @@ class Log:
                 header = file.read(_HEADER_SIZE)
                 size = _payload_size(header)
                 payload = b"" if size is None else file.read(size)
-                expected_header, _ = framed(payload)
+                expected_header, _ = _framed(payload)
                 if header != expected_header:
                     if start == first or self._has_more(file, start, size):
                         raise self.damaged(f"at byte {start}")
@@ -85,10 +87,10 @@ class Log:
         """Blocks until the record is durable."""
         assert self._file
         with storage_errors(self.path):
-            size = sum(map(self._file.write, framed(payload)))
+            size = sum(map(self._file.write, _framed(payload)))
             self._file.flush()
             os.fsync(self._file.fileno())
-            size += sum(map(self._file.write, framed(b"")))
+            size += sum(map(self._file.write, _framed(b"")))
             self._file.flush()
         self.check_in_place()
         self.size += size  # last of all, since a rewrite copies the file up to here
@@ -109,11 +111,11 @@ class Log:
         sync_path(self.path.parent)
         self.size = self._opened.st_size
         if old_file:  # closing the last handle on a large file frees its blocks, which takes a while
-            threading.Thread(target=close_quietly, args=(old_file,), daemon=True).start()
+            threading.Thread(target=_close_quietly, args=(old_file,), daemon=True).start()
 
     def close(self) -> None:
         if self._file:
-            close_quietly(self._file)
+            _close_quietly(self._file)
 
     def _check_format(self, line: bytes) -> None:
         version = line.removeprefix(_MAGIC).strip()
@@ -129,11 +131,90 @@ class Log:
             return bool(file.read(_HEADER_SIZE).strip(b"\0"))  # a torn write may leave zeros
         # With the header lost, the record's end is unknown. An empty record anywhere after it shows a later sync.
         file.seek(start)
-        empty_record, _ = framed(b"")
+        empty_record, _ = _framed(b"")
         return empty_record in file.read()
 
 
-def close_quietly(file: BinaryIO) -> None:
+class Rewrite:
+    """`records` must say what the log does now. What it gains from here on is copied after them."""
+
+    def __init__(self, log: Log, records: Iterable[bytes]) -> None:
+        self._log = log
+        self._path = log.path.with_suffix(".new")
+        self._copied = log.size  # how much of the old file the new one covers
+        self._unsynced = 0
+        self.live_bytes = 0  # the new file's size without what is copied, once `records` are written
+        self._error: BaseException | None = None
+        self._abandoned = False
+        with storage_errors(log.path):
+            self._file: BinaryIO = self._path.open("wb")
+        self._thread = threading.Thread(target=self._write, args=(records,), daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        """Whether `finish` would not have to wait for the writing thread."""
+        return not self._thread.is_alive()
+
+    def finish(self) -> None:
+        """Swaps the files, atomically. Nothing may be appended meanwhile."""
+        try:
+            self._thread.join()
+            with storage_errors(self._log.path):
+                if self._error:
+                    raise self._error
+                self._catch_up()
+                self._sync()
+                self._log.check_in_place()
+                self._log.replace_with(self._path)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Stops the writing thread, and removes the new file unless it has been swapped in."""
+        self._abandoned = True
+        self._thread.join()
+        self._path.unlink(missing_ok=True)
+        _close_quietly(self._file)
+
+    def _write(self, records: Iterable[bytes]) -> None:
+        try:
+            self._add(_FIRST_LINE)
+            for record in records:
+                if self._abandoned:
+                    return
+                self._add(*_framed(record))
+            self._add(*_framed(b""))
+            self.live_bytes = self._file.tell()
+            self._catch_up()
+            self._sync()
+        except BaseException as error:
+            self._error = error  # `finish` raises it
+
+    def _catch_up(self) -> None:
+        """Copies what has been appended to the old file meanwhile."""
+        end = self._log.size
+        if self._copied >= end:
+            return
+        with self._log.path.open("rb") as old:
+            while self._copied < end and not self._abandoned:
+                size = min(end - self._copied, _PIECE_BYTES)
+                old.seek(self._copied)
+                self._add(old.read(size))
+                self._copied += size
+
+    def _add(self, *parts: bytes) -> None:
+        self._unsynced += sum(map(self._file.write, parts))
+        if self._unsynced >= _PIECE_BYTES:
+            self._sync()
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._unsynced = 0
+
+
+def _close_quietly(file: BinaryIO) -> None:
     """On a full disk, closing fails for the write that has been reported already."""
     with contextlib.suppress(OSError):
         file.close()

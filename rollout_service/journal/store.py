@@ -2,13 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from rollout_service import wire
+from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core.ledger import Acknowledged, AnyEntry, Ledger, Rewound, Sealed, Steered, Summary, Updated
 from rollout_service.core.report.summaries import batch_metrics
 from rollout_service.journal.follower import (
@@ -20,10 +21,10 @@ from rollout_service.journal.follower import (
     Position,
     Replayed,
 )
-from rollout_service.journal.identity import EarlierFingerprint, Identity, check_same_run
+from rollout_service.journal.identity import Identity, check_same_run
 from rollout_service.journal.lock import lock
-from rollout_service.journal.log import Log
-from rollout_service.journal.rewrite import Rewrite
+from rollout_service.journal.log import Log, Rewrite
+from rollout_service.journal.migration import migrated
 from rollout_service.records import Metrics
 from rollout_service.wire import StoredGroup
 
@@ -59,7 +60,7 @@ class Store:
         identity: Identity,
         start_step: int,
         follower: Follower | None = None,
-        earlier: EarlierFingerprint | None = None,
+        sources: Sequence[PromptsConfig] = (),
     ) -> None:
         self._lock = lock(folder / "journal.lock", LOCK_TIMEOUT_SECONDS)
         self._log = Log(folder / "journal")
@@ -74,7 +75,7 @@ class Store:
         try:
             if follower:
                 follower.open()
-            self._resume(folder, start_step, earlier)
+            self._resume(folder, start_step, sources)
             self._finish_rewrite(self._begin_rewrite())
         except BaseException:
             self.close()
@@ -119,13 +120,13 @@ class Store:
         self._log.close()
         self._lock.close()
 
-    def _resume(self, folder: Path, start_step: int, earlier: EarlierFingerprint | None) -> None:
+    def _resume(self, folder: Path, start_step: int, sources: Sequence[PromptsConfig]) -> None:
         stored = self._replay()
         ledger = self.ledger
         has_progress = ledger.total("accepted") > 0 or ledger.weights.origin != "model" or ledger.steering.additions
         is_new = False
         if stored and has_progress:
-            check_same_run(stored, self._identity, folder, earlier)
+            check_same_run(migrated(stored, self._identity, sources), self._identity, folder)
         elif stored != self._identity:  # nothing worth keeping was made under the old settings
             self.ledger = Ledger.starting_at(start_step)
             self.groups = {}

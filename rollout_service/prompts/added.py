@@ -35,7 +35,6 @@ class AddedRows:
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / "rows" / "added"
-        self.additions: list[Addition] = []
         self._offsets = array.array("q")
         self._sizes = array.array("q")
 
@@ -81,7 +80,6 @@ class AddedRows:
             self._offsets.append(offset)
             offset += size
         self._sizes.extend(index.sizes)
-        self.additions.append(addition)
         return index
 
     @functools.cached_property

@@ -76,7 +76,7 @@ class _RowLines:
         return typed
 
 
-def read_records(file: TextFile, column: str, *, strip_quoted: bool) -> Records:
+def read_records(file: TextFile, column: str) -> Records:
     """`column` is one that the header must have. It tells the header from a title above it."""
     csv.field_size_limit(MAX_ROW_BYTES)
     header = _find_header(file, column)
@@ -100,7 +100,7 @@ def read_records(file: TextFile, column: str, *, strip_quoted: bool) -> Records:
                     f"A cell that holds {header.delimiter!r} or a line break needs double quotes around it."
                 )
             if any(cells) and cells != names:  # files that were joined repeat the header
-                if cells != unstripped and not strip_quoted:
+                if cells != unstripped:
                     cells = [cell if _in_quotes(cell) in typed else cell.strip() for cell in unstripped]
                 yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
             line = next_line

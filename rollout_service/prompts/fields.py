@@ -42,13 +42,10 @@ def key_column(config: PromptsConfig) -> str:
     return field.partition(".")[0]
 
 
-def to_row(record: object, config: PromptsConfig, *, needs_answer: bool, first_release: bool = False) -> Row:
-    """Finds the prompt and the answer. The record's other fields become the row's metadata.
-
-    `first_release` repeats that release's misreadings, on which the fingerprints in its journals rest.
-    """
-    record = _with_fields(record, config)
-    prompt = _prompt(record, config, first_release)
+def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
+    """Finds the prompt and the answer. The record's other fields become the row's metadata."""
+    record = with_fields(record, config)
+    prompt = _prompt(record, config)
     answer_field, answer = _answer(record, config, needed=needs_answer)
     used = (_key_in(record, config.prompt_field), _key_in(record, answer_field))
     metadata = {key: value for key, value in record.items() if key not in used}
@@ -80,7 +77,7 @@ def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:
 
 def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
     """An `assistant_prefix` with this record's fields."""
-    record = _with_fields(record, config)
+    record = with_fields(record, config)
     template = templates.parse(prefix)
     prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
     return _fill(template, record, prompt, setting="assistant_prefix")
@@ -115,7 +112,8 @@ def field_in(fields: _Record, field: str, *, setting: str) -> object:
     return value
 
 
-def _with_fields(record: object, config: PromptsConfig) -> _Record:
+def with_fields(record: object, config: PromptsConfig) -> _Record:
+    """Returns the record as a dict. Raises `BadRow` unless it is one, or is a bare prompt."""
     if isinstance(record, str | list):  # a bare prompt
         return {key_column(config): record}
     if not isinstance(record, dict):
@@ -135,22 +133,22 @@ def _answer(record: _Record, config: PromptsConfig, *, needed: bool) -> tuple[st
     return "answer", None
 
 
-def _prompt(record: _Record, config: PromptsConfig, first_release: bool) -> str | list[Message]:
-    template = templates.parse(config.template or "{prompt}", pair_braces=not first_release)
+def _prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
+    template = templates.parse(config.template or "{prompt}")
     if "prompt" not in template.fields:
         return _fill(template, record, "", setting="template")
-    prompt = _bare_prompt(record, config, first_release=first_release)
+    prompt = _bare_prompt(record, config)
     if isinstance(prompt, str):
         return _fill(template, record, prompt, setting="template") if config.template else prompt
-    if config.template and (turn := _last_user_turn(prompt)):
-        turn["content"] = _fill(template, record, turn["content"], setting="template")
+    if config.template and (last := last_user_message(prompt)):
+        last["content"] = _fill(template, record, last["content"], setting="template")
     return prompt
 
 
-def _bare_prompt(record: _Record, config: PromptsConfig, *, first_release: bool = False) -> str | list[Message]:
+def _bare_prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
     prompt = as_text(_find(record, config.prompt_field))
     if isinstance(prompt, str):
-        prompt = messages_in(prompt, first_release=first_release)
+        prompt = messages_in(prompt)
     if prompt is _ABSENT:
         raise _lacks(record, config.prompt_field, "prompt_field")
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
@@ -159,17 +157,17 @@ def _bare_prompt(record: _Record, config: PromptsConfig, *, first_release: bool 
         return prompt
     if not isinstance(prompt, list):
         raise BadRow(f"the prompt is {shorten(repr(prompt), 60)}, where text or a list of messages is expected")
-    return [to_message(message, first_release=first_release) for message in prompt]
+    return [to_message(message) for message in prompt]
 
 
-def _last_user_turn(messages: list[Message]) -> Message | None:
+def last_user_message(messages: list[Message]) -> Message | None:
     return next((message for message in reversed(messages) if message["role"] == "user"), None)
 
 
 def _prompt_text(record: _Record, config: PromptsConfig) -> str:
     """What `{prompt}` stands for."""
     prompt = _bare_prompt(record, config)
-    return prompt if isinstance(prompt, str) else (_last_user_turn(prompt) or {}).get("content", "")
+    return prompt if isinstance(prompt, str) else (last_user_message(prompt) or {}).get("content", "")
 
 
 def _fill(template: Template, record: _Record, prompt: str, *, setting: str) -> str:

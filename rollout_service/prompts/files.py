@@ -23,22 +23,24 @@ _SPREADSHEET_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx, which is a 
 _Kind = Literal["parquet", "json", "csv", "plain"]
 
 
-def read_records(source: PromptsConfig, *, first_release: bool, allowance: Allowance | None) -> Records:
-    """The records of a file, or of the shards in a folder or a glob pattern. `first_release` is as for `to_row`.
-
-    With an `allowance`, all the files are measured before the first is read.
-    """
-    path = source.path
-    assert path
+def files_of(source: PromptsConfig) -> dict[str, TextFile]:
+    """Returns a set's shards by name, or its one file under an empty name. A set with no `path` has none."""
+    if not (path := source.path):
+        return {}
     shards = shards_of(path) if is_pattern(path) or os.path.isdir(path) else {"": path}
-    files = {name: TextFile(shard, source.encoding) for name, shard in shards.items()}
+    return {name: TextFile(shard, source.encoding) for name, shard in shards.items()}
+
+
+def read_records(source: PromptsConfig, allowance: Allowance | None) -> Records:
+    """Yields the records of all a set's files. An `allowance` is checked against all of them before any is parsed."""
+    files = files_of(source)
     if allowance:
         for file in files.values():
             with _reading(file):
                 _measure(file, allowance)
     for name, file in files.items():
         with _reading(file):
-            records = _read(file, key_column(source), first_release)
+            records = records_in(file, source)
             yield from ((f"{name}, {where}", record) for where, record in records) if name else records
 
 
@@ -54,7 +56,8 @@ def _reading(file: TextFile) -> Iterator[None]:
         raise ConfigError(f"Cannot read the prompts in {file.path}: {cause}.") from None
 
 
-def _kind_of(path: Path) -> _Kind:
+def kind_of(path: Path) -> _Kind:
+    """Tells a file's format by its first bytes and its suffix. Raises `ConfigError` if it is none that we read."""
     if not stat.S_ISREG(path.stat().st_mode):  # it is read more than once, and again on a resume
         raise ConfigError(f"{path}: this is a pipe or a device. Save the prompts in a file.")
     suffix = format_of(path)
@@ -74,7 +77,7 @@ def _kind_of(path: Path) -> _Kind:
 
 
 def _measure(file: TextFile, allowance: Allowance) -> None:
-    kind = _kind_of(file.path)
+    kind = kind_of(file.path)
     if kind == "parquet":
         from rollout_service.prompts import parquet_files  # here, since pyarrow is slow to import
 
@@ -86,18 +89,19 @@ def _measure(file: TextFile, allowance: Allowance) -> None:
     measure_text(file, layout, allowance)
 
 
-def _read(file: TextFile, column: str, first_release: bool) -> Records:
-    """`column` is a field that each row has. It tells the rows from a title or a wrapper around them."""
-    match _kind_of(file.path):
+def records_in(file: TextFile, source: PromptsConfig) -> Records:
+    """Yields the records of one file, whatever its format."""
+    column = key_column(source)  # it tells the rows from a title or a wrapper around them
+    match kind_of(file.path):
         case "parquet":
             from rollout_service.prompts import parquet_files
 
-            rows = parquet_files.read_rows(file.path, file.encoding, first_release=first_release)
+            rows = parquet_files.read_rows(file.path, file.encoding)
             return ((f"row {number}", row) for number, row in enumerate(rows, 1))
         case "json":
             return json_files.read_records(file, column)
         case "csv":
-            return csv_files.read_records(file, column, strip_quoted=first_release)
+            return csv_files.read_records(file, column)
         case "plain":
             return _read_plain(file)
 

@@ -13,42 +13,43 @@ from rollout_service.prompts.sizes import Allowance
 _SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")  # it writes the first for several splits, the second for one
 
 
-def read_records(source: PromptsConfig, *, first_release: bool, shows_images: bool) -> Records:
-    """The rows of one split of `source.dataset`. `first_release` is as for `to_row`.
+def load_split(source: PromptsConfig) -> Any:
+    """Returns one split of `source.dataset`, with plain Python values, whatever format it was saved with."""
+    import datasets
 
-    Images that the model is not shown lose their bytes, which every group would carry.
-    """
+    name = source.dataset or ""
+    split = source.split or "train"
+    datasets.disable_progress_bars()
+    if not any(Path(name, file).exists() for file in _SAVE_TO_DISK_FILES):
+        return datasets.load_dataset(name, split=split, **source.args).with_format(None)
+    rows = datasets.load_from_disk(name)
+    if isinstance(rows, dict) and split not in rows:
+        raise LookupError(f"it has no split {split!r}, only {', '.join(rows)}")
+    return (rows[split] if isinstance(rows, dict) else rows).with_format(None)
+
+
+def read_records(source: PromptsConfig, *, shows_images: bool) -> Records:
+    """Yields a dataset's records. Images that the model is not shown lose their bytes, which each group would carry."""
     try:
         import datasets
     except ImportError:
         raise ConfigError("prompts: `dataset` needs the extra rollout-service[datasets].") from None
     from rollout_service.prompts.arrow_values import as_written
 
-    name = source.dataset or ""
-    split = source.split or "train"
     try:
-        datasets.disable_progress_bars()
-        if any(Path(name, file).exists() for file in _SAVE_TO_DISK_FILES):
-            rows = datasets.load_from_disk(name)
-            if isinstance(rows, dict):
-                if split not in rows:
-                    raise LookupError(f"it has no split {split!r}, only {', '.join(rows)}")
-                rows = rows[split]
-        else:
-            rows = datasets.load_dataset(name, split=split, **source.args)
-        if isinstance(rows, Sized):
-            Allowance().spend(Path(name), min(len(rows), source.limit or len(rows)))
-        records = rows.with_format(None)  # plain Python values, whatever format was saved
+        records = load_split(source)
+        if isinstance(records, Sized):
+            Allowance().spend(Path(source.dataset or ""), min(len(records), source.limit or len(records)))
         shown = {*map(normalize, [*image_field_names(source), key_column(source)])} if shows_images else set()
         features = records.info.features or {}
         with_images = [name for name, feature in features.items() if _keep_encoded(feature, datasets.Image)]
         unshown = [name for name in with_images if normalize(name) not in shown]
-        if rows.features and not first_release:  # a stream may not know its types
-            records = as_written(records, rows.features.arrow_schema, encoding=None)
+        if features:  # a stream may not know its types
+            records = as_written(records, records.features.arrow_schema, encoding=None)
         for number, record in enumerate(records, 1):
             yield f"row {number}", record | {name: _without_bytes(record[name]) for name in unshown}
     except Exception as error:
-        raise ConfigError(f"Cannot read the dataset {name}: {describe(error)}") from None
+        raise ConfigError(f"Cannot read the dataset {source.dataset}: {describe(error)}") from None
 
 
 def _keep_encoded(feature: Any, image_type: type[Any]) -> bool:

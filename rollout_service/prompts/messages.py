@@ -25,7 +25,7 @@ _SHAREGPT_ROLES = {
     "observation": "tool",
     "tool": "tool",
 }
-_BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _BEGINS_AS_SHAREGPT = re.compile(
     rf"""\s*\[\s*\{{\s*["']from["']\s*:\s*["'](?i:{"|".join(_SHAREGPT_ROLES)})["']\s*,\s*["']value["']\s*:\s*["']"""
 )
@@ -39,19 +39,19 @@ def is_message(value: object) -> bool:
     return {"role", "content"} <= value.keys() or ("value" in value and _speaker(value) in _SHAREGPT_ROLES)
 
 
-def messages_in(text: str, *, first_release: bool) -> object:
+def messages_in(text: str) -> object:
     """The messages that a table had to store as text, or else the text. Raises `BadRow` for broken ones."""
-    if not (_BEGINS_AS_MESSAGES if first_release else _BEGINS_AS_OBJECTS).match(text):
+    if not _BEGINS_AS_OBJECTS.match(text):
         return text
     value = _literal(text)
-    if _BEGINS_AS_MESSAGES.match(text) or _BEGINS_AS_SHAREGPT.match(text):
+    if BEGINS_AS_MESSAGES.match(text) or _BEGINS_AS_SHAREGPT.match(text):
         if value is None:
             raise BadRow("the prompt looks like a list of messages, but is not valid JSON")
         return value
     return value if isinstance(value, list) and is_message(value[0]) else text
 
 
-def to_message(message: object, *, first_release: bool) -> Message:
+def to_message(message: object) -> Message:
     """With a role, and with text as its content. Raises `BadRow`."""
     if isinstance(message, dict) and message.get("role") is None and "from" in message:
         message = _from_sharegpt(message)
@@ -61,14 +61,14 @@ def to_message(message: object, *, first_release: bool) -> Message:
     if isinstance(content, list):
         if images := [unwrapped(part) for part in content if is_image_part(part)]:
             message = message | {IMAGE_PARTS: images}
-        content = _text_of(content, first_release)
+        content = _text_of(content)
     if not isinstance(content, str) and not message.get("tool_calls"):
         raise BadRow(f"a message has no text: {shorten(repr(message), 60)}")
     # An export from Parquet gives every message the fields of all the others, as nulls.
     return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
 
 
-def _text_of(parts: list[Any], first_release: bool) -> str:
+def _text_of(parts: list[Any]) -> str:
     """With a placeholder for each image."""
     runs: list[list[str]] = [[]]  # of text, between the images
     for part in parts:
@@ -78,7 +78,7 @@ def _text_of(parts: list[Any], first_release: bool) -> str:
             runs[-1].append(part["text"])
         else:
             raise BadRow(f"a message has a part that is neither text nor an image: {shorten(repr(part), 60)}")
-    return PLACEHOLDER.join(map("".join if first_release else _kept_apart, runs))
+    return PLACEHOLDER.join(map(_kept_apart, runs))
 
 
 def _literal(text: str) -> object:

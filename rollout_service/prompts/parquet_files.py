@@ -1,9 +1,10 @@
 """Prompts in Parquet. The footer and the pages' headers say how large the rows are before they are unpacked."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow
 import pyarrow.parquet
@@ -11,7 +12,6 @@ import pyarrow.parquet
 from rollout_service.errors import ConfigError
 from rollout_service.prompts.arrow_values import as_written
 from rollout_service.prompts.fields import MAX_ROW_BYTES
-from rollout_service.prompts.parquet_pages import page_sizes
 from rollout_service.prompts.sizes import MAX_TEXT_EXPANSION, Allowance, refuse_expansion, refuse_repetition
 from rollout_service.prompts.text_files import ROW_TOO_LARGE
 
@@ -22,24 +22,31 @@ _MAX_MEAN_ROW_BYTES = 4 * MAX_ROW_BYTES  # below this, a row whose images are to
 LARGE_PAGE_BYTES = 2**27  # reading a page takes up to five times its size
 _MAX_SNAPPY_EXPANSION = 15  # of a large page. Snappy shrinks nothing by more than 21 times
 _VALUE_BYTES = 8  # that each value takes in a Python list
+# Types in Thrift's compact protocol, in which a page's header is written.
+_BOOLEANS = (1, 2)
+_INTEGERS = (4, 5, 6)
+_BYTES = 8
+_STRUCT = 12
+_UNPACKED_SIZE = 2  # fields of the header
+_PACKED_SIZE = 3
 
 
 def measure(path: Path, allowance: Allowance) -> None:
     """Raises `ConfigError` if the file has too many rows."""
-    with _opened(path) as file:
+    with opened(path) as file:
         allowance.spend(path, file.metadata.num_rows)
         refuse_repetition(path, file.metadata.num_rows)
 
 
-def read_rows(path: Path, encoding: str | None, *, first_release: bool) -> Iterator[object]:
-    """Yields each row as a dict. `first_release` is as for `to_row`."""
-    with _opened(path) as file:
-        rows = _rows_of(file, path)
-        yield from rows if first_release else as_written(rows, file.schema_arrow, encoding)
+def read_rows(path: Path, encoding: str | None) -> Iterator[object]:
+    """Yields each row as a dict, with its values as their author wrote them."""
+    with opened(path) as file:
+        yield from as_written(stored_rows(file, path), file.schema_arrow, encoding)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+def opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+    """Opens a Parquet file, and raises pyarrow's errors as `ConfigError`."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file
@@ -47,7 +54,8 @@ def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
         raise ConfigError(f"{path}: not a readable Parquet file: {error}") from None
 
 
-def _rows_of(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, Any]]:
+def stored_rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[str, Any]]:
+    """Yields each row with Arrow's own values. Raises `ConfigError` before it unpacks too much."""
     unpacked = 0
     rows = 0
     for index in range(file.metadata.num_row_groups):
@@ -78,7 +86,7 @@ def _refuse_giant_page(path: Path, column: pyarrow.parquet.ColumnChunkMetaData) 
     if column.total_uncompressed_size <= LARGE_PAGE_BYTES:
         return
     times = _MAX_SNAPPY_EXPANSION if column.compression == "SNAPPY" else MAX_TEXT_EXPANSION
-    for packed, unpacked in page_sizes(path, column):
+    for packed, unpacked in _page_sizes(path, column):
         if unpacked > max(LARGE_PAGE_BYTES, times * packed):
             raise ConfigError(
                 f"{path}: a page of the column {column.path_in_schema!r} unpacks to {unpacked >> 20} MiB, over {times} "
@@ -102,3 +110,46 @@ def _dictionary_bytes(column: pyarrow.parquet.ColumnChunkMetaData) -> float:
         return 0
     share = (column.data_page_offset - column.dictionary_page_offset) / max(column.total_compressed_size, 1)
     return float(share * column.total_uncompressed_size)
+
+
+def _page_sizes(path: Path, column: pyarrow.parquet.ColumnChunkMetaData) -> Iterator[tuple[int, int]]:
+    """Yields each page's bytes, packed and unpacked. It stops at a header that it cannot read, for pyarrow to judge."""
+    start = column.dictionary_page_offset or column.data_page_offset
+    with path.open("rb") as file:
+        file.seek(start)
+        while file.tell() < start + column.total_compressed_size:
+            try:
+                header = _integers_of_struct(file)
+                sizes = header[_PACKED_SIZE], header[_UNPACKED_SIZE]
+            except (LookupError, ValueError, OSError, RecursionError):
+                return
+            yield sizes
+            file.seek(sizes[0], io.SEEK_CUR)
+
+
+def _integers_of_struct(file: BinaryIO) -> dict[int, int]:
+    """Reads past a struct. Gives its own integers, by the number of their field."""
+    integers = {}
+    field = 0
+    while mark := file.read(1)[0]:
+        step, kind = divmod(mark, 16)
+        field = field + step if step else _varint(file) >> 1
+        if kind in _INTEGERS:
+            integers[field] = _varint(file) >> 1  # the lowest bit is the sign
+        elif kind == _BYTES:
+            file.seek(_varint(file), io.SEEK_CUR)
+        elif kind == _STRUCT:
+            _integers_of_struct(file)
+        elif kind not in _BOOLEANS:
+            raise ValueError(f"no page's header has the type {kind}")
+    return integers
+
+
+def _varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 63, 7):
+        byte = file.read(1)[0]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a number is too long")

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,7 +21,7 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core import changes
 from rollout_service.core.ledger import Ledger
 from rollout_service.errors import ConfigError, storage_errors
-from rollout_service.prompts import files, gym_tasks, hf_datasets, tasks, templates
+from rollout_service.prompts import files, hf_datasets, tasks, templates
 from rollout_service.prompts.added import AddedRows, BlockIndex
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row, with_prefix
 from rollout_service.prompts.images import image_fields
@@ -34,7 +34,7 @@ from rollout_service.wire import AnswerType, Row
 MAX_NESTING = 64
 # Each blank row keeps its cause in memory. A source is refused for more than these, if under a tenth of it is of use.
 MAX_BLANK_ROWS = 250_000
-_FINGERPRINT_DIGITS = 16
+FINGERPRINT_DIGITS = 16
 _ROW_NUMBER = re.compile("[0-9]{1,18}")  # `int` alone takes signs and spaces, and raises on very many digits
 
 
@@ -44,6 +44,14 @@ class _EncodedRow(msgspec.Struct):
     prompt_hash: int = 0
     blank: str | None = None  # why it is
     answer_type: AnswerType = AnswerType.UNCHANGED
+
+
+class _Span(NamedTuple):
+    """Consecutive rows of one set: those of its files, or those that one call added."""
+
+    source: PromptsConfig
+    rows: range
+    first_number: int  # in the first row's `prompt_id`
 
 
 @dataclass(frozen=True)
@@ -69,13 +77,15 @@ class Table:
 
     def follow(self, ledger: Ledger) -> None:
         """Takes up the rows that the ledger says were added. It costs nothing if there are no new ones."""
-        for addition in ledger.steering.additions[len(self._additions) :]:
+        for addition in ledger.steering.additions[len(self._spans) - len(self.sources) :]:
             assert self.added is not None
-            if all(source.label != addition.set_name for source in self.sources):
+            source = next((each for each in self.sources if each.label == addition.set_name), None)
+            if source is None:
                 raise ConfigError(
                     f"prompts: rows were added to the set {addition.set_name!r}, so it must keep that name."
                 )
             index = self.added.take_up(addition)
+            self._spans.append(_Span(source, addition.rows, addition.first_number))
             self.answer_types.extend(index.answer_types)
             self.blanks.update({addition.first_row + position: cause for position, cause in index.blanks.items()})
 
@@ -100,9 +110,7 @@ class Table:
 
     def visit_of(self, ticket: int) -> tuple[int, int]:
         """Returns the epoch and the row that a ticket stands for."""
-        return changes.turn_of(ticket, self._file_rows)
-
-    turn_of = visit_of
+        return changes.visit_of(ticket, self._file_rows)
 
     def row(self, row: int) -> bytes:
         """The JSON of a `Row`."""
@@ -122,57 +130,35 @@ class Table:
         label, _, number = name.rpartition(":")
         if not _ROW_NUMBER.fullmatch(number):
             return None
-        ends = [*self.starts[1:], self._file_rows]
-        for source, start, end in zip(self.sources, self.starts, ends, strict=True):
-            if source.label == label and 0 < int(number) <= end - start:
-                return start + int(number) - 1
-        for addition in self._additions:
-            if addition.set_name == label and 0 <= int(number) - addition.first_number < addition.block.rows:
-                return addition.first_row + int(number) - addition.first_number
+        for span in self._spans:
+            if span.source.label == label and 0 <= int(number) - span.first_number < len(span.rows):
+                return span.rows[int(number) - span.first_number]
         return None
 
     def rows_of(self, label: str) -> list[range]:
-        """Those of one source: its file's, and those of each addition."""
-        index = [source.label for source in self.sources].index(label)
-        ends = [*self.starts[1:], self._file_rows]
-        return [
-            range(self.starts[index], ends[index]),
-            *(each.rows for each in self._additions if each.set_name == label),
-        ]
+        """Returns one set's rows: a range for its files, and one for each addition."""
+        return [span.rows for span in self._spans if span.source.label == label]
 
     def source_of(self, row: int) -> PromptsConfig:
-        if addition := changes.addition_of(row, self._additions):
-            return next(source for source in self.sources if source.label == addition.set_name)
-        return self.sources[self._source_index(row)]
+        return self._span_of(row).source
 
     def name(self, row: int) -> str:
-        """The row's `prompt_id`: its source's name and its number there, counted from 1, as in `train:17`."""
-        if addition := changes.addition_of(row, self._additions):
-            return f"{addition.set_name}:{addition.first_number + row - addition.first_row}"
-        index = self._source_index(row)
-        return f"{self.sources[index].label}:{row - self.starts[index] + 1}"
-
-    def first_release_fingerprint(self) -> str | None:
-        """Reads the sources again, as that release did. None if it could not have read them."""
-        digest = hashlib.sha256()
-        try:
-            for source in self.sources:
-                for row in _encoded_rows(source, needs_answer=False, first_release=True):
-                    digest.update(row.content)
-        except ConfigError:
-            return None
-        return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+        """Returns the row's `prompt_id`: its set's name and its number there, counted from 1, as in `train:17`."""
+        span = self._span_of(row)
+        return f"{span.source.label}:{span.first_number + row - span.rows.start}"
 
     @property
     def _file_rows(self) -> int:
         return len(self.offsets) - 1
 
-    @property
-    def _additions(self) -> list[changes.Addition]:
-        return self.added.additions if self.added else []
+    @functools.cached_property
+    def _spans(self) -> list[_Span]:
+        """A span for each source. `follow` appends one for each addition."""
+        ranges = itertools.starmap(range, itertools.pairwise([*self.starts, self._file_rows]))
+        return [_Span(source, rows, 1) for source, rows in zip(self.sources, ranges, strict=True)]
 
-    def _source_index(self, row: int) -> int:
-        return bisect.bisect(self.starts, row) - 1
+    def _span_of(self, row: int) -> _Span:
+        return self._spans[bisect.bisect(self._spans, row, key=lambda span: span.rows.start) - 1]
 
     @functools.cached_property
     def _opened(self) -> BinaryIO:
@@ -192,7 +178,9 @@ def load_table(
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
-            for row in _encoded_rows(source, needs_answer=needs_answer(source.label), shows_images=shows_images):
+            records = itertools.islice(_records(source, shows_images=shows_images), source.limit)
+            origin = str(source.path or source.dataset or source.label)
+            for row in _encoded(records, source, origin=origin, needs_answer=needs_answer(source.label)):
                 if row.blank:
                     blanks[len(offsets) - 1] = row.blank
                 else:
@@ -209,27 +197,15 @@ def load_table(
         offsets=np.array(offsets),
         duplicates=len(hashes) - len(np.unique(hashes)),
         blanks=blanks,
-        fingerprint=digest.hexdigest()[:_FINGERPRINT_DIGITS],
+        fingerprint=digest.hexdigest()[:FINGERPRINT_DIGITS],
         answer_types=answer_types,
         need_answers=frozenset(source.label for source in sources if needs_answer(source.label)),
     )
 
 
-def _encoded_rows(
-    source: PromptsConfig, *, needs_answer: bool, first_release: bool = False, shows_images: bool = False
-) -> Iterator[_EncodedRow]:
-    if source.template is not None and not templates.parse(source.template).fields:
-        raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
-    records = itertools.islice(_records(source, first_release=first_release, shows_images=shows_images), source.limit)
-    origin = str(source.path or source.dataset or source.label)
-    return _encoded(records, source, origin=origin, needs_answer=needs_answer, first_release=first_release)
-
-
-def _encoded(
-    records: Records, source: PromptsConfig, *, origin: str, needs_answer: bool, first_release: bool = False
-) -> Iterator[_EncodedRow]:
+def _encoded(records: Records, source: PromptsConfig, *, origin: str, needs_answer: bool) -> Iterator[_EncodedRow]:
     """Blank rows keep their numbers. `origin` is what an error calls the records."""
-    prefix = "" if first_release else source.assistant_prefix or ""
+    prefix = source.assistant_prefix or ""
     blanks = 0
     for number, (where, record) in enumerate(records, 1):
         if number > MAX_ROWS:  # a stream or a table with stray quotes, whose rows could not be counted beforehand
@@ -237,8 +213,8 @@ def _encoded(
         if blanks > MAX_BLANK_ROWS and blanks > 0.9 * number:
             raise ConfigError(f"{origin}: {blanks:,} of its first {number - 1:,} rows have no prompt, or no answer.")
         try:
-            row = to_row(record, source, needs_answer=needs_answer, first_release=first_release)
-            content = _encode(row)
+            row = to_row(record, source, needs_answer=needs_answer)
+            content = encode_row(row)
             stored = with_prefix(content, filled_prefix(prefix, record, source)) if "{" in prefix else content
             if len(stored) > MAX_ROW_BYTES:
                 raise BadRow(ROW_TOO_LARGE)
@@ -266,23 +242,24 @@ def _is_blank(answer: object) -> bool:
 def _hash_of(row: Row, source: PromptsConfig) -> int:
     """The same question about another image is no duplicate."""
     images = image_fields(row, source)
-    return hash(row.prompt if isinstance(row.prompt, str) and not images else _encode(Row(row.prompt, images, {})))
+    return hash(row.prompt if isinstance(row.prompt, str) and not images else encode_row(Row(row.prompt, images, {})))
 
 
-def _records(source: PromptsConfig, *, first_release: bool, shows_images: bool) -> Records:
+def _records(source: PromptsConfig, *, shows_images: bool) -> Records:
+    if source.template is not None and not templates.parse(source.template).fields:
+        raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
     is_bounded = source.limit is not None and source.limit <= MAX_ROWS
     if source.path:
-        return files.read_records(source, first_release=first_release, allowance=None if is_bounded else Allowance())
+        return files.read_records(source, None if is_bounded else Allowance())
     if source.reasoning_gym and source.limit and not is_bounded:
         raise ConfigError(f"{source.label}: {Allowance.refusal}")
     if source.dataset:
-        return hf_datasets.read_records(source, first_release=first_release, shows_images=shows_images)
-    if source.reasoning_gym:
-        return gym_tasks.generate(source)
+        return hf_datasets.read_records(source, shows_images=shows_images)
     return tasks.generate(source)
 
 
-def _encode(row: Row) -> bytes:
+def encode_row(row: Row) -> bytes:
+    """Returns a row's JSON, as the fingerprint covers it. Raises `BadRow` if it has none."""
     try:
         encoded = msgspec.json.encode(
             row, enc_hook=lambda value: bytes(value) if isinstance(value, bytes) else str(value)

@@ -1,12 +1,18 @@
-"""Generated tasks, which need no file. The `train` and `test` splits share no problem."""
+"""Generated prompts, which need no file: our two toy tasks, and those of reasoning-gym."""
 
+import ast
+import contextlib
+import difflib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core.seeds import derive, permutation
+from rollout_service.errors import ConfigError, describe
 from rollout_service.prompts.fields import Records
 
+_GYM_ROWS = 2000  # without a `limit`
+_GYM_TEST_SEED = 2**30  # row i has the seed plus i, so the splits need seeds that are far apart
 _TEST_ONE_IN = 5
 _LARGEST_TERM = 20
 _WORDS = 2500
@@ -19,13 +25,15 @@ class _Problem(NamedTuple):
     answer: int
 
 
-def generate(config: PromptsConfig) -> Records:
-    """The problems of `config.task` that fall in `config.split`."""
-    problems = _arithmetic() if config.task == "arithmetic" else _letter_counting()
-    wants_test = config.split == "test"
-    chosen = (problem for problem in problems if _is_in_test(problem) == wants_test)
+def generate(source: PromptsConfig) -> Records:
+    """Yields the problems of the task that a set names. Our tasks' splits `train` and `test` share no problem."""
+    if source.reasoning_gym:
+        yield from _reasoning_gym(source)
+        return
+    problems = _arithmetic() if source.task == "arithmetic" else _letter_counting()
+    chosen = (problem for problem in problems if _is_in_test(problem) == (source.split == "test"))
     for number, problem in enumerate(chosen, 1):
-        record = {config.prompt_field: problem.question, config.answer_field or "answer": str(problem.answer)}
+        record = {source.prompt_field: problem.question, source.answer_field or "answer": str(problem.answer)}
         yield f"row {number}", record
 
 
@@ -47,3 +55,36 @@ def _letter_counting() -> Iterator[_Problem]:
         word = "".join(_SYLLABLES[derive(index, place) % len(_SYLLABLES)] for place in range(syllables))
         letter = word[derive(index) % len(word)]
         yield _Problem(word, f'How many times does the letter "{letter}" appear in "{word}"?', word.count(letter))
+
+
+def _reasoning_gym(source: PromptsConfig) -> Records:
+    try:
+        from reasoning_gym.factory import DATASETS, create_dataset
+    except ImportError:
+        raise ConfigError("prompts: `reasoning_gym` needs the extra rollout-service[reasoning-gym].") from None
+    task = source.reasoning_gym or ""
+    if task not in DATASETS:
+        close = difflib.get_close_matches(task, DATASETS, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise ConfigError(f"reasoning-gym has no task {task!r}.{hint}")
+    seed = _GYM_TEST_SEED if source.split == "test" else 0
+    options = {"size": source.limit or _GYM_ROWS, "seed": seed} | source.args
+    try:
+        for number, entry in enumerate(create_dataset(task, **options), 1):
+            record = {
+                source.prompt_field: entry["question"],
+                source.answer_field or "answer": entry["answer"],
+                "metadata": _with_literal({"source_dataset": task} | entry["metadata"]),
+            }
+            yield f"row {number}", record
+    except Exception as error:
+        raise ConfigError(f"The reasoning-gym task {task} cannot be made: {describe(error)}") from None
+
+
+def _with_literal(metadata: dict[str, object]) -> dict[str, object]:
+    """A row is JSON, which turns tuples into lists, and some scorers compare them."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        literal = repr(metadata)
+        if ast.literal_eval(literal) == metadata:
+            return metadata | {"python_literal": literal}
+    return metadata

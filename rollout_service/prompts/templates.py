@@ -21,15 +21,15 @@ class Template(NamedTuple):
 
 
 @functools.cache
-def parse(template: str, *, pair_braces: bool = True) -> Template:
-    """Without `pair_braces`, as in the first release, `}}` is one brace even where it closes two."""
+def parse(template: str) -> Template:
+    """Splits a template into its texts and the names of the fields between them."""
     parsed = Template([""], [])
     opened = []  # for each brace that is still open, whether it was doubled
     position = 0
     while token := _TOKEN.match(template, position):
         text = token[0]
         position = token.end()
-        is_denominator = pair_braces and token[1] != "prompt" and _NUMERATOR.search(template, 0, token.start())
+        is_denominator = token[1] != "prompt" and _NUMERATOR.search(template, 0, token.start())
         if token[1] and not is_denominator:
             parsed.fields.append(token[1])
             parsed.texts.append("")
@@ -37,7 +37,7 @@ def parse(template: str, *, pair_braces: bool = True) -> Template:
         if text.endswith("{"):
             opened.append(text == "{{")
         elif text == "}":
-            closes_single = pair_braces and bool(opened) and not opened.pop()
+            closes_single = bool(opened) and not opened.pop()
             if not closes_single and "{{" in template and template.startswith("}", position):
                 position += 1
         parsed.texts[-1] += "{" if text == "{{" else text

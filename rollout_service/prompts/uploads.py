@@ -70,9 +70,7 @@ def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:
         link = Path(folder, f"rows{format_of(Path(name)) or ''}")
         link.symlink_to(upload.absolute())
         try:
-            yield from files.read_records(
-                source.model_copy(update={"path": link}), first_release=False, allowance=allowance
-            )
+            yield from files.read_records(source.model_copy(update={"path": link}), allowance)
         except ConfigError as error:
             raise ConfigError(str(error).replace(str(link), name)) from None
 

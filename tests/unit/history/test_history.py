@@ -17,9 +17,9 @@ import pytest
 from rollout_service import InvalidRequest, StorageError, open_run
 from rollout_service.config.schema import HistoryConfig
 from rollout_service.history import browse, dropped, recorder, sample_file
+from rollout_service.history.browse import previews
 from rollout_service.history.columns import EXPORT_SCHEMA
 from rollout_service.history.folder import HistoryFolder
-from rollout_service.history.previews import previews
 from rollout_service.history.sample_table import LARGE_FIELD_BYTES
 from rollout_service.history.writer import HistoryWriter
 from rollout_service.journal import store

@@ -14,8 +14,8 @@ from rollout_service import ConfigError, StorageError
 from rollout_service.core import ledger
 from rollout_service.journal import store as store_module
 from rollout_service.journal.lock import lock
+from rollout_service.journal.log import Rewrite
 from rollout_service.journal.pages import Pages
-from rollout_service.journal.rewrite import Rewrite
 from rollout_service.journal.store import Commit, Store
 from rollout_service.protocol import PageQuery
 from rollout_service.wire import StoredGroup, encode

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout_service import ConfigError
-from rollout_service.prompts import json_files, json_stream, parquet_files, sizes, table, uploads
+from rollout_service.prompts import json_files, parquet_files, sizes, table, uploads
 from rollout_service.prompts.sizes import Allowance, measure_text
 from rollout_service.prompts.text_files import TextFile
 
@@ -136,7 +136,7 @@ SHAPES = {
 def short_rows(monkeypatch):
     """Makes a document of some kilobytes a large one."""
     monkeypatch.setattr(json_files, "MAX_ROW_BYTES", 400)
-    monkeypatch.setattr(json_stream, "_AHEAD", 401)
+    monkeypatch.setattr(json_files, "_AHEAD", 401)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -196,7 +196,7 @@ def test_a_giant_cell_among_small_rows_is_refused_by_its_page(
 
     monkeypatch.setattr(parquet_files, "LARGE_PAGE_BYTES", 2**21)
     write(random.Random(0).randbytes(2**21).hex())
-    assert sum(1 for _ in parquet_files.read_rows(tmp_path / "a.parquet", None, first_release=False)) == 20_001
+    assert sum(1 for _ in parquet_files.read_rows(tmp_path / "a.parquet", None)) == 20_001
     write("a" * 2**23)
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("a page was unpacked"))
     with pytest.raises(ConfigError, match="a page of the column 'prompt' unpacks to 8 MiB"):

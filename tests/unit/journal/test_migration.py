@@ -10,6 +10,7 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.journal.identity import check_same_run
+from rollout_service.journal.migration import migrated
 from rollout_service.prompts.table import load_table
 
 PARTS = [{"role": "user", "content": [{"text": "a"}, {"text": "b"}]}]
@@ -20,6 +21,11 @@ MISREAD = {
     "parts.jsonl": (json.dumps({"prompt": PARTS}), {}, ([{"role": "user", "content": "ab"}], None, {})),
     "sharegpt.jsonl": (json.dumps({"prompt": SHAREGPT}), {}, (SHAREGPT, None, {})),
     "braces.txt": ("q", {"template": '{prompt} {"a": {"b": 1}} {{}}'}, ('q {"a": {"b": 1} {}', None, {})),
+    "fraction.jsonl": (
+        json.dumps({"prompt": [{"role": "user", "content": "q"}], "b": 2}),
+        {"template": r"{prompt} \frac{1}{b}"},
+        ([{"role": "user", "content": r"q \frac{1}2"}], None, {"b": 2}),
+    ),
     "values.parquet": (
         pa.table({"prompt": ["q"], "answer": pa.array([0.1], pa.float32()), "more": [{"a": b"42", "b": None}]}),
         {},
@@ -30,11 +36,12 @@ MISREAD = {
 }
 
 
-def resume(path, settings, stored_row):
+def resume(path, settings, stored_row, **later_settings):
     row = json.dumps(dict(zip(("prompt", "answer", "metadata"), stored_row, strict=True)), separators=(",", ":"))
     stored = hashlib.sha256(row.encode()).hexdigest()[:16]
     table = load_table([PromptsConfig(path=path, **settings)], lambda _: False, path.parent)
-    check_same_run({"prompts": stored}, {"prompts": table.fingerprint}, path.parent, table.first_release_fingerprint)
+    given = {"prompts": table.fingerprint}
+    check_same_run(migrated({"prompts": stored} | later_settings, given, table.sources), given, path.parent)
     return stored == table.fingerprint
 
 
@@ -59,3 +66,10 @@ def test_a_run_whose_rows_have_shifted_is_refused(tmp_path):
     (tmp_path / "p.csv").write_text("id,text,Sub Topic\nq3,Summarize,text\nq4,Sort,lists\n")
     with pytest.raises(ConfigError, match="an earlier release read other rows from it"):
         resume(tmp_path / "p.csv", {"prompt_field": "text"}, ("lists", None, {"q3": "q4", "Summarize": "Sort"}))
+
+
+def test_a_later_releases_run_is_not_compared_with_misread_rows(tmp_path):
+    content, settings, stored_row = MISREAD["quoted.csv"]
+    (tmp_path / "p.csv").write_text(content)
+    with pytest.raises(ConfigError, match="its content differs"):
+        resume(tmp_path / "p.csv", settings, stored_row, **{"sampling.routed_experts": False, "teachers": None})
