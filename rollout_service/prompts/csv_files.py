@@ -1,10 +1,15 @@
-"""Prompts in CSV or TSV, with any usual delimiter, and perhaps a title above the header."""
+"""Reads prompts from CSV or TSV, with any usual delimiter, and perhaps a title above the header.
+
+The delimiter is the one that splits the prompt's column out of the header. `csv.Sniffer` does not know that name, and
+is misled by the commas and quotes in prompts.
+"""
 
 import collections
 import csv
 import functools
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +19,7 @@ from rollout_service.prompts.text_files import ROW_TOO_LARGE, TextFile
 
 _HEADER_WITHIN_LINES = 30
 _HEADER_CHARACTERS = 2**16
+_INDENTATION = re.compile(r"\n\t+")  # in a quoted cell of code, these tabs part no cells
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,9 @@ class _Header:
         fields = [name and normalize(name.partition(".")[0]) for name in self.names]
         return fields.index(normalize(column)) if normalize(column) in fields else None
 
-    def plausibility(self) -> int:
-        """The right delimiter gives the most cells that read like names."""
-        filled = sum(name != "" for name in self.names)
-        identifiers = sum(name.isidentifier() for name in self.names)
-        return filled + identifiers
+    def misfit(self, column: str) -> tuple[int, int]:
+        """Ranks a line's splits, the best lowest. A wrong one leaves the next name attached, as in `prompt.text;id`."""
+        return len(self.names[self.position_of(column) or 0]), -sum(map(str.isidentifier, self.names))
 
 
 class _RowLines:
@@ -125,7 +129,7 @@ def _is_quoted(file: TextFile, header: _Header) -> bool:
     try:
         for cells in csv.reader(lines, delimiter="\t", strict=True):
             lines.end_row()
-            if any("\n" in cell and "\t" in cell for cell in cells):
+            if any("\n" in cell and "\t" in _INDENTATION.sub("", cell) for cell in cells):
                 break  # quotes have joined what may be two rows
         else:
             return True
@@ -144,7 +148,7 @@ def _find_header(file: TextFile, column: str) -> _Header | None:
     for number, text in enumerate(head, 1):
         readings = [_Header(number, delimiter, text) for delimiter in delimiters]
         if candidates := [each for each in readings if each.position_of(column) is not None]:
-            candidate = max(candidates, key=_Header.plausibility)
+            candidate = min(candidates, key=lambda each: each.misfit(column))
             if header is None or _is_title(header, candidate, head, column):
                 header = candidate
     if header is None:

@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 
 import pyarrow as pa
@@ -181,6 +183,21 @@ def test_a_template_that_would_make_all_prompts_the_same_is_refused(read, templa
 def test_quotes_in_an_unquoted_tsv_do_not_join_rows(read):
     rows = read("q.tsv", 'prompt\tanswer\n"Hi, he said\t1\nShe is 5 foot 3"\t2\n')
     assert [row.prompt for row in rows] == ['"Hi, he said', 'She is 5 foot 3"']
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL], ids=["minimal", "all"])
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("step", [1, -1], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("field", "other"), [("prompt", "id"), ("prompt", "Size, in cm"), ("prompt.text", "a; b, c|d")]
+)
+def test_any_table_that_a_spreadsheet_writes_reads_the_same(read, field, other, step, delimiter, quoting):
+    prompts = ["Name a, b, c", "P(A|B); it's 'rare'", 'Say "hi", twice', "def f(a, b):\n\treturn a; b"]
+    text = io.StringIO()
+    table = [[field, other], *([prompt, "2,5"] for prompt in prompts)]
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(cells[::step] for cells in table)
+    rows = read("p.csv", text.getvalue().encode("utf-8-sig"), needs_answer=False, prompt_field=field)
+    assert [(row.prompt, row.metadata) for row in rows] == [(prompt, {other: "2,5"}) for prompt in prompts]
 
 
 def test_blank_rows_are_named_and_do_not_refuse_the_file(tmp_path):
