@@ -1,4 +1,4 @@
-"""What trainers and filters are given."""
+"""The records that trainers and filters are given: samples, groups, evaluations and the run's status."""
 
 import statistics
 from typing import Any, Generic, Literal, TypedDict, TypeVar
@@ -111,12 +111,12 @@ class Sample(Struct, kw_only=True, eq=False):
 
 
 def split_advantage(advantage: SampleAdvantage) -> tuple[float, list[float]]:
-    """Gives a sample's `advantage` and its `turn_advantages`."""
+    """Returns a sample's `advantage` and its `turn_advantages`, from one number or one for each turn."""
     return (statistics.fmean(advantage), advantage) if isinstance(advantage, list) else (advantage, [])
 
 
 def shared_names(columns: list[Columns]) -> list[str]:
-    """The columns that all of these have."""
+    """Returns the names of the columns that all of these sequences have."""
     return [name for name in columns[0] if all(name in each for each in columns)]
 
 
@@ -140,7 +140,7 @@ class Group(Struct, kw_only=True, eq=False):
 
 
 def vision_among(groups: list[Group]) -> Vision | None:
-    """The model's settings for images, if these groups are of a batch that has any."""
+    """Returns the model's settings for images, or None if these groups' batch has no image."""
     return next(filter(None, (group._vision for group in groups)), None)  # noqa: SLF001
 
 
@@ -155,7 +155,7 @@ class Verdict(Struct, frozen=True):
 
 
 class BatchStats(TypedDict):
-    """Figures for a batch's own groups, and for those that were dropped in its place in the order of admission."""
+    """The figures of one batch: of its own groups, and of the rejected and failed ones that it reports."""
 
     reward_before_filter: float
     reward_after_filter: float
@@ -174,10 +174,11 @@ class Label(Struct, frozen=True):
 
 
 class Evaluation(Struct, frozen=True):
-    """A held-out set's result on one version. `prompts` were scored; with `failed` and `skipped`, they are the set.
+    """A held-out set's result on one version of the weights.
 
-    The figures cover the whole set. A prompt that was not scored does not pass, and has the reward 0, or the lowest
-    of any sample if that is lower.
+    `prompts` counts those that were scored, which with `failed` and `skipped` make up the set. The figures cover the
+    whole set. A prompt that was not scored does not pass, and has the reward 0, or the lowest of any sample if that is
+    lower.
     """
 
     name: str
@@ -194,12 +195,12 @@ class Evaluation(Struct, frozen=True):
 
 
 def unscored_reward(rewards: list[list[float]]) -> float:
-    """The reward that an evaluation counts for a prompt that failed or was skipped, so that neither ever helps."""
+    """Returns the reward that an evaluation counts for a failed or skipped prompt, so that neither ever helps."""
     return min([0.0, *map(min, rewards)])
 
 
 class Status(Struct, frozen=True):
-    """Where the run stands. `next_step` is the first step that has not been acknowledged."""
+    """A snapshot of the run's progress and settings. `next_step` is the first step that is not acknowledged."""
 
     next_step: int
     version: int
@@ -210,4 +211,4 @@ class Status(Struct, frozen=True):
     group_size: int
     max_staleness: int | None
     temperature: float
-    max_new_tokens: int | None = None  # None from a service of the first release
+    max_new_tokens: int

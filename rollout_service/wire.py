@@ -51,7 +51,7 @@ class StoredGroup(Struct):
 
     @property
     def size(self) -> int:
-        """About its bytes in the journal, or in a page."""
+        """The approximate bytes that the group takes in the journal or in a page."""
         prompt_bytes = 0 if self.prompt_ids is None else self.prompt_ids.nbytes
         return len(self.row) + prompt_bytes + sum(map(len, [*self.samples, *self.images.values()]))
 
@@ -95,14 +95,14 @@ class _Outline(Struct):
 
 
 class TeacherScores(Struct):
-    """What a teacher adds to one sample."""
+    """A teacher's log-probs for one sample, and their mean gap to the policy's."""
 
     logprobs: list[Floats]  # for each of its sequences; 0 where the policy did not make the token
     kl: float  # the mean of the policy's log-probs minus these
 
 
 class Row(Struct):
-    """One prompt, as its file gave it."""
+    """One entry of a prompt set: the prompt, its answer, and the other fields as metadata."""
 
     prompt: str | list[dict[str, Any]]
     answer: Any
@@ -110,7 +110,7 @@ class Row(Struct):
 
 
 class AnswerType(enum.IntEnum):
-    """A row has a numeric answer as text. This travels beside it, for those that need the number."""
+    """The numeric type that a row's answer had in its file. The row holds text, and some rewards need the number."""
 
     UNCHANGED = 0
     INT = 1
@@ -118,7 +118,7 @@ class AnswerType(enum.IntEnum):
     DECIMAL = 3
 
     def restore(self, answer: Any) -> Any:
-        """The answer as its file has it."""
+        """Converts a row's answer back to the type that it had in its file."""
         return answer if self is AnswerType.UNCHANGED else NUMBER_TYPES[self](answer)
 
 
@@ -131,7 +131,7 @@ NUMBER_TYPES: dict[AnswerType, type] = {
 
 @functools.cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """NumPy's own code, or the name of a type that it lacks, such as bfloat16."""
+    """Returns a dtype's name on the wire: NumPy's code, or the name of a type that NumPy lacks, such as bfloat16."""
     if dtype.type.__module__.startswith("ml_dtypes"):
         return dtype.name
     if dtype.kind not in _NUMERIC:
@@ -141,7 +141,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 @functools.cache
 def dtype_named(name: str) -> np.dtype[Any]:
-    """The inverse of `dtype_name`."""
+    """Returns the dtype that has this name on the wire."""
     if name[0].isalpha():
         import ml_dtypes
 
@@ -153,7 +153,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def dtype_of_torch(name: str) -> np.dtype[Any]:
-    """For a name such as `bfloat16`, without its `torch.`."""
+    """Returns the NumPy dtype for the name of one of torch's, such as `bfloat16`."""
     return np.dtype(name) if hasattr(np, name) or name == "bool" else dtype_named(name)
 
 
@@ -204,7 +204,7 @@ def encode_sample(sample: Sample) -> Raw:
 
 
 def decode_sample(encoded: Raw, *, copy: bool = True) -> Sample:
-    """The inverse of `encode_sample`. With `copy=False`, the arrays are read-only views of `encoded`."""
+    """Decodes a stored sample. With `copy=False`, its arrays are read-only views of `encoded`."""
     fields = asdict(_decoder(_StoredSample, copy).decode(encoded))
     earlier = fields.pop("earlier_sequences")
     last = TokenSequence(**{name: fields.pop(name) for name in TokenSequence.__struct_fields__})
@@ -228,14 +228,14 @@ def image_keys(sample: Raw) -> list[list[bytes]]:
 
 
 def images_for(samples: list[Raw], images: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """Those of a group's images that these samples have."""
+    """Returns those of a group's images that these stored samples refer to, by key."""
     if not images:
         return {}
     return {key: images[key] for sample in samples for keys in image_keys(sample) for key in keys}
 
 
 def with_prompts_in_samples(stored: StoredGroup) -> StoredGroup:
-    """For a client that did not ask for `compact` pages."""
+    """Copies a group's prompt and images into each sample, for a client that did not ask for `compact` pages."""
     if stored.prompt_ids is None and not stored.images:
         return stored
     return replace(stored, samples=list(map(encode_sample, _samples_of(stored))), prompt_ids=None, images={})
@@ -254,7 +254,7 @@ def _samples_of(stored: StoredGroup) -> list[Sample]:
 
 
 def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
-    """The group as users see it. `row` stands in for a stored one that was left out."""
+    """Decodes a stored group into the `Group` that users see. `row` stands in for a row that was left out."""
     samples = _samples_of(stored)
     for sample, advantage in zip(samples, stored.advantages, strict=True):
         sample.advantage = advantage

@@ -29,14 +29,14 @@ from rollout_service.wire import StoredGroup, TeacherScores
 
 
 class Assembly(Struct, array_like=True):
-    """A group, less the samples and the row, which the queue has."""
+    """The assembler's order to build a group from the samples and the row that the queue already has."""
 
     command: Assemble
     prompt_ids: Ids
 
 
 class Changes(Struct):
-    """What the assembler has decided since its last write. `failures` and `held_out` are for history or export."""
+    """The assembler's decisions since its last write. `failures` and `held_out` are for the history or an export."""
 
     entries: list[AnyEntry] = []
     assemblies: list[Assembly] = []
@@ -61,7 +61,7 @@ class Queue:
             self._recorder = Recorder(spec.run_dir, spec.config.history)
 
     async def open(self) -> bytes:
-        """Returns the ledger."""
+        """Opens or resumes the journal, and returns the encoded ledger."""
         spec = self._spec
         self._store = await asyncio.to_thread(
             Store,
@@ -76,7 +76,7 @@ class Queue:
         return wire.encode(self._store.ledger)
 
     async def close(self) -> None:
-        """Returns once the history is complete."""
+        """Stops all writes, and returns once the history is complete."""
         if self._recorder:
             await self._writing.acquire()  # for good: no batch may be made that the history would lack
             await asyncio.to_thread(self._recorder.close)
@@ -85,7 +85,7 @@ class Queue:
         pass
 
     async def check_journal(self) -> None:
-        """A run that waits for its trainer writes nothing, and so would not notice that its folder is gone."""
+        """Raises `StorageError` if the journal is gone. A run that waits for its trainer would not notice."""
         self._store.check_in_place()
 
     async def store(self, payloads: bytes) -> None:
@@ -100,7 +100,7 @@ class Queue:
                     self._staged_images.setdefault(payload.group_id, {}).update(payload.images)
 
     async def group(self, assembly: bytes) -> bytes | None:
-        """A complete group, for users' code or a teacher. None if it has been discarded meanwhile."""
+        """Returns a complete group, encoded, for users' code or a teacher, or None if it has been discarded."""
         wanted = wire.decode(assembly, Assembly)
         _, row = self._tables[None].visit_of(wanted.command.ticket)
         while row >= len(self._tables[None]):  # it has been added, and the commit that says so is still on its way
@@ -120,7 +120,7 @@ class Queue:
                 staged[request] = wire.encode_sample(sample)
 
     async def commit(self, encoded: bytes) -> None:
-        """The assembler makes one such call at a time."""
+        """Journals the assembler's encoded `Changes`, and then makes them visible to trainers."""
         async with self._writing:
             await self._commit(wire.decode(encoded, Changes))
 
@@ -156,7 +156,7 @@ class Queue:
         self._changed = asyncio.Event()
 
     async def page(self, query: PageQuery) -> bytes | None:
-        """Waits up to `query.wait` for an encoded `Page`."""
+        """Returns an encoded `Page` of a batch, or None if there is none within `query.wait` seconds."""
         page = self._pages.page(query)
         if query.step == self._store.ledger.filling:
             self._asked_at.setdefault(query.step, time.monotonic())
@@ -182,13 +182,13 @@ class Queue:
         return replace(group, advantages=command.advantages, rejected_for=command.rejected_for)
 
     def _failed(self, failure: RecordFailure, prompt_ids: Ids | None) -> StoredGroup:
-        """With the samples that it had got."""
+        """Builds a failed group from the samples that it had finished."""
         staged = self._staged.get(failure.group_id, {})
         samples = _revised(staged, staged, failure.revisions)
         return self._group_of(None, failure.group_id, failure.ticket, samples, prompt_ids)
 
     def _for_the_history(self, changes: Changes) -> Iterator[SettledGroup | HeldOutGroup]:
-        """The groups that no trainer gets. The journal tells it of the others."""
+        """Yields the rejected, failed and held-out groups. The history learns of the others from the journal."""
         for assembly in changes.assemblies:
             if not assembly.command.kept:
                 yield SettledGroup(self._assemble(assembly), "rejected", assembly.command.rejected_for)
@@ -202,7 +202,11 @@ class Queue:
             yield HeldOutGroup(settled, held_out.weights, first=held_out.first, last=held_out.last)
 
     def _take_held_out(self, held_out: RecordHeldOut) -> list[Raw]:
-        """Requests count up, so lower ones are left from an abandoned round, and higher ones are of the next."""
+        """Removes and returns the staged samples of one held-out group.
+
+        Attempts are numbered in order, so lower ones are left from an abandoned round, and higher ones belong to the
+        next.
+        """
         key = (held_out.evaluation, held_out.row)
         staged = self._staged_held_out.pop(key, {})
         newest = max(held_out.requests, default=-1)
@@ -213,7 +217,7 @@ class Queue:
     def _group_of(
         self, evaluation: str | None, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None
     ) -> StoredGroup:
-        """It has no advantages yet."""
+        """Builds a stored group from its samples and its row. Its advantages are NaN."""
         prompts = self._tables[evaluation]
         epoch, row = prompts.visit_of(ticket)
         group = StoredGroup(
@@ -235,7 +239,7 @@ class Queue:
 
 
 def _revised(staged: dict[int, Raw], requests: Iterable[int], revisions: dict[int, Revision]) -> list[Raw]:
-    """Gives these requests' samples with their revisions written in. The others stay as the worker encoded them."""
+    """Returns these attempts' samples with any revised rewards written in. The others are not decoded."""
     samples = []
     for request in requests:
         encoded = staged[request]

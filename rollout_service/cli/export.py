@@ -50,7 +50,7 @@ def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float
 
 
 def refuse_to_overwrite(out: Path, run_dir: Path) -> None:
-    """Only the run that wrote a folder's batches may add to them."""
+    """Raises `ConfigError` if `out` holds another run's batches, and otherwise marks it as this run's."""
     marker = out / ".run_dir"
     ours = os.path.relpath(run_dir, out)
     with storage_errors(out):
@@ -82,12 +82,12 @@ def _dropped(link: Link, step: int) -> list[StoredGroup]:
 
 
 def _has_failed(group: StoredGroup) -> bool:
-    """Only a group whose samples were all scored has advantages."""
+    """Returns whether a dropped group failed. Only a group whose samples were all scored has advantages."""
     return all(map(math.isnan, group.advantages))
 
 
 def _of_failures(prompts: list[str], since: int | None) -> str:
-    """`since` is the step at which the export was resumed."""
+    """Returns a line that names the failed groups' prompts. `since` is the step at which the export resumed."""
     if not prompts:
         return ""
     names = list(dict.fromkeys(prompts))
@@ -113,7 +113,7 @@ def _write(out: Path, step: int, accepted: list[StoredGroup], dropped: list[Stor
 
 
 def _write_images(out: Path, group: StoredGroup) -> list[list[list[str]]]:
-    """Each is written once in a run. Gives their paths for each of the group's rows, by sequence."""
+    """Writes a group's images that are not there yet. Returns their paths by sample and by sequence."""
     paths = {key: f"images/{key.hex()}.png" for key in group.images}
     (out / "images").mkdir(exist_ok=True)
     for key, path in paths.items():

@@ -28,7 +28,7 @@ _CHUNK = 256  # positions, so that long samples fit in memory
 _MAX_GAP = 100  # a token that truncation rules out would have an infinite one
 _CONNECT_SECONDS = 30
 AS_CONFIGURED = "as configured"
-Gaps = dict[str, torch.Tensor]  # for each token, under each reading of the log-probs
+Gaps = dict[str, torch.Tensor]  # for each token, under each convention for the log-probs
 _ARRAYS = ("prompt_ids", "response_ids", "logprobs", "versions", "loss_mask")
 
 
@@ -78,14 +78,14 @@ def gaps_of(
     """Compares the log-probs of this version's tokens with the model's."""
     gaps: dict[str, list[torch.Tensor]] = {}
     for sample in samples:
-        for reading, gap in _gaps(model, sample, version=version, sampling=sampling, vision=vision):
-            gaps.setdefault(reading, []).append(gap)
-    return {reading: torch.cat(parts) for reading, parts in gaps.items()}
+        for convention, gap in _gaps(model, sample, version=version, sampling=sampling, vision=vision):
+            gaps.setdefault(convention, []).append(gap)
+    return {convention: torch.cat(parts) for convention, parts in gaps.items()}
 
 
 def misreading(gaps: Gaps) -> str | None:
-    """The cause of the gap, if another reading than the configured one explains it."""
-    means = {reading: float(each.mean()) for reading, each in gaps.items()}
+    """Returns the likely cause of the gap, if another convention for log-probs than the configured one fits."""
+    means = {convention: float(each.mean()) for convention, each in gaps.items()}
     gap = means[AS_CONFIGURED]
     best = min(means, key=means.__getitem__)
     if gap >= EXACT and means[best] < min(gap / 2, ROUNDING):
@@ -112,7 +112,7 @@ def _fetch(source: str, limit: int) -> list[tuple[str, TokenSequence]]:
 def _sequences_in(row: dict[str, Any], folder: Path) -> Iterator[TokenSequence]:
     sequences = [*row.get("earlier_sequences", ()), row]  # older exports have none
     for sequence, paths in zip(sequences, row.get("images") or [()] * len(sequences), strict=True):
-        arrays = {name: np.array(sequence[name]) for name in _ARRAYS}
+        arrays: dict[str, Any] = {name: np.array(sequence[name]) for name in _ARRAYS}
         with storage_errors(folder):
             yield TokenSequence(**arrays, images=[(folder / path).read_bytes() for path in paths])
 
@@ -135,7 +135,7 @@ def _gaps(
     sampling: SamplingConfig,
     vision: Vision | None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """The gap under the configured reading of the log-probs, and under each that an engine might follow instead."""
+    """Yields a sequence's gaps under the configured convention for log-probs, and under each other likely one."""
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
     chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
     if not len(chosen):
@@ -147,13 +147,13 @@ def _gaps(
         logits = all_logits[positions].float()
         tokens = ids[len(sample.prompt_ids) + positions, None]
         sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
-        for reading, logprobs in _readings(logits, sampling):
+        for convention, logprobs in _conventions(logits, sampling):
             recomputed = logprobs.gather(1, tokens)[:, 0]
-            yield reading, (recomputed - sampled).abs().clamp(max=_MAX_GAP).cpu()
+            yield convention, (recomputed - sampled).abs().clamp(max=_MAX_GAP).cpu()
 
 
-def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each way to turn logits into log-probs, under the name of the cause that it would point to."""
+def _conventions(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the log-probs under each convention, with the cause of a gap that it would point to."""
     temperature = sampling.temperature or 1.0
     configured = (logits / temperature).log_softmax(-1)
     yield AS_CONFIGURED, configured
@@ -169,7 +169,7 @@ def _readings(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[
 
 
 def _explain(gaps: Gaps) -> tuple[bool, str]:
-    """Whether the log-probs are fine, and a sentence on why."""
+    """Returns whether the log-probs are fine, and a sentence on why."""
     gap = float(gaps[AS_CONFIGURED].mean())
     if gap < EXACT:
         return True, "The log-probs match."

@@ -1,4 +1,4 @@
-"""A batch, and its tensors. docs/trainers.md lists them."""
+"""The batch that a trainer gets, and its conversion to torch tensors. docs/trainers.md lists the tensors."""
 
 import numbers
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ _FILLS = {"versions": NO_VERSION, TEMPERATURES: 1}  # on the prompt and on paddi
 
 
 class _Member(NamedTuple):
-    """A sequence, with its sample and that sample's place in the batch."""
+    """One sequence of a batch, with its sample and that sample's index."""
 
     sample_index: int
     sample: Sample
@@ -50,7 +50,7 @@ class _Member(NamedTuple):
 
     @property
     def advantages(self) -> Floats:
-        """The advantage of each token of the response. With one for each turn, what lies between the turns has 0."""
+        """The advantage of each token of the response. If each turn has its own, the tokens between turns have 0."""
         sample = self.sample
         length = len(self.sequence.logprobs)
         if not sample.turn_advantages:
@@ -72,19 +72,18 @@ class Batch:
     stats: BatchStats
     loss_tokens: int
     metrics: Metrics = field(default_factory=dict)
-    # Of every rank's sequences, if this is a shard. None if the service is too old to tell.
-    _lengths_by_rank: Sequence[Sequence[int]] | None = ()
+    _lengths_by_rank: Sequence[Sequence[int]] = ()  # of every rank's sequences, if this is one rank's share
     _packs: bool = False  # whether the model is known to keep packed sequences apart
 
     @property
     def samples(self) -> list[Sample]:
-        """Those of all its groups, in order."""
+        """The samples of all the batch's groups, in order."""
         return [sample for group in self.groups for sample in group.samples]
 
     def to_torch(
         self, *, packed: bool = False, pad_id: int = 0, device: "str | torch.device" = "cpu"
     ) -> "dict[str, torch.Tensor]":
-        """A row for each sequence: prompt, then response, with every per-token value at its own token's position."""
+        """Returns tensors with a row for each sequence, prompt first. Each per-token value is at its own token."""
         members = self._members()
         return _tensors(
             members, _columns_of(members), vision_among(self.groups), packed=packed, pad_id=pad_id, device=device
@@ -93,24 +92,23 @@ class Batch:
     def micro_batches(
         self, max_tokens: int, *, pack: bool | None = None, device: "str | torch.device" = "cpu"
     ) -> "Iterator[dict[str, torch.Tensor]]":
-        """Packed tensors of about equal size, and equally many on every rank. A longer sequence goes alone.
+        """Splits the batch into packed tensors of about equal size, equally many on every rank.
 
-        Sequences share one only if the service's model is known to keep them apart, or with `pack=True`.
-        A rank that has too few sequences gets fillers, which have no loss tokens and a `sample_index` of -1.
+        A sequence of over `max_tokens` goes alone. Sequences share a micro-batch only if the service's model is known
+        to keep them apart, or with `pack=True`. A rank that has too few sequences gets fillers, which have no loss
+        tokens and a `sample_index` of -1.
         """
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
             raise InvalidRequest(f"max_tokens must be a whole number from 1 on, not {max_tokens!r}.")
         if pack is not None and not isinstance(pack, bool):
             raise InvalidRequest(f"pack must be True, False or None, not {pack!r}.")
-        if self._lengths_by_rank is None:
-            raise InvalidRequest("This service is too old to give all ranks equally many micro-batches. Upgrade it.")
         members = self._members()
         columns = _columns_of(members)
         packs = self._packs if pack is None else pack
         # No two sequences fit a limit of 0, so each goes alone.
-        places = plan([member.tokens for member in members], self._lengths_by_rank, max_tokens if packs else 0)
+        indices = plan([member.tokens for member in members], self._lengths_by_rank, max_tokens if packs else 0)
         vision = vision_among(self.groups)
-        parts = ([members[place] for place in part] or [_filler(members[0], max_tokens, vision)] for part in places)
+        parts = ([members[index] for index in part] or [_filler(members[0], max_tokens, vision)] for part in indices)
         return (_tensors(part, columns, vision, packed=True, device=device) for part in parts)
 
     def _members(self) -> list[_Member]:
@@ -129,7 +127,7 @@ def _columns_of(members: list[_Member]) -> list[str]:
 
 
 def _filler(like: _Member, max_tokens: int, vision: Vision | None) -> _Member:
-    """A short prompt with no response. It has the keys and dtypes of a real sequence."""
+    """Returns a placeholder sequence for a rank that has too few: a short prompt, with a real one's keys and dtypes."""
     real = like.sequence
     ids = np.concatenate([real.prompt_ids, real.response_ids])[: min(_FILLER_TOKENS, max_tokens)]
     if vision:  # it has no pixels
@@ -192,7 +190,10 @@ def _row(sequence: TokenSequence, advantages: Floats, columns: list[str]) -> Ten
 
 
 def _any_routing(like: Array) -> Array:
-    """For one token that has none. Its experts must differ from each other, or a replay would dispatch too few."""
+    """Returns placeholder expert ids for a token with no recorded routing.
+
+    The ids differ from each other, or a replay would dispatch the token to too few experts.
+    """
     return np.broadcast_to(np.arange(like.shape[-1], dtype=like.dtype), (1, *like.shape[1:]))
 
 
@@ -217,7 +218,7 @@ def _padded(rows: list[Tensors], pad_id: int) -> Tensors:
 
 
 def _stacked(name: str, arrays: list[Array | None]) -> Array:
-    """Arrays that differ only in their first dimension are padded with zeros, as log-probs are."""
+    """Stacks one tensor of each sample, padding its first dimension with zeros. Any other mismatch is refused."""
     present = [array for array in arrays if array is not None]
     if len(present) < len(arrays) or len({(array.dtype, array.ndim, array.shape[1:]) for array in present}) > 1:
         raise InvalidRequest(f"The samples' {name!r} differ in dtype or shape. Read them from sample.tensors.")

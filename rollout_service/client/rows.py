@@ -1,4 +1,4 @@
-"""A group in one rank's share of a batch, whose large row stays with the service until it is read."""
+"""Groups whose large row is fetched from the service only when a trainer's rank reads it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ class _GroupWithoutRow(Group, kw_only=True, eq=False):
     _fetch: Callable[[str], Row]
 
     def __getattr__(self, name: str) -> Any:
-        """Python calls this only for a field that is unset."""
+        """Fetches the row when `prompt`, `answer` or `metadata` is first read."""
         if name not in Row.__struct_fields__:
             raise AttributeError(name)
         row = self._fetch(self.prompt_id)
@@ -29,7 +29,7 @@ class _GroupWithoutRow(Group, kw_only=True, eq=False):
 
 
 def open_group(stored: StoredGroup, fetch: Callable[[str], Row]) -> Group:
-    """`fetch` gives the row of a prompt id."""
+    """Decodes a stored group. If its row was left out, `fetch` is later called with its prompt id."""
     if stored.row:
         return wire.open_group(stored)
     group = _GroupWithoutRow(**_fields_of(wire.open_group(stored, Row("", None, {}))), _fetch=fetch)

@@ -1,4 +1,4 @@
-"""What the status page asks of a history. Each answer reads a row group at a time, and only the columns it needs."""
+"""Answers the status page's queries of a history, reading one row group at a time and only the columns needed."""
 
 import functools
 import itertools
@@ -43,7 +43,7 @@ class _OfAStep(Struct, kw_only=True):
 
 
 class GroupsQuery(_OfAStep):
-    """The groups that have a sample which meets all of this."""
+    """A query for a step's groups that have a sample which meets all these conditions."""
 
     fate: str | None = None
     set: str | None = None
@@ -68,7 +68,7 @@ class PromptQuery(Struct):
 
 
 def curves(folder: HistoryFolder, _: NoQuery) -> _Json:
-    """`open_step` is the batch that is not full, if it has samples to show."""
+    """Returns the figures of all steps and evaluations, and as `open_step` the filling batch if it has samples."""
     history = RunHistory(folder)
     names = map(SampleName.of, sample_files(folder.filling))
     return {
@@ -103,7 +103,7 @@ def groups(folder: HistoryFolder, query: GroupsQuery) -> _Json:
 
 
 def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
-    """One group, whole."""
+    """Returns one group with its samples' texts and scores, or None if it is not stored."""
     columns = [name for name in SAMPLE_SCHEMA.names if name not in (*TOKEN_COLUMNS, "versions")]
     tables = [table for path in _files(folder, query) for table in row_groups(path, columns, [query.group])]
     if not tables:
@@ -118,7 +118,7 @@ def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
 
 
 def prompts(folder: HistoryFolder, query: PromptsQuery) -> _Json:
-    """The hardest first."""
+    """Returns a page of the prompts' pass rates, the hardest first."""
     visits = groups_of(folder)
     table = prompts_of(visits, query.pass_score).drop_columns(["steps", "pass_rates"])
     order = [("pass_rate", "ascending"), ("visits", "descending"), ("mean_reward", "ascending")]
@@ -132,7 +132,7 @@ def prompts(folder: HistoryFolder, query: PromptsQuery) -> _Json:
 
 
 def prompt(folder: HistoryFolder, query: PromptQuery) -> _Json:
-    """Its visits, and its text if the samples of one of the latest are still there."""
+    """Returns one prompt's visits, and its text and answer if a recent visit's samples are still stored."""
     visits = groups_of(folder, pc.field("prompt_id") == query.prompt).to_pylist()
     for visit in reversed(visits[-PAGE_ROWS:]):
         if whole := group(folder, GroupQuery(step=visit["step"], lineage=visit["lineage"], group=visit["group_id"])):
@@ -149,7 +149,7 @@ def _files(folder: HistoryFolder, query: _OfAStep) -> list[Path]:
 
 
 def _rows(paths: list[Path], text: str) -> Iterator[_Json]:
-    """Each says whether it `has_text`."""
+    """Yields each sample's small columns, and as `has_text` whether any of its texts contains `text`."""
     light = [*_GROUP_COLUMNS, *_SAMPLE_COLUMNS]
     columns = list(dict.fromkeys([*light, *_TEXT_COLUMNS])) if text else light
     spellings = {text, json.dumps(text, ensure_ascii=False)[1:-1]}  # some of those columns are JSON
@@ -187,7 +187,7 @@ def _add_previews(paths: list[Path], shown: list[_Json]) -> None:
 
 
 def _groups_made(folder: HistoryFolder, query: _OfAStep) -> int:
-    """More than are stored, if the step has been thinned."""
+    """Returns how many groups a step had, which is more than are stored once it has been thinned."""
     if query.evaluation is not None:
         return 0
     made = read_table(folder.groups_file(query.step), GROUP_SCHEMA).filter(pc.field("step") == query.step)
@@ -197,7 +197,7 @@ def _groups_made(folder: HistoryFolder, query: _OfAStep) -> int:
 
 
 def _messages_in(prompt: str) -> list[Message] | None:
-    """The column has a conversation as JSON. None for a prompt that is plain text."""
+    """Returns the messages in a cell of the column `prompt`, or None if it is plain text."""
     try:
         messages = msgspec.json.decode(prompt, type=list[Message])
     except (msgspec.DecodeError, RecursionError):
@@ -206,6 +206,7 @@ def _messages_in(prompt: str) -> list[Message] | None:
 
 
 def previews(prompts: set[str]) -> dict[str, str]:
+    """Returns one line for each prompt. Prompts share templates, so it is taken from where they differ."""
     texts = {prompt: _on_one_line(prompt) for prompt in prompts}
     shared = dict.fromkeys(texts.values(), 0)  # the longest start that each has in common with another
     for pair in itertools.pairwise(sorted(shared)):
@@ -227,7 +228,7 @@ def _on_one_line(prompt: str) -> str:
 
 
 def _preview(text: str, everywhere: int, shared: int) -> str:
-    """It begins where the prompts begin to differ, unless this one has a twin for too long after that."""
+    """Cuts a line from where all the prompts begin to differ, or from where this one leaves its closest match."""
     differs = everywhere if shared - everywhere < PREVIEW_CHARACTERS - 2 * _SHARED_CHARACTERS else shared
     if differs <= _SHARED_CHARACTERS:
         return shorten(text, PREVIEW_CHARACTERS)

@@ -53,7 +53,7 @@ _HISTORY_COLUMNS = {
 }
 EXPORT_SCHEMA = pa.schema(_EXPORT_COLUMNS, metadata={"rollout_service_format": "1"})
 SAMPLE_SCHEMA = pa.schema(_EXPORT_COLUMNS | _HISTORY_COLUMNS)
-# The large ones. `versions` is not among them, since it compresses to nothing.
+# The large columns, which thinning removes first. `versions` is not among them, since it compresses to nothing.
 TOKEN_COLUMNS = (
     *(name for name in SEQUENCE_COLUMNS if name != "versions"),
     "tensors",

@@ -21,7 +21,10 @@ HELD_SECONDS = 2
 
 
 class DroppedGroups:
-    """`close` is given each file to close, and `tokens` says whether those are kept."""
+    """The dropped groups that no full batch has reported yet, in memory or spilled to files.
+
+    `close` is called to close each file, and `tokens` says whether the token arrays are kept.
+    """
 
     def __init__(self, folder: Path, tokens: bool, close: Callable[[SampleFile], None]) -> None:
         self._folder = folder
@@ -39,8 +42,8 @@ class DroppedGroups:
         self._held.append(group)
 
     @property
-    def due(self) -> bool:
-        """Whether it is time to `spill`."""
+    def should_spill(self) -> bool:
+        """Whether the groups in memory are old or large enough to be written."""
         is_old = bool(self._held) and time.monotonic() - self._held_since > HELD_SECONDS
         return is_old or sum(group.stored.size for group in self._held) > ROW_GROUP_BYTES
 
@@ -50,13 +53,13 @@ class DroppedGroups:
         self._held = []
 
     def take_held(self, group_ids: Collection[int]) -> list[SettledGroup]:
-        """Those of these groups that are still in memory."""
+        """Removes and returns those of these groups that are still in memory."""
         taken = [group for group in self._held if group.stored.group_id in group_ids]
         self._held = [group for group in self._held if group.stored.group_id not in group_ids]
         return taken
 
     def spilled(self, group_ids: Collection[int]) -> Iterator[pa.Table]:
-        """The rows of the others. A group comes once, even if a crash has left it in two files."""
+        """Yields these groups' rows from the files. A group comes once, even if a crash left it in two files."""
         wanted = set(group_ids)
         for path in self._parts:
             for found in row_groups(path, group_ids=wanted):
@@ -64,7 +67,7 @@ class DroppedGroups:
                 yield found
 
     def move_on(self, step: int, lineage: int, keep: Callable[[int], bool]) -> None:
-        """This batch is filling now. The files are left with the groups to `keep`."""
+        """Moves the spilled groups that `keep` accepts to the step that is now filling, and deletes the others."""
         old = self._parts
         self._parts = []
         seen: set[int] = set()

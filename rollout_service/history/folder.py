@@ -1,4 +1,4 @@
-"""Where each part of a history lies, and what a file's name says."""
+"""The paths of a history's files, and the meaning of their names."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ STEPS_IN_A_GROUPS_FILE = 16
 
 
 class SampleName(NamedTuple):
-    """That of a file of samples. For an evaluation's, `step` is the version."""
+    """The parts of the name of a file of samples. In an evaluation's file, `step` is the version."""
 
     step: int
     lineage: int
@@ -28,7 +28,7 @@ class SampleName(NamedTuple):
 
     @classmethod
     def of_evaluation(cls, name: str, version: int, lineage: int) -> "SampleName":
-        """A set's name can be any text."""
+        """Names an evaluation's file. The set's name is hashed, since it can be any text."""
         return cls(version, lineage, hashlib.sha256(name.encode()).hexdigest()[:12])
 
     def under(self, folder: Path) -> Path:
@@ -53,7 +53,7 @@ class HistoryFolder:
         self.evaluation_samples = self.path / "evaluation_samples"
 
     def rewound(self, folder: Path) -> Path:
-        """Where the files of `samples` or `evaluation_samples` go when the run is rewound past them."""
+        """Returns the folder to which a rewind moves the files of `samples` or `evaluation_samples`."""
         return self.path / "rewound" / folder.name
 
     def is_rewound(self, file: Path) -> bool:
@@ -68,12 +68,12 @@ class HistoryFolder:
         return self.groups / f"{step - step % STEPS_IN_A_GROUPS_FILE:06}.parquet"
 
     def revision(self) -> str:
-        """Changes whenever a reader would see more."""
+        """Returns a string that changes whenever the history has something new to read."""
         paths = (self.steps, self.evaluations, self.changes, self.filling)
         return "-".join(str(path.stat().st_mtime_ns) if path.exists() else "" for path in paths)
 
     def exists(self) -> bool:
-        """Raises `StorageError` if it has a newer format."""
+        """Returns whether the run has a history. Raises `StorageError` if a newer release wrote it."""
         with self.errors():
             if not self.format.exists():
                 return False
@@ -84,7 +84,7 @@ class HistoryFolder:
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
-        """Raises as `StorageError` what a full disk or a damaged file does."""
+        """Raises the errors of a full disk or a damaged file as `StorageError`."""
         try:
             with storage_errors(self.path):
                 yield
@@ -97,6 +97,6 @@ class HistoryFolder:
 
 
 def sample_files(folder: Path, step: int | None = None) -> list[Path]:
-    """In the order of their steps."""
+    """Lists a folder's files of samples, of one step or of all, in the order of their steps."""
     prefix = "[0-9]*" if step is None else f"{step:06}"
     return sorted(folder.glob(f"{prefix}-[0-9]*.parquet"), key=SampleName.of)

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Progress(Struct):
-    """What one logger has been given, so that a resumed run neither repeats nor skips a row."""
+    """How much of the history one logger has been given, so that a resumed run neither repeats nor skips a row."""
 
     run_id: str
     steps: int = 0  # rows
@@ -73,14 +73,14 @@ class _Wandb:
 
 
 def check_loggers(config: Config) -> None:
-    """Each setting has the name of its package."""
+    """Raises `ConfigError` if the config names a logger whose package is not installed."""
     for name in ("tensorboard", "wandb"):
         if getattr(config, name) and not importlib.util.find_spec(name):
             raise ConfigError(f"{name}: this setting needs its package: pip install {name}")
 
 
 class Loggers:
-    """Those that the config names. One that fails in mid-run is left out until the service is started again."""
+    """The loggers that the config names. One that fails in mid-run is left out until the service restarts."""
 
     def __init__(self, config: Config, run_dir: Path) -> None:
         self._folder = HistoryFolder(run_dir)
@@ -132,5 +132,5 @@ def _feed(logger: _Logger, progress: _Progress, steps: pa.Table, evaluations: pa
 
 
 def _numbers(row: dict[str, Any]) -> Metrics:
-    """The columns that are floats are those that were measured."""
+    """Returns a row's metrics, which are its columns of floats."""
     return {name: value for name, value in row.items() if isinstance(value, float)}

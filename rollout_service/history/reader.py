@@ -38,7 +38,7 @@ _PROMPT_SCHEMA = pa.schema(
 
 
 def open_run(run_dir: str | os.PathLike[str]) -> "RunHistory":
-    """The history of a live or a stopped run. Each call of its methods reads what is there by then."""
+    """Opens the history of a live or a stopped run. Each call of its methods reads what is there by then."""
     path = Path(run_dir).expanduser()
     folder = HistoryFolder(path)
     if folder.exists():
@@ -49,7 +49,7 @@ def open_run(run_dir: str | os.PathLike[str]) -> "RunHistory":
 
 
 class RunHistory:
-    """Get one from `open_run`. Rows that a rewind has abandoned are there too, with `rewound` set."""
+    """A run's history as Arrow tables, from `open_run`. Rows that a rewind abandoned have `rewound` set."""
 
     def __init__(self, folder: HistoryFolder) -> None:
         self._folder = folder
@@ -72,7 +72,7 @@ class RunHistory:
     def samples(
         self, step: int | None = None, *, columns: Sequence[str] | None = None, evaluation: str | None = None
     ) -> pa.Table:
-        """Those of one step, or of all. With `evaluation`, they are that set's, and `step` is the version."""
+        """A row for each sample of one step, or of all. With `evaluation`, of that set, and `step` is the version."""
         schema = SAMPLE_SCHEMA.append(_REWOUND)
         names = schema.names if columns is None else list(columns)
         if not names or not set(names) <= set(schema.names):
@@ -97,7 +97,7 @@ class RunHistory:
 
 
 def prompts_of(groups: pa.Table, pass_score: str | None) -> pa.Table:
-    """From those of `groups_of`."""
+    """Returns each prompt's visits, pass rate and mean reward, from a table that `groups_of` gave."""
     visits = groups.filter(~pc.field("rewound") & (pc.field("fate") != "failed")).sort_by("step")
     if pass_score is not None and len(visits) and pass_score not in (names := score_names(visits)):
         raise InvalidRequest(f"pass_score: no sample has a score {pass_score!r}, only {', '.join(names) or 'rewards'}.")
@@ -117,13 +117,13 @@ def prompts_of(groups: pa.Table, pass_score: str | None) -> pa.Table:
 
 
 def score_names(groups: pa.Table) -> list[str]:
-    """Those that these groups' samples have."""
+    """Returns the names of the scores that these groups' samples have."""
     entries = pa.list_(pa.struct({"key": pa.string(), "value": pa.int64()}))
     return sorted(pc.unique(pc.struct_field(pc.list_flatten(groups["passes"].cast(entries)), "key")).to_pylist())
 
 
 def files_of(folder: HistoryFolder, step: int | None, evaluation: str | None) -> list[Path]:
-    """The files of samples, the rewound ones among them."""
+    """Lists the files of samples of a step or an evaluation, the rewound ones included."""
     current = folder.samples if evaluation is None else folder.evaluation_samples
     paths = sample_files(current, step) + sample_files(folder.rewound(current), step)
     if evaluation is None:
@@ -137,7 +137,7 @@ def files_of(folder: HistoryFolder, step: int | None, evaluation: str | None) ->
 
 
 def groups_of(folder: HistoryFolder, where: pc.Expression | None = None) -> pa.Table:
-    """With `rewound`: those of the steps that the history has, and of the batch that is filling."""
+    """Returns a row for each group of the recorded steps and of the filling batch, with a column `rewound`."""
     steps = read_table(folder.steps, STEP_SCHEMA)
     tables = [GROUP_SCHEMA.empty_table()]
     for path in sorted(folder.groups.glob("[0-9]*.parquet")):

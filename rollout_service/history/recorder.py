@@ -1,4 +1,4 @@
-"""Has a thread write the history, so that no batch waits for it."""
+"""Writes the history in a thread of its own, so that no batch waits for it."""
 
 import functools
 import threading
@@ -17,7 +17,7 @@ BACKLOG_BYTES = 256 * 2**20  # of groups that only the history still needs
 
 
 class Recorder:
-    """The journal's `Follower`. After an error, every wait raises it."""
+    """Queues the journal's changes for the thread that writes the history. Every wait raises that thread's error."""
 
     def __init__(self, run_dir: Path, config: HistoryConfig) -> None:
         self._folder = HistoryFolder(run_dir)
@@ -48,11 +48,11 @@ class Recorder:
         return functools.partial(self._wait, lambda: self._durable >= told)
 
     def wait_for_room(self) -> None:
-        """A disk that cannot keep up slows the run down. Otherwise memory would fill."""
+        """Blocks while the backlog is too large, so that a slow disk slows the run and does not fill memory."""
         self._wait(lambda: self._backlog_bytes <= BACKLOG_BYTES)
 
     def close(self) -> None:
-        """Blocks until all is written."""
+        """Writes the whole backlog, and stops the thread."""
         with self._changed:
             self._closing = True
             self._changed.notify_all()
@@ -85,7 +85,7 @@ class Recorder:
                 self._changed.notify_all()
 
     def _round(self) -> bool:
-        """Returns whether it was the last."""
+        """Writes the present backlog, and returns whether the recorder is closing."""
         with self._changed:
             self._changed.wait_for(lambda: self._hurried or self._closing, ROUND_SECONDS)
             is_last = self._closing
@@ -104,7 +104,10 @@ class Recorder:
 
 
 def _own_bytes(happening: Happening) -> int:
-    """A batch's groups are the queue's too. If they have been acknowledged, the journal's rewrite waits for them."""
+    """Returns the memory that only the backlog holds for this change.
+
+    A batch's groups do not count: the queue has them too, and the journal's rewrite waits until they are written.
+    """
     if isinstance(happening, HeldOutGroup):
         return happening.group.stored.size
     return happening.stored.size if isinstance(happening, SettledGroup) else 0

@@ -22,7 +22,10 @@ _REPEATED = ["prompt", "answer", "metadata", "prompt_id", "source", "fate", "rea
 
 
 class SampleFile:
-    """It takes its place when it is closed. `thinned` is the level that `thinning` need not bring it to."""
+    """A Parquet file of samples that is being written. It appears under its name only once it is closed.
+
+    `thinned` is stored in the file, and says how far it has been thinned already.
+    """
 
     def __init__(self, path: Path, thinned: int) -> None:
         self.path = path
@@ -40,7 +43,7 @@ class SampleFile:
             self._writer.write_table(table)
 
     def close(self) -> int:
-        """Returns its size."""
+        """Finishes and publishes the file, and returns its size in bytes."""
         self._writer.close()
         publish(draft_of(self.path), self.path)
         return self.path.stat().st_size
@@ -67,7 +70,10 @@ def in_row_groups(groups: Iterable[SettledGroup]) -> Iterator[list[SettledGroup]
 def row_groups(
     path: Path, columns: Sequence[str] | None = None, group_ids: Collection[int] | None = None
 ) -> Iterator[pa.Table]:
-    """With `group_ids`, only their rows. Nothing for a file that has been thinned away or moved since it was listed."""
+    """Yields a file's row groups, with only the rows of `group_ids` if those are given.
+
+    A file that has been thinned away or moved since it was listed yields nothing.
+    """
     try:
         file = pq.ParquetFile(path, pre_buffer=False)
     except FileNotFoundError:

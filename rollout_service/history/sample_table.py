@@ -25,7 +25,7 @@ _json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode 
 
 @dataclass(frozen=True)
 class SettledGroup:
-    """A group, and what became of it."""
+    """A stored group with its outcome: delivered, rejected, failed or evaluated."""
 
     stored: StoredGroup
     fate: SampleFate
@@ -40,7 +40,7 @@ class _UnreadRow(Struct):
 
 
 def export_table(group: StoredGroup, step: int, *, accepted: bool) -> pa.Table:
-    """A group that failed before it had any sample gets one row, as in the history."""
+    """Returns an export's rows for one group. A group that failed before it had any sample gets one row."""
     cells = _group_cells(group, lambda _: True) | {"step": step, "accepted": accepted}
     if not group.samples:
         return pa.Table.from_pylist([cells], EXPORT_SCHEMA)
@@ -50,7 +50,7 @@ def export_table(group: StoredGroup, step: int, *, accepted: bool) -> pa.Table:
 
 
 def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int, tokens: bool) -> pa.Table:
-    """A group that failed before it had any sample gets one row, with nulls for the sample."""
+    """Returns the history's rows for these groups. A group with no sample gets one row, with nulls for the sample."""
     groups = [each.stored for each in settled]
     cells = []
     for each in settled:
@@ -80,7 +80,7 @@ def _samples_of(groups: list[StoredGroup]) -> list[Sample]:
 
 
 def _group_cells(group: StoredGroup, is_kept: Callable[[Raw], bool]) -> _Cells:
-    """`is_kept` is asked of the answer and the metadata."""
+    """Returns the cells that a group's samples share. The answer and the metadata are null unless `is_kept`."""
     row = msgspec.json.decode(group.row, type=_UnreadRow)
     cells = {name: getattr(group, name) for name in ("group_id", "prompt_id", "source", "epoch", "rejected_for")}
     for name, field in (("prompt", row.prompt), ("answer", row.answer), ("metadata", row.metadata)):
@@ -90,7 +90,7 @@ def _group_cells(group: StoredGroup, is_kept: Callable[[Raw], bool]) -> _Cells:
 
 
 def _group_columns(groups: list[StoredGroup], cells: list[_Cells]) -> _Columns:
-    """Each group's cells, repeated for its samples."""
+    """Returns the columns that repeat each group's cells for its samples, and the advantages."""
     owners = pa.array(np.repeat(np.arange(len(groups)), [len(group.samples) for group in groups]))
     columns = {name: _column(name, [each[name] for each in cells]).take(owners) for name in cells[0]}
     return columns | {"advantage": _column("advantage", [value for group in groups for value in group.advantages])}
@@ -128,8 +128,8 @@ def _token_columns(samples: list[Sample]) -> _Columns:
 
 
 def _version_columns(samples: list[Sample]) -> _Columns:
-    """Each sample's length, and the range of its versions. One more entry for each keeps any from being empty."""
-    none = np.array([NO_VERSION], np.int32)
+    """Returns the columns of each sample's response tokens, and of its oldest and newest version."""
+    none = np.array([NO_VERSION], np.int32)  # after each sample, since `reduceat` cannot take an empty range
     parts = []
     lengths = []
     for sample in samples:
@@ -149,7 +149,7 @@ def _version_columns(samples: list[Sample]) -> _Columns:
 
 
 def _column(name: str, values: object) -> pa.Array:
-    """A sample that was never scored has NaN, which `from_pandas` makes null."""
+    """Returns the values as an array of the column's type. The NaN of an unscored sample becomes null."""
     kind = SAMPLE_SCHEMA.field(name).type
     return pa.array(values, kind, from_pandas=kind == pa.float64())
 

@@ -79,7 +79,7 @@ def read_table(path: Path, schema: pa.Schema) -> pa.Table:
 
 
 class Tables:
-    """Changes take effect on `flush`. A step is part of the history once `steps.parquet` has it."""
+    """The writer of the small tables, which saves on `flush`. A step is recorded once `steps.parquet` has it."""
 
     def __init__(self, folder: HistoryFolder) -> None:
         self._folder = folder
@@ -90,7 +90,7 @@ class Tables:
         self._written = (self._steps, self._evaluations, self._changes)
 
     def has(self, batch: FullBatch) -> bool:
-        """Batches come in order, so the last one tells."""
+        """Returns whether this batch is recorded already. Batches come in order, so only the last is compared."""
         if not len(self._steps):
             return False
         return (batch.lineage, batch.step) <= (self._steps["lineage"][-1].as_py(), self._steps["step"][-1].as_py())
@@ -102,7 +102,7 @@ class Tables:
         self._new_groups.setdefault(self._folder.groups_file(batch.step), []).extend(_group_rows(batch))
 
     def add_evaluation(self, ended: EndedEvaluation) -> None:
-        """It replaces an earlier one of the same set and weights."""
+        """Records an evaluation, in place of any earlier one of the same set and weights."""
         result = ended.result
         key = {"name": result.name, "version": result.version, "lineage": ended.lineage}
         same = [pc.field(name) == value for name, value in key.items()]
@@ -121,7 +121,7 @@ class Tables:
         self._evaluations = _appended(others, EVALUATION_SCHEMA, row, passes)
 
     def add_change(self, made: MadeChange) -> None:
-        """Changes come in order, so the last one tells whether this one is known."""
+        """Records a change to the live run, unless a replay has brought it before."""
         if len(self._changes) and made.number <= self._changes["number"][-1].as_py():
             return
         when = {"number": made.number, "time": round(made.time * 1e6), "step": made.step, "lineage": made.lineage}
@@ -142,7 +142,7 @@ class Tables:
         self._evaluations = _marked(evaluations, "rewound", pc.and_(older, later))
 
     def flush(self) -> int:
-        """Returns the bytes by which the files have grown."""
+        """Writes the tables that have changed, and returns the bytes by which their files have grown."""
         grown = 0
         for path, rows in self._new_groups.items():
             new = pa.Table.from_pylist(rows, GROUP_SCHEMA)
@@ -166,7 +166,7 @@ def _appended(table: pa.Table, schema: pa.Schema, row: _Cells, numbers: dict[str
 
 
 def _marked(table: pa.Table, column: str, rows: pa.ChunkedArray) -> pa.Table:
-    """The same table, if nothing changes."""
+    """Sets a boolean column in these rows. Returns the very same table if nothing changes, so `flush` skips it."""
     marks = pc.or_(table[column], rows)
     return table if marks.equals(table[column]) else with_column(table, column, marks)
 
@@ -181,8 +181,8 @@ def _write(path: Path, table: pa.Table) -> int:
 def _change_rows(change: LiveChange) -> Iterator[_Cells]:
     match change:
         case Mix():
-            for name, weight in change.weights.items():
-                yield {"kind": "weight", "source": name, "value": weight}
+            for name, ratio in change.weights.items():
+                yield {"kind": "weight", "source": name, "value": ratio}
         case ResponseLimit():
             yield {"kind": "max_new_tokens", "source": change.set_name, "value": change.tokens}
         case Addition():

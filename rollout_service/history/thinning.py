@@ -1,4 +1,4 @@
-"""Keeps a history within its size, by taking from the oldest samples. Steps and groups are never touched."""
+"""Keeps a history within its size limit by thinning its oldest samples. Steps and groups are never touched."""
 
 from enum import IntEnum
 from pathlib import Path
@@ -32,7 +32,7 @@ _OTHER_COLUMNS = [name for name in SAMPLE_SCHEMA.names if name not in TOKEN_COLU
 
 
 def first_level(tokens: bool) -> int:
-    """That of a new file."""
+    """Returns how far a new file counts as thinned, given whether the history keeps tokens."""
     return 0 if tokens else _Level.NO_TOKENS
 
 
@@ -44,7 +44,7 @@ class Thinning:
         self._levels: dict[Path, int] = {}  # of the files that have been looked at
 
     def wrote(self, path: Path, size: int) -> None:
-        """The folder has grown by at most this."""
+        """Notes that writing this file has grown the history by at most `size` bytes."""
         self._bytes += size
         self._levels.pop(path, None)
 
@@ -64,14 +64,14 @@ class Thinning:
                 sizes[path] = size
 
     def _worth(self, path: Path) -> tuple[bool, SampleName]:
-        """Rewound steps count as the oldest, although they have the highest numbers."""
+        """Returns a sort key that puts first the files to thin first: the rewound ones, and then the oldest."""
         return not self._folder.is_rewound(path), SampleName.of(path)
 
     def _measure(self) -> int:
         return sum(path.stat().st_size for path in self._folder.path.rglob("*.parquet"))
 
     def _thin(self, path: Path, level: _Level) -> int:
-        """Returns the file's new size."""
+        """Thins a file to this level, and returns its new size."""
         if path not in self._levels:
             self._levels[path] = thinned_to(path)
         if self._levels[path] >= level:
@@ -96,7 +96,7 @@ def _all_but_the_newest(sizes: dict[Path, int], spared_bytes: float) -> list[Pat
 
 
 def _few_groups(path: Path) -> list[int]:
-    """Some of each fate."""
+    """Returns the ids of the groups that a thinned file keeps: one in `KEPT_GROUP_IN` of each fate."""
     by_fate: dict[str, dict[int, None]] = {}
     for table in row_groups(path, ["fate", "group_id"]):
         for row in table.to_pylist():

@@ -1,4 +1,4 @@
-"""Turns what the journal and the queue tell into files. Hearing the same again changes nothing."""
+"""Writes the history's files from what the journal and the queue report. A repeated report changes nothing."""
 
 import shutil
 import time
@@ -25,7 +25,7 @@ from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch,
 
 @dataclass(frozen=True)
 class HeldOutGroup:
-    """A group of an evaluation. The `first` of a round does away with what an abandoned round has left."""
+    """A group of an evaluation. The `first` of a round discards what an abandoned round has left."""
 
     group: SettledGroup
     weights: Weights
@@ -37,7 +37,7 @@ Happening = Change | SettledGroup | HeldOutGroup  # a `SettledGroup` is one that
 
 
 class _Round:
-    """An evaluation's samples, until it ends."""
+    """The file of samples of an evaluation that is still running."""
 
     def __init__(self, path: Path, weights: Weights, tokens: bool) -> None:
         self.file = SampleFile(path, first_level(tokens))
@@ -64,7 +64,7 @@ class _Round:
 
 
 class HistoryWriter:
-    """A history's only writer. All but a step's own samples is durable only after `flush`."""
+    """A history's only writer. A step's samples are durable at once, and all else only after `flush`."""
 
     def __init__(self, folder: HistoryFolder, config: HistoryConfig) -> None:
         self._folder = folder
@@ -84,7 +84,7 @@ class HistoryWriter:
         match happening:
             case SettledGroup():
                 self._dropped.add(happening)
-                if self._dropped.due:
+                if self._dropped.should_spill:
                     self._spill()
             case HeldOutGroup():
                 self._held_out(happening)
@@ -102,10 +102,10 @@ class HistoryWriter:
                 assert_never(happening)
 
     def flush(self, *, everything: bool = False) -> None:
-        """Dropped groups are held for a moment, unless `everything` is wanted."""
+        """Writes the small tables, and thins the history. Recent dropped groups are written only with `everything`."""
         if not self._is_open:
             return
-        if everything or self._dropped.due:
+        if everything or self._dropped.should_spill:
             self._spill()
         self._thinning.wrote(self._folder.steps, self._tables.flush())
         self._thinning.keep_within_limit()
@@ -151,7 +151,7 @@ class HistoryWriter:
             self._set_aside_rewound(position)
 
     def _set_aside_rewound(self, position: Position) -> None:
-        """Moving files costs nothing, while marking their rows would mean writing gigabytes again."""
+        """Moves the files of rewound steps to their own folder. Marking their rows would rewrite gigabytes."""
         firsts = {self._folder.samples: position.filling, self._folder.evaluation_samples: position.filling + 1}
         for folder, first in firsts.items():
             for path in sample_files(folder):

@@ -1,4 +1,4 @@
-"""What the journal tells the history. A replay tells the same again, which is how the history survives a crash."""
+"""The changes that the journal reports to the history. A replay repeats them, so the history survives a crash."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from rollout_service.wire import StoredGroup
 
 @dataclass(frozen=True, kw_only=True)
 class FullBatch:
+    """A batch that has just filled, with the dropped groups that it reports."""
+
     step: int
     lineage: int
     restarts: int  # of the service or its assembler, so far
@@ -24,7 +26,7 @@ class FullBatch:
 
 @dataclass(frozen=True)
 class EndedEvaluation:
-    """It is journalled."""
+    """An evaluation's result, as the journal stores it."""
 
     result: Evaluation
     lineage: int
@@ -33,7 +35,7 @@ class EndedEvaluation:
 
 @dataclass(frozen=True, kw_only=True)
 class Position:
-    """Where the run stands, after the trainer's call. What older lineages made from `filling` on has been rewound."""
+    """The run's position after a trainer's call. Steps of older lineages from `filling` on have been rewound."""
 
     lineage: int
     next_step: int
@@ -42,7 +44,7 @@ class Position:
 
 @dataclass(frozen=True, kw_only=True)
 class MadeChange:
-    """The live run has been changed."""
+    """A change that was made to the live run, such as new mixing ratios or added rows."""
 
     change: LiveChange
     number: int  # from 1, in the order in which they were made
@@ -53,7 +55,7 @@ class MadeChange:
 
 @dataclass(frozen=True)
 class Replayed:
-    """The journal has been read."""
+    """The signal that the stored journal has been read to its end."""
 
     is_new: bool  # whether the run starts afresh
     unreported: frozenset[int]  # dropped groups that a later batch will report
@@ -64,10 +66,10 @@ Change = FullBatch | EndedEvaluation | MadeChange | Position | Replayed
 
 class Follower(Protocol):
     def open(self) -> None:
-        """The journal's lock is held, so no earlier writer is left."""
+        """Opens the follower's files. The journal's lock is held by then, so no earlier writer is left."""
 
     def tell(self, change: Change) -> None:
-        """Returns at once."""
+        """Takes one change, without blocking."""
 
     def barrier(self) -> Callable[[], None]:
-        """Gives a function that blocks until all that has been told so far is durable."""
+        """Returns a function that blocks until every change that has been told so far is durable."""

@@ -62,7 +62,7 @@ def check_same_run(stored: Identity, given: Identity, folder: Path) -> None:
 
 
 def _temperatures(config: Config) -> float | str:
-    """Waiting batches must fit what the trainer is told."""
+    """Returns the training sets' temperatures, which queued batches must share with what the trainer is told."""
     if not config.mixes_temperatures:
         return config.temperature
     return ", ".join(f"{sampling.temperature:g}" for sampling in config.training_samplings)

@@ -29,13 +29,13 @@ _PIECE_BYTES = 8 * 2**20
 
 
 def _framed(payload: bytes) -> tuple[bytes, bytes]:
-    """A record's header and its content, apart, so that a large one is not copied."""
+    """Returns a record's header and its payload as two pieces, so that a large payload is not copied."""
     head = _SIZE_AND_SUM.pack(len(payload), zlib.crc32(payload))
     return head + _HEADER_SUM.pack(zlib.crc32(head)), payload
 
 
 def _payload_size(header: bytes) -> int | None:
-    """None if the header is cut short or damaged."""
+    """Returns the payload's size that a header gives, or None if the header is cut short or damaged."""
     head = header[: _SIZE_AND_SUM.size]
     checksum = header[_SIZE_AND_SUM.size :]
     if len(header) != _HEADER_SIZE or _HEADER_SUM.pack(zlib.crc32(head)) != checksum:
@@ -77,14 +77,14 @@ class Log:
                     yield payload
 
     def damaged(self, where: str) -> StorageError:
-        """The error to raise for damage at this place."""
+        """Returns the error that reports damage to the journal, and says how to recover."""
         return StorageError(
             f"{self.path} is damaged {where}. It was left as it is: restore the folder from a backup, "
             "or start a new run_dir with start_step and model set to the trainer's checkpoint."
         )
 
     def append(self, payload: bytes) -> None:
-        """Blocks until the record is durable."""
+        """Appends a record, and blocks until it is durable."""
         assert self._file
         with storage_errors(self.path):
             size = sum(map(self._file.write, _framed(payload)))
@@ -96,7 +96,7 @@ class Log:
         self.size += size  # last of all, since a rewrite copies the file up to here
 
     def check_in_place(self) -> None:
-        """Writes to a file that has been deleted succeed, and are lost. Any thread may call this."""
+        """Raises `StorageError` if the file was deleted or replaced, when writes would be lost. Thread-safe."""
         with self._swapping, storage_errors(self.path):
             if self._file and not (self.path.exists() and os.path.samestat(self.path.stat(), self._opened)):
                 raise StorageError(f"{self.path} was deleted, moved or replaced while the run was using it.")
@@ -126,7 +126,7 @@ class Log:
 
     @staticmethod
     def _has_more(file: BinaryIO, start: int, size: int | None) -> bool:
-        """Whether anything was written after a bad record, which a torn write rules out."""
+        """Returns whether anything was written after a bad record. If so, it is damage and not a torn write."""
         if size is not None:
             return bool(file.read(_HEADER_SIZE).strip(b"\0"))  # a torn write may leave zeros
         # With the header lost, the record's end is unknown. An empty record anywhere after it shows a later sync.
@@ -136,7 +136,10 @@ class Log:
 
 
 class Rewrite:
-    """`records` must say what the log does now. What it gains from here on is copied after them."""
+    """Compacts a journal: a thread writes a new file while records are still appended to the old one.
+
+    `records` must hold the log's present state. Whatever the log gains from here on is copied after them.
+    """
 
     def __init__(self, log: Log, records: Iterable[bytes]) -> None:
         self._log = log
@@ -153,11 +156,11 @@ class Rewrite:
 
     @property
     def ready(self) -> bool:
-        """Whether `finish` would not have to wait for the writing thread."""
+        """Whether the writing thread has ended, so that `finish` would not wait for it."""
         return not self._thread.is_alive()
 
     def finish(self) -> None:
-        """Swaps the files, atomically. Nothing may be appended meanwhile."""
+        """Replaces the journal with the new file, atomically. Nothing may be appended meanwhile."""
         try:
             self._thread.join()
             with storage_errors(self._log.path):
@@ -215,6 +218,6 @@ class Rewrite:
 
 
 def _close_quietly(file: BinaryIO) -> None:
-    """On a full disk, closing fails for the write that has been reported already."""
+    """Closes a file and ignores errors. On a full disk, closing repeats a failure that was already reported."""
     with contextlib.suppress(OSError):
         file.close()

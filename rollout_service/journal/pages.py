@@ -1,4 +1,4 @@
-"""The trainer's view of the store: a batch, or one rank's share of it, a page at a time."""
+"""Serves a batch, or one rank's share of it, to the trainer a page at a time."""
 
 import functools
 from typing import NamedTuple
@@ -18,14 +18,14 @@ LARGE_ROW_BYTES = 16 * 2**10
 
 
 class _Shards(NamedTuple):
-    """For each rank: its samples' places in the batch, and the lengths of their sequences."""
+    """A batch's split among ranks: the indices of each rank's samples, and the lengths of their sequences."""
 
     samples: list[list[int]]
     lengths: list[list[int]]
 
 
 class Pages:
-    """Answers a trainer's queries from the store's memory. `packs` is as in `ModelFiles`."""
+    """Answers a trainer's queries from the store's memory. `packs` says whether the model can pack sequences."""
 
     def __init__(self, store: Store, *, packs: bool = False) -> None:
         self._packs = packs
@@ -33,7 +33,7 @@ class Pages:
         self._shards_of = functools.lru_cache(maxsize=8)(self._shards)  # every rank asks, for each of its pages
 
     def page(self, query: PageQuery) -> Page | None:
-        """None if there is nothing new yet."""
+        """Returns the next page for a query, or None if there is nothing new yet."""
         self._store.check_in_place()
         ledger = self._store.ledger
         ledger.check_lineage(query.lineage)
@@ -74,7 +74,7 @@ class Pages:
         return self._share_of_rank(batch, query)
 
     def _stored(self, dropped: list[int]) -> list[StoredGroup]:
-        """Only an export keeps any."""
+        """Returns those of these dropped groups that the store has. Only an export keeps any."""
         return [self._store.groups[group_id] for group_id in dropped if group_id in self._store.groups]
 
     def _share_of_rank(self, batch: BatchRecord, query: PageQuery) -> list[StoredGroup]:
@@ -93,7 +93,7 @@ class Pages:
         return self._shards_of(self._store.ledger.weights.lineage, query.step, query.world_size)
 
     def _shards(self, _lineage: int, step: int, world_size: int) -> _Shards:
-        """The lineage is only for the cache's key: after a rewind, the same step has another batch."""
+        """Splits a full batch among ranks. The lineage is only a cache key, since a rewind uses steps again."""
         groups = [self._store.groups[group_id] for group_id in self._store.ledger.batches[step].groups]
         # The ledger's lengths will not do: an episode may have a prompt of its own, and several sequences.
         lengths = [wire.sequence_lengths(sample, group) for group in groups for sample in group.samples]
@@ -111,7 +111,7 @@ class Pages:
 
 
 def _first_page(groups: list[StoredGroup], query: PageQuery) -> list[StoredGroup]:
-    """Of those that the client lacks."""
+    """Returns as many groups from `query.start` on as make up one page."""
     page = []
     size = 0
     for group in groups[query.start :]:
@@ -123,7 +123,7 @@ def _first_page(groups: list[StoredGroup], query: PageQuery) -> list[StoredGroup
 
 
 def _part_of(group: StoredGroup, indices: list[int], *, compact: bool) -> StoredGroup:
-    """Many ranks have a part of each group, and few read its row. So a large one is left for them to ask for."""
+    """Returns a group with only these samples. A compact page leaves out a large row, which few ranks read."""
     samples = [group.samples[i] for i in indices]
     return replace(
         group,

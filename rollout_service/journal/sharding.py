@@ -26,14 +26,14 @@ def check_divisible(groups: int, group_size: int, world_size: int) -> None:
 
 
 def shards(lengths: Sequence[int], world_size: int) -> list[list[int]]:
-    """Equally many samples for each rank: the longest goes to the lightest rank that still has a place."""
-    places = len(lengths) // world_size
+    """Gives each rank equally many samples, by index. The longest goes to the lightest rank that is not yet full."""
+    per_rank = len(lengths) // world_size
     result: list[list[int]] = [[] for _ in range(world_size)]
     lightest = [(0, rank) for rank in range(world_size)]
     for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
         tokens, rank = heapq.heappop(lightest)
         result[rank].append(sample)
-        if len(result[rank]) < places:
+        if len(result[rank]) < per_rank:
             heapq.heappush(lightest, (tokens + lengths[sample], rank))
     return [sorted(shard) for shard in result]
 

@@ -42,7 +42,7 @@ class Checkpoint(Struct):
 
 
 class Commit(Struct):
-    """Each later record: ledger entries, and the groups that they settle."""
+    """A journal's record after the first: ledger entries, and the groups that they settle."""
 
     entries: list[AnyEntry]
     groups: list[StoredGroup]
@@ -82,7 +82,7 @@ class Store:
             raise
 
     def write(self, commit: Commit) -> None:
-        """Blocks until the commit is durable. Follow it with `apply`."""
+        """Appends a commit to the journal, and blocks until it is durable. Follow it with `apply`."""
         if not self._rewrite and self._log.size > self._rewrite_at:
             self._rewrite = self._begin_rewrite()
             # One that the new records outrun is waited for, or the file would have no bound.
@@ -93,7 +93,7 @@ class Store:
         self._log.append(wire.encode(commit))
 
     def apply(self, commit: Commit) -> None:
-        """Brings memory up to a commit that is on disk."""
+        """Applies a commit that is on disk to the ledger and the groups in memory, and tells the history."""
         self.groups |= {group.group_id: group for group in commit.groups}
         for evaluation in commit.evaluations:  # first, since a rewind may follow it
             self.ledger.evaluated(evaluation.result)
@@ -186,7 +186,7 @@ class Store:
             self._follower.tell(change)
 
     def _forget_unneeded_groups(self) -> None:
-        """A trainer can still ask for queued groups, and for the rejected ones that are reported with a batch."""
+        """Keeps only what a trainer can still ask for: queued groups, and the dropped ones that a batch reports."""
         needed = {*self.ledger.queued, *self.ledger.unreported}
         for batch in self.ledger.batches.values():
             needed.update(batch.dropped)
@@ -213,7 +213,7 @@ class Store:
         return checkpoint.identity
 
     def _begin_rewrite(self) -> Rewrite:
-        """Each group has a record of its own, so that no second copy of the queue is ever made."""
+        """Starts to compact the journal. Each group gets its own record, so that the queue is never copied whole."""
         checkpoint = Checkpoint(identity=self._identity, ledger=self.ledger, groups=[], metrics=self.metrics)
         barrier = self._follower.barrier() if self._follower else None
         return Rewrite(self._log, _records(wire.encode(checkpoint), list(self.groups.values()), barrier))

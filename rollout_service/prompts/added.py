@@ -23,7 +23,7 @@ _appending = threading.Lock()  # only the service's own process appends
 
 
 class BlockIndex(Struct, kw_only=True):
-    """It is stored at a block's start, after its own size. The rows' JSON follows it."""
+    """The index at the start of a block of added rows. Its own size precedes it, and the rows' JSON follows."""
 
     sizes: list[int]
     answer_types: bytes  # an `AnswerType` for each row
@@ -31,7 +31,7 @@ class BlockIndex(Struct, kw_only=True):
 
 
 class AddedRows:
-    """Its rows are counted from 0, in the order in which they are taken up."""
+    """The file of added rows. They are counted from 0, in the order in which their blocks are loaded."""
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / "rows" / "added"
@@ -49,7 +49,7 @@ class AddedRows:
         return self._sizes[position]
 
     def append(self, index: BlockIndex, rows: list[bytes]) -> Block:
-        """Blocks until they are durable. They are part of the run only once the ledger has the block."""
+        """Appends a block of rows, and syncs it. The rows are part of the run only once the ledger has the block."""
         encoded = wire.encode(index)
         pieces = [len(encoded).to_bytes(_INDEX_SIZE_BYTES, "little"), encoded, *rows]
         checksum = 0
@@ -63,8 +63,8 @@ class AddedRows:
                 sync_path(path)
         return Block(offset=offset, size=sum(map(len, pieces)), checksum=checksum, rows=len(rows))
 
-    def take_up(self, addition: Addition) -> BlockIndex:
-        """Raises `StorageError` unless the block is as it was written."""
+    def load(self, addition: Addition) -> BlockIndex:
+        """Makes an addition's rows readable, and returns their index. Raises `StorageError` if the block is damaged."""
         block = addition.block
         with storage_errors(self.path):
             content = memoryview(os.pread(self._opened.fileno(), block.size, block.offset))

@@ -1,4 +1,4 @@
-"""From the values of Parquet and Arrow columns back to what their author wrote."""
+"""Converts the values of Parquet and Arrow columns back to what their author wrote."""
 
 import decimal
 import functools
@@ -19,7 +19,7 @@ class _PlainDecimal(decimal.Decimal):
 
 
 def as_written(rows: Iterable[dict[str, Any]], schema: pa.Schema, encoding: str | None) -> Iterator[dict[str, Any]]:
-    """Changes the rows in place. A column's own nulls stay, as a table's empty cells do."""
+    """Yields the rows, changed in place, with the values that their author wrote. A column's own nulls stay."""
     restorers = _restorers(schema, encoding or "utf-8")
     for row in rows:
         yield _restored_fields(row, restorers)
@@ -30,7 +30,7 @@ def _restorers(fields: Iterable[pa.Field], encoding: str) -> dict[str, _Restore]
 
 
 def _restorer(kind: pa.DataType, encoding: str) -> _Restore | None:
-    """None if the values of this type need no change."""
+    """Returns the function that restores values of this Arrow type, or None if they need no change."""
     if isinstance(kind, pa.BaseExtensionType):
         return _restorer(kind.storage_type, encoding)
     if pa.types.is_dictionary(kind):
@@ -73,14 +73,17 @@ def _map(of_key: _Restore | None, of_item: _Restore | None, pairs: list[tuple[ob
 
 
 def _float(narrow: type[np.floating[Any]], number: float) -> float:
-    """The shortest digits that give the same bits. A whole number such as 2 ** 30 stays, unless those are few."""
+    """Returns the shortest decimal that gives the same narrow float, so that 0.1 stays 0.1.
+
+    A whole number such as 2 ** 30 is kept exactly, unless the shortest decimal has only a few digits.
+    """
     shortest = decimal.Decimal(str(narrow(number))).normalize()
     is_round = len(shortest.as_tuple().digits) < np.finfo(narrow).precision
     return number if number.is_integer() and abs(number) < 2**53 and not is_round else float(shortest)
 
 
 def _decimal(number: decimal.Decimal) -> decimal.Decimal:
-    """A column gives all its numbers the same count of decimals."""
+    """Strips the trailing zeros with which a decimal column pads its numbers."""
     digits = format(number, "f")
     return _PlainDecimal(digits.rstrip("0") if "." in digits else digits)
 

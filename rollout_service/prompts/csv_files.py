@@ -24,7 +24,7 @@ _INDENTATION = re.compile(r"\n\t+")  # in a quoted cell of code, these tabs part
 
 @dataclass(frozen=True)
 class _Header:
-    """One line, split at one delimiter."""
+    """A line that may be the table's header, split at one delimiter."""
 
     line: int  # counted from 1
     delimiter: str
@@ -36,11 +36,11 @@ class _Header:
 
     @functools.cached_property
     def needed(self) -> int:
-        """The cells that a row must have. Unnamed columns at the end may be missing."""
+        """The number of cells that a row must have. Unnamed columns at the end may be missing."""
         return max(index for index, name in enumerate(self.names) if name) + 1
 
     def rows_in(self, lines: list[str]) -> Iterator[list[str]]:
-        """Those that are not empty."""
+        """Splits these lines at this header's delimiter, and yields the rows that are not empty."""
         for cells in csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True):
             stripped = [cell.strip() for cell in cells]
             if any(stripped):
@@ -59,7 +59,7 @@ class _Header:
 
 
 class _RowLines:
-    """The lines below the header, for a reader. It keeps those of the row that is being read, and bounds them."""
+    """The lines below the header, for `csv.reader`. It keeps the text of the current row, and limits its size."""
 
     def __init__(self, file: TextFile, header: _Header) -> None:
         self._file = file
@@ -74,14 +74,14 @@ class _RowLines:
             yield line
 
     def end_row(self) -> str:
-        """Gives the row as the file has it."""
+        """Returns the row that was just read as the file has it, and begins the next."""
         typed = self._row.getvalue()
         self._row = io.StringIO()
         return typed
 
 
 def read_records(file: TextFile, column: str) -> Records:
-    """`column` is one that the header must have. It tells the header from a title above it."""
+    """Yields a table's rows as dicts. `column` is a name in the header, which tells it from a title above it."""
     csv.field_size_limit(MAX_ROW_BYTES)
     header = _find_header(file, column)
     if header is None:
@@ -115,7 +115,7 @@ def read_records(file: TextFile, column: str) -> Records:
 
 
 def _in_quotes(cell: str) -> str:
-    """As the file has it if it is quoted, which the reader does not tell."""
+    """Returns a cell as a file would quote it. `csv.reader` does not say which cells were quoted."""
     return '"' + cell.replace('"', '""') + '"'
 
 
@@ -124,7 +124,7 @@ def _lines_below(file: TextFile, header: _Header) -> Iterator[str]:
 
 
 def _is_quoted(file: TextFile, header: _Header) -> bool:
-    """Some tools quote TSV cells as CSV does. Others never do, and a cell of theirs may begin with a quote."""
+    """Returns whether a TSV file quotes cells as CSV does. If not, a cell may simply begin with a quote."""
     lines = _RowLines(file, header)
     try:
         for cells in csv.reader(lines, delimiter="\t", strict=True):
@@ -141,13 +141,13 @@ def _is_quoted(file: TextFile, header: _Header) -> bool:
 
 
 def _find_header(file: TextFile, column: str) -> _Header | None:
-    """The first line that has the column and is not a title. None if the file is empty."""
+    """Returns the first line that has the column and is not a title, or None if the file is empty."""
     head = [line[: _HEADER_CHARACTERS + 1] for line in itertools.islice(file.lines(), _HEADER_WITHIN_LINES)]
     delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"  # the earlier one wins a tie
     header = None
     for number, text in enumerate(head, 1):
-        readings = [_Header(number, delimiter, text) for delimiter in delimiters]
-        if candidates := [each for each in readings if each.position_of(column) is not None]:
+        splits = [_Header(number, delimiter, text) for delimiter in delimiters]
+        if candidates := [each for each in splits if each.position_of(column) is not None]:
             candidate = min(candidates, key=lambda each: each.misfit(column))
             if header is None or _is_title(header, candidate, head, column):
                 header = candidate
@@ -163,7 +163,7 @@ def _find_header(file: TextFile, column: str) -> _Header | None:
 
 
 def _is_title(upper: _Header, lower: _Header, head: list[str], column: str) -> bool:
-    """Whether `upper` only introduces a table that begins at `lower`. Otherwise that is one of its rows."""
+    """Returns whether `upper` is only a title above the header `lower`. Otherwise `lower` is one of its rows."""
     fitting = [lower.fits(cells) for cells in lower.rows_in(head[lower.line :])]
     if lower.needed == 1 or 2 * sum(fitting) <= len(fitting):
         return False

@@ -1,4 +1,4 @@
-"""From a file's record to a `Row`: finding its fields, and filling the template."""
+"""Turns a file's record into a `Row`, by finding its fields and filling in the template."""
 
 import functools
 import json
@@ -31,19 +31,19 @@ class _WithPrefix(msgspec.Struct):
 
 @functools.lru_cache(4096)
 def normalize(name: str) -> str:
-    """Field names match whatever their case, and whatever separates their words."""
+    """Returns a field's name in the form that is compared, where case and word separators do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def key_column(config: PromptsConfig) -> str:
-    """A top-level field that every record must have."""
+    """Returns the name of a top-level field that every record of the set must have."""
     names = templates.parse(config.template or "{prompt}").fields
     field = config.prompt_field if "prompt" in names or not names else names[0]
     return field.partition(".")[0]
 
 
 def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
-    """Finds the prompt and the answer. The record's other fields become the row's metadata."""
+    """Makes a row of a record's prompt and answer. The record's other fields become the row's metadata."""
     record = with_fields(record, config)
     prompt = _prompt(record, config)
     answer_field, answer = _answer(record, config, needed=needs_answer)
@@ -66,7 +66,7 @@ def to_row(record: object, config: PromptsConfig, *, needs_answer: bool) -> Row:
 
 
 def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:
-    """The type of the record's answer, if `to_row` has made text of it."""
+    """Returns the numeric type of the record's answer, if `to_row` has made text of it."""
     if isinstance(row.answer, str) and isinstance(record, dict):
         _, answer = _answer(record, config, needed=False)
         for name, kind in NUMBER_TYPES.items():
@@ -76,7 +76,7 @@ def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:
 
 
 def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
-    """An `assistant_prefix` with this record's fields."""
+    """Returns an `assistant_prefix` with this record's fields filled in."""
     record = with_fields(record, config)
     template = templates.parse(prefix)
     prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
@@ -97,7 +97,7 @@ def prefix_in(row: bytes, configured: str | None) -> str | None:
 
 
 def filled_word(template: str, fields: _Record, *, setting: str) -> str:
-    """A path or a command's word, with these fields of a row. Raises `BadRow` if one is missing or empty."""
+    """Fills a row's fields into a path or a command's word. Raises `BadRow` if one is missing or empty."""
     parsed = templates.parse(template)
     for field in parsed.fields:
         if field_in(fields, field, setting=setting) in (None, ""):
@@ -106,7 +106,7 @@ def filled_word(template: str, fields: _Record, *, setting: str) -> str:
 
 
 def field_in(fields: _Record, field: str, *, setting: str) -> object:
-    """The value of a row's field, which may have a dotted name. Raises `BadRow` if there is none."""
+    """Returns the value of a row's field, which may have a dotted name. Raises `BadRow` if there is none."""
     if (value := _find(fields, field)) is _ABSENT:
         raise _lacks(fields, field, setting)
     return value
@@ -165,7 +165,7 @@ def last_user_message(messages: list[Message]) -> Message | None:
 
 
 def _prompt_text(record: _Record, config: PromptsConfig) -> str:
-    """What `{prompt}` stands for."""
+    """Returns the text that `{prompt}` stands for: the prompt, or its last message from the user."""
     prompt = _bare_prompt(record, config)
     return prompt if isinstance(prompt, str) else (last_user_message(prompt) or {}).get("content", "")
 
@@ -203,7 +203,7 @@ def _find(value: object, field: str) -> object:
 
 
 def _key_in(record: _Record, field: str) -> str | None:
-    """The record's own spelling of a field's name."""
+    """Returns the record's own spelling of a field's name, or None if it lacks the field."""
     if field in record:
         return field
     matches = [key for key in record if normalize(key) == normalize(field)]
@@ -213,7 +213,7 @@ def _key_in(record: _Record, field: str) -> str | None:
 
 
 def _parsed(value: object) -> object:
-    """A nested value that a table had to store as JSON text. Any other value comes back as it is."""
+    """Parses an object or a list that a table had to store as JSON text. Any other value is returned as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
         return value
     try:

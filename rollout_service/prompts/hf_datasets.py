@@ -53,7 +53,7 @@ def read_records(source: PromptsConfig, *, shows_images: bool) -> Records:
 
 
 def _keep_encoded(feature: Any, image_type: type[Any]) -> bool:
-    """Returns whether it has any image. Each would be opened and decoded. Unlike a cast, this copies no data."""
+    """Turns off decoding for every image in a feature, without a copy. Returns whether it has any image."""
     if isinstance(feature, image_type):
         feature.decode = False
         return True

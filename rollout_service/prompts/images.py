@@ -25,7 +25,7 @@ _USUAL_FIELDS = ("images", "image")
 
 
 def move_image_parts(row: Row) -> None:
-    """From the messages, where `to_message` has left them, into the metadata."""
+    """Moves a row's image parts from its messages, where `to_message` has left them, into its metadata."""
     if isinstance(row.prompt, list):
         parts = [part for message in row.prompt for part in message.pop(IMAGE_PARTS, ())]
         if parts:
@@ -33,7 +33,7 @@ def move_image_parts(row: Row) -> None:
 
 
 def encoded_size(row: Row, source: PromptsConfig) -> int:
-    """About what its images take of its JSON."""
+    """Estimates the bytes that a row's images take in its JSON."""
     size = 0
     for field in _fields(row, source):
         for value in map(unwrapped, _listed(row.metadata[field])):
@@ -45,14 +45,16 @@ def encoded_size(row: Row, source: PromptsConfig) -> int:
 
 
 def images_of(row: Row, source: PromptsConfig) -> list[object]:
-    """Each as the row gives it, in the order of the prompt. Raises `BadImage`."""
+    """Returns a row's images as it gives them, in the order of the prompt. Raises `BadImage`."""
     field = _column(row, source)
     column = _listed(row.metadata[field]) if field else []
     parts = row.metadata.get(IMAGE_PARTS)
     if not parts:
-        if field and not column and _places(row):
+        if field and not column and _placeholders(row):
             raise BadImage(f"its text has {PLACEHOLDER}, and its field {field!r} is empty")
-        is_meant = source.image_field or any(map(looks_like_an_image, column)) or (None in column and _places(row))
+        is_meant = (
+            source.image_field or any(map(looks_like_an_image, column)) or (None in column and _placeholders(row))
+        )
         return column if is_meant else []
     empty = parts.count(None)
     if empty and empty != len(column):
@@ -62,24 +64,24 @@ def images_of(row: Row, source: PromptsConfig) -> list[object]:
 
 
 def image_field_names(source: PromptsConfig) -> tuple[str, ...]:
-    """The fields in which the set's rows may have their images."""
+    """Returns the names of the fields in which a set's rows may have their images."""
     if source.image_field is False:
         return ()
     return (source.image_field,) if source.image_field else _USUAL_FIELDS
 
 
 def image_fields(row: Row, source: PromptsConfig) -> list[object]:
-    """The values that its images would be read from, unchecked."""
+    """Returns the values that a row's images would be read from, unchecked."""
     return [row.metadata[field] for field in _fields(row, source)]
 
 
 def messages_with(row: Row, parts: list[Part]) -> list[Message]:
-    """The prompt with these parts for its images. With no placeholders, they begin the first message of the user."""
-    places = _places(row)
-    if places and places != len(parts):
-        raise BadImage(f"its text has {PLACEHOLDER} {places} times, and the row has {len(parts)} images")
+    """Returns the prompt's messages with these parts for its placeholders, or else before the user's first text."""
+    count = _placeholders(row)
+    if count and count != len(parts):
+        raise BadImage(f"its text has {PLACEHOLDER} {count} times, and the row has {len(parts)} images")
     messages = [dict(message) for message in _messages(row)]
-    if not places:
+    if not count:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = PLACEHOLDER * len(parts) + first["content"]
     rest = iter(parts)
@@ -90,7 +92,7 @@ def messages_with(row: Row, parts: list[Part]) -> list[Message]:
 
 
 def without_embedded_images(encoded: bytes, source: PromptsConfig) -> bytes:
-    """The row as its group keeps it, beside the images that the model saw. Paths stay."""
+    """Returns a row's JSON without the images that are embedded in it, since its group has those. Paths stay."""
     row = decode_row(encoded)
     changed = False
     for field in _fields(row, source):
@@ -102,7 +104,7 @@ def without_embedded_images(encoded: bytes, source: PromptsConfig) -> bytes:
 
 
 def folder_of_images(source: PromptsConfig) -> Path:
-    """Where relative paths begin."""
+    """Returns the folder that a set's relative paths start from."""
     path = Path(source.path or source.dataset or ".")
     if is_pattern(path) or not os.path.isdir(path):
         return next((parent for parent in path.parents if os.path.isdir(parent)), Path())
@@ -111,7 +113,7 @@ def folder_of_images(source: PromptsConfig) -> Path:
 
 @contextlib.contextmanager
 def naming(number: int, value: object) -> Iterator[None]:
-    """Says in a `BadImage` which of the row's it is about."""
+    """Adds an image's number and file name to any `BadImage` that is raised within."""
     try:
         yield
     except BadImage as error:
@@ -131,7 +133,7 @@ def _fields(row: Row, source: PromptsConfig) -> list[str]:
 
 
 def _listed(value: Any) -> list[object]:
-    """A table may have had to store the list as JSON text."""
+    """Returns a field's images as a list, also if it holds only one, or a list as JSON text."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)
@@ -144,7 +146,7 @@ def _messages(row: Row) -> list[Message]:
     return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
 
 
-def _places(row: Row) -> int:
+def _placeholders(row: Row) -> int:
     return sum(message["content"].count(PLACEHOLDER) for message in _messages(row))
 
 

@@ -22,7 +22,10 @@ _LONGEST_TOKEN = 16  # apart from text: an error this near the end of what has b
 
 
 class _JsonStream:
-    """Reads from an open file. Each method raises `ConfigError`, with the line, for what is not valid JSON."""
+    """A JSON document that is read value by value, so that no more than a row's worth of it is in memory.
+
+    Each method raises `ConfigError`, with the line, for what is not valid JSON.
+    """
 
     def __init__(self, opened: TextIO, path: Path) -> None:
         self._opened = opened
@@ -35,7 +38,7 @@ class _JsonStream:
         self._has_all = False
 
     def peek(self) -> str:
-        """The next character that is not whitespace. Empty at the end."""
+        """Returns the next character that is not whitespace, or an empty string at the end."""
         while True:
             self._read_ahead()
             if found := _NOT_WHITESPACE.search(self._text, self._position):
@@ -46,7 +49,7 @@ class _JsonStream:
                 return ""
 
     def value(self, advice: str = "") -> object:
-        """The next value, which may be as large as a row. `advice` ends the error for one that is larger."""
+        """Reads the next value, which may be as large as a row. `advice` ends the error for one that is larger."""
         self.peek()
         self._read_ahead()
         try:
@@ -62,17 +65,17 @@ class _JsonStream:
         return value
 
     def values(self) -> Iterator[object]:
-        """The values that follow one another to the end of the file."""
+        """Yields the values that follow one another to the end of the file."""
         while self.peek():
             yield self.value()
 
     def items(self) -> Iterator[object]:
-        """The items of the list that comes next."""
+        """Yields the items of the list that comes next."""
         for _ in self._entries("[", "]"):
             yield self.value()
 
     def keys(self) -> Iterator[object]:
-        """The keys of the object that comes next. The caller reads each one's value."""
+        """Yields the keys of the object that comes next. The caller must read each one's value."""
         for _ in self._entries("{", "}"):
             if self.peek() != '"':
                 raise self._invalid("Expecting property name enclosed in double quotes", self._position)
@@ -81,7 +84,7 @@ class _JsonStream:
             yield key
 
     def first_item(self) -> object:
-        """The first item of the list that comes next, which stays unread. None if there is none."""
+        """Returns the first item of the list that comes next, without moving on, or None if there is none."""
         if self.peek() != "[":
             return None
         self._read_ahead()
@@ -133,7 +136,7 @@ class _JsonStream:
 
 
 def is_document(file: TextFile) -> bool:
-    """Whether the file is anything but JSONL."""
+    """Returns whether a file is one JSON document, or values that span lines, and so not JSONL."""
     beginning = file.read(MAX_ROW_BYTES + 1)
     first_line, line_break, _ = beginning.lstrip().partition("\n")
     is_whole = bool(line_break) or len(beginning) <= MAX_ROW_BYTES
@@ -142,7 +145,7 @@ def is_document(file: TextFile) -> bool:
 
 
 def read_records(file: TextFile, column: str) -> Records:
-    """`column` is a field that each row has. It tells a row from an object that wraps the rows."""
+    """Yields the rows of a JSON or JSONL file. `column` is a field that tells a row from an object around the rows."""
     return _read_document(file, column) if is_document(file) else _read_jsonl(file, column)
 
 
@@ -161,7 +164,7 @@ def _read_jsonl(file: TextFile, column: str) -> Records:
 
 
 def _parse_slowly(text: str, path: Path, line: int) -> object:
-    """Python's parser takes the NaN that Python writes, and says where an error is."""
+    """Parses a line that msgspec refused. Python's parser accepts NaN, and says where an error is."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -171,7 +174,7 @@ def _parse_slowly(text: str, path: Path, line: int) -> object:
 
 
 def _read_document(file: TextFile, column: str) -> Records:
-    """One value that holds the rows, or several values that each span lines."""
+    """Yields the rows of one JSON value that holds them, or of several values that each span lines."""
     is_small = len(file.read(MAX_ROW_BYTES + 1)) <= MAX_ROW_BYTES
     key = None if is_small else _key_of_rows(file, column)
     with file.open() as opened:
@@ -185,7 +188,7 @@ def _read_document(file: TextFile, column: str) -> Records:
 
 
 def _streamed_rows(stream: _JsonStream, key: object) -> Iterator[object]:
-    """The rows under `key` if there is one, or else those of a list, or else the values that follow one another."""
+    """Yields a large document's rows: those under `key`, or else a list's items, or else its top-level values."""
     if key is not None:
         for each in stream.keys():  # noqa: SIM118  # it is no dict
             if each == key:
@@ -200,7 +203,7 @@ def _streamed_rows(stream: _JsonStream, key: object) -> Iterator[object]:
 
 
 def _key_of_rows(file: TextFile, column: str) -> object:
-    """The key under which a large document wraps its rows, or None. All of it is read, as a second list may follow."""
+    """Returns the key under which a large document wraps its rows, or None. A second such key is refused."""
     found = None
     with file.open() as opened:
         stream = _JsonStream(opened, file.path)
@@ -220,7 +223,7 @@ def _key_of_rows(file: TextFile, column: str) -> object:
 
 
 def _rows_in(value: object, column: str, where: str) -> Records:
-    """Exports often wrap their rows, as in {"data": [...]}. `where` is for a value that is a single row."""
+    """Yields the rows in a JSON value: a list, a wrapper such as {"data": [...]}, or one row, placed at `where`."""
     if isinstance(value, dict) and not _has_column(value, column):
         lists = [item for item in value.values() if _has_column(_first_item(item), column)]
         if len(lists) == 1:

@@ -1,4 +1,4 @@
-"""A prompt that is a conversation: OpenAI's messages or ShareGPT's, as a list or as text."""
+"""Reads a prompt that is a conversation: OpenAI's messages or ShareGPT's, as a list or as text."""
 
 import ast
 import contextlib
@@ -33,14 +33,14 @@ _BEGINS_AS_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 def is_message(value: object) -> bool:
-    """An object with `from` and `value` may also be data, such as a payment, so its speaker must be known."""
+    """Returns whether a value is a chat message. ShareGPT's needs a known speaker, since data has `from` too."""
     if not isinstance(value, dict):
         return False
     return {"role", "content"} <= value.keys() or ("value" in value and _speaker(value) in _SHAREGPT_ROLES)
 
 
 def messages_in(text: str) -> object:
-    """The messages that a table had to store as text, or else the text. Raises `BadRow` for broken ones."""
+    """Returns the messages that a table had to store as text, or else the text. Raises `BadRow` for broken ones."""
     if not _BEGINS_AS_OBJECTS.match(text):
         return text
     value = _literal(text)
@@ -52,7 +52,7 @@ def messages_in(text: str) -> object:
 
 
 def to_message(message: object) -> Message:
-    """With a role, and with text as its content. Raises `BadRow`."""
+    """Returns a message in OpenAI's form, with a role and with text as its content. Raises `BadRow`."""
     if isinstance(message, dict) and message.get("role") is None and "from" in message:
         message = _from_sharegpt(message)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
@@ -69,7 +69,7 @@ def to_message(message: object) -> Message:
 
 
 def _text_of(parts: list[Any]) -> str:
-    """With a placeholder for each image."""
+    """Joins a message's parts into one text, with a placeholder for each image."""
     runs: list[list[str]] = [[]]  # of text, between the images
     for part in parts:
         if is_image_part(part):
@@ -82,7 +82,7 @@ def _text_of(parts: list[Any]) -> str:
 
 
 def _literal(text: str) -> object:
-    """None if the text is neither JSON nor, as pandas writes it, Python."""
+    """Parses JSON, or a Python literal as pandas writes it. Returns None if the text is neither."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
@@ -102,7 +102,7 @@ def _from_sharegpt(message: Message) -> Message:
 
 
 def _kept_apart(parts: list[str]) -> str:
-    """A line break goes between two parts that have no white space between them."""
+    """Joins text parts, with a line break between two that have no white space between them."""
     pieces: list[str] = []
     for part in filter(None, parts):
         if pieces and not pieces[-1][-1].isspace() and not part[0].isspace():

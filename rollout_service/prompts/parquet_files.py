@@ -82,7 +82,7 @@ def stored_rows(file: pyarrow.parquet.ParquetFile, path: Path) -> Iterator[dict[
 
 
 def _refuse_giant_page(path: Path, column: pyarrow.parquet.ColumnChunkMetaData) -> None:
-    """A large page may be a thousand images or long texts, but those do not shrink so far."""
+    """Refuses a large page that unpacks to far more than its size. Real images and texts do not shrink so far."""
     if column.total_uncompressed_size <= LARGE_PAGE_BYTES:
         return
     times = _MAX_SNAPPY_EXPANSION if column.compression == "SNAPPY" else MAX_TEXT_EXPANSION
@@ -105,7 +105,7 @@ def _first_giant_row(batch: pyarrow.RecordBatch) -> int | None:
 
 
 def _dictionary_bytes(column: pyarrow.parquet.ColumnChunkMetaData) -> float:
-    """About the size of the column's dictionary, all of which one text may be, and every row may repeat."""
+    """Estimates the size of a column's dictionary, which bounds the text that every row might repeat."""
     if column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
         return 0
     share = (column.data_page_offset - column.dictionary_page_offset) / max(column.total_compressed_size, 1)
@@ -113,7 +113,10 @@ def _dictionary_bytes(column: pyarrow.parquet.ColumnChunkMetaData) -> float:
 
 
 def _page_sizes(path: Path, column: pyarrow.parquet.ColumnChunkMetaData) -> Iterator[tuple[int, int]]:
-    """Yields each page's bytes, packed and unpacked. It stops at a header that it cannot read, for pyarrow to judge."""
+    """Yields the packed and unpacked bytes of each of a column's pages, for which pyarrow has no call.
+
+    It stops at a header that it cannot read, and leaves the error to pyarrow.
+    """
     start = column.dictionary_page_offset or column.data_page_offset
     with path.open("rb") as file:
         file.seek(start)
@@ -128,7 +131,7 @@ def _page_sizes(path: Path, column: pyarrow.parquet.ColumnChunkMetaData) -> Iter
 
 
 def _integers_of_struct(file: BinaryIO) -> dict[int, int]:
-    """Reads past a struct. Gives its own integers, by the number of their field."""
+    """Reads past a Thrift struct, and returns its own integers by the number of their field."""
     integers = {}
     field = 0
     while mark := file.read(1)[0]:

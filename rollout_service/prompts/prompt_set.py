@@ -14,8 +14,7 @@ from rollout_service.images import files, sources
 from rollout_service.images.vision import BadImage
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.image_parts import as_plain_text
-from rollout_service.model.system_messages import is_system
-from rollout_service.model.template import ChatTemplate
+from rollout_service.model.template import ChatTemplate, is_system
 from rollout_service.model.tokenizer import load_tokenizer, render
 from rollout_service.model.tools import Tool, tools_in
 from rollout_service.prompts import templates
@@ -68,7 +67,7 @@ class PromptSet:
         return self.table.starts
 
     def fit(self, context: int | None) -> None:
-        """Takes an engine's own context, if it says, in place of the model's. A prompt must fit every engine."""
+        """Limits prompts to an engine's context, or to the model's if it reports none. The smallest so far holds."""
         self._engine_context = min(context or self._model_context, self._engine_context or NO_LIMIT)
         if self._engine_context > self._context:
             self.skipped.clear()  # they are measured again
@@ -76,25 +75,25 @@ class PromptSet:
         self._last_measured = (-1, None)
 
     def limit_responses(self, source: str, tokens: int) -> None:
-        """From now on, the rows of this set must leave room for so many."""
+        """Sets the tokens that this set's prompts must leave free in the context for a response."""
         if tokens < self._max_new_tokens[source]:
             self.skipped.clear()  # they are measured again
         self._max_new_tokens[source] = tokens
         self._last_measured = (-1, None)
 
     def name(self, row: int) -> str:
-        """The row's `prompt_id`."""
+        """Returns the row's `prompt_id`."""
         return self.table.name(row)
 
     def stored_bytes(self, row: int) -> int:
-        """What the row and its ids add to a group in the queue."""
+        """Returns the bytes that a row and its token ids add to a group in the queue."""
         ids = self.ids(row)
         if self._has_images(row):  # which the samples count
             return len(without_embedded_images(self.table.row(row), self.table.source_of(row))) + ids.nbytes
         return self.table.size(row) + ids.nbytes
 
     def image_files(self, row: int) -> dict[str, bytes] | None:
-        """By the row's paths, less any that can no longer be read. None if the model is shown no image."""
+        """Returns the row's readable image files by path, or None if the model is shown no image."""
         if not self._has_images(row):
             return None
         source = self.table.source_of(row)
@@ -109,12 +108,12 @@ class PromptSet:
         return AnswerType(self.table.answer_types[row])
 
     def text(self, row: int) -> str:
-        """The prompt as the model sees it."""
+        """Returns the prompt's text as the model sees it."""
         text, _ = self._render(row)
         return text
 
     def ids(self, row: int) -> Ids:
-        """The prompt's token ids. The array is the cache's own, so it must not be changed."""
+        """Returns the prompt's token ids. The array is the cache's own, so it must not be changed."""
         if row not in self._cache:
             _, ids = self._render(row)
             self._cache[row] = np.array(ids, np.int32)
@@ -125,7 +124,7 @@ class PromptSet:
         return self._cache[row]
 
     def length(self, row: int) -> int | None:
-        """In tokens. None for a row that cannot be used, which is then added to `skipped`."""
+        """Returns a prompt's length in tokens, or None for an unusable row, which is then added to `skipped`."""
         last_row, last_length = self._last_measured
         if row == last_row:  # admission asks several times for each group
             return last_length
@@ -136,7 +135,7 @@ class PromptSet:
         return length
 
     def first_usable(self, rows: range | None = None) -> int:
-        """The first of `rows`, or of all, that has no fault. Raises `ConfigError` if there is none."""
+        """Returns the first usable row among `rows`, or among all. Raises `ConfigError` if there is none."""
         rows = rows or range(len(self))
         for row in rows:
             if not self.fault_of(row):
@@ -146,7 +145,7 @@ class PromptSet:
         )
 
     def fault_of(self, row: int) -> str | None:
-        """Why the row cannot be used, or None if it can."""
+        """Returns why the row cannot be used, or None if it can."""
         if row in self.table.blanks:
             return self.table.blanks[row]
         if self._tokenizer is None:
@@ -162,7 +161,7 @@ class PromptSet:
             return f"it cannot be rendered ({describe(error)})"
         if not len(ids):
             return "it has no tokens"
-        if ids.max() >= self._vocabulary:  # one such id kills an SGLang server
+        if ids.max() >= self._vocabulary:  # one such id can kill an engine
             return f"its token id {ids.max()} is outside the model's vocabulary of {self._vocabulary}"
         source = self.table.source_of(row)
         limit = source.max_tokens
@@ -207,7 +206,7 @@ class PromptSet:
         return text, ids
 
     def _tools_of(self, fields: Row, source: PromptsConfig) -> list[Tool]:
-        """The row's tools, or none if that field holds no schemas. Raises `BadRow` for faulty ones."""
+        """Returns the row's tools, or none if that field holds no schemas. Raises `BadRow` for faulty ones."""
         try:
             return tools_in(fields.metadata)
         except ValueError as error:
@@ -218,11 +217,11 @@ class PromptSet:
             return []
 
     def _has_images(self, row: int) -> bool:
-        """For a row whose ids have been asked for."""
+        """Returns whether the model is shown images for a row. Its ids must have been asked for first."""
         return row in self._image_tokens_by_row
 
     def _image_tokens(self, row: int, fields: Row, source: PromptsConfig) -> list[int]:
-        """For each image that the model is shown. They are measured once, so that a row's ids never change."""
+        """Returns the number of tokens for each of a row's images. They are measured once, so its ids never change."""
         if row in self._image_tokens_by_row:
             return self._image_tokens_by_row[row]
         if not self._vision:
@@ -248,7 +247,7 @@ def _has_unshown_images(fields: Row, source: PromptsConfig) -> bool:
 
 
 def _field_of_images(fields: Row) -> str | None:
-    """The first field that seems to hold images. Without one, a placeholder is only text, such as SVG's tag."""
+    """Returns the first field that seems to hold images. Without one, `<image>` is only text, as in SVG."""
     for name, value in fields.metadata.items():
         if any(map(sources.looks_like_an_image, value if isinstance(value, list) else [value])):
             return name

@@ -24,13 +24,16 @@ _log = logging.getLogger(__name__)
 
 
 def format_of(path: Path) -> str | None:
-    """Its suffix, before any of compression. None if that names no format of prompts."""
+    """Returns a file's suffix, less any of compression, or None if it names no format of prompts."""
     suffix = _uncompressed(path).suffix
     return suffix if suffix in _SUFFIXES else None
 
 
 def shards_of(path: Path) -> dict[str, Path]:
-    """By their names below the folder, with `part-2` before `part-10`. Raises `ConfigError` unless they are one set."""
+    """Returns the files of a folder or a glob by name, with `part-2` before `part-10`.
+
+    Raises `ConfigError` unless they are the shards of one set.
+    """
     folder, found = matches(path)
     files = {file for each in found for file in (each.rglob("*") if each.is_dir() else [each]) if not file.is_dir()}
     names = sorted((file.relative_to(folder) for file in files), key=_natural_order)
@@ -62,14 +65,14 @@ def _natural_order(name: Path) -> tuple[list[str | int], str]:
 
 
 def _is_bookkeeping(name: Path) -> bool:
-    """What the hub, Spark, git and Excel leave beside the data."""
+    """Returns whether a file is one that the hub, Spark, git or Excel leaves beside the data."""
     is_hidden = any(part.startswith((".", "~$")) and part != ".." for part in name.parts)
     is_sparks = any(part.startswith("_") for part in (name.parent if format_of(name) else name).parts)
     return is_hidden or is_sparks or bool(_ABOUT_THE_DATA.fullmatch(name.name.lower()))
 
 
 def _refuse_mixed_splits(path: Path, folder: Path, shards: list[Path]) -> None:
-    """Or a run would train on its test set."""
+    """Raises `ConfigError` if the shards are of several splits, so that no run trains on its test set."""
     splits = {frozenset(_SPLIT.findall(str(name).lower())): name for name in reversed(shards)}
     if len(splits) > 1 and frozenset().union(*splits) != {"train"}:
         examples = [splits[words] for words in sorted(splits, key=lambda words: ("train" not in words, len(words)))]
@@ -82,7 +85,7 @@ def _refuse_mixed_splits(path: Path, folder: Path, shards: list[Path]) -> None:
 
 
 def _refuse_mixed_formats(path: Path, folder: Path, shards: list[Path]) -> None:
-    """A second format may be a copy, and a .txt or a .json among others is likelier notes than prompts."""
+    """Raises `ConfigError` for one shard in two formats, or a .txt or .json among others, which may be notes."""
     formats = {format_of(name): name for name in shards}
     by_stem: dict[Path, Path] = {}
     for name in shards:

@@ -52,7 +52,7 @@ def refuse_expansion(path: Path, unpacked: int, times: int) -> None:
 
 
 def refuse_repetition(path: Path, rows: int) -> None:
-    """Raises `ConfigError` if the file has far more rows than its size has room for."""
+    """Raises `ConfigError` if the file has far more rows than distinct ones could fit in its size."""
     if rows > MANY_ROWS and rows > MAX_ROWS_IN_A_BYTE * path.stat().st_size:
         raise ConfigError(
             f"{path}: it unpacks to over {MANY_ROWS:,} rows, and over {MAX_ROWS_IN_A_BYTE} for each of its bytes. "
@@ -61,7 +61,7 @@ def refuse_repetition(path: Path, rows: int) -> None:
 
 
 def measure_text(file: TextFile, layout: Layout, allowance: Allowance) -> None:
-    """Counts the rows at about the speed of the disk. Raises `ConfigError` at the first limit that is passed."""
+    """Counts a file's rows at about the speed of the disk. Raises `ConfigError` at the first limit that is passed."""
     counters: dict[Layout, Callable[[bytes], int]] = {"table": _TableRows().count, "document": _DocumentRows().count}
     unpacked = 0
     all_rows = 0
@@ -85,13 +85,13 @@ def measure_text(file: TextFile, layout: Layout, allowance: Allowance) -> None:
 
 
 class _Quotes:
-    """Follows double quotes from chunk to chunk."""
+    """Tracks which characters are within double quotes, from chunk to chunk."""
 
     def __init__(self) -> None:
         self._is_open = False
 
     def outside(self, marks: bytes) -> NDArray[np.uint8]:
-        """The characters that are not within quotes."""
+        """Returns the characters of the next chunk that are not within quotes."""
         codes = np.frombuffer(marks, np.uint8)
         quoted = np.logical_xor.accumulate(np.concatenate([[self._is_open], codes == ord('"')]))
         self._is_open = bool(quoted[-1])

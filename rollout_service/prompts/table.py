@@ -42,7 +42,7 @@ class _EncodedRow(msgspec.Struct):
     content: bytes = b""  # the JSON of the `Row`, which the fingerprint covers
     stored: bytes = b""  # with its own assistant_prefix too, which may change on a resume
     prompt_hash: int = 0
-    blank: str | None = None  # why it is
+    blank: str | None = None  # why the row has no content
     answer_type: AnswerType = AnswerType.UNCHANGED
 
 
@@ -56,9 +56,9 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """The rows of one or more sources, end to end, and then those that were added to the live run.
+    """The rows of one or more sets, end to end, and then those that were added to the live run.
 
-    It is sent to the actors, and each opens the files for itself.
+    A table is sent to the actors, and each opens its files for itself.
     """
 
     sources: Sequence[PromptsConfig]
@@ -76,7 +76,7 @@ class Table:
         return self._file_rows + len(self.added or ())
 
     def follow(self, ledger: Ledger) -> None:
-        """Takes up the rows that the ledger says were added. It costs nothing if there are no new ones."""
+        """Loads any added rows that the ledger names and this table lacks. It is cheap if there are none."""
         for addition in ledger.steering.additions[len(self._spans) - len(self.sources) :]:
             assert self.added is not None
             source = next((each for each in self.sources if each.label == addition.set_name), None)
@@ -84,13 +84,13 @@ class Table:
                 raise ConfigError(
                     f"prompts: rows were added to the set {addition.set_name!r}, so it must keep that name."
                 )
-            index = self.added.take_up(addition)
+            index = self.added.load(addition)
             self._spans.append(_Span(source, addition.rows, addition.first_number))
             self.answer_types.extend(index.answer_types)
             self.blanks.update({addition.first_row + position: cause for position, cause in index.blanks.items()})
 
     def store(self, source: PromptsConfig, records: Records, *, origin: str) -> changes.Block:
-        """Checks further records of a source as its file's were, and writes all or none. Raises `ConfigError`."""
+        """Checks added records as a set's own are checked, and writes all or none. Raises `ConfigError`."""
         assert self.added is not None
         rows = []
         size = 0
@@ -113,20 +113,20 @@ class Table:
         return changes.visit_of(ticket, self._file_rows)
 
     def row(self, row: int) -> bytes:
-        """The JSON of a `Row`."""
+        """Returns a row as the JSON of a `Row`."""
         if self.added and row >= self._file_rows:
             return self.added.row(row - self._file_rows)
         start, end = self.offsets[row : row + 2].tolist()
         return os.pread(self._opened.fileno(), end - start, start)
 
     def size(self, row: int) -> int:
-        """In bytes."""
+        """Returns the bytes of a row's JSON."""
         if self.added and row >= self._file_rows:
             return self.added.size(row - self._file_rows)
         return int(self.offsets[row + 1] - self.offsets[row])
 
     def row_named(self, name: str) -> int | None:
-        """The inverse of `name`. None if no row has this name."""
+        """Returns the row that has this `prompt_id`, or None if none has."""
         label, _, number = name.rpartition(":")
         if not _ROW_NUMBER.fullmatch(number):
             return None
@@ -168,7 +168,7 @@ class Table:
 def load_table(
     sources: Sequence[PromptsConfig], needs_answer: Callable[[str], bool], scratch: Path, *, shows_images: bool = True
 ) -> Table:
-    """`needs_answer` takes a source's name. The table's file is made in `scratch`, which must outlive it."""
+    """Reads the sets into a table, whose file is made in `scratch`. `needs_answer` takes a set's name."""
     offsets = array.array("q", [0])
     hashes = array.array("q")
     digest = hashlib.sha256()
@@ -204,7 +204,7 @@ def load_table(
 
 
 def _encoded(records: Records, source: PromptsConfig, *, origin: str, needs_answer: bool) -> Iterator[_EncodedRow]:
-    """Blank rows keep their numbers. `origin` is what an error calls the records."""
+    """Checks and encodes records as rows. Blank rows keep their numbers. `origin` names the records in an error."""
     prefix = source.assistant_prefix or ""
     blanks = 0
     for number, (where, record) in enumerate(records, 1):
@@ -240,7 +240,7 @@ def _is_blank(answer: object) -> bool:
 
 
 def _hash_of(row: Row, source: PromptsConfig) -> int:
-    """The same question about another image is no duplicate."""
+    """Hashes a row's prompt and images, to count duplicates. The same question about another image is none."""
     images = image_fields(row, source)
     return hash(row.prompt if isinstance(row.prompt, str) and not images else encode_row(Row(row.prompt, images, {})))
 

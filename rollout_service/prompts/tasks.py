@@ -52,7 +52,7 @@ def _arithmetic() -> Iterator[_Problem]:
 def _letter_counting() -> Iterator[_Problem]:
     for index in range(_WORDS):
         syllables = 3 + index % 4
-        word = "".join(_SYLLABLES[derive(index, place) % len(_SYLLABLES)] for place in range(syllables))
+        word = "".join(_SYLLABLES[derive(index, each) % len(_SYLLABLES)] for each in range(syllables))
         letter = word[derive(index) % len(word)]
         yield _Problem(word, f'How many times does the letter "{letter}" appear in "{word}"?', word.count(letter))
 
@@ -82,7 +82,7 @@ def _reasoning_gym(source: PromptsConfig) -> Records:
 
 
 def _with_literal(metadata: dict[str, object]) -> dict[str, object]:
-    """A row is JSON, which turns tuples into lists, and some scorers compare them."""
+    """Adds the metadata as a Python literal. A row's JSON turns tuples into lists, and some scorers compare them."""
     with contextlib.suppress(ValueError, SyntaxError):
         literal = repr(metadata)
         if ast.literal_eval(literal) == metadata:

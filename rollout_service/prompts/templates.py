@@ -1,4 +1,4 @@
-"""Where the fields are in a template. Braces of JSON and LaTeX are text, and doubled ones stand for one."""
+"""Finds the fields in a prompt's template. Braces of JSON and LaTeX are text, and doubled ones stand for one."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ _NUMERATOR = re.compile(r"\\[dt]?(?:frac|binom)\{[^{}]*\}$")
 
 
 class Template(NamedTuple):
-    """There is a text before each field, and one after the last."""
+    """A parsed template, with a text before each field and one after the last."""
 
     texts: list[str]
     fields: list[str]

@@ -22,7 +22,7 @@ _HIGH_BYTE = re.compile("[\x00-\x06]")  # of a Latin, Greek, Cyrillic, Hebrew or
 
 @dataclass(frozen=True)
 class TextFile:
-    """Without `encoding`, the file's first bytes decide how it is read, whatever its name says."""
+    """A text file of prompts. Its first bytes decide the compression, and also the encoding unless one is given."""
 
     path: Path
     encoding: str | None
@@ -33,12 +33,12 @@ class TextFile:
         return io.TextIOWrapper(self._open_bytes(), encoding, errors)
 
     def read(self, characters: int) -> str:
-        """From the beginning."""
+        """Returns the file's first characters, without a byte-order mark."""
         with self.open() as file:
             return file.read(characters).removeprefix("\ufeff")
 
     def lines(self) -> Iterator[str]:
-        """Refuses an over-long line without reading all of it."""
+        """Yields the file's lines. An over-long one is refused without being read whole."""
         with self.open() as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
                 if len(line) > MAX_ROW_BYTES:
@@ -46,7 +46,7 @@ class TextFile:
                 yield line.removeprefix("\ufeff")  # files that were joined have marks in the middle
 
     def refuse_if_garbled(self) -> None:
-        """Unmarked UTF-16 may decode without an error as UTF-8, or with each pair of bytes swapped."""
+        """Raises `ConfigError` for UTF-16 with no byte-order mark, which may have decoded into nonsense."""
         if self.encoding:
             return
         with self.open() as file:
@@ -60,7 +60,7 @@ class TextFile:
             )
 
     def undecodable(self) -> ConfigError:
-        """It names the first line that is not text. A decoder's own error gives only a place in its buffer."""
+        """Returns the error that names the first line that cannot be decoded. A decoder's own error has no line."""
         line = 1
         with contextlib.suppress(UnicodeError), self.open(errors="replace") as file:  # utf-16 insists on its mark
             while chunk := file.read(_CHECKED_CHARACTERS):

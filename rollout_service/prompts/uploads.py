@@ -30,7 +30,7 @@ ABANDONED_SECONDS = 3600  # for an upload whose call never came
 
 
 class RowUploads:
-    """They lie in the run folder, so that a call that is repeated after a restart finds its own."""
+    """Clients' uploads of rows. They are kept in the run folder, so that a call can be repeated after a restart."""
 
     def __init__(self, table: Table) -> None:
         assert table.added is not None
@@ -38,11 +38,11 @@ class RowUploads:
         self._folder = table.added.path.parent
 
     async def receive(self, pieces: AsyncIterable[bytes]) -> str:
-        """Gives the name by which a call refers to the upload."""
+        """Stores an upload, and returns the name by which a call refers to it."""
         return await receive_upload(self._folder, pieces)
 
     def store(self, call: AddRows, set_name: str) -> Block | None:
-        """Checks the rows, and blocks until they are durable. None if the upload is gone, as after a first answer."""
+        """Checks an upload's rows and makes them durable. Returns None if it is gone, as in a repeated call."""
         path = path_of_upload(self._folder, call.upload)
         if not path.exists():
             return None
@@ -55,7 +55,7 @@ class RowUploads:
             raise InvalidRequest(f"{error} No row was added.") from None
 
     def discard(self, upload: str) -> None:
-        """Those that were abandoned go too."""
+        """Deletes an upload, and any others whose call never came."""
         with storage_errors(self._folder):
             path_of_upload(self._folder, upload).unlink(missing_ok=True)
             for path in self._folder.glob("*.upload"):
@@ -64,7 +64,7 @@ class RowUploads:
 
 
 def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:
-    """A link gives the upload the suffix that its name has, and errors call it by that name."""
+    """Yields an uploaded file's records. A link gives it the suffix of `name`, and errors call it by that name."""
     allowance = Allowance(MAX_ROWS_IN_A_CALL, MAX_ROWS_BYTES, _TOO_MANY)
     with storage_errors(upload.parent), tempfile.TemporaryDirectory(dir=upload.parent) as folder:
         link = Path(folder, f"rows{format_of(Path(name)) or ''}")
@@ -90,7 +90,7 @@ def _read_dicts(upload: Path) -> Records:
 
 
 def _as_in_a_file(value: object) -> object:
-    """Keys are text, as in JSON. Bytes are text if they can be, as in Parquet."""
+    """Converts an uploaded value to what a file would give: keys become text, and so do bytes that are UTF-8."""
     match value:
         case dict():
             return {str(key): _as_in_a_file(item) for key, item in value.items()}

@@ -14,11 +14,11 @@ _UNESCAPED_LATEX = re.compile(r"(?<!\\)\\(?![nu])[A-Za-z]{2}")  # JSON would rea
 
 
 class BadRow(Exception):
-    """A record cannot be made into a row. The message says why, and the caller adds where."""
+    """The error for a record that cannot be made into a row. The message says why, and the caller adds where."""
 
 
 class BlankRow(BadRow):
-    """Real sets have a few. They are skipped and named, where a missing field is a mistake in the config."""
+    """The error for a row with no usable content. Real sets have a few, so it is skipped and not refused."""
 
 
 class Binary(bytes):
@@ -34,7 +34,7 @@ class Unpadded(dict[str, object]):
 
 
 def as_text(value: object) -> object:
-    """Numbers become the text that a CSV file would have given."""
+    """Turns a number into the text that a CSV file would have given. Other values are unchanged."""
     if isinstance(value, str):
         return value
     if isinstance(value, Binary):
@@ -49,7 +49,7 @@ def as_text(value: object) -> object:
 
 
 def accepted_answers(answer: object) -> list[str]:
-    """The texts that a row's answer accepts. A list's blank members are padding, and are left out."""
+    """Returns the texts that a row's answer accepts. A list's blank members are padding, and are left out."""
     members = _list_in(answer.strip()) if isinstance(answer, str) else answer
     if not isinstance(members, list | tuple):
         return [str(answer).strip()]
@@ -57,9 +57,9 @@ def accepted_answers(answer: object) -> list[str]:
 
 
 def _list_in(text: str) -> list[object] | None:
-    """The list that a table has stored as text, in JSON or as Python prints it.
+    """Returns the list that a table has stored as text, in JSON or as Python prints it, or None.
 
-    Only quoted members tell it from an interval, a vector or a matrix, for which the result is None.
+    Only quoted members tell such a list from an interval, a vector or a matrix.
     """
     if not (text.startswith("[") and text.endswith("]")):
         return None

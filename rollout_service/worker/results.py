@@ -1,4 +1,4 @@
-"""A scored episode, in its two forms: the sample for the queue, and the few facts for the assembler."""
+"""Turns a scored episode into the sample for the queue, and into the lengths and scores for the assembler."""
 
 from collections.abc import Callable
 
@@ -28,10 +28,11 @@ def report_of(
     temperature: float | None = None,
     sent_images: Callable[[int], set[bytes]] = lambda _: set(),
 ) -> tuple[Scored, Payload]:
-    """The episode's reward is NaN if it could not be scored. Only the payload is of use then, for the history.
+    """Returns what the assembler is told of an episode, and the encoded sample for the queue.
 
-    `temperature` is given if the trainer must be told it. `sent_images` gives the keys of those that the queue
-    has been sent for a group, and this adds to them.
+    The reward is NaN if the episode could not be scored, and only the history then uses the sample. `temperature` is
+    given if the trainer must be told it. `sent_images` returns the keys of the images that the queue already has for a
+    group, and this function adds to them.
     """
     episode.note_error()
     generate = wanted.generate
@@ -119,7 +120,7 @@ def _sequence_of(branch: Branch, mask_truncated: bool) -> TokenSequence:
 
 
 def _check_columns(response: Response) -> None:
-    """Either mistake would change what the trainer gets without a word."""
+    """Refuses a per-token column with a reserved name or a wrong length, which would silently corrupt a batch."""
     for name, column in response.per_token.items():
         if name in _BATCH_KEYS:
             raise EngineUnusable(f"a per-token column may not be called {name!r}, since a batch has its own")

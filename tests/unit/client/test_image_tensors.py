@@ -11,8 +11,8 @@ from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
 from rollout_service.model.files import inspect_model
-from rollout_service.trainers.grpo.loading import load_policy
 from rollout_service.trainers.grpo.options import parse_options
+from rollout_service.trainers.grpo.policy import load_policy
 from rollout_service.trainers.grpo.ranks import Ranks
 from rollout_service.trainers.sequences import refuse_images
 from tests.support import vision_models
