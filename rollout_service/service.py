@@ -20,10 +20,10 @@ from typing import Self, TypeVar
 from aiohttp import web
 
 from rollout_service.actors import cluster, gpus, ray_environment
+from rollout_service.actors.pools import TeacherPool
 from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
-from rollout_service.actors.teacher_pool import teacher_actors
 from rollout_service.client.address import link_to
 from rollout_service.config.run_folder import new_run_folder
 from rollout_service.config.schema import Config
@@ -58,7 +58,7 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    """One run. Entering it locks the run folder and serves HTTP; then come `start`, `watch` and `linger`."""
+    """A run's process. Entering it locks the run folder and serves HTTP; then come `start`, `watch` and `linger`."""
 
     def __init__(
         self, config: Config, *, exporting: bool = False, batches: int | None = None, keep_rejected: bool = False
@@ -97,7 +97,7 @@ class Service:
         self._resources.close()
 
     def start(self) -> None:
-        """Raises at once what is wrong with the settings, the inputs or the run folder."""
+        """Checks the settings, the inputs and the run folder, and starts Ray and the actors."""
         config = self._config
         if config.engine.gpus and not ray_environment.has_cluster():  # where `preflight` refuses them
             gpus.show_only(config.engine.gpus)  # first, since loading a reward may put a model on a GPU
@@ -130,7 +130,9 @@ class Service:
             experts=inputs.experts,
             environment=environment,
         )
-        teachers = self._resources.enter_context(teacher_actors(spec))
+        teachers = TeacherPool()
+        self._resources.callback(teachers.stop)
+        teachers.start_all(spec)
         self._supervisor = Supervisor(spec, inputs.tables, teachers=teachers, roster=roster)
         self._resources.callback(self._supervisor.stop)
         self._check()
@@ -140,7 +142,7 @@ class Service:
         self.started = True
 
     def watch(self) -> Iterator[Snapshot]:
-        """Yields until the run has ended and the trainer has had all its batches. Raises why the run failed."""
+        """Yields snapshots until the run has ended and the trainer has had all its batches. Raises if it fails."""
         while True:
             snapshot = self._check()
             self._loggers.catch_up()
@@ -181,7 +183,7 @@ class Service:
         return snapshot.activity == "finished" and all_taken
 
     def _trainer_expected_by(self) -> float:
-        """Its last call. One that has yet to learn of a failure is given twice its longest step to come back."""
+        """Returns the time of the trainer's last call, plus twice its longest step if it has a failure to hear of."""
         gateway = self._gateway
         last_seen = gateway.trainer_seen_at or 0
         if gateway.failure and not gateway.trainer_knows_the_end and self._config.http.linger_seconds:
@@ -209,7 +211,7 @@ class Service:
             self._loggers.catch_up()
 
     def _publish_address(self) -> None:
-        """A job may land on any node, so trainers read its address from the run folder or the job's log."""
+        """Writes the service's address to the run folder and the log, since a job may land on any node."""
         address = routes.url_of(self._listener, cluster.own_address())
         if address != self.url:
             _log.warning("Other machines reach the service at %s", address)
@@ -217,7 +219,7 @@ class Service:
             draft.write_text(f"{address}\n")
 
     def _check(self) -> Snapshot | None:
-        """Has the supervisor look at the actors, and tells the gateway. None while they are being restarted."""
+        """Checks the actors, and gives the gateway their snapshot. Returns it, or None while they are restarted."""
         gateway = self._gateway
         try:
             with gateway.checking():
@@ -232,7 +234,7 @@ class Service:
         return snapshot
 
     def _on_loop(self, coroutine: Coroutine[object, None, T]) -> T:
-        """Runs it on the HTTP thread. A signal that ends the wait cancels it."""
+        """Runs a coroutine on the HTTP thread, and returns its result. A signal that ends the wait cancels it."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
@@ -260,7 +262,7 @@ class Service:
 
 
 def _own_folder(stack: contextlib.ExitStack, prefix: str, parent: Path) -> Path:
-    """A new folder that is removed when the stack is closed, or when this process is killed."""
+    """Returns a new folder that is removed when the stack is closed, or when this process is killed."""
     with storage_errors(parent):
         folder = stack.enter_context(temporary_folder(prefix, parent))
     stack.callback(lifeline.kill, lifeline.clean_up_after_us([], str(folder)))

@@ -1,1 +1,1 @@
-"""Thin Ray shells around the core and the outside concerns."""
+"""The Ray actors and the code that starts and links them. No other part imports Ray, and these decide nothing."""

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from rollout_service import clock, wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.journal_link import JournalLink
+from rollout_service.actors.links import TeacherLink, WorkerLink
 from rollout_service.actors.queue import Assembly
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.steered_prompts import SteeredPrompts
-from rollout_service.actors.teacher_link import TeacherLink
 from rollout_service.actors.trainer_calls import ForwardedCall, TrainerCalls
-from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands, events
 from rollout_service.core.changes import Block
 from rollout_service.core.ledger import Ledger
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class Assembler:
-    """`tables` has the evaluations by name, and the training prompts under None."""
+    """Runs the core. `tables` has the evaluations' prompts by name, and the training prompts under None."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Assembler:
         tables: dict[str | None, Table],
         queue: Actor,
         workers: list[Actor | None],
-        teachers: list[Actor],
+        teachers: list[Actor | None],
     ) -> None:
         spec.enter_process()
         self._spec = spec
@@ -49,8 +49,8 @@ class Assembler:
         self._queue = queue
         self._workers = workers
         self._teachers = [
-            TeacherLink(number=number, actor=actor, queue=queue, config=spec.config, handle=self._handle)
-            for number, actor in enumerate(teachers)
+            TeacherLink(index=index, actor=actor, queue=queue, config=spec.config, handle=self._handle)
+            for index, actor in enumerate(teachers)
         ]
         self._tasks = Tasks(self._crashed)
         self._journal = JournalLink(queue)
@@ -58,7 +58,7 @@ class Assembler:
         self._commands_due = False
 
     async def start(self, keep_pause: bool) -> None:
-        """Takes up the journal. `keep_pause` is for one that replaces another, while the same trainer goes on."""
+        """Starts the core from the journal. `keep_pause` keeps a pause, for a restart under the same trainer."""
         spec = self._spec
         config = self._spec.config
         played = config.played_sets
@@ -96,7 +96,7 @@ class Assembler:
         pass
 
     async def snapshot(self) -> Snapshot:
-        """All that it tells of is durable, unless it tells of a failure."""
+        """Returns the run's state, once all of it is in the journal or the journal has failed."""
         await self._carry_out_commands()
         snapshot = self._run.snapshot(len(self._sets[None].skipped))
         await self._journal.flush()
@@ -105,16 +105,18 @@ class Assembler:
         return snapshot
 
     async def add_engine(self, index: int, worker: Actor | None) -> None:
-        """`worker` is None for an engine that has been drained."""
+        """Links the core to one more engine. `worker` is None for an engine that has been drained."""
         if index < len(self._links):
             return  # this assembler was started with it
         link = WorkerLink(
             index=index,
-            worker=worker,
+            actor=worker,
+            queue=self._queue,
+            config=self._spec.config,
             handle=self._handle,
             report_seconds=self._run.report_seconds,
             prompt_of=self._prompt_of,
-            silence_seconds=self._spec.config.silence_seconds,
+            connected=self._connected,
         )
         self._links.append(link)
         self._handle(events.EngineAdded(index, drained=worker is None))
@@ -123,12 +125,12 @@ class Assembler:
         self._handle(events.DrainRequested(index))
 
     async def steer(self, call: Steer) -> object:
-        """Returns once the change is durable."""
+        """Changes mixing ratios or token limits, and returns once that is durable."""
         unusable = await self._steered.unusable_after(call)
         return await self._calls.steer(events.SteerRequested(call, unusable=unusable))
 
     async def add_rows(self, call: AddRows, block: Block | None) -> object:
-        """Returns once the change is durable."""
+        """Adds the rows that are stored at `block` to a set, and returns once that is durable."""
         return await self._calls.steer(events.SteerRequested(call, block=block))
 
     async def row(self, prompt_id: str) -> bytes | None:
@@ -137,7 +139,7 @@ class Assembler:
         return None if row is None else table.row(row)
 
     async def call(self, call: ForwardedCall) -> object:
-        """Returns once the call's effect is durable."""
+        """Carries out a trainer's call, and returns its result once its effect is durable."""
         return await self._calls.handle(call)
 
     async def _durable(self) -> None:
@@ -146,7 +148,7 @@ class Assembler:
             raise self._journal.error
 
     def _handle(self, event: events.Event) -> None:
-        """Events that arrive together are answered together."""
+        """Gives the core an event. Its commands are taken soon after, once for all events that arrive together."""
         self._run.handle(event, clock.now())
         if isinstance(event, events.SteerRequested):
             self._steered.follow()
@@ -169,31 +171,30 @@ class Assembler:
             case commands.Send(engine, message):
                 self._links[engine].send(message)
             case commands.Relay(engine, hosts):
-                workers = {request: None if at is None else self._links[at].worker for request, at in hosts.items()}
+                workers = {attempt: None if at is None else self._links[at].actor for attempt, at in hosts.items()}
                 self._links[engine].relay(workers)
             case commands.Assemble():
                 if command.kept or self._spec.keep_rejected or self._spec.config.history:
                     self._journal.changes.assemblies.append(self._assembly(command))
             case commands.RecordFailure():
                 if self._spec.keep_failed or self._spec.config.history:
-                    self._record(command)
+                    self._record_failure(command)
             case commands.RecordHeldOut():
                 if self._spec.config.history:
-                    self._record(command)
-            case commands.Judge(group):
-                self._tasks.start(self._judge(group))
+                    self._journal.add_held_out(command, self._sets[command.evaluation].ids(command.row))
+            case commands.RunFilters(group):
+                self._tasks.start(self._run_filters(group))
             case commands.ConnectTeacher(server):
                 self._teachers[server].connect()
             case commands.ScoreTokens(server, group):
-                self._teachers[server].score(group.group_id, wire.encode(self._assembly(group)))
+                link = self._teachers[server]
+                link.start(partial(link.score, group.group_id, wire.encode(self._assembly(group))))
             case commands.Retire(engine):
                 self._links[engine].close()
             case commands.Connect(engine):
-                self._links[engine].connect(self._queue, self._spec.config.engine.start_seconds, self._connected)
-            case commands.Load(engine, weights):
-                self._links[engine].load(weights)
-            case commands.SetPause(engine, mode):
-                self._links[engine].set_pause(mode)
+                self._links[engine].connect()
+            case commands.Load() | commands.SetPause():
+                self._links[command.engine].carry_out(command)
             case commands.BeginTransfer():
                 self._calls.begin_transfer(command)
             case commands.Reply():
@@ -203,14 +204,10 @@ class Assembler:
             case _:  # a ledger entry, or an evaluation's result
                 self._journal.add(command)
 
-    def _record(self, command: commands.ForTheHistory) -> None:
-        match command:
-            case commands.RecordFailure():
-                prompts = self._sets[None]
-                row = self._row_of(command.ticket)
-                self._journal.changes.failures.append((command, None if row in prompts.skipped else prompts.ids(row)))
-            case commands.RecordHeldOut():
-                self._journal.add_held_out(command, self._sets[command.evaluation].ids(command.row))
+    def _record_failure(self, command: commands.RecordFailure) -> None:
+        prompts = self._sets[None]
+        row = self._row_of(command.ticket)
+        self._journal.changes.failures.append((command, None if row in prompts.skipped else prompts.ids(row)))
 
     def _connected(self, info: EngineInfo) -> None:
         for prompts in self._sets.values():
@@ -227,7 +224,7 @@ class Assembler:
     def _assembly(self, command: commands.Assemble) -> Assembly:
         return Assembly(command, self._sets[None].ids(self._row_of(command.ticket)))
 
-    async def _judge(self, command: commands.Assemble) -> None:
+    async def _run_filters(self, command: commands.Assemble) -> None:
         reason = None
         failure = None
         advantages = None
@@ -238,7 +235,7 @@ class Assembler:
                 reason = await self._filters.reason_against(group, answer_type, advantages)
         except CallFailed as error:
             failure = str(error)
-        self._handle(events.Judged(command.group_id, reason=reason, error=failure, advantages=advantages))
+        self._handle(events.Filtered(command.group_id, reason=reason, error=failure, advantages=advantages))
 
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, ActorLost):

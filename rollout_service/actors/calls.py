@@ -1,4 +1,4 @@
-"""Ray calls, with errors as the types that were raised, and background tasks that cannot fail unseen."""
+"""Helpers for awaiting Ray calls, killing actors, and running background tasks that cannot fail unseen."""
 
 import asyncio
 import threading
@@ -26,11 +26,11 @@ else:
 
 
 class ActorLost(ServiceUnavailable):
-    """An actor has died or been replaced. The call may be repeated on its successor."""
+    """The error of a call to an actor that has died or been replaced. The call may be repeated on its successor."""
 
 
 async def result_of(reference: Awaitable[T]) -> T:
-    """Awaits a Ray call."""
+    """Awaits a Ray call. Raises the actor's own error unwrapped, or `ActorLost` if the actor is gone."""
     try:
         return await reference
     except RayTaskError as error:
@@ -54,27 +54,28 @@ async def result_while_alive(reference: Awaitable[T], actors: Sequence[Actor], s
 
 
 def kill(actor: Actor, *, restart: bool = False) -> None:
-    """It does not wait, since `ray.kill` blocks for as long as the actor's node is frozen."""
+    """Kills an actor without waiting, since `ray.kill` blocks for as long as the actor's node is frozen."""
     threading.Thread(target=ray.kill, args=(actor,), kwargs={"no_restart": not restart}, daemon=True).start()
 
 
 class Tasks:
-    """Unlike a `TaskGroup`, it outlives a task's error, and needs no block that stays open."""
+    """A set of background tasks whose errors go to `on_error`. Unlike a `TaskGroup`, it outlives them."""
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: set[asyncio.Task[Any]] = set()
 
-    def start(self, coroutine: Coroutine[None, None, None]) -> None:
+    def start(self, coroutine: Coroutine[None, None, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
         self._running.add(task)
         task.add_done_callback(self._ended)
+        return task
 
     def cancel(self) -> None:
         for task in self._running:
             task.cancel()
 
-    def _ended(self, task: asyncio.Task[None]) -> None:
+    def _ended(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_error(error)

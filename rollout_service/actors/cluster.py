@@ -1,4 +1,4 @@
-"""The Ray that a run uses."""
+"""Connects a run to Ray: joins the job's cluster, or starts and stops a private one."""
 
 import contextlib
 import faulthandler
@@ -48,7 +48,7 @@ def connected_ray() -> Iterator[dict[str, str]]:
 
 
 def _disconnect() -> None:
-    """Ray would wait for ever for a part of it that has frozen. All our children die with this process anyway."""
+    """Shuts Ray down, or exits if a frozen part of it would block that. Our children die with this process."""
     faulthandler.dump_traceback_later(DISCONNECT_SECONDS, exit=True)
     if _node_lost.is_set():  # Ray is not asked now, since a SIGTERM to the whole job may have ended it
         os._exit(1)
@@ -57,7 +57,7 @@ def _disconnect() -> None:
 
 
 def _private_ray_in_a_few_tries() -> contextlib.ExitStack:
-    """Ray gives its own parts only seconds to come up, which a busy machine can exceed."""
+    """Starts a private Ray with retries, since its parts may miss their short timeouts on a busy machine."""
     for _ in range(START_TRIES - 1):
         try:
             return _private_ray()
@@ -67,7 +67,7 @@ def _private_ray_in_a_few_tries() -> contextlib.ExitStack:
 
 
 def _private_ray() -> contextlib.ExitStack:
-    """Closing the result stops it."""
+    """Starts a private Ray on this machine, and returns the stack whose closing stops it."""
     short = None if len(tempfile.gettempdir()) < 20 else "/tmp"  # the path of a socket may have 107 bytes
     with contextlib.ExitStack() as stack:
         folder = str(stack.enter_context(temporary_folder("rollout-", short)))
@@ -95,7 +95,7 @@ def _is_agent(process: psutil.Process) -> bool:
 
 
 def remote(actor: type, **options: object) -> Callable[..., Actor]:
-    """What starts such an actor. It reserves no CPU, so that a run fits on any node."""
+    """Returns a function that starts an actor of this class. It reserves no CPU, so that a run fits on any node."""
     decorator: Any = ray.remote
     as_actor = decorator(num_cpus=0, max_concurrency=CONCURRENT_CALLS, enable_task_events=False, **options)
     start: Callable[..., Actor] = as_actor(actor).remote
@@ -103,12 +103,12 @@ def remote(actor: type, **options: object) -> Callable[..., Actor]:
 
 
 def beside_the_service() -> NodeAffinitySchedulingStrategy:
-    """The job's own node, which the run cannot outlive anyway."""
+    """Returns the strategy that places an actor on the service's node, which the run cannot outlive anyway."""
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
 def own_node_is_dead() -> bool:
-    """Whether Ray has given it up. Nothing can be started there again."""
+    """Returns whether Ray has given up the service's node. Nothing can be started there again."""
     own_id = ray.get_runtime_context().get_node_id()
     if not any(node["Alive"] and node["NodeID"] == own_id for node in ray.nodes()):
         _node_lost.set()
@@ -116,5 +116,5 @@ def own_node_is_dead() -> bool:
 
 
 def own_address() -> str:
-    """This node's, as the cluster knows it."""
+    """Returns this node's IP address, as the cluster knows it."""
     return str(ray.util.get_node_ip_address())

@@ -42,9 +42,9 @@ def show_only(gpus: list[int]) -> None:
 
 
 def allocate(config: EngineConfig, engines: int | None = None) -> Allocation:
-    """Waits for a cluster that may still be growing, and then says what it lacks.
+    """Reserves each engine's GPUs. It waits for a cluster that may still be growing, and then raises what it lacks.
 
-    `engines` stands in for `engine.replicas`. It does without any beyond that number that find no GPUs.
+    `engines` replaces `engine.replicas` as their number. Those beyond `engine.replicas` are left out if GPUs are short.
     """
     each = config.gpus_wanted
     if not each:
@@ -74,19 +74,19 @@ def allocate(config: EngineConfig, engines: int | None = None) -> Allocation:
 
 
 def warn_of_the_trainers(config: EngineConfig, allocation: Allocation) -> None:
-    """A trainer that has launched the service probably uses the first GPUs itself."""
+    """Warns that the engines take the first GPUs, which a trainer that launched the service probably uses too."""
     if allocation.each and REPORT_VARIABLE in os.environ and not ray_environment.has_cluster() and not config.gpus:
         _log.warning("The engines take the first GPUs that the trainer sees. To choose others, set engine.gpus.")
 
 
 def reserve(gpus: float) -> PlacementGroup:
-    """It holds an engine's GPUs while its worker restarts, and moves if their node is lost."""
+    """Reserves one engine's GPUs. The reservation lasts while its worker restarts, and moves if its node is lost."""
     reservation: PlacementGroup = ray.util.placement_group([{"GPU": gpus}])
     return reservation
 
 
 def shortage(engines: int, gpus: float) -> str | None:
-    """What so many more engines lack now, if anything."""
+    """Returns in words how the free GPUs fall short for so many more engines, or None if they suffice."""
     if not gpus:
         return None
     free = [node.get("GPU", 0) for node in ray._private.state.available_resources_per_node().values()]  # noqa: SLF001
@@ -99,7 +99,7 @@ def shortage(engines: int, gpus: float) -> str | None:
 
 
 def _wait_for(reservations: list[PlacementGroup], seconds: float) -> list[PlacementGroup]:
-    """Those that have their GPUs. It polls, so that a signal can end the wait."""
+    """Waits for reservations, and returns those that have their GPUs. It polls, so that a signal can end the wait."""
     deadline = time.monotonic() + seconds
     while True:
         placed = [each for each in reservations if ray.util.placement_group_table(each)["state"] == "CREATED"]
@@ -109,7 +109,7 @@ def _wait_for(reservations: list[PlacementGroup], seconds: float) -> list[Placem
 
 
 def _may_use_cpus(config: EngineConfig) -> bool:
-    """Only if the config does not ask for GPUs, and there is none, free or not."""
+    """Returns whether engines may fall back to CPUs: the config asks for no GPUs, and the cluster has none."""
     return config.gpus_per_replica is None and not config.gpus and not ray.cluster_resources().get("GPU")
 
 

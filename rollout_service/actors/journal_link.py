@@ -15,6 +15,8 @@ GATHER_SECONDS = 0.5  # when nobody waits for the write
 
 
 class JournalLink:
+    """Gathers the core's ledger entries and groups, and has the queue commit them."""
+
     def __init__(self, queue: Actor) -> None:
         self._queue = queue
         self.changes = Changes()  # groups that are put here go with the next entry
@@ -26,7 +28,7 @@ class JournalLink:
         self.error: RolloutError | None = None
 
     def add(self, item: AnyEntry | RecordEvaluation) -> None:
-        """A full batch is written at once, since a trainer may be waiting for it."""
+        """Adds an item to the next write. A full batch is written at once, since a trainer may be waiting for it."""
         if isinstance(item, RecordEvaluation):
             self.changes.evaluations.append(item)
         else:
@@ -40,7 +42,7 @@ class JournalLink:
             self.changes = Changes()
 
     def add_held_out(self, group: RecordHeldOut, prompt_ids: Ids) -> None:
-        """No entry follows it, and the queue should not hold a whole evaluation's samples."""
+        """Adds an evaluation's group and asks for a write, so that the queue need not hold a whole evaluation."""
         self.changes.held_out.append((group, prompt_ids))
         self._due.set()
 

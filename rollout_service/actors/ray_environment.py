@@ -22,12 +22,12 @@ _DEFAULTS = {
 
 
 def has_cluster() -> bool:
-    """Whether this process runs as a Ray job, or was pointed at a cluster."""
+    """Returns whether this process runs as a Ray job, or was pointed at a cluster."""
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
 
 
 def confine() -> None:
-    """Call it before Ray is imported. It does nothing to a cluster that the service only joins."""
+    """Sets the variables that keep a private Ray on loopback and quiet. Call it before Ray is imported."""
     if has_cluster():
         return
     os.environ.update(
@@ -42,7 +42,7 @@ def confine() -> None:
 
 @contextlib.contextmanager
 def private_home(folder: Path) -> Iterator[None]:
-    """Ray asks cloud metadata addresses where it runs, unless it finds this file in its home. No flag stops it."""
+    """Gives Ray a home folder with the file that keeps it from asking cloud metadata addresses. No flag does that."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     home = str(Path.home())
     os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))

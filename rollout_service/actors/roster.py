@@ -17,10 +17,10 @@ _log = logging.getLogger(__name__)
 
 
 class Member(Struct, omit_defaults=True):
-    """One engine. It keeps its place, and so its number, when it is drained."""
+    """One engine in the roster. It stays there when it is drained, so that the engines keep their numbers."""
 
     url: str | None = None  # of the server, if it is attached
-    call: str | None = None  # the id of the one that added it, so that a repeat adds no other
+    call: str | None = None  # the id of the call that added it, so that a repeat adds no other
     drained: bool = False
 
 
@@ -30,7 +30,7 @@ class _Stored(Struct):
 
 
 class Roster:
-    """As it was left, unless `engine.replicas` or `engine.urls` has been edited since."""
+    """The run's engines as they were left, unless `engine.replicas` or `engine.urls` has been edited since."""
 
     def __init__(self, run_dir: Path, config: EngineConfig) -> None:
         self._path = run_dir / "engines.json"
@@ -43,11 +43,11 @@ class Roster:
         return [index for index, member in enumerate(self.members) if not member.drained]
 
     def add(self, member: Member) -> None:
-        """Blocks until that is durable."""
+        """Adds an engine, and blocks until that is on disk."""
         self._store([*self.members, member])
 
     def drain(self, index: int) -> None:
-        """Blocks until that is durable."""
+        """Marks an engine as drained, and blocks until that is on disk."""
         members = self.members.copy()
         members[index] = msgspec.structs.replace(members[index], drained=True)
         self._store(members)

@@ -15,7 +15,7 @@ TRIED_ROWS = 1000  # of a set, spread evenly, since tokenizing a large one takes
 
 
 class SteeredPrompts:
-    """`ledger` is the core's own, and is only read."""
+    """The training prompts under the live changes in force. `ledger` is the core's own, and is only read."""
 
     def __init__(self, prompts: PromptSet, config: Config, ledger: Ledger) -> None:
         self._prompts = prompts
@@ -25,17 +25,17 @@ class SteeredPrompts:
         self.follow()
 
     def follow(self) -> None:
-        """Must come between a change and the core's next look at the rows."""
+        """Applies the ledger's added rows and token limits. Call it after a change, before the core next decides."""
         self._prompts.table.follow(self._ledger)
         self._limits = sets.current_limits(self._config, self._ledger.steering)
         for name, tokens in self._limits.items():
             self._prompts.limit_responses(name, tokens)
 
     async def unusable_after(self, call: Steer) -> str | None:
-        """Why a set that the call gives a higher limit, or switches on, would have no usable row. None if all have."""
-        weights = sets.current_ratios(self._config, self._ledger.steering)
+        """Returns why a set would have no usable row once the call raises its limit or switches it on, or None."""
+        ratios = sets.current_ratios(self._config, self._ledger.steering)
         for name, tokens in (self._limits | sets.asked_limits(call, self._config)).items():
-            switched_on = weights.get(name) == 0 and call.weights.get(name)
+            switched_on = ratios.get(name) == 0 and call.weights.get(name)
             if not switched_on and tokens <= self._limits[name]:
                 continue
             if not self.knows_context:
@@ -45,7 +45,7 @@ class SteeredPrompts:
         return None
 
     async def _fault_of_all(self, name: str, tokens: int) -> str | None:
-        """That of the last row that was tried, or None as soon as one has none."""
+        """Tries a set's rows under a token limit. Returns None if any is usable, or else the last one's fault."""
         ranges = self._prompts.table.rows_of(name)
         stride = math.ceil(sum(map(len, ranges)) / TRIED_ROWS)
         for row in itertools.islice(itertools.chain(*ranges), 0, None, stride):

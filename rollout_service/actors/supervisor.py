@@ -14,10 +14,10 @@ from rollout_service import clock
 from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
 from rollout_service.actors.calls import Actor, ActorLost, kill, result_of, result_while_alive
+from rollout_service.actors.pools import TeacherPool, WorkerPool
 from rollout_service.actors.queue import Queue
 from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.actors.worker_pool import WorkerPool
 from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.sets import set_named
 from rollout_service.errors import ClientSuperseded, InvalidRequest, RolloutError, RolloutStalled
@@ -35,11 +35,11 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """The server's `Backend`. While the pair is being replaced, its calls raise `ActorLost`."""
+    """Starts and replaces the pair, and passes HTTP calls to it. During a replacement, they raise `ActorLost`."""
 
-    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], teachers: list[Actor], roster: Roster) -> None:
+    def __init__(self, spec: RunSpec, tables: dict[str | None, Table], teachers: TeacherPool, roster: Roster) -> None:
         self._spec = spec
-        self._teachers = teachers
+        self._teachers = teachers.actors
         self._prompts = dataclasses.replace(tables[None], added=AddedRows(spec.run_dir))
         self._tables = ray.put(tables | {None: self._prompts})
         self._uploads = RowUploads(self._prompts)
@@ -53,7 +53,7 @@ class Supervisor:
         self._lost_at: float | None = None  # while no pair has been ready since
 
     async def check(self) -> Snapshot | None:
-        """Starts the pair if need be. None if it has just been lost."""
+        """Starts the pair if need be, and returns a snapshot, or None if the pair has just been lost."""
         try:
             if not self._ready:
                 await self._start()
@@ -77,7 +77,7 @@ class Supervisor:
         return page
 
     async def row(self, prompt_id: str) -> bytes | None:
-        """Only the actors follow the ledger, and so know the rows that were added."""
+        """Returns a prompt's row. The assembler is asked for added rows, since only the actors follow the ledger."""
         if (row := self._prompts.row_named(prompt_id)) is not None:
             return self._prompts.row(row)
         added: bytes | None = await result_of(self._alive(self._assembler).row.remote(prompt_id))
@@ -105,7 +105,7 @@ class Supervisor:
         return await self._uploads.receive(pieces)
 
     async def complete_history(self) -> Snapshot | None:
-        """Before `stop`. It gives the last snapshot."""
+        """Has the queue write the rest of the history, and returns the last snapshot. Call it before `stop`."""
         snapshot = None
         try:
             async with asyncio.timeout(STOP_SECONDS) as limit:
@@ -124,16 +124,16 @@ class Supervisor:
         self._pool.stop()
 
     async def _add_engine(self, call: AddEngine) -> int:
-        """If the assembler is lost meanwhile, the next one is started with the engine, and the call is repeated."""
+        """Starts one more engine, and returns its number. It survives the loss of the assembler meanwhile."""
         async with self._adding:  # so that the assembler hears of them in order
             assembler = self._alive(self._assembler)
             index = self._pool.add(call.url, call.id)
-            await result_of(assembler.add_engine.remote(index, self._pool.workers[index]))
+            await result_of(assembler.add_engine.remote(index, self._pool.actors[index]))
         await self.snapshot()  # which waits for the journal
         return index
 
     async def _add_rows(self, call: AddRows) -> object:
-        """The rows are checked here, where no batch waits for it. The upload stays unless the answer is final."""
+        """Checks and stores uploaded rows, and adds them. The upload stays for a retry unless the answer is final."""
         try:
             block = await asyncio.to_thread(self._uploads.store, call, set_named(call.name, self._spec.config))
             added = await result_of(self._alive(self._assembler).add_rows.remote(call, block))
@@ -148,7 +148,7 @@ class Supervisor:
         return await self.snapshot()
 
     async def _start(self) -> None:
-        """The first start may wait for a node. For later ones, all tries share one deadline."""
+        """Starts the pair. The first start may wait for a node; all tries of a later one share one timeout."""
         config = self._spec.config
         limit = config.update_seconds if self._began else max(config.engine.start_seconds, JOURNAL_SECONDS)
         began = clock.now() if self._lost_at is None else self._lost_at
@@ -167,7 +167,7 @@ class Supervisor:
         self._lost_at = None
 
     def _start_pair(self) -> Actor:
-        """Returns the assembler."""
+        """Creates the queue and the assembler on the service's node, and returns the assembler."""
         here = cluster.beside_the_service()
         self._queue = cluster.remote(Queue, scheduling_strategy=here)(self._spec, self._tables)
         new_assembler = cluster.remote(Assembler, scheduling_strategy=here)

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from rollout_service.actors.links import WorkerLink
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.actors.worker_link import WorkerLink
 from rollout_service.core import commands, events
 from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.kinds import engine_class
@@ -23,7 +23,7 @@ class _OpenTransfer(NamedTuple):
 
 
 class TrainerCalls:
-    """`durable` returns once all that has happened is in the journal. `current` gives the current weights."""
+    """Matches the trainer's calls with the core's replies, and keeps the transfers that are open."""
 
     def __init__(
         self,
@@ -36,20 +36,20 @@ class TrainerCalls:
     ) -> None:
         self._links = links
         self._handle = handle
-        self._durable = durable
+        self._durable = durable  # returns once all that has happened is in the journal
         self._current = current
         checker = engine_class(spec.config.engine).checker(spec.config.model)
-        self._intake = UpdateChecker(spec.config, spec.model, checker=checker, run_dir=spec.run_dir)
+        self._checker = UpdateChecker(spec.config, spec.model, checker=checker, run_dir=spec.run_dir)
         self._timeout = spec.config.update_seconds
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, _OpenTransfer] = {}  # by call
         self._membership: Membership | None = None
 
     async def handle(self, call: ForwardedCall) -> object:
-        """Gives the call's result once its effect is durable, or raises its error."""
+        """Returns the call's result once its effect is durable, or raises its error."""
         match call:
             case GetLayout():
-                return await self._intake.layout()
+                return await self._checker.layout()
             case SetWeights():
                 return await self._set_weights(call)
             case SendTensors() | EndTransfer():
@@ -60,14 +60,14 @@ class TrainerCalls:
         return result
 
     async def steer(self, event: events.SteerRequested) -> object:
-        """As `handle`."""
+        """Returns a steering call's result once its effect is durable, or raises its error."""
         result = _raised(await self._ask(event))
         await self._durable()
         return result
 
     async def _set_weights(self, call: SetWeights) -> object:
         self._handle(events.UpdateProposed(call))
-        async with self._intake.examined(call, self._current()) as contents:
+        async with self._checker.examined(call, self._current()) as contents:
             for transfer, _ in self._transfers.values():
                 transfer.abort("a later update took its place")
             if call.rendezvous:
@@ -78,8 +78,8 @@ class TrainerCalls:
         return result
 
     async def _open_transfer(self, call: SetWeights, contents: events.WeightsIdentity) -> object:
-        """Gives the plan once the engines are joining, or else the core's reply."""
-        layout = await self._intake.layout()
+        """Proposes an update by tensors. Returns its plan once the engines are joining, or else the core's reply."""
+        layout = await self._checker.layout()
         self._transfers = {name: each for name, each in self._transfers.items() if not each.reply.done()}
         transfer = TensorTransfer(call, layout, self._timeout)
         reply = self._submit(call, contents)
@@ -91,6 +91,7 @@ class TrainerCalls:
         return transfer.planned.result()
 
     def reply(self, reply: commands.Reply) -> None:
+        """Ends the call that the core has answered, and breaks off any transfer of it that is still open."""
         if future := self._replies.pop(reply.call, None):
             future.set_result(reply.result)
         if reply.call in self._transfers:

@@ -1,16 +1,25 @@
-"""What the core asks of the actor around it. A ledger entry is a command too: it is to be journalled."""
+"""The commands that the core gives the assembler. A ledger entry is a command too: it is to be journalled."""
 
 from dataclasses import dataclass, field
 
 from rollout_service.core.ledger import AnyEntry
-from rollout_service.core.messages import Abort, EngineInfo, Generate, PauseMode, Recall, Revision, Weights
+from rollout_service.core.messages import (
+    Abort,
+    EngineInfo,
+    Generate,
+    PauseMode,
+    Recall,
+    Revision,
+    TransferStep,
+    Weights,
+)
 from rollout_service.errors import RolloutError
 from rollout_service.records import Evaluation
 
 
 @dataclass(slots=True)
 class Send:
-    """Pass the message to the engine's worker."""
+    """A command to pass a message to an engine's worker."""
 
     engine: int
     message: Generate | Abort | Recall
@@ -18,15 +27,15 @@ class Send:
 
 @dataclass(slots=True)
 class Relay:
-    """These samples cannot leave their worker, which is to have other engines make their tokens."""
+    """A command to have other engines make the tokens of samples that cannot leave their worker."""
 
     engine: int
-    hosts: dict[int, int | None]  # by request. None: its own engine again
+    hosts: dict[int, int | None]  # by attempt. None: its own engine again
 
 
 @dataclass(slots=True)
 class Assemble:
-    """Join the samples that the queue holds for these requests into a group."""
+    """A command to join samples that the queue holds into a group, with their advantages."""
 
     group_id: int
     ticket: int
@@ -34,26 +43,26 @@ class Assemble:
     advantages: list[float]
     rejected_for: str | None = None
     kept: bool = True  # whether it is for the trainer, as a filler is although it was rejected
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
 
 
 @dataclass(slots=True)
-class Judge:
-    """Run the advantage and the filters, where they have users' code in them. It is answered by `Judged`."""
+class RunFilters:
+    """A command to run users' filters and advantage function on a group. It is answered by `Filtered`."""
 
     group: Assemble
 
 
 @dataclass(slots=True)
 class ConnectTeacher:
-    """Start this server of a teacher, or reach it. It is answered by `TeacherConnected`."""
+    """A command to start a teacher's server, or to reach it. It is answered by `TeacherConnected`."""
 
     server: int
 
 
 @dataclass(slots=True)
 class ScoreTokens:
-    """Have the server add its log-probs to the samples that the queue holds. It is answered by `TokensScored`."""
+    """A command to have a teacher add its log-probs to a group in the queue. It is answered by `TokensScored`."""
 
     server: int
     group: Assemble
@@ -61,18 +70,18 @@ class ScoreTokens:
 
 @dataclass(slots=True, kw_only=True)
 class RecordFailure:
-    """For the history: the group has failed, with whichever of its samples the queue holds."""
+    """A command to write a failed group into the history, with whichever of its samples the queue holds."""
 
     group_id: int
     ticket: int
     reason: str
     cause: str
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
 
 
 @dataclass(slots=True, kw_only=True)
 class RecordHeldOut:
-    """For the history: a group of an evaluation has been scored, or has failed with this cause."""
+    """A command to write a scored or failed group of an evaluation into the history."""
 
     evaluation: str
     weights: Weights
@@ -82,12 +91,12 @@ class RecordHeldOut:
     cause: str | None
     first: bool  # of its round, so that what is left of an abandoned one can go
     last: bool
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
 
 
 @dataclass(slots=True)
 class RecordEvaluation:
-    """A round of an evaluation has ended. If no prompt could be scored, its `mean_reward` is NaN."""
+    """A command to store the result of an evaluation. If no prompt could be scored, its `mean_reward` is NaN."""
 
     result: Evaluation
     lineage: int
@@ -95,14 +104,14 @@ class RecordEvaluation:
 
 @dataclass(slots=True)
 class Connect:
-    """Start the engine, or reach it. It is answered by `EngineConnected`."""
+    """A command to start an engine, or to reach it. It is answered by `EngineConnected`."""
 
     engine: int
 
 
 @dataclass(slots=True)
 class Load:
-    """Have the engine take these weights. It is answered by `EngineAnswered`."""
+    """A command to have an engine load weights. It is answered by `EngineAnswered`."""
 
     engine: int
     weights: Weights
@@ -110,7 +119,7 @@ class Load:
 
 @dataclass(slots=True)
 class BeginTransfer:
-    """Have these engines receive the trainer's tensors. Each is answered for by an `EngineAnswered`."""
+    """A command to have engines receive the trainer's tensors. Each engine answers with an `EngineAnswered`."""
 
     engines: dict[int, EngineInfo]
     weights: Weights
@@ -118,7 +127,7 @@ class BeginTransfer:
 
 @dataclass(slots=True)
 class SetPause:
-    """Pause the engine, or with None, resume it. It is answered by `EngineAnswered`."""
+    """A command to pause an engine, or with None, to resume it. It is answered by `EngineAnswered`."""
 
     engine: int
     mode: PauseMode | None
@@ -126,14 +135,14 @@ class SetPause:
 
 @dataclass(slots=True)
 class Retire:
-    """The engine has been drained, and is no longer part of the run."""
+    """A command to close the link to an engine that has been drained."""
 
     engine: int
 
 
 @dataclass(slots=True)
 class Reply:
-    """End a trainer's call, once the entries before it are durable."""
+    """A command to answer a trainer's call, once the ledger entries before it are durable."""
 
     call: str
     result: object | RolloutError = None
@@ -141,12 +150,12 @@ class Reply:
 
 @dataclass(slots=True)
 class Warn:
-    """Write this to the log."""
+    """A command to write a warning to the log."""
 
     text: str
 
 
+Operation = Load | SetPause | TransferStep  # what an engine does one at a time, and answers with `EngineAnswered`
 _ForAnEngine = Send | Relay | Connect | Load | BeginTransfer | SetPause | Retire
-ForTheHistory = RecordFailure | RecordHeldOut
-_ToBeStored = AnyEntry | RecordEvaluation | ForTheHistory
-Command = _ToBeStored | _ForAnEngine | Assemble | Judge | ConnectTeacher | ScoreTokens | Reply | Warn
+_ToBeStored = AnyEntry | RecordEvaluation | RecordFailure | RecordHeldOut
+Command = _ToBeStored | _ForAnEngine | Assemble | RunFilters | ConnectTeacher | ScoreTokens | Reply | Warn

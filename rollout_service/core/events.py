@@ -1,4 +1,4 @@
-"""What the actor around the core tells it, through `Run.handle`."""
+"""The events that the assembler gives the core, through `Run.handle`."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,19 +14,19 @@ TrainerCall = Acknowledge | SetWeights | Pause | Resume | Evaluate
 
 @dataclass(slots=True)
 class Tick:
-    """Time has passed. Deadlines are only as exact as ticks are frequent."""
+    """A beat of the clock. The core's timeouts are only as exact as ticks are frequent."""
 
 
 @dataclass(slots=True)
 class Crashed:
-    """The actor cannot go on, as when the journal cannot be written."""
+    """An error that the assembler cannot recover from, such as a journal that cannot be written."""
 
     error: RolloutError
 
 
 @dataclass(slots=True)
 class WeightsIdentity:
-    """What the actor has found out about the weights of a `SetWeights`."""
+    """The fingerprint and digest of an update's weights, which the assembler reads from their files."""
 
     fingerprint: str = ""  # of their folder, or the name of their transfer
     _: KW_ONLY
@@ -38,7 +38,7 @@ class WeightsIdentity:
 
 @dataclass(slots=True)
 class Called:
-    """It ends in one `Reply`."""
+    """A call of the trainer. The core answers it with one `Reply`."""
 
     call: TrainerCall
     contents: WeightsIdentity = field(default_factory=WeightsIdentity)
@@ -46,7 +46,7 @@ class Called:
 
 @dataclass(slots=True)
 class SteerRequested:
-    """A call that changes the run, with what the actor has found out about it. It ends in one `Reply`."""
+    """A call that steers the run, with the results of the assembler's checks. The core answers with one `Reply`."""
 
     call: Steer | AddRows
     _: KW_ONLY
@@ -56,7 +56,7 @@ class SteerRequested:
 
 @dataclass(slots=True)
 class TensorsSent:
-    """Comes before engines take up the tensors of this call, so that other weights under an old version are refused."""
+    """The digest of a transfer's tensors. It comes before engines take them up, so the core can still refuse them."""
 
     call: str
     digest: str
@@ -64,14 +64,14 @@ class TensorsSent:
 
 @dataclass(slots=True)
 class UpdateProposed:
-    """Comes before the actor spends any time on the call's weights, so that a hopeless call can be refused."""
+    """An update whose weights have not been read yet, so that the core can refuse a hopeless one at no cost."""
 
     call: SetWeights
 
 
 @dataclass(slots=True)
-class Judged:
-    """The answer to `Judge`: why the filters reject the group, or the error of one, or neither if it is kept."""
+class Filtered:
+    """The answer to `RunFilters`: why the filters reject the group, or the error of one, or neither if it is kept."""
 
     group_id: int
     reason: str | None
@@ -81,7 +81,7 @@ class Judged:
 
 @dataclass(slots=True)
 class TeacherConnected:
-    """The answer to `ConnectTeacher`."""
+    """News that a teacher's server is up, in answer to `ConnectTeacher`."""
 
     server: int
 
@@ -98,7 +98,7 @@ class TokensScored:
 
 @dataclass(slots=True, kw_only=True)
 class TeacherDown:
-    """It may come in place of either answer. Nothing more is heard from the server until the next `ConnectTeacher`."""
+    """The loss of a teacher's server, at any time. Nothing more is heard from it until the next `ConnectTeacher`."""
 
     server: int
     cause: str
@@ -107,7 +107,7 @@ class TeacherDown:
 
 @dataclass(slots=True)
 class EngineAdded:
-    """Engines are added in the order of their numbers. One that an earlier assembler `drained` keeps its number."""
+    """An engine that joins the run. They come in the order of their numbers, even those `drained` earlier."""
 
     engine: int
     drained: bool = False
@@ -115,14 +115,14 @@ class EngineAdded:
 
 @dataclass(slots=True)
 class DrainRequested:
-    """The engine is to get no new samples, and be retired once it has none."""
+    """A call to drain an engine: it gets no new samples, and is retired once it has none."""
 
     engine: int
 
 
 @dataclass(slots=True)
 class EngineConnected:
-    """The answer to `Connect`."""
+    """News that an engine is up, in answer to `Connect`."""
 
     engine: int
     info: EngineInfo
@@ -130,7 +130,7 @@ class EngineConnected:
 
 @dataclass(slots=True)
 class EngineReported:
-    """What a worker has gathered since its last report, in the order in which it happened."""
+    """A worker's events since its last report, in the order in which they happened."""
 
     engine: int
     samples: Sequence[SampleEvent]
@@ -147,7 +147,7 @@ class EngineAnswered:
 
 @dataclass(slots=True, kw_only=True)
 class EngineDown:
-    """It may come in place of any answer. Nothing more is heard from the engine until the next `Connect`."""
+    """The loss of an engine, at any time. Nothing more is heard from it until the next `Connect`."""
 
     engine: int
     cause: str
@@ -156,5 +156,6 @@ class EngineDown:
 
 
 _OfAnEngine = EngineAdded | DrainRequested | EngineConnected | EngineReported | EngineAnswered | EngineDown
+Judged = Filtered  # until its last user has moved
 OfATeacher = TeacherConnected | TokensScored | TeacherDown
-Event = Tick | Crashed | Called | SteerRequested | UpdateProposed | TensorsSent | Judged | _OfAnEngine | OfATeacher
+Event = Tick | Crashed | Called | SteerRequested | UpdateProposed | TensorsSent | Filtered | _OfAnEngine | OfATeacher

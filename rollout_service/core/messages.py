@@ -18,7 +18,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollout_service.protocol import NcclSetup, Rendezvous
+from rollout_service.protocol import NcclSetup, Rendezvous, TensorSpec
 from rollout_service.records import FinishReason
 
 PauseMode = Literal["hold", "release"]  # both stop generation; with release, the engine gives up its GPU memory too
@@ -77,12 +77,28 @@ class EngineInfo(Struct):
 
 
 class TransferRole(Struct, frozen=True, kw_only=True):
-    """An engine's part in a broadcast of weights."""
+    """The first step of a transfer: an engine's part in the broadcast that is to come."""
 
     rendezvous: Rendezvous | None  # None if it is in the process group already
     rank: int  # the first of its GPUs'
     world_size: int
     weights: Weights
+
+
+class TransferBucket(Struct, frozen=True):
+    """A middle step of a transfer: the tensors that the trainer is broadcasting now."""
+
+    tensors: list[TensorSpec]
+    weights: Weights
+
+
+class TransferEnd(Struct, frozen=True):
+    """The last step of a transfer, after which an engine uses the new weights."""
+
+    weights: Weights | None  # None if the transfer broke off
+
+
+TransferStep = TransferRole | TransferBucket | TransferEnd
 
 
 class Generate(Struct, array_like=True, tag=0):

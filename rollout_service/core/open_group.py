@@ -7,7 +7,7 @@ from rollout_service.core.messages import EpisodeError, Revision, Scored
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class OpenGroup:
-    """Samples of one prompt, for training or for an evaluation. The last five fields change as they are made."""
+    """A group that is being generated, for training or an evaluation. Its last five fields change as samples end."""
 
     group_id: int
     row: int
@@ -20,7 +20,7 @@ class OpenGroup:
     requests: set[int] = field(default_factory=set)  # of its samples that are at a worker
     cancelled: bool = False
     generated_tokens: int = 0  # in turns that have ended, also those of samples that were then lost
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by request
+    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
 
     @property
     def complete(self) -> bool:
@@ -29,7 +29,7 @@ class OpenGroup:
 
     @property
     def lengths(self) -> list[int]:
-        """Of the samples that have been scored."""
+        """The response lengths of the samples that have been scored."""
         return [result.tokens for result in self.results.values()]
 
     @property
@@ -39,9 +39,9 @@ class OpenGroup:
         return error if error and all(result.error for result in self.results.values()) else None
 
     def revise(self, result: Scored) -> Revision:
-        """Gives the sample's revision, for the caller to change."""
+        """Returns the sample's revision, for the caller to change."""
         return self.revisions.setdefault(result.request, Revision(result.reward))
 
     def in_order(self) -> list[Scored]:
-        """A complete group's results, in the order of its seeds."""
+        """Returns a complete group's results, in the order of its seeds."""
         return [self.results[index] for index in range(len(self.seeds))]

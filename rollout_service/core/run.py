@@ -6,7 +6,7 @@ A change anywhere in `core/` must obey these rules.
    The same events at the same times give the same commands, which is what lets tests play hours in a second.
 2. One door. An actor calls `handle`, carries out what `take_commands` gives, in order, and decides nothing itself.
    If it needs to know something, that goes into a command or a snapshot. The only other question is
-   `report_seconds`.
+   `report_seconds`. Asking either changes nothing.
 3. What must survive a crash is a ledger entry. `Admission.record` applies it and emits it, and the journal applies the
    same entry. All else is lost with the assembler, so it must be something that a new `Run` can do without.
 4. Ids, lengths, versions and scores only. Tokens and rows pass the core by, but for an excerpt for errors, and the
@@ -26,8 +26,8 @@ from rollout_service.core import events
 from rollout_service.core.batching import filters
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.batching.missing_scores import lower_missing_scores, never_answered
-from rollout_service.core.commands import Command, Judge, ScoreTokens, SetPause
-from rollout_service.core.control.calls import Control, weights_needed
+from rollout_service.core.commands import Command, RunFilters
+from rollout_service.core.control.calls import Control
 from rollout_service.core.control.evaluation import Evaluations
 from rollout_service.core.control.steering import Steerer
 from rollout_service.core.control.watchdog import Watchdog
@@ -47,17 +47,15 @@ from rollout_service.core.messages import (
     RowFailed,
     SampleEvent,
     Scored,
-    Weights,
 )
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.report.stats import RunStats
 from rollout_service.core.report.view import RunView
 from rollout_service.core.sets import Rows
-from rollout_service.errors import RolloutError
 from rollout_service.records import split_advantage
 
-OFTEN_IDLE = 0.06  # the share of the engines' places that may be empty before reports are hurried
+OFTEN_IDLE = 0.06  # the share of the engines' room that may be empty before reports are hurried
 IDLENESS_SECONDS = 30  # the time that this share is averaged over
 
 # How long a worker may gather events: a share of a mean sample's time, within bounds.
@@ -88,6 +86,7 @@ class Run:
         `whole_groups` says that a reward scores a group's samples together.
         """
         self._config = config
+        self._ledger = ledger
         self._commands: list[Command] = []
         self._emit = self._commands.append
         self._stats = RunStats([source.label for source in config.prompts], self._emit)
@@ -104,12 +103,12 @@ class Run:
         self._evaluations = Evaluations(config=config, sets=held_out, emit=self._emit, cancel=self._dispatcher.cancel)
         self._fleet = Fleet(
             config=config.engine,
-            current=ledger.weights,
+            ledger=ledger,
             emit=self._emit,
             capacity_changed=self._dispatcher.set_capacity,
-            update_ended=self._update_ended,
+            update_ended=lambda weights, refusal: self._control.update_ended(weights, refusal),  # which is made next
         )
-        self._control = Control(
+        self._control: Control = Control(
             config=config.engine,
             ledger=ledger,
             admission=self._admission,
@@ -127,15 +126,9 @@ class Run:
             dispatcher=self._dispatcher,
             admission=self._admission,
             emit=self._emit,
-            whole_groups=whole_groups,
+            pinned=whole_groups or bool(config.players),
         )
-        self._teachers = Teachers(
-            config=config,
-            emit=self._emit,
-            command_for=lambda server, group: ScoreTokens(server, self._admission.assembly(group)),
-            scored=self._admission.judged,
-            failed=lambda group, cause: self._failed(group, "teacher", cause),
-        )
+        self._teachers = Teachers(config, self._admission, self._emit)
         self._view = RunView(
             config=config,
             ledger=ledger,
@@ -150,27 +143,29 @@ class Run:
         )
         self._watchdog = Watchdog(
             config=config,
-            ledger=ledger,
             fleet=self._fleet,
             teachers=self._teachers,
+            control=self._control,
             view=self._view,
-            fail=self._fail,
-            now=now,
+            began_at=now,
         )
-        self._users_code_judges = config.users_code_judges
-        self._judging: dict[int, OpenGroup] = {}  # the groups whose `Judge` has not been answered
+        self._has_users_filters = config.users_code_judges
+        self._filtering: dict[int, OpenGroup] = {}  # the groups whose `RunFilters` has not been answered
         self._ticked_at = now
-        self._idleness = 0.0  # the share of the engines' places that has lately been empty
+        self._idleness = 0.0  # the share of the engines' room that has lately been empty
 
+        for _ in range(config.engine.count):
+            self._add_engine()
+        self._steerer.yield_to_edits()
         if ledger.paused and not keep_pause:
             self._admission.record(Paused(None))
-        self._fleet.pause = ledger.paused
         self._evaluations.start_due(ledger.weights, previous_version=ledger.weights.version - 1)
         self._fleet.tick(now)
         self._teachers.tick(now)
+        self._outlook = self._admission.look_ahead()
 
     def handle(self, event: events.Event, now: float) -> None:
-        """`now` is in seconds, and never goes back."""
+        """Applies one event. `now` is in seconds, and never goes back."""
         match event:
             case events.EngineReported(engine, samples):
                 self._report(engine, samples, now)
@@ -184,13 +179,13 @@ class Run:
                 self._control.tensors_sent(call_id, digest)
             case events.UpdateProposed(call):
                 self._control.check_update(call)
-            case events.Judged():
-                self._judged(event, now)
+            case events.Filtered():
+                self._filters_ran(event, now)
             case events.EngineAdded():
                 self._engine_added(event)
             case events.DrainRequested(engine):
                 self._fleet.drain(engine, now)
-                self._steerer.fleet_changed = True
+                self._steerer.fleet_changed()
             case events.EngineConnected(engine, info):
                 self._engine_connected(engine, info, now)
             case events.EngineAnswered():
@@ -201,38 +196,39 @@ class Run:
                 if self._teachers.handle(event, now):
                     self._watchdog.progressed(now)
             case events.Crashed(error):
-                self._fail(error)
+                self._control.fail(error)
             case _:
                 assert_never(event)
 
     def take_commands(self, now: float) -> list[Command]:
-        """What follows from the events so far. Events that arrive together should be answered by one call."""
+        """Returns the commands that follow from the events so far. Events that arrive together need only one call."""
         self._steerer.advance()
         self._control.advance(now)
         if error := self._teachers.error or self._admission.error:
-            self._fail(error)
+            self._control.fail(error)
         if not self._control.failure:
             self._teachers.fill()
             self._dispatcher.fill(self._next_group)
-            self._admission.note_the_end()
+            self._admission.record_exhaustion()
+        self._outlook = self._admission.look_ahead()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
 
     def snapshot(self, skipped_prompts: int = 0) -> Snapshot:
-        """The run as it stands. `skipped_prompts`, which only the prompt set knows, is passed through."""
-        return self._view.snapshot(skipped_prompts)
+        """Returns the run's state as of `take_commands`. `skipped_prompts`, which the actor counts, is passed on."""
+        return self._view.snapshot(self._outlook, skipped_prompts)
 
     def report_seconds(self, engine: int) -> float:
-        """How long a worker may gather events. A report costs as much CPU as several samples.
+        """Returns how long a worker may gather events before it reports them. A report costs several samples' CPU.
 
-        While the engines stay full, a delay of part of a sample's time costs nothing. If they often have free places
+        While the engines stay full, a delay of part of a sample's time costs nothing. If they often have room
         that no sample fills, the staleness bound is what limits the run, and every delay adds to each step.
         """
         if self._config.batch.max_staleness == 0:
             return SHORTEST_REPORT_SECONDS
         sample_seconds = self._stragglers.sample_seconds(engine)
-        if self._dispatcher.has_free_places or self._idleness > OFTEN_IDLE:
+        if self._dispatcher.has_room or self._idleness > OFTEN_IDLE:
             seconds = max(sample_seconds * HURRIED_REPORT_SHARE, SHORTEST_REPORT_SECONDS)
         elif self._admission.held_up:
             seconds = max(sample_seconds * REPORT_SHARE, SHORTEST_REPORT_SECONDS)
@@ -241,63 +237,54 @@ class Run:
         return min(seconds, LONGEST_REPORT_SECONDS)
 
     def _next_group(self) -> OpenGroup | None:
-        """Evaluations go first, since the next update waits for them."""
+        """Returns the next group to generate. Evaluations go first, since the next update waits for them."""
         return self._evaluations.next_group() or self._admission.admit()
-
-    def _fail(self, error: RolloutError) -> None:
-        """Generation stops. The trainer can still fetch full batches, acknowledge them and send weights."""
-        if not self._control.failure:
-            self._control.failure = error
-            self._admission.cancel_open()
-            self._evaluations.abandon(error)
 
     def _engine_connected(self, engine: int, info: EngineInfo, now: float) -> None:
         # Until its worker has seen some samples, it gets only as many as would fit at their longest.
         fitting = info.memory // self._config.max_new_tokens if info.memory else info.capacity
-        self._dispatcher.set_places(engine, min(max(fitting, 1), info.capacity))
+        self._dispatcher.set_room(engine, min(max(fitting, 1), info.capacity))
         self._fleet.connected(engine, info, now)
 
     def _report(self, engine: int, samples: Sequence[SampleEvent], now: float) -> None:
-        places = self._dispatcher.places(engine)
+        room = self._dispatcher.room(engine)
         freed_slots = 0
         progressed = False
         for event in samples:
             match event:
-                case Generated(request, tokens):
-                    if group := self._dispatcher.group_of(request):
-                        group.generated_tokens += tokens
-                    self._dispatcher.moved(request, in_slot=False)
+                case Generated(attempt, tokens):
+                    self._dispatcher.moved(attempt, in_slot=False, tokens=tokens)
                     self._fleet.generated(engine)
                     freed_slots += 1
                     progressed = True
                 case Scored():
                     self._scored(event)
                     progressed = True
-                case Resumed(request):
-                    self._dispatcher.moved(request, in_slot=True)
+                case Resumed(attempt):
+                    self._dispatcher.moved(attempt, in_slot=True)
                     freed_slots -= 1
                 case Gauges():
                     self._fleet.gauged(engine, event)
                     self._stragglers.measured(engine, event.speed)
-                    places = event.places
+                    room = event.places
                     progressed = progressed or event.progressed
                 case RequestsRefused(by_reason):
                     self._stats.refused(by_reason)
-                case Recalled(request, begun):
-                    self._dispatcher.recalled(request, begun)
-                case RowFailed(request, reason, cause):
-                    if group := self._dispatcher.group_of(request):
+                case Recalled(attempt, begun):
+                    self._dispatcher.recalled(attempt, begun)
+                case RowFailed(attempt, reason, cause):
+                    if group := self._dispatcher.group_of(attempt):
                         self._failed(group, reason, cause)
                     progressed = True
-                case Faulted(request, cause):
-                    if group := self._dispatcher.retry(request, fault=True):
+                case Faulted(attempt, cause):
+                    if group := self._dispatcher.retry(attempt, fault=True):
                         self._failed(group, "engine", f"its samples keep failing on the engines: {cause}")
         if progressed:
             self._watchdog.progressed(now)
-        self._dispatcher.set_places(engine, places, freed_slots)
+        self._dispatcher.set_room(engine, room, freed_slots)
 
-    def _judged(self, event: events.Judged, now: float) -> None:
-        group = self._judging.pop(event.group_id)
+    def _filters_ran(self, event: events.Filtered, now: float) -> None:
+        group = self._filtering.pop(event.group_id)
         self._watchdog.progressed(now)
         if group.cancelled:
             return
@@ -311,31 +298,32 @@ class Run:
         self._filtered(group, event.reason)
 
     def _filtered(self, group: OpenGroup, reason: str | None) -> None:
-        """Teachers score every group that may reach the trainer, as a rejected one may if it is needed as a filler."""
+        """Passes the filters' verdict to admission, by way of the teachers if the group may reach the trainer."""
         if self._config.teachers and (reason is None or self._config.budget.on_exhausted == "fill"):
-            self._admission.foresee(group, accepted=reason is None)
             self._teachers.add(group, reason)
         else:
-            self._admission.judged(group, reason)
+            self._admission.filtered(group, reason)
+
+    def _add_engine(self) -> None:
+        self._dispatcher.add_engine()
+        self._fleet.add()
 
     def _engine_added(self, event: events.EngineAdded) -> None:
         if event.engine == len(self._fleet.engines):  # those of the config are there from the start
-            self._fleet.add()
+            self._add_engine()
         if event.drained:
             self._fleet.retire(event.engine)
-        self._steerer.fleet_changed = True
+        self._steerer.fleet_changed()
 
     def _engine_answered(self, event: events.EngineAnswered, now: float) -> None:
         engine = event.engine
-        if not event.refusal:
-            self._fleet.answered(engine, event.loaded_weights, now)
-        elif isinstance(self._fleet.engines[engine].busy_with, SetPause):
-            self._control.pause_refused(f"Engine {engine} cannot be paused, so generation goes on: {event.refusal}")
-            self._fleet.answered(engine, event.loaded_weights, now)
-        else:
-            self._fleet.load_failed(engine, cause=event.refusal, loaded_weights=event.loaded_weights, now=now)
-            if event.loaded_weights != self._fleet.current:
-                self._dispatcher.evacuate(engine, fault=False)
+        failure = event.refusal
+        if failure and self._fleet.engines[engine].state == "pausing":
+            self._control.pause_refused(f"Engine {engine} cannot be paused, so generation goes on: {failure}")
+            failure = None
+        self._fleet.answered(engine, event.loaded_weights, now, failure)
+        if failure and event.loaded_weights != self._ledger.weights:
+            self._dispatcher.evacuate(engine, fault=False)
 
     def _engine_down(self, event: events.EngineDown, now: float) -> None:
         self._stragglers.forget(event.engine)
@@ -348,27 +336,20 @@ class Run:
     def _tick(self, now: float) -> None:
         self._stragglers.tick(now)
         self._admission.report_tokens()
-        weight = min((now - self._ticked_at) / IDLENESS_SECONDS, 1)
-        self._idleness += (self._dispatcher.idleness - self._idleness) * weight
+        share = min((now - self._ticked_at) / IDLENESS_SECONDS, 1)
+        self._idleness += (self._dispatcher.idleness - self._idleness) * share
         self._ticked_at = now
         self._retire_the_drained()
         self._fleet.tick(now)
         self._teachers.tick(now)
-        self._watchdog.tick(now)
+        self._watchdog.tick(self._view.activity(self._admission.look_ahead()), now)
         if self._evaluations.running and self._fleet.needs_weights:
-            self._evaluations.abandon(weights_needed(self._fleet))
-
-    def _update_ended(self, weights: Weights, refusal: str | None) -> None:
-        """The fleet and `Control` need each other, and the fleet is made first."""
-        self._control.update_ended(weights, refusal)
+            self._evaluations.abandon(self._fleet.weights_needed())
 
     def _retire_the_drained(self) -> None:
         for engine in self._fleet.engines:
-            if not engine.leaving or engine.dead:
-                continue
             has_samples = self._dispatcher.generating(engine.index) or self._dispatcher.scoring(engine.index)
-            owes_an_answer = engine.info and engine.busy_with
-            if not has_samples and not owes_an_answer:
+            if engine.status == "draining" and not has_samples and not engine.busy_with:
                 self._fleet.retire(engine.index)
 
     def _scored(self, result: Scored) -> None:
@@ -391,14 +372,14 @@ class Run:
         lower_missing_scores(group)
         if group.evaluation:
             self._evaluations.settled(group)
-        elif not self._users_code_judges:
+        elif not self._has_users_filters:
             self._apply_built_in_filters(group)
         else:
-            self._judging[group.group_id] = group
-            self._emit(Judge(self._admission.assembly(group)))
+            self._filtering[group.group_id] = group
+            self._emit(RunFilters(self._admission.assembly(group)))
 
     def _apply_built_in_filters(self, group: OpenGroup) -> None:
-        """They read only scores and are not users' code, so they need no `Judge`."""
+        """Runs the built-in filters here, since they read only scores and are not users' code."""
         scores = filters.GroupScores.of(group.in_order(), self._admission.assembly(group).advantages)
         reason = None
         for entry in self._config.filters:

@@ -58,9 +58,6 @@ def current_ratios(config: Config, steering: Steering) -> dict[str, float]:
     return steering.mix.weights if steering.mix and steering.mix.configured == configured else configured
 
 
-current_weights = current_ratios  # until its last caller has moved
-
-
 def configured_limits(config: Config) -> dict[str, int]:
     """Returns each set's `max_new_tokens` in the config."""
     return {entry.label: config.sampling_of(entry).max_new_tokens for entry in config.prompts}

@@ -1,4 +1,4 @@
-"""What earlier visits say about a prompt, for skipping those that will have no variance.
+"""Predicts from a prompt's earlier visits whether its rewards will all be equal, so that it can be skipped.
 
 A prompt's record is its last seven visits, as the bits of a byte below a leading 1. The chance that the next visit is
 informative is not assumed: it is counted, over all prompts, for each kind of record.
@@ -17,7 +17,7 @@ _INFORMATIVE_LEVELS = 4  # none, one, two, and three or more informative visits
 
 
 class PromptHistory(Struct):
-    """Part of the ledger, so the names of its fields are fixed, and so is the numbering of kinds."""
+    """Each prompt's record of visits. The ledger stores it, so its fields' names and the kinds' numbers are fixed."""
 
     records: bytearray = bytearray()  # by row; 0 for one that has had no visit
     skips_in_a_row: bytearray = bytearray()  # by row
@@ -42,12 +42,12 @@ class PromptHistory(Struct):
         self.skips_in_a_row[row] = 0
 
     def skip(self, row: int) -> None:
-        """Counts a turn that was passed over."""
+        """Counts a visit that was skipped."""
         self.skips_in_a_row[row] += 1
         self.skips += 1
 
     def should_skip(self, row: int, config: SkippingConfig) -> bool:
-        """Whether records like this row's are too rarely followed by an informative visit."""
+        """Returns whether records like this row's are too rarely followed by an informative visit."""
         if row >= len(self.records) or not self.records[row] or self.skips_in_a_row[row] >= config.max_in_a_row:
             return False
         hits, total = self.outcomes.get(_kind(self.records[row]), (0.0, 0.0))
@@ -59,7 +59,7 @@ class PromptHistory(Struct):
 
 
 def _kind(record: int) -> int:
-    """How many of the latest visits in a row taught nothing, and how many of those remembered taught something."""
+    """Returns a record's kind, from its latest run of uninformative visits and its number of informative ones."""
     uninformative_streak = (record & -record).bit_length() - 1  # the trailing zeros
     informative_visits = record.bit_count() - 1
     return uninformative_streak * _INFORMATIVE_LEVELS + min(informative_visits, _INFORMATIVE_LEVELS - 1)

@@ -45,7 +45,7 @@ class Rows:
     def __len__(self):
         return self.size + sum(self.added.values())
 
-    def turn_of(self, ticket):
+    def visit_of(self, ticket):
         return changes.visit_of(ticket, self.size)
 
     def name(self, row):
@@ -165,7 +165,7 @@ class World:
 
     def turns(self, step):
         """The epoch and the row of each group of a full batch."""
-        return [self.rows.turn_of(self.journal.queued[group][0]) for group in self.journal.batches[step].groups]
+        return [self.rows.visit_of(self.journal.queued[group][0]) for group in self.journal.batches[step].groups]
 
     def call(self, kind, wait=True, contents=None, **fields):
         """A trainer's call. Returns its result, or without `wait`, its id."""

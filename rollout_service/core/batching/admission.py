@@ -6,6 +6,7 @@ the queue allow. No group is ever dropped for being slow: only surplus expires, 
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rollout_service.config.schema import Config
 from rollout_service.core import seeds
@@ -48,6 +49,13 @@ SURPLUS = 0.25
 SHORTFALL = 2.0
 SHORTFALL_PARTS = 3  # the shortfall is at most a batch's size divided by this
 _ROUNDING = 1e-6  # in sums of chances
+
+
+class Outlook(NamedTuple):
+    """What admission had left to do when it last looked ahead."""
+
+    busy: bool  # whether any group is open, or could be admitted now
+    finished: bool  # whether the last batch has been sealed
 
 
 class Admission:
@@ -131,15 +139,10 @@ class Admission:
             if candidate.group:
                 self._cancel(candidate.group)
 
-    @property
-    def finished(self) -> bool:
-        """Whether the last batch has been sealed. Reading this may record skipped prompts in the ledger."""
-        return self._ledger.filling > self._last_step or (self._exhausted and not self._ledger.placed)
-
-    @property
-    def busy(self) -> bool:
-        """Whether any group is open, or could be admitted now. Reading this may record skipped prompts."""
-        return bool(self._open) or (self._wants_more() and self._sampler.peek() is not None)
+    def look_ahead(self) -> Outlook:
+        """Finds out what is left to do. That looks for the next prompt, and so may record skips: it is no mere read."""
+        busy = bool(self._open) or (self._wants_more() and self._sampler.peek() is not None)
+        return Outlook(busy, self._finished)
 
     @property
     def held_up(self) -> bool:
@@ -207,7 +210,7 @@ class Admission:
         if changed := {group_id: count for group_id, count in tokens.items() if count != reported.get(group_id, 0)}:
             self.record(Reported(changed))
 
-    def note_the_end(self) -> None:
+    def record_exhaustion(self) -> None:
         """Records in the ledger that a run with mixing ratios has finished its epochs.
 
         The sets' shares are counted afresh at each start, so a resumed run would otherwise draw more prompts.
@@ -230,18 +233,18 @@ class Admission:
             revisions=group.revisions,
         )
 
-    def foresee(self, group: OpenGroup, *, accepted: bool) -> None:
+    def expect_verdict(self, group: OpenGroup, *, accepted: bool) -> None:
         """Counts the filters' verdict towards the pace of admission, while the group still waits for its teachers."""
         self._placement.set_chance(self._open[group.group_id], float(accepted))
 
-    def judged(self, group: OpenGroup, reason: str | None) -> None:
+    def filtered(self, group: OpenGroup, reason: str | None) -> None:
         """Settles a group that the filters have rejected for `reason`, or have accepted if that is None."""
         candidate = self._open[group.group_id]
         if reason is not None:
             reason = self._bounded_reason(reason)
             candidate.reason = reason
             candidate.example = diagnosis.example_of(group.group_id, self._rows.name(group.row), group.in_order())
-        candidate.summary = self._summarizer.judged(group, self._source_names[candidate.source], reason)
+        candidate.summary = self._summarizer.filtered(group, self._source_names[candidate.source], reason)
         self._forecasts[candidate.source].learn(group, accepted=reason is None)
         self._queue_limit.learn(candidate.summary.stored_bytes)
         if error := group.error_of_all:
@@ -254,7 +257,7 @@ class Admission:
         self._sampler.restore(group.row)
         if self._config.skipping:
             self.record(Visited(group.row, informative=reason is None))
-        self._stats.judged(candidate.summary, error)
+        self._stats.filtered(candidate.summary, error)
         self._settle(candidate, Fate.ACCEPTED if reason is None else Fate.REJECTED)
 
     def failed(self, group: OpenGroup, reason: str, cause: str) -> None:
@@ -282,6 +285,10 @@ class Admission:
         if ledger.placed and self._exhausted:
             self._seal()  # a short last batch
         self.error = self.error or self._fatal_error()
+
+    @property
+    def _finished(self) -> bool:
+        return self._ledger.filling > self._last_step or (self._exhausted and not self._ledger.placed)
 
     @property
     def _exhausted(self) -> bool:
@@ -416,7 +423,7 @@ class Admission:
         if self._budget.exceeded and self._ledger.filling <= self._last_step:
             message = diagnosis.budget_exceeded(self._budget, self._config.batch.groups, self._source_names)
             return ResubmissionBudgetExceeded(message)
-        if self.finished and self._ledger.broken and not failures.any_succeeded:
+        if self._finished and self._ledger.broken and not failures.any_succeeded:
             cause = failures.first_cause or self._ledger.first_error
             return ResubmissionBudgetExceeded(diagnosis.every_episode_broke(self._ledger.broken, cause))
         if self._open or (self._sampler.peek() is not None and not failures.widespread):

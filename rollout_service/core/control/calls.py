@@ -1,6 +1,6 @@
 """The trainer's calls. They take effect one at a time, in order, and each ends in a `Reply`.
 
-An acknowledgement never waits for its turn, and an evaluation does not hold up the calls behind it once it has begun.
+An acknowledgement never waits in line, and an evaluation does not hold up the calls behind it once it has begun.
 """
 
 import dataclasses
@@ -18,21 +18,10 @@ from rollout_service.core.events import TrainerCall, WeightsIdentity
 from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.ledger import Acknowledged, Ledger, Paused, Rewound, Updated
 from rollout_service.core.messages import NO_CHANGE, Adapter, PauseMode, Weights, digests_differ
-from rollout_service.errors import InvalidRequest, RolloutError, WeightsNeeded, WeightsRefused
+from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
 from rollout_service.protocol import FOLDERS_ONLY, Acknowledge, Evaluate, Pause, Resume, SetWeights
 
 QueuedCall = SetWeights | Pause | Resume | Evaluate
-
-
-def weights_needed(fleet: Fleet) -> WeightsNeeded:
-    """The error for a fleet that is up, but cannot get the current weights."""
-    version = fleet.current.version
-    cause = next((engine.cause for engine in fleet.engines if engine.info and engine.cause), None)
-    why = "they came as tensors" if fleet.current.origin == "tensors" else cause
-    return WeightsNeeded(
-        f"No engine has the weights of version {version}, or can load them ({why}). "
-        f"Send them again with update_weights(..., version={version})."
-    )
 
 
 @dataclass
@@ -44,27 +33,25 @@ class _Pending:
     begun: bool = False  # whether the fleet has been told
 
 
+@dataclass(kw_only=True)
 class Control:
     """Checks each call, has the fleet or the evaluations carry it out, and records the outcome."""
 
-    def __init__(
-        self,
-        *,
-        config: EngineConfig,
-        ledger: Ledger,
-        admission: Admission,
-        fleet: Fleet,
-        evaluations: Evaluations,
-        emit: Callable[[Command], None],
-    ) -> None:
-        self._config = config
-        self._admission = admission
-        self._fleet = fleet
-        self._evaluations = evaluations
-        self._emit = emit
-        self._ledger = ledger
-        self._pending: deque[_Pending] = deque()
-        self.failure: RolloutError | None = None  # why generation has stopped for good; `Run` sets it
+    config: EngineConfig
+    ledger: Ledger
+    admission: Admission
+    fleet: Fleet
+    evaluations: Evaluations
+    emit: Callable[[Command], None]
+    failure: RolloutError | None = None  # why generation has stopped for good
+    _pending: deque[_Pending] = dataclasses.field(default_factory=deque)
+
+    def fail(self, error: RolloutError) -> None:
+        """Stops generation for good. The trainer can still fetch full batches, acknowledge them and send weights."""
+        if not self.failure:
+            self.failure = error
+            self.admission.cancel_open()
+            self.evaluations.abandon(error)
 
     def called(self, call: TrainerCall, contents: WeightsIdentity) -> None:
         """Answers an acknowledgement. Any other call waits for `advance`."""
@@ -73,23 +60,23 @@ class Control:
             return
         try:
             self._acknowledge(call)
-            self._emit(Reply(call.id))
+            self.emit(Reply(call.id))
         except RolloutError as error:
-            self._emit(Reply(call.id, error))
+            self.emit(Reply(call.id, error))
 
     def check_update(self, call: SetWeights) -> None:
-        """Refuses what no file or tensor could mend."""
+        """Refuses an update that is wrong whatever its files or tensors hold."""
         if sum(origin is not None for origin in (call.path, call.upload, call.label, call.rendezvous)) != 1:
             raise InvalidRequest("Weights come from one of a path, a label or a rendezvous.")
-        if self._config.observe_only != (call.label is not None):
+        if self.config.observe_only != (call.label is not None):
             raise InvalidRequest("Weights are given as a Label if engine.observe_only is set, and only then.")
-        if (call.rendezvous or call.upload) and not self._config.makes_tokens:
+        if (call.rendezvous or call.upload) and not self.config.makes_tokens:
             raise InvalidRequest(FOLDERS_ONLY)
-        if call.id != self._ledger.last_rewind:  # which is repeated with the lineage from before it
-            self._ledger.check_lineage(call.lineage)
+        if call.id != self.ledger.last_rewind:  # which is repeated with the lineage from before it
+            self.ledger.check_lineage(call.lineage)
 
     def tensors_sent(self, call_id: str, digest: str) -> None:
-        """The digest of tensors that came from a generator is known only now."""
+        """Checks and keeps the digest of a transfer's tensors, which is known only once all have been sent."""
         head = self._pending[0] if self._pending else None
         if head and head.call.id == call_id and isinstance(head.call, SetWeights):
             self._check_same_weights(head.call, dataclasses.replace(head.contents, digest=digest))
@@ -106,51 +93,50 @@ class Control:
                 self._end(error)
 
     def update_ended(self, weights: Weights, refusal: str | None) -> None:
-        """The fleet has made these weights current, or gives the reason why not. Their call is the first in order."""
+        """Makes the weights current, or passes on the fleet's refusal, and answers their call: the first in line."""
         call = self._pending[0].call
         digest = self._pending[0].contents.digest
-        previous = self._ledger.weights.version
+        previous = self.ledger.weights.version
         assert isinstance(call, SetWeights)
         if refusal:
             self._end(WeightsRefused(f"Version {call.version} was not loaded, and {previous} stays current: {refusal}"))
             return
         if call.rewind:
-            self._admission.record(Rewound(weights, call.id, digest))
-            self._admission.reset()
+            self.admission.record(Rewound(weights, call.id, digest))
+            self.admission.reset()
         else:
-            self._admission.record(Updated(weights, digest))
-            self._admission.advance()
+            self.admission.record(Updated(weights, digest))
+            self.admission.advance()
         if not self.failure:
-            self._evaluations.start_due(weights, previous)
+            self.evaluations.start_due(weights, previous)
         self._end(weights.lineage)
 
     def pause_refused(self, message: str) -> None:
-        """An engine cannot pause, so the pause is lifted for all of them."""
+        """Lifts the pause for all engines, since one of them cannot pause."""
         if self._pending and self._pending[0].begun and isinstance(self._pending[0].call, Pause):
             self._end(RolloutError(message))
-        self._fleet.pause = None
-        self._admission.record(Paused(None))
+        self.admission.record(Paused(None))
 
     def _acknowledge(self, call: Acknowledge) -> None:
-        self._ledger.check_lineage(call.lineage)
-        if call.step >= self._ledger.filling:
+        self.ledger.check_lineage(call.lineage)
+        if call.step >= self.ledger.filling:
             raise InvalidRequest(f"Step {call.step} cannot be acknowledged: its batch is not complete yet.")
-        if call.step >= self._ledger.next_step:
-            self._admission.record(Acknowledged(call.step + 1))
-            self._admission.advance()
+        if call.step >= self.ledger.next_step:
+            self.admission.record(Acknowledged(call.step + 1))
+            self.admission.advance()
 
     def _end(self, result: object) -> None:
         """Answers the first call."""
-        self._emit(Reply(self._pending.popleft().call.id, result))
+        self.emit(Reply(self._pending.popleft().call.id, result))
 
     def _step(self, head: _Pending, now: float) -> bool:
-        """Returns False while the call has to wait."""
+        """Takes the first call as far as it can go. Returns False while it has to wait."""
         call = head.call
         if isinstance(call, SetWeights):
             if head.begun:
                 return False  # until `update_ended`
             return self._begin_update(head, call, now)
-        self._ledger.check_lineage(call.lineage)
+        self.ledger.check_lineage(call.lineage)
         if isinstance(call, Evaluate):
             self._begin_evaluation(call)
             return True
@@ -158,10 +144,9 @@ class Control:
             if isinstance(call, Pause) and self._must_await_evaluation():
                 return False
             head.begun = True
-            self._fleet.pause = _pause_mode(call)
-            self._admission.record(Paused(self._fleet.pause))
-            self._fleet.tick(now)
-        if not self._fleet.settled:
+            self.admission.record(Paused(_pause_mode(call)))
+            self.fleet.tick(now)
+        if not self.fleet.settled:
             return False
         self._end(None)
         return True
@@ -169,18 +154,18 @@ class Control:
     def _begin_evaluation(self, call: Evaluate) -> None:
         if self.failure:
             raise self.failure
-        if self._fleet.pause:
+        if self.ledger.paused:
             raise InvalidRequest("Generation is paused, so nothing can be evaluated. Call resume() first.")
-        self._evaluations.request(call.name, self._ledger.weights, call.id)
+        self.evaluations.request(call.name, self.ledger.weights, call.id)
         self._pending.popleft()  # the evaluation replies when it ends
 
     def _must_await_evaluation(self) -> bool:
-        """An evaluation runs on one version. During a pause it cannot end, so it is not waited for."""
-        return self._evaluations.running and not self._fleet.pause
+        """Returns whether an evaluation still needs the current weights. A paused one cannot end, so it does not."""
+        return self.evaluations.running and not self.ledger.paused
 
     def _begin_update(self, head: _Pending, call: SetWeights, now: float) -> bool:
-        """Returns True if the call has been answered at once, as one that is repeated is."""
-        ledger = self._ledger
+        """Checks an update and proposes it. Returns True if it was answered at once, as a repeated one is."""
+        ledger = self.ledger
         if call.rewind and call.id == ledger.last_rewind:
             self._end(ledger.weights.lineage)
             return True
@@ -193,24 +178,24 @@ class Control:
             return True
         if self._must_await_evaluation() and not call.rewind:
             return False
-        self._evaluations.abandon(InvalidRequest("The weights were replaced before the evaluation could run."))
+        self.evaluations.abandon(InvalidRequest("The weights were replaced before the evaluation could run."))
         head.begun = True
-        self._fleet.propose(weights, now)
+        self.fleet.propose(weights, now)
         return False
 
     def _is_loaded_already(self, weights: Weights, contents: WeightsIdentity) -> bool:
-        current = self._ledger.weights
+        current = self.ledger.weights
         if weights == current:
-            return not self._fleet.needs_weights
+            return not self.fleet.needs_weights
         repeated = (weights.version, weights.lineage) == (current.version, current.lineage)
         if repeated and contents.digest == NO_CHANGE and not current.adapter:
-            return not self._fleet.needs_weights
+            return not self.fleet.needs_weights
         # The same weights in another folder are still loaded, since the trainer may then delete the first.
         compared = bool(contents.digest and self._digest(contents))
-        return repeated and compared and weights.origin == "tensors" and self._fleet.all_current
+        return repeated and compared and weights.origin == "tensors" and self.fleet.all_current
 
     def _weights_of(self, call: SetWeights, contents: WeightsIdentity) -> Weights:
-        current = self._ledger.weights
+        current = self.ledger.weights
         lineage = current.lineage + 1 if call.rewind else current.lineage
         if contents.adapter:
             adapter = Adapter(contents.adapter, self._base_for_an_adapter(call).version)
@@ -229,7 +214,7 @@ class Control:
         return weights
 
     def _base_for_an_adapter(self, call: SetWeights) -> Weights:
-        base = self._ledger.weights.base
+        base = self.ledger.weights.base
         if base.origin == "tensors":
             raise WeightsRefused(
                 f"An adapter goes on top of the last full weights, and those of version {base.version} came as "
@@ -243,10 +228,10 @@ class Control:
         return base
 
     def _check_same_weights(self, call: SetWeights, contents: WeightsIdentity) -> None:
-        """A version names one set of weights."""
-        if call.rewind or call.version != self._ledger.weights.version:
+        """Refuses other weights under the current version, since a version names one set of weights."""
+        if call.rewind or call.version != self.ledger.weights.version:
             return
-        if contents.digest == NO_CHANGE and not self._ledger.weights.adapter:
+        if contents.digest == NO_CHANGE and not self.ledger.weights.adapter:
             return
         if digests_differ(contents.digest, self._digest(contents)):
             raise WeightsRefused(
@@ -256,12 +241,12 @@ class Control:
             )
 
     def _digest(self, contents: WeightsIdentity) -> str:
-        """That of the current weights."""
-        ledger = self._ledger
+        """Returns the digest of the current weights, or an empty string if it is unknown."""
+        ledger = self.ledger
         return ledger.digest or (contents.starting_digest if ledger.weights.origin == "model" else "")
 
     def _check_version(self, call: SetWeights) -> None:
-        ledger = self._ledger
+        ledger = self.ledger
         if call.version > ledger.filling:
             raise InvalidRequest(
                 f"Version {call.version} would have been trained on batch {call.version - 1}, but batch "

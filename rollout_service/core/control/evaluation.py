@@ -1,4 +1,4 @@
-"""Held-out sets: unfiltered, on one version, and never in the trainer's queue."""
+"""Runs evaluations. Their groups are made on one version, are not filtered, and never reach the trainer's queue."""
 
 import math
 from collections import Counter
@@ -20,11 +20,11 @@ from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, sh
 from rollout_service.records import Evaluation, unscored_reward
 
 KEPT_RESULTS = 1024  # for `status()`, beside the latest of each set
-_NO_GROUP_ID = -1  # outside the ledger's numbers, and due before every training group at a worker
+_NO_GROUP_ID = -1  # outside the ledger's numbers, and with priority over every training group at a worker
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The unbiased estimate of the chance that one of k samples passes."""
+    """Returns the unbiased estimate of the chance that one of k samples passes."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
@@ -63,7 +63,7 @@ class _Round:
         return bool(self.unscored) and self.config.pass_score not in self.score_names
 
     def missing_scores(self) -> str:
-        """What to say if any sample is `unscored`."""
+        """Returns the warning for a round in which samples lack the `pass_score`."""
         subject = f"The evaluation {self.config.label!r} has pass_score {self.config.pass_score!r}"
         if self.lacks_pass_score:
             names = shorten(", ".join(sorted(self.score_names)), 200)
@@ -129,13 +129,13 @@ class Evaluations:
         self._rounds.setdefault(name, _Round(self._configs[name], weights)).calls.append(call)
 
     def start_due(self, weights: Weights, previous_version: int) -> None:
-        """Versions may skip, so a set is due whenever a multiple of its `every` has been reached or passed."""
+        """Starts a round of each set for which the new version has reached or passed a multiple of its `every`."""
         for name, config in self._configs.items():
             if config.every and weights.version // config.every > previous_version // config.every:
                 self._rounds.setdefault(name, _Round(config, weights))
 
     def next_group(self) -> OpenGroup | None:
-        """The next prompt to evaluate, if any is left."""
+        """Opens a group for the next prompt to evaluate, or returns None if none is left."""
         for name, current in list(self._rounds.items()):
             if self._has_rows_left(name):
                 current.next_row += 1
@@ -144,7 +144,7 @@ class Evaluations:
         return None
 
     def settled(self, group: OpenGroup, reason: str | None = None, cause: str | None = None) -> None:
-        """The group has been scored, or has failed for this reason."""
+        """Records a group that has been scored, or that has failed for `reason`, and ends its round if it was last."""
         assert group.evaluation
         current = self._rounds[group.evaluation]
         del current.open[group]
@@ -178,7 +178,7 @@ class Evaluations:
         self._rounds.clear()
 
     def _has_rows_left(self, name: str) -> bool:
-        """Passes over those that cannot be used."""
+        """Moves a round past unusable rows, and returns whether it has any row left."""
         current = self._rounds[name]
         rows = self._sets[name]
         while current.next_row < len(rows) and rows.length(current.next_row) is None:
@@ -202,7 +202,7 @@ class Evaluations:
         return group
 
     def _keep(self, result: Evaluation) -> None:
-        """At the limit, this drops the oldest result that its set has a later one for."""
+        """Keeps a result for `status()`. At the limit, it drops the oldest one whose set has a later one."""
         self.results.append(result)
         counts = Counter(each.name for each in self.results)
         if len(self.results) > KEPT_RESULTS + len(counts):

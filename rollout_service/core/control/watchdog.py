@@ -1,78 +1,67 @@
-"""The deadlines of the run as a whole. Those of single requests and engines are kept by the workers."""
+"""The timeouts of the run as a whole. The workers keep those of single samples and engines."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from rollout_service.config.schema import Config
+from rollout_service.core.control.calls import Control
 from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.fleet.teachers import Teachers
-from rollout_service.core.ledger import Ledger
+from rollout_service.core.report.snapshot import Activity
 from rollout_service.core.report.view import RunView
-from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
+from rollout_service.errors import EngineFailed, RolloutStalled
 
 
+@dataclass(kw_only=True)
 class Watchdog:
     """Fails a run that has no engine or stands still, and withdraws an update that no engine takes."""
 
-    def __init__(
-        self,
-        *,
-        config: Config,
-        ledger: Ledger,
-        fleet: Fleet,
-        teachers: Teachers,
-        view: RunView,
-        fail: Callable[[RolloutError], None],
-        now: float,
-    ) -> None:
-        self._start_seconds = config.engine.start_seconds
-        self._stall_seconds = config.budget.stall_seconds
-        self._ledger = ledger
-        self._fleet = fleet
-        self._teachers = teachers
-        self._view = view
-        self._fail = fail
-        self._began_at = now
-        self._ticked_at = now
-        self._progressed_at = now
-        self._update_waits_since = now
+    config: Config
+    fleet: Fleet
+    teachers: Teachers
+    control: Control
+    view: RunView
+    began_at: float
+
+    def __post_init__(self) -> None:
+        self._ticked_at = self._progressed_at = self._update_waits_since = self.began_at
 
     def progressed(self, now: float) -> None:
-        """A token, a sample, a reward or a verdict has come."""
+        """Restarts the stall clock, since a token, a sample, a reward or a verdict has come."""
         self._progressed_at = now
 
-    def tick(self, now: float) -> None:
-        self._excuse_waits(now)
+    def tick(self, activity: Activity, now: float) -> None:
+        """Checks every timeout."""
+        self._excuse_waits(activity, now)
         self._check_run(now)
-        limit = self._stall_seconds
+        limit = self.config.budget.stall_seconds
         if now - self._update_waits_since > limit:
-            self._fleet.withdraw(f"no engine could take it within {limit:g} s. Awaited: {self._view.awaited()}", now)
+            self.fleet.withdraw(f"no engine could take it within {limit:g} s. Awaited: {self.view.awaited()}", now)
 
-    def _excuse_waits(self, now: float) -> None:
-        """Only time in which something should have moved counts towards a stall."""
-        activity = self._view.activity()
-        starting = self._fleet.starting
-        if activity == "loading_weights" or (activity == "starting" and starting) or self._teachers.starting:
-            # Starts and loads have deadlines of their own. They stop the clock, but are no progress.
+    def _excuse_waits(self, activity: Activity, now: float) -> None:
+        """Keeps the time in which nothing had to move from counting towards a stall."""
+        starting = self.fleet.starting
+        if activity == "loading_weights" or (activity == "starting" and starting) or self.teachers.starting:
+            # Starts and loads have timeouts of their own. They stop the clock, but are no progress.
             self._progressed_at = min(self._progressed_at + now - self._ticked_at, now)
         elif activity not in ("generating", "starting"):
             self._progressed_at = now
         self._ticked_at = now
-        if not self._fleet.update_waits or starting:
+        if not self.fleet.update_waits or starting:
             self._update_waits_since = now
 
     def _check_run(self, now: float) -> None:
-        fleet = self._fleet
-        if all(engine.dead for engine in fleet.engines):
+        fleet = self.fleet
+        limit = self.config.budget.stall_seconds
+        if all(engine.gone for engine in fleet.engines):
             cause = next(engine.first_cause for engine in fleet.engines if not engine.leaving)
-            self._fail(EngineFailed(f"No engine is left. The first cause: {cause}"))
+            self.control.fail(EngineFailed(f"No engine is left. The first cause: {cause}"))
             fleet.withdraw("no engine is left", now)
-        elif not fleet.was_up and now - self._began_at > self._start_seconds:
-            awaited = self._view.awaited()
-            self._fail(EngineFailed(f"No engine was ready within engine.start_seconds. Awaited: {awaited}."))
-        elif now - self._progressed_at > self._stall_seconds:
-            self._fail(
-                RolloutStalled(
-                    f"Nothing has moved for {self._stall_seconds:g} s while filling batch {self._ledger.filling}. "
-                    f"Awaited: {self._view.awaited()}. If that is only slow, raise budget.stall_seconds."
-                )
+        elif not fleet.was_up and now - self.began_at > self.config.engine.start_seconds:
+            awaited = self.view.awaited()
+            self.control.fail(EngineFailed(f"No engine was ready within engine.start_seconds. Awaited: {awaited}."))
+        elif now - self._progressed_at > limit:
+            message = (
+                f"Nothing has moved for {limit:g} s while filling batch {self.view.ledger.filling}. "
+                f"Awaited: {self.view.awaited()}. If that is only slow, raise budget.stall_seconds."
             )
+            self.control.fail(RolloutStalled(message))

@@ -4,13 +4,13 @@ A group usually stays on one engine, for its prefix cache. When an engine crashe
 so one that has seen two faults becomes a suspect. Suspects are tried together, and a trial that meets a fault
 is halved. Only faults in a trial of its own count against a group, so a poisonous row fails alone.
 
-A request is one sample's stay at one worker. Each start has a new request number, so a late event about an earlier
+An attempt is one sample's stay at one worker. Each start has a new attempt number, so a late event about an earlier
 stay finds nothing, and is ignored.
 """
 
 import heapq
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -23,11 +23,11 @@ FAULTS_BEFORE_FAILING = FAULTS_BEFORE_TRIAL + 3  # the culprit must fail alone t
 
 # A worker's backlog must last from one report to the next, so it follows how many samples a report tells of.
 BACKLOG_FADE = 0.8  # with each report
-MIN_BACKLOG_SHARE = 1 / 8  # of the engine's places
+MIN_BACKLOG_SHARE = 1 / 8  # of the engine's room
 MAX_BACKLOG_SHARE = 2
 
 # The fullness up to which an engine is sent samples. One that has lost time already joins even a full backlog,
-# where it is due before the rest.
+# where it has priority over the rest.
 FULL = 1
 FULL_FOR_A_RETRY = 2
 
@@ -37,7 +37,7 @@ _NO_ENGINE = -1
 
 @dataclass(slots=True, eq=False)
 class _DispatchedSample:
-    """One sample, through all the requests that it takes to make it."""
+    """One sample, through all the attempts that it takes to make it."""
 
     group: OpenGroup
     index: int  # within the group
@@ -49,16 +49,16 @@ class _DispatchedSample:
 
 
 @dataclass(slots=True)
-class _EngineLoad:
-    """What one engine has been given, and how much more it may get."""
+class _Workload:
+    """The samples that one engine has been given, and its limits on getting more."""
 
     capacity: int = 0  # its slots, or 0 while the engine takes no new samples
-    places: int = 1  # samples that it could run now, as its memory allows
-    backlog: float = 0  # samples that should wait at the worker, so that a free place need not wait for the assembler
+    room: int = 1  # samples that it could run now, as its memory allows
+    backlog: float = 0  # samples that should wait at the worker, so that free room need not wait for the assembler
     quota: float | None = None  # for a slow engine, how many more new samples it may have; None for any other
     relays: bool = False  # whether any of its samples may be relayed
-    generating: set[int] = field(default_factory=set)  # requests that have a slot or wait for one
-    scoring: set[int] = field(default_factory=set)  # requests that wait for a reward or an environment
+    generating: set[int] = field(default_factory=set)  # attempts that have a slot or wait for one
+    scoring: set[int] = field(default_factory=set)  # attempts that wait for a reward or an environment
 
     @property
     def takes_samples(self) -> bool:
@@ -70,28 +70,27 @@ class _EngineLoad:
 
     @property
     def fullness(self) -> float:
-        """1 when it has a sample for every place, and its backlog too."""
-        backlog = max(int(self.places * MIN_BACKLOG_SHARE), int(self.backlog), 1)
-        return len(self.generating) / (self.places + backlog)
+        """The engine's samples as a share of its room and its backlog together."""
+        backlog = max(int(self.room * MIN_BACKLOG_SHARE), int(self.backlog), 1)
+        return len(self.generating) / (self.room + backlog)
 
 
 class Dispatcher:
-    """Sends samples to the lightest engine, and follows each until it is scored or given up."""
+    """Sends samples to the least full engine, and follows each until it is scored or given up."""
 
     def __init__(self, emit: Callable[[Command], None], *, whole_groups: bool, on_policy: bool) -> None:
-        """With `whole_groups`, a group's samples start together and are run again together."""
         self._emit = emit
-        self._whole_groups = whole_groups
+        self._whole_groups = whole_groups  # whether a group's samples start together and are run again together
         self._on_policy = on_policy
-        self._loads: defaultdict[int, _EngineLoad] = defaultdict(_EngineLoad)
+        self._loads: list[_Workload] = []  # by engine
         # A heap of fullness and engine. Each change of a load calls `_rank`, and `_pick` skips outdated entries.
         self._lightest: list[tuple[float, int]] = []
         # A sample is in one of these three until it is scored.
         self._waiting: deque[_DispatchedSample] = deque()
-        self._sent: dict[int, _DispatchedSample] = {}  # by request
+        self._sent: dict[int, _DispatchedSample] = {}  # by attempt
         self._suspects: dict[OpenGroup, list[_DispatchedSample]] = {}  # a group stays here while its trial runs
         self._trials: deque[list[OpenGroup]] = deque()  # the first is running
-        self._last_request = 0
+        self._last_attempt = 0
 
     @property
     def narrowing_down(self) -> bool:
@@ -102,33 +101,37 @@ class Dispatcher:
         return len(trial) > 1 and any(group.requests for group in trial)
 
     @property
-    def has_free_places(self) -> bool:
+    def has_room(self) -> bool:
         """Whether any engine would be sent another sample, if there were one."""
         engine = self._pick()
         return engine is not None and self._loads[engine].fullness < FULL
 
     @property
     def idleness(self) -> float:
-        """The share of the healthy engines' places that is empty."""
-        loads = [load for load in self._loads.values() if load.healthy]
+        """The share of the healthy engines' room that is empty."""
+        loads = [load for load in self._loads if load.healthy]
         if not loads:
             return 0.0
-        empty = sum(max(load.places - len(load.generating), 0) for load in loads)
-        return empty / sum(load.places for load in loads)
+        empty = sum(max(load.room - len(load.generating), 0) for load in loads)
+        return empty / sum(load.room for load in loads)
 
-    def places(self, engine: int) -> int:
-        """How many samples the engine could run now."""
-        return self._loads[engine].places
+    def add_engine(self) -> None:
+        """Adds an engine with the next number. It gets no samples until it has a capacity."""
+        self._loads.append(_Workload())
 
-    def set_places(self, engine: int, places: int, finished: int = 0) -> None:
-        """`finished` is the number of slots that were freed since the engine's last report."""
+    def room(self, engine: int) -> int:
+        """Returns how many samples the engine could run now."""
+        return self._loads[engine].room
+
+    def set_room(self, engine: int, room: int, finished: int = 0) -> None:
+        """Sets an engine's room, and sizes its backlog by `finished`: the slots freed since its last report."""
         load = self._loads[engine]
-        load.places = places
-        load.backlog = min(max(finished, BACKLOG_FADE * load.backlog), MAX_BACKLOG_SHARE * places)
+        load.room = room
+        load.backlog = min(max(finished, BACKLOG_FADE * load.backlog), MAX_BACKLOG_SHARE * room)
         self._rank(engine)
 
     def quota(self, engine: int) -> float | None:
-        """How many more new samples a slow engine may have. None for one that is not slow."""
+        """Returns how many more new samples a slow engine may have, or None for one that is not slow."""
         return self._loads[engine].quota
 
     def set_quota(self, engine: int, quota: float | None) -> None:
@@ -137,21 +140,21 @@ class Dispatcher:
             self._rank(engine)
 
     def set_capacity(self, engine: int, capacity: int) -> None:
-        """With 0, the engine gets no new samples."""
+        """Sets an engine's usable slots. With 0, it gets no new samples."""
         if capacity != self._loads[engine].capacity:
             self._loads[engine].capacity = capacity
             self._rank(engine)
 
     def generating(self, engine: int) -> int:
-        """How many of its samples have a slot, or wait for one."""
+        """Returns how many of the engine's samples have a slot, or wait for one."""
         return len(self._loads[engine].generating)
 
     def scoring(self, engine: int) -> int:
-        """How many of its samples wait for a reward or an environment."""
+        """Returns how many of the engine's samples wait for a reward or an environment."""
         return len(self._loads[engine].scoring)
 
     def fill(self, next_group: Callable[[], OpenGroup | None]) -> None:
-        """Start samples until every engine is full, asking for another group only when no sample is waiting."""
+        """Starts samples until every engine is full, asking for another group only when no sample is waiting."""
         self._try_suspects()
         while True:
             engine = self._pick()
@@ -165,18 +168,19 @@ class Dispatcher:
                 return
             self._waiting.extend(_DispatchedSample(group, index) for index in range(len(group.seeds)))
 
-    def moved(self, request: int, *, in_slot: bool) -> None:
-        """The sample has left its engine slot, or wants one again for its next turn."""
-        if sample := self._sent.get(request):
+    def moved(self, attempt: int, *, in_slot: bool, tokens: int = 0) -> None:
+        """Notes that a sample has left its engine slot with `tokens` more, or wants one again for its next turn."""
+        if sample := self._sent.get(attempt):
+            sample.group.generated_tokens += tokens
             load = self._loads[sample.engine]
             left = load.scoring if in_slot else load.generating
             joined = load.generating if in_slot else load.scoring
-            left.discard(request)
-            joined.add(request)
+            left.discard(attempt)
+            joined.add(attempt)
             self._rank(sample.engine)
 
     def scored(self, result: Scored) -> OpenGroup | None:
-        """Adds the result to its group and returns that, or None if the request has been given up."""
+        """Adds the result to its group and returns that, or None if the attempt has been given up."""
         sample = self._release(result.request)
         if not sample:
             return None
@@ -186,14 +190,14 @@ class Dispatcher:
             self._suspects.pop(group, None)
         return group
 
-    def group_of(self, request: int) -> OpenGroup | None:
-        """None if the request has been given up."""
-        sample = self._sent.get(request)
+    def group_of(self, attempt: int) -> OpenGroup | None:
+        """Returns an attempt's group, or None if the attempt has been given up."""
+        sample = self._sent.get(attempt)
         return sample.group if sample else None
 
-    def retry(self, request: int, *, fault: bool) -> OpenGroup | None:
-        """Run the sample again. Returns its group if that has had too many faults."""
-        sample = self._release(request)
+    def retry(self, attempt: int, *, fault: bool) -> OpenGroup | None:
+        """Queues a sample to run again. Returns its group if that has had too many faults."""
+        sample = self._release(attempt)
         if not sample:
             return None
         if fault:
@@ -205,19 +209,19 @@ class Dispatcher:
         return sample.group if sample.faults >= FAULTS_BEFORE_FAILING else None
 
     def recall(self, engine: int, chosen: Callable[[OpenGroup], bool]) -> None:
-        """Asks the worker to hand back these groups' samples. It can be asked again."""
-        for request in sorted(self._loads[engine].generating):
-            if chosen(self._sent[request].group):
-                self._emit(Send(engine, Recall(request)))
+        """Asks an engine's worker to hand back the samples of the chosen groups. It can be asked again."""
+        for attempt in sorted(self._loads[engine].generating):
+            if chosen(self._sent[attempt].group):
+                self._emit(Send(engine, Recall(attempt)))
 
-    def recalled(self, request: int, begun: bytes) -> None:
-        """The worker has handed the sample back. It is the next to start, from the tokens that it has."""
-        if sample := self._release(request):
+    def recalled(self, attempt: int, begun: bytes) -> None:
+        """Queues a sample that its worker has handed back. It is the next to start, from the tokens that it has."""
+        if sample := self._release(attempt):
             sample.begun = begun
             self._waiting.appendleft(sample)
 
     def relay(self, engine: int, chosen: Callable[[OpenGroup], bool]) -> None:
-        """Shares these groups' further turns among the healthy engines. It is said anew each time, as hosts fail."""
+        """Shares the chosen groups' further turns among the healthy engines. Each call replaces hosts that failed."""
         load = self._loads[engine]
         # Relayed samples stay so after their engine has recovered, so their hosts are watched until it is empty.
         if load.quota is not None:
@@ -226,42 +230,42 @@ class Dispatcher:
             load.relays = False
         if not load.relays:
             return
-        healthy = [index for index, other in self._loads.items() if other.healthy and index != engine]
+        healthy = [index for index, other in enumerate(self._loads) if other.healthy and index != engine]
         hosts = {}
-        for request in sorted(load.generating | load.scoring):
-            sample = self._sent[request]
+        for attempt in sorted(load.generating | load.scoring):
+            sample = self._sent[attempt]
             if sample.host is not None or chosen(sample.group):
                 if sample.host not in healthy:
-                    sample.host = healthy[request % len(healthy)] if healthy else None
-                hosts[request] = sample.host
+                    sample.host = healthy[attempt % len(healthy)] if healthy else None
+                hosts[attempt] = sample.host
         if hosts:
             self._emit(Relay(engine, hosts))
 
     def evacuate(self, engine: int, *, fault: bool) -> list[OpenGroup]:
-        """Move every sample off an engine. Returns the groups that have had too many faults."""
+        """Moves every sample off an engine. Returns the groups that have had too many faults."""
         load = self._loads[engine]
         # Newest first, since each goes to the front of those waiting.
-        requests = sorted(load.generating | load.scoring, reverse=True)
-        for request in requests:
-            self._emit(Send(engine, Abort(request)))
+        attempts = sorted(load.generating | load.scoring, reverse=True)
+        for attempt in attempts:
+            self._emit(Send(engine, Abort(attempt)))
         # A sample that had left its slot cannot have caused the fault, but a whole group must stay together.
         blamed = set(load.generating)
         if self._whole_groups:
-            blamed = {sibling for request in blamed for sibling in self._sent[request].group.requests}
+            blamed = {sibling for attempt in blamed for sibling in self._sent[attempt].group.requests}
         failed: list[OpenGroup] = []
-        for request in requests:
-            group = self.retry(request, fault=fault and request in blamed)
+        for attempt in attempts:
+            group = self.retry(attempt, fault=fault and attempt in blamed)
             if group and group not in failed:
                 failed.append(group)
         return failed
 
     def cancel(self, group: OpenGroup) -> None:
-        """Gives up the group. Those of its samples that are waiting are dropped when their turn comes."""
+        """Gives up the group. Those of its samples that are waiting are dropped when they are next in line."""
         group.cancelled = True
         self._suspects.pop(group, None)
-        for request in list(group.requests):
-            self._emit(Send(self._sent[request].engine, Abort(request)))
-            self._release(request)
+        for attempt in list(group.requests):
+            self._emit(Send(self._sent[attempt].engine, Abort(attempt)))
+            self._release(attempt)
 
     def _fullness_limit(self) -> float:
         if self._waiting and self._waiting[0].engine != _NO_ENGINE:
@@ -289,7 +293,7 @@ class Dispatcher:
                 samples.clear()
 
     def _blame(self, sample: _DispatchedSample) -> None:
-        """A fault counts against the sample, or halves its trial. The first sample to tell of it does the halving."""
+        """Counts a fault against the sample, or halves its trial. The first sample to tell of it does the halving."""
         if sample.trial is None or len(sample.trial) == 1:
             sample.faults += 1
         elif self._trials and sample.trial is self._trials[0]:
@@ -313,8 +317,8 @@ class Dispatcher:
         if not first.group.cancelled:
             self._start(samples, engine)
 
-    def _most_at_once(self, load: _EngineLoad) -> float:
-        """How many samples of one group the engine is sent before the lightest is picked again."""
+    def _most_at_once(self, load: _Workload) -> float:
+        """Returns how many samples of one group the engine is sent before the lightest is picked again."""
         if self._whole_groups:
             return math.inf
         if self._on_policy:
@@ -335,14 +339,14 @@ class Dispatcher:
             max_new_tokens=group.max_new_tokens,
         )
         for sample in samples:
-            self._last_request += 1
-            request = self._last_request
+            self._last_attempt += 1
+            attempt = self._last_attempt
             sample.engine = engine
             sample.host = None
-            self._sent[request] = sample
-            generate.seeds[request] = group.seeds[sample.index]
+            self._sent[attempt] = sample
+            generate.seeds[attempt] = group.seeds[sample.index]
             if sample.begun:
-                generate.begun[request] = sample.begun
+                generate.begun[attempt] = sample.begun
         group.requests.update(generate.seeds)
         load.generating.update(generate.seeds)
         if load.quota:
@@ -350,26 +354,26 @@ class Dispatcher:
         self._rank(engine)
         self._emit(Send(engine, generate))
 
-    def _release(self, request: int) -> _DispatchedSample | None:
-        """Ends the request. Returns its sample, or None if it had ended already."""
-        if sample := self._sent.pop(request, None):
-            sample.group.requests.remove(request)
+    def _release(self, attempt: int) -> _DispatchedSample | None:
+        """Ends the attempt. Returns its sample, or None if it had ended already."""
+        if sample := self._sent.pop(attempt, None):
+            sample.group.requests.remove(attempt)
             load = self._loads[sample.engine]
-            load.scoring.discard(request)
-            if request in load.generating:
-                load.generating.remove(request)
+            load.scoring.discard(attempt)
+            if attempt in load.generating:
+                load.generating.remove(attempt)
                 self._rank(sample.engine)
         return sample
 
     def _rank(self, engine: int) -> None:
         mostly_outdated = len(self._lightest) > 4 * len(self._loads) + 64
         if mostly_outdated:  # a sorted list is a heap
-            self._lightest = sorted((load.fullness, index) for index, load in self._loads.items() if load.takes_samples)
+            self._lightest = sorted((load.fullness, at) for at, load in enumerate(self._loads) if load.takes_samples)
         elif self._loads[engine].takes_samples:
             heapq.heappush(self._lightest, (self._loads[engine].fullness, engine))
 
     def _pick(self) -> int | None:
-        """The lightest engine that takes samples."""
+        """Returns the least full engine that takes samples."""
         while self._lightest:
             fullness, engine = self._lightest[0]
             load = self._loads[engine]
@@ -379,6 +383,6 @@ class Dispatcher:
         return None
 
     def _pick_other_than(self, avoided: int) -> int | None:
-        """The lightest healthy engine. `avoided`, or a slow engine, is taken only if there is no other."""
-        others = [(load.fullness, index) for index, load in self._loads.items() if load.healthy and index != avoided]
+        """Returns the least full healthy engine. `avoided`, or a slow engine, is taken only if there is no other."""
+        others = [(load.fullness, index) for index, load in enumerate(self._loads) if load.healthy and index != avoided]
         return min(others)[1] if others else self._pick()

@@ -1,4 +1,4 @@
-"""Engine health and weight updates.
+"""The engines' weights, pauses and draining, on top of the lifecycle in `servers.py`.
 
 An engine does one thing at a time, and serves only while it has the current weights or is loading them.
 A failed load leaves its weights unknown. New weights become current as soon as one engine has them.
@@ -7,53 +7,54 @@ A failed load leaves its weights unknown. New weights become current as soon as 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from msgspec.structs import replace
 
 from rollout_service.config.engines.base import EngineConfig
 from rollout_service.core.commands import BeginTransfer, Command, Connect, Load, Retire, SetPause, Warn
+from rollout_service.core.fleet.servers import Server, State
+from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Gauges, PauseMode, Weights
 from rollout_service.core.report.stats import SECONDS, Histogram
-from rollout_service.errors import InvalidRequest
+from rollout_service.errors import InvalidRequest, WeightsNeeded
 
-FIRST_START_TRIES = 3  # for an engine that has never been up
 # An engine is asked to load an update until it has this many strikes. A crash is one, and a refusal is all of them.
 MAX_STRIKES = 3
-
-# The first and the longest back-off, in seconds. Asking a server whether it is back costs nothing; a start costs a lot.
-RECONNECT_SECONDS = (0.1, 1.0)
-RESTART_SECONDS = (0.25, 30.0)
-_MAX_DOUBLINGS = 10  # past either limit, and keeps the power from overflowing
-
-EngineStatus = Literal[
-    "starting", "down", "dead", "loading", "paused", "serving", "needs_weights", "draining", "drained"
-]
+_SHOWN_AS: dict[State, str] = {"reconnecting": "down", "pausing": "paused"}
 
 
-@dataclass(slots=True)
-class FleetEngine:
-    """What is known of one engine. Only `Fleet` changes it."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class FleetEngine(Server):
+    """The core's record of one engine. Only `Fleet` changes it."""
 
-    index: int
-    info: EngineInfo | None = None  # None while it is down
+    info: EngineInfo | None = None  # None unless it is up
     gauges: Gauges | None = None  # the latest since it was last down
-    busy_with: Connect | Load | BeginTransfer | SetPause | None = None  # the command that it has yet to answer
+    busy_with: Load | BeginTransfer | SetPause | None = None  # the command that it has yet to answer
     loaded_weights: Weights | None = None  # None while they are unknown
     paused: PauseMode | None = None
     unloadable: Weights | None = None  # weights that it failed to catch up with, and is not asked for again
-    was_up: bool = False
-    dead: bool = False  # it is not started again
-    leaving: bool = False  # it is being drained; once it is dead too, it has been
-    failures: int = 0  # since its last finished sample
-    retry_at: float = 0.0  # the earliest time for its next `Connect`
-    cause: str | None = None  # why it is down, or lacks the weights
-    first_cause: str | None = None  # that of the first of those failures
+    leaving: bool = False  # whether it is to be drained. Until then, it goes through its states like any other
+
+    @property
+    def status(self) -> str:
+        """The engine's state as `/health` and the status page name it."""
+        if self.leaving:
+            return "drained" if self.gone else "draining"
+        return _SHOWN_AS.get(self.state, self.state)
 
     @property
     def loading(self) -> Weights | None:
-        """The weights that it is loading or receiving."""
+        """The weights that the engine is loading or receiving."""
         return self.busy_with.weights if isinstance(self.busy_with, Load | BeginTransfer) else None
+
+    def begin(self, command: Load | BeginTransfer | SetPause) -> None:
+        """Marks the free engine as busy with a command."""
+        self.move("set_pause" if isinstance(command, SetPause) else "load")
+        self.busy_with = command
+
+    def forget_session(self) -> None:
+        """Forgets all that held only while the engine was up."""
+        self.info = self.gauges = self.busy_with = self.loaded_weights = self.unloadable = None
 
 
 @dataclass(slots=True)
@@ -66,29 +67,30 @@ class _Update:
     refusal: str | None = None  # the cause of the first strike
     sent: bool = False  # whether its tensors have been asked for, which happens only once
 
+    def strike(self, engine: int, strikes: int, cause: str) -> None:
+        self.strikes[engine] += strikes
+        self.refusal = self.refusal or f"engine {engine}: {cause}"
+
 
 class Fleet:
-    """Steers every engine towards being up, paused as `pause` says, and on the newest weights."""
+    """Drives every engine towards being up, paused as the ledger says, and on the newest weights."""
 
     def __init__(
         self,
         *,
         config: EngineConfig,
-        current: Weights,
+        ledger: Ledger,
         emit: Callable[[Command], None],
         capacity_changed: Callable[[int, int], None],
         update_ended: Callable[[Weights, str | None], None],
     ) -> None:
-        """`capacity_changed` is given an engine and its usable slots, and `update_ended` weights and any refusal."""
         self._config = config
-        self._attached = bool(config.urls)  # the servers are someone else's, so they are reached but never started
+        self._ledger = ledger
         self._emit = emit
-        self._capacity_changed = capacity_changed
-        self._update_ended = update_ended
-        self.engines = [FleetEngine(index) for index in range(config.count)]
-        self.current = current
-        self.pause: PauseMode | None = None  # what the trainer has asked for
+        self._capacity_changed = capacity_changed  # is given an engine and its usable slots
+        self._update_ended = update_ended  # is given weights and any refusal. Without one, it makes them the ledger's
         self._update: _Update | None = None
+        self.engines: list[FleetEngine] = []
         self.update_seconds = Histogram.of(SECONDS)
 
     @property
@@ -99,53 +101,57 @@ class Fleet:
     @property
     def update_waits(self) -> bool:
         """Whether there is an update that no engine is working on."""
-        return self._update is not None and not self._anyone_loads(self._update.weights)
+        return self._update is not None and all(engine.loading != self._update.weights for engine in self.engines)
 
     @property
     def settled(self) -> bool:
         """Whether every engine that is up has been paused, or resumed, as asked."""
-        return all(engine.paused == self.pause and not engine.busy_with for engine in self.engines if engine.info)
+        return all(engine.paused == self._ledger.paused and engine.free for engine in self.engines if engine.info)
 
     @property
     def starting(self) -> bool:
-        """Whether any engine is starting. Asking an attached server again and again is no start."""
-        engines = (engine for engine in self.engines if self.state_of(engine) == "starting")
-        return any(not (self._attached and engine.failures) for engine in engines)
+        """Whether any engine that is to stay is starting."""
+        return any(engine.starting and not engine.leaving for engine in self.engines)
 
     @property
     def needs_weights(self) -> bool:
         """Whether nothing can be generated until the trainer sends the current weights again."""
-        up = [engine for engine in self.engines if engine.info and not engine.leaving]
-        return bool(up) and not self._update and all(self.state_of(engine) == "needs_weights" for engine in up)
+        states = {engine.state for engine in self.engines if engine.info and not engine.leaving}
+        return states == {"needs_weights"} and not self._update
 
     @property
     def all_current(self) -> bool:
         """Whether every engine that is still in use has the current weights."""
-        return all(engine.loaded_weights == self.current for engine in self.engines if not engine.dead)
+        return all(engine.loaded_weights == self._ledger.weights for engine in self.engines if not engine.gone)
 
-    def state_of(self, engine: FleetEngine) -> EngineStatus:
-        if engine.leaving:
-            return "drained" if engine.dead else "draining"
-        if not engine.info:
-            if engine.dead:
-                return "dead"
-            reconnecting = self._attached and engine.was_up
-            return "starting" if engine.busy_with and not reconnecting else "down"
-        if engine.loading:
-            return "loading"
-        if self.pause or engine.paused:
-            return "paused"
-        return "serving" if engine.loaded_weights == self.current else "needs_weights"
+    def weights_needed(self) -> WeightsNeeded:
+        """Returns the error for a fleet that `needs_weights`."""
+        current = self._ledger.weights
+        cause = next((engine.cause for engine in self.engines if engine.info and engine.cause), None)
+        why = "they came as tensors" if current.origin == "tensors" else cause
+        return WeightsNeeded(
+            f"No engine has the weights of version {current.version}, or can load them ({why}). "
+            f"Send them again with update_weights(..., version={current.version})."
+        )
 
     def add(self) -> None:
-        """The new engine takes the next number, and is started at the next tick."""
-        self.engines.append(FleetEngine(len(self.engines)))
+        """Adds an engine with the next number. It is started at the next tick."""
+        index = len(self.engines)
+        config = self._config
+        engine = FleetEngine(
+            index=index,
+            name=f"Engine {index}",
+            attached=bool(config.urls),
+            max_restarts=config.max_restarts,
+            emit=self._emit,
+        )
+        self.engines.append(engine)
 
     def drain(self, index: int, now: float) -> None:
-        """It gets no new samples, and is retired once those that it has have moved or finished."""
+        """Stops new samples from going to an engine, so that it can be retired once its own have moved or finished."""
         if index >= len(self.engines):
             raise InvalidRequest(f"There is no engine {index}: they are numbered from 0 to {len(self.engines) - 1}.")
-        others = [each for each in self.engines if each.index != index and not each.dead and not each.leaving]
+        others = [each for each in self.engines if each.index != index and not each.gone and not each.leaving]
         if not others:
             raise InvalidRequest(f"Engine {index} is the last one. Add another first, or stop the run.")
         if self._alone_has_tensors(self.engines[index], others):
@@ -154,16 +160,14 @@ class Fleet:
                 "Drain it after the trainer's next update."
             )
         self.engines[index].leaving = True
-        self._steer(self.engines[index], now)
+        self._drive(self.engines[index], now)
 
     def retire(self, index: int) -> None:
         """Takes a drained engine out for good. It keeps its number."""
         engine = self.engines[index]
-        engine.info = None
-        engine.busy_with = None
-        engine.loaded_weights = None
+        engine.move("retire")
+        engine.forget_session()
         engine.cause = None
-        engine.dead = True
         engine.leaving = True
         self._emit(Retire(index))
 
@@ -175,144 +179,118 @@ class Fleet:
         self.tick(now)
 
     def withdraw(self, cause: str, now: float) -> None:
-        """Give up on an update that no engine is working on."""
+        """Gives up an update that no engine is working on."""
         if self._update and self.update_waits:
             self._end_update(self._update.refusal or cause)
             self.tick(now)
 
     def connected(self, index: int, info: EngineInfo, now: float) -> None:
+        """Takes in an engine that has come up, with the weights and the pause that it has."""
         engine = self.engines[index]
-        engine.info = info
-        engine.loaded_weights = info.loaded_weights
-        engine.paused = info.paused
-        engine.busy_with = None
-        engine.was_up = True
-        engine.cause = None
-        self._steer(engine, now)
+        if engine.connected():
+            engine.info = info
+            engine.loaded_weights = info.loaded_weights
+            engine.paused = info.paused
+            self._drive(engine, now)
 
     def generated(self, index: int) -> None:
-        """The engine has finished a sample, so its restarts are counted afresh."""
-        self.engines[index].failures = 0
+        """Notes that an engine has finished a turn, which shows that it works."""
+        self.engines[index].worked()
 
     def gauged(self, index: int, gauges: Gauges) -> None:
-        """Keeps the engine's latest gauges, for snapshots."""
+        """Keeps an engine's latest gauges, for snapshots."""
         self.engines[index].gauges = gauges
 
-    def answered(self, index: int, loaded_weights: Weights | None, now: float) -> None:
-        """The engine has loaded weights, paused or resumed, and has these weights."""
+    def answered(self, index: int, loaded_weights: Weights | None, now: float, failure: str | None = None) -> None:
+        """Frees an engine that has ended a load or a change of pause. `failure` says why a load failed."""
         engine = self.engines[index]
+        if not engine.move("answer"):
+            return
+        update = self._update
         if isinstance(engine.busy_with, SetPause):
             engine.paused = engine.busy_with.mode
+        elif failure and update and engine.loading == update.weights:
+            update.strike(index, MAX_STRIKES, failure)
+        elif failure and engine.loading:
+            engine.unloadable = engine.loading
+            self._emit(Warn(f"Engine {index} cannot load version {engine.loading.version}: {failure}"))
         engine.busy_with = None
         engine.loaded_weights = loaded_weights
-        engine.cause = None
-        if not self._update:
-            self._steer(engine, now)  # the others are unaffected, and there may be a thousand
+        engine.cause = failure
+        if not update and not failure:
+            self._drive(engine, now)  # the others are unaffected, and there may be a thousand
             return
-        if loaded_weights == self._update.weights:
-            self.current = self._update.weights
-            self.update_seconds.add((now - self._update.began,))
+        if update and not failure and loaded_weights == update.weights:
+            self.update_seconds.add((now - update.began,))
             self._end_update(None)
         self.tick(now)
 
-    def load_failed(self, index: int, *, cause: str, loaded_weights: Weights | None, now: float) -> None:
-        """A load failed, though the engine lives."""
-        engine = self.engines[index]
-        weights = engine.loading
-        assert weights
-        if self._update and weights == self._update.weights:
-            self._strike(engine, MAX_STRIKES, cause)
-        else:
-            engine.unloadable = weights
-            self._emit(Warn(f"Engine {index} cannot load version {weights.version}: {cause}"))
-        engine.busy_with = None
-        engine.loaded_weights = loaded_weights
-        engine.cause = cause
-        self.tick(now)
-
     def down(self, index: int, *, cause: str, fatal: bool, uses_a_restart: bool, now: float) -> None:
-        """The engine is lost. It is tried again after a back-off, unless that is hopeless or its restarts are spent."""
+        """Takes out an engine that was lost. That is a strike against any update that it was loading."""
         engine = self.engines[index]
         if self._update and engine.loading == self._update.weights:
-            self._strike(engine, 1, cause)
-        if cause != engine.cause:
-            self._emit(Warn(f"Engine {index} is down: {cause}"))
-        if not engine.failures:
-            engine.first_cause = cause
-        if uses_a_restart or not engine.failures:
-            engine.failures += 1
-        engine.info = None
-        engine.gauges = None
-        engine.busy_with = None
-        engine.loaded_weights = None
-        engine.unloadable = None
-        engine.cause = cause
-        engine.dead = fatal or self._out_of_restarts(engine)
-        engine.retry_at = now + self._back_off_seconds(engine)
+            self._update.strike(index, 1, cause)
+        engine.failed(cause, fatal=fatal, uses_a_restart=uses_a_restart, now=now)
+        engine.forget_session()
         self.tick(now)
 
     def tick(self, now: float) -> None:
-        """Gives each engine that is free its next command. It may be called at any time."""
+        """Gives each engine that is down or free its next command. It may be called at any time."""
         self._advance_update()
         for engine in self.engines:
-            self._steer(engine, now)
+            self._drive(engine, now)
 
     def _alone_has_tensors(self, engine: FleetEngine, others: list[FleetEngine]) -> bool:
         weights = engine.loading or engine.loaded_weights
         if not weights or weights.origin != "tensors" or engine.leaving:
             return False
-        needed = weights == self.current or engine.loading is not None
+        needed = weights == self._ledger.weights or engine.loading is not None
         return needed and all((each.loading or each.loaded_weights) != weights for each in others)
 
-    def _out_of_restarts(self, engine: FleetEngine) -> bool:
-        if self._attached:
-            return False
-        restarts = self._config.max_restarts
-        if not engine.was_up:
-            restarts = min(restarts, FIRST_START_TRIES - 1)
-        return engine.failures > restarts
-
-    def _back_off_seconds(self, engine: FleetEngine) -> float:
-        first, longest = RECONNECT_SECONDS if self._attached else RESTART_SECONDS
-        return min(first * 2.0 ** min(engine.failures - 1, _MAX_DOUBLINGS), longest)
-
-    def _steer(self, engine: FleetEngine, now: float) -> None:
-        if not engine.busy_with and not engine.dead:
-            engine.busy_with = self._next_command(engine, now)
-            if engine.busy_with:
-                self._emit(engine.busy_with)
+    def _drive(self, engine: FleetEngine, now: float) -> None:
+        pause = self._ledger.paused
+        if not engine.free:
+            # The trainer has the GPUs of a released engine, so a restart waits unless an update needs it.
+            gpus_lent = pause == "release" and not self._update and not engine.attached and engine.was_up
+            if not gpus_lent and engine.start_if_due(now):
+                self._emit(Connect(engine.index))
+        elif command := self._next_command(engine):
+            engine.begin(command)
+            self._emit(command)
+        elif pause:
+            engine.move("hold")
+        else:
+            engine.move("serve" if engine.loaded_weights == self._ledger.weights else "fall_behind")
         self._capacity_changed(engine.index, self._capacity(engine))
 
     def _capacity(self, engine: FleetEngine) -> int:
-        if not engine.info or self.pause or engine.paused or engine.leaving:
+        if not engine.info or self._ledger.paused or engine.paused or engine.leaving:
             return 0
         # Samples may queue behind a load of the current weights, or the first engine to finish would get them all.
         weights = engine.loading or engine.loaded_weights
-        return engine.info.capacity if weights == self.current else 0
+        return engine.info.capacity if weights == self._ledger.weights else 0
 
-    def _next_command(self, engine: FleetEngine, now: float) -> Connect | Load | SetPause | None:
+    def _next_command(self, engine: FleetEngine) -> Load | SetPause | None:
         update = self._update
-        if not engine.info:
-            # The trainer has the GPUs of a released engine, so a restart waits unless an update needs it.
-            gpus_lent = self.pause == "release" and not update and not self._attached and engine.was_up
-            return Connect(engine.index) if now >= engine.retry_at and not gpus_lent else None
-        if engine.paused != self.pause:
-            return SetPause(engine.index, self.pause)
+        pause = self._ledger.paused
+        current = self._ledger.weights
+        if engine.paused != pause:
+            return SetPause(engine.index, pause)
         if update and update.weights.origin == "tensors":
             return None  # it stays free for the transfer, which all engines begin together
         if update and update.strikes[engine.index] < MAX_STRIKES:
             return Load(engine.index, update.weights)
         # Tensors are kept nowhere, so only the trainer can send them again.
-        loadable = self.current.origin != "tensors" and engine.unloadable != self.current
-        behind = engine.loaded_weights != self.current and self.pause != "release"
-        return Load(engine.index, self.current) if behind and loadable else None
+        loadable = current.origin != "tensors" and engine.unloadable != current
+        behind = engine.loaded_weights != current and pause != "release"
+        return Load(engine.index, current) if behind and loadable else None
 
     def _advance_update(self) -> None:
         """Begins a transfer once the engines are free, and ends an update that has failed on all of them."""
         update = self._update
-        if not update or self._anyone_loads(update.weights):
+        if not update or not self.update_waits:
             return
-        up = [engine for engine in self.engines if engine.info]
+        up = {engine: engine.info for engine in self.engines if engine.info}
         if update.weights.origin != "tensors":
             struck_out = {index for index, strikes in update.strikes.items() if strikes >= MAX_STRIKES}
             if struck_out and all(engine.index in struck_out for engine in up):
@@ -321,23 +299,11 @@ class Fleet:
             self._end_update(update.refusal)
         elif up and self.settled:
             update.sent = True
-            self._begin_transfer(update.weights)
-
-    def _begin_transfer(self, weights: Weights) -> None:
-        transfer = BeginTransfer({}, weights)
-        for engine in self.engines:
-            if engine.info:
-                transfer.engines[engine.index] = replace(engine.info, loaded_weights=engine.loaded_weights)
-                engine.busy_with = transfer
-        self._emit(transfer)
-
-    def _anyone_loads(self, weights: Weights) -> bool:
-        return any(engine.loading == weights for engine in self.engines)
-
-    def _strike(self, engine: FleetEngine, strikes: int, cause: str) -> None:
-        assert self._update
-        self._update.strikes[engine.index] += strikes
-        self._update.refusal = self._update.refusal or f"engine {engine.index}: {cause}"
+            members = {each.index: replace(info, loaded_weights=each.loaded_weights) for each, info in up.items()}
+            transfer = BeginTransfer(members, update.weights)
+            for engine in up:
+                engine.begin(transfer)
+            self._emit(transfer)
 
     def _end_update(self, refusal: str | None) -> None:
         assert self._update

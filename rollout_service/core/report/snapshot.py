@@ -17,9 +17,9 @@ _DESCRIBED_ENGINES = 4  # at most, in one message
 
 
 class EngineState(Struct):
-    """One engine, as users see it."""
+    """One engine's state and load, as `/health` and the status page show them."""
 
-    state: str  # an `EngineStatus` of the fleet, or slow
+    state: str  # starting, serving, slow, loading, paused, needs_weights, down, dead, draining or drained
     generating: int  # samples that have a slot, or wait for one
     scoring: int  # samples that wait for a reward or an environment
     capacity: int  # samples that it could run now
@@ -30,7 +30,7 @@ class EngineState(Struct):
 
     @property
     def healthy(self) -> bool:
-        """Whether it is up and lacks no weights. It may still be slow."""
+        """Whether the engine is up and lacks no weights. It may still be slow."""
         return self.state in ("serving", "loading", "paused", "draining", "slow")
 
     @property
@@ -39,7 +39,7 @@ class EngineState(Struct):
 
 
 class TeacherState(Struct, kw_only=True):
-    """One teacher, over all its servers."""
+    """One teacher's health and backlog, summed over its servers."""
 
     name: str
     servers: int
@@ -49,7 +49,7 @@ class TeacherState(Struct, kw_only=True):
 
 
 class Snapshot(Struct):
-    """All that can be known of a run from outside the core."""
+    """A run's state at one moment: all that can be known of it from outside the core."""
 
     status: Status
     activity: Activity
@@ -72,7 +72,7 @@ class Snapshot(Struct):
     engines: list[EngineState]
     set_aside: list[str]  # prompts that are no longer issued, because they fail
     skipped_prompts: int  # those that were too long, or could not be rendered
-    history_skips: int | None  # turns that `skipping` passed over; None while skipping is off
+    history_skips: int | None  # visits that `skipping` passed over; None while skipping is off
     problem: Problem | None  # why the run has failed, or needs weights
     teachers: list[TeacherState] = []
     earlier_evaluations: list[Evaluation] = []  # the latest of each set when the assembler started
@@ -84,7 +84,7 @@ class Snapshot(Struct):
 
 
 def describe_awaited(engines: list[EngineState], teachers: list[TeacherState]) -> str:
-    """What a run with these waits for. If they are all idle and well, only the filters are left."""
+    """Returns in words what a run waits for: samples, rewards, servers that are not ready, or else the filters."""
     generating = sum(engine.generating for engine in engines)
     scoring = sum(engine.scoring for engine in engines)
     parts = []

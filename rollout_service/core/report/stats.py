@@ -1,4 +1,4 @@
-"""What a run has been doing lately, for the metrics and the status page. Unlike the ledger, it is not durable."""
+"""A run's recent statistics, for the metrics and the status page. Unlike the ledger, they are not durable."""
 
 import bisect
 from collections import deque
@@ -32,7 +32,7 @@ class Histogram(Struct):
 
     @classmethod
     def of(cls, bounds: Sequence[float]) -> "Histogram":
-        """An empty one."""
+        """Returns an empty histogram with these bounds."""
         return cls(bounds, [0] * (len(bounds) + 1))
 
     def add(self, values: Iterable[float]) -> None:
@@ -42,7 +42,7 @@ class Histogram(Struct):
 
 
 class Distributions(Struct):
-    """Since this assembler started: responses' lengths by fate, groups' staleness in steps, and rewards' times."""
+    """Histograms and counts of lengths, staleness, rewards' times and errors, since this assembler started."""
 
     lengths: dict[str, Histogram] = field(
         default_factory=lambda: {fate: Histogram.of(_TOKENS) for fate in ("delivered", "filtered", "wasted")}
@@ -57,7 +57,7 @@ class Distributions(Struct):
 
 
 class Rates(Struct):
-    """Over the last scored groups. Each is None until there is one."""
+    """The acceptance rate and mean rewards of the latest scored groups. Each is None until there is such a group."""
 
     groups: int
     acceptance: float | None
@@ -70,14 +70,14 @@ class Rates(Struct):
 
 
 class LastBatch(Struct):
-    """The newest that this assembler has filled."""
+    """The step and statistics of the newest batch that this assembler has filled."""
 
     step: int
     stats: BatchStats
 
 
 class RunStats:
-    """Is told of each sample and group as it ends. `sets` names the prompt sources."""
+    """Gathers a run's statistics from each sample and group as it ends. `sets` names the training sets."""
 
     def __init__(self, sets: Sequence[str], emit: Callable[[Warn], None]) -> None:
         self.distributions = Distributions()
@@ -108,11 +108,11 @@ class RunStats:
     def refused(self, by_reason: Mapping[str, int]) -> None:
         _add(self.distributions.refused_requests, by_reason)
 
-    def judged(self, summary: Summary, error_of_all: EpisodeError | None) -> None:
+    def filtered(self, summary: Summary, error_of_all: EpisodeError | None) -> None:
         self._recent.append(summary)
         self._verdicts_by_set[summary.source].append(summary.rejected_for is None)
         self._rates = None
-        self.streaks.judged(summary, error_of_all)
+        self.streaks.filtered(summary, error_of_all)
 
     def failed(self, reason: str, cause: str) -> None:
         self.streaks.failed(reason, cause)

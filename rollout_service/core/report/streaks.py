@@ -16,7 +16,7 @@ EXPECTED_BREAKS = 7
 
 
 class Streak(Struct):
-    """The latest `groups` have all failed, had one reward, or been rejected.
+    """A run of consecutive groups that have all failed, all had the same reward, or all been rejected.
 
     A group in which every sample has an error counts as failed, with the reason `episodes`.
     """
@@ -52,7 +52,7 @@ class _Series:
 
 
 class Streaks:
-    """Is told of each training group as it ends."""
+    """Watches the training groups as they end, for a `Streak`."""
 
     def __init__(self) -> None:
         self._failures = Counter[str]()  # by reason, since a sample was last scored without an error
@@ -67,7 +67,7 @@ class Streaks:
         self._failures[reason] += 1
         self._cause = cause
 
-    def judged(self, group: Summary, error_of_all: EpisodeError | None) -> None:
+    def filtered(self, group: Summary, error_of_all: EpisodeError | None) -> None:
         if error_of_all:
             self.failed("episodes", error_of_all.message)
         else:

@@ -1,4 +1,4 @@
-"""From a group's samples to its summary, and from a batch's summaries to its metrics. docs/history.md lists them."""
+"""Summarizes each group's samples, and computes a batch's metrics from the summaries. docs/history.md lists them."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ class Summarizer:
         self._rows = rows
         self._score_names: set[str] = set()
 
-    def judged(self, group: OpenGroup, source: str, rejected_for: str | None) -> Summary:
+    def filtered(self, group: OpenGroup, source: str, rejected_for: str | None) -> Summary:
         results = group.in_order()
         rewards = [result.reward for result in results]
         scores = self._score_sums(result.scores for result in results)
@@ -61,7 +61,7 @@ class Summarizer:
 
 
 def mean_scores(groups: Iterable[Summary]) -> dict[str, float]:
-    """Each over the samples that have it."""
+    """Returns the mean of each score, over the samples that have that score."""
     sums: dict[str, tuple[float, int]] = {}
     for group in groups:
         for name, (total, count) in group.scores.items():
@@ -71,7 +71,7 @@ def mean_scores(groups: Iterable[Summary]) -> dict[str, float]:
 
 
 def error_shares(groups: Collection[Summary]) -> dict[str, float]:
-    """The share of these groups' samples that has an error, for each cause that any has."""
+    """Returns the share of these groups' samples that has an error, for each cause that any has."""
     counts = Counter[str]()
     for group in groups:
         if group.errors:
@@ -80,7 +80,7 @@ def error_shares(groups: Collection[Summary]) -> dict[str, float]:
 
 
 def batch_metrics(step: int, stats: BatchStats, *, kept: list[Summary], dropped: list[Summary]) -> Metrics:
-    """`dropped` are the groups that the batch's `stats` cover. A metric that has no value is left out."""
+    """Returns those of a batch's metrics that have a value. `dropped` are the groups that its `stats` cover."""
     metrics = {name: value for name, value in stats.items() if isinstance(value, int | float)}
     metrics |= {f"rejected/{reason}": count for reason, count in stats["rejected"].items()}
     metrics["max_response_tokens"] = max(max(group.lengths) for group in kept)

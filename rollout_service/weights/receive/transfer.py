@@ -1,4 +1,4 @@
-"""The service's side of one update by torch.distributed. The trainer announces each bucket, then broadcasts it.
+"""The service's side of one update that is sent as tensors. The trainer announces each bucket, then broadcasts it.
 
 Every engine runs the same steps. If any step fails anywhere before the last, the whole transfer does, since a
 broadcast needs all its members.
@@ -12,7 +12,7 @@ from typing import Protocol
 
 from rollout_service import clock
 from rollout_service.core.events import EngineAnswered
-from rollout_service.core.messages import EngineInfo, TransferRole, Weights
+from rollout_service.core.messages import EngineInfo, TransferBucket, TransferEnd, TransferRole, TransferStep, Weights
 from rollout_service.errors import WeightsRefused
 from rollout_service.protocol import SetWeights, TensorSpec, TransferPlan
 from rollout_service.weights.format import nccl
@@ -24,15 +24,13 @@ _Bucket = list[TensorSpec]
 
 
 class Receiver(Protocol):
-    """The link to one engine. Its async methods are those of `Engine`, and raise if it goes down."""
+    """The link to one engine, as a transfer uses it. `WorkerLink` describes the methods."""
 
     index: int
     session: str
 
-    def start(self, operation: Callable[[], Coroutine[None, None, None]]) -> None: ...
-    async def begin_transfer(self, role: TransferRole) -> EngineAnswered: ...
-    async def receive(self, tensors: _Bucket, weights: Weights) -> EngineAnswered: ...
-    async def end_transfer(self, weights: Weights | None) -> EngineAnswered: ...
+    def start(self, work: Callable[[], Coroutine[None, None, None]]) -> None: ...
+    async def operate(self, operation: TransferStep) -> EngineAnswered: ...
     def finish(self, answer: EngineAnswered) -> None: ...
     def give_up(self, cause: str) -> None: ...
 
@@ -46,7 +44,7 @@ class Membership:
 
 
 class TensorTransfer:
-    """`timeout` is how long engines wait for the trainer's next bucket."""
+    """Takes every engine through one transfer in step. `timeout` is how long they wait for the next bucket."""
 
     def __init__(self, call: SetWeights, layout: Layout, timeout: float) -> None:
         self._call = call
@@ -84,7 +82,7 @@ class TensorTransfer:
         return membership
 
     async def announce(self, tensors: _Bucket) -> None:
-        """Returns once the trainer may broadcast this bucket."""
+        """Checks a bucket and tells the engines of it. Returns once the trainer may broadcast it."""
         shapes = {tensor.name: tensor.shape for tensor in tensors}
         await self._ready(partial(self._layout.check_shapes, shapes, _WHERE))
         self._sent.update(shapes)
@@ -98,7 +96,7 @@ class TensorTransfer:
             self._tell(None)
 
     def abort(self, cause: str) -> None:
-        """Once the engines have been told to take up the weights, it is too late for this."""
+        """Breaks off the transfer, unless the engines have already been told to take up the weights."""
         if self.failure or self._ending:
             return
         self.failure = cause
@@ -108,7 +106,7 @@ class TensorTransfer:
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._drop_the_stuck)
 
     def _obstacle(self, engines: Mapping[int, EngineInfo]) -> str | None:
-        """Why the broadcast cannot work, before any engine has halted for it."""
+        """Returns why the broadcast cannot work, if that is known before any engine halts for it."""
         assert self._call.rendezvous
         for index, info in engines.items():
             if info.no_tensors:
@@ -141,15 +139,15 @@ class TensorTransfer:
             if self.failure:
                 receiver.finish(EngineAnswered(receiver.index, loaded_before, self.failure))
                 return
-            answer = await receiver.begin_transfer(role)
+            answer = await receiver.operate(role)
             while not answer.refusal and not self.failure:
                 bucket = await self._next_bucket(receiver)
                 if not bucket:
                     break
-                answer = await receiver.receive(bucket, weights)
+                answer = await receiver.operate(TransferBucket(bucket, weights))
             if answer.refusal:
                 self.abort(f"engine {receiver.index}: {answer.refusal}")
-            answer = await receiver.end_transfer(None if self.failure else weights)
+            answer = await receiver.operate(TransferEnd(None if self.failure else weights))
             receiver.finish(EngineAnswered(receiver.index, answer.loaded_weights, self.failure or answer.refusal))
         except BaseException:
             self.abort(f"engine {receiver.index} went down")

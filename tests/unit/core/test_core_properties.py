@@ -204,7 +204,7 @@ def check_no_turn_was_passed_over(world):
     for source, prompts in enumerate(world.config.prompts if weighted else world.config.prompts[:1]):
         rows = [row for row in joined if not weighted or set_of(world, row) == prompts.label]
         issued = (each for each in world.entries if isinstance(each, ledger.Issued) and each.cursor)
-        drawn = [world.rows.turn_of(each.ticket) for each in issued if each.source == source]
+        drawn = [world.rows.visit_of(each.ticket) for each in issued if each.source == source]
         assert len(set(drawn)) == len(drawn)
         assert all(row in rows and epoch >= joined[row] for epoch, row in drawn)
         whole = []

@@ -8,7 +8,7 @@ import pytest
 
 from rollout_service import ClientSuperseded, InvalidRequest
 from rollout_service.core import events, seeds
-from rollout_service.core.batching.visit_order import TurnOrder
+from rollout_service.core.batching.prompt_sampler import VisitOrder
 from rollout_service.core.changes import FleetChange
 from rollout_service.core.ledger import Steered
 from rollout_service.protocol import AddedRange, Evaluate
@@ -191,7 +191,7 @@ def test_skipping_learns_about_added_rows_and_keeps_what_it_knew():
 
 
 def test_an_addition_changes_no_turn_before_the_end_of_its_epoch():
-    order = TurnOrder(range(100, 150), source=1, seed=7)
+    order = VisitOrder(range(100, 150), source=1, seed=7)
     as_released = [
         100 + row for epoch in (0, 1) for row in seeds.permutation(50, seeds.derive("shuffle", 7, epoch) ^ 1)
     ]

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from rollout_service import EngineFailed, InvalidRequest, RolloutStalled, WeightsRefused
+from rollout_service.core import events
 from rollout_service.core.control.evaluation import pass_at_k
+from rollout_service.core.messages import EngineInfo
 from rollout_service.protocol import Evaluate, Pause, Resume, SetWeights
 from tests.support.world import World, config_of
 
@@ -39,6 +41,35 @@ def test_an_update_that_fails_on_one_engine_leaves_that_one_out():
     world.update(2)
     world.wait(3)
     assert states(world) == ["serving", "serving"]
+
+
+def test_an_engine_shows_each_state_of_its_life_and_late_news_does_not_revive_it():
+    world = World(config_of(engine={"replicas": 2}))
+    seen = []
+
+    def follow(seconds):
+        deadline = world.now + seconds
+        while world.now < deadline:
+            if seen[-1:] != states(world)[:1]:
+                seen.append(states(world)[0])
+            world.step()
+
+    follow(10)
+    world.update(1)
+    world.wait(1)
+    world.crash_engine(0)
+    follow(10)
+    world.call(Pause)
+    follow(1)
+    world.handle(events.DrainRequested(0))
+    follow(10)
+    assert seen == ["starting", "serving", "down", "starting", "loading", "serving", "paused", "draining", "drained"]
+
+    world.handle(events.EngineConnected(0, EngineInfo(16, world.journal.weights)))
+    world.handle(events.EngineAnswered(0, world.journal.weights))
+    world.crash_engine(0)
+    [engine, _] = world.run.snapshot().engines
+    assert (engine.state, engine.capacity, engine.version, engine.cause) == ("drained", 0, None, None)
 
 
 def test_a_refused_update_restores_the_old_weights():

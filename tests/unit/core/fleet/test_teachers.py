@@ -1,7 +1,7 @@
 """Teachers, in virtual time."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -143,6 +143,37 @@ def test_a_dead_teacher_ends_the_run_and_its_groups_are_issued_again():
     assert len(delivered) == len(set(delivered))
     assert set(delivered) >= set(range(len(delivered) - 4))
     assert not school.journal.total("failed")
+
+
+def test_a_teacher_is_retried_and_given_up_just_as_an_engine_is():
+    class Broken(School):
+        def carry_out(self, command):
+            if isinstance(command, commands.Connect | commands.ConnectTeacher):
+                starts[type(command)].append(self.now)
+            if isinstance(command, commands.Connect):
+                self.later(0.1, lambda: self.handle(events.EngineDown(engine=0, cause="killed")))
+            else:
+                super().carry_out(command)
+
+    starts = defaultdict(list)
+    Broken(start_up=lambda _: "killed").wait(100)
+    assert starts[commands.ConnectTeacher] == starts[commands.Connect] == [0, 0.5, 1.5]
+
+
+def test_an_attached_teacher_may_be_away_for_any_number_of_tries_but_not_for_a_stall():
+    school = School({"name": "ref", "urls": ["http://a"]}, engine={"max_restarts": 1}, max_staleness=0)
+    school.train(1)
+    school.start_up = lambda _: "refused"
+    school.crash_teacher(0)
+    school.wait(300)
+    school.start_up = lambda _: 1
+    assert len(school.train(2, 1)) == 4
+    assert school.warnings.count("A server of the teacher ref is down: refused") == 1
+
+    school.start_up = lambda _: "refused"
+    school.crash_teacher(0)
+    with pytest.raises(RolloutStalled, match=r"Awaited: the teacher ref, which is not up \(refused\)"):
+        school.batch(3)
 
 
 def test_one_replica_is_enough():
