@@ -25,6 +25,7 @@ from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
 from rollout_service.client.address import link_to
+from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.run_folder import new_run_folder
 from rollout_service.config.schema import Config
 from rollout_service.core.report.snapshot import Snapshot
@@ -125,7 +126,7 @@ class Service:
             keep_rejected=self._keep_rejected,
             keep_failed=self._exporting,
             whole_groups=inputs.whole_groups,
-            keys=Keys.from_environment(),
+            keys={kind: Keys.of(section) for kind, section in kinds().items()},
             teacher_models=inputs.teacher_models,
             experts=inputs.experts,
             environment=environment,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ray.util.placement_group import PlacementGroup
 
+from rollout_service.config.engines.kinds import kind_of
 from rollout_service.config.job_secrets import unseal
 from rollout_service.config.paths import relocated
 from rollout_service.config.proxies import exempt_loopback
@@ -40,7 +41,7 @@ class RunSpec:
     keep_rejected: bool  # for an export
     keep_failed: bool  # for an export too
     whole_groups: bool  # whether a reward scores a group at once
-    keys: Keys
+    keys: dict[str, Keys]  # of attached servers, by kind of engine
     teacher_models: dict[str, ModelFiles]  # by name, of those that have a `model`
     experts: ExpertLayout | None  # if samples are to have routed experts
     working_dir: Path = field(default_factory=Path.cwd)
@@ -67,7 +68,7 @@ class RunSpec:
             index=index,
             url=url,
             gpus=self.gpus,
-            keys=self.keys,
+            keys=self.keys[kind_of(self.config.engine)],
             run_id=self.run_id,
             logs=self.run_dir / "logs",
             adapters=AdapterStore(self.run_dir).folder,

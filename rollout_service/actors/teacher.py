@@ -26,6 +26,7 @@ class Teacher(ServerActor):
         engine_spec = replace(
             spec.engine_spec(replica, entry.urls[replica] if entry.urls else None, decode=str),  # it makes no text
             gpus=gpus,
+            keys=spec.keys[entry.engine_beside(spec.config.engine).kind],
             vocabulary=files.vocabulary if files else None,
             experts=None,
             model=None if entry.urls else files,  # an attached one's files are only its tokenizer

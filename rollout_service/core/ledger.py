@@ -163,7 +163,7 @@ class Visited(Entry):
 
 
 class Skipped(Entry):
-    """Skips a row's visit in this epoch, because its recent groups were uninformative."""
+    """Skips a row's visit in this epoch, because rows with its history are rarely informative."""
 
     row: int
     cursor: int

@@ -1,4 +1,4 @@
-"""One server of a teacher: its start, its deadline, and the scoring of a group on it."""
+"""One server of a teacher: its start, its timeout, and the scoring of a group on it."""
 
 import asyncio
 from dataclasses import replace
@@ -10,8 +10,7 @@ from rollout_service.config.teachers import TeacherConfig
 from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.kinds import engine_class
-from rollout_service.engines.sglang.scoring import ids_of, logprobs_of
-from rollout_service.engines.sglang.server import SglangServer
+from rollout_service.engines.tokens.engine import TokenEngine
 from rollout_service.model.files import ModelFiles
 from rollout_service.model.tokenizer import load_tokenizer
 from rollout_service.model.vocabulary import describe_difference, probes_of
@@ -23,7 +22,7 @@ _TRIAL = np.zeros(1, np.int32)
 
 
 class TeacherServer:
-    """`spec` is that of a policy's engine, but for the teacher's address, GPUs and vocabulary."""
+    """An engine that only scores tokens. `spec` is a policy's, with the teacher's address, keys, GPUs and files."""
 
     def __init__(self, entry: TeacherConfig, spec: EngineSpec, policy: ModelFiles) -> None:
         assert policy.folder
@@ -31,23 +30,23 @@ class TeacherServer:
         self._tokenizer_folder = policy.folder
         self._vision = policy.vision
         self._seconds = entry.timeout_seconds or spec.config.budget.stall_seconds / 2
-        settings = entry.engine_beside(spec.config.engine).model_copy(update={"renormalized_logprobs": False})
+        settings = entry.engine_beside(spec.config.engine)
         config = spec.config.model_copy(update={"model": entry.model or entry.name, "engine": settings})
         logs = spec.logs / f"teacher-{entry.name}"
         engine = engine_class(settings)(replace(spec, config=config, logs=logs, only_scores=True))
-        assert isinstance(engine, SglangServer)
+        assert isinstance(engine, TokenEngine)
         self._engine = engine
         self._vocabulary = spec.vocabulary
         self._requests = 0  # that are open
         self._answered_at = 0.0
 
     async def connect(self) -> None:
-        """Starts the server, or reaches it. One that can score nothing must fail here, where no group is blamed."""
+        """Starts or reaches the server, and tries it, so that no group is blamed if it can score nothing."""
         await self._engine.connect()
         if self._engine.started_on_other_weights:
             raise EngineUnusable(f"the files of {self._entry.model} have been changed since the run began")
         try:
-            await within(self._seconds, "scoring two tokens", logprobs_of(self._engine.api, _TRIAL, _TRIAL))
+            await within(self._seconds, "scoring two tokens", self._engine.score(_TRIAL, _TRIAL))
         except Refusal as refusal:
             raise EngineUnusable(f"it scores no tokens: {refusal}") from None
         if self._entry.urls:
@@ -67,7 +66,7 @@ class TeacherServer:
         raise EngineFault(f"it has scored nothing for {self._seconds:g} s. If it is only slow, raise timeout_seconds")
 
     async def score(self, group: Group) -> list[TeacherScores]:
-        """Raises `Refusal` if the group is to blame."""
+        """Returns the teacher's log-probs and the reverse KL of each sample. Raises `Refusal` for a bad group."""
         tasks = [asyncio.create_task(self._score(sample)) for sample in group.samples]
         try:
             return await asyncio.gather(*tasks)
@@ -76,7 +75,7 @@ class TeacherServer:
                 task.cancel()
 
     async def explain(self, fault: EngineFault) -> str:
-        """Why the server is down."""
+        """Returns why the server is down, for the log and `/health`."""
         return await self._engine.explain(fault)
 
     def stop(self) -> None:
@@ -100,12 +99,8 @@ class TeacherServer:
             self._answered_at = clock.now()
         self._requests += 1
         try:
-            logprobs = await logprobs_of(
-                self._engine.api,
-                sequence.prompt_ids,
-                sequence.response_ids,
-                images=sequence.images,
-                vision=self._vision,
+            logprobs = await self._engine.score(
+                sequence.prompt_ids, sequence.response_ids, images=sequence.images, vision=self._vision
             )
         finally:
             self._requests -= 1
@@ -115,7 +110,7 @@ class TeacherServer:
     async def _check_vocabulary(self) -> None:
         probes = await asyncio.to_thread(probes_of, self._tokenizer_folder)
         try:
-            answers = await ids_of(self._engine.api, list(probes))
+            answers = await self._engine.tokenize(list(probes))
         except Refusal as refusal:
             if self._entry.model:  # whose files have been compared
                 return
