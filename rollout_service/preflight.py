@@ -31,9 +31,8 @@ from rollout_service.model.parsing import configured_parser
 from rollout_service.model.vocabulary import difference_from, end_tokens_of
 from rollout_service.prompts.table import Table, load_table
 from rollout_service.prompts.values import BadRow
-from rollout_service.rewards.advantage import advantage_pool
 from rollout_service.rewards.calls import RewardTraits
-from rollout_service.rewards.filter_chain import FilterJob, filter_pool
+from rollout_service.rewards.filter_chain import FilterJob, advantage_pool, filter_pool
 from rollout_service.rewards.job import RewardJob, reward_pool
 from rollout_service.sandbox.tasks import check_apart
 from rollout_service.sandbox.workspaces import Sandboxes, needs_workspace
@@ -207,17 +206,20 @@ def _check_gpus(config: Config) -> None:
 
 
 def _served_model(config: Config) -> ModelFiles:
-    """Describes the model with the context and the quantization that the engines' flags give it."""
+    """Describes the model as the engines serve it: with their context and quantization, and perhaps no images."""
     engine = config.engine
     model = inspect_model(config.model, engine.makes_tokens, engine.model_overrides)
     context = engine.context_length
     if context and context > (model.context or NO_LIMIT) and not engine.urls:
         _log.warning(
-            "engine.args sets a context of %d, but the model's is %d. YaRN extends one: see docs/prompts.md. %s",
+            "With engine.args, the context is %d, but the model's is %d. YaRN extends one: see docs/prompts.md. %s",
             context,
             model.context,
             engine.advice.get("context", ""),
         )
+    for each in [engine, *(teacher.engine_beside(engine) for teacher in config.teachers)]:
+        if model.vision and not each.takes_images:
+            model = replace(model, vision=None, why_no_images=f"an engine of the kind {each.kind} takes no images")
     quantization = engine.quantization or model.quantization
     return replace(model, context=context or model.context, quantization=quantization, attached=bool(engine.urls))
 

@@ -22,7 +22,7 @@ _PREFIXES = (
 
 
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
-    """A copy, for a process that is no rank of the trainer."""
+    """Returns the environment without those variables, for a process that is no rank of the trainer."""
     kept = {name: value for name, value in environment.items() if name not in _NAMES and not name.startswith(_PREFIXES)}
     if "TORCHELASTIC_RUN_ID" in environment and kept.get("OMP_NUM_THREADS") == "1":
         del kept["OMP_NUM_THREADS"]  # torchrun's default, for its own ranks

@@ -1,4 +1,4 @@
-"""From a file and its overrides to a `Config`, or to one message that says what to change."""
+"""Loads a file and its overrides as a `Config`, or raises one error that says what to change."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _SHIPPED = Path(__file__).parent
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """`source` is a YAML or JSON file, the name of a shipped config such as `demo`, or the settings themselves."""
+    """Loads a config from a YAML or JSON file, the name of a shipped one such as `demo`, or a dict of settings."""
     if isinstance(source, Mapping):
         settings = dict(source)
         folder = Path.cwd()
@@ -39,7 +39,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def load_http_config(overrides: Sequence[str]) -> HttpConfig:
-    """For a command that has no other settings. The port is a free one, unless it is given."""
+    """Loads only the `http` section, for a command with no other settings. The default port is a free one."""
     settings: dict[str, Any] = {"http": {"port": 0}}
     for override in overrides:
         if not override.startswith(("http.host=", "http.port=")):
@@ -86,7 +86,7 @@ def _override(settings: dict[str, Any], override: str) -> None:
 
 
 def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
-    """A copy of `node` with the value at `path`. The position just past a list's end adds an entry."""
+    """Returns a copy of `node` with the value at `path`. The position just past a list's end adds an entry."""
     if not path:
         return value
     head = path[0]

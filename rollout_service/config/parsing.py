@@ -39,7 +39,7 @@ for _kind, _pattern in _SCALARS.items():
 
 
 def parse(text: str, where: str) -> object:
-    """YAML or JSON. `where` names the text in a `ConfigError`."""
+    """Parses YAML or JSON. `where` names the text in a `ConfigError`."""
     try:
         if text.lstrip().startswith(("{", "[", '"')):  # YAML misreads JSON's tabs and surrogate pairs
             with contextlib.suppress(json.JSONDecodeError):
@@ -66,7 +66,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _checked(value: object, where: str) -> object:
-    """Aliases can make a short file enormous, or endless."""
+    """Refuses broken Unicode, and a value that YAML's aliases have made enormous or endless."""
     pending = [value]
     for _ in range(MAX_VALUES):
         if not pending:

@@ -12,7 +12,7 @@ from rollout_service.config.values import Section
 
 
 def with_absolute_paths(config: Config, folder: Path) -> Config:
-    """Inputs are looked for in the working directory, then in `folder`, which holds the config."""
+    """Makes the config's paths absolute. Inputs are sought in the working directory, then in the config's `folder`."""
 
     def find(path: str | Path) -> Path:
         given = Path(os.path.expanduser(path))
@@ -26,7 +26,7 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
 
 
 def relocated(config: Config, old: Path, new: Path) -> Config:
-    """For another node, which has under `new` the inputs that were under `old`."""
+    """Returns the config for another node, which has under `new` the inputs that were under `old`."""
 
     def find(path: str | Path) -> Path:
         moved = new / Path(path).relative_to(old) if Path(path).is_relative_to(old) else Path(path)
@@ -36,14 +36,14 @@ def relocated(config: Config, old: Path, new: Path) -> Config:
 
 
 def matches(pattern: Path) -> tuple[Path, list[Path]]:
-    """The deepest folder that the pattern names outright, and what matches. Brackets in that folder are plain text."""
+    """Returns the deepest folder that a glob pattern names outright, and its matches below that folder."""
     folder = next((each for each in (pattern, *pattern.parents) if os.path.isdir(each)), pattern)
     names = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)
     return folder, [folder / name for name in names]
 
 
 def is_pattern(path: Path) -> bool:
-    """A file's own name may have brackets too."""
+    """Whether the path is a glob pattern, and not a file whose own name has brackets."""
     return glob.has_magic(str(path)) and not os.path.exists(path)
 
 
@@ -60,12 +60,12 @@ def _mapped(config: Config, find: Callable[[str | Path], Path]) -> Config:
         return str(find(name)) if os.path.isdir(find(name)) else name
 
     def script(word: str) -> str:
-        """Any other word of a command may only happen to be the name of a file."""
+        """Locates a command's word if it looks like a script. Other words may be names of files only by chance."""
         is_script = word.startswith("./") or word.endswith((".py", ".sh", ".js"))
         return str(find(word)) if is_script and os.path.isfile(find(word)) else word
 
     def task_folder(template: str) -> str:
-        """The part before the first field is located now. The rest is looked for with each row."""
+        """Locates the part of a folder's template before its first field. Each row fills in the rest."""
         fixed = os.path.dirname(template.partition("{")[0]) if "{" in template else template
         return f"{find(fixed)}{template.removeprefix(fixed)}" if fixed.strip("/") and _exists(find(fixed)) else template
 

@@ -22,7 +22,7 @@ def _text_encoding(name: str) -> str:
 
 @functools.cache  # a label is asked for with every group
 def _stem(path: str | Path) -> str:
-    """Of a glob pattern, the last name before its wildcard: `train` for both `train-*.csv` and `train/*.csv`."""
+    """Returns a file's stem, or a pattern's last name before its wildcard: `train` for `train-*` and `train/*`."""
     fixed, *rest = re.split(r"[*?]", str(path), maxsplit=1)
     if rest:
         path = re.sub(r"([-_ ]+[0-9]*)?(\[[^/]*)?$", "", fixed)
@@ -66,7 +66,7 @@ class PromptsConfig(Section):
         return self.name or self.task or self.reasoning_gym or stem or "prompts"
 
     def sampling_over(self, shared: SamplingConfig) -> SamplingConfig:
-        """The run's `sampling`, with this set's keys in place of its own."""
+        """Returns the run's `sampling`, with this set's keys in place of its own."""
         return shared.model_copy(update=_given(self.sampling))
 
     @model_validator(mode="before")

@@ -10,7 +10,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def proxy_for(url: str) -> str | None:
-    """The proxy of `HTTPS_PROXY` or `HTTP_PROXY`. None for loopback, and for what `NO_PROXY` names."""
+    """Returns the proxy in `HTTPS_PROXY` or `HTTP_PROXY`, or None for loopback and for what `NO_PROXY` names."""
     parts = urllib.parse.urlsplit(url)
     proxies = urllib.request.getproxies_environment()
     proxy = proxies.get(parts.scheme)

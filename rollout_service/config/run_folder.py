@@ -14,14 +14,14 @@ RUNS_VARIABLE = "ROLLOUT_SERVICE_RUNS"
 
 
 def runs_folder() -> Path:
-    """The folder that holds the runs which have no `run_dir`."""
+    """Returns the folder that holds the runs which have no `run_dir`."""
     if chosen := os.environ.get(RUNS_VARIABLE):
         return Path(chosen).expanduser().absolute()
     return (Path.home() if _is_deleted_by_ray(Path.cwd()) else Path.cwd()) / "runs"
 
 
 def new_run_name() -> str:
-    """The time, and a random ending for runs that start in the same second."""
+    """Returns a name for a run: the time, and a random ending for runs that start in the same second."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 

@@ -60,7 +60,7 @@ class HistoryConfig(Section):
 
 
 class WandbConfig(Section):
-    """Arguments of `wandb.init`."""
+    """The `wandb` section, whose keys are arguments of `wandb.init`."""
 
     project: Annotated[str, Field(min_length=1)]
     entity: str | None = None

@@ -13,14 +13,14 @@ class Section(BaseModel):
 
 
 def refuse_bool(value: object) -> object:
-    """Pydantic would read `true` as 1."""
+    """Refuses a boolean where a number is due, since Pydantic would read `true` as 1."""
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")
     return value
 
 
 def import_path(name: str) -> str:
-    """Gives `where:name`, also for the `package.module.name` that slime and Miles write."""
+    """Returns a function's path as `where:name`, also from the `package.module.name` that slime and Miles write."""
     if ":" in name or "/" in name or name.endswith(".py"):
         return name
     return ":".join(name.rsplit(".", 1))

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,7 +24,8 @@ from rollout_service.usercode.output import OutputLog
 
 LOG_BYTES = 8 * 2**20
 QUOTED_LINES = 8  # of the log, in the report of an exit
-QUOTED_CHARACTERS = 300  # of each
+DIAGNOSED_LINES = 300
+QUOTED_CHARACTERS = 300  # of each line
 # Above Ray's ports, and below the ephemeral ones, which connections take while a model loads.
 _PORTS = range(20000, 32000)
 _FOR_BROADCASTS = {
@@ -45,6 +46,7 @@ class ServerCommand:
     key_on_every_route: bool = False  # and not only on those that `Api.control` calls
     scratch_file: Path | None = None  # to remove after the server
     package: str = ""  # that the interpreter may lack. Our extra that installs it has the same name
+    diagnose: Callable[[str], str | None] | None = None  # finds the cause of an exit in the end of the log
 
 
 class ServerProcess:
@@ -56,7 +58,7 @@ class ServerProcess:
         self.keys = Keys(api=key if command.key_on_every_route else None, admin=key)
         self._command = command
         self._log = log
-        self._last_lines: collections.deque[str] = collections.deque(maxlen=QUOTED_LINES)
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=DIAGNOSED_LINES)
         self.python = _interpreter(spec.config.engine.interpreter or sys.executable)
         self.environment = _environment(command, spec, self.python)
         words = [self.python, "-m", command.module]
@@ -77,8 +79,10 @@ class ServerProcess:
         self.kill()  # its children would keep the log open
         self._logging.join(1)
         report = f"the server {lifeline.how_it_ended(self.exit_code)}. Its log is {self._log}"
-        if self._last_lines:
-            report += f", and ends:\n{''.join(self._last_lines).rstrip()}"
+        if lines := list(self._last_lines):
+            report += f", and ends:\n{''.join(lines[-QUOTED_LINES:]).rstrip()}"
+        if self._command.diagnose and (cause := self._command.diagnose("".join(lines))):
+            report += f"\n{cause}"
         if (package := self._command.package) and f"No module named '{package}'" in report:
             report += f"\nInstall rollout-service[{package}], or set engine.python to an interpreter that has it"
         return report

@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
-from rollout_service.config.engines.sglang_flags import named_flags
 
-from rollout_service.config.engines import sglang_refusals
+from rollout_service.config.engines import sglang
 from tests.support.commands import YARN, model_with, started
 from tests.support.contract import running
 from tests.support.routing_engine import LAYOUT
@@ -35,15 +35,12 @@ SPELLINGS = """
 options = parser._option_string_actions
 starts = {option[:end] for option in options for end in range(3, len(option) + 1)}
 matches = {start: [start] if start in options else [o for o in options if o.startswith(start)] for start in starts}
-print(json.dumps({start: options[found[0]].dest for start, found in matches.items() if len(found) == 1}))
+print(json.dumps({s: [options[found[0]].dest, s in options] for s, found in matches.items() if len(found) == 1}))
 """
 
 
 @pytest.fixture
 def ask(sglang_version):
-    if sglang_version.startswith("0."):
-        pytest.skip("these are the flags of 1.0")
-
     def ask(code, cases=None):
         command = [os.environ["ROLLOUT_SGLANG_PYTHON"], "-c", PARSER + code]
         return json.loads(subprocess.check_output(command, input=json.dumps(cases), text=True).splitlines()[-1])
@@ -51,13 +48,18 @@ def ask(sglang_version):
     return ask
 
 
-def test_we_read_every_spelling_as_sglang_does(ask):
+def test_each_spelling_of_a_flag_is_read_as_sglang_does_or_refused_and_no_whole_name_is_refused(ask):
     ours = {"tp_size", "dp_size", "pp_size", "attn_dp_size", "nnodes", "context_length", "json_model_override_args"}
-    ours |= {"base_gpu_id", "gpu_id_step", "quantization", "enable_symm_mem"}
-    theirs = {spelling: name for spelling, name in ask(SPELLINGS).items() if not spelling.endswith("-")}
-    read = {spelling: next(iter(named_flags({spelling: 1}))) for spelling in theirs}
-    assert ours <= set(theirs.values())
-    assert {s: name for s, name in read.items() if name in ours} == {s: n for s, n in theirs.items() if n in ours}
+    ours |= {"base_gpu_id", "gpu_id_step", "quantization", "enable_symm_mem", "speculative_algorithm"}
+    theirs = {spelling: found for spelling, found in ask(SPELLINGS).items() if not spelling.endswith("-")}
+    assert ours <= {name for name, _ in theirs.values()}
+    for spelling, (name, is_whole) in theirs.items():
+        try:
+            [read] = sglang.named_flags({spelling: 1})
+        except ValueError:
+            assert not is_whole, spelling
+        else:
+            assert read == name or ours.isdisjoint({read, name}), spelling
 
 
 def test_sglang_gets_the_sizes_and_the_context_that_we_count_on(ask, tmp_path):
@@ -72,7 +74,7 @@ def test_sglang_gets_the_sizes_and_the_context_that_we_count_on(ask, tmp_path):
         ({"rope_parameters": YARN}, 1, {"context_length": 8192}, [1, 1, 1], 8192, "yarn"),
         ({}, 1, override, [1, 1, 1], 16384, "yarn"),
         # Under its old key, the type loses to the default that it is merged with.
-        ({}, 1, {"j": {"rope_scaling": old_yarn}}, [1, 1, 1], 4096, "default"),
+        ({}, 1, {"json_model_override_args": {"rope_scaling": old_yarn}}, [1, 1, 1], 4096, "default"),
     ]
     lines = [
         started(tmp_path, model_with(tmp_path / str(index), **config), gpus_per_replica=gpus, args=args)[:2]
@@ -86,8 +88,8 @@ def test_sglang_reads_the_flags_that_replace_its_gpu_defaults_and_has_those_that
     line, *_ = started(tmp_path, model_with(tmp_path / "model"), experts=LAYOUT, args=args)
     flags = ask("print(json.dumps(vars(parser.parse_args(json.load(sys.stdin))), default=str))", line)
     assert (flags["moe_runner_backend"], flags["max_running_requests"]) == ("triton", 512)
-    assert {*sglang_refusals._ACCEPT_THRESHOLDS, *sglang_refusals._OUTSIDE_CACHES} <= set(flags)
-    assert sglang_refusals.why_wrong_samples(flags, draws=True, routed_experts=True) is None
+    assert {*sglang._ACCEPT_THRESHOLDS, *sglang._OUTSIDE_CACHES} <= set(flags)
+    assert sglang.why_wrong_samples(flags, draws=True, routed_experts=True) is None
 
 
 async def test_the_server_takes_a_prompt_that_only_yarn_makes_room_for(engine, tiny_model, tmp_path):
@@ -95,5 +97,4 @@ async def test_the_server_takes_a_prompt_that_only_yarn_makes_room_for(engine, t
     settings = engine | {"args": {"json_model_override_args": {"rope_scaling": yarn}}}
     async with running(tiny_model, settings, tmp_path) as rig:
         assert (await rig.engine.connect()).context == 4 * CONTEXT - 6
-        body = {"input_ids": [5] * (2 * CONTEXT), "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
-        assert len((await rig.engine.api.generate(body | {"rid": "long"})).ids) == 1
+        assert len((await rig.sample(prompt=np.full(2 * CONTEXT, 5, np.int32), max_new_tokens=1)).ids) == 1

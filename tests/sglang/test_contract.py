@@ -27,26 +27,18 @@ class TestSglang(EngineContract):
 
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
     @classmethod
-    async def rig(cls, engine, sglang_version, tiny_model, tmp_path_factory):
-        cls.honours_seeds = not sglang_version.startswith("0.")
+    async def rig(cls, engine, tiny_model, tmp_path_factory):
         tokenizer = save_tokenizer_with_verdict(tiny_model, tmp_path_factory.mktemp("tokenizer"))
         engine = engine | {"args": {"tokenizer_path": str(tokenizer)}}
         async with running(tiny_model, engine, tmp_path_factory.mktemp("logs"), sampling={"top_k": 5}) as rig:
             yield rig
 
-    async def test_control_routes_need_the_admin_key(self, rig, sglang_version):
-        if sglang_version.startswith("0."):
-            pytest.skip("0.5.23 takes a key only on its command line, where we put none")
-        await super().test_control_routes_need_the_admin_key(rig)
-
     async def test_no_warm_up_request_joins_the_first_samples(self, rig):
         assert (await rig.engine.api.get("server_info"))["skip_server_warmup"] is True
 
-    async def test_renormalized_log_probs_come_where_the_server_has_them(self, rig, sglang_version):
+    async def test_renormalized_log_probs_come_with_top_k(self, rig):
         response = await rig.sample(top_k=5)
-        assert rig.engine.renormalizes or sglang_version.startswith("0.")
-        if rig.engine.renormalizes:
-            assert (response.per_token["renormalized_logprobs"] > response.logprobs).all()
+        assert (response.per_token["renormalized_logprobs"] > response.logprobs).all()
 
     async def test_a_judge_reads_the_servers_own_chat_route(self, rig, group_scorer_of):
         args = {"url": f"{rig.engine.api.url}/v1", "model": "tiny", "template": "{completion}", "max_score": 4}

@@ -1,6 +1,5 @@
 """One run of a Qwen3-MoE model with routed experts and a teacher, each on a real SGLang, against transformers."""
 
-import contextlib
 import json
 import re
 
@@ -10,13 +9,11 @@ import torch
 
 import rollout_service
 from rollout_service.config.teachers import TeacherConfig
-from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.errors import EngineUnusable
-from rollout_service.engines.sglang.scoring import logprobs_of
 from rollout_service.model.files import inspect_model
 from rollout_service.worker.teacher import TeacherServer
 from tests.support import families, tiny
-from tests.support.contract import PROMPT, engine_of
+from tests.support.contract import PROMPT, engine_of, running
 from tests.support.environments import three_turns
 from tests.support.services import settings_in
 from tests.support.words import WORDS
@@ -119,10 +116,10 @@ def url(run):
     return "http://127.0.0.1:" + re.search(r"\Wport\W+(\d+)", log)[1]
 
 
-async def test_the_last_token_of_the_vocabulary_is_scored_like_any_other(url):
+async def test_the_last_token_of_the_vocabulary_is_scored_like_any_other(url, checkpoints, tmp_path):
     response = np.array([len(WORDS) - 1, 20, len(WORDS) - 1], np.int32)
-    with contextlib.closing(Api(url, Keys())) as api:
-        logprobs = await logprobs_of(api, PROMPT, response)
+    async with running(checkpoints[1], {"kind": "sglang", "urls": [url], "observe_only": True}, tmp_path) as rig:
+        logprobs = await rig.engine.score(PROMPT, response)
     assert logprobs == pytest.approx(tiny.recomputed(1, PROMPT, response), abs=TOLERANCE)
 
 

@@ -1,7 +1,5 @@
 import subprocess
 
-import pytest
-
 from tests.support.services import BIN
 
 
@@ -13,8 +11,6 @@ def test_selftest_passes_with_no_config(sglang_version):
 
 
 def test_selftest_compares_the_routing_of_a_tiny_moe(sglang_version):
-    if sglang_version.startswith("0."):
-        pytest.skip("routed experts need SGLang 1.0")
     command = [BIN / "rollout-service", "selftest", "engine.kind=sglang", "sampling.routed_experts=true"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, "ok    routing" in result.stdout) == (0, True), result.stdout + result.stderr

@@ -9,9 +9,7 @@ from tests.support import families, forking_sglang, speculating_sglang
 from tests.support.contract import PROMPT, running
 
 
-async def test_on_a_cpu_it_ignores_the_temperature_so_a_run_is_refused(engine, sglang_version, tiny_model, tmp_path):
-    if sglang_version.startswith("0."):
-        pytest.skip("the stand-ins are for the kernels of 1.0")
+async def test_on_a_cpu_it_ignores_the_temperature_so_a_run_is_refused(engine, tiny_model, tmp_path):
     python = forking_sglang.interpreter(os.environ["ROLLOUT_SGLANG_PYTHON"], tmp_path, speculating_sglang.__file__)
     args = {"speculative_algorithm": "NGRAM", "speculative_ngram_max_bfs_breadth": 1, "speculative_num_draft_tokens": 2}
     settings = engine | {"python": python, "args": args}

@@ -37,7 +37,7 @@ class Run:
 
 
 def kill_the_engine():
-    names = ("-m sglang.launch_server", "-m rollout_service.engines.embedded")
+    names = ("-m sglang.launch_server", "-m rollout_vllm", "-m rollout_service.engines.embedded")
     titles = {child: title_of(child) for child in psutil.Process().children(recursive=True)}
     [engine] = [child for child, title in titles.items() if any(n in title for n in names) and "lifeline" not in title]
     engine.kill()

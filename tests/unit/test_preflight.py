@@ -1,4 +1,4 @@
-"""What `check` and a run refuse in a quantized engine, and in a teacher."""
+"""What `check` and a run refuse in a quantized engine, in one that takes no images, and in a teacher."""
 
 import json
 import shutil
@@ -7,8 +7,10 @@ import pytest
 
 from rollout_service import ConfigError
 from rollout_service.cli.check import check
+from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.loading import load_config
 from tests.support.services import settings_in
+from tests.support.vision_models import picture, save_vision_model, url_of
 
 FP8 = {"quantization": "fp8"}
 AWQ = {"json_model_override_args": {"quantization_config": {"quant_method": "awq"}}}
@@ -68,3 +70,18 @@ def test_check_names_an_end_token_that_only_the_policy_has(checked, chat_model, 
     assert "The teacher big never ends with 'w" in checked(
         chat_model, teachers=[{"name": "big", "model": tiny_model.as_posix()}]
     )
+
+
+@pytest.mark.parametrize("whose", ["the policy's", "a teacher's"])
+def test_images_are_refused_by_name_for_a_kind_that_takes_none(checked, tmp_path, monkeypatch, whose):
+    model = save_vision_model(tmp_path / "vision")
+    (tmp_path / "shown.jsonl").write_text(json.dumps({"prompt": "What?", "answer": "a", "image": url_of(picture(0))}))
+    settings = {"prompts": [{"path": str(tmp_path / "shown.jsonl"), "image_field": "image"}]}
+    if whose == "the policy's":
+        settings["engine"] = {"kind": "sglang"}
+    else:
+        settings |= {"engine": {}, "teachers": [{"name": "big", "model": str(model), "kind": "sglang"}]}
+    assert "1 row" in checked(model, **settings)
+    monkeypatch.setattr(kinds()["sglang"], "takes_images", False)
+    with pytest.raises(ConfigError, match="an engine of the kind sglang takes no images"):
+        checked(model, **settings)

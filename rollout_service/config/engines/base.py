@@ -83,6 +83,7 @@ class EngineConfig(Section):
     takes: ClassVar[set[str]] = set()  # the keys of `_FOR_SOME_KINDS` that may leave their defaults
     spans_gpus: ClassVar[bool] = False  # whether one engine can use several GPUs
     gives_routed_experts: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = True
     key_variables: ClassVar[tuple[str, ...]] = ()  # hold an attached server's API key, and then any admin key
     python_variable: ClassVar[str] = ""  # names the interpreter, unless `python` does
     packages: ClassVar[tuple[str, ...]] = ()  # whose versions `selftest` reports

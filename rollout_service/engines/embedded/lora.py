@@ -30,7 +30,7 @@ class LoraLayers:
         self._batch_size = 0
 
     def read(self, folder: str, *, device: str, dtype: torch.dtype) -> LoraWeights:
-        """It changes nothing, so it may run during a step."""
+        """Reads an adapter's weights. It changes nothing, so it may run during a step."""
         config = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
         tensors = {name: each.to(device, dtype) for name, each in load_file(Path(folder, WEIGHTS_FILE)).items()}
         factors = {}
@@ -41,7 +41,7 @@ class LoraLayers:
         return LoraWeights(factors, config["lora_alpha"] / config["r"])
 
     def use(self, adapters: list[LoraWeights | None], device: str) -> None:
-        """One for each row of the next forward pass."""
+        """Sets the adapter of each row of the next forward pass."""
         self._batch_size = len(adapters)
         self._rows = {}
         for adapter in set(filter(None, adapters)):

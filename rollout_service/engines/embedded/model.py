@@ -5,20 +5,24 @@ import random
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from rollout_service.engines.embedded.images import expand_images, prefill_inputs
 from rollout_service.engines.embedded.lora import LoraLayers, LoraWeights
 from rollout_service.engines.embedded.server import Generation, Json, Token
 from rollout_service.engines.embedded.truncation import truncated
-from rollout_service.images.vision import BadImage
+from rollout_service.images.files import prepare
+from rollout_service.images.sources import embedded_bytes
+from rollout_service.images.tensors import pixel_inputs, token_inputs
+from rollout_service.images.vision import BadImage, Vision
 from rollout_service.model.files import context_of
 from rollout_service.model.vision import vision_of
 from rollout_service.protocol import Rendezvous
 from rollout_service.weights.send.process_group import ProcessGroup
 
 SCORED_AT_ONCE = 1024  # tokens. The logits of 32,000 would take 19 GB
+_Context = tuple[tuple[int, ...], tuple[bytes, ...]]  # a sequence's ids, and its images
 
 
 class TransformersModel:
@@ -59,7 +63,9 @@ class TransformersModel:
     def expand(self, ids: list[int], image_data: list[str]) -> tuple[list[int], tuple[bytes, ...]]:
         if not self._vision:
             raise BadImage(self._why_no_images)
-        return expand_images(ids, image_data, self._vision)
+        images = [prepare(embedded_bytes(url), self._vision, None) for url in image_data]
+        expanded = self._vision.expanded(np.array(ids, np.int32), [image.tokens for image in images])
+        return expanded.tolist(), tuple(image.png for image in images)
 
     @torch.no_grad()
     def step(self, generations: list[Generation]) -> list[Token]:
@@ -70,14 +76,14 @@ class TransformersModel:
 
     @torch.no_grad()
     def score(self, ids: list[int], start: int, images: tuple[bytes, ...] = ()) -> list[float]:
-        """The log-probs of the tokens from `start` on, at temperature 1. The running requests' cache is left alone."""
+        """Returns the log-probs of the tokens from `start` on, at temperature 1. It leaves the KV cache alone."""
         self._lora.use([None], self._device)
         tokens = torch.tensor(ids, device=self._device)
         cache = None
         logprobs: list[float] = []
         at_once = len(ids) if images else SCORED_AT_ONCE  # an image's tokens cannot be parted
         further = (
-            prefill_inputs([(tuple(ids[:-1]), images)], self._vision, self._device) if images and self._vision else {}
+            _image_inputs([(tuple(ids[:-1]), images)], self._vision, self._device) if images and self._vision else {}
         )
         for first in range(0, len(ids) - 1, at_once):
             end = min(first + at_once, len(ids) - 1)
@@ -121,7 +127,7 @@ class TransformersModel:
                 self._unconverted[name] = tensor.cpu()
 
     def end_update(self) -> None:
-        """transformers converts the rest as it would a checkpoint's, fusing a MoE model's experts."""
+        """Loads the received tensors that transformers must convert first, such as a MoE model's unfused experts."""
         tensors = self._unconverted
         self._unconverted = {}
         if tensors:
@@ -134,12 +140,12 @@ class TransformersModel:
         torch.cuda.empty_cache()
 
     def _take(self, loaded: Any, report: Json) -> None:
-        """The model keeps what the update leaves out."""
+        """Copies a loaded model's weights into ours, which keeps any that the update leaves out."""
         given = {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
         self._model.load_state_dict(given, strict=False)
 
     def _prefill(self, generations: list[Generation]) -> torch.Tensor:
-        """Siblings that have not begun share one pass over their prompt."""
+        """Rebuilds the cache, and returns each request's next logits. Requests with equal tokens share one pass."""
         self.forget_cache()
         keys = [(each.adapter, (*each.prompt, *each.output), each.images) for each in generations]
         distinct = {key: row for row, key in enumerate(dict.fromkeys(keys))}
@@ -151,7 +157,7 @@ class TransformersModel:
         self._mask = (torch.arange(width, device=self._device) >= width - lengths[:, None]).long()
         inputs = {"position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)}
         if self._vision:
-            inputs = prefill_inputs([key[1:] for key in distinct], self._vision, self._device)
+            inputs = _image_inputs([key[1:] for key in distinct], self._vision, self._device)
         logits = self._forward(ids, inputs)
         return logits[self._select([distinct[key] for key in keys])]
 
@@ -177,6 +183,15 @@ class TransformersModel:
         self._cache = getattr(output, self._cache_name)
         logits: torch.Tensor = output.logits[:, -1]
         return logits
+
+
+def _image_inputs(contexts: list[_Context], vision: Vision, device: str) -> dict[str, Any]:
+    """Returns the pixels and positions for a prefill of rows that are padded on the left."""
+    positions = np.zeros((4, len(contexts), max(len(ids) for ids, _ in contexts)), np.int64)
+    for row, (ids, images) in enumerate(contexts):
+        positions[:, row, -len(ids) :] = token_inputs(np.array(ids), images, vision)["position_ids"].T
+    pixels = pixel_inputs([image for _, images in contexts for image in images], vision)
+    return {name: torch.from_numpy(array).to(device) for name, array in (pixels | {"position_ids": positions}).items()}
 
 
 def _sample(logits: torch.Tensor, generation: Generation) -> Token:

@@ -55,7 +55,7 @@ class Generation:
 
 
 class Model(Protocol):
-    """Its methods block. All but `read_adapter` and `expand` are called one at a time."""
+    """The served model. Its methods block, and all but `read_adapter` and `expand` are called one at a time."""
 
     settings: Json
     vocabulary: int
@@ -75,7 +75,7 @@ class Model(Protocol):
 
 
 class Server:
-    """`label` is SGLang's `weight_version`."""
+    """Serves a `Model` on the part of SGLang's routes that workers use."""
 
     def __init__(self, model: Model, admin_key: str | None) -> None:
         self.model = model
@@ -169,7 +169,7 @@ class Server:
         return web.json_response({"loads": [load]})
 
     async def _score(self, generation: Generation, start: int) -> Json:
-        """As SGLang answers: the token at `start` has no log-prob."""
+        """Returns the log-probs of the prompt from `start` on. As with SGLang, the first of them is None."""
         ids = generation.prompt
         async with self._model_free:
             logprobs = await asyncio.to_thread(self.model.score, ids, start + 1, generation.images)

@@ -4,7 +4,7 @@ import torch
 
 
 def truncated(logprobs: torch.Tensor, top_p: float, top_k: int | None) -> torch.Tensor:
-    """The log-probs that are sampled from, renormalized along the last dimension."""
+    """Returns the log-probs that are sampled from, renormalized along the last dimension."""
     limit = top_k if top_k and top_k > 0 else None
     if top_p >= 1 and not limit:
         return logprobs

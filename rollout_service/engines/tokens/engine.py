@@ -400,7 +400,12 @@ class TokenEngine(ServerEngine):
             self._label = served.label
         if not self.paused:
             await self.backend.make_ready(weights_known=bool(self.loaded_weights))
-            await self._check_works()
+            try:
+                await self._check_works()
+            except Refusal as refusal:
+                # A backend may leave a server paused whose update broke off. The next load resumes it.
+                if refusal.status != 503 or self.loaded_weights:
+                    raise
         return self._info()
 
     def _info(self) -> EngineInfo:

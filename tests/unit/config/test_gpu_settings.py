@@ -106,5 +106,5 @@ def test_check_takes_the_context_from_the_engines_flags(checked):
         checked(args={"context-length": 10})
     with pytest.raises(ConfigError, match="exceed the context of 11"):
         checked(args={"json_model_override_args": '{"max_position_embeddings": 11}'})
-    assert "context_length is 32768, but the model's context is" in checked(args={"context_length": "32Ki"})
+    assert "the context is 32768, but the model's is" in checked(args={"context_length": "32Ki"})
     assert "taken as 32000 tokens" in checked(urls=["http://127.0.0.1:1"], args={"context_length": "32k"})

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from rollout_service import ConfigError
 from rollout_service.config.engines.kinds import key_variables, kinds
+from rollout_service.config.loading import load_config
 from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.tokens.backend import Backend
 
@@ -29,3 +31,8 @@ def test_each_token_kind_has_a_backend_with_every_method(kind):
 def test_a_ray_job_is_sent_the_keys_of_every_kind():
     script = (ROOT / "deploy/submit.sh").read_text()
     assert [name for name in key_variables() if f'"{name}"' not in script] == []
+
+
+def test_another_kinds_own_key_is_refused_with_the_kinds_that_have_it():
+    with pytest.raises(ConfigError, match=r"engine\.seeds: .*not for this kind.*set engine\.kind to sglang"):
+        load_config("demo", ["engine.seeds=false"])

@@ -8,6 +8,7 @@ import pytest
 from rollout_service.engines.server_process import ServerCommand, ServerProcess
 from tests.support.commands import YARN, model_with, started
 from tests.support.contract import engine_of
+from tests.support.services import eventually
 
 NCCL = {"NCCL_CUMEM_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
 LONGER = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -93,3 +94,11 @@ def test_only_our_own_interpreter_gets_our_import_path(start, monkeypatch, tmp_p
 def test_sglang_is_allowed_the_context_that_yarn_gives_and_no_more(start, scaling, args, context, allowed):
     arguments, environment, _ = start({"rope_scaling": scaling}, args=args)
     assert (values(arguments, "--context-length"), LONGER in environment) == (context, allowed)
+
+
+def test_a_command_may_find_the_cause_of_an_exit_above_the_quoted_lines(tmp_path):
+    command = ServerCommand(module="this", port=0, flags={}, diagnose=lambda log: f"Cause: {log.splitlines()[0]}")
+    process = ServerProcess(command, engine_of("m", {}, tmp_path).spec, tmp_path / "log")
+    eventually(lambda: process.exit_code is not None)
+    report = process.exit_report()
+    assert (report.count("The Zen of Python"), report.endswith("Cause: The Zen of Python, by Tim Peters")) == (1, True)

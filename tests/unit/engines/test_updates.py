@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rollout_service.core.messages import Adapter, TransferRole, Weights
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
+from rollout_service.engines.sglang.backend import SglangBackend
 from rollout_service.engines.tokens.adapters import MAX_IN_USE
 from rollout_service.protocol import TensorSpec
 from rollout_service.weights.format.checkpoints import fingerprint
@@ -299,3 +300,33 @@ async def test_without_spans_no_token_is_given_a_newer_version_than_its_own(
         fake.hidden = ["weight_versions", "weight_version"]
         with pytest.raises(EngineFault, match="does not say which weights"):
             await rig.sample()
+
+
+async def test_a_server_that_stays_paused_is_taken_only_while_its_weights_are_unknown(attach, fake, monkeypatch):
+    async def refuse(self, request):
+        raise Refusal("it is paused", 503)
+
+    monkeypatch.setattr(SglangBackend, "generate", refuse)
+    with pytest.raises(EngineFault, match="it is paused"):
+        await attach().__aenter__()
+    fake.label = "unknown"
+    async with attach() as rig:
+        assert rig.info.loaded_weights is None
+
+
+async def test_a_server_that_gives_no_text_has_its_ids_decoded_and_cut_at_a_stop_string(attach, monkeypatch):
+    async with attach() as rig:
+        whole = await rig.sample()
+        generate = rig.engine.backend.generate
+
+        async def ids_alone(request):
+            request.sampling = request.sampling.model_copy(update={"stop": []})
+            segment = await generate(request)
+            segment.text = None
+            return segment
+
+        monkeypatch.setattr(rig.engine.backend, "generate", ids_alone)
+        assert (await rig.sample()).text == whole.text
+        words = whole.text.split()
+        cut = await rig.sample(stop=[f"{words[4]} {words[5]}"])
+    assert (cut.text.split(), len(cut.ids), cut.finish_reason) == (words[:4], 6, "stop")
