@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 from msgspec import Meta, Struct
 
 from rollout_service.errors import shorten
-from rollout_service.history.columns import SAMPLE_SCHEMA, TOKEN_COLUMNS
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.reader import RunHistory, files_of, groups_of, prompts_of, score_names
 from rollout_service.history.sample_file import row_groups
+from rollout_service.history.sample_table import SAMPLE_SCHEMA, TOKEN_COLUMNS
 from rollout_service.history.tables import GROUP_SCHEMA, STEP_SCHEMA, read_table
 from rollout_service.protocol import Step
 from rollout_service.records import Message

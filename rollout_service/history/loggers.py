@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import secrets
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -26,12 +26,6 @@ class _Progress(Struct):
     run_id: str
     steps: int = 0  # rows
     evaluated_at: float = 0.0  # since an evaluation may replace an earlier row
-
-
-class _Logger(Protocol):
-    def log(self, section: str, step: int, metrics: Metrics, time: float) -> None: ...
-    def flush(self) -> None: ...
-    def close(self) -> None: ...
 
 
 class _TensorBoard:
@@ -84,7 +78,7 @@ class Loggers:
 
     def __init__(self, config: Config, run_dir: Path) -> None:
         self._folder = HistoryFolder(run_dir)
-        self._loggers: dict[str, _Logger] = {}
+        self._loggers: dict[str, _TensorBoard | _Wandb] = {}
         self._progress: dict[str, _Progress] = {}
         self._revision: str | None = None
         if (config.tensorboard or config.wandb) and self._folder.logged.exists():
@@ -119,7 +113,7 @@ class Loggers:
             logger.close()
 
 
-def _feed(logger: _Logger, progress: _Progress, steps: pa.Table, evaluations: pa.Table) -> None:
+def _feed(logger: _TensorBoard | _Wandb, progress: _Progress, steps: pa.Table, evaluations: pa.Table) -> None:
     for row in steps.slice(progress.steps).to_pylist():
         logger.log("rollout", row["step"], _numbers(row), row["time"].timestamp())
         progress.steps += 1

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from rollout_service.core.batching.advantages import TOLERANCE, passes
 from rollout_service.errors import InvalidRequest, StorageError
-from rollout_service.history.columns import SAMPLE_SCHEMA
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import row_groups
+from rollout_service.history.sample_table import SAMPLE_SCHEMA
 from rollout_service.history.tables import (
     CHANGE_SCHEMA,
     EVALUATION_SCHEMA,

@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollout_service.disk import draft_of, publish
-from rollout_service.history.columns import SAMPLE_SCHEMA, with_all_columns
-from rollout_service.history.sample_table import SettledGroup
+from rollout_service.history.sample_table import SAMPLE_SCHEMA, SettledGroup, with_all_columns
 
 ROW_GROUP_BYTES = 8 * 2**20  # about; a group of samples is never split
 # Token arrays would take as long to compress as all the rest takes to write, and they are the first to be thinned.

@@ -11,8 +11,8 @@ from rollout_service import wire
 from rollout_service.core.changes import Addition, FleetChange, LiveChange, Mix, ResponseLimit
 from rollout_service.core.ledger import Summary
 from rollout_service.disk import replacing
-from rollout_service.history.columns import with_all_columns, with_column
 from rollout_service.history.folder import HistoryFolder
+from rollout_service.history.sample_table import with_all_columns, with_column
 from rollout_service.journal.follower import EndedEvaluation, FullBatch, MadeChange, Position
 
 _TIME = pa.timestamp("us", "UTC")

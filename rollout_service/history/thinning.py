@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rollout_service.history.columns import SAMPLE_SCHEMA, TOKEN_COLUMNS, no_tokens
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import SampleFile, row_groups, thinned_to
+from rollout_service.history.sample_table import SAMPLE_SCHEMA, TOKEN_COLUMNS, no_tokens
 
 KEPT_GROUP_IN = 16
 TARGET = 0.9  # of the limit, so that the folder need not be measured again at every step

@@ -1,8 +1,9 @@
 """Writes the history's files from what the journal and the queue report. A repeated report changes nothing."""
 
+import itertools
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import assert_never
@@ -13,14 +14,14 @@ import pyarrow.compute as pc
 from rollout_service.config.schema import HistoryConfig
 from rollout_service.core.messages import Weights
 from rollout_service.disk import replacing, sync_path
-from rollout_service.history.columns import with_column
-from rollout_service.history.dropped import DroppedGroups
 from rollout_service.history.folder import FORMAT, HistoryFolder, SampleName, sample_files
-from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups
-from rollout_service.history.sample_table import SettledGroup, history_table
+from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups, row_groups
+from rollout_service.history.sample_table import SettledGroup, history_table, with_column
 from rollout_service.history.tables import Tables
 from rollout_service.history.thinning import Thinning, first_level
 from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, MadeChange, Position, Replayed
+
+HELD_SECONDS = 2  # for which a dropped group stays in memory
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,9 @@ Happening = Change | SettledGroup | HeldOutGroup  # a `SettledGroup` is one that
 class _Round:
     """The file of samples of an evaluation that is still running."""
 
-    def __init__(self, path: Path, weights: Weights, tokens: bool) -> None:
+    def __init__(self, path: Path, tokens: bool) -> None:
         self.file = SampleFile(path, first_level(tokens))
         self._tokens = tokens
-        self._weights = weights
         self._held: list[SettledGroup] = []
         self._bytes = 0
 
@@ -54,13 +54,86 @@ class _Round:
 
     def write(self) -> None:
         if self._held:
-            self.file.write(
-                history_table(
-                    self._held, step=self._weights.version, lineage=self._weights.lineage, tokens=self._tokens
-                )
-            )
+            name = SampleName.of(self.file.path)
+            self.file.write(history_table(self._held, step=name.step, lineage=name.lineage, tokens=self._tokens))
         self._held = []
         self._bytes = 0
+
+
+class _DroppedGroups:
+    """The rejected and failed groups that no full batch has reported yet.
+
+    After a moment they are spilled to files of the batch that is filling. So they take no memory, and can be read even
+    if that batch never fills. `close` is called to close each file, and `tokens` says whether token arrays are kept.
+    """
+
+    def __init__(self, folder: Path, tokens: bool, close: Callable[[SampleFile], None]) -> None:
+        self._folder = folder
+        self._tokens = tokens
+        self._close = close
+        self._held: list[SettledGroup] = []
+        self._held_since = 0.0
+        self._parts = sample_files(folder)
+        numbers = [int(SampleName.of(path).part) for path in self._parts]
+        self._numbers = itertools.count(max(numbers, default=-1) + 1)
+
+    def add(self, group: SettledGroup) -> None:
+        if not self._held:
+            self._held_since = time.monotonic()
+        self._held.append(group)
+
+    @property
+    def should_spill(self) -> bool:
+        """Whether the groups in memory are old or large enough to be written."""
+        is_old = bool(self._held) and time.monotonic() - self._held_since > HELD_SECONDS
+        return is_old or sum(group.stored.size for group in self._held) > ROW_GROUP_BYTES
+
+    def spill(self, step: int, lineage: int) -> None:
+        for groups in in_row_groups(self._held):
+            self._write_part(history_table(groups, step=step, lineage=lineage, tokens=self._tokens), step, lineage)
+        self._held = []
+
+    def take_held(self, group_ids: Collection[int]) -> list[SettledGroup]:
+        """Removes and returns those of these groups that are still in memory."""
+        taken = [group for group in self._held if group.stored.group_id in group_ids]
+        self._held = [group for group in self._held if group.stored.group_id not in group_ids]
+        return taken
+
+    def spilled(self, group_ids: Collection[int]) -> Iterator[pa.Table]:
+        """Yields these groups' rows from the files. A group comes once, even if a crash left it in two files."""
+        wanted = set(group_ids)
+        for path in self._parts:
+            for found in row_groups(path, group_ids=wanted):
+                wanted -= set(found["group_id"].to_pylist())
+                yield found
+
+    def move_on(self, step: int, lineage: int, keep: Callable[[int], bool]) -> None:
+        """Moves the spilled groups that `keep` accepts to the step that is now filling, and deletes the others."""
+        old = self._parts
+        self._parts = []
+        seen: set[int] = set()
+        for path in old:
+            present = {group_id for table in row_groups(path, ["group_id"]) for group_id in table[0].to_pylist()}
+            kept = set(filter(keep, present)) - seen
+            seen |= kept
+            for table in row_groups(path, group_ids=kept):
+                self._write_part(with_column(table, "step", step), step, lineage)
+            path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        self._held = []
+        for path in self._parts:
+            path.unlink(missing_ok=True)
+        self._parts = []
+
+    def _write_part(self, table: pa.Table, step: int, lineage: int) -> None:
+        if len(table):
+            file = SampleFile(
+                SampleName(step, lineage, f"{next(self._numbers):06}").under(self._folder), first_level(self._tokens)
+            )
+            file.write(table)
+            self._close(file)
+            self._parts.append(file.path)
 
 
 class HistoryWriter:
@@ -121,7 +194,7 @@ class HistoryWriter:
         sync_path(folder.path.parent)
         self._tables = Tables(folder)
         self._thinning = Thinning(folder, self._config.max_bytes)
-        self._dropped = DroppedGroups(folder.filling, self._config.tokens, self._close)
+        self._dropped = _DroppedGroups(folder.filling, self._config.tokens, self._close)
         self._is_open = True
 
     def _replayed(self, replayed: Replayed) -> None:
@@ -194,7 +267,7 @@ class HistoryWriter:
             if name in self._rounds:
                 self._rounds[name].file.abandon()
             file = SampleName.of_evaluation(name, weights.version, weights.lineage)
-            self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), weights, self._config.tokens)
+            self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), self._config.tokens)
         self._rounds[name].add(held_out.group)
         if held_out.last:
             self._end_round(self._rounds.pop(name))

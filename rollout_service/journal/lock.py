@@ -18,14 +18,13 @@ def lock(path: Path, timeout: float) -> contextlib.ExitStack:
         fallback_to_soft=False,  # a marker file would outlive a holder that is killed
         preserve_lock_file=True,  # or a waiter that has the file open could lock one that is gone
     )
+    held = contextlib.ExitStack()
     with storage_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            file_lock.acquire(timeout)
+            held.enter_context(file_lock.acquire(timeout))
         except filelock.Timeout:
             raise StorageError(
                 f"The run_dir {path.parent} is in use by another service. Stop that one, or use another folder."
             ) from None
-    held = contextlib.ExitStack()
-    held.callback(file_lock.release)
     return held

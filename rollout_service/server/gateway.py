@@ -14,7 +14,7 @@ from rollout_service import clock, wire
 from rollout_service.config.schema import Config
 from rollout_service.core.report.snapshot import Activity, Snapshot
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
-from rollout_service.journal.sharding import check_divisible
+from rollout_service.journal.pages import check_divisible
 from rollout_service.protocol import REMEMBERED_CALLS, AddRows, Call, Leave, OperatorCall, Page, PageQuery, Steer
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline

@@ -15,7 +15,7 @@ import rollout_service
 from rollout_service import protocol
 from rollout_service.config.functions import ADVANTAGE_RULES, AdvantageConfig
 from rollout_service.config.schema import Config
-from rollout_service.history.columns import EXPORT_SCHEMA
+from rollout_service.history.sample_table import EXPORT_SCHEMA
 from tests.support import tiny
 from tests.support.fake_engine import FakeEngine
 from tests.support.services import BIN, ROOT, Service, attached, eventually

@@ -16,11 +16,10 @@ import pytest
 
 from rollout_service import InvalidRequest, StorageError, open_run
 from rollout_service.config.schema import HistoryConfig
-from rollout_service.history import browse, dropped, recorder, sample_file
+from rollout_service.history import browse, recorder, sample_file, writer
 from rollout_service.history.browse import previews
-from rollout_service.history.columns import EXPORT_SCHEMA
 from rollout_service.history.folder import HistoryFolder
-from rollout_service.history.sample_table import LARGE_FIELD_BYTES
+from rollout_service.history.sample_table import EXPORT_SCHEMA, LARGE_FIELD_BYTES
 from rollout_service.history.writer import HistoryWriter
 from rollout_service.journal import store
 from tests.support.histories import Recording
@@ -141,7 +140,7 @@ def test_groups_of_a_batch_that_never_fills_are_kept_and_join_it_after_a_resume(
 
 def test_a_crash_at_any_write_leaves_each_delivered_group_exactly_once(tmp_path, monkeypatch):
     """The folder is copied before each sync of the history, and each copy is resumed."""
-    monkeypatch.setattr(dropped, "HELD_SECONDS", -1)
+    monkeypatch.setattr(writer, "HELD_SECONDS", -1)
     monkeypatch.setattr(recorder, "ROUND_SECONDS", 600)
     copies, sync = [], os.fsync
 
@@ -237,7 +236,7 @@ def test_the_size_limit_thins_old_samples_and_keeps_every_step(tmp_path):
 
 
 def test_a_limit_holds_for_a_batch_that_never_fills(tmp_path, monkeypatch):
-    monkeypatch.setattr(dropped, "HELD_SECONDS", -1)
+    monkeypatch.setattr(writer, "HELD_SECONDS", -1)
     with Recording(tmp_path, 500_000) as run:
         for _ in range(20):
             run.batch(WRONG | {"tokens": 10_000}, seal=False)

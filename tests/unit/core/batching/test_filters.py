@@ -5,7 +5,7 @@ from rollout_service import InvalidRequest, Verdict, filters
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.batching.advantages import advantages
 from rollout_service.core.batching.filters import GroupScores, SampleScores, reason_of
-from rollout_service.journal.sharding import check_divisible, shards
+from rollout_service.journal.pages import check_divisible, shards
 
 
 def group_of(rewards, raw=None, finish=None):
