@@ -22,6 +22,7 @@ import numpy as np
 
 import rollout_service
 from rollout_service import ConfigError, Label
+from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.loading import load_config
 from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
@@ -217,7 +218,7 @@ def _engines_behind(router: str) -> list[str]:
 
 
 def _get(url: str) -> dict[str, Any]:
-    key = Keys.from_environment().api
+    key = Keys.of(kinds()["sglang"]).api
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
     without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:

@@ -212,7 +212,7 @@ def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, object])
     if not math.isclose(args.temperature, status.temperature):
         problems.append(f"Set temperature={status.temperature:g}, as the service samples, or log-probs would differ.")
     length = status.max_new_tokens
-    if args.loss_type == "dr_grpo" and length is not None and args.max_completion_length != length:
+    if args.loss_type == "dr_grpo" and args.max_completion_length != length:
         problems.append(
             f"Set max_completion_length={length}, the service's sampling.max_new_tokens: dr_grpo divides by it."
         )

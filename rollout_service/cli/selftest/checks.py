@@ -13,7 +13,7 @@ from rollout_service.actors.ray_environment import has_cluster
 from rollout_service.cli.selftest.comparison import Comparison, check_frequencies, check_routing
 from rollout_service.cli.selftest.machine import EngineGpus, check_freed
 from rollout_service.cli.selftest.reference import RandomAdapter, Reference
-from rollout_service.cli.selftest.report import MESSAGE_CHARACTERS, CheckFailed, CheckSkipped
+from rollout_service.cli.selftest.report import MESSAGE_CHARACTERS, CheckFailed, CheckSkipped, with_advice
 from rollout_service.cli.selftest.trial import TrialRun, end_of_log
 from rollout_service.config.schema import Config
 from rollout_service.errors import RolloutError, describe
@@ -25,7 +25,7 @@ _IF_NO_START = "see the end of the engine's log, and check engine.python, engine
 _IF_ON_A_CLUSTER = " On a Ray cluster, TMPDIR must be a folder that every node has."
 _IF_NO_TOKENS = "see the engine's log. If it is only slow, raise budget.stall_seconds."
 _IF_NO_FOLDER = "remove what changes the weights as they load from engine.args, such as quantization, or send tensors."
-_IF_NO_RELEASE = "on SGLang, try engine.args.enable_weights_cpu_backup=true. Or give the trainer GPUs of its own."
+_IF_NO_RELEASE = "give the trainer GPUs of its own."
 _IF_NO_UPDATE_IN_RELEASE = "if the folder update passed, call resume() before update_weights()."
 _IF_NO_ADAPTER = "check engine.lora against the model's layers, or merge the adapter and send full weights."
 _IF_NO_GLOO = "send weights as a folder. If the engines cannot connect, check GLOO_SOCKET_IFNAME."
@@ -105,7 +105,8 @@ class Checks:
     def routing(self) -> str:
         comparison = self._compared()
         self._generating_run()
-        return check_routing(comparison.reference.model, self._samples, in_float32=comparison.in_float32)
+        advice = self._config.engine.advice.get("routing")
+        return check_routing(comparison.reference.model, self._samples, in_float32=comparison.in_float32, advice=advice)
 
     def update_by_folder(self) -> str:
         reference = self._compared().reference
@@ -114,14 +115,15 @@ class Checks:
 
     def release(self) -> str:
         run = self._releasing_run()
-        with self._driving(_IF_NO_RELEASE):
+        way_out = with_advice(_IF_NO_RELEASE, self._config.engine.advice.get("release"))
+        with self._driving(way_out):
             running = self._gpus.taken()
             run.client.pause(release_memory=True)
             released = self._gpus.taken()
             run.client.resume()
             self._samples = run.fresh_samples()
         if self._comparison:
-            found = self._comparison.after_release(self._samples, _IF_NO_RELEASE)
+            found = self._comparison.after_release(self._samples, way_out)
         else:
             found = "it generates again, with log-probs that were not compared"
         self._in_doubt = False
@@ -185,8 +187,8 @@ class Checks:
     def _releasing_run(self) -> TrialRun:
         run = self._generating_run()
         engine = self._config.engine
-        if engine.kind == "sglang" and not engine.flags.get("enable_memory_saver") and self._gpus.taken():
-            raise CheckSkipped("SGLang releases GPU memory only with engine.args.enable_memory_saver=true.")
+        if engine.release_flag and not engine.flags.get(engine.release_flag) and self._gpus.taken():
+            raise CheckSkipped(f"this engine releases GPU memory only with engine.args.{engine.release_flag}=true.")
         return run
 
     def _compared(self) -> Comparison:

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rollout_service.cli.selftest.reference import Reference
-from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped
+from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped, with_advice
 from rollout_service.cli.verify import AS_CONFIGURED, EXACT, ROUNDING, Gaps, gaps_of, misreading
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
@@ -40,13 +40,13 @@ class Comparison:
         self._sampling = config.sampling
         self.reference = reference
         engine = config.engine
-        quantized = engine.flags.get("quantization") or engine.flags.get("kv_cache_dtype") not in (None, "auto")
+        self._advice = engine.advice.get("logprobs")
         noise = 1 / min(config.sampling.temperature or 1, 1)  # a low temperature magnifies the logits' errors
-        if quantized:
+        if engine.quantizes:
             noise *= 3
         self.limit = min(noise * ALTERED_LIMIT, MAX_LIMIT)
         self._starting_limit = min(noise * ROUNDING, MAX_LIMIT)
-        self.in_float32 = engine.dtype == "float32" and not quantized
+        self.in_float32 = engine.dtype == "float32" and not engine.quantizes
         if self.in_float32:
             self.limit = FLOAT32_LIMIT
             self._starting_limit = FLOAT32_LIMIT
@@ -72,7 +72,7 @@ class Comparison:
         if not gap <= self._starting_limit:  # so that NaN fails
             raise CheckFailed(
                 f"{text}. No temperature or truncation explains it: the engine computes another model.",
-                "remove engine.args one by one. On SGLang, try another engine.args.attention_backend.",
+                with_advice("remove engine.args one by one.", self._advice),
             )
         return text
 
@@ -154,7 +154,9 @@ def _evidence(drawn: torch.Tensor, expected: torch.Tensor, tokens: int, slack: f
     return tokens * (_BETS * drawn - torch.log1p(chance * _BETS.expm1())).amax(0)
 
 
-def check_routing(model: PreTrainedModel, samples: Sequence[Sample], *, in_float32: bool) -> str:
+def check_routing(
+    model: PreTrainedModel, samples: Sequence[Sample], *, in_float32: bool, advice: str | None = None
+) -> str:
     """Checks that the samples' routed experts are the model's. Describes the worst layer, or raises `CheckFailed`."""
     missed: dict[int, list[torch.Tensor]] = {}
     for sample in samples:
@@ -170,7 +172,7 @@ def check_routing(model: PreTrainedModel, samples: Sequence[Sample], *, in_float
     if share > limit:
         raise CheckFailed(
             f"{text}. The engine does not report the routing of layer {layer}.",
-            "do not replay this routing. Set engine.args.moe_runner_backend=triton.",
+            with_advice("do not replay this routing.", advice),
         )
     return text
 

@@ -101,7 +101,7 @@ def _query(fields: str) -> list[str]:
 def version_lines(config: Config) -> list[str]:
     """Describes the packages, the machine and the engine's settings, for a bug report."""
     engine = config.engine
-    packages = (*_PACKAGES, "sglang", "sglang-kernel", "sgl-kernel", "flashinfer-python", "torch-memory-saver")
+    packages = (*_PACKAGES, *engine.packages)
     lines = [f"Service: {_installed(packages)}"]
     python = engine.interpreter
     lines.append(f"Engine:  {_installed_in(python, packages) if python else 'the same interpreter'}")

@@ -30,6 +30,11 @@ class CheckSkipped(Exception):
     """A check cannot be made here. The message says why."""
 
 
+def with_advice(way_out: str, advice: str | None) -> str:
+    """Adds the engine kind's own advice to a way out, if it has any."""
+    return f"{way_out} {advice}" if advice else way_out
+
+
 class Report:
     """Runs checks and prints their outcomes. If one fails, the logs under `runs` are copied out and kept."""
 

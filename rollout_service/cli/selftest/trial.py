@@ -65,7 +65,7 @@ def trial_config(source: str | None, overrides: Sequence[str], scratch: Path) ->
     return load_config(
         {
             "model": given.model,
-            "engine": _engine_section(given.engine, with_memory_saver=not source),
+            "engine": _engine_section(given.engine, enable_release=not source),
             "sampling": given.sampling.model_dump(exclude_unset=True)
             | {"max_new_tokens": MAX_NEW_TOKENS, "routed_experts": given.routed_experts},
             "budget": {"stall_seconds": given.budget.stall_seconds},
@@ -90,13 +90,13 @@ def _refuse_untestable(engine: EngineConfig) -> None:
         )
 
 
-def _engine_section(engine: EngineConfig, *, with_memory_saver: bool) -> dict[str, Any]:
+def _engine_section(engine: EngineConfig, *, enable_release: bool) -> dict[str, Any]:
     section = engine.model_dump(exclude_unset=True)
     section["max_restarts"] = 0  # a restart would hide a crash
     section["kv_cache_on_update"] = "recompute"  # or log-probs would rightly differ from the new weights'
-    unset = engine.kind == "sglang" and "enable_memory_saver" not in engine.flags
-    if with_memory_saver and unset and engine.gpus_wanted and list_gpus():
-        section["args"] = engine.args | {"enable_memory_saver": True}
+    flag = engine.release_flag
+    if enable_release and flag and flag not in engine.flags and engine.gpus_wanted and list_gpus():
+        section["args"] = engine.args | {flag: True}
     return section
 
 
