@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Collection, Mapping
 
+from rollout_service.config.engines.kinds import key_variables
 from rollout_service.errors import ConfigError
 
 # The keys of the service, its engines and its Ray. The last two of Ray's variables repeat all those of a job.
 OUR_SECRETS = frozenset(
     (
         "ROLLOUT_SERVICE_TOKEN",
-        "SGLANG_API_KEY",
-        "SGLANG_ADMIN_API_KEY",
+        *key_variables(),
         "RAY_AUTH_TOKEN",
         "RAY_AUTH_TOKEN_PATH",
         "RAY_JOB_CONFIG_JSON_ENV_VAR",

@@ -118,8 +118,3 @@ class SampleTurns:
                 return call.result()
             self._host = None  # the assembler names one again
         raise Interrupted
-
-
-class Turns:  # moved
-    def __init__(self, gate: Gate, _: object) -> None:
-        self.take = gate.sample

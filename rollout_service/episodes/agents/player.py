@@ -63,9 +63,8 @@ class AgentPlayer(Player):
     async def start(self) -> None:
         pool = self._shared or self._forked.pool
         await pool.start()
-        await self._workspaces.start(
-            commands_of(self._entry), takes_workspace=msgspec.convert(pool.traits, PlayerTraits).takes_workspace
-        )
+        traits = msgspec.convert(pool.traits, PlayerTraits)
+        await self._workspaces.start(commands_of(self._entry), takes_workspace=traits.takes_workspace)
         if not self._url:
             port = await self._routes.start(self._entry.host)
             await self._forked.listen()
@@ -106,9 +105,8 @@ class AgentPlayer(Player):
 
         def log(text: str) -> None:
             if self._log and (text := text.strip()):
-                self._log.write(
-                    f"--- group {sampler.wanted.generate.group_id}, seed {sampler.seed}\n{printable(text)}\n"
-                )
+                group_id = sampler.wanted.generate.group_id
+                self._log.write(f"--- group {group_id}, seed {sampler.seed}\n{printable(text)}\n")
 
         def refused(error: ApiError) -> None:
             log(f"A request was refused with {error.status}: {error}")
