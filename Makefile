@@ -2,22 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint deploy/constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-SGLANG_VERSION ?= 1.0.1
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout-service
-SGLANG_ENV ?= $(CACHE)/sglang-$(SGLANG_VERSION)
+SGLANG_ENV ?= $(CACHE)/sglang-1.0.1
+VLLM_ENV ?= $(CACHE)/vllm-0.35.0
 HARNESSES := $(CACHE)/harnesses
 HUBS := $(CACHE)/hubs
 WITH_HARNESSES := PATH="$(HARNESSES)/node_modules/.bin:$(CURDIR)/$(BIN):$$PATH"
 WITH_SGLANG := ROLLOUT_SGLANG_PYTHON=$(SGLANG_ENV)/bin/python
-NEED_SGLANG_1 := diffusion images images_and_experts experts_and_teachers
+WITH_VLLM := ROLLOUT_VLLM_PYTHON=$(VLLM_ENV)/bin/python
+WITH_ENGINES := $(WITH_SGLANG) $(WITH_VLLM)
+# A kind that ARGS names is installed first, unless they name its interpreter or its servers too.
+OWN_ENGINE := $(filter engine.python=% engine.urls=%,$(ARGS))
+ENGINE := $(if $(OWN_ENGINE),,$(patsubst engine.kind=%,%-cpu,$(filter engine.kind=sglang engine.kind=vllm,$(ARGS))))
 KILLS ?= 200
 # The tests start thousands of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := install
-.PHONY: help install install-extras sglang-cpu harnesses hubs demo demo-sglang train train-agent distill submit lint
-.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-harnesses test-hubs test-gpu test-ci test-all
-.PHONY: chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang
+.PHONY: help install install-extras sglang-cpu vllm-cpu harnesses hubs demo demo-sglang train train-agent distill submit lint
+.PHONY: test test-slow test-agents test-operate test-adapters test-sglang test-vllm test-harnesses test-hubs test-gpu
+.PHONY: test-ci test-all
+.PHONY: chaos bench bench-agents bench-fleet bench-history bench-memory bench-sglang bench-vllm
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -39,7 +44,10 @@ install-extras: .venv/extras-installed ## Also install what lint and the longer 
 	touch $@
 
 sglang-cpu: ## Install an SGLang that runs on a CPU, into SGLANG_ENV
-	PYTHON=$(PYTHON) deploy/sglang-cpu/install.sh $(SGLANG_ENV) $(SGLANG_VERSION)
+	PYTHON=$(PYTHON) deploy/sglang-cpu/install.sh $(SGLANG_ENV)
+
+vllm-cpu: ## Install a vLLM that runs on a CPU, into VLLM_ENV
+	PYTHON=$(PYTHON) deploy/vllm-cpu/install.sh $(VLLM_ENV)
 
 harnesses: $(HARNESSES)/installed ## Install Claude Code, Codex and opencode from npm, for the tests
 
@@ -59,18 +67,18 @@ $(HUBS)/%/installed: tests/hubs/%.txt
 	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
-demo: install ## Make two batches with a 135M model on the CPU
-	$(BIN)/rollout-service run demo --batches 2 http.port=0 $(ARGS)
+demo: install $(ENGINE) ## Make two batches with a 135M model on the CPU
+	$(WITH_ENGINES) $(BIN)/rollout-service run demo --batches 2 http.port=0 $(ARGS)
 
 demo-sglang: install sglang-cpu ## Run the demo on SGLang
 	$(WITH_SGLANG) $(BIN)/rollout-service run demo --batches 2 http.port=0 engine.kind=sglang $(ARGS)
 
-train: install ## Train on the demo's task with GRPO, and plot runs/reward.png
-	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo demo $(ARGS) --plot runs/reward.png
+train: install $(ENGINE) ## Train on the demo's task with GRPO, and plot runs/reward.png
+	$(WITH_ENGINES) $(BIN)/python -m rollout_service.trainers.grpo demo $(ARGS) --plot runs/reward.png
 
-train-agent: install ## Train the example agent, and plot runs/agent.png
+train-agent: install $(ENGINE) ## Train the example agent, and plot runs/agent.png
 	$(PIP) openai
-	$(WITH_SGLANG) $(BIN)/python -m rollout_service.trainers.grpo configs/agent.yaml --steps 10 $(ARGS) --plot runs/agent.png
+	$(WITH_ENGINES) $(BIN)/python -m rollout_service.trainers.grpo configs/agent.yaml --steps 10 $(ARGS) --plot runs/agent.png
 
 distill: install ## Distil a 360M model into the demo's on the CPU
 	$(BIN)/python -m rollout_service.examples.distill $(ARGS)
@@ -101,7 +109,10 @@ test-adapters: install-extras ## Test against TRL, Miles, verl, datasets and rea
 	$(PYTEST) tests/adapters
 
 test-sglang: install-extras sglang-cpu ## Test against a real SGLang on the CPU
-	$(WITH_SGLANG) $(PYTEST) tests/sglang $(if $(filter 0.%,$(SGLANG_VERSION)),$(NEED_SGLANG_1:%=--ignore tests/sglang/test_%.py))
+	$(WITH_SGLANG) $(PYTEST) tests/sglang
+
+test-vllm: install-extras vllm-cpu ## Test against a real vLLM on the CPU
+	$(WITH_VLLM) $(PYTEST) tests/vllm
 
 test-harnesses: install-extras harnesses ## Test the real Claude Code, Codex, opencode and mini-swe-agent on the guide's tasks
 	$(WITH_HARNESSES) $(BIN)/pytest --numprocesses 2 tests/harnesses
@@ -112,13 +123,13 @@ test-hubs: install-extras hubs ## Test the examples against the real verifiers a
 test-gpu: install ## Test NCCL, selftest and the reference trainer on one GPU that nothing else uses
 	$(BIN)/pytest tests/gpu
 
-test-ci: install-extras sglang-cpu harnesses hubs ## Try one real path for each outside program, as CI does after make test
-	$(WITH_SGLANG) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 @.ci/tests
+test-ci: install-extras sglang-cpu vllm-cpu harnesses hubs ## Try one real path for each outside program, as CI does after make test
+	$(WITH_ENGINES) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 @.ci/tests
 
 # In this order, so that no long file is left for one process at the end.
-test-all: install-extras sglang-cpu harnesses hubs ## Run every test that needs no GPU
-	$(WITH_SGLANG) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 \
-		$(addprefix tests/,sglang harnesses hubs adapters slow operate agents service unit)
+test-all: install-extras sglang-cpu vllm-cpu harnesses hubs ## Run every test that needs no GPU
+	$(WITH_ENGINES) $(WITH_HARNESSES) ROLLOUT_HUBS=$(HUBS) $(PYTEST) --no-loadscope-reorder --durations 20 \
+		$(addprefix tests/,sglang vllm harnesses hubs adapters slow operate episodes service unit)
 
 chaos: install ## Kill parts of a training run KILLS times, freeze some, and check that nothing is lost or repeated
 	$(BIN)/python -m tests.support.chaos --kills $(KILLS) $(ARGS)
@@ -145,5 +156,8 @@ bench-memory: install ## Measure memory use, also with large samples, large rows
 	$(BIN)/python -m tests.bench.routed_experts
 
 bench-sglang: install sglang-cpu ## Compare with a bare client on a real SGLang, also with its KV cache full
-	$(WITH_SGLANG) $(BIN)/python -m tests.bench.bare_client
+	$(WITH_SGLANG) $(BIN)/python -m tests.bench.bare_client sglang
 	$(WITH_SGLANG) $(BIN)/python -m tests.bench.full_memory $(ARGS)
+
+bench-vllm: install vllm-cpu ## Compare with a bare client on a real vLLM
+	$(WITH_VLLM) $(BIN)/python -m tests.bench.bare_client vllm

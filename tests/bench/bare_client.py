@@ -1,11 +1,17 @@
-"""Tokens a second from real SGLang, for the service and for a client that only keeps it full: make bench-sglang"""
+"""Tokens a second from a real engine, for the service and for a client that only keeps it full.
+
+Run it with `make bench-sglang` or `make bench-vllm`.
+"""
 
 import asyncio
 import contextlib
 import json
 import random
+import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -17,42 +23,78 @@ from tests.support.services import Service
 MODEL, SLOTS, TOKENS, GROUP_SIZE, WAVES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32, 8, 10, 2
 
 
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """What the bare client must know of an engine. It asks for ids and log-probs, and for nothing else."""
+
+    slots_flag: str
+    key_variable: str
+    flush_route: str
+    generate_route: str
+    body_of: Callable[[list[int]], dict]
+    ids_in: Callable[[dict], list[int]]
+
+
+KINDS = {
+    "sglang": Kind(
+        slots_flag="max_running_requests",
+        key_variable="SGLANG_ADMIN_API_KEY",
+        flush_route="flush_cache",
+        generate_route="generate",
+        body_of=lambda ids: {"input_ids": ids, "return_logprob": True, "sampling_params": {"max_new_tokens": TOKENS}},
+        ids_in=lambda reply: reply["output_ids"],
+    ),
+    "vllm": Kind(
+        slots_flag="max_num_seqs",
+        key_variable="VLLM_API_KEY",
+        flush_route="reset_prefix_cache?reset_running_requests=true",
+        generate_route="inference/v1/generate",
+        body_of=lambda ids: {
+            "token_ids": ids,
+            "sampling_params": {"max_tokens": TOKENS, "logprobs": 0, "detokenize": False},
+        },
+        ids_in=lambda reply: reply["choices"][0]["token_ids"],
+    ),
+}
+
+
 def rate(finished):
-    """From pairs of time and tokens so far."""
+    """Tokens a second, from pairs of time and tokens so far."""
     return (finished[-1][1] - finished[0][1]) / (finished[-1][0] - finished[0][0])
 
 
-async def bare(url, prompts):
+def session_with(server):
+    return aiohttp.ClientSession(headers={"Authorization": f"Bearer {server.keys.admin}"})
+
+
+async def bare(kind, server, prompts):
     finished, tokens = [], 0
-    bodies = (
-        {"input_ids": ids, "return_logprob": True, "sampling_params": {"max_new_tokens": TOKENS}}
-        for ids in prompts
-        for _ in range(GROUP_SIZE)
-    )
+    bodies = (kind.body_of(ids) for ids in prompts for _ in range(GROUP_SIZE))
 
     async def keep_busy(session):
         nonlocal tokens
         for body in bodies:
-            async with session.post(f"{url}/generate", json=body) as answer:
-                length = len((await answer.json())["output_ids"])
+            async with session.post(f"{server.url}/{kind.generate_route}", json=body) as answer:
+                length = len(kind.ids_in(await answer.json()))
             finished.append((time.monotonic(), tokens := tokens + length))
 
-    async with aiohttp.ClientSession() as session:
+    async with session_with(server) as session:
         await asyncio.gather(*(keep_busy(session) for _ in range(2 * SLOTS)))
     return rate(finished[2 * SLOTS - 1 : -2 * SLOTS])
 
 
-def served(folder, url, key, seed):
+def served(name, server, folder, seed):
     pick, groups = random.Random(seed), SLOTS // GROUP_SIZE
     settings = {
-        "engine": {"kind": "sglang", "urls": [url]},
+        "engine": {"kind": name, "urls": [server.url]},
         "rows": [f"Tell a long story about the number {pick.randrange(1000, 9999)}." for _ in range(1000)],
         "batch": {"groups": groups, "group_size": GROUP_SIZE, "max_staleness": None},
         "sampling": {"max_new_tokens": TOKENS},
         "filters": [],
     }
     finished, tokens, prompts = [], 0, []
-    with Service(folder, MODEL, {"SGLANG_ADMIN_API_KEY": key}, **settings) as service, service.connect() as client:
+    key = {KINDS[name].key_variable: server.keys.admin}
+    with Service(folder, MODEL, key, **settings) as service, service.connect() as client:
         for step in range(WAVES + 4):
             batch = client.batch(step)
             tokens += sum(len(sample.response_ids) for sample in batch.samples)
@@ -62,26 +104,32 @@ def served(folder, url, key, seed):
     return rate(finished[1:-2]), prompts
 
 
-async def flush(url, key):
-    """Waits until the server is up and idle, and empties its prefix cache."""
-    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"}) as session, asyncio.timeout(600):
+async def flush(kind, server):
+    """Waits until the server is up, and empties its prefix cache."""
+    async with session_with(server) as session, asyncio.timeout(600):
         while True:
             with contextlib.suppress(aiohttp.ClientError):
-                if (await session.get(f"{url}/health")).ok and (await session.post(f"{url}/flush_cache")).ok:
+                is_up = (await session.get(f"{server.url}/health")).ok
+                if is_up and (await session.post(f"{server.url}/{kind.flush_route}")).ok:
                     return
             await asyncio.sleep(1)
 
 
-if __name__ == "__main__":
-    settings = {"kind": "sglang", "dtype": "float32", "args": {"max_running_requests": SLOTS}}
+def main(name):
+    kind = KINDS[name]
+    settings = {"kind": name, "dtype": "float32", "args": {kind.slots_flag: SLOTS}}
     with tempfile.TemporaryDirectory() as scratch:
         server = start_server(folder_of(MODEL, with_weights=True), settings, Path(scratch, "engine.log"))
         try:
             for round_ in range(ROUNDS):
-                asyncio.run(flush(server.url, server.keys.admin))
-                ours, prompts = served(Path(scratch, str(round_)), server.url, server.keys.admin, round_)
-                asyncio.run(flush(server.url, server.keys.admin))
-                theirs = asyncio.run(bare(server.url, prompts))
+                asyncio.run(flush(kind, server))
+                ours, prompts = served(name, server, Path(scratch, str(round_)), round_)
+                asyncio.run(flush(kind, server))
+                theirs = asyncio.run(bare(kind, server, prompts))
                 print(json.dumps({"service": round(ours, 1), "bare_client": round(theirs, 1)}), flush=True)
         finally:
             server.kill()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

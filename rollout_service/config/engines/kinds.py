@@ -14,6 +14,7 @@ OWN_CLASS = "your own class"  # stands for every kind that is an import path
 _CONFIG_CLASSES = {
     DEFAULT_KIND: "base:TransformersConfig",
     "sglang": "sglang:SglangConfig",
+    "vllm": "vllm:VllmConfig",
     "sglang_diffusion": "sglang:DiffusionConfig",
     OWN_CLASS: "base:CustomConfig",
 }
