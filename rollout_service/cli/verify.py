@@ -28,6 +28,7 @@ _CHUNK = 256  # positions, so that long samples fit in memory
 _MAX_GAP = 100  # a token that truncation rules out would have an infinite one
 _CONNECT_SECONDS = 30
 AS_CONFIGURED = "as configured"
+_FITS_TEMPERATURE = "temperature. The log-probs fit"
 Gaps = dict[str, torch.Tensor]  # for each token, under each convention for the log-probs
 _ARRAYS = ("prompt_ids", "response_ids", "logprobs", "versions", "loss_mask")
 
@@ -61,7 +62,7 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
         gap = gaps[AS_CONFIGURED]
         where = printable(f" in {name}") if len(by_set) > 1 else ""
         print(f"{len(gap)} tokens of version {version}{where}: mean gap {gap.mean():.2g}, largest {gap.max():.2g}")
-        fine, verdict = _explain(gaps)
+        fine, verdict = _explain(gaps, config.engine.advice.get("temperature", ""))
         print(verdict)
         all_fine = all_fine and fine
     return 0 if all_fine else 1
@@ -83,13 +84,17 @@ def gaps_of(
     return {convention: torch.cat(parts) for convention, parts in gaps.items()}
 
 
-def misreading(gaps: Gaps) -> str | None:
-    """Returns the likely cause of the gap, if another convention for log-probs than the configured one fits."""
+def misreading(gaps: Gaps, advice: str = "") -> str | None:
+    """Returns the likely cause of the gap, if another convention for log-probs than the configured one fits.
+
+    `advice` is added if the log-probs were taken before the temperature.
+    """
     means = {convention: float(each.mean()) for convention, each in gaps.items()}
     gap = means[AS_CONFIGURED]
     best = min(means, key=means.__getitem__)
     if gap >= EXACT and means[best] < min(gap / 2, ROUNDING):
-        return f"{best}. Read that way, the mean gap is {means[best]:.2g}."
+        cause = f"{best}. Read that way, the mean gap is {means[best]:.2g}."
+        return f"{cause} {advice}" if advice and best.startswith(f"{_FITS_TEMPERATURE} 1,") else cause
     return None
 
 
@@ -162,18 +167,16 @@ def _conventions(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tup
         yield cause, truncated(configured, sampling.top_p, sampling.top_k)
     for other in TEMPERATURES:
         if other != temperature:
-            cause = f"temperature. The log-probs fit {other:g}, where the config says {temperature:g}"
-            if other == 1:
-                cause += " (is the server set to report log-probs before the temperature?)"
+            cause = f"{_FITS_TEMPERATURE} {other:g}, where the config says {temperature:g}"
             yield cause, (logits / other).log_softmax(-1)
 
 
-def _explain(gaps: Gaps) -> tuple[bool, str]:
+def _explain(gaps: Gaps, advice: str) -> tuple[bool, str]:
     """Returns whether the log-probs are fine, and a sentence on why."""
     gap = float(gaps[AS_CONFIGURED].mean())
     if gap < EXACT:
         return True, "The log-probs match."
-    if cause := misreading(gaps):
+    if cause := misreading(gaps, advice):
         return False, f"Likely cause: {cause}"
     if gap < ROUNDING:
         return True, (
