@@ -40,8 +40,8 @@ def check(folder, model, **settings):
 
 
 def test_check_compares_an_episode_with_the_template_and_plays_the_manuals_agent(chat_model, tmp_path):
-    [code] = code_in("agents.md", "A function", "python")
-    [shown] = code_in("agents.md", "Trying it", "text")
+    [code] = code_in("agents.md", "Run a function", "python")
+    [shown] = code_in("agents.md", "Check an agent", "text")
     status, output = check(tmp_path, chat_model, code=code, agent=f"{tmp_path}/mine.py:solve")
     assert (status, shown in output) == (0, True), output
 

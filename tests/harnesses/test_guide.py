@@ -15,18 +15,20 @@ from tests.support.docs import code_in
 from tests.support.scripted_engine import ScriptedEngine, trained_turns
 from tests.support.services import BIN, ROOT, Service, attached
 
+GUIDE = ("agents.md", "Train a coding agent")
+
 
 def test_the_guides_commands_write_the_tasks_and_check_the_config(tmp_path):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    [write], [check] = (code_in("coding-agent.md", heading, "sh") for heading in ("The tasks", "Try it"))
+    write, check, _ = code_in(*GUIDE, "sh")  # the last command needs a GPU
     model = save_chat_model(tmp_path / "model", "qwen3", context=CONTEXT)
     script = f"PATH={BIN}:$PATH\n{write}{check.strip()} model={model}"
     done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
-    [shown] = code_in("coding-agent.md", "Try it", "text")
+    [shown] = code_in(*GUIDE, "text")
     assert done.returncode == 0, done.stdout + done.stderr
     assert [line for line in shown.splitlines() if line not in done.stdout] == []
     assert "refused" not in done.stdout
-    [config] = code_in("coding-agent.md", "The config", "yaml")
+    [config] = code_in(*GUIDE, "yaml")
     assert config in (ROOT / "configs/coding.yaml").read_text()
 
 

@@ -72,7 +72,7 @@ def test_a_scrape_matches_the_ledger_and_feeds_every_panel(service_of, tiny_mode
     subprocess.run(["promtool", "check", "metrics"], input=scrape, check=True)
     exposed = set(re.findall(r"# TYPE (\w+)", scrape.decode()))
     assert set(re.findall(r"rollout_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())) <= exposed
-    assert set(re.findall(r"`(rollout_\w+)", (ROOT / "docs/monitoring.md").read_text())) == exposed
+    assert set(re.findall(r"`(rollout_\w+)", (ROOT / "docs/reference/metrics.md").read_text())) == exposed
 
 
 def test_metrics_move_while_a_batch_is_stuck(service_of):

@@ -107,7 +107,7 @@ def test_the_docs_answer_their_three_questions(run, capsys):
     run_dir, batches, _ = run
     step = next(batch.step for batch in batches if any(sample.notes for sample in batch.samples))
     names, printed = {}, []
-    for code in code_in("history.md", "Three questions", "python"):
+    for code in code_in("monitoring.md", "Query the history", "python"):
         exec(code.replace("runs/example", str(run_dir)).replace("280", str(step)), names)
         printed.append(capsys.readouterr().out)
     said, paid, unsolved, queried = printed

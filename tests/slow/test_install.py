@@ -53,7 +53,7 @@ print([name for name in ("ray", "transformers", "torch", "pydantic") if importli
 
 def test_a_trainer_needs_only_the_client(venv, tmp_path, service_of, tiny_model):
     bin_folder, _ = venv
-    [commands] = code_in("trainers.md", "Installing only the client", "sh")
+    [commands] = code_in("trainers.md", "Install only the client", "sh")
     run("sh", "-ec", f'. "{bin_folder}/activate"\n{commands}', cwd=ROOT)
     with service_of() as service:
         assert run(bin_folder / "python", "-c", CLIENT, service.url, tiny_model, cwd=tmp_path) == "16 1\n[]\n"

@@ -144,7 +144,7 @@ def _running_service(folder):
         for family in text_string_to_metric_families(service.request("/metrics")[1].decode()):
             yield f"metric {family.name} {family.type}"
             yield from (f"label {family.name} {label}" for sample in family.samples for label in sample.labels)
-        documented = re.findall(r"`(GET|POST) (/\S*)`", (ROOT / "docs/http.md").read_text())
+        documented = re.findall(r"`(GET|POST) (/\S*)`", (ROOT / "docs/reference/http.md").read_text())
         for method, route in [("GET", "/"), ("GET", "/health"), ("GET", "/metrics"), *documented]:
             if service.request(route, b"{}" if method == "POST" else None)[0] not in (404, 405):
                 yield f"route {method} {route}"
