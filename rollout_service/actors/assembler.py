@@ -22,7 +22,6 @@ from rollout_service.episodes.messages import Prompt, prompt_of
 from rollout_service.errors import RolloutError, describe, printable
 from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.prompts.table import Table
-from rollout_service.protocol import AddRows, Steer
 from rollout_service.rewards.filter_chain import FilterChain
 from rollout_service.usercode.output import OutputLog
 from rollout_service.usercode.process import CallFailed
@@ -87,7 +86,12 @@ class Assembler:
         for index, worker in enumerate(self._workers):
             await self.add_engine(index, worker)
         self._calls = TrainerCalls(
-            spec=spec, links=self._links, handle=self._handle, durable=self._durable, current=lambda: ledger.weights
+            spec=spec,
+            ledger=ledger,
+            links=self._links,
+            journal=self._journal,
+            prompts=self._steered,
+            handle=self._handle,
         )
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
@@ -121,37 +125,18 @@ class Assembler:
         self._links.append(link)
         self._handle(events.EngineAdded(index, drained=worker is None))
 
-    async def drain_engine(self, index: int) -> None:
-        self._handle(events.DrainRequested(index))
-
-    async def steer(self, call: Steer) -> object:
-        """Changes mixing ratios or token limits, and returns once that is durable."""
-        unusable = await self._steered.unusable_after(call)
-        return await self._calls.steer(events.SteerRequested(call, unusable=unusable))
-
-    async def add_rows(self, call: AddRows, block: Block | None) -> object:
-        """Adds the rows that are stored at `block` to a set, and returns once that is durable."""
-        return await self._calls.steer(events.SteerRequested(call, block=block))
-
     async def row(self, prompt_id: str) -> bytes | None:
         table = self._sets[None].table
         row = table.row_named(prompt_id)
         return None if row is None else table.row(row)
 
-    async def call(self, call: ForwardedCall) -> object:
+    async def call(self, call: ForwardedCall, block: Block | None = None) -> object:
         """Carries out a trainer's call, and returns its result once its effect is durable."""
-        return await self._calls.handle(call)
-
-    async def _durable(self) -> None:
-        await self._journal.flush()
-        if self._journal.error:
-            raise self._journal.error
+        return await self._calls.carry_out(call, block)
 
     def _handle(self, event: events.Event) -> None:
         """Gives the core an event. Its commands are taken soon after, once for all events that arrive together."""
         self._run.handle(event, clock.now())
-        if isinstance(event, events.SteerRequested):
-            self._steered.follow()
         if not self._commands_due:
             self._commands_due = True
             self._tasks.start(self._carry_out_commands())

@@ -24,7 +24,7 @@ from rollout_service.errors import ClientSuperseded, InvalidRequest, RolloutErro
 from rollout_service.prompts.added import AddedRows
 from rollout_service.prompts.table import Table
 from rollout_service.prompts.uploads import RowUploads
-from rollout_service.protocol import AddEngine, AddRows, Call, DrainEngine, PageQuery, Steer
+from rollout_service.protocol import AddEngine, AddRows, Call, DrainEngine, PageQuery
 from rollout_service.weights.receive.adapter_store import AdapterStore
 
 MAX_RESTARTS_IN_A_ROW = 10
@@ -86,17 +86,13 @@ class Supervisor:
     async def call(self, call: Call) -> object:
         if isinstance(call, AddEngine):
             return await self._add_engine(call)
-        assembler = self._alive(self._assembler)
-        if isinstance(call, DrainEngine):
-            await result_of(assembler.drain_engine.remote(call.engine))
-            self._pool.drain(call.engine)
-            await self.snapshot()  # which waits for the journal
-            return None
-        if isinstance(call, Steer):
-            return await result_of(assembler.steer.remote(call))
         if isinstance(call, AddRows):
             return await self._add_rows(call)
-        return await result_of(assembler.call.remote(call))
+        result = await result_of(self._alive(self._assembler).call.remote(call))
+        if isinstance(call, DrainEngine):
+            self._pool.drain(call.engine)
+            await self.snapshot()  # which waits for the journal
+        return result
 
     async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
         return await AdapterStore(self._spec.run_dir).receive(pieces)
@@ -134,9 +130,10 @@ class Supervisor:
 
     async def _add_rows(self, call: AddRows) -> object:
         """Checks and stores uploaded rows, and adds them. The upload stays for a retry unless the answer is final."""
+        self._alive(self._assembler)  # or the rows would be stored for nothing
         try:
             block = await asyncio.to_thread(self._uploads.store, call, set_named(call.name, self._spec.config))
-            added = await result_of(self._alive(self._assembler).add_rows.remote(call, block))
+            added = await result_of(self._alive(self._assembler).call.remote(call, block))
         except (InvalidRequest, ClientSuperseded):
             self._uploads.discard(call.upload)
             raise

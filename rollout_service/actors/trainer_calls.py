@@ -1,20 +1,25 @@
 """Carries the trainer's calls to the core and its replies back, doing the file checks and transfers in between."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rollout_service.actors.journal_link import JournalLink
 from rollout_service.actors.links import WorkerLink
 from rollout_service.actors.run_spec import RunSpec
+from rollout_service.actors.steered_prompts import SteeredPrompts
 from rollout_service.core import commands, events
-from rollout_service.core.messages import EngineInfo, Weights
+from rollout_service.core.changes import Block
+from rollout_service.core.ledger import Ledger
+from rollout_service.core.messages import EngineInfo
 from rollout_service.engines.kinds import engine_class
 from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
-from rollout_service.protocol import EndTransfer, GetLayout, SendTensors, SetWeights
+from rollout_service.protocol import AddRows, DrainEngine, EndTransfer, GetLayout, SendTensors, SetWeights, Steer
 from rollout_service.weights.receive.checker import UpdateChecker
 from rollout_service.weights.receive.transfer import Membership, Receiver, TensorTransfer
 
-ForwardedCall = events.TrainerCall | GetLayout | SendTensors | EndTransfer
+ForwardedCall = events.TrainerCall | Steer | AddRows | DrainEngine | GetLayout | SendTensors | EndTransfer
 
 
 class _OpenTransfer(NamedTuple):
@@ -22,58 +27,60 @@ class _OpenTransfer(NamedTuple):
     reply: asyncio.Future[object]  # the core's, to the call that began it
 
 
+@dataclass(kw_only=True)
 class TrainerCalls:
     """Matches the trainer's calls with the core's replies, and keeps the transfers that are open."""
 
-    def __init__(
-        self,
-        *,
-        spec: RunSpec,
-        links: list[WorkerLink],
-        handle: Callable[[events.Event], None],
-        durable: Callable[[], Awaitable[None]],
-        current: Callable[[], Weights],
-    ) -> None:
-        self._links = links
-        self._handle = handle
-        self._durable = durable  # returns once all that has happened is in the journal
-        self._current = current
-        checker = engine_class(spec.config.engine).checker(spec.config.model)
-        self._checker = UpdateChecker(spec.config, spec.model, checker=checker, run_dir=spec.run_dir)
-        self._timeout = spec.config.update_seconds
+    spec: RunSpec
+    ledger: Ledger  # the core's own, which is only read
+    links: list[WorkerLink]
+    journal: JournalLink
+    prompts: SteeredPrompts
+    handle: Callable[[events.Event], None]  # gives an event to the core
+
+    def __post_init__(self) -> None:
+        config = self.spec.config
+        checker = engine_class(config.engine).checker(config.model)
+        self._checker = UpdateChecker(config, self.spec.model, checker=checker, run_dir=self.spec.run_dir)
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, _OpenTransfer] = {}  # by call
         self._membership: Membership | None = None
 
-    async def handle(self, call: ForwardedCall) -> object:
-        """Returns the call's result once its effect is durable, or raises its error."""
+    async def carry_out(self, call: ForwardedCall, block: Block | None) -> object:
+        """Returns a call's result once its effect is durable, or raises its error. `block` has an `AddRows`'s rows."""
         match call:
             case GetLayout():
                 return await self._checker.layout()
+            case DrainEngine():  # the supervisor waits for the journal, once it has changed the roster
+                return self.handle(events.DrainRequested(call.engine))
             case SetWeights():
                 return await self._set_weights(call)
             case SendTensors() | EndTransfer():
                 result = await self._continue_transfer(call)
+            case Steer() | AddRows():
+                unusable = await self.prompts.unusable_after(call) if isinstance(call, Steer) else None
+                reply = self._ask(events.SteerRequested(call, block=block, unusable=unusable))
+                self.prompts.follow()
+                result = _raised(await reply)
             case _:
-                result = _raised(await self._submit(call, events.WeightsIdentity()))
+                result = _raised(await self._ask(events.Called(call)))
         await self._durable()
         return result
 
-    async def steer(self, event: events.SteerRequested) -> object:
-        """Returns a steering call's result once its effect is durable, or raises its error."""
-        result = _raised(await self._ask(event))
-        await self._durable()
-        return result
+    async def _durable(self) -> None:
+        await self.journal.flush()
+        if self.journal.error:
+            raise self.journal.error
 
     async def _set_weights(self, call: SetWeights) -> object:
-        self._handle(events.UpdateProposed(call))
-        async with self._checker.examined(call, self._current()) as contents:
+        self.handle(events.UpdateProposed(call))
+        async with self._checker.examined(call, self.ledger.weights) as contents:
             for transfer, _ in self._transfers.values():
                 transfer.abort("a later update took its place")
             if call.rendezvous:
                 result = await self._open_transfer(call, contents)
             else:
-                result = _raised(await self._submit(call, contents))
+                result = _raised(await self._ask(events.Called(call, contents)))
             await self._durable()
         return result
 
@@ -81,8 +88,8 @@ class TrainerCalls:
         """Proposes an update by tensors. Returns its plan once the engines are joining, or else the core's reply."""
         layout = await self._checker.layout()
         self._transfers = {name: each for name, each in self._transfers.items() if not each.reply.done()}
-        transfer = TensorTransfer(call, layout, self._timeout)
-        reply = self._submit(call, contents)
+        transfer = TensorTransfer(call, layout, self.spec.config.update_seconds)
+        reply = self._ask(events.Called(call, contents))
         self._transfers[call.id] = _OpenTransfer(transfer, reply)
         either: list[asyncio.Future[Any]] = [transfer.planned, reply]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -100,17 +107,14 @@ class TrainerCalls:
     def begin_transfer(self, command: commands.BeginTransfer) -> None:
         # An engine may have gone down since the core gave the command.
         members: dict[Receiver, EngineInfo] = {
-            self._links[index]: info for index, info in command.engines.items() if self._links[index].session
+            self.links[index]: info for index, info in command.engines.items() if self.links[index].session
         }
         transfer = self._transfers[command.weights.fingerprint].transfer
         self._membership = transfer.begin(members, command.weights, self._membership)
 
-    def _submit(self, call: events.TrainerCall, contents: events.WeightsIdentity) -> asyncio.Future[object]:
-        return self._ask(events.Called(call, contents))
-
     def _ask(self, event: events.Called | events.SteerRequested) -> asyncio.Future[object]:
         reply = self._replies.setdefault(event.call.id, asyncio.Future())
-        self._handle(event)
+        self.handle(event)
         return reply
 
     async def _continue_transfer(self, call: SendTensors | EndTransfer) -> object:
@@ -126,7 +130,7 @@ class TrainerCalls:
             transfer.abort(call.failure)
             return _raised(await reply)
         try:
-            self._handle(events.TensorsSent(call.transfer, call.digest))
+            self.handle(events.TensorsSent(call.transfer, call.digest))
         except WeightsRefused as refusal:
             transfer.abort(str(refusal))
         await transfer.finish()

@@ -124,6 +124,3 @@ def visit_of(ticket: int, file_rows: int) -> tuple[int, int]:
     if ticket < _FIRST_ADDED_TICKET:
         return divmod(ticket, file_rows)
     return divmod(ticket - _FIRST_ADDED_TICKET, _ADDED_TICKETS_IN_AN_EPOCH)
-
-
-turn_of = visit_of  # until its callers have moved

@@ -1,6 +1,6 @@
 """The commands that the core gives the assembler. A ledger entry is a command too: it is to be journalled."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from rollout_service.core.ledger import AnyEntry
 from rollout_service.core.messages import (
@@ -17,24 +17,21 @@ from rollout_service.errors import RolloutError
 from rollout_service.records import Evaluation
 
 
-@dataclass(slots=True)
-class Send:
+class Send(Struct):
     """A command to pass a message to an engine's worker."""
 
     engine: int
     message: Generate | Abort | Recall
 
 
-@dataclass(slots=True)
-class Relay:
+class Relay(Struct):
     """A command to have other engines make the tokens of samples that cannot leave their worker."""
 
     engine: int
     hosts: dict[int, int | None]  # by attempt. None: its own engine again
 
 
-@dataclass(slots=True)
-class Assemble:
+class Assemble(Struct):
     """A command to join samples that the queue holds into a group, with their advantages."""
 
     group_id: int
@@ -43,44 +40,39 @@ class Assemble:
     advantages: list[float]
     rejected_for: str | None = None
     kept: bool = True  # whether it is for the trainer, as a filler is although it was rejected
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
+    revisions: dict[int, Revision] = {}  # by attempt
 
 
-@dataclass(slots=True)
-class RunFilters:
+class RunFilters(Struct):
     """A command to run users' filters and advantage function on a group. It is answered by `Filtered`."""
 
     group: Assemble
 
 
-@dataclass(slots=True)
-class ConnectTeacher:
+class ConnectTeacher(Struct):
     """A command to start a teacher's server, or to reach it. It is answered by `TeacherConnected`."""
 
     server: int
 
 
-@dataclass(slots=True)
-class ScoreTokens:
+class ScoreTokens(Struct):
     """A command to have a teacher add its log-probs to a group in the queue. It is answered by `TokensScored`."""
 
     server: int
     group: Assemble
 
 
-@dataclass(slots=True, kw_only=True)
-class RecordFailure:
+class RecordFailure(Struct, kw_only=True):
     """A command to write a failed group into the history, with whichever of its samples the queue holds."""
 
     group_id: int
     ticket: int
     reason: str
     cause: str
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
+    revisions: dict[int, Revision] = {}  # by attempt
 
 
-@dataclass(slots=True, kw_only=True)
-class RecordHeldOut:
+class RecordHeldOut(Struct, kw_only=True):
     """A command to write a scored or failed group of an evaluation into the history."""
 
     evaluation: str
@@ -91,65 +83,57 @@ class RecordHeldOut:
     cause: str | None
     first: bool  # of its round, so that what is left of an abandoned one can go
     last: bool
-    revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
+    revisions: dict[int, Revision] = {}  # by attempt
 
 
-@dataclass(slots=True)
-class RecordEvaluation:
+class RecordEvaluation(Struct):
     """A command to store the result of an evaluation. If no prompt could be scored, its `mean_reward` is NaN."""
 
     result: Evaluation
     lineage: int
 
 
-@dataclass(slots=True)
-class Connect:
+class Connect(Struct):
     """A command to start an engine, or to reach it. It is answered by `EngineConnected`."""
 
     engine: int
 
 
-@dataclass(slots=True)
-class Load:
+class Load(Struct):
     """A command to have an engine load weights. It is answered by `EngineAnswered`."""
 
     engine: int
     weights: Weights
 
 
-@dataclass(slots=True)
-class BeginTransfer:
+class BeginTransfer(Struct):
     """A command to have engines receive the trainer's tensors. Each engine answers with an `EngineAnswered`."""
 
     engines: dict[int, EngineInfo]
     weights: Weights
 
 
-@dataclass(slots=True)
-class SetPause:
+class SetPause(Struct):
     """A command to pause an engine, or with None, to resume it. It is answered by `EngineAnswered`."""
 
     engine: int
     mode: PauseMode | None
 
 
-@dataclass(slots=True)
-class Retire:
+class Retire(Struct):
     """A command to close the link to an engine that has been drained."""
 
     engine: int
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     """A command to answer a trainer's call, once the ledger entries before it are durable."""
 
     call: str
     result: object | RolloutError = None
 
 
-@dataclass(slots=True)
-class Warn:
+class Warn(Struct):
     """A command to write a warning to the log."""
 
     text: str

@@ -1,7 +1,8 @@
 """The events that the assembler gives the core, through `Run.handle`."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+
+from msgspec import Struct, field
 
 from rollout_service.core.changes import Block
 from rollout_service.core.messages import EngineInfo, SampleEvent, Weights
@@ -12,65 +13,55 @@ from rollout_service.records import SampleAdvantage
 TrainerCall = Acknowledge | SetWeights | Pause | Resume | Evaluate
 
 
-@dataclass(slots=True)
-class Tick:
+class Tick(Struct):
     """A beat of the clock. The core's timeouts are only as exact as ticks are frequent."""
 
 
-@dataclass(slots=True)
-class Crashed:
+class Crashed(Struct):
     """An error that the assembler cannot recover from, such as a journal that cannot be written."""
 
     error: RolloutError
 
 
-@dataclass(slots=True)
-class WeightsIdentity:
+class WeightsIdentity(Struct):
     """The fingerprint and digest of an update's weights, which the assembler reads from their files."""
 
     fingerprint: str = ""  # of their folder, or the name of their transfer
-    _: KW_ONLY
     digest: str = ""  # of their values
     partial: bool = False  # as in `Weights`
     adapter: str | None = None  # the name of its copy, if they are one
     starting_digest: str = ""  # that of the config's model, if the call is for the first version
 
 
-@dataclass(slots=True)
-class Called:
+class Called(Struct):
     """A call of the trainer. The core answers it with one `Reply`."""
 
     call: TrainerCall
     contents: WeightsIdentity = field(default_factory=WeightsIdentity)
 
 
-@dataclass(slots=True)
-class SteerRequested:
+class SteerRequested(Struct):
     """A call that steers the run, with the results of the assembler's checks. The core answers with one `Reply`."""
 
     call: Steer | AddRows
-    _: KW_ONLY
     block: Block | None = None  # the rows of an `AddRows`, checked and durable
     unusable: str | None = None  # why a `Steer` would leave a set with no row that can be used
 
 
-@dataclass(slots=True)
-class TensorsSent:
+class TensorsSent(Struct):
     """The digest of a transfer's tensors. It comes before engines take them up, so the core can still refuse them."""
 
     call: str
     digest: str
 
 
-@dataclass(slots=True)
-class UpdateProposed:
+class UpdateProposed(Struct):
     """An update whose weights have not been read yet, so that the core can refuse a hopeless one at no cost."""
 
     call: SetWeights
 
 
-@dataclass(slots=True)
-class Filtered:
+class Filtered(Struct):
     """The answer to `RunFilters`: why the filters reject the group, or the error of one, or neither if it is kept."""
 
     group_id: int
@@ -79,25 +70,22 @@ class Filtered:
     advantages: list[SampleAdvantage] | None = None  # if the user's function gives them
 
 
-@dataclass(slots=True)
-class TeacherConnected:
+class TeacherConnected(Struct):
     """News that a teacher's server is up, in answer to `ConnectTeacher`."""
 
     server: int
 
 
-@dataclass(slots=True, kw_only=True)
-class TokensScored:
+class TokensScored(Struct, kw_only=True):
     """The answer to `ScoreTokens`: each sample's reverse KL, or why the server cannot score this group."""
 
     server: int
     group_id: int
-    kl: list[float] = field(default_factory=list)
+    kl: list[float] = []
     refusal: str | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class TeacherDown:
+class TeacherDown(Struct, kw_only=True):
     """The loss of a teacher's server, at any time. Nothing more is heard from it until the next `ConnectTeacher`."""
 
     server: int
@@ -105,39 +93,34 @@ class TeacherDown:
     fatal: bool = False  # starting it again would not help
 
 
-@dataclass(slots=True)
-class EngineAdded:
+class EngineAdded(Struct):
     """An engine that joins the run. They come in the order of their numbers, even those `drained` earlier."""
 
     engine: int
     drained: bool = False
 
 
-@dataclass(slots=True)
-class DrainRequested:
+class DrainRequested(Struct):
     """A call to drain an engine: it gets no new samples, and is retired once it has none."""
 
     engine: int
 
 
-@dataclass(slots=True)
-class EngineConnected:
+class EngineConnected(Struct):
     """News that an engine is up, in answer to `Connect`."""
 
     engine: int
     info: EngineInfo
 
 
-@dataclass(slots=True)
-class EngineReported:
+class EngineReported(Struct):
     """A worker's events since its last report, in the order in which they happened."""
 
     engine: int
     samples: Sequence[SampleEvent]
 
 
-@dataclass(slots=True)
-class EngineAnswered:
+class EngineAnswered(Struct):
     """The answer to `Load`, `BeginTransfer` or `SetPause` from an engine that lives, with the weights it has now."""
 
     engine: int
@@ -145,8 +128,7 @@ class EngineAnswered:
     refusal: str | None = None  # why it did not do as it was told
 
 
-@dataclass(slots=True, kw_only=True)
-class EngineDown:
+class EngineDown(Struct, kw_only=True):
     """The loss of an engine, at any time. Nothing more is heard from it until the next `Connect`."""
 
     engine: int
@@ -156,6 +138,5 @@ class EngineDown:
 
 
 _OfAnEngine = EngineAdded | DrainRequested | EngineConnected | EngineReported | EngineAnswered | EngineDown
-Judged = Filtered  # until its last user has moved
 OfATeacher = TeacherConnected | TokensScored | TeacherDown
 Event = Tick | Crashed | Called | SteerRequested | UpdateProposed | TensorsSent | Filtered | _OfAnEngine | OfATeacher

@@ -22,7 +22,7 @@ from collections.abc import Mapping, Sequence
 from typing import assert_never
 
 from rollout_service.config.schema import Config
-from rollout_service.core import events
+from rollout_service.core import events, messages
 from rollout_service.core.batching import filters
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.batching.missing_scores import lower_missing_scores, never_answered
@@ -36,18 +36,6 @@ from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.fleet.stragglers import Stragglers
 from rollout_service.core.fleet.teachers import Teachers
 from rollout_service.core.ledger import Ledger, Paused
-from rollout_service.core.messages import (
-    EngineInfo,
-    Faulted,
-    Gauges,
-    Generated,
-    Recalled,
-    RequestsRefused,
-    Resumed,
-    RowFailed,
-    SampleEvent,
-    Scored,
-)
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.report.stats import RunStats
@@ -88,74 +76,50 @@ class Run:
         self._config = config
         self._ledger = ledger
         self._commands: list[Command] = []
-        self._emit = self._commands.append
-        self._stats = RunStats([source.label for source in config.prompts], self._emit)
-        self._dispatcher = Dispatcher(self._emit, whole_groups=whole_groups, on_policy=config.batch.max_staleness == 0)
-        self._admission = Admission(
+        self._emit = emit = self._commands.append
+        self._stats = stats = RunStats([source.label for source in config.prompts], emit)
+        on_policy = config.batch.max_staleness == 0
+        self._dispatcher = dispatcher = Dispatcher(emit, whole_groups=whole_groups, on_policy=on_policy)
+        self._admission = admission = Admission(
             config=config,
             rows=rows,
             ledger=ledger,
-            stats=self._stats,
-            emit=self._emit,
-            cancel=self._dispatcher.cancel,
+            stats=stats,
+            emit=emit,
+            cancel=dispatcher.cancel,
             last_step=last_step,
         )
-        self._evaluations = Evaluations(config=config, sets=held_out, emit=self._emit, cancel=self._dispatcher.cancel)
-        self._fleet = Fleet(
-            config=config.engine,
-            ledger=ledger,
-            emit=self._emit,
-            capacity_changed=self._dispatcher.set_capacity,
-            update_ended=lambda weights, refusal: self._control.update_ended(weights, refusal),  # which is made next
+        self._evaluations = evaluations = Evaluations(config=config, sets=held_out, emit=emit, cancel=dispatcher.cancel)
+        self._fleet = fleet = Fleet(
+            config=config, ledger=ledger, dispatcher=dispatcher, emit=emit, update_ended=self._update_ended
         )
-        self._control: Control = Control(
-            config=config.engine,
-            ledger=ledger,
-            admission=self._admission,
-            fleet=self._fleet,
-            evaluations=self._evaluations,
-            emit=self._emit,
+        self._control = control = Control(
+            config=config.engine, ledger=ledger, admission=admission, fleet=fleet, evaluations=evaluations, emit=emit
         )
-        self._steerer = Steerer(
-            config=config, rows=rows, ledger=ledger, admission=self._admission, fleet=self._fleet, emit=self._emit
-        )
-        self._stragglers = Stragglers(
-            config=config,
-            ledger=ledger,
-            fleet=self._fleet,
-            dispatcher=self._dispatcher,
-            admission=self._admission,
-            emit=self._emit,
-            pinned=whole_groups or bool(config.players),
-        )
-        self._teachers = Teachers(config, self._admission, self._emit)
+        self._steerer = Steerer(config=config, rows=rows, ledger=ledger, admission=admission, fleet=fleet, emit=emit)
+        pinned = whole_groups or bool(config.players)
+        self._stragglers = Stragglers(config=config, fleet=fleet, admission=admission, emit=emit, pinned=pinned)
+        self._teachers = teachers = Teachers(config, admission, emit)
         self._view = RunView(
             config=config,
             ledger=ledger,
-            stats=self._stats,
-            admission=self._admission,
-            evaluations=self._evaluations,
-            dispatcher=self._dispatcher,
-            fleet=self._fleet,
+            stats=stats,
+            admission=admission,
+            evaluations=evaluations,
+            dispatcher=dispatcher,
+            fleet=fleet,
             stragglers=self._stragglers,
-            control=self._control,
-            teachers=self._teachers,
+            control=control,
+            teachers=teachers,
         )
         self._watchdog = Watchdog(
-            config=config,
-            fleet=self._fleet,
-            teachers=self._teachers,
-            control=self._control,
-            view=self._view,
-            began_at=now,
+            config=config, fleet=fleet, teachers=teachers, snapshot=self.snapshot, fail=control.fail, began_at=now
         )
         self._has_users_filters = config.users_code_judges
         self._filtering: dict[int, OpenGroup] = {}  # the groups whose `RunFilters` has not been answered
         self._ticked_at = now
         self._idleness = 0.0  # the share of the engines' room that has lately been empty
 
-        for _ in range(config.engine.count):
-            self._add_engine()
         self._steerer.yield_to_edits()
         if ledger.paused and not keep_pause:
             self._admission.record(Paused(None))
@@ -187,7 +151,7 @@ class Run:
                 self._fleet.drain(engine, now)
                 self._steerer.fleet_changed()
             case events.EngineConnected(engine, info):
-                self._engine_connected(engine, info, now)
+                self._fleet.connected(engine, info, now)
             case events.EngineAnswered():
                 self._engine_answered(event, now)
             case events.EngineDown():
@@ -240,43 +204,40 @@ class Run:
         """Returns the next group to generate. Evaluations go first, since the next update waits for them."""
         return self._evaluations.next_group() or self._admission.admit()
 
-    def _engine_connected(self, engine: int, info: EngineInfo, now: float) -> None:
-        # Until its worker has seen some samples, it gets only as many as would fit at their longest.
-        fitting = info.memory // self._config.max_new_tokens if info.memory else info.capacity
-        self._dispatcher.set_room(engine, min(max(fitting, 1), info.capacity))
-        self._fleet.connected(engine, info, now)
+    def _update_ended(self, weights: messages.Weights, refusal: str | None) -> None:
+        self._control.update_ended(weights, refusal)  # the fleet is made first, so it cannot be given this itself
 
-    def _report(self, engine: int, samples: Sequence[SampleEvent], now: float) -> None:
+    def _report(self, engine: int, samples: Sequence[messages.SampleEvent], now: float) -> None:
         room = self._dispatcher.room(engine)
         freed_slots = 0
         progressed = False
         for event in samples:
             match event:
-                case Generated(attempt, tokens):
+                case messages.Generated(attempt, tokens):
                     self._dispatcher.moved(attempt, in_slot=False, tokens=tokens)
                     self._fleet.generated(engine)
                     freed_slots += 1
                     progressed = True
-                case Scored():
+                case messages.Scored():
                     self._scored(event)
                     progressed = True
-                case Resumed(attempt):
+                case messages.Resumed(attempt):
                     self._dispatcher.moved(attempt, in_slot=True)
                     freed_slots -= 1
-                case Gauges():
+                case messages.Gauges():
                     self._fleet.gauged(engine, event)
                     self._stragglers.measured(engine, event.speed)
                     room = event.places
                     progressed = progressed or event.progressed
-                case RequestsRefused(by_reason):
+                case messages.RequestsRefused(by_reason):
                     self._stats.refused(by_reason)
-                case Recalled(attempt, begun):
+                case messages.Recalled(attempt, begun):
                     self._dispatcher.recalled(attempt, begun)
-                case RowFailed(attempt, reason, cause):
+                case messages.RowFailed(attempt, reason, cause):
                     if group := self._dispatcher.group_of(attempt):
                         self._failed(group, reason, cause)
                     progressed = True
-                case Faulted(attempt, cause):
+                case messages.Faulted(attempt, cause):
                     if group := self._dispatcher.retry(attempt, fault=True):
                         self._failed(group, "engine", f"its samples keep failing on the engines: {cause}")
         if progressed:
@@ -304,13 +265,9 @@ class Run:
         else:
             self._admission.filtered(group, reason)
 
-    def _add_engine(self) -> None:
-        self._dispatcher.add_engine()
-        self._fleet.add()
-
     def _engine_added(self, event: events.EngineAdded) -> None:
         if event.engine == len(self._fleet.engines):  # those of the config are there from the start
-            self._add_engine()
+            self._fleet.add()
         if event.drained:
             self._fleet.retire(event.engine)
         self._steerer.fleet_changed()
@@ -339,20 +296,15 @@ class Run:
         share = min((now - self._ticked_at) / IDLENESS_SECONDS, 1)
         self._idleness += (self._dispatcher.idleness - self._idleness) * share
         self._ticked_at = now
-        self._retire_the_drained()
+        self._fleet.retire_the_drained()
         self._fleet.tick(now)
         self._teachers.tick(now)
-        self._watchdog.tick(self._view.activity(self._admission.look_ahead()), now)
+        self._outlook = self._admission.look_ahead()
+        self._watchdog.tick(self._view.activity(self._outlook), now)
         if self._evaluations.running and self._fleet.needs_weights:
             self._evaluations.abandon(self._fleet.weights_needed())
 
-    def _retire_the_drained(self) -> None:
-        for engine in self._fleet.engines:
-            has_samples = self._dispatcher.generating(engine.index) or self._dispatcher.scoring(engine.index)
-            if engine.status == "draining" and not has_samples and not engine.busy_with:
-                self._fleet.retire(engine.index)
-
-    def _scored(self, result: Scored) -> None:
+    def _scored(self, result: messages.Scored) -> None:
         group = self._dispatcher.scored(result)
         if not group:
             return

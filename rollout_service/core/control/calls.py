@@ -3,10 +3,9 @@
 An acknowledgement never waits in line, and an evaluation does not hold up the calls behind it once it has begun.
 """
 
-import dataclasses
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -44,7 +43,7 @@ class Control:
     evaluations: Evaluations
     emit: Callable[[Command], None]
     failure: RolloutError | None = None  # why generation has stopped for good
-    _pending: deque[_Pending] = dataclasses.field(default_factory=deque)
+    _pending: deque[_Pending] = field(default_factory=deque)
 
     def fail(self, error: RolloutError) -> None:
         """Stops generation for good. The trainer can still fetch full batches, acknowledge them and send weights."""
@@ -79,7 +78,7 @@ class Control:
         """Checks and keeps the digest of a transfer's tensors, which is known only once all have been sent."""
         head = self._pending[0] if self._pending else None
         if head and head.call.id == call_id and isinstance(head.call, SetWeights):
-            self._check_same_weights(head.call, dataclasses.replace(head.contents, digest=digest))
+            self._check_same_weights(head.call, replace(head.contents, digest=digest))
             head.contents.digest = digest
 
     def advance(self, now: float) -> None:

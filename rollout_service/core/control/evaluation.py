@@ -96,22 +96,17 @@ class _Round:
         )
 
 
+@dataclass(kw_only=True)
 class Evaluations:
     """Runs at most one round of each set at a time, when it is due or the trainer asks."""
 
-    def __init__(
-        self,
-        *,
-        config: Config,
-        sets: Mapping[str, Rows],
-        emit: Callable[[Command], None],
-        cancel: Callable[[OpenGroup], None],
-    ) -> None:
-        self._configs = {entry.label: entry for entry in config.evaluations}
-        self._seed = config.seed
-        self._sets = sets
-        self._emit = emit
-        self._cancel = cancel
+    config: Config
+    sets: Mapping[str, Rows]
+    emit: Callable[[Command], None]
+    cancel: Callable[[OpenGroup], None]  # takes a group off the engines
+
+    def __post_init__(self) -> None:
+        self._configs = {entry.label: entry for entry in self.config.evaluations}
         self._rounds: dict[str, _Round] = {}
         self.results: list[Evaluation] = []
 
@@ -148,7 +143,7 @@ class Evaluations:
         assert group.evaluation
         current = self._rounds[group.evaluation]
         del current.open[group]
-        self._emit(
+        self.emit(
             RecordHeldOut(
                 evaluation=group.evaluation,
                 weights=current.weights,
@@ -162,7 +157,7 @@ class Evaluations:
             )
         )
         if cause:
-            self._cancel(group)
+            self.cancel(group)
             current.causes.append(cause)
         else:
             current.add(group.row, group.in_order())
@@ -172,15 +167,15 @@ class Evaluations:
         """Gives up every round. The calls that wait for them get the error."""
         for current in self._rounds.values():
             for group in current.open:
-                self._cancel(group)
+                self.cancel(group)
             for call in current.calls:
-                self._emit(Reply(call, error))
+                self.emit(Reply(call, error))
         self._rounds.clear()
 
     def _has_rows_left(self, name: str) -> bool:
         """Moves a round past unusable rows, and returns whether it has any row left."""
         current = self._rounds[name]
-        rows = self._sets[name]
+        rows = self.sets[name]
         while current.next_row < len(rows) and rows.length(current.next_row) is None:
             current.next_row += 1
         return current.next_row < len(rows)
@@ -189,7 +184,7 @@ class Evaluations:
         current = self._rounds[name]
         weights = current.weights
         size = current.config.samples
-        base = seeds.derive("evaluation", self._seed, name, weights.version, weights.lineage)
+        base = seeds.derive("evaluation", self.config.seed, name, weights.version, weights.lineage)
         group = OpenGroup(
             group_id=_NO_GROUP_ID,
             row=row,
@@ -212,21 +207,21 @@ class Evaluations:
         current = self._rounds[name]
         if current.open or self._has_rows_left(name):
             return
-        result = self._rounds.pop(name).result(self._sets[name])
+        result = self._rounds.pop(name).result(self.sets[name])
         if isinstance(result, Evaluation):
             self._keep(replace(result, rewards=[], prompt_ids=[]))  # these go into every snapshot
-            self._emit(RecordEvaluation(self.results[-1], current.weights.lineage))
+            self.emit(RecordEvaluation(self.results[-1], current.weights.lineage))
         elif current.causes:
             version = current.weights.version
             failed = len(current.causes)
-            skipped = len(self._sets[name]) - failed
+            skipped = len(self.sets[name]) - failed
             nothing = Evaluation(
                 name, version, prompts=0, failed=failed, skipped=skipped, mean_reward=math.nan, pass_at_k={}
             )
-            self._emit(RecordEvaluation(nothing, current.weights.lineage))
+            self.emit(RecordEvaluation(nothing, current.weights.lineage))
         if current.unscored:
-            self._emit(Warn(current.missing_scores()))
+            self.emit(Warn(current.missing_scores()))
         if current.lacks_pass_score:
             result = ConfigError(current.missing_scores())
         for call in current.calls:
-            self._emit(Reply(call, result))
+            self.emit(Reply(call, result))

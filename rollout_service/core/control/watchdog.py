@@ -1,14 +1,13 @@
 """The timeouts of the run as a whole. The workers keep those of single samples and engines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollout_service.config.schema import Config
-from rollout_service.core.control.calls import Control
 from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.fleet.teachers import Teachers
-from rollout_service.core.report.snapshot import Activity
-from rollout_service.core.report.view import RunView
-from rollout_service.errors import EngineFailed, RolloutStalled
+from rollout_service.core.report.snapshot import Activity, Snapshot
+from rollout_service.errors import EngineFailed, RolloutError, RolloutStalled
 
 
 @dataclass(kw_only=True)
@@ -18,8 +17,8 @@ class Watchdog:
     config: Config
     fleet: Fleet
     teachers: Teachers
-    control: Control
-    view: RunView
+    fail: Callable[[RolloutError], None]
+    snapshot: Callable[[], Snapshot]  # for the messages
     began_at: float
 
     def __post_init__(self) -> None:
@@ -35,7 +34,8 @@ class Watchdog:
         self._check_run(now)
         limit = self.config.budget.stall_seconds
         if now - self._update_waits_since > limit:
-            self.fleet.withdraw(f"no engine could take it within {limit:g} s. Awaited: {self.view.awaited()}", now)
+            awaited = self.snapshot().awaited
+            self.fleet.withdraw(f"no engine could take it within {limit:g} s. Awaited: {awaited}", now)
 
     def _excuse_waits(self, activity: Activity, now: float) -> None:
         """Keeps the time in which nothing had to move from counting towards a stall."""
@@ -54,14 +54,14 @@ class Watchdog:
         limit = self.config.budget.stall_seconds
         if all(engine.gone for engine in fleet.engines):
             cause = next(engine.first_cause for engine in fleet.engines if not engine.leaving)
-            self.control.fail(EngineFailed(f"No engine is left. The first cause: {cause}"))
+            self.fail(EngineFailed(f"No engine is left. The first cause: {cause}"))
             fleet.withdraw("no engine is left", now)
         elif not fleet.was_up and now - self.began_at > self.config.engine.start_seconds:
-            awaited = self.view.awaited()
-            self.control.fail(EngineFailed(f"No engine was ready within engine.start_seconds. Awaited: {awaited}."))
+            awaited = self.snapshot().awaited
+            self.fail(EngineFailed(f"No engine was ready within engine.start_seconds. Awaited: {awaited}."))
         elif now - self._progressed_at > limit:
             message = (
-                f"Nothing has moved for {limit:g} s while filling batch {self.view.ledger.filling}. "
-                f"Awaited: {self.view.awaited()}. If that is only slow, raise budget.stall_seconds."
+                f"Nothing has moved for {limit:g} s while filling batch {self.snapshot().filling}. "
+                f"Awaited: {self.snapshot().awaited}. If that is only slow, raise budget.stall_seconds."
             )
-            self.control.fail(RolloutStalled(message))
+            self.fail(RolloutStalled(message))

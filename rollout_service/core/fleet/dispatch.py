@@ -153,6 +153,10 @@ class Dispatcher:
         """Returns how many of the engine's samples wait for a reward or an environment."""
         return len(self._loads[engine].scoring)
 
+    def is_empty(self, engine: int) -> bool:
+        """Returns whether the engine's worker has no sample at all."""
+        return not self.generating(engine) and not self.scoring(engine)
+
     def fill(self, next_group: Callable[[], OpenGroup | None]) -> None:
         """Starts samples until every engine is full, asking for another group only when no sample is waiting."""
         self._try_suspects()
@@ -226,7 +230,7 @@ class Dispatcher:
         # Relayed samples stay so after their engine has recovered, so their hosts are watched until it is empty.
         if load.quota is not None:
             load.relays = True
-        elif not load.generating and not load.scoring:
+        elif self.is_empty(engine):
             load.relays = False
         if not load.relays:
             return

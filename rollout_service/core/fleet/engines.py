@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from rollout_service.config.engines.base import EngineConfig
+from rollout_service.config.schema import Config
 from rollout_service.core.commands import BeginTransfer, Command, Connect, Load, Retire, SetPause, Warn
+from rollout_service.core.fleet.dispatch import Dispatcher
 from rollout_service.core.fleet.servers import Server, State
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Gauges, PauseMode, Weights
@@ -72,26 +73,22 @@ class _Update:
         self.refusal = self.refusal or f"engine {engine}: {cause}"
 
 
+@dataclass(kw_only=True)
 class Fleet:
     """Drives every engine towards being up, paused as the ledger says, and on the newest weights."""
 
-    def __init__(
-        self,
-        *,
-        config: EngineConfig,
-        ledger: Ledger,
-        emit: Callable[[Command], None],
-        capacity_changed: Callable[[int, int], None],
-        update_ended: Callable[[Weights, str | None], None],
-    ) -> None:
-        self._config = config
-        self._ledger = ledger
-        self._emit = emit
-        self._capacity_changed = capacity_changed  # is given an engine and its usable slots
-        self._update_ended = update_ended  # is given weights and any refusal. Without one, it makes them the ledger's
+    config: Config
+    ledger: Ledger
+    dispatcher: Dispatcher  # is told how many samples each engine can take
+    emit: Callable[[Command], None]
+    update_ended: Callable[[Weights, str | None], None]  # is given any refusal. Without one, it records the weights
+
+    def __post_init__(self) -> None:
         self._update: _Update | None = None
-        self.engines: list[FleetEngine] = []
         self.update_seconds = Histogram.of(SECONDS)
+        self.engines: list[FleetEngine] = []
+        for _ in range(self.config.engine.count):
+            self.add()
 
     @property
     def was_up(self) -> bool:
@@ -106,7 +103,7 @@ class Fleet:
     @property
     def settled(self) -> bool:
         """Whether every engine that is up has been paused, or resumed, as asked."""
-        return all(engine.paused == self._ledger.paused and engine.free for engine in self.engines if engine.info)
+        return all(engine.paused == self.ledger.paused and engine.free for engine in self.engines if engine.info)
 
     @property
     def starting(self) -> bool:
@@ -122,11 +119,11 @@ class Fleet:
     @property
     def all_current(self) -> bool:
         """Whether every engine that is still in use has the current weights."""
-        return all(engine.loaded_weights == self._ledger.weights for engine in self.engines if not engine.gone)
+        return all(engine.loaded_weights == self.ledger.weights for engine in self.engines if not engine.gone)
 
     def weights_needed(self) -> WeightsNeeded:
         """Returns the error for a fleet that `needs_weights`."""
-        current = self._ledger.weights
+        current = self.ledger.weights
         cause = next((engine.cause for engine in self.engines if engine.info and engine.cause), None)
         why = "they came as tensors" if current.origin == "tensors" else cause
         return WeightsNeeded(
@@ -137,15 +134,16 @@ class Fleet:
     def add(self) -> None:
         """Adds an engine with the next number. It is started at the next tick."""
         index = len(self.engines)
-        config = self._config
+        config = self.config.engine
         engine = FleetEngine(
             index=index,
             name=f"Engine {index}",
             attached=bool(config.urls),
             max_restarts=config.max_restarts,
-            emit=self._emit,
+            emit=self.emit,
         )
         self.engines.append(engine)
+        self.dispatcher.add_engine()
 
     def drain(self, index: int, now: float) -> None:
         """Stops new samples from going to an engine, so that it can be retired once its own have moved or finished."""
@@ -169,7 +167,13 @@ class Fleet:
         engine.forget_session()
         engine.cause = None
         engine.leaving = True
-        self._emit(Retire(index))
+        self.emit(Retire(index))
+
+    def retire_the_drained(self) -> None:
+        """Retires each draining engine that has no sample left, and owes no answer."""
+        for engine in self.engines:
+            if engine.status == "draining" and not engine.busy_with and self.dispatcher.is_empty(engine.index):
+                self.retire(engine.index)
 
     def propose(self, weights: Weights, now: float) -> None:
         """Begins an update, which ends in one call of `update_ended`."""
@@ -191,6 +195,9 @@ class Fleet:
             engine.info = info
             engine.loaded_weights = info.loaded_weights
             engine.paused = info.paused
+            # Until its worker has seen some samples, it gets only as many as would fit at their longest.
+            fitting = info.memory // self.config.max_new_tokens if info.memory else info.capacity
+            self.dispatcher.set_room(index, min(max(fitting, 1), info.capacity))
             self._drive(engine, now)
 
     def generated(self, index: int) -> None:
@@ -213,7 +220,7 @@ class Fleet:
             update.strike(index, MAX_STRIKES, failure)
         elif failure and engine.loading:
             engine.unloadable = engine.loading
-            self._emit(Warn(f"Engine {index} cannot load version {engine.loading.version}: {failure}"))
+            self.emit(Warn(f"Engine {index} cannot load version {engine.loading.version}: {failure}"))
         engine.busy_with = None
         engine.loaded_weights = loaded_weights
         engine.cause = failure
@@ -244,36 +251,36 @@ class Fleet:
         weights = engine.loading or engine.loaded_weights
         if not weights or weights.origin != "tensors" or engine.leaving:
             return False
-        needed = weights == self._ledger.weights or engine.loading is not None
+        needed = weights == self.ledger.weights or engine.loading is not None
         return needed and all((each.loading or each.loaded_weights) != weights for each in others)
 
     def _drive(self, engine: FleetEngine, now: float) -> None:
-        pause = self._ledger.paused
+        pause = self.ledger.paused
         if not engine.free:
             # The trainer has the GPUs of a released engine, so a restart waits unless an update needs it.
             gpus_lent = pause == "release" and not self._update and not engine.attached and engine.was_up
             if not gpus_lent and engine.start_if_due(now):
-                self._emit(Connect(engine.index))
+                self.emit(Connect(engine.index))
         elif command := self._next_command(engine):
             engine.begin(command)
-            self._emit(command)
+            self.emit(command)
         elif pause:
             engine.move("hold")
         else:
-            engine.move("serve" if engine.loaded_weights == self._ledger.weights else "fall_behind")
-        self._capacity_changed(engine.index, self._capacity(engine))
+            engine.move("serve" if engine.loaded_weights == self.ledger.weights else "fall_behind")
+        self.dispatcher.set_capacity(engine.index, self._capacity(engine))
 
     def _capacity(self, engine: FleetEngine) -> int:
-        if not engine.info or self._ledger.paused or engine.paused or engine.leaving:
+        if not engine.info or self.ledger.paused or engine.paused or engine.leaving:
             return 0
         # Samples may queue behind a load of the current weights, or the first engine to finish would get them all.
         weights = engine.loading or engine.loaded_weights
-        return engine.info.capacity if weights == self._ledger.weights else 0
+        return engine.info.capacity if weights == self.ledger.weights else 0
 
     def _next_command(self, engine: FleetEngine) -> Load | SetPause | None:
         update = self._update
-        pause = self._ledger.paused
-        current = self._ledger.weights
+        pause = self.ledger.paused
+        current = self.ledger.weights
         if engine.paused != pause:
             return SetPause(engine.index, pause)
         if update and update.weights.origin == "tensors":
@@ -303,10 +310,10 @@ class Fleet:
             transfer = BeginTransfer(members, update.weights)
             for engine in up:
                 engine.begin(transfer)
-            self._emit(transfer)
+            self.emit(transfer)
 
     def _end_update(self, refusal: str | None) -> None:
         assert self._update
         weights = self._update.weights
         self._update = None
-        self._update_ended(weights, refusal)
+        self.update_ended(weights, refusal)

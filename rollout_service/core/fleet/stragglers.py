@@ -13,9 +13,7 @@ from dataclasses import dataclass
 from rollout_service.config.schema import Config
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, Warn
-from rollout_service.core.fleet.dispatch import Dispatcher
 from rollout_service.core.fleet.engines import Fleet, FleetEngine
-from rollout_service.core.ledger import Ledger
 from rollout_service.core.open_group import OpenGroup
 
 # Shares of the fleet's speed: an engine is slow from when it falls below the first until it reaches the second.
@@ -47,14 +45,14 @@ class Stragglers:
     """Compares the engines' speeds, and tells the dispatcher which engines to spare and which samples to move."""
 
     config: Config
-    ledger: Ledger
     fleet: Fleet
-    dispatcher: Dispatcher
     admission: Admission
     emit: Callable[[Command], None]
     pinned: bool  # whether samples must stay with their worker
 
     def __post_init__(self) -> None:
+        self.ledger = self.fleet.ledger
+        self.dispatcher = self.fleet.dispatcher
         self._paces: dict[int, _Pace] = {}  # of the engines whose speed is known
         self._fleet_speed = 0.0
         # Fading sums for the usual speed, in which each engine counts by the tokens that it makes.

@@ -79,27 +79,19 @@ class Snapshot(Struct):
 
     @property
     def awaited(self) -> str:
-        """What the run waits for, in words."""
-        return describe_awaited(self.engines, self.teachers)
-
-
-def describe_awaited(engines: list[EngineState], teachers: list[TeacherState]) -> str:
-    """Returns in words what a run waits for: samples, rewards, servers that are not ready, or else the filters."""
-    generating = sum(engine.generating for engine in engines)
-    scoring = sum(engine.scoring for engine in engines)
-    parts = []
-    if generating:
-        parts.append(f"{generating} samples from the engines")
-    if scoring:
-        parts.append(f"rewards for {scoring} samples")
-    unready = [index for index, engine in enumerate(engines) if engine.state not in ("serving", "drained")]
-    for index in unready[:_DESCRIBED_ENGINES]:
-        engine = engines[index]
-        cause = f": {engine.cause}" if engine.cause else ""
-        parts.append(f"engine {index} ({engine.state}{cause})")
-    for teacher in teachers:
-        if teacher.samples or not teacher.up:
-            state = f"for {teacher.samples} samples" if teacher.up else "which is not up"
-            cause = f" ({teacher.cause})" if teacher.cause else ""
-            parts.append(f"the teacher {teacher.name}, {state}{cause}")
-    return ", ".join(parts) or "the filters"
+        """What the run waits for, in words: samples, rewards, servers that are not ready, or else the filters."""
+        parts = []
+        if generating := sum(engine.generating for engine in self.engines):
+            parts.append(f"{generating} samples from the engines")
+        if scoring := sum(engine.scoring for engine in self.engines):
+            parts.append(f"rewards for {scoring} samples")
+        unready = [(index, each) for index, each in enumerate(self.engines) if each.state not in ("serving", "drained")]
+        for index, engine in unready[:_DESCRIBED_ENGINES]:
+            cause = f": {engine.cause}" if engine.cause else ""
+            parts.append(f"engine {index} ({engine.state}{cause})")
+        for teacher in self.teachers:
+            if teacher.samples or not teacher.up:
+                state = f"for {teacher.samples} samples" if teacher.up else "which is not up"
+                cause = f" ({teacher.cause})" if teacher.cause else ""
+                parts.append(f"the teacher {teacher.name}, {state}{cause}")
+        return ", ".join(parts) or "the filters"

@@ -1,7 +1,7 @@
 """A run's recent statistics, for the metrics and the status page. Unlike the ledger, they are not durable."""
 
 import bisect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct, field
@@ -52,8 +52,8 @@ class Distributions(Struct):
     sequences: Histogram = field(default_factory=lambda: Histogram.of(_SEQUENCES))  # of each sample
     generated_tokens: int = 0
     malformed_calls: int = 0
-    episode_errors: dict[str, int] = {}  # samples, by cause
-    refused_requests: dict[str, int] = {}  # of agents, by `ApiError.reason`
+    episode_errors: Counter[str] = field(default_factory=Counter)  # samples, by cause
+    refused_requests: Counter[str] = field(default_factory=Counter)  # of agents, by `ApiError.reason`
 
 
 class Rates(Struct):
@@ -95,7 +95,7 @@ class RunStats:
         self.distributions.sequences.add((result.sequences,))
         self.distributions.malformed_calls += result.malformed_calls
         if result.error:
-            _add(self.distributions.episode_errors, {result.error.cause: 1})
+            self.distributions.episode_errors[result.error.cause] += 1
         if result.sequences >= MANY_SEQUENCES and not self._warned_of_sequences:
             self._warned_of_sequences = True
             self._emit(
@@ -106,7 +106,7 @@ class RunStats:
             )
 
     def refused(self, by_reason: Mapping[str, int]) -> None:
-        _add(self.distributions.refused_requests, by_reason)
+        self.distributions.refused_requests.update(by_reason)
 
     def filtered(self, summary: Summary, error_of_all: EpisodeError | None) -> None:
         self._recent.append(summary)
@@ -145,11 +145,6 @@ class RunStats:
                 episode_errors=error_shares(self._recent),
             )
         return self._rates
-
-
-def _add(counts: dict[str, int], more: Mapping[str, int]) -> None:
-    for name, count in more.items():
-        counts[name] = counts.get(name, 0) + count
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -13,7 +13,7 @@ from rollout_service.core.fleet.stragglers import Stragglers
 from rollout_service.core.fleet.teachers import Teachers
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import Gauges
-from rollout_service.core.report.snapshot import Activity, EngineState, Snapshot, describe_awaited
+from rollout_service.core.report.snapshot import Activity, EngineState, Snapshot
 from rollout_service.core.report.stats import RunStats
 from rollout_service.core.report.streaks import Streak
 from rollout_service.core.sets import current_limits
@@ -55,10 +55,6 @@ class RunView:
             return "needs_weights"
         return "generating" if busy else "waiting_for_trainer"
 
-    def awaited(self) -> str:
-        """Returns what the run waits for, in words for an error message."""
-        return describe_awaited(self._engine_states(), self.teachers.states())
-
     def snapshot(self, outlook: Outlook, skipped_prompts: int) -> Snapshot:
         ledger = self.ledger
         admission = self.admission
@@ -84,7 +80,7 @@ class RunView:
             update_seconds=self.fleet.update_seconds,
             budget_remaining=admission.budget_remaining,
             budget_limit=self.config.max_resubmissions,
-            engines=self._engine_states(),
+            engines=[self._state_of(engine) for engine in self.fleet.engines],
             set_aside=admission.set_aside,
             skipped_prompts=skipped_prompts,
             history_skips=ledger.history.skips if self.config.skipping else None,
@@ -122,9 +118,6 @@ class RunView:
         if activity == "needs_weights":
             return Problem.of(self.fleet.weights_needed())
         return None
-
-    def _engine_states(self) -> list[EngineState]:
-        return [self._state_of(engine) for engine in self.fleet.engines]
 
     def _state_of(self, engine: FleetEngine) -> EngineState:
         index = engine.index

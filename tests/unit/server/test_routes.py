@@ -114,7 +114,7 @@ def judged_world(tmp_path, reason_of):
 
     def judge(command):
         if group := getattr(command, "group", None):
-            world.later(0, lambda: world.handle(events.Judged(group.group_id, reason_of(group.group_id), None)))
+            world.later(0, lambda: world.handle(events.Filtered(group.group_id, reason_of(group.group_id), None)))
         carry_out(command)
 
     world.carry_out = judge
