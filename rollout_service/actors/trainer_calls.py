@@ -52,7 +52,8 @@ class TrainerCalls:
             case GetLayout():
                 return await self._checker.layout()
             case DrainEngine():  # the supervisor waits for the journal, once it has changed the roster
-                return self.handle(events.DrainRequested(call.engine))
+                self.handle(events.DrainRequested(call.engine))
+                return None
             case SetWeights():
                 return await self._set_weights(call)
             case SendTensors() | EndTransfer():

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rollout_service.config.schema import Config
 from rollout_service.core.commands import BeginTransfer, Command, Connect, Load, Retire, SetPause, Warn
 from rollout_service.core.fleet.dispatch import Dispatcher
-from rollout_service.core.fleet.servers import Server, State
+from rollout_service.core.fleet.servers import FleetServer, State
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Gauges, PauseMode, Weights
 from rollout_service.core.report.stats import SECONDS, Histogram
@@ -25,7 +25,7 @@ _SHOWN_AS: dict[State, str] = {"reconnecting": "down", "pausing": "paused"}
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class FleetEngine(Server):
+class FleetEngine(FleetServer):
     """The core's record of one engine. Only `Fleet` changes it."""
 
     info: EngineInfo | None = None  # None unless it is up

@@ -42,7 +42,7 @@ TRANSITIONS: dict[State, dict[str, State]] = {
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Server:
+class FleetServer:
     """One server's state, and its record of failures."""
 
     index: int  # among the engines, or among the servers of all teachers

@@ -14,7 +14,7 @@ from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core import events
 from rollout_service.core.batching.admission import Admission
 from rollout_service.core.commands import Command, ConnectTeacher, ScoreTokens
-from rollout_service.core.fleet.servers import Server
+from rollout_service.core.fleet.servers import FleetServer
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.report.snapshot import TeacherState
 from rollout_service.errors import EngineFailed
@@ -32,7 +32,7 @@ class _Job:
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class _Replica(Server):
+class _Replica(FleetServer):
     """One server of a teacher, with the groups that it is scoring."""
 
     teacher: "_Teacher"
