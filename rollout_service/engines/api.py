@@ -11,7 +11,6 @@ import msgspec
 from yarl import URL
 
 from rollout_service.config.engines.base import EngineConfig
-from rollout_service.config.engines.kinds import kinds
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.errors import describe, shorten
 
@@ -37,11 +36,6 @@ class Keys:
     def of(cls, kind: EngineConfig | type[EngineConfig]) -> Self:
         """Reads the keys of a kind's attached servers from this process's environment."""
         return cls(*(os.environ.get(name, "").strip() or None for name in kind.key_variables))
-
-    @classmethod
-    def from_environment(cls) -> Self:
-        """Replaced by `of`."""
-        return cls.of(kinds()["sglang"])
 
     def scrub(self, text: str) -> str:
         """Hides the keys in a log line or an error, since a server may print them among its settings."""

@@ -20,7 +20,7 @@ _Topic = Literal["logprobs", "temperature", "routing", "context", "release"]
 
 
 def plain_name(key: str) -> str:
-    """Turns a flag such as `--tp-size` into `tp_size`."""
+    """Turns a flag such as `--some-flag` into `some_flag`."""
     return key.strip("-").replace("-", "_")
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,20 @@ from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.tokens.backend import Backend
 
 ROOT = Path(__file__).parents[3]
+# For each engine, its name, and a sample of its routes and flags.
+WORDS = {
+    "sglang": r"sglang|sgl[-_]|pause_generation|_memory_occupation|abort_request\b|meta_info|enable_memory_saver"
+    r"|enable_weights_cpu_backup|json_model_override_args|moe_runner_backend|tp_size|speculative_algorithm",
+    "vllm": r"vllm|collective_rpc|reset_prefix_cache|logprobs_mode|hf_overrides|max_model_len|enable_sleep_mode",
+}
+# Where they may appear beside the engine's own folder and config file, and the registry.
+ALLOWED = {
+    "sglang": (
+        "engines/embedded/",  # its server has SGLang's routes
+        "trainers/slime.py",  # slime and Miles bring their own SGLang servers
+    ),
+    "vllm": ("trainers/trl.py",),  # it refuses TRL's option use_vllm
+}
 
 
 @pytest.mark.parametrize("kind", kinds())
@@ -36,3 +51,13 @@ def test_a_ray_job_is_sent_the_keys_of_every_kind():
 def test_another_kinds_own_key_is_refused_with_the_kinds_that_have_it():
     with pytest.raises(ConfigError, match=r"engine\.seeds: .*not for this kind.*set engine\.kind to sglang"):
         load_config("demo", ["engine.seeds=false"])
+
+
+@pytest.mark.parametrize("engine", WORDS)
+def test_an_engines_words_stay_in_its_own_files(engine):
+    package = ROOT / "rollout_service"
+    allowed = (f"engines/{engine}/", f"config/engines/{engine}.py", "config/engines/kinds.py", *ALLOWED[engine])
+    sources = {path.relative_to(package).as_posix(): path.read_text() for path in package.rglob("*.py")}
+    found = {name: match[0] for name, text in sources.items() if (match := re.search(WORDS[engine], text, re.I))}
+    assert f"config/engines/{engine}.py" in found
+    assert {name: word for name, word in found.items() if not name.startswith(allowed)} == {}
