@@ -9,6 +9,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import rollout_service
 from rollout_service import WeightsRefused
@@ -89,13 +90,15 @@ async def test_the_servers_sampling_defaults_do_not_count(attached, model, tmp_p
 
 
 async def test_a_new_worker_mends_a_server_that_a_load_left_halfway(attached, model, checkpoints, tmp_path):
-    wrong = tiny.make_model(2)
-    layer = wrong.model.layers[1].self_attn.q_proj
-    layer.weight.data = layer.weight.data[:, :5].contiguous()
-    wrong.save_pretrained(tmp_path / "wrong")
+    """The first file has one of the three tensors that vLLM fuses, and the second cannot be read."""
+    broken = shutil.copytree(checkpoints[2], tmp_path / "broken")
+    tensors = load_file(broken / "model.safetensors")
+    (broken / "model.safetensors").unlink()
+    save_file({name: tensor for name, tensor in tensors.items() if "q_proj" in name}, broken / "a.safetensors")
+    (broken / "b.safetensors").write_text("cut off")
     async with running(model, attached, tmp_path) as rig:
         with pytest.raises(Refusal):
-            await rig.load(tmp_path / "wrong")
+            await rig.load(broken)
     async with running(model, attached, tmp_path) as rig:
         assert rig.info.loaded_weights is None
         await rig.load(checkpoints[1])

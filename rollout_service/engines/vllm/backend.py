@@ -40,6 +40,7 @@ ABORT_AGAIN_SECONDS = 0.1
 _GENERATE = "inference/v1/generate"
 _ID_PREFIX = "generate-tokens-"  # vLLM puts it before a request's id, and an abort without it does nothing
 _NOT_FINITE = -9999  # vLLM sends this log-prob for a NaN or for minus infinity
+_KEY_ADVICE = "Set VLLM_API_KEY to the server's key."
 _NO_IMAGES = "engine.kind vllm takes no images"
 _LOAD_METRICS = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "iteration_tokens_total_count")
 _METRICS = "metrics/?" + "&".join(f"name[]=vllm:{name}" for name in _LOAD_METRICS)  # a tenth of the time of all
@@ -88,6 +89,11 @@ class _Models(Struct):
 
 
 class _VllmApi(Api):
+    async def control(self, route: str, **body: object) -> bytes:
+        """Posts on a connection of its own. vLLM closes one after a 500 without saying so, and a reuse would fail."""
+        with contextlib.closing(_VllmApi(self.url, self.keys, _KEY_ADVICE)) as once:
+            return await once.post(route, body)
+
     def error_for(self, route: str, status: int, reply: bytes) -> Refusal | EngineFault:
         if status == 404 and route.startswith(("weight_info", "server_info")):
             return EngineUnusable(f"{self.url} has no /{route}. It must be vLLM 0.35, with VLLM_SERVER_DEV_MODE=1")
@@ -105,7 +111,7 @@ class VllmBackend:
     command = staticmethod(server_command)
 
     def __init__(self, spec: EngineSpec, url: str, keys: Keys) -> None:
-        self.api: Api = _VllmApi(url, keys, "Set VLLM_API_KEY to the server's key.")
+        self.api: Api = _VllmApi(url, keys, _KEY_ADVICE)
         self._spec = spec
         self._settings: ServerSettings | None = None  # from `inspect` on
         self._open: set[str] = set()  # the ids of the requests that have not returned
@@ -133,8 +139,8 @@ class VllmBackend:
         if not weights_known and await self._label() == UNKNOWN_LABEL:
             # In the middle of an update its parameters may have no memory, and a request would kill it.
             await self.pause("abort")
-            await self.restore_memory(only_weights=False)
-            await self.end_tensors(None)
+            if (await self.api.get("is_sleeping")).get("is_sleeping"):
+                await self.restore_memory(only_weights=False)
             return
         await self.api.control("wake_up")
         await self.resume()
@@ -172,7 +178,7 @@ class VllmBackend:
     async def abort(self, request_id: str) -> None:
         """Repeats the abort until the request has returned, since vLLM forgets one that comes before its request."""
         while True:
-            await self.api.control("abort_requests", request_ids=[_ID_PREFIX + request_id])  # an empty list aborts all
+            await self.api.post("abort_requests", {"request_ids": [_ID_PREFIX + request_id]})  # [] would abort all
             await asyncio.sleep(ABORT_AGAIN_SECONDS)
             if request_id not in self._open:
                 return

@@ -22,8 +22,9 @@ _ON_A_CPU = {
     "block_size": 32,
     "max_num_seqs": 64,
 }
-_ERROR = re.compile(r"\b\w*(?:Error|Exception): .+")
-_FOLLOWS_FROM_ANOTHER = re.compile("Engine core initialization failed|WorkerProc initialization failed|torchcodec")
+_ERROR = re.compile(r"\b\w*(?:Error|Exception): .*\S")
+# The errors with which the HTTP process ends when another has died.
+_POINTS_TO_A_CAUSE = re.compile("Engine core initialization failed|WorkerProc initialization failed|EngineDeadError")
 _ADVICE = {
     "Failed to infer device type": "This vLLM is built for GPUs, and sees none. For a CPU, run `make vllm-cpu`.",
     "larger than the available KV cache": "Lower engine.args.max_model_len, or give the KV cache more memory.",
@@ -76,9 +77,10 @@ def server_command(spec: EngineSpec, model: str) -> ServerCommand:
 
 
 def diagnose(log: str) -> str | None:
-    """Returns the error that ended a server, with any advice. The log's last lines only point to it."""
-    errors = [error for error in _ERROR.findall(log) if not _FOLLOWS_FROM_ANOTHER.search(error)]
-    cause = [f"The cause: {errors[-1].strip()}"] if errors else []
+    """Returns the error that ended a server, if the log's last lines only point to it, and any advice."""
+    pointer = _POINTS_TO_A_CAUSE.search(log)
+    errors = _ERROR.findall(log, 0, pointer.start()) if pointer else []
+    cause = [f"The cause: {errors[-1]}"] if errors else []
     return "\n".join(cause + [advice for sign, advice in _ADVICE.items() if sign in log]) or None
 
 

@@ -119,7 +119,7 @@ def test_a_diagnosis_skips_the_errors_that_only_point_to_the_cause():
     cause, advice = diagnose(log).splitlines()
     assert cause == "The cause: ValueError: No available memory for the cache blocks."
     assert "engine.gpus_per_replica" in advice
-    assert diagnose("INFO all is well") is None
+    assert diagnose("RuntimeError: an earlier load was refused\nINFO all is well") is None
 
 
 @pytest.mark.parametrize(
