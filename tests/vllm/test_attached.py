@@ -126,4 +126,4 @@ def test_a_run_truncates_takes_folders_and_is_its_own_teacher(attached, model, c
         for sample in samples:
             expected = tiny.recomputed(seed, sample.prompt_ids, sample.response_ids)
             assert sample.logprobs == pytest.approx(expected, abs=TOLERANCE)
-            assert sample.per_token["same_logprobs"] == pytest.approx(expected, abs=TOLERANCE)
+            assert sample.sequences[0].per_token["same_logprobs"] == pytest.approx(expected, abs=TOLERANCE)

@@ -54,7 +54,7 @@ def test_an_agent_spans_an_update_by_tensors_and_a_teacher_scores_it(engine, on_
         made = sample.versions == version
         assert sample.logprobs[made] == pytest.approx(expected[made], abs=TOLERANCE)
     taught = tiny.recomputed(2, sample.prompt_ids, sample.response_ids)[sample.loss_mask]
-    assert sample.per_token["big_logprobs"][sample.loss_mask] == pytest.approx(taught, abs=TOLERANCE)
+    assert sample.sequences[0].per_token["big_logprobs"][sample.loss_mask] == pytest.approx(taught, abs=TOLERANCE)
 
 
 def test_long_responses_on_a_full_cache_are_exact_and_never_aborted(engine, cluster, checkpoints, tmp_path):
