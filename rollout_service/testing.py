@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rollout_service import wire
-from rollout_service.engines.custom.user_engine import UserEngine
+from rollout_service.engines.tensors.user_engine import UserEngine
 from rollout_service.records import Message
 
 __all__ = ["check_engine"]
