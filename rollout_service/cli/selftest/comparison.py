@@ -40,7 +40,7 @@ class Comparison:
         self._sampling = config.sampling
         self.reference = reference
         engine = config.engine
-        self._advice = engine.advice.get("logprobs")
+        self._advice = engine.advice
         noise = 1 / min(config.sampling.temperature or 1, 1)  # a low temperature magnifies the logits' errors
         if engine.quantizes:
             noise *= 3
@@ -64,7 +64,7 @@ class Comparison:
         gaps = self._gaps(samples)
         gap = float(gaps[AS_CONFIGURED].mean())
         text = _described(gap, self._starting_limit)
-        if cause := misreading(gaps):
+        if cause := misreading(gaps, self._advice.get("temperature", "")):
             raise CheckFailed(
                 f"{text}. Likely cause: {cause}",
                 "do not train on these log-probs. Remove what changes sampling from engine.args and the environment.",
@@ -72,7 +72,7 @@ class Comparison:
         if not gap <= self._starting_limit:  # so that NaN fails
             raise CheckFailed(
                 f"{text}. No temperature or truncation explains it: the engine computes another model.",
-                with_advice("remove engine.args one by one.", self._advice),
+                with_advice("remove engine.args one by one.", self._advice.get("logprobs")),
             )
         return text
 
