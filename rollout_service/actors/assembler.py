@@ -6,8 +6,7 @@ from functools import partial
 
 from rollout_service import clock, wire
 from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
-from rollout_service.actors.journal_link import JournalLink
-from rollout_service.actors.links import TeacherLink, WorkerLink
+from rollout_service.actors.links import JournalLink, TeacherLink, WorkerLink
 from rollout_service.actors.queue import Assembly
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.steered_prompts import SteeredPrompts
@@ -197,7 +196,7 @@ class Assembler:
     def _connected(self, info: EngineInfo) -> None:
         for prompts in self._sets.values():
             prompts.fit(info.context)
-        self._steered.knows_context = True
+        self._steered.engine_connected()
 
     def _row_of(self, ticket: int) -> int:
         _, row = self._sets[None].table.visit_of(ticket)

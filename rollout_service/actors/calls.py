@@ -17,7 +17,7 @@ T = TypeVar("T")
 if TYPE_CHECKING:
 
     class Actor(ActorHandle[Any]):
-        """A handle whose methods, called as `actor.name.remote(...)`, mypy lets pass."""
+        """Ray's actor handle, typed so that mypy accepts any call of the form `actor.name.remote(...)`."""
 
         def __getattr__(self, name: str) -> Any: ...
 

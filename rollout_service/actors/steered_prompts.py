@@ -21,8 +21,12 @@ class SteeredPrompts:
         self._prompts = prompts
         self._config = config
         self._ledger = ledger
-        self.knows_context = False  # whether an engine has said what it takes
+        self._knows_context = False  # whether an engine has said what it takes
         self.follow()
+
+    def engine_connected(self) -> None:
+        """Notes that the prompts have been fitted to an engine's context, so that changes can be tried on them."""
+        self._knows_context = True
 
     def follow(self) -> None:
         """Applies the ledger's added rows and token limits. Call it after a change, before the core next decides."""
@@ -38,7 +42,7 @@ class SteeredPrompts:
             switched_on = ratios.get(name) == 0 and call.weights.get(name)
             if not switched_on and tokens <= self._limits[name]:
                 continue
-            if not self.knows_context:
+            if not self._knows_context:
                 raise ServiceUnavailable("The change must be tried against an engine's context, and none is up yet.")
             if fault := await self._fault_of_all(name, tokens):
                 return fault

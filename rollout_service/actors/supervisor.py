@@ -1,4 +1,4 @@
-"""The queue and the assembler, kept alive as a pair.
+"""Keeps the queue and the assembler alive, as a pair.
 
 If either is lost, both are replaced and take up the journal, just as a resumed run does. Engines keep running.
 """
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Starts and replaces the pair, and passes HTTP calls to it. During a replacement, they raise `ActorLost`."""
+    """Runs the queue and the assembler, and passes calls to them. While they restart, calls raise `ActorLost`."""
 
     def __init__(self, spec: RunSpec, tables: dict[str | None, Table], teachers: TeacherPool, roster: Roster) -> None:
         self._spec = spec
@@ -53,7 +53,7 @@ class Supervisor:
         self._lost_at: float | None = None  # while no pair has been ready since
 
     async def check(self) -> Snapshot | None:
-        """Starts the pair if need be, and returns a snapshot, or None if the pair has just been lost."""
+        """Starts the queue and the assembler if need be. Returns a snapshot, or None if either has just been lost."""
         try:
             if not self._ready:
                 await self._start()
@@ -145,7 +145,7 @@ class Supervisor:
         return await self.snapshot()
 
     async def _start(self) -> None:
-        """Starts the pair. The first start may wait for a node; all tries of a later one share one timeout."""
+        """Starts the queue and the assembler. A first start may wait for a node; a restart's tries share a timeout."""
         config = self._spec.config
         limit = config.update_seconds if self._began else max(config.engine.start_seconds, JOURNAL_SECONDS)
         began = clock.now() if self._lost_at is None else self._lost_at

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rollout_service.actors.journal_link import JournalLink
-from rollout_service.actors.links import WorkerLink
+from rollout_service.actors.links import JournalLink, WorkerLink
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.steered_prompts import SteeredPrompts
 from rollout_service.core import commands, events

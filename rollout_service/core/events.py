@@ -14,7 +14,7 @@ TrainerCall = Acknowledge | SetWeights | Pause | Resume | Evaluate
 
 
 class Tick(Struct):
-    """A beat of the clock. The core's timeouts are only as exact as ticks are frequent."""
+    """The periodic event on which the core checks its timeouts and back-offs."""
 
 
 class Crashed(Struct):

@@ -1,4 +1,4 @@
-"""A group on its way through the engines."""
+"""The core's record of a group from its admission until all its samples are scored."""
 
 from dataclasses import dataclass, field
 

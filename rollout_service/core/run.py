@@ -55,7 +55,7 @@ LONGEST_REPORT_SECONDS = 1
 
 
 class Run:
-    """The assembler's decisions. It hands each event to the parts that it concerns, and gathers their commands."""
+    """The core of one run. It hands each event to the parts that it concerns, and gathers their commands."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The trainer's calls, evaluations, live changes and the run's deadlines."""
+"""The trainer's calls, evaluations, live changes and the run's timeouts."""

@@ -37,7 +37,7 @@ _NO_ENGINE = -1
 
 @dataclass(slots=True, eq=False)
 class _DispatchedSample:
-    """One sample, through all the attempts that it takes to make it."""
+    """The dispatcher's record of one sample, over all its attempts."""
 
     group: OpenGroup
     index: int  # within the group
@@ -94,7 +94,7 @@ class Dispatcher:
 
     @property
     def narrowing_down(self) -> bool:
-        """Whether a fault now would bring the search for a poisonous row a step closer."""
+        """Whether a fault now would halve the groups that are suspected of crashing engines."""
         if not self._trials:
             return False
         trial = self._trials[0]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollout_service import ConfigError, open_run, wire
-from rollout_service.actors.journal_link import JournalLink
+from rollout_service.actors.links import JournalLink
 from rollout_service.actors.queue import Changes
 from rollout_service.core.changes import Addition, Block, Mix
 from rollout_service.core.ledger import Issued, Steered
