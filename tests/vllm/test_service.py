@@ -1,5 +1,8 @@
 """Whole runs on started servers: an agent with a teacher, and a KV cache that is too small for the batch."""
 
+import re
+import statistics
+
 import pytest
 
 import rollout_service
@@ -66,13 +69,15 @@ def test_long_responses_on_a_full_cache_are_exact_and_never_aborted(engine, clus
         "budget": {"stall_seconds": 40},
         "filters": [],
     }
-    with Service(tmp_path, checkpoints[0], cluster, **settings) as service, service.connect() as client:
+    variables = cluster | {"VLLM_LOG_STATS_INTERVAL": "0.5"}
+    with Service(tmp_path, checkpoints[0], variables, **settings) as service, service.connect() as client:
         first = client.batch(0).samples
         client.update_weights(checkpoints[1], version=1)
         second, metrics = client.batch(1).samples, service.metrics()
         log = (tmp_path / "run/logs/engine-0.log").read_text()
     assert sum(len(sample.response_ids) for sample in first) > 3 * memory
-    assert ("/metrics" in log, "/abort_requests" in log, "is down" in service.output) == (True, False, False)
+    assert ("GET /metrics" in log, "POST /abort" in log, "is down" in service.output) == (True, False, False)
+    assert statistics.median(map(int, re.findall(r"Waiting: (\d+)", log))) < samples / 3  # most waited on our side
     assert metrics["rollout_engine_sample_speed", "0"] > 0
     assert any(set(sample.versions) == {0, 1} for sample in second)
     for sample in [*first, *second]:

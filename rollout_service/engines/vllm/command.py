@@ -22,7 +22,7 @@ _ON_A_CPU = {
     "block_size": 32,
     "max_num_seqs": 64,
 }
-_ERROR = re.compile(r"\b\w*(?:Error|Exception): .*\S")
+_ERROR = re.compile(r"\b\w+(?:Error|Exception): .*\S")
 # The errors with which the HTTP process ends when another has died.
 _POINTS_TO_A_CAUSE = re.compile("Engine core initialization failed|WorkerProc initialization failed|EngineDeadError")
 _ADVICE = {
