@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import rollout_service
 from rollout_service import WeightsRefused
+from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineUnusable, Refusal
 from rollout_service.engines.vllm.command import _ON_A_CPU
 from rollout_service.usercode import lifeline
@@ -104,6 +105,19 @@ async def test_a_new_worker_mends_a_server_that_a_load_left_halfway(attached, mo
         await rig.load(checkpoints[1])
         response = await rig.sample()
     assert response.logprobs == pytest.approx(tiny.recomputed(1, PROMPT, response.ids), abs=TOLERANCE)
+
+
+async def test_an_observed_server_gives_versions_by_the_trainers_labels(attached, model, checkpoints, tmp_path):
+    async with running(model, attached | {"observe_only": True}, tmp_path) as rig:
+        trainer = rig.engine.api
+        await trainer.control("pause?mode=keep")
+        await trainer.control("collective_rpc", method="reload_weights", kwargs={"weights_path": str(checkpoints[3])})
+        await trainer.control("update_weight_version", new_version="step-7")
+        await trainer.control("resume")
+        await rig.engine.load(Weights(7, 0, "label", fingerprint="step-7"))
+        response = await rig.sample()
+    assert set(response.versions) == {7}
+    assert response.logprobs == pytest.approx(tiny.recomputed(3, PROMPT, response.ids), abs=TOLERANCE)
 
 
 def test_a_run_truncates_takes_folders_and_is_its_own_teacher(attached, model, checkpoints, on_cluster, tmp_path):

@@ -200,8 +200,15 @@ class VllmBackend:
             raise Refusal(_NO_IMAGES)
         # vLLM must have room to draw a token. So the last id is not sent, but asked for as a candidate for that draw.
         *scored, last = ids[start:].tolist()
-        parameters = _PLAIN_SAMPLING | {"temperature": 1, "top_p": 1, "top_k": 0, "max_tokens": 1, "detokenize": False}
-        parameters |= {"logprobs": 1, "logprob_token_ids": [last]}
+        parameters = _PLAIN_SAMPLING | {
+            "temperature": 1,
+            "top_p": 1,
+            "top_k": 0,
+            "max_tokens": 1,
+            "detokenize": False,
+            "logprobs": 1,
+            "logprob_token_ids": [last],
+        }
         if scored:  # with the cache, the samples of a group share the work on their prompt
             parameters |= {"prompt_logprobs": 0, "prompt_logprob_start": start - 1, "skip_reading_prefix_cache": False}
         reply = await self._ask(new_request_id(), ids[:-1], parameters, None, _Scored)

@@ -46,7 +46,7 @@ def test_overrides_are_yaml_and_reach_into_lists(load):
         ("engine={kind: 'my.py:Policy', replicas: 0}", "^engine.replicas: Input should be greater"),
         (
             "engine={kind: sglang_diffusion, dtype: float16}",
-            "dtype is not for this kind: .* to transformers or sglang.$",
+            "dtype is not for this kind: .* to transformers or sglang or vllm.$",
         ),
         ("engine={kind: sglang, observe_only: true}", "observe_only is for attached servers"),
         ("engine.gpus_per_replica=2", "above 1 needs kind sglang"),
