@@ -1,4 +1,4 @@
-# Claude Code on repositories with hidden tests: see docs/coding-agent.md.
+# Claude Code on repositories with hidden tests: see docs/agents.md#train-a-coding-agent.
 # First write the tasks: python configs/coding_tasks.py runs/coding-tasks
 model: Qwen/Qwen3-4B-Instruct-2507
 engine: {kind: sglang}

@@ -1,4 +1,4 @@
-# One node whose last four GPUs generate: rollout-service run configs/gpu-node.yaml. See docs/gpus.md.
+# One node whose last four GPUs generate: rollout-service run configs/gpu-node.yaml. See docs/engines.md.
 model: Qwen/Qwen2.5-7B-Instruct
 engine:
   kind: sglang

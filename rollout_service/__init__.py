@@ -1,4 +1,4 @@
-"""The rollout layer for RL post-training. Importing it loads only msgspec and NumPy. See docs/api.md."""
+"""The rollout layer for RL post-training. Importing it loads only msgspec and NumPy. See docs/reference/api.md."""
 
 import importlib
 from typing import TYPE_CHECKING

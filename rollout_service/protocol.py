@@ -1,4 +1,4 @@
-"""The messages between a client and the service. docs/http.md describes the routes."""
+"""The messages between a client and the service. docs/reference/http.md describes the routes."""
 
 import os
 from pathlib import Path

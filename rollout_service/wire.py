@@ -1,6 +1,6 @@
 """The one encoding for network and disk: MessagePack, with arrays as an extension type. Nothing is pickled.
 
-Only this module knows how a stored sample is laid out. docs/http.md promises that layout to other clients.
+Only this module knows how a stored sample is laid out. docs/reference/http.md promises it to other clients.
 """
 
 import decimal

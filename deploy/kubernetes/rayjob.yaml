@@ -1,4 +1,4 @@
-# One run on KubeRay 1.6 or later. docs/operating.md has the steps, and the secret to create first.
+# One run on KubeRay 1.6 or later. docs/running.md has the steps, and the secret to create first.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,4 +1,4 @@
-"""The batch that a trainer gets, and its conversion to torch tensors. docs/trainers.md lists the tensors."""
+"""The batch that a trainer gets, and its conversion to torch tensors. docs/reference/api.md lists the tensors."""
 
 import numbers
 from collections.abc import Iterator, Sequence

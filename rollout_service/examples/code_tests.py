@@ -1,4 +1,4 @@
-"""The built-in reward `code`, under the name `passes_tests`. See docs/code-reward.md."""
+"""The built-in reward `code`, under the name `passes_tests`. See docs/reference/rewards.md."""
 
 from rollout_service.rewards import code as passes_tests
 

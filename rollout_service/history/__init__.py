@@ -1,1 +1,1 @@
-"""A run's record as Parquet: every step, group and sample. docs/history.md describes the format."""
+"""A run's record as Parquet: every step, group and sample. docs/reference/formats.md describes the format."""

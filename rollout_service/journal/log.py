@@ -1,4 +1,4 @@
-"""An append-only file of checksummed records. docs/recovery.md describes the format.
+"""An append-only file of checksummed records. docs/reference/formats.md describes the format.
 
 Each record is synced before the next is written, so only the last can be torn. An empty record follows each
 sync, which tells damage to the last real record from a write that never finished.

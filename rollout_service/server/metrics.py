@@ -1,4 +1,4 @@
-"""The answer of `/metrics`: one snapshot, in Prometheus's terms. docs/monitoring.md lists them."""
+"""The answer of `/metrics`: one snapshot, in Prometheus's terms. docs/reference/metrics.md lists them."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The service's listening socket and HTTP routes. docs/http.md describes the routes."""
+"""The service's listening socket and HTTP routes. docs/reference/http.md describes the routes."""
 
 import socket
 from http import HTTPStatus

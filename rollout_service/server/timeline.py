@@ -112,7 +112,7 @@ class Timeline:
 
 
 def _held_by(snapshot: Snapshot, point: Point, *, trainer_waits: bool) -> Bottleneck | None:
-    """Returns the bottleneck at one moment. docs/monitoring.md has the rules as a table."""
+    """Returns the bottleneck at one moment. docs/reference/metrics.md has the rules as a table."""
     activity = snapshot.activity
     if activity in ("starting", "finished", "failed"):
         return None

@@ -4,6 +4,7 @@ import ast
 import collections
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import rollout_service
@@ -16,6 +17,7 @@ NODES = [
     for node in ast.walk(ast.parse(path.read_text()))
     if isinstance(node, ast.stmt | ast.Call)
 ]
+DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 CLASSES = [node.name for _, node in NODES if isinstance(node, ast.ClassDef) and not node.col_offset]
 
 
@@ -38,6 +40,14 @@ def test_our_classes_are_given_more_than_three_fields_by_keyword():
 def test_a_class_name_has_one_meaning():
     names = collections.Counter(name for name in CLASSES if not name.startswith("_"))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_a_docstring_opens_with_its_subject_and_not_with_a_footnote():
+    footnote = re.compile(
+        r"(Its?|They|Their|Th(ose|ese|at)|For|Or|So|As|Since|If|When|With(out)?|Also|And|But|Not|Only)\b"
+    )
+    documented = [(where, node) for where, node in NODES if isinstance(node, DEFINITIONS)]
+    assert [where for where, node in documented if footnote.match(ast.get_docstring(node) or "")] == []
 
 
 def test_each_public_name_has_a_docstring():

@@ -1,5 +1,6 @@
 """Links in the docs, and the docs' pages that other files name, lead somewhere."""
 
+import ast
 import functools
 import re
 from pathlib import Path
@@ -58,6 +59,21 @@ def test_the_index_links_to_every_page():
     index = ROOT / "docs/README.md"
     listed = {index.parent / link.partition("#")[0] for link in links_of(index)}
     assert set(index.parent.rglob("*.md")) - listed == {index}
+
+
+def test_the_architecture_page_names_files_and_methods_that_exist():
+    text = " ".join((ROOT / "docs/architecture.md").read_text().split())
+    package = ROOT / "rollout_service"
+    paths = re.findall(r"`([\w/]+(?:\.py|\.js|\.sh|/))`", text)
+    assert [path for path in paths if not (package / path).exists() and not (ROOT / path).exists()] == []
+
+    def defines(path, owner, method):
+        classes = [node for node in ast.parse((package / path).read_text()).body if getattr(node, "name", "") == owner]
+        return any(getattr(member, "name", "") == method for node in classes for member in node.body)
+
+    methods = re.findall(r"`(\w+)\.(\w+)` in `([\w/]+\.py)`", text)
+    assert ("Api", "request", "engines/api.py") in methods
+    assert [(owner, method) for owner, method, path in methods if not defines(path, owner, method)] == []
 
 
 def test_a_missing_page_or_anchor_is_caught():

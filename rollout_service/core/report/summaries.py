@@ -1,4 +1,4 @@
-"""Summarizes each group's samples, and computes a batch's metrics from the summaries. docs/history.md lists them."""
+"""Summarizes each group's samples, and computes from that the batch metrics of docs/reference/metrics.md."""
 
 import math
 from collections import Counter

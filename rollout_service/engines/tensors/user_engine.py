@@ -1,4 +1,4 @@
-"""Loads a user's engine class, calls it, and checks what it gives. docs/tensors.md describes the protocol."""
+"""Loads a user's engine class, calls it, and checks what it gives. docs/engines.md describes the protocol."""
 
 import inspect
 from collections.abc import Mapping
