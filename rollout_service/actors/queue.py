@@ -50,9 +50,9 @@ class Queue:
         spec.enter_process()
         self._spec = spec
         self._tables = tables
-        self._staged: dict[int, dict[int, Raw]] = {}  # by group and request
+        self._staged: dict[int, dict[int, Raw]] = {}  # by group and attempt
         self._staged_images: dict[int, dict[bytes, bytes]] = {}  # by group and key
-        self._staged_held_out: dict[tuple[str, int], dict[int, Raw]] = {}  # by evaluation and row, and request
+        self._staged_held_out: dict[tuple[str, int], dict[int, Raw]] = {}  # by evaluation and row, and attempt
         self._asked_at: dict[int, float] = {}  # by step: when the trainer first asked for a batch that is not full
         self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
@@ -93,9 +93,9 @@ class Queue:
         for payload in wire.decode(payloads, list[Payload]):
             sample = payload.sample.copy()  # or one sample would keep its whole bundle in memory
             if payload.held_out:
-                self._staged_held_out.setdefault(payload.held_out, {})[payload.request] = sample
+                self._staged_held_out.setdefault(payload.held_out, {})[payload.attempt] = sample
             elif not self._is_closed(payload.group_id):
-                self._staged.setdefault(payload.group_id, {})[payload.request] = sample
+                self._staged.setdefault(payload.group_id, {})[payload.attempt] = sample
                 if payload.images:
                     self._staged_images.setdefault(payload.group_id, {}).update(payload.images)
 
@@ -112,12 +112,12 @@ class Queue:
         command = wire.decode(assembly, Assembly).command
         [entry] = [entry for entry in self._spec.config.teachers if entry.name == teacher]
         if staged := self._staged.get(command.group_id):
-            for request, scores in zip(command.requests, wire.decode(encoded, list[TeacherScores]), strict=True):
-                sample = wire.decode_sample(staged[request])
+            for attempt, scores in zip(command.attempts, wire.decode(encoded, list[TeacherScores]), strict=True):
+                sample = wire.decode_sample(staged[attempt])
                 for sequence, logprobs in zip(sample.sequences, scores.logprobs, strict=True):
                     sequence.per_token[entry.column] = logprobs
                 sample.scores[entry.kl_score] = scores.kl
-                staged[request] = wire.encode_sample(sample)
+                staged[attempt] = wire.encode_sample(sample)
 
     async def commit(self, encoded: bytes) -> None:
         """Journals the assembler's encoded `Changes`, and then makes them visible to trainers."""
@@ -177,7 +177,7 @@ class Queue:
 
     def _assemble(self, assembly: Assembly) -> StoredGroup:
         command = assembly.command
-        samples = _revised(self._staged[command.group_id], command.requests, command.revisions)
+        samples = _revised(self._staged[command.group_id], command.attempts, command.revisions)
         group = self._group_of(None, command.group_id, command.ticket, samples, assembly.prompt_ids)
         return replace(group, advantages=command.advantages, rejected_for=command.rejected_for)
 
@@ -209,10 +209,10 @@ class Queue:
         """
         key = (held_out.evaluation, held_out.row)
         staged = self._staged_held_out.pop(key, {})
-        newest = max(held_out.requests, default=-1)
-        if later := {request: sample for request, sample in staged.items() if request > newest}:
+        newest = max(held_out.attempts, default=-1)
+        if later := {attempt: sample for attempt, sample in staged.items() if attempt > newest}:
             self._staged_held_out[key] = later
-        return _revised(staged, [request for request in held_out.requests if request in staged], held_out.revisions)
+        return _revised(staged, [attempt for attempt in held_out.attempts if attempt in staged], held_out.revisions)
 
     def _group_of(
         self, evaluation: str | None, group_id: int, ticket: int, samples: list[Raw], prompt_ids: Ids | None
@@ -238,12 +238,12 @@ class Queue:
         return group
 
 
-def _revised(staged: dict[int, Raw], requests: Iterable[int], revisions: dict[int, Revision]) -> list[Raw]:
+def _revised(staged: dict[int, Raw], attempts: Iterable[int], revisions: dict[int, Revision]) -> list[Raw]:
     """Returns these attempts' samples with any revised rewards written in. The others are not decoded."""
     samples = []
-    for request in requests:
-        encoded = staged[request]
-        if revision := revisions.get(request):
+    for attempt in attempts:
+        encoded = staged[attempt]
+        if revision := revisions.get(attempt):
             sample = wire.decode_sample(encoded)
             sample.reward = revision.reward
             sample.scores |= revision.scores

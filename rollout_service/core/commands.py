@@ -36,7 +36,7 @@ class Assemble(Struct):
 
     group_id: int
     ticket: int
-    requests: list[int]  # in the order of the group's samples
+    attempts: list[int]  # in the order of the group's samples
     advantages: list[float]
     rejected_for: str | None = None
     kept: bool = True  # whether it is for the trainer, as a filler is although it was rejected
@@ -78,7 +78,7 @@ class RecordHeldOut(Struct, kw_only=True):
     evaluation: str
     weights: Weights
     row: int
-    requests: list[int]  # of its samples, as far as they were sent
+    attempts: list[int]  # of its samples, as far as they were sent
     reason: str | None
     cause: str | None
     first: bool  # of its round, so that what is left of an abandoned one can go

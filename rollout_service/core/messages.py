@@ -117,13 +117,13 @@ class Generate(Struct, array_like=True, tag=0):
 class Abort(Struct, array_like=True, tag=1):
     """Asks a worker to drop a sample. The attempt may have ended already."""
 
-    request: int
+    attempt: int
 
 
 class Recall(Struct, array_like=True, tag=3):
     """Asks a worker to stop making a sample and hand back its tokens so far. It may be repeated, or come too late."""
 
-    request: int
+    attempt: int
 
 
 class EngineLoad(Struct):
@@ -138,7 +138,7 @@ class EngineLoad(Struct):
 class Generated(Struct, array_like=True, tag=0):
     """Reports that a sample has left its engine slot, and waits for its reward or its environment."""
 
-    request: int
+    attempt: int
     tokens: int = 0  # made since its last such event
 
 
@@ -157,7 +157,7 @@ class EpisodeError(Struct, array_like=True, frozen=True):
 class Scored(Struct, array_like=True, tag=1):
     """Reports a finished sample's scores, lengths and version to the assembler. The tokens go straight to the queue."""
 
-    request: int
+    attempt: int
     reward: float  # the total, from which its advantage is computed
     scores: dict[str, float]  # by name, for the filters
     finish_reason: FinishReason
@@ -190,7 +190,7 @@ class Revision(Struct, array_like=True):
 class RowFailed(Struct, array_like=True, tag=2):
     """Reports a failure of the prompt, of users' code or of the worker's machine. The whole group fails."""
 
-    request: int
+    attempt: int
     reason: Literal["reward", "environment", "agent", "refused", "machine"]
     cause: str  # for people to read
 
@@ -198,14 +198,14 @@ class RowFailed(Struct, array_like=True, tag=2):
 class Faulted(Struct, array_like=True, tag=3):
     """Reports that a working engine failed on one sample, which is run again, on another engine if there is one."""
 
-    request: int
+    attempt: int
     cause: str  # for people to read
 
 
 class Gauges(Struct, array_like=True, tag=4):
     """Reports the engine's room, speed and memory use, as of the events before this one."""
 
-    places: int  # samples that it could run now, with those that it does; at least 1
+    room: int  # samples that it could run now, with those that it does; at least 1
     speed: float = 0.0  # tokens a second for each sample; 0 while that is unknown
     memory_use: float | None = None  # the share of its KV memory that is in use, if it says
     progressed: bool = False  # whether it has made tokens since the last one, so that a long sample is no stall
@@ -214,13 +214,13 @@ class Gauges(Struct, array_like=True, tag=4):
 class Resumed(Struct, array_like=True, tag=5):
     """Reports that an episode needs a slot again, for its next turn."""
 
-    request: int
+    attempt: int
 
 
 class Recalled(Struct, array_like=True, tag=6):
     """Hands a sample back in answer to `Recall`. It goes on elsewhere, as a new attempt."""
 
-    request: int
+    attempt: int
     begun: bytes  # the response so far, which only workers read; empty if there is none
 
 

@@ -17,7 +17,7 @@ class OpenGroup:
     evaluation: str | None = None  # the name of its held-out set, or None for training
     max_new_tokens: int | None = None  # None for the config's
     results: dict[int, Scored] = field(default_factory=dict)  # by sample, in order of arrival
-    requests: set[int] = field(default_factory=set)  # of its samples that are at a worker
+    attempts: set[int] = field(default_factory=set)  # of its samples that are at a worker
     cancelled: bool = False
     generated_tokens: int = 0  # in turns that have ended, also those of samples that were then lost
     revisions: dict[int, Revision] = field(default_factory=dict)  # by attempt
@@ -40,7 +40,7 @@ class OpenGroup:
 
     def revise(self, result: Scored) -> Revision:
         """Returns the sample's revision, for the caller to change."""
-        return self.revisions.setdefault(result.request, Revision(result.reward))
+        return self.revisions.setdefault(result.attempt, Revision(result.reward))
 
     def in_order(self) -> list[Scored]:
         """Returns a complete group's results, in the order of its seeds."""

@@ -227,7 +227,7 @@ class Run:
                 case messages.Gauges():
                     self._fleet.gauged(engine, event)
                     self._stragglers.measured(engine, event.speed)
-                    room = event.places
+                    room = event.room
                     progressed = progressed or event.progressed
                 case messages.RequestsRefused(by_reason):
                     self._stats.refused(by_reason)

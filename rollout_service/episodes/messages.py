@@ -78,7 +78,7 @@ class Payload(Struct, array_like=True):
     """An encoded `Sample`, on its way to the queue."""
 
     group_id: int
-    request: int
+    attempt: int
     sample: Raw
     held_out: tuple[str, int] | None = None  # the evaluation and its row, since their groups have no id
     images: dict[bytes, bytes] = {}  # by key: those of its own that its worker has not yet sent for the group

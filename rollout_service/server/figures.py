@@ -79,7 +79,7 @@ def describe_fleet(engines: list[EngineState]) -> str:
 def _row(number: int, engine: EngineState) -> EngineRow:
     parts = []
     if engine.capacity:
-        parts += [f"{engine.generating} samples for {engine.capacity} places", f"{engine.scoring} being scored"]
+        parts += [f"{engine.generating} samples with room for {engine.capacity}", f"{engine.scoring} being scored"]
     if engine.speed:
         parts.append(
             f"{engine.speed:,.0f} tokens/s a sample" if engine.speed >= 10 else f"{engine.speed:.2g} tokens/s a sample"
@@ -161,7 +161,7 @@ def _load(snapshot: Snapshot, tokens_a_second: float | None) -> Tile:
     generating = sum(min(engine.generating, engine.capacity) for engine in engines)
     waiting = sum(engine.generating for engine in engines) - generating
     scoring = sum(engine.scoring for engine in engines)
-    detail = f"{waiting} wait for a place, and {scoring} for a score or an environment."
+    detail = f"{waiting} wait for room, and {scoring} for a score or an environment."
     if tokens_a_second is not None:
         detail += f" {tokens_a_second:,.0f} tokens/s in samples that ended in the last {WINDOW_SECONDS} s."
     return Tile("Samples", f"{generating} generating", detail)

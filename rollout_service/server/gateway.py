@@ -209,7 +209,7 @@ class Gateway:
             return self._told(
                 PromptsExhausted(f"{ended} To go on, raise `epochs`, or add rows to each set that has none left.")
             )
-        if snapshot.problem and step <= snapshot.last_weighed_step:
+        if snapshot.problem and step <= snapshot.last_step_by_staleness:
             return snapshot.problem.exception()
         return None
 
@@ -225,14 +225,14 @@ class Gateway:
         batch = self.config.batch
         if snapshot.activity == "paused":
             return "resume(): the trainer has paused generation"
-        if step > snapshot.last_weighed_step:
+        if step > snapshot.last_step_by_staleness:
             return (
                 f"newer weights. With batch.max_staleness = {batch.max_staleness} it needs version "
                 f"{step - (batch.max_staleness or 0)}, and the current one is {status.version}: call update_weights, "
                 "or set batch.max_staleness to null if no weights will come"
             )
-        if step > snapshot.last_queued_step:
-            capacity = snapshot.last_queued_step - status.next_step + 1
+        if step > snapshot.last_step_by_queue:
+            capacity = snapshot.last_step_by_queue - status.next_step + 1
             limit = "batch.max_queued_bytes" if capacity < batch.queue_limit else "batch.max_queued"
             return (
                 f"an acknowledgement. The queue holds {capacity} batches from step {status.next_step} on: "

@@ -80,16 +80,16 @@ class Gate:
     def gauges_are_due(self, seconds: float) -> bool:
         """Whether new gauges are needed: the last are older than this, or showed far less room than there is."""
         now = self._clock.now()
-        return now - self._gauged_at > seconds or self._scheduler.places(now) > MORE_ROOM * self._gauged_room
+        return now - self._gauged_at > seconds or self._scheduler.room(now) > MORE_ROOM * self._gauged_room
 
     def gauges(self) -> Gauges:
         """Returns the engine's room, speed and use of memory, for the assembler."""
         progressed = self._progress.made_tokens_at > self._gauged_at
         self._gauged_at = self._clock.now()
-        self._gauged_room = self._scheduler.places(self._gauged_at)
+        self._gauged_room = self._scheduler.room(self._gauged_at)
         used = self._used_tokens if self._progress else 0  # an idle engine is not read
         return Gauges(
-            places=self._gauged_room,
+            room=self._gauged_room,
             speed=self._progress.speed,
             memory_use=used / self._memory if self._memory else None,
             progressed=progressed,

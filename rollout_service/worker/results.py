@@ -21,7 +21,7 @@ _THE_GROUPS = np.empty(0, np.int32)  # in place of a sample's prompt, which is s
 def report_of(
     episode: Episode,
     wanted: GenerateRequest,
-    request: int,
+    attempt: int,
     *,
     mask_truncated: bool,
     reward_seconds: float,
@@ -46,7 +46,7 @@ def report_of(
         sequences=sequences,
         text=response.text,
         finish_reason=response.finish_reason,
-        seed=generate.seeds[request],
+        seed=generate.seeds[attempt],
         reward=episode.reward_sum.reward,
         scores=episode.reward_sum.scores,
         tensors=response.tensors,
@@ -56,7 +56,7 @@ def report_of(
     if episode.tokens:
         sample.turn_spans = episode.turn_spans
         sample.turn_rewards = episode.turn_rewards
-    payload = Payload(generate.group_id, request, wire.encode_sample(sample))
+    payload = Payload(generate.group_id, attempt, wire.encode_sample(sample))
     if generate.evaluation:
         payload.held_out = (generate.evaluation, generate.row)
     elif episode.last.images or len(episode.branches) > 1:
@@ -66,7 +66,7 @@ def report_of(
         sent.update(payload.images)
     tokens = sum(len(sequence.loss_mask) for sequence in sequences)
     scored = Scored(
-        request=request,
+        attempt=attempt,
         reward=episode.reward_sum.reward,
         scores=episode.reward_sum.scores,
         finish_reason=response.finish_reason,

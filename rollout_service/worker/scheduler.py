@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 from rollout_service.core.messages import EngineLoad
 
-Priority = tuple[
-    int, int
-]  # a sample's group and attempt, and the lowest goes first. Groups are numbered in the order of their deadlines
+# A sample's group and attempt. The lowest goes first, and groups are numbered in the order of their deadlines.
+Priority = tuple[int, int]
 
 FADE = 0.995  # of what is learned, with each sample: lengths drift as the model learns
 # The share of each new value in three moving means.
@@ -29,9 +28,8 @@ LIMIT_GROWTH = 1.25  # of the limit on running samples, with each load report th
 
 SPARE_TURNS = 0.7  # memory kept free for each live episode, in turns' growth, against chance
 CACHE_SHARE = 0.4  # of memory. Beyond that, tools take so long that caches idle the engine more than they save it
-YIELD_MARGIN = (
-    4  # when memory is short, the samples of lowest priority that hold this many times the excess may be held back
-)
+# When memory is short, the samples of lowest priority that hold this many times the excess may be held back.
+YIELD_MARGIN = 4
 
 MEMORY_BETWEEN_READINGS = 0.02  # the share that the running samples may take unseen
 MIN_READING_SECONDS = 0.25
@@ -181,7 +179,7 @@ class Scheduler:
             self._correction = counted - estimate
             self._unshared += (min(counted / estimate, 1) - self._unshared) * UNSHARED_SMOOTHING
 
-    def places(self, now: float) -> int:
+    def room(self, now: float) -> int:
         """Returns the engine's room: the samples that it is running, and the new ones that would fit."""
         if not self._memory:
             return self._slots

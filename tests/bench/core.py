@@ -31,7 +31,7 @@ def measure(engines, slots):
                     case commands.Send(_, Abort()):
                         pass  # the core ignores its report
                     case commands.Send(engine, generate):
-                        running.extend((engine, request, generate) for request in generate.seeds)
+                        running.extend((engine, attempt, generate) for attempt in generate.seeds)
                     case commands.Connect(engine):
                         run.handle(events.EngineConnected(engine, EngineInfo(slots, Weights(0))), 0)
                     case commands.Load(engine, weights):
@@ -46,10 +46,10 @@ def measure(engines, slots):
     for _ in range(SAMPLES):
         at = pick.randrange(len(running))
         running[at], running[-1] = running[-1], running[at]
-        engine, request, generate = running.pop()
-        reward = float(generate.row % 2 and request % 2)
+        engine, attempt, generate = running.pop()
+        reward = float(generate.row % 2 and attempt % 2)
         scored = Scored(
-            request=request,
+            attempt=attempt,
             reward=reward,
             scores={},
             finish_reason="stop",
@@ -58,7 +58,7 @@ def measure(engines, slots):
             oldest_version=generate.least_version,
             excerpt="",
         )
-        run.handle(events.EngineReported(engine, [Generated(request), scored]), 0)
+        run.handle(events.EngineReported(engine, [Generated(attempt), scored]), 0)
         drain()
         open_samples += len(running)
     problem = run.snapshot().problem

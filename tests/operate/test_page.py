@@ -199,7 +199,7 @@ def test_3_of_32_engines_down_come_first():
     world = World(config_of(groups=64, engine={"replicas": 32}))
     world.batch(0)
     for engine in range(32):
-        world.report(engine, Gauges(places=16, speed=40 + engine))
+        world.report(engine, Gauges(room=16, speed=40 + engine))
     for engine in (7, 19, 30):
         world.crash_engine(engine, cause)
     with page_of(world) as url, browser_page(viewport={"width": 390, "height": 800}) as page:

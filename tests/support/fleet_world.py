@@ -25,7 +25,7 @@ TICK = 0.005
 
 @dataclass(eq=False)
 class Sample:
-    request: int
+    attempt: int
     message: Generate
     script: Script
     home: "Worker"  # which reports on it
@@ -37,7 +37,7 @@ class Sample:
 
     @property
     def due(self):
-        return self.message.group_id, self.request
+        return self.message.group_id, self.attempt
 
 
 class Worker:
@@ -70,25 +70,25 @@ class Worker:
             self.generate(self.asking.pop(due))
         if self.world.now - self.reported_at >= self.world.run.report_seconds(self.index):
             progressed = self.progress.made_tokens_at > self.clock - 1
-            gauges = Gauges(places=self.scheduler.places(self.clock), speed=self.progress.speed, progressed=progressed)
+            gauges = Gauges(room=self.scheduler.room(self.clock), speed=self.progress.speed, progressed=progressed)
             events = [*self.events, gauges]
             self.events = []
             self.reported_at = self.world.now
             self.world.report(self.index, *events)
 
     def begin(self, message):
-        for request, seed in message.seeds.items():
+        for attempt, seed in message.seeds.items():
             script = self.world.workload.script(message.row, seed)
             self.world.scripts.setdefault(message.group_id, {})[seed] = script
-            self.own[request] = Sample(
-                request=request,
+            self.own[attempt] = Sample(
+                attempt=attempt,
                 message=message,
                 script=script,
                 home=self,
                 host=self,
-                made=int(message.begun.get(request, 0)),
+                made=int(message.begun.get(attempt, 0)),
             )
-            self.ask(self.own[request])
+            self.ask(self.own[attempt])
 
     def context_of(self, sample):
         earlier = sum(sample.script.turns[: sample.turn]) + sample.turn * self.world.workload.tool_tokens
@@ -101,25 +101,25 @@ class Worker:
 
     def generate(self, sample):
         def done(call):
-            self.progress.ended(sample.request, call.made, self.clock)
+            self.progress.ended(sample.attempt, call.made, self.clock)
             self.scheduler.turn_ended(sample.due, call.made, self.clock)
             sample.made += call.made
             sample.call = None
-            if call.made == call.length and sample.request in sample.home.own:
+            if call.made == call.length and sample.attempt in sample.home.own:
                 sample.home.turn_ended(sample)
 
         length = sample.script.turns[sample.turn] - sample.made
         limit = self.world.workload.max_new_tokens - sample.made
-        key = sample.message.row, sample.message.seeds[sample.request]
+        key = sample.message.row, sample.message.seeds[sample.attempt]
         sample.call = Call(
             row=sample.message.row, sample=key, context=self.context_of(sample), length=length, limit=limit, done=done
         )
-        self.progress.sent(sample.request, limit, 0, self.clock)
+        self.progress.sent(sample.attempt, limit, 0, self.clock)
         self.engine.submit(sample.call)
 
     def turn_ended(self, sample):
         script = sample.script
-        self.events.append(Generated(sample.request))
+        self.events.append(Generated(sample.attempt))
         sample.turn += 1
         sample.made = 0
         if sample.running_on is not self:
@@ -128,11 +128,11 @@ class Worker:
             self.world.later(script.tool_seconds[sample.turn - 1], lambda: self.resume(sample))
             return
         self.scheduler.leave(sample.due, finished=True)
-        del self.own[sample.request]
+        del self.own[sample.attempt]
         tokens = self.context_of(sample) - PROMPT_TOKENS
         version = sample.message.least_version
         scored = Scored(
-            request=sample.request,
+            attempt=sample.attempt,
             reward=float(script.right),
             scores={},
             finish_reason="stop",
@@ -144,8 +144,8 @@ class Worker:
         self.events.append(scored)
 
     def resume(self, sample):
-        if sample.request in self.own:
-            self.events.append(Resumed(sample.request))
+        if sample.attempt in self.own:
+            self.events.append(Resumed(sample.attempt))
             sample.host.ask(sample)
 
     def interrupt(self, sample):
@@ -191,16 +191,16 @@ class FleetWorld(World):
         match command:
             case commands.Send(engine, Generate() as message):
                 self.workers[engine].begin(message)
-            case commands.Send(engine, Abort(request) | Recall(request) as message):
+            case commands.Send(engine, Abort(attempt) | Recall(attempt) as message):
                 worker = self.workers[engine]
-                if sample := worker.own.pop(request, None):
+                if sample := worker.own.pop(attempt, None):
                     worker.interrupt(sample)
                     if isinstance(message, Recall):
-                        worker.events.append(Recalled(request, b"%d" % sample.made))
+                        worker.events.append(Recalled(attempt, b"%d" % sample.made))
             case commands.Relay(engine, hosts):
                 home = self.workers[engine]
                 for sample in filter(None, map(home.own.get, hosts)):
-                    host = home if hosts[sample.request] is None else self.workers[hosts[sample.request]]
+                    host = home if hosts[sample.attempt] is None else self.workers[hosts[sample.attempt]]
                     if host is not sample.host:
                         sample.host = host
                         if home.interrupt(sample):

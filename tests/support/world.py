@@ -99,7 +99,7 @@ class World:
         self.assembled = []  # every `Assemble` so far
         self.warnings = []
         self.seeds = {}  # the group and index that each training seed was used for
-        self.generated = []  # the engine and the `Generate` of each request
+        self.generated = []  # the engine and the `Generate` of each attempt
         self.oldest = {}  # the oldest version in each group's samples
         self.refuses = lambda engine, weights: False
         self.start()
@@ -107,7 +107,7 @@ class World:
     def start(self):
         """Also a crash: all that is left is what the journal has."""
         self.agenda = []  # a heap of actions, by their time
-        self.running = {}  # the engine, by request
+        self.running = {}  # the engine, by attempt
         self.indices = {}  # for each group, its samples' indices by seed
         self.sessions = [0] * len(self.loaded_weights)  # each engine's crashes, to tell which actions are outdated
         stored = wire.decode(wire.encode(self.journal), ledger.Ledger)
@@ -202,7 +202,7 @@ class World:
     def crash_engine(self, engine, cause="crashed"):
         self.sessions[engine] += 1
         self.loaded_weights[engine] = Weights(self.config.start_step)
-        self.running = {request: at for request, at in self.running.items() if at != engine}
+        self.running = {attempt: at for attempt, at in self.running.items() if at != engine}
         self.handle(events.EngineDown(engine=engine, cause=cause))
 
     def drain(self):
@@ -215,14 +215,14 @@ class World:
     def carry_out(self, command):
         engine = getattr(command, "engine", None)
         match command:
-            case commands.Send(_, Abort(request)):
-                self.running.pop(request, None)
-            case commands.Send(_, Recall(request)):
-                if self.running.pop(request, None) is not None:
-                    self.later(0.1, lambda: self.report(engine, Recalled(request, b"")), engine)
+            case commands.Send(_, Abort(attempt)):
+                self.running.pop(attempt, None)
+            case commands.Send(_, Recall(attempt)):
+                if self.running.pop(attempt, None) is not None:
+                    self.later(0.1, lambda: self.report(engine, Recalled(attempt, b"")), engine)
             case commands.Send(_, message):
-                for request, seed in message.seeds.items():
-                    self.generate(engine, message, request, seed)
+                for attempt, seed in message.seeds.items():
+                    self.generate(engine, message, attempt, seed)
             case commands.Connect():
                 info = EngineInfo(self.capacity, self.loaded_weights[engine], memory=self.memory)
                 self.later(self.random.uniform(0, 1), lambda: self.handle(events.EngineConnected(engine, info)), engine)
@@ -251,18 +251,18 @@ class World:
             self.loaded_weights[engine] = weights
             self.handle(events.EngineAnswered(engine, weights))
 
-    def generate(self, engine, message, request, seed):
+    def generate(self, engine, message, attempt, seed):
         """Plays one sample: it waits for its weights, takes its time, and ends as `reward` says."""
         indices = self.indices.setdefault((message.evaluation, message.group_id, message.row), {})
         index = indices.setdefault(seed, len(indices))
         if not message.evaluation:
             self.seeds.setdefault(seed, set()).add((message.group_id, index))
-        self.running[request] = engine
+        self.running[attempt] = engine
         self.generated.append((engine, message))
 
         def begin():
             loaded_weights = self.loaded_weights[engine]
-            if request not in self.running:
+            if attempt not in self.running:
                 return
             if (
                 loaded_weights
@@ -274,24 +274,24 @@ class World:
                 self.later(0.1, begin, engine)
 
         def finish(version):
-            if self.running.pop(request, None) is None:
+            if self.running.pop(attempt, None) is None:
                 return
             reward = self.reward(message.row, index)
             if reward == "crash":
                 self.crash_engine(engine)
             elif reward == "fault":
-                self.report(engine, Faulted(request, "answered 500"))
+                self.report(engine, Faulted(attempt, "answered 500"))
             elif reward == "refused":
-                self.report(engine, RowFailed(request, "refused", "out of memory"))
+                self.report(engine, RowFailed(attempt, "refused", "out of memory"))
             elif reward == "error":
-                self.report(engine, Generated(request, 3), RowFailed(request, "reward", "raised KeyError"))
+                self.report(engine, Generated(attempt, 3), RowFailed(attempt, "reward", "raised KeyError"))
             else:
                 self.oldest[message.group_id] = min(self.oldest.get(message.group_id, version), version)
                 finish_reason = "length" if reward == "truncated" else "stop"
                 unscored = UNSCORED.get(reward, {})
                 reward = 0.0 if reward == "truncated" or unscored else reward
                 scored = Scored(
-                    request=request,
+                    attempt=attempt,
                     reward=reward,
                     scores={"math": reward},
                     finish_reason=finish_reason,
@@ -302,6 +302,6 @@ class World:
                     sampled_tokens=3,
                     **unscored,
                 )
-                self.report(engine, Generated(request, 3), scored)
+                self.report(engine, Generated(attempt, 3), scored)
 
         begin()

@@ -226,7 +226,7 @@ class Admission:
         return Assemble(
             group_id=group.group_id,
             ticket=self._ledger.open[group.group_id],
-            requests=[result.request for result in results],
+            attempts=[result.attempt for result in results],
             advantages=given or advantages([result.reward for result in results], self._config.advantage.rule),
             rejected_for=rejected_for,
             kept=kept,

@@ -148,7 +148,7 @@ class Evaluations:
                 evaluation=group.evaluation,
                 weights=current.weights,
                 row=group.row,
-                requests=[*(group.results[index].request for index in sorted(group.results)), *sorted(group.requests)],
+                attempts=[*(group.results[index].attempt for index in sorted(group.results)), *sorted(group.attempts)],
                 reason=reason,
                 cause=cause,
                 first=not current.scored and not current.causes,

@@ -98,7 +98,7 @@ class Dispatcher:
         if not self._trials:
             return False
         trial = self._trials[0]
-        return len(trial) > 1 and any(group.requests for group in trial)
+        return len(trial) > 1 and any(group.attempts for group in trial)
 
     @property
     def has_room(self) -> bool:
@@ -185,7 +185,7 @@ class Dispatcher:
 
     def scored(self, result: Scored) -> OpenGroup | None:
         """Adds the result to its group and returns that, or None if the attempt has been given up."""
-        sample = self._release(result.request)
+        sample = self._release(result.attempt)
         if not sample:
             return None
         group = sample.group
@@ -255,7 +255,7 @@ class Dispatcher:
         # A sample that had left its slot cannot have caused the fault, but a whole group must stay together.
         blamed = set(load.generating)
         if self._whole_groups:
-            blamed = {sibling for attempt in blamed for sibling in self._sent[attempt].group.requests}
+            blamed = {sibling for attempt in blamed for sibling in self._sent[attempt].group.attempts}
         failed: list[OpenGroup] = []
         for attempt in attempts:
             group = self.retry(attempt, fault=fault and attempt in blamed)
@@ -267,7 +267,7 @@ class Dispatcher:
         """Gives up the group. Those of its samples that are waiting are dropped when they are next in line."""
         group.cancelled = True
         self._suspects.pop(group, None)
-        for attempt in list(group.requests):
+        for attempt in list(group.attempts):
             self._emit(Send(self._sent[attempt].engine, Abort(attempt)))
             self._release(attempt)
 
@@ -351,7 +351,7 @@ class Dispatcher:
             generate.seeds[attempt] = group.seeds[sample.index]
             if sample.begun:
                 generate.begun[attempt] = sample.begun
-        group.requests.update(generate.seeds)
+        group.attempts.update(generate.seeds)
         load.generating.update(generate.seeds)
         if load.quota:
             load.quota = max(load.quota - len(samples), 0)
@@ -361,7 +361,7 @@ class Dispatcher:
     def _release(self, attempt: int) -> _DispatchedSample | None:
         """Ends the attempt. Returns its sample, or None if it had ended already."""
         if sample := self._sent.pop(attempt, None):
-            sample.group.requests.remove(attempt)
+            sample.group.attempts.remove(attempt)
             load = self._loads[sample.engine]
             load.scoring.discard(attempt)
             if attempt in load.generating:

@@ -57,8 +57,8 @@ class Snapshot(Struct):
     lineage: int
     filling: int  # the first batch that is not full
     placed: int  # the groups that it has
-    last_weighed_step: float  # the last batch that the current weights may fill
-    last_queued_step: int  # the last batch that the queue's limits allow
+    last_step_by_staleness: float  # the last batch that the current weights may fill
+    last_step_by_queue: int  # the last batch that the queue's limits allow
     counts: dict[str, dict[str, int]]  # groups, by outcome and reason
     tokens: dict[str, int]  # response tokens, by fate
     queued_bytes: int  # of the full batches

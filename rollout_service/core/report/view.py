@@ -68,8 +68,8 @@ class RunView:
             lineage=ledger.weights.lineage,
             filling=ledger.filling,
             placed=len(ledger.placed),
-            last_weighed_step=math.inf if bound is None else ledger.weights.version + bound,
-            last_queued_step=admission.last_queued_step,
+            last_step_by_staleness=math.inf if bound is None else ledger.weights.version + bound,
+            last_step_by_queue=admission.last_queued_step,
             counts={outcome: dict(reasons) for outcome, reasons in ledger.counts.items()},
             tokens=dict(ledger.tokens),
             queued_bytes=admission.queued_bytes,
@@ -121,7 +121,7 @@ class RunView:
 
     def _state_of(self, engine: FleetEngine) -> EngineState:
         index = engine.index
-        gauges = engine.gauges or Gauges(places=0)
+        gauges = engine.gauges or Gauges(room=0)
         slowness = self.stragglers.slowness(index) if engine.status == "serving" else None
         return EngineState(
             state="slow" if slowness else engine.status,

@@ -138,20 +138,20 @@ def test_random_runs_with_episode_errors_keep_the_promises_and_no_error_pays(see
             return pick.choice(["broken", "broken", "hang"])
         return value - 0.5 * index if isinstance(value := usual(row, index), float) else value
 
-    reported = {}  # by request
+    reported = {}  # by attempt
     report, carry_out = world.report, world.carry_out
 
     def remember(engine, *samples):
-        reported.update({each.request: (each.reward, each.error) for each in samples if isinstance(each, Scored)})
+        reported.update({each.attempt: (each.reward, each.error) for each in samples if isinstance(each, Scored)})
         report(engine, *samples)
 
     def check(command):
         carry_out(command)
         if isinstance(command, ledger.Accepted | ledger.Dropped) and command.summary.rewards:
             group = world.assembled[-1]
-            given, errors = zip(*(reported[request] for request in group.requests), strict=True)
+            given, errors = zip(*(reported[attempt] for attempt in group.attempts), strict=True)
             expected = [min(0, *given) if error else each for each, error in zip(given, errors, strict=True)]
-            stored = [group.revisions[r].reward if r in group.revisions else reported[r][0] for r in group.requests]
+            stored = [group.revisions[r].reward if r in group.revisions else reported[r][0] for r in group.attempts]
             assert command.summary.rewards == stored == expected
             assert command.summary.errors == Counter(error.cause for error in errors if error)
             assert command.summary.errors.get("reward_timeout", 0) < len(given)

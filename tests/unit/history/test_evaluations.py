@@ -33,10 +33,10 @@ class Watched(World):
             case RecordEvaluation():
                 self.changes.evaluations.append(command)
             case Send(_, Generate(evaluation="test") as sent):
-                for request in sent.seeds:
+                for attempt in sent.seeds:
                     reward = math.nan if self.reward(0, 0) == "error" else 1.0
                     [sample] = group_of(0, version=0, rewards=[reward], text=f"on {sent.least_version}")[0].samples
-                    self.payloads.append(Payload(-1, request, sample, ("test", sent.row)))
+                    self.payloads.append(Payload(-1, attempt, sample, ("test", sent.row)))
         super().carry_out(command)
 
 

@@ -88,7 +88,7 @@ async def test_a_filter_may_ask_for_an_added_rows_group_before_the_queue_has_hea
     queue = Queue(spec, {None: pickle.loads(folder.sent)})
     await queue.open()
     await queue.store(wire.encode([Payload(0, 1, *group_of(0, version=0, rewards=[1.0])[0].samples)]))
-    command = Assemble(group_id=0, ticket=ticket_of(0, 4, 4), requests=[1], advantages=[0.0])
+    command = Assemble(group_id=0, ticket=ticket_of(0, 4, 4), attempts=[1], advantages=[0.0])
     asking = asyncio.create_task(queue.group(wire.encode(Assembly(command, np.zeros(1, np.int32)))))
     await queue.commit(wire.encode(Changes(entries=[Steered(folder.ledger.steering.additions)])))
     assert wire.open_group(wire.decode(await asking, wire.StoredGroup)).prompt == "Q: three"

@@ -74,4 +74,4 @@ def test_nothing_is_added_to_a_backlog_inside_the_engine():
     scheduler = taught(20)
     asked(scheduler, range(20), 100)
     scheduler.read(EngineLoad(15, 5, 1500), 0, 0)
-    assert (asked(scheduler, [20], 100), scheduler.places(0)) == ([], 17)
+    assert (asked(scheduler, [20], 100), scheduler.room(0)) == ([], 17)

@@ -56,7 +56,7 @@ def test_the_share_is_of_the_samples_before_filtering_and_0_without_errors():
 def test_only_the_missing_score_moves_and_only_to_a_penalty(weight, so_far, sibling, expected):
     base = Scored(0, 1.0, {"other": 1.0}, "stop", 1, 1, 0, "")
     broken = replace(
-        base, request=1, reward=1 + weight * so_far, scores={"other": 1.0, "a": so_far}, missing={"a": weight}
+        base, attempt=1, reward=1 + weight * so_far, scores={"other": 1.0, "a": so_far}, missing={"a": weight}
     )
     whole = base if sibling is None else replace(base, scores={"a": sibling})
     group = OpenGroup(group_id=0, row=0, seeds=[0, 1], lineage=0, least_version=0, results={0: whole, 1: broken})

@@ -64,7 +64,7 @@ class School(World):
                 return
             session.remove(group.group_id)
             self.taught[group.group_id] += 1
-            answer = {"refusal": "too long"} if outcome == "refuse" else {"kl": [0.25] * len(group.requests)}
+            answer = {"refusal": "too long"} if outcome == "refuse" else {"kl": [0.25] * len(group.attempts)}
             self.handle(events.TokensScored(server=server, group_id=group.group_id, **answer))
 
         self.later({"time out": 310}.get(outcome, 0.2) if isinstance(outcome, str) else outcome, end)
