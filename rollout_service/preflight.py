@@ -25,10 +25,10 @@ from rollout_service.episodes.environments.player import confined_commands, try_
 from rollout_service.episodes.environments.process import environment_pool
 from rollout_service.errors import ConfigError, printable
 from rollout_service.history.loggers import check_loggers
-from rollout_service.model.experts import ExpertLayout, expert_layout
+from rollout_service.model.architecture import ExpertLayout, expert_layout
 from rollout_service.model.files import NO_LIMIT, ModelFiles, inspect_model, read_config
 from rollout_service.model.parsing import configured_parser
-from rollout_service.model.vocabulary import difference_from, end_tokens_of
+from rollout_service.model.tokenizer import difference_from, end_tokens_of
 from rollout_service.prompts.table import Table, load_table
 from rollout_service.prompts.values import BadRow
 from rollout_service.rewards.calls import RewardTraits

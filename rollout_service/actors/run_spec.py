@@ -17,7 +17,7 @@ from rollout_service.config.schema import Config
 from rollout_service.engines.api import Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.journal.identity import Identity
-from rollout_service.model.experts import ExpertLayout
+from rollout_service.model.architecture import ExpertLayout
 from rollout_service.model.files import ModelFiles
 from rollout_service.model.tokenizer import hide_torch
 from rollout_service.records import Ids

@@ -29,8 +29,7 @@ from rollout_service.model.dialogue import Dialogue
 from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.reasoning import left_open
 from rollout_service.model.rehearsal import Difference, rehearse
-from rollout_service.model.tokenizer import is_chat, load_tokenizer
-from rollout_service.model.vocabulary import end_tokens_of
+from rollout_service.model.tokenizer import end_tokens_of, is_chat, load_tokenizer
 from rollout_service.preflight import Inputs, preflight
 from rollout_service.prompts.fields import prefix_in
 from rollout_service.prompts.prompt_set import PromptSet

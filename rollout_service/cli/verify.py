@@ -15,9 +15,8 @@ from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.errors import ConfigError, describe, printable, storage_errors
 from rollout_service.images.tensors import forward_inputs
-from rollout_service.images.vision import Vision
+from rollout_service.images.vision import Vision, vision_of
 from rollout_service.model.files import folder_of
-from rollout_service.model.vision import vision_of
 from rollout_service.records import NO_VERSION, Sample, TokenSequence
 
 # Mean absolute gaps: float32's noise lies below the first, and bfloat16's below the second.

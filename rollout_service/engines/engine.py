@@ -22,7 +22,7 @@ from rollout_service.engines.api import Keys
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.progress import Progress
 from rollout_service.engines.responses import Request, Response
-from rollout_service.model.experts import ExpertLayout
+from rollout_service.model.architecture import ExpertLayout
 from rollout_service.model.files import ModelFiles
 from rollout_service.protocol import TensorSpec
 from rollout_service.records import Ids

@@ -16,7 +16,7 @@ from rollout_service.images import files, sources
 from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import Dialogue
-from rollout_service.model.image_parts import image_parts, with_image_parts
+from rollout_service.model.messages import image_parts, with_image_parts
 from rollout_service.prompts.images import images_of, messages_with, naming
 from rollout_service.records import Message
 

@@ -14,8 +14,8 @@ from rollout_service.episodes.messages import GenerateRequest
 from rollout_service.images.files import PreparedImage
 from rollout_service.model import reasoning
 from rollout_service.model.dialogue import Dialogue
+from rollout_service.model.messages import Tool, ToolCall, tool_call
 from rollout_service.model.parsing import Parsed
-from rollout_service.model.tools import Tool, ToolCall, tool_call
 from rollout_service.prompts.fields import prefix_in
 from rollout_service.records import Ids
 

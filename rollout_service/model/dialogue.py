@@ -4,8 +4,7 @@ import asyncio
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,14 +14,13 @@ from rollout_service.config.schema import Config
 from rollout_service.errors import describe
 from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage, Vision
-from rollout_service.model import text
 from rollout_service.model.control_tokens import control_tokens_of
-from rollout_service.model.files import NO_LIMIT, ModelFiles, end_ids_of, folder_of
-from rollout_service.model.image_parts import as_plain_text, has_images, image_parts
+from rollout_service.model.files import NO_LIMIT, ModelFiles, folder_of
+from rollout_service.model.messages import Tool, ToolCall, has_images, image_parts, with_results_in_order
 from rollout_service.model.parsing import Parsed, Parser, parser_for
+from rollout_service.model.reasoning import CLOSING_TAG
 from rollout_service.model.template import ChatTemplate, any_of, with_one_system_message
-from rollout_service.model.tokenizer import is_chat, load_tokenizer, render
-from rollout_service.model.tools import Tool, ToolCall, with_results_in_order
+from rollout_service.model.tokenizer import as_plain_text, end_tokens_of, is_chat, load_tokenizer, messages_of, render
 from rollout_service.records import Ids, Message
 
 if TYPE_CHECKING:
@@ -38,6 +36,13 @@ T = TypeVar("T")
 
 class UnusableMessages(Exception):
     """Raised for messages that cannot be encoded. The error's text completes a sentence that begins "the messages"."""
+
+
+class Spelled(NamedTuple):
+    """A turn's text with its special tokens, apart from the token or string that ended it."""
+
+    body: str
+    stop: str  # the stop string or stop token that follows the body, if any
 
 
 class Dialogue:
@@ -92,13 +97,22 @@ class Dialogue:
         with self._lock:
             return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=True))
 
-    def spell(self, ids: Ids, sampling: SamplingConfig) -> text.Spelled:
+    def spell(self, ids: Ids, sampling: SamplingConfig) -> Spelled:
+        """Decodes a turn with what an engine's text leaves out: its special tokens, and the stop that ended it."""
+        tokens = ids.tolist()
         with self._lock:
-            return text.spell(self._tokenizer, ids.tolist(), sampling, self._end_ids)
+            decode = self._tokenizer.decode
+            if tokens and tokens[-1] in self._end_ids:
+                return Spelled(decode(tokens[:-1]), "")
+            if tokens and tokens[-1] in sampling.stop_token_ids:
+                return Spelled(decode(tokens[:-1]), decode(tokens[-1:]))
+            text = decode(tokens)
+        start, stop = min(((text.index(stop), stop) for stop in sampling.stop if stop in text), default=(len(text), ""))
+        return Spelled(text[:start], stop)
 
     def may_hide_tags(self, ids: Ids, sampling: SamplingConfig) -> bool:
         """Whether `with_tags` may differ from the engine's text for these ids. This check needs no tokenizer."""
-        if sampling.stop_token_ids or any(map(text.CLOSING_TAG.search, sampling.stop)):
+        if sampling.stop_token_ids or any(map(CLOSING_TAG.search, sampling.stop)):
             return True
         return any(tag in ids for tag in self._tags.special)
 
@@ -115,10 +129,10 @@ class Dialogue:
         with self._lock:
             hidden = [token for token in self._special_tokens if token not in self._tags.special]
             body, stop = self.spell(ids[~np.isin(ids, hidden)], sampling)
-        return body + stop if text.CLOSING_TAG.search(stop) else body
+        return body + stop if CLOSING_TAG.search(stop) else body
 
     def parse(
-        self, context: Ids, spelled: text.Spelled, source: PromptsConfig, *, tools: list[Tool], find_calls: bool
+        self, context: Ids, spelled: Spelled, source: PromptsConfig, *, tools: list[Tool], find_calls: bool
     ) -> Parsed:
         """Parses a turn into reasoning, content and tool calls.
 
@@ -208,8 +222,8 @@ class Dialogue:
             if isinstance(messages, str) and not is_chat(self._tokenizer, source):
                 between = messages
             else:
-                new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-                between = self.template(source).between(calls, last_token, self._plain(new, source, calls), tools)
+                new = self._plain(messages_of(messages, None), source, calls)
+                between = self.template(source).between(calls, last_token, new, tools)
             return self._encode(between, limit)
 
         return self._checked(encode, images, limit)
@@ -256,19 +270,18 @@ class Dialogue:
         return self.vision_or_raise().expanded(np.array(ids, np.int32), [image.tokens for image in images])
 
     @functools.cached_property
-    def _folder(self) -> Path:
-        return folder_of(self._config.model, with_weights=False)
+    def _folder(self) -> str:
+        return str(folder_of(self._config.model, with_weights=False))
 
     @functools.cached_property
     def _tokenizer(self) -> "Tokenizer":
-        tokenizer = load_tokenizer(str(self._folder))
+        tokenizer = load_tokenizer(self._folder)
         self._is_loaded = True
         return tokenizer
 
     @functools.cached_property
     def _end_ids(self) -> frozenset[int]:
-        eos = self._tokenizer.eos_token_id
-        return end_ids_of(self._folder).union(() if eos is None else [eos])
+        return frozenset(end_tokens_of(self._folder))
 
     @functools.cached_property
     def _special_tokens(self) -> dict[int, str]:

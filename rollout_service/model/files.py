@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout_service.errors import ConfigError, describe
-from rollout_service.images.vision import Vision
+from rollout_service.images.vision import TEXT_ONLY, Vision, vision_of
+from rollout_service.model.architecture import keeps_packed_apart
 from rollout_service.model.fingerprints import (
     FileFingerprints,
     file_fingerprints,
@@ -17,9 +18,7 @@ from rollout_service.model.fingerprints import (
     template_fingerprint,
     tokenizer_fingerprint,
 )
-from rollout_service.model.packing import keeps_packed_apart
-from rollout_service.model.text import Tags, tags_of
-from rollout_service.model.vision import TEXT_ONLY, vision_of
+from rollout_service.model.reasoning import Tags, tags_of
 
 NO_LIMIT = 2**31  # in place of a vocabulary or a context that is not stated: all else is int32
 _WITHOUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -140,18 +139,6 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
     if not isinstance(config, dict):
         raise ValueError("not a JSON object")
     return _lifted(_overridden(config, overrides or {}))
-
-
-def end_ids_of(folder: Path) -> frozenset[int]:
-    """Returns the tokens at which an engine ends a response, beside the tokenizer's own EOS."""
-    configs = [read_config(folder)]
-    if (folder / "generation_config.json").exists():
-        configs.append(json.loads((folder / "generation_config.json").read_bytes()))
-    ids: set[int | None] = set()
-    for config in configs:
-        ends = config.get("eos_token_id")
-        ids.update(ends if isinstance(ends, list) else [ends])
-    return frozenset(token for token in ids if token is not None)
 
 
 def context_of(config: Mapping[str, Any]) -> int | None:

@@ -57,8 +57,8 @@ def file_fingerprints(folder: Path, names: list[str]) -> FileFingerprints:
 
 def tokenizer_fingerprint(folder: Path) -> str:
     """Hashes what decides a text's token ids. Formatting, padding and limits on length do not count."""
-    whole = _json_in(folder / "tokenizer.json")
-    settings = _json_in(folder / "special_tokens_map.json") | _json_in(folder / "tokenizer_config.json")
+    whole = json_in(folder / "tokenizer.json")
+    settings = json_in(folder / "special_tokens_map.json") | json_in(folder / "tokenizer_config.json")
     others = [] if whole else sorted({path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)})
     added = settings.get("added_tokens_decoder") or {}
     return fingerprint_of_json(
@@ -74,7 +74,7 @@ def tokenizer_fingerprint(folder: Path) -> str:
 def template_fingerprint(folder: Path) -> str:
     """Hashes the chat templates that the tokenizer loads, in whichever file they are."""
     main = folder / "chat_template.jinja"
-    default = main.read_text() if main.exists() else _json_in(folder / "tokenizer_config.json").get("chat_template")
+    default = main.read_text() if main.exists() else json_in(folder / "tokenizer_config.json").get("chat_template")
     named = {path.name: path.read_text() for path in folder.glob("additional_chat_templates/*.jinja")}
     return fingerprint_of_json([default, named])
 
@@ -100,5 +100,6 @@ def _tensor_ends(path: Path) -> bytes:
         return b"".join(os.pread(file.fileno(), _PIECE_BYTES, max(each - _PIECE_BYTES // 2, 0)) for each in borders)
 
 
-def _json_in(path: Path) -> dict[str, Any]:
+def json_in(path: Path) -> dict[str, Any]:
+    """Reads a JSON object from a file that a model may lack."""
     return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rollout_service.errors import ConfigError
 from rollout_service.model.arguments import BareText, Parameters
 from rollout_service.model.formats import FORMATS, Syntax, TagSyntax, WrittenCall
+from rollout_service.model.messages import MAX_ARGUMENTS_DEPTH, Tool, is_deeper_than
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, ChatTemplate
-from rollout_service.model.tools import MAX_ARGUMENTS_DEPTH, Tool, is_deeper_than
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as models' own response templates name it
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)

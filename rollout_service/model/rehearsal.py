@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import describe
 from rollout_service.model.dialogue import Dialogue, UnusableMessages
+from rollout_service.model.messages import Tool, assistant_message
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, EXAMPLE_TOOL, ChatTemplate
-from rollout_service.model.tools import Tool, assistant_message
 from rollout_service.records import Message
 
 _QUESTION: Message = {"role": "user", "content": "When is high tide?"}

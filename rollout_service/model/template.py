@@ -14,8 +14,7 @@ import re
 from typing import TYPE_CHECKING
 
 from rollout_service.config.prompts import PromptsConfig
-from rollout_service.model.tokenizer import apply_template
-from rollout_service.model.tools import (
+from rollout_service.model.messages import (
     Tool,
     ToolCall,
     tool_call,
@@ -23,6 +22,7 @@ from rollout_service.model.tools import (
     with_parsed_arguments,
     with_results_named,
 )
+from rollout_service.model.tokenizer import apply_template
 from rollout_service.records import Message
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from rollout_service.config.paths import is_pattern
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.images.sources import is_embedded, is_list_of_pixels, looks_like_an_image, unwrapped
 from rollout_service.images.vision import BadImage
-from rollout_service.model.image_parts import Part
+from rollout_service.model.messages import Part
 from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.records import Message
 from rollout_service.wire import Row, decode_row

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollout_service.errors import shorten
 from rollout_service.images.sources import unwrapped
-from rollout_service.model.image_parts import is_image_part
+from rollout_service.model.messages import is_image_part
 from rollout_service.prompts.values import BadRow, as_text
 from rollout_service.records import Message
 

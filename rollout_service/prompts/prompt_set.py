@@ -13,10 +13,9 @@ from rollout_service.errors import ConfigError, describe, printable
 from rollout_service.images import files, sources
 from rollout_service.images.vision import BadImage
 from rollout_service.model.files import NO_LIMIT, ModelFiles
-from rollout_service.model.image_parts import as_plain_text
+from rollout_service.model.messages import Tool, tools_in
 from rollout_service.model.template import ChatTemplate, is_system
-from rollout_service.model.tokenizer import load_tokenizer, render
-from rollout_service.model.tools import Tool, tools_in
+from rollout_service.model.tokenizer import as_plain_text, load_tokenizer, render
 from rollout_service.prompts import templates
 from rollout_service.prompts.fields import field_in, normalize, prefix_in
 from rollout_service.prompts.images import folder_of_images, images_of, messages_with, naming, without_embedded_images

@@ -70,7 +70,7 @@ def advantage_pool(config: Config, log: OutputLog | None = None) -> ProcessPool:
 
 def _pool(kind: str, entry: FunctionConfig, config: Config, log: OutputLog | None, *, index: int | None) -> ProcessPool:
     return ProcessPool(
-        label=f"the {kind} {entry.label}",
+        subject=f"the {kind} {entry.label}",
         job=_load_job,
         arguments={"config_json": config.model_dump_json(), "index": index},
         size=MAX_PROCESSES,

@@ -38,7 +38,7 @@ def reward_pool(config: Config, index: int, log: OutputLog | None = None) -> Pro
     # A judge may be slow, and be told to wait, so it has all the time that will not stall the run.
     default_seconds = config.budget.stall_seconds / 2 if entry.function == "judge" else config.call_seconds
     return ProcessPool(
-        label=f"the reward {entry.label}",
+        subject=f"the reward {entry.label}",
         job=RewardJob.load,
         arguments={"config_json": config.model_dump_json(), "index": index},
         size=entry.processes,

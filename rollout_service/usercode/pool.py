@@ -34,19 +34,19 @@ LOSSES_BEFORE_ISOLATION = 3  # of shared processes, for work that was not seen t
 class PinnedProcess:
     """A handle for a series of calls to one process. It fails once that process dies, since its state is lost."""
 
-    def __init__(self, label: str, process: Process) -> None:
-        self._label = label
+    def __init__(self, subject: str, process: Process) -> None:
+        self._subject = subject
         self._process = process
         self._starts = process.starts
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
         """Sends one call at once, with no retry. Raises `Culprit`, `ProcessLost` or a plain `CallFailed`."""
         if not self._alive:
-            raise ProcessLost(f"{self._label}'s process was lost")
+            raise ProcessLost(f"{self._subject}'s process was lost")
         try:
             return await self._process.ask(payload, row)
         except CallFailed as error:
-            raise type(error)(f"{self._label} {error}", error.misstep, error.trace) from None
+            raise type(error)(f"{self._subject} {error}", error.misstep, error.trace) from None
 
     def notify(self, payload: bytes) -> None:
         """Makes a call whose answer nobody waits for, if the process lives."""
@@ -61,7 +61,7 @@ class PinnedProcess:
 class ProcessPool:
     """Up to `size` processes, started on demand, each of which runs the job that `job(**arguments)` makes.
 
-    `arguments` must be plain data, `timeout` is for one call, and `label` is the subject of error messages. The
+    `arguments` must be plain data, `timeout` is for one call, and `subject` begins each error message. The
     processes print to `log`, or else to our standard error. By default their `variables` are ours, without the
     service's own secrets. All that a process starts ends with it, but `spare_daemons` spares what has left its process
     group.
@@ -70,7 +70,7 @@ class ProcessPool:
     def __init__(
         self,
         *,
-        label: str,
+        subject: str,
         job: JobLoader,
         arguments: dict[str, object],
         size: int,
@@ -79,7 +79,7 @@ class ProcessPool:
         variables: Mapping[str, str] | None = None,
         spare_daemons: bool = False,
     ) -> None:
-        self._label = label
+        self._subject = subject
         self._size = size
         self._assignment = Assignment(
             loader=f"{job.__module__}:{job.__qualname__}",
@@ -113,14 +113,14 @@ class ProcessPool:
         except JobRefused as error:
             raise ConfigError(str(error)) from None
         except CallFailed as error:
-            raise ConfigError(f"While being imported, {self._label} {error}.") from None
+            raise ConfigError(f"While being imported, {self._subject} {error}.") from None
 
     async def call(self, payload: bytes, row: bytes = b"") -> Any:
         """Returns the job's answer as plain data, from any process. The call is retried if its process dies."""
         try:
             return await self._call_until_blamed(payload, row)
         except CallFailed as error:
-            raise CallFailed(f"{self._label} {error}", error.misstep, error.trace) from None
+            raise CallFailed(f"{self._subject} {error}", error.misstep, error.trace) from None
 
     @contextlib.asynccontextmanager
     async def pin(self, *, alone: bool) -> AsyncIterator[PinnedProcess]:
@@ -128,16 +128,16 @@ class ProcessPool:
         index = next(self._pin_numbers) % self._size
         async with self._isolated_lock if alone else contextlib.nullcontext():
             if self._closed:
-                raise CallFailed(f"{self._label} {STOPPED}")
+                raise CallFailed(f"{self._subject} {STOPPED}")
             while not alone and len(self._shared) <= index:
                 self._add_process()
             process = self._isolated if alone else self._shared[index]
             try:
                 await asyncio.shield(process.start())  # others may be waiting for the same start
             except CallFailed as error:
-                raise CallFailed(f"{self._label} {error}") from None
+                raise CallFailed(f"{self._subject} {error}") from None
             assert process.is_async, "a sync job's waiting calls are handed to other processes"
-            yield PinnedProcess(self._label, process)
+            yield PinnedProcess(self._subject, process)
 
     async def settle(self, seconds: float) -> None:
         """Waits up to this long for the calls that have been sent to finish."""

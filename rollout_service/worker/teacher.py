@@ -12,8 +12,7 @@ from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.kinds import engine_class
 from rollout_service.engines.tokens.engine import TokenEngine
 from rollout_service.model.files import ModelFiles
-from rollout_service.model.tokenizer import load_tokenizer
-from rollout_service.model.vocabulary import describe_difference, probes_of
+from rollout_service.model.tokenizer import describe_difference, load_tokenizer, probes_of
 from rollout_service.records import Floats, Group, Sample, TokenSequence
 from rollout_service.wire import TeacherScores
 

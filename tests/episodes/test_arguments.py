@@ -9,7 +9,7 @@ import pytest
 from rollout_service import ConfigError
 from rollout_service.episodes.environments.tools import FunctionTool
 from rollout_service.episodes.player import EnvironmentFailed
-from rollout_service.model.tools import assistant_message, tool_call
+from rollout_service.model.messages import assistant_message, tool_call
 from tests.episodes.clients import HI, clients_of  # noqa: F401
 from tests.episodes.test_environment_errors import results_of
 from tests.episodes.test_environments import TOYS, call

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from rollout_service.model.control_tokens import control_tokens_of
-from rollout_service.model.tools import assistant_message, tool_call, tool_of
+from rollout_service.model.messages import assistant_message, tool_call, tool_of
 from tests.episodes.test_templates import PARSERS
 from tests.support.chat_models import dialogue_of, save_chat_model
 

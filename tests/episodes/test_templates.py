@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rollout_service import rewards
+from rollout_service.model.messages import tool_of
 from rollout_service.model.rehearsal import rehearse
 from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_CALL, EXAMPLE_TOOL
-from rollout_service.model.tools import tool_of
 from tests.support.chat_models import TEMPLATES, dialogue_of, save_chat_model
 
 # The others are TRL's own variants, or take only lists of parts as content.

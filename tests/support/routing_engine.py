@@ -6,7 +6,7 @@ import json
 import numpy as np
 from aiohttp import web
 
-from rollout_service.model.experts import ExpertLayout
+from rollout_service.model.architecture import ExpertLayout
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 
 LAYOUT = ExpertLayout(layers=2, top_k=2, experts=256)

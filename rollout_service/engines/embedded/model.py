@@ -15,9 +15,8 @@ from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.images.files import prepare
 from rollout_service.images.sources import embedded_bytes
 from rollout_service.images.tensors import pixel_inputs, token_inputs
-from rollout_service.images.vision import BadImage, Vision
+from rollout_service.images.vision import BadImage, Vision, vision_of
 from rollout_service.model.files import context_of
-from rollout_service.model.vision import vision_of
 from rollout_service.protocol import Rendezvous
 from rollout_service.weights.send.process_group import ProcessGroup
 

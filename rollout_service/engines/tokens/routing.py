@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollout_service.engines.errors import EngineFault
-from rollout_service.model.experts import ExpertLayout
+from rollout_service.model.architecture import ExpertLayout
 from rollout_service.records import Array
 
 _ON_THE_WIRE = np.dtype("<u4")  # int32, read so that a negative number is out of range too

@@ -19,8 +19,8 @@ from rollout_service.episodes.transcript import Turn, context_of
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.files import NO_LIMIT
+from rollout_service.model.messages import Tool, assistant_message, with_results_in_order
 from rollout_service.model.parsing import Parsed
-from rollout_service.model.tools import Tool, assistant_message, with_results_in_order
 from rollout_service.records import Ids, Message
 
 REQUESTS_AFTER_THE_END = 8  # an agent that makes so many will not stop by itself

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rollout_service.errors import shorten
-from rollout_service.model.tools import Tool, ToolCall, tool_call
+from rollout_service.model.messages import Tool, ToolCall, tool_call
 from rollout_service.records import Message
 
 Reason = Literal[

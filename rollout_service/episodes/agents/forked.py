@@ -144,7 +144,7 @@ async def _result_from(lifeline: _Lifeline, keeper: int, log: Callable[[str], No
 def agent_pool(entry: AgentConfig, log: OutputLog | None = None) -> ProcessPool:
     """Returns the one-process pool that forks an agent's episodes. A call returns the pid of the episode's keeper."""
     return ProcessPool(
-        label="the agent",
+        subject="the agent",
         job=AgentJob,
         arguments={"entry_json": entry.model_dump_json()},
         size=1,

@@ -15,7 +15,7 @@ from rollout_service.episodes.agents.apis import chat, messages, responses
 from rollout_service.episodes.agents.apis.api import ChatApi, Event, Json
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, EpisodeOver
 from rollout_service.errors import ConfigError
-from rollout_service.model.tools import MAX_ARGUMENTS_DEPTH, is_deeper_than, without_lone_surrogates
+from rollout_service.model.messages import MAX_ARGUMENTS_DEPTH, is_deeper_than, without_lone_surrogates
 
 Answer = Callable[[ChatRequest], Coroutine[None, None, ChatReply]]  # it is cancelled if the client hangs up
 OnRefusal = Callable[[ApiError], None]

@@ -66,7 +66,7 @@ def shared_pool(entry: AgentConfig, log: OutputLog | None) -> ProcessPool:
     """Returns the pool of processes that an async agent's episodes share."""
     assert entry.processes
     return ProcessPool(
-        label="its process",
+        subject="its process",
         job=SharedAgentJob,
         arguments={"entry_json": entry.model_dump_json()},
         size=entry.processes,

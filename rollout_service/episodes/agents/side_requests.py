@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollout_service.episodes.agents.tree import Node, message_text
-from rollout_service.model.tools import with_parsed_arguments
+from rollout_service.model.messages import with_parsed_arguments
 from rollout_service.records import Message
 
 _SESSION = r"(?:conversation|session|chat|thread)"

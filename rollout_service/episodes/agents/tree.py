@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import msgspec
 
 from rollout_service.episodes.transcript import Turn
-from rollout_service.model.tools import Tool, ToolCall, with_parsed_arguments
+from rollout_service.model.messages import Tool, ToolCall, with_parsed_arguments
 from rollout_service.records import Message
 
 _encode = msgspec.json.Encoder(order="sorted").encode

@@ -27,8 +27,16 @@ from rollout_service.errors import (
 )
 from rollout_service.images import sources
 from rollout_service.images.vision import BadImage
-from rollout_service.model.image_parts import Part, has_images, with_image_parts
-from rollout_service.model.tools import Tool, ToolCall, tool_of, tools_in, with_parsed_arguments
+from rollout_service.model.messages import (
+    Part,
+    Tool,
+    ToolCall,
+    has_images,
+    tool_of,
+    tools_in,
+    with_image_parts,
+    with_parsed_arguments,
+)
 from rollout_service.records import Message
 from rollout_service.rewards.forms.form import Scores, scores_in
 from rollout_service.sandbox.workspace import Workspace

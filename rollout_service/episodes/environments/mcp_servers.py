@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollout_service.config.players import McpConfig
 from rollout_service.errors import ConfigError, InfrastructureError, describe, printable
-from rollout_service.model.image_parts import Part, is_image_part
-from rollout_service.model.tools import Tool, tool_of
+from rollout_service.model.messages import Part, Tool, is_image_part, tool_of
 from rollout_service.sandbox.workspace import Workspace, command_line
 
 if TYPE_CHECKING:

@@ -24,8 +24,8 @@ from rollout_service.errors import ConfigError, InfrastructureError
 from rollout_service.images.files import PreparedImage
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
+from rollout_service.model.messages import ToolCall, assistant_message, with_results_in_order, with_results_named
 from rollout_service.model.parsing import Parsed
-from rollout_service.model.tools import ToolCall, assistant_message, with_results_in_order, with_results_named
 from rollout_service.prompts.fields import prefix_in
 from rollout_service.records import Ids, Message
 from rollout_service.rewards.forms.form import Scores

@@ -13,7 +13,7 @@ from rollout_service.episodes.environments.episode_task import CLOSE_SECONDS
 from rollout_service.episodes.environments.instance import OpenEpisode, Opening, Reaction, UserClass
 from rollout_service.episodes.environments.tools import Toolbox
 from rollout_service.errors import ConfigError
-from rollout_service.model.tools import ToolCall
+from rollout_service.model.messages import ToolCall
 from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec
 from rollout_service.usercode.job import PlayerTraits
 from rollout_service.usercode.output import OutputLog
@@ -47,7 +47,7 @@ def environment_pool(
     """Returns the pool of `config.environment[index]`. Its pinned calls take an encoded `Move`."""
     entry = config.environment[index]
     return ProcessPool(
-        label="the environment",
+        subject="the environment",
         job=EnvironmentJob,
         arguments={"config_json": config.model_dump_json(), "index": index, "server_trial": trial or ServerTrial()},
         size=entry.processes,

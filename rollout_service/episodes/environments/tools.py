@@ -14,8 +14,7 @@ from rollout_service.config.players import EnvironmentConfig, McpConfig
 from rollout_service.episodes.environments.mcp_servers import McpSession, ServerCrashed, import_mcp
 from rollout_service.errors import ConfigError, InfrastructureError, describe, is_infrastructure
 from rollout_service.images import sources
-from rollout_service.model.image_parts import Part, is_image_part
-from rollout_service.model.tools import ToolCall, tool_of
+from rollout_service.model.messages import Part, ToolCall, is_image_part, tool_of
 from rollout_service.records import Message
 from rollout_service.sandbox.workspace import Workspace
 from rollout_service.usercode.loading import Function, find, is_async

@@ -23,8 +23,8 @@ from rollout_service.rewards.coding.replies import code_in, helpers_in, sources_
 from rollout_service.rewards.coding.rows import ExampleTests, PythonTests, read_tests
 from rollout_service.sandbox.folders import EpisodeFolders, remove
 from rollout_service.sandbox.programs import files_for
-from rollout_service.sandbox.setup import confinement_of
 from rollout_service.sandbox.workspace import Workspace, WorkspaceSpec, started
+from rollout_service.sandbox.workspaces import confinement_of
 
 FILE_BYTES = 2**20  # for each of the code's two streams, and for each file that it writes
 START_SECONDS = 30  # for the sandbox and its Python, before any of the model's code runs

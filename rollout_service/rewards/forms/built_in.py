@@ -73,7 +73,7 @@ def _overlong_penalty(entry: FunctionConfig, config: Config) -> Form:
 def _code(entry: FunctionConfig, config: Config) -> Form:
     """Returns the form of `code`, whose sandbox hides the run's files. Raises `ConfigError` if that cannot start."""
     from rollout_service.rewards.coding.runner import CodeRunner
-    from rollout_service.sandbox.setup import private_paths
+    from rollout_service.sandbox.workspaces import private_paths
 
     check_call(built_in.code, entry, completion="", metadata={}, prompt=None, answer=None)
     check_args(built_in.code, entry)

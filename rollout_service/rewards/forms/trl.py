@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.config.schema import Config
-from rollout_service.model.tools import with_parsed_arguments
+from rollout_service.model.messages import with_parsed_arguments
 from rollout_service.records import Message
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits
 from rollout_service.rewards.forms.form import Form, Scores, scores_in

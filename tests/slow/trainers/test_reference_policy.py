@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rollout_service import ConfigError
-from rollout_service.model.packing import keeps_packed_apart
+from rollout_service.model.architecture import keeps_packed_apart
 from rollout_service.trainers.grpo import policy as policy_module
 from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.policy import load_policy, merge_prefixes

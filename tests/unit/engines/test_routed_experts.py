@@ -10,7 +10,7 @@ from rollout_service.core.messages import Weights
 from rollout_service.engines.errors import EngineFault, EngineUnusable
 from rollout_service.engines.responses import Interrupted
 from rollout_service.engines.tokens.routing import routing_in
-from rollout_service.model.experts import ExpertLayout, expert_layout
+from rollout_service.model.architecture import ExpertLayout, expert_layout
 from rollout_service.records import TokenSequence
 from tests.support.contract import PROMPT, Rig
 from tests.support.fake_engine import marked_checkpoint

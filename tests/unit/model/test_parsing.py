@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from rollout_service.model.messages import tool_of
 from rollout_service.model.parsing import Parser, configured_parser
 from rollout_service.model.reasoning import after_reasoning
-from rollout_service.model.tools import tool_of
 
 DSML = "\uff5cDSML\uff5c"
 BIG = 1234567890123456789

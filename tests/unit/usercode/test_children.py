@@ -23,7 +23,7 @@ async def pool_of(monkeypatch):
     pools = []
 
     def pool_of(job, timeout=60, log=None):
-        pools.append(ProcessPool(label="the toy", job=job, arguments={}, size=1, timeout=timeout, log=log))
+        pools.append(ProcessPool(subject="the toy", job=job, arguments={}, size=1, timeout=timeout, log=log))
         return pools[-1]
 
     yield pool_of
@@ -62,7 +62,7 @@ import asyncio
 from rollout_service.usercode.pool import ProcessPool
 from tests.unit.usercode.toy_jobs import SyncJob
 async def main():
-    pool = ProcessPool(label="the toy", job=SyncJob, arguments={}, size=1, timeout=600)
+    pool = ProcessPool(subject="the toy", job=SyncJob, arguments={}, size=1, timeout=600)
     print(*await pool.call(b"[os.getpid(), *start_children()]"), flush=True)
     await pool.call(b"time.sleep(600)")
 asyncio.run(main())

@@ -20,7 +20,7 @@ async def pool_of(monkeypatch):
     pools = []
 
     async def pool_of(job, size=1, timeout=60, **arguments):
-        pool = ProcessPool(label="the toy", job=job, arguments=arguments, size=size, timeout=timeout)
+        pool = ProcessPool(subject="the toy", job=job, arguments=arguments, size=size, timeout=timeout)
         pools.append(pool)
         await pool.start()
         return pool

@@ -11,8 +11,15 @@ from msgspec import Meta, Struct
 
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, unsupported
 from rollout_service.images.sources import unwrapped
-from rollout_service.model.image_parts import is_image_part
-from rollout_service.model.tools import MAX_ARGUMENTS_DEPTH, Tool, ToolCall, are_too_deep, tool_call, tool_of
+from rollout_service.model.messages import (
+    MAX_ARGUMENTS_DEPTH,
+    Tool,
+    ToolCall,
+    are_too_deep,
+    is_image_part,
+    tool_call,
+    tool_of,
+)
 
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # of a stream: its name, and its data

@@ -9,7 +9,7 @@ from msgspec import Struct
 from rollout_service.episodes.agents.apis import api
 from rollout_service.episodes.agents.apis.api import Content, Event, Json, TokenLimit
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest
-from rollout_service.model.tools import assistant_message
+from rollout_service.model.messages import assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"stream_options", "reasoning_effort", "verbosity"}

@@ -11,7 +11,7 @@ from msgspec import Struct
 from rollout_service.episodes.agents.apis import api
 from rollout_service.episodes.agents.apis.api import Content, Event, Json, TokenLimit
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, unsupported
-from rollout_service.model.tools import Tool, assistant_message
+from rollout_service.model.messages import Tool, assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"thinking", "context_management"}

@@ -19,7 +19,7 @@ from rollout_service.episodes.agents.exchange import (
     custom_call,
     unsupported,
 )
-from rollout_service.model.tools import Tool, ToolCall, assistant_message
+from rollout_service.model.messages import Tool, ToolCall, assistant_message
 from rollout_service.records import Message
 
 _IGNORED = {"reasoning", "stream_options", "client_metadata"}

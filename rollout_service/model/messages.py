@@ -1,9 +1,9 @@
-"""Tools and tool calls in the form of OpenAI's chat API, which chat templates read too, and checks on their JSON."""
+"""Messages in the form of OpenAI's chat API, which chat templates read too: their tools, calls and image parts."""
 
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollout_service.errors import shorten
@@ -11,6 +11,8 @@ from rollout_service.records import Message
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 ToolCall = dict[str, Any]  # {"id", "type": "function", "function": {"name", "arguments"}}, with the arguments as JSON
+Part = dict[str, Any]  # of a message whose content is a list of text and images
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _NUMBERED_ID = re.compile(r"(?:[0-9a-f]{9}_|functions\..+:)([0-9]+)")
 MAX_ARGUMENTS_DEPTH = 100
 _SURROGATE_ESCAPES = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
@@ -174,3 +176,28 @@ def are_too_deep(arguments: str) -> bool:
         return True
     except ValueError:  # they stay text
         return False
+
+
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
+
+
+def has_images(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(map(is_image_part, content))
+
+
+def image_parts(messages: str | list[Message]) -> Iterator[Part]:
+    """Yields the messages' image parts, in the order in which the model sees them."""
+    if not isinstance(messages, str):
+        for message in filter(has_images, messages):
+            yield from filter(is_image_part, message["content"])
+
+
+def with_image_parts(messages: list[Message], changed: Callable[[Part], Part]) -> list[Message]:
+    """Returns a copy of the messages with `changed` applied to each image part, in order."""
+
+    def copy(message: Message) -> Message:
+        return message | {"content": [changed(part) if is_image_part(part) else part for part in message["content"]]}
+
+    return [copy(message) if has_images(message) else message for message in messages]

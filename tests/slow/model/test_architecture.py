@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
+from rollout_service.model.architecture import PACKED_TYPES
 from rollout_service.model.files import inspect_model
-from rollout_service.model.packing import PACKED_TYPES
 from tests.support import families, vision_models
 
 SIZES = {
