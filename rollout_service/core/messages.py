@@ -13,6 +13,7 @@ ignored. `Gauges` and `RequestsRefused` are about no single attempt.
 The `array_like` messages travel as arrays, so their tags and the order of their fields are fixed.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -177,6 +178,19 @@ class Scored(Struct, array_like=True, tag=1):
     # These two are by a score's name. They are None when empty, which spares each plain sample two dicts.
     missing: dict[str, float] | None = None  # the coefficients of the scores that it never got
     unanswered: dict[str, str] | None = None  # how a reward hung or crashed. On all of a group, that fails the group
+
+
+def never_answered(unanswered: Iterable[Mapping[str, str] | None]) -> str | None:
+    """Returns the failure of a reward that hung or crashed on every one of the samples, or None if none did.
+
+    No single completion is to blame for such a failure. `unanswered` has each sample's failures, by reward.
+    """
+    common: Mapping[str, str] | None = None
+    for causes in unanswered:
+        if not causes:
+            return None
+        common = causes if common is None else {name: cause for name, cause in common.items() if name in causes}
+    return next(iter(common.values())) if common else None
 
 
 class Revision(Struct, array_like=True):

@@ -45,3 +45,22 @@ class OpenGroup:
     def in_order(self) -> list[Scored]:
         """Returns a complete group's results, in the order of its seeds."""
         return [self.results[index] for index in range(len(self.seeds))]
+
+    def lower_missing_scores(self) -> None:
+        """Lowers each missing score to the group's worst, where that is a penalty, so that breaking off never pays.
+
+        Under a negative coefficient, the worst score is the highest.
+        """
+        results = self.results.values()
+        for result in results:
+            if not result.missing:
+                continue
+            for name, coefficient in result.missing.items():
+                scores = [each.scores[name] for each in results if name in each.scores]
+                worst = min(scores) if coefficient > 0 else max(scores)
+                if coefficient * worst < min(coefficient * result.scores[name], 0):
+                    result.reward += coefficient * (worst - result.scores[name])
+                    result.scores[name] = worst
+                    revision = self.revise(result)
+                    revision.reward = result.reward
+                    revision.scores[name] = worst

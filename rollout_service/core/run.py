@@ -25,7 +25,6 @@ from rollout_service.config.schema import Config
 from rollout_service.core import events, messages
 from rollout_service.core.batching import filters
 from rollout_service.core.batching.admission import Admission
-from rollout_service.core.batching.missing_scores import lower_missing_scores, never_answered
 from rollout_service.core.commands import Command, RunFilters
 from rollout_service.core.control.calls import Control
 from rollout_service.core.control.evaluation import Evaluations
@@ -106,7 +105,6 @@ class Run:
             stats=stats,
             admission=admission,
             evaluations=evaluations,
-            dispatcher=dispatcher,
             fleet=fleet,
             stragglers=self._stragglers,
             control=control,
@@ -115,7 +113,6 @@ class Run:
         self._watchdog = Watchdog(
             config=config, fleet=fleet, teachers=teachers, snapshot=self.snapshot, fail=control.fail, began_at=now
         )
-        self._has_users_filters = config.users_code_judges
         self._filtering: dict[int, OpenGroup] = {}  # the groups whose `RunFilters` has not been answered
         self._ticked_at = now
         self._idleness = 0.0  # the share of the engines' room that has lately been empty
@@ -208,7 +205,7 @@ class Run:
         self._control.update_ended(weights, refusal)  # the fleet is made first, so it cannot be given this itself
 
     def _report(self, engine: int, samples: Sequence[messages.SampleEvent], now: float) -> None:
-        room = self._dispatcher.room(engine)
+        room = self._fleet.engines[engine].load.room
         freed_slots = 0
         progressed = False
         for event in samples:
@@ -316,15 +313,15 @@ class Run:
             self._admission.sample_scored(group)
 
     def _completed(self, group: OpenGroup) -> None:
-        if cause := never_answered(result.unanswered for result in group.results.values()):
+        if cause := messages.never_answered(result.unanswered for result in group.results.values()):
             for result in group.results.values():
                 group.revise(result).reward = math.nan  # as in any group whose reward has failed
             self._failed(group, "reward", cause)
             return
-        lower_missing_scores(group)
+        group.lower_missing_scores()
         if group.evaluation:
             self._evaluations.settled(group)
-        elif not self._has_users_filters:
+        elif not self._config.users_code_judges:
             self._apply_built_in_filters(group)
         else:
             self._filtering[group.group_id] = group

@@ -30,14 +30,10 @@ class PromptHistory(Struct):
         record = self.records[row] or _EMPTY_RECORD
         kind = _kind(record)
         hits, total = self.outcomes.get(kind, (0.0, 0.0))
-        hits *= _FADE
-        record <<= 1
-        if informative:
-            hits += 1
-            record |= 1
+        self.outcomes[kind] = (hits * _FADE + informative, total * _FADE + 1)
+        record = 2 * record + informative
         if record >= 2 * _LEADING_BIT:  # the oldest visit gives way to the leading 1
             record = _LEADING_BIT | (record % _LEADING_BIT)
-        self.outcomes[kind] = (hits, total * _FADE + 1)
         self.records[row] = record
         self.skips_in_a_row[row] = 0
 

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from rollout_service import wire
 from rollout_service.config.schema import Config
-from rollout_service.core.batching.missing_scores import never_answered
-from rollout_service.core.messages import EpisodeError, ErrorCause
+from rollout_service.core.messages import EpisodeError, ErrorCause, never_answered
 from rollout_service.errors import encodable, shorten
 from rollout_service.records import ERROR_NOTE
 from rollout_service.rewards.calls import RewardCall, RewardSample, RewardTraits

@@ -8,8 +8,8 @@ finished first.
 
 from collections import Counter, deque
 
-from rollout_service.core.batching.candidate import Candidate, Fate
 from rollout_service.core.batching.failures import ENGINE_REASONS
+from rollout_service.core.batching.placement import Candidate, Fate
 
 
 class Budget:

@@ -38,10 +38,7 @@ class Forecast:
         """Counts the verdict for every stage that the group went through."""
         for stage in _stages(group):
             hits, total = self._seen.get(stage, (0.0, 0.0))
-            hits *= FADE
-            if accepted:
-                hits += 1
-            self._seen[stage] = (hits, total * FADE + 1)
+            self._seen[stage] = (hits * FADE + accepted, total * FADE + 1)
 
 
 def _stages(group: OpenGroup) -> Iterator[_Stage]:

@@ -95,28 +95,22 @@ class _Source:
     baseline: float = 0  # its groups from under earlier mixing ratios, which do not count towards its share
 
 
+@dataclass(kw_only=True)
 class PromptSampler:
     """Proposes the next prompt. Its position is the ledger's, so it moves on only when the prompt is issued."""
 
-    def __init__(
-        self,
-        *,
-        config: Config,
-        rows: Rows,
-        ledger: Ledger,
-        record: Callable[[Skipped], None],
-        likely_accepted: Callable[[int], float],
-    ) -> None:
-        """Builds the sources. `likely_accepted` gives a source's number of accepted groups, actual and expected."""
-        self._config = config
-        self._rows = rows
-        self._ledger = ledger
-        self._record = record
-        self._likely_accepted = likely_accepted
+    config: Config
+    rows: Rows
+    ledger: Ledger
+    record: Callable[[Skipped], None]
+    likely_accepted: Callable[[int], float]  # gives a source's number of accepted groups, actual and expected
+
+    def __post_init__(self) -> None:
+        config = self.config
         self._names = [entry.label for entry in config.prompts]
-        self._file_rows = len(rows) - sum(ledger.steering.added.values())
+        self._file_rows = len(self.rows) - sum(self.ledger.steering.added.values())
         self.has_ratios = config.prompts[0].weight is not None
-        bounds = [*rows.starts, self._file_rows] if self.has_ratios else [0, self._file_rows]
+        bounds = [*self.rows.starts, self._file_rows] if self.has_ratios else [0, self._file_rows]
         seed = config.seed if config.shuffle else None
         self._sources = []
         for index, ratio in enumerate(self._ratios()):
@@ -134,13 +128,13 @@ class PromptSampler:
 
     def source_of(self, row: int) -> int:
         """Returns the index in `config.prompts` of the set that the row belongs to."""
-        if addition := addition_of(row, self._ledger.steering.additions):
+        if addition := addition_of(row, self.ledger.steering.additions):
             return self._names.index(addition.set_name)
-        return bisect.bisect(self._rows.starts, row) - 1
+        return bisect.bisect(self.rows.starts, row) - 1
 
     def usable(self, row: int) -> bool:
         """Whether an engine may be given the row."""
-        return row not in self.set_aside and self._rows.length(row) is not None
+        return row not in self.set_aside and self.rows.length(row) is not None
 
     def put_aside(self, row: int, cause: str) -> None:
         """Stops issuing a row whose groups keep failing."""
@@ -156,18 +150,18 @@ class PromptSampler:
         """Restarts the count of each source's share, after `likely_accepted` has been reset to zero."""
         for source in self._sources:
             source.baseline = 0
-        self._ratios_changed = self._ledger.steering.changes > 0
+        self._ratios_changed = self.ledger.steering.changes > 0
 
     def current_epoch(self, set_name: str) -> int:
         """Returns the epoch that this set is in, which is that of its source's latest visit."""
         self._follow_changes()
         source = self._source_named(set_name)
-        return source.order.epoch_at(max(self._ledger.cursor_of(source.index) - 1, 0))
+        return source.order.epoch_at(max(self.ledger.cursor_of(source.index) - 1, 0))
 
     def peek(self) -> Issued | None:
         """Returns the entry that would issue the next prompt, or None if there is none. Skipped rows are recorded."""
-        ledger = self._ledger
-        config = self._config
+        ledger = self.ledger
+        config = self.config
         self._follow_changes()
         if ledger.reissue:
             return Issued(group_id=ledger.issued, ticket=ledger.reissue[0], cursor=None)
@@ -186,7 +180,7 @@ class PromptSampler:
             if not self.usable(row):
                 unusable += 1
             elif config.skipping and ledger.history.should_skip(row, config.skipping):
-                self._record(Skipped(row=row, cursor=source.cursor + 1, source=source.index))
+                self.record(Skipped(row=row, cursor=source.cursor + 1, source=source.index))
                 unusable = 0
             else:
                 ticket = ticket_of(epoch, row, self._file_rows)
@@ -200,11 +194,11 @@ class PromptSampler:
 
     def _ratios(self) -> list[float]:
         """Returns each source's current mixing ratio."""
-        ratios = current_ratios(self._config, self._ledger.steering)
+        ratios = current_ratios(self.config, self.ledger.steering)
         return [ratios[name] for name in self._names] if self.has_ratios else [1]
 
     def _follow_changes(self) -> None:
-        steering = self._ledger.steering
+        steering = self.ledger.steering
         if steering.changes == self._known_changes:
             return
         for addition in steering.additions[self._known_additions :]:
@@ -225,7 +219,7 @@ class PromptSampler:
 
         A source stays owed up to one group. Otherwise a rare source would never be drawn if the ratios changed often.
         """
-        served = [self._likely_accepted(source.index) - source.baseline for source in self._sources]
+        served = [self.likely_accepted(source.index) - source.baseline for source in self._sources]
         groups_per_unit = sum(served) / sum(source.ratio for source in self._sources)
         for source, groups, ratio in zip(self._sources, served, self._ratios(), strict=True):
             owed = min(max(source.ratio * groups_per_unit - groups, -1), 1) if ratio else 0
@@ -238,4 +232,4 @@ class PromptSampler:
 
         Half of the next group is counted too, so that the source with the largest ratio goes first.
         """
-        return (self._likely_accepted(source.index) - source.baseline + 0.5) / source.ratio
+        return (self.likely_accepted(source.index) - source.baseline + 0.5) / source.ratio

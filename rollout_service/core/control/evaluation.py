@@ -38,6 +38,7 @@ class _Round:
     """One pass over one held-out set, on one version."""
 
     config: EvaluationConfig
+    rows: Rows
     weights: Weights
     calls: list[str] = field(default_factory=list)  # the trainer's calls that wait for it
     next_row: int = 0
@@ -47,6 +48,28 @@ class _Round:
     score_names: set[str] = field(default_factory=set)
     episode_errors: int = 0  # samples
     unscored: int = 0  # samples that lack the `pass_score`, and have no error to explain it
+
+    def has_rows_left(self) -> bool:
+        """Moves past unusable rows, and returns whether any row is left."""
+        while self.next_row < len(self.rows) and self.rows.length(self.next_row) is None:
+            self.next_row += 1
+        return self.next_row < len(self.rows)
+
+    def open_group(self, seed: int) -> OpenGroup:
+        """Opens a group for the next row. `seed` is the run's."""
+        size = self.config.samples
+        base = seeds.derive("evaluation", seed, self.config.label, self.weights.version, self.weights.lineage)
+        group = OpenGroup(
+            group_id=_NO_GROUP_ID,
+            row=self.next_row,
+            seeds=[seeds.sample_seed(base, self.next_row * size + index) for index in range(size)],
+            lineage=self.weights.lineage,
+            least_version=self.weights.version,
+            evaluation=self.config.label,
+        )
+        self.open[group] = None
+        self.next_row += 1
+        return group
 
     def add(self, row: int, results: list[Scored]) -> None:
         rewards = [result.reward for result in results]
@@ -71,10 +94,9 @@ class _Round:
         samples = len(self.scored) * self.config.samples
         return f"{subject}, which {self.unscored} of its {samples} samples lack. They do not pass."
 
-    def result(self, rows: Rows) -> Evaluation | RolloutError:
-        if not self.scored:
-            cause = self.causes[0] if self.causes else "all were skipped"
-            return RolloutError(f"No prompt of the evaluation {self.config.label!r} could be scored: {cause}")
+    def result(self) -> Evaluation:
+        """Returns the figures of a round that has ended. If no prompt was scored, its mean reward is NaN."""
+        rows = self.rows
         size = self.config.samples
         order = sorted(self.scored)
         rewards = [self.scored[row].rewards for row in order]
@@ -89,8 +111,8 @@ class _Round:
             failed=len(self.causes),
             skipped=len(rows) - len(order) - len(self.causes),
             episode_errors=self.episode_errors,
-            mean_reward=math.fsum([*map(sum, rewards), of_the_unscored]) / (size * len(rows)),
-            pass_at_k={} if self.lacks_pass_score else rates,
+            mean_reward=math.fsum([*map(sum, rewards), of_the_unscored]) / (size * len(rows)) if order else math.nan,
+            pass_at_k=rates if order and not self.lacks_pass_score else {},
             rewards=rewards,
             prompt_ids=[rows.name(row) for row in order],
         )
@@ -121,21 +143,20 @@ class Evaluations:
         if name not in self._configs:
             known = f"Name one of {', '.join(self._configs)}." if self._configs else "The config has no `evaluations`."
             raise InvalidRequest(f"There is no evaluation called {name!r}. {known}")
-        self._rounds.setdefault(name, _Round(self._configs[name], weights)).calls.append(call)
+        self._round_of(name, weights).calls.append(call)
 
     def start_due(self, weights: Weights, previous_version: int) -> None:
         """Starts a round of each set for which the new version has reached or passed a multiple of its `every`."""
         for name, config in self._configs.items():
             if config.every and weights.version // config.every > previous_version // config.every:
-                self._rounds.setdefault(name, _Round(config, weights))
+                self._round_of(name, weights)
 
     def next_group(self) -> OpenGroup | None:
         """Opens a group for the next prompt to evaluate, or returns None if none is left."""
-        for name, current in list(self._rounds.items()):
-            if self._has_rows_left(name):
-                current.next_row += 1
-                return self._open_group(name, current.next_row - 1)
-            self._finish_if_done(name)
+        for current in list(self._rounds.values()):
+            if current.has_rows_left():
+                return current.open_group(self.config.seed)
+            self._finish_if_done(current)
         return None
 
     def settled(self, group: OpenGroup, reason: str | None = None, cause: str | None = None) -> None:
@@ -152,7 +173,7 @@ class Evaluations:
                 reason=reason,
                 cause=cause,
                 first=not current.scored and not current.causes,
-                last=not current.open and not self._has_rows_left(group.evaluation),
+                last=not current.open and not current.has_rows_left(),
                 revisions=group.revisions,
             )
         )
@@ -161,7 +182,7 @@ class Evaluations:
             current.causes.append(cause)
         else:
             current.add(group.row, group.in_order())
-        self._finish_if_done(group.evaluation)
+        self._finish_if_done(current)
 
     def abandon(self, error: RolloutError) -> None:
         """Gives up every round. The calls that wait for them get the error."""
@@ -172,30 +193,6 @@ class Evaluations:
                 self.emit(Reply(call, error))
         self._rounds.clear()
 
-    def _has_rows_left(self, name: str) -> bool:
-        """Moves a round past unusable rows, and returns whether it has any row left."""
-        current = self._rounds[name]
-        rows = self.sets[name]
-        while current.next_row < len(rows) and rows.length(current.next_row) is None:
-            current.next_row += 1
-        return current.next_row < len(rows)
-
-    def _open_group(self, name: str, row: int) -> OpenGroup:
-        current = self._rounds[name]
-        weights = current.weights
-        size = current.config.samples
-        base = seeds.derive("evaluation", self.config.seed, name, weights.version, weights.lineage)
-        group = OpenGroup(
-            group_id=_NO_GROUP_ID,
-            row=row,
-            seeds=[seeds.sample_seed(base, row * size + index) for index in range(size)],
-            lineage=weights.lineage,
-            least_version=weights.version,
-            evaluation=name,
-        )
-        current.open[group] = None
-        return group
-
     def _keep(self, result: Evaluation) -> None:
         """Keeps a result for `status()`. At the limit, it drops the oldest one whose set has a later one."""
         self.results.append(result)
@@ -203,25 +200,27 @@ class Evaluations:
         if len(self.results) > KEPT_RESULTS + len(counts):
             del self.results[next(index for index, each in enumerate(self.results) if counts[each.name] > 1)]
 
-    def _finish_if_done(self, name: str) -> None:
-        current = self._rounds[name]
-        if current.open or self._has_rows_left(name):
+    def _round_of(self, name: str, weights: Weights) -> _Round:
+        """Returns the set's round, which is started if none is running."""
+        return self._rounds.setdefault(name, _Round(self._configs[name], self.sets[name], weights))
+
+    def _finish_if_done(self, current: _Round) -> None:
+        if current.open or current.has_rows_left():
             return
-        result = self._rounds.pop(name).result(self.sets[name])
-        if isinstance(result, Evaluation):
-            self._keep(replace(result, rewards=[], prompt_ids=[]))  # these go into every snapshot
-            self.emit(RecordEvaluation(self.results[-1], current.weights.lineage))
-        elif current.causes:
-            version = current.weights.version
-            failed = len(current.causes)
-            skipped = len(self.sets[name]) - failed
-            nothing = Evaluation(
-                name, version, prompts=0, failed=failed, skipped=skipped, mean_reward=math.nan, pass_at_k={}
-            )
-            self.emit(RecordEvaluation(nothing, current.weights.lineage))
+        del self._rounds[current.config.label]
+        evaluation = current.result()
+        summary = replace(evaluation, rewards=[], prompt_ids=[])  # which goes into every snapshot
+        if current.scored or current.causes:
+            self.emit(RecordEvaluation(summary, current.weights.lineage))
+        answer: Evaluation | RolloutError = evaluation
+        if current.scored:
+            self._keep(summary)
+        else:
+            cause = current.causes[0] if current.causes else "all were skipped"
+            answer = RolloutError(f"No prompt of the evaluation {evaluation.name!r} could be scored: {cause}")
         if current.unscored:
             self.emit(Warn(current.missing_scores()))
         if current.lacks_pass_score:
-            result = ConfigError(current.missing_scores())
+            answer = ConfigError(current.missing_scores())
         for call in current.calls:
-            self.emit(Reply(call, result))
+            self.emit(Reply(call, answer))

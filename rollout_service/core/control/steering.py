@@ -99,7 +99,7 @@ class Steerer:
             set_name=name,
             first_row=len(self.rows),
             first_number=starts[index + 1] - starts[index] + added.get(name, 0) + 1,
-            epoch=self.admission.current_epoch(name),
+            epoch=self.admission.sampler.current_epoch(name),
             block=block,
         )
 

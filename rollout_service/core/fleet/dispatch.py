@@ -49,8 +49,8 @@ class _DispatchedSample:
 
 
 @dataclass(slots=True)
-class _Workload:
-    """The samples that one engine has been given, and its limits on getting more."""
+class Workload:
+    """The samples that one engine has been given, and its limits on getting more. Only `Dispatcher` changes it."""
 
     capacity: int = 0  # its slots, or 0 while the engine takes no new samples
     room: int = 1  # samples that it could run now, as its memory allows
@@ -59,6 +59,10 @@ class _Workload:
     relays: bool = False  # whether any of its samples may be relayed
     generating: set[int] = field(default_factory=set)  # attempts that have a slot or wait for one
     scoring: set[int] = field(default_factory=set)  # attempts that wait for a reward or an environment
+
+    @property
+    def empty(self) -> bool:
+        return not self.generating and not self.scoring
 
     @property
     def takes_samples(self) -> bool:
@@ -82,7 +86,7 @@ class Dispatcher:
         self._emit = emit
         self._whole_groups = whole_groups  # whether a group's samples start together and are run again together
         self._on_policy = on_policy
-        self._loads: list[_Workload] = []  # by engine
+        self._loads: list[Workload] = []  # by engine
         # A heap of fullness and engine. Each change of a load calls `_rank`, and `_pick` skips outdated entries.
         self._lightest: list[tuple[float, int]] = []
         # A sample is in one of these three until it is scored.
@@ -115,13 +119,10 @@ class Dispatcher:
         empty = sum(max(load.room - len(load.generating), 0) for load in loads)
         return empty / sum(load.room for load in loads)
 
-    def add_engine(self) -> None:
-        """Adds an engine with the next number. It gets no samples until it has a capacity."""
-        self._loads.append(_Workload())
-
-    def room(self, engine: int) -> int:
-        """Returns how many samples the engine could run now."""
-        return self._loads[engine].room
+    def add_engine(self) -> Workload:
+        """Adds an engine with the next number, and returns its workload. It gets no samples until it has a capacity."""
+        self._loads.append(Workload())
+        return self._loads[-1]
 
     def set_room(self, engine: int, room: int, finished: int = 0) -> None:
         """Sets an engine's room, and sizes its backlog by `finished`: the slots freed since its last report."""
@@ -129,10 +130,6 @@ class Dispatcher:
         load.room = room
         load.backlog = min(max(finished, BACKLOG_FADE * load.backlog), MAX_BACKLOG_SHARE * room)
         self._rank(engine)
-
-    def quota(self, engine: int) -> float | None:
-        """Returns how many more new samples a slow engine may have, or None for one that is not slow."""
-        return self._loads[engine].quota
 
     def set_quota(self, engine: int, quota: float | None) -> None:
         if quota != self._loads[engine].quota:
@@ -144,18 +141,6 @@ class Dispatcher:
         if capacity != self._loads[engine].capacity:
             self._loads[engine].capacity = capacity
             self._rank(engine)
-
-    def generating(self, engine: int) -> int:
-        """Returns how many of the engine's samples have a slot, or wait for one."""
-        return len(self._loads[engine].generating)
-
-    def scoring(self, engine: int) -> int:
-        """Returns how many of the engine's samples wait for a reward or an environment."""
-        return len(self._loads[engine].scoring)
-
-    def is_empty(self, engine: int) -> bool:
-        """Returns whether the engine's worker has no sample at all."""
-        return not self.generating(engine) and not self.scoring(engine)
 
     def fill(self, next_group: Callable[[], OpenGroup | None]) -> None:
         """Starts samples until every engine is full, asking for another group only when no sample is waiting."""
@@ -230,7 +215,7 @@ class Dispatcher:
         # Relayed samples stay so after their engine has recovered, so their hosts are watched until it is empty.
         if load.quota is not None:
             load.relays = True
-        elif self.is_empty(engine):
+        elif load.empty:
             load.relays = False
         if not load.relays:
             return
@@ -321,7 +306,7 @@ class Dispatcher:
         if not first.group.cancelled:
             self._start(samples, engine)
 
-    def _most_at_once(self, load: _Workload) -> float:
+    def _most_at_once(self, load: Workload) -> float:
         """Returns how many samples of one group the engine is sent before the lightest is picked again."""
         if self._whole_groups:
             return math.inf

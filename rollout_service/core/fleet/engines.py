@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rollout_service.config.schema import Config
 from rollout_service.core.commands import BeginTransfer, Command, Connect, Load, Retire, SetPause, Warn
-from rollout_service.core.fleet.dispatch import Dispatcher
+from rollout_service.core.fleet.dispatch import Dispatcher, Workload
 from rollout_service.core.fleet.servers import FleetServer, State
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo, Gauges, PauseMode, Weights
@@ -28,6 +28,7 @@ _SHOWN_AS: dict[State, str] = {"reconnecting": "down", "pausing": "paused"}
 class FleetEngine(FleetServer):
     """The core's record of one engine. Only `Fleet` changes it."""
 
+    load: Workload
     info: EngineInfo | None = None  # None unless it is up
     gauges: Gauges | None = None  # the latest since it was last down
     busy_with: Load | BeginTransfer | SetPause | None = None  # the command that it has yet to answer
@@ -141,9 +142,9 @@ class Fleet:
             attached=bool(config.urls),
             max_restarts=config.max_restarts,
             emit=self.emit,
+            load=self.dispatcher.add_engine(),
         )
         self.engines.append(engine)
-        self.dispatcher.add_engine()
 
     def drain(self, index: int, now: float) -> None:
         """Stops new samples from going to an engine, so that it can be retired once its own have moved or finished."""
@@ -172,7 +173,7 @@ class Fleet:
     def retire_the_drained(self) -> None:
         """Retires each draining engine that has no sample left, and owes no answer."""
         for engine in self.engines:
-            if engine.status == "draining" and not engine.busy_with and self.dispatcher.is_empty(engine.index):
+            if engine.status == "draining" and not engine.busy_with and engine.load.empty:
                 self.retire(engine.index)
 
     def propose(self, weights: Weights, now: float) -> None:

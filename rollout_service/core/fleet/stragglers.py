@@ -99,8 +99,8 @@ class Stragglers:
         self._time_the_batches(now)
         self._fleet_speed = self._measure_fleet_speed()
         for engine in self.fleet.engines:
-            slow = engine.index in self._paces and self._check_pace(engine.index, now)
-            self.dispatcher.set_quota(engine.index, self._quota(engine.index, now) if slow else None)
+            slow = engine.index in self._paces and self._check_pace(engine, now)
+            self.dispatcher.set_quota(engine.index, self._quota(engine, now) if slow else None)
             self._move_samples(engine, slow, now)
 
     def _time_the_batches(self, now: float) -> None:
@@ -121,7 +121,7 @@ class Stragglers:
                 speeds[engine.index] = pace.speed
         if not speeds:
             return 0.0
-        throughputs = {index: speed * self.dispatcher.generating(index) for index, speed in speeds.items()}
+        throughputs = {index: speed * len(self.fleet.engines[index].load.generating) for index, speed in speeds.items()}
         if any(throughputs.values()):
             weighted = sum(speeds[index] * throughputs[index] for index in speeds)
             self._weighted_speeds = self._weighted_speeds * USUAL_SPEED_FADE + weighted
@@ -129,25 +129,27 @@ class Stragglers:
         usual = self._weighted_speeds / self._total_throughput if self._total_throughput else 0.0
         return min(statistics.median_high(speeds.values()), usual)
 
-    def _check_pace(self, engine: int, now: float) -> bool:
+    def _check_pace(self, engine: FleetEngine, now: float) -> bool:
         """Returns whether the engine is slow, as of this look."""
-        pace = self._paces[engine]
+        pace = self._paces[engine.index]
         if pace.speed >= self._fleet_speed * (RECOVERED if pace.slow else SLOW):
             pace.slow = False
             pace.behind_for = 0.0
-        elif not pace.slow and self.dispatcher.generating(engine) and not self.ledger.paused:
+        elif not pace.slow and engine.load.generating and not self.ledger.paused:
             pace.behind_for += LOOK_SECONDS
             if pace.behind_for >= SLOW_SECONDS:
                 pace.slow = True
                 pace.tested_at = now - TEST_SECONDS  # as if a test had just ended, so its samples may move at once
-                self.emit(Warn(f"Engine {engine} is slow: {self.slowness(engine)}."))
+                self.emit(Warn(f"{engine.name} is slow: {self.slowness(engine.index)}."))
         return pace.slow
 
     def _move_samples(self, engine: FleetEngine, slow: bool, now: float) -> None:
         gives_up_due_samples = slow and now - self._paces[engine.index].tested_at >= TEST_SECONDS
 
         def must_move(group: OpenGroup) -> bool:
-            return gives_up_due_samples and self._seconds_to_spare(self.admission.batches_to_spare(group)) <= 0
+            # A weight update waits for an evaluation, so its groups have no time to spare.
+            batches = 0 if group.evaluation else self.admission.batches_to_spare(group.least_version)
+            return gives_up_due_samples and self._seconds_to_spare(batches) <= 0
 
         if self.pinned:
             self.dispatcher.relay(engine.index, must_move)
@@ -156,13 +158,14 @@ class Stragglers:
         elif gives_up_due_samples:
             self.dispatcher.recall(engine.index, must_move)
 
-    def _quota(self, engine: int, now: float) -> float:
+    def _quota(self, engine: FleetEngine, now: float) -> float:
         """Returns how many new samples a slow engine may have: any if they would be in time, or else one for a test."""
-        pace = self._paces[engine]
-        if self._seconds_to_spare(self.admission.batches_to_spare_if_new) >= self.sample_seconds(engine):
+        pace = self._paces[engine.index]
+        batches = self.admission.batches_to_spare(self.ledger.weights.version)
+        if self._seconds_to_spare(batches) >= self.sample_seconds(engine.index):
             return math.inf
-        test_is_due = self.dispatcher.quota(engine) == 1 or now - pace.tested_at > TEST_EVERY_SECONDS
-        if test_is_due and not self.dispatcher.generating(engine):  # or it would keep due samples from moving
+        test_is_due = engine.load.quota == 1 or now - pace.tested_at > TEST_EVERY_SECONDS
+        if test_is_due and not engine.load.generating:  # or it would keep due samples from moving
             pace.tested_at = now  # the test has yet to begin
             return 1
         return 0

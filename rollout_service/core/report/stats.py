@@ -3,11 +3,12 @@
 import bisect
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
 from msgspec import Struct, field
 
 from rollout_service.core.commands import Warn
-from rollout_service.core.ledger import BatchRecord, DropOutcome, Summary
+from rollout_service.core.ledger import BatchRecord, Summary
 from rollout_service.core.messages import EpisodeError, Scored
 from rollout_service.core.report.streaks import Streaks
 from rollout_service.core.report.summaries import error_shares, mean_scores
@@ -114,18 +115,13 @@ class RunStats:
         self._rates = None
         self.streaks.filtered(summary, error_of_all)
 
-    def failed(self, reason: str, cause: str) -> None:
-        self.streaks.failed(reason, cause)
-
     def sealed(self, step: int, batch: BatchRecord) -> None:
         assert batch.stats
         self.last_batch = LastBatch(step, batch.stats)
 
-    def dropped(self, outcome: DropOutcome, lengths: list[int]) -> None:
-        self.distributions.lengths["wasted" if outcome == "failed" else "filtered"].add(lengths)
-
-    def discarded(self, lengths: list[int]) -> None:
-        self.distributions.lengths["wasted"].add(lengths)
+    def ended(self, fate: Literal["filtered", "wasted"], lengths: list[int]) -> None:
+        """Counts the response lengths of a group that will be in no batch."""
+        self.distributions.lengths[fate].add(lengths)
 
     def placed(self, summary: Summary, step: int) -> None:
         self.distributions.lengths["delivered"].add(summary.lengths)

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
+from statistics import fmean
 
 from rollout_service.core.batching.advantages import passes
 from rollout_service.core.ledger import Summary
@@ -84,7 +85,7 @@ def batch_metrics(step: int, stats: BatchStats, *, kept: list[Summary], dropped:
     metrics = {name: value for name, value in stats.items() if isinstance(value, int | float)}
     metrics |= {f"rejected/{reason}": count for reason, count in stats["rejected"].items()}
     metrics["max_response_tokens"] = max(max(group.lengths) for group in kept)
-    metrics["mean_staleness"] = step - _mean([group.oldest_version for group in kept])
+    metrics["mean_staleness"] = step - fmean([group.oldest_version for group in kept])
     scored = kept + [group for group in dropped if group.rejected_for]
     if all(group.rewards for group in scored):  # as all but the first release's have
         metrics |= _of_samples(kept, scored) | _of_scores(kept, scored)
@@ -115,17 +116,13 @@ def _of_scores(kept: list[Summary], scored: list[Summary]) -> Metrics:
 def _of_set(kept: list[Summary], scored: list[Summary]) -> Metrics:
     metrics = {
         "groups": len(kept),
-        "acceptance_rate": _mean([not group.rejected_for for group in scored]),
-        "reward_before_filter": _mean([group.mean_reward for group in scored]),
+        "acceptance_rate": fmean([not group.rejected_for for group in scored]),
+        "reward_before_filter": fmean([group.mean_reward for group in scored]),
     }
     if kept:
-        metrics["reward_after_filter"] = _mean([group.mean_reward for group in kept])
+        metrics["reward_after_filter"] = fmean([group.mean_reward for group in kept])
     return metrics | _of_scores(kept, scored)
 
 
 def _samples(groups: Iterable[Summary]) -> int:
     return sum(len(group.lengths) for group in groups)
-
-
-def _mean(values: Sequence[float]) -> float:
-    return math.fsum(values) / len(values)

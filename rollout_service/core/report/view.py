@@ -7,7 +7,6 @@ from rollout_service.config.schema import Config
 from rollout_service.core.batching.admission import Admission, Outlook
 from rollout_service.core.control.calls import Control
 from rollout_service.core.control.evaluation import Evaluations
-from rollout_service.core.fleet.dispatch import Dispatcher
 from rollout_service.core.fleet.engines import Fleet, FleetEngine
 from rollout_service.core.fleet.stragglers import Stragglers
 from rollout_service.core.fleet.teachers import Teachers
@@ -30,7 +29,6 @@ class RunView:
     stats: RunStats
     admission: Admission
     evaluations: Evaluations
-    dispatcher: Dispatcher
     fleet: Fleet
     stragglers: Stragglers
     control: Control
@@ -69,19 +67,19 @@ class RunView:
             filling=ledger.filling,
             placed=len(ledger.placed),
             last_step_by_staleness=math.inf if bound is None else ledger.weights.version + bound,
-            last_step_by_queue=admission.last_queued_step,
+            last_step_by_queue=admission.queue_limit.last_step,
             counts={outcome: dict(reasons) for outcome, reasons in ledger.counts.items()},
             tokens=dict(ledger.tokens),
-            queued_bytes=admission.queued_bytes,
+            queued_bytes=admission.queue_limit.sealed_bytes,
             rates=self.stats.rates(),
             last_batch=self.stats.last_batch,
             streak=self._streak(),
             distributions=self.stats.distributions,
             update_seconds=self.fleet.update_seconds,
-            budget_remaining=admission.budget_remaining,
-            budget_limit=self.config.max_resubmissions,
+            budget_remaining=admission.budget.remaining,
+            budget_limit=admission.budget.limit,
             engines=[self._state_of(engine) for engine in self.fleet.engines],
-            set_aside=admission.set_aside,
+            set_aside=[admission.rows.name(row) for row in admission.sampler.set_aside],
             skipped_prompts=skipped_prompts,
             history_skips=ledger.history.skips if self.config.skipping else None,
             problem=self._problem(activity),
@@ -120,14 +118,13 @@ class RunView:
         return None
 
     def _state_of(self, engine: FleetEngine) -> EngineState:
-        index = engine.index
         gauges = engine.gauges or Gauges(room=0)
-        slowness = self.stragglers.slowness(index) if engine.status == "serving" else None
+        slowness = self.stragglers.slowness(engine.index) if engine.status == "serving" else None
         return EngineState(
             state="slow" if slowness else engine.status,
-            generating=self.dispatcher.generating(index),
-            scoring=self.dispatcher.scoring(index),
-            capacity=self.dispatcher.room(index) if engine.info else 0,
+            generating=len(engine.load.generating),
+            scoring=len(engine.load.scoring),
+            capacity=engine.load.room if engine.info else 0,
             version=engine.loaded_weights.version if engine.loaded_weights else None,
             cause=slowness or engine.cause,
             speed=gauges.speed or None,

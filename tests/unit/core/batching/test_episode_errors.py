@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_service import ResubmissionBudgetExceeded
-from rollout_service.core.batching.missing_scores import lower_missing_scores
 from rollout_service.core.messages import RequestsRefused, Revision, Scored
 from rollout_service.core.open_group import OpenGroup
 from rollout_service.core.report.summaries import batch_metrics
@@ -60,7 +59,7 @@ def test_only_the_missing_score_moves_and_only_to_a_penalty(weight, so_far, sibl
     )
     whole = base if sibling is None else replace(base, scores={"a": sibling})
     group = OpenGroup(group_id=0, row=0, seeds=[0, 1], lineage=0, least_version=0, results={0: whole, 1: broken})
-    lower_missing_scores(group)
+    group.lower_missing_scores()
     assert (broken.reward, broken.scores) == (1 + weight * expected, {"other": 1, "a": expected})
     assert group.revisions == ({} if expected == so_far else {1: Revision(broken.reward, {"a": expected})})
 
