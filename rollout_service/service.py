@@ -6,6 +6,7 @@ first moment to the last.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import secrets
@@ -20,8 +21,7 @@ from typing import Self, TypeVar
 from aiohttp import web
 
 from rollout_service.actors import cluster, gpus, ray_environment
-from rollout_service.actors.pools import TeacherPool
-from rollout_service.actors.roster import Roster
+from rollout_service.actors.pools import Roster, TeacherPool
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
 from rollout_service.client.address import link_to
@@ -41,7 +41,6 @@ from rollout_service.preflight import preflight
 from rollout_service.protocol import ADDRESS_FILE, token_from_environment
 from rollout_service.server import routes
 from rollout_service.server.credentials import Credentials
-from rollout_service.server.figures import Figures
 from rollout_service.server.gateway import Gateway
 from rollout_service.server.overview import Overview, overview_of, store_overview, stored_overview
 from rollout_service.server.status_page import StatusPage
@@ -70,8 +69,6 @@ class Service:
         self.last_step = math.inf if batches is None else config.start_step + batches - 1
         self._gateway = Gateway(config)
         self.credentials = Credentials(token_from_environment())
-        self._history: HistoryFolder | None = None
-        self._earlier_figures: Figures | None = None
         self._stored_at = -math.inf
         self._stopped_at = -math.inf
         self._loop = asyncio.new_event_loop()
@@ -86,15 +83,15 @@ class Service:
             for abandoned in self.run_dir.glob(f"{_SCRATCH}*"):  # by a machine that lost its power
                 shutil.rmtree(abandoned, ignore_errors=True)
             self._scratch = _own_folder(stack, _SCRATCH, self.run_dir)
-            if self._config.history:
-                self._history = HistoryFolder(self.run_dir)
-                self._earlier_figures = stored_overview(self._history).figures
+            self._history = HistoryFolder(self.run_dir) if self._config.history else None
+            earlier = stored_overview(self._history).figures if self._history else None
+            self._overview = functools.partial(overview_of, self._gateway, earlier)
             stack.enter_context(self._serving())
             self._resources = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._gateway.backend = None
+        self._gateway.route_to(None)
         self._resources.close()
 
     def start(self) -> None:
@@ -110,8 +107,8 @@ class Service:
         environment = self._resources.enter_context(cluster.connected_ray())
         self._publish_address()
         roster = Roster(self.run_dir, config.engine)
-        allocation = gpus.allocate(config.engine, len(roster.in_use))
-        gpus.warn_of_the_trainers(config.engine, allocation)
+        reservations = gpus.allocate(config.engine, len(roster.in_use))
+        gpus.warn_of_the_trainers(config.engine, reservations)
         prompts = inputs.tables[None]
         spec = RunSpec(
             config=config,
@@ -120,8 +117,8 @@ class Service:
             identity=identity_of(config, inputs.model, prompts.fingerprint, exporting=self._exporting),
             model=inputs.model,
             tokenizer_copy=tokenizer_copy,
-            gpus=allocation.each,
-            reservations=allocation.reservations,
+            gpus=config.engine.gpus_wanted if reservations else 0,
+            reservations=reservations,
             last_step=self.last_step,
             keep_rejected=self._keep_rejected,
             keep_failed=self._exporting,
@@ -136,16 +133,16 @@ class Service:
         teachers.start_all(spec)
         self._supervisor = Supervisor(spec, inputs.tables, teachers=teachers, roster=roster)
         self._resources.callback(self._supervisor.stop)
-        self._check()
+        self._on_loop(self._gateway.check(self._supervisor))
         self._loggers = self._resources.enter_context(contextlib.closing(Loggers(config, self.run_dir)))
         self._resources.callback(self._complete_history)
-        self._gateway.backend = self._supervisor
+        self._gateway.route_to(self._supervisor)
         self.started = True
 
     def watch(self) -> Iterator[Snapshot]:
         """Yields snapshots until the run has ended and the trainer has had all its batches. Raises if it fails."""
         while True:
-            snapshot = self._check()
+            snapshot = self._on_loop(self._gateway.check(self._supervisor))
             self._loggers.catch_up()
             if time.monotonic() - self._stored_at > STORE_SECONDS:
                 self._store_overview()
@@ -153,7 +150,7 @@ class Service:
                 raise self._gateway.failure
             if snapshot:
                 yield snapshot
-                if self._is_over(snapshot):
+                if self._gateway.is_over(snapshot):
                     return
             time.sleep(WATCH_SECONDS)
 
@@ -163,12 +160,12 @@ class Service:
         Returns True if the run goes on after all, as when rows are added to one that had used up its own.
         """
         began = time.monotonic()
-        self._gateway.failure = self._gateway.failure or failure
+        self._gateway.fail(failure)
         if self.started:
             self._store_overview()
-        while time.monotonic() < max(began, self._trainer_expected_by()) + self._config.http.linger_seconds:
+        while time.monotonic() < max(began, self._gateway.trainer_expected_by) + self._config.http.linger_seconds:
             time.sleep(_LINGER_POLL_SECONDS)
-            if not self._gateway.failure and self._gateway.latest and not self._is_over(self._gateway.latest):
+            if not self._gateway.failure and self._gateway.latest and not self._gateway.is_over(self._gateway.latest):
                 return True
         return False
 
@@ -179,21 +176,6 @@ class Service:
             return _own_folder(stack, "rollout-", Path(tempfile.gettempdir()))
         return stack.enter_context(new_run_folder())
 
-    def _is_over(self, snapshot: Snapshot) -> bool:
-        all_taken = not snapshot.status.ready_batches or self._gateway.trainer_left
-        return snapshot.activity == "finished" and all_taken
-
-    def _trainer_expected_by(self) -> float:
-        """Returns the time of the trainer's last call, plus twice its longest step if it has a failure to hear of."""
-        gateway = self._gateway
-        last_seen = gateway.trainer_seen_at or 0
-        if gateway.failure and not gateway.trainer_knows_the_end and self._config.http.linger_seconds:
-            return last_seen + 2 * gateway.longest_trainer_step
-        return last_seen
-
-    def _overview(self) -> Overview:
-        return overview_of(self._gateway, self._earlier_figures)
-
     def _store_overview(self) -> None:
         async def on_the_gateways_thread() -> Overview:
             return self._overview()
@@ -203,9 +185,7 @@ class Service:
             store_overview(self._on_loop(on_the_gateways_thread()), self._history)
 
     def _complete_history(self) -> None:
-        if snapshot := self._on_loop(self._supervisor.complete_history()):
-            self._loop.call_soon_threadsafe(self._gateway.observe, snapshot)
-        self._gateway.stopped = True
+        self._on_loop(self._gateway.stop(self._supervisor))
         self._stopped_at = time.monotonic()
         self._store_overview()
         with contextlib.suppress(StorageError):  # which has ended the run, and been reported
@@ -218,21 +198,6 @@ class Service:
             _log.warning("Other machines reach the service at %s", address)
         with storage_errors(self.run_dir), replacing(self.run_dir / ADDRESS_FILE) as draft:
             draft.write_text(f"{address}\n")
-
-    def _check(self) -> Snapshot | None:
-        """Checks the actors, and gives the gateway their snapshot. Returns it, or None while they are restarted."""
-        gateway = self._gateway
-        try:
-            with gateway.checking():
-                snapshot = self._on_loop(self._supervisor.check())
-        except RolloutError as error:
-            gateway.backend = None
-            gateway.failure = gateway.failure or error
-            raise
-        gateway.restarting = snapshot is None
-        if snapshot:
-            gateway.observe(snapshot)
-        return snapshot
 
     def _on_loop(self, coroutine: Coroutine[object, None, T]) -> T:
         """Runs a coroutine on the HTTP thread, and returns its result. A signal that ends the wait cancels it."""

@@ -9,7 +9,6 @@ from rollout_service.actors.calls import Actor, ActorLost, Tasks, result_of
 from rollout_service.actors.links import JournalLink, TeacherLink, WorkerLink
 from rollout_service.actors.queue import Assembly
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.actors.steered_prompts import SteeredPrompts
 from rollout_service.actors.trainer_calls import ForwardedCall, TrainerCalls
 from rollout_service.core import commands, events
 from rollout_service.core.changes import Block
@@ -53,6 +52,7 @@ class Assembler:
         self._tasks = Tasks(self._crashed)
         self._journal = JournalLink(queue)
         self._filters = FilterChain(spec.config, OutputLog(spec.run_dir / "logs" / "filters.log"))
+        self._links: list[WorkerLink] = []
         self._commands_due = False
 
     async def start(self, keep_pause: bool) -> None:
@@ -65,7 +65,14 @@ class Assembler:
             name: PromptSet(table, model, config.sampling, played=played) for name, table in self._tables.items()
         }
         ledger = wire.decode(await result_of(self._queue.open.remote()), Ledger)
-        self._steered = SteeredPrompts(self._sets[None], config, ledger)
+        self._calls = TrainerCalls(
+            spec=spec,
+            ledger=ledger,
+            links=self._links,
+            journal=self._journal,
+            prompts=self._sets[None],
+            handle=self._handle,
+        )
         for prompts in self._sets.values():
             prompts.first_usable()
         if config.users_code_judges:
@@ -81,17 +88,8 @@ class Assembler:
             keep_pause=keep_pause,
             whole_groups=spec.whole_groups,
         )
-        self._links: list[WorkerLink] = []
         for index, worker in enumerate(self._workers):
             await self.add_engine(index, worker)
-        self._calls = TrainerCalls(
-            spec=spec,
-            ledger=ledger,
-            links=self._links,
-            journal=self._journal,
-            prompts=self._steered,
-            handle=self._handle,
-        )
         self._tasks.start(self._journal.run())
         self._tasks.start(self._keep_time())
 
@@ -178,7 +176,8 @@ class Assembler:
             case commands.Connect(engine):
                 self._links[engine].connect()
             case commands.Load() | commands.SetPause():
-                self._links[command.engine].carry_out(command)
+                worker = self._links[command.engine]
+                worker.start(partial(worker.carry_out, command))
             case commands.BeginTransfer():
                 self._calls.begin_transfer(command)
             case commands.Reply():
@@ -196,7 +195,7 @@ class Assembler:
     def _connected(self, info: EngineInfo) -> None:
         for prompts in self._sets.values():
             prompts.fit(info.context)
-        self._steered.engine_connected()
+        self._calls.engine_connected()
 
     def _row_of(self, ticket: int) -> int:
         _, row = self._sets[None].table.visit_of(ticket)
@@ -209,17 +208,15 @@ class Assembler:
         return Assembly(command, self._sets[None].ids(self._row_of(command.ticket)))
 
     async def _run_filters(self, command: commands.Assemble) -> None:
-        reason = None
-        failure = None
-        advantages = None
+        answer = events.Filtered(command.group_id)
         try:
             if group := await result_of(self._queue.group.remote(wire.encode(self._assembly(command)))):
                 answer_type = self._sets[None].answer_type(self._row_of(command.ticket))
-                advantages = await self._filters.advantages_of(group)
-                reason = await self._filters.reason_against(group, answer_type, advantages)
+                answer.advantages = await self._filters.advantages_of(group)
+                answer.reason = await self._filters.reason_against(group, answer_type, answer.advantages)
         except CallFailed as error:
-            failure = str(error)
-        self._handle(events.Filtered(command.group_id, reason=reason, error=failure, advantages=advantages))
+            answer.error = str(error)
+        self._handle(answer)
 
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, ActorLost):

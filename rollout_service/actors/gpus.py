@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from dataclasses import dataclass, field
 
 import ray
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
@@ -16,14 +15,6 @@ from rollout_service.errors import ConfigError, EngineFailed
 
 _POLL_SECONDS = 0.2
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Allocation:
-    """The GPUs of the engines that a run starts with."""
-
-    each: float = 0
-    reservations: list[PlacementGroup] = field(default_factory=list)  # one for each engine that has got its GPUs
 
 
 def show_only(gpus: list[int]) -> None:
@@ -41,14 +32,15 @@ def show_only(gpus: list[int]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = chosen
 
 
-def allocate(config: EngineConfig, engines: int | None = None) -> Allocation:
+def allocate(config: EngineConfig, engines: int | None = None) -> list[PlacementGroup]:
     """Reserves each engine's GPUs. It waits for a cluster that may still be growing, and then raises what it lacks.
 
     `engines` replaces `engine.replicas` as their number. Those beyond `engine.replicas` are left out if GPUs are short.
+    Engines that run on CPUs get no reservations.
     """
     each = config.gpus_wanted
     if not each:
-        return Allocation()
+        return []
     in_cluster = ray_environment.has_cluster()
     seconds = config.gpu_wait_seconds if in_cluster else 0
     engines = engines or config.replicas
@@ -70,12 +62,12 @@ def allocate(config: EngineConfig, engines: int | None = None) -> Allocation:
         if not kept:
             return _do_without(config, f"{lack} After {seconds:g} s, {len(placed)} of the engines had theirs.")
         reservations = kept
-    return Allocation(each, reservations)
+    return reservations
 
 
-def warn_of_the_trainers(config: EngineConfig, allocation: Allocation) -> None:
+def warn_of_the_trainers(config: EngineConfig, reservations: list[PlacementGroup]) -> None:
     """Warns that the engines take the first GPUs, which a trainer that launched the service probably uses too."""
-    if allocation.each and REPORT_VARIABLE in os.environ and not ray_environment.has_cluster() and not config.gpus:
+    if reservations and REPORT_VARIABLE in os.environ and not ray_environment.has_cluster() and not config.gpus:
         _log.warning("The engines take the first GPUs that the trainer sees. To choose others, set engine.gpus.")
 
 
@@ -113,7 +105,7 @@ def _may_use_cpus(config: EngineConfig) -> bool:
     return config.gpus_per_replica is None and not config.gpus and not ray.cluster_resources().get("GPU")
 
 
-def _do_without(config: EngineConfig, lack: str) -> Allocation:
+def _do_without(config: EngineConfig, lack: str) -> list[PlacementGroup]:
     in_cluster = ray_environment.has_cluster()
     if not _may_use_cpus(config):
         longer = ", or raise engine.gpu_wait_seconds" if in_cluster else ""
@@ -123,4 +115,4 @@ def _do_without(config: EngineConfig, lack: str) -> Allocation:
             "The cluster has no GPU, so the engines run on CPUs. Set engine.gpus_per_replica to 0 if that is meant, "
             "or else to the number that each needs, which makes this an error."
         )
-    return Allocation()
+    return []

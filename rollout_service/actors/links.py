@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 from rollout_service import clock, wire
@@ -79,11 +78,10 @@ class ServerLink(ABC):
     async def _connect_actor(self) -> Any:
         """Returns what the actor's `connect` does. The call waits while Ray restarts the actor."""
         seconds = self.config.engine.start_seconds + ACTOR_START_SECONDS
+        connect = self._actor.connect.options(max_task_retries=-1)
         try:
             async with clock.timeout(seconds):
-                return await result_of(
-                    self._actor.connect.options(max_task_retries=-1).remote(self.session, self.queue)
-                )
+                return await result_of(connect.remote(self.session, self.queue))
         except TimeoutError:
             raise self._restart_actor(seconds) from None
 
@@ -101,9 +99,8 @@ class ServerLink(ABC):
     def _lost(self, error: BaseException) -> None:
         if self.session:
             self.close()
-            self.handle(
-                self._down(str(error) if isinstance(error, EngineFault | ActorLost) else describe(error), error)
-            )
+            cause = str(error) if isinstance(error, EngineFault | ActorLost) else describe(error)
+            self.handle(self._down(cause, error))
 
 
 class TeacherLink(ServerLink):
@@ -148,9 +145,13 @@ class WorkerLink(ServerLink):
         if self.session:
             self._actor.relay.remote(self.session, hosts)
 
-    def carry_out(self, command: Load | SetPause) -> None:
+    async def carry_out(self, command: Load | SetPause) -> None:
         """Has the engine load weights or change its pause, and gives the core its answer."""
-        self.start(partial(self._carry_out, command))
+        answer = await self.operate(command)
+        if answer.refusal and isinstance(command, SetPause) and not command.mode:
+            self.give_up(f"it cannot resume: {answer.refusal}")
+        else:
+            self.finish(answer)
 
     async def operate(self, operation: Operation) -> events.EngineAnswered:
         """Has the engine carry out an operation, and returns its answer. Raises if the engine goes down."""
@@ -171,13 +172,6 @@ class WorkerLink(ServerLink):
         self._last_prompt = None
         self._outbox.clear()
 
-    async def _carry_out(self, command: Load | SetPause) -> None:
-        answer = await self.operate(command)
-        if answer.refusal and isinstance(command, SetPause) and not command.mode:
-            self.give_up(f"it cannot resume: {answer.refusal}")
-        else:
-            self.finish(answer)
-
     async def _serve(self) -> None:
         self._numbers = itertools.count()
         info = await self._connect_actor()
@@ -189,9 +183,8 @@ class WorkerLink(ServerLink):
             gather = self.report_seconds(self.index)
             number, messages = self._next_call()
             poll = self._actor.poll.remote(self.session, number, messages, gather_seconds=gather)
-            self.handle(
-                events.EngineReported(self.index, wire.decode(await self._while_alive(poll), list[SampleEvent]))
-            )
+            reported = wire.decode(await self._while_alive(poll), list[SampleEvent])
+            self.handle(events.EngineReported(self.index, reported))
 
     async def _deliver(self) -> None:
         """Sends the messages that cannot wait for the next poll."""

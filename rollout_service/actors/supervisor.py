@@ -6,7 +6,6 @@ If either is lost, both are replaced and take up the journal, just as a resumed 
 import asyncio
 import dataclasses
 import logging
-from collections.abc import AsyncIterable
 
 import ray
 
@@ -14,9 +13,8 @@ from rollout_service import clock
 from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
 from rollout_service.actors.calls import Actor, ActorLost, kill, result_of, result_while_alive
-from rollout_service.actors.pools import TeacherPool, WorkerPool
+from rollout_service.actors.pools import Roster, TeacherPool, WorkerPool
 from rollout_service.actors.queue import Queue
-from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.sets import set_named
@@ -42,7 +40,9 @@ class Supervisor:
         self._teachers = teachers.actors
         self._prompts = dataclasses.replace(tables[None], added=AddedRows(spec.run_dir))
         self._tables = ray.put(tables | {None: self._prompts})
-        self._uploads = RowUploads(self._prompts)
+        self.uploads = RowUploads(self._prompts)
+        self.adapters = AdapterStore(spec.run_dir)
+        self._roster = roster
         self._pool = WorkerPool(spec, roster)
         self._adding = asyncio.Lock()
         self._queue: Actor | None = None
@@ -90,15 +90,9 @@ class Supervisor:
             return await self._add_rows(call)
         result = await result_of(self._alive(self._assembler).call.remote(call))
         if isinstance(call, DrainEngine):
-            self._pool.drain(call.engine)
+            self._roster.drain(call.engine)  # for later starts. Its worker stays until it is dismissed
             await self.snapshot()  # which waits for the journal
         return result
-
-    async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str:
-        return await AdapterStore(self._spec.run_dir).receive(pieces)
-
-    async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str:
-        return await self._uploads.receive(pieces)
 
     async def complete_history(self) -> Snapshot | None:
         """Has the queue write the rest of the history, and returns the last snapshot. Call it before `stop`."""
@@ -132,12 +126,12 @@ class Supervisor:
         """Checks and stores uploaded rows, and adds them. The upload stays for a retry unless the answer is final."""
         self._alive(self._assembler)  # or the rows would be stored for nothing
         try:
-            block = await asyncio.to_thread(self._uploads.store, call, set_named(call.name, self._spec.config))
+            block = await asyncio.to_thread(self.uploads.store, call, set_named(call.name, self._spec.config))
             added = await result_of(self._alive(self._assembler).call.remote(call, block))
         except (InvalidRequest, ClientSuperseded):
-            self._uploads.discard(call.upload)
+            self.uploads.discard(call.upload)
             raise
-        self._uploads.discard(call.upload)
+        self.uploads.discard(call.upload)
         return added
 
     async def _look(self) -> Snapshot:

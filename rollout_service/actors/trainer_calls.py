@@ -1,23 +1,26 @@
-"""Carries the trainer's calls to the core and its replies back, doing the file checks and transfers in between."""
+"""Carries the trainer's calls to the core and its replies back. It checks their files and rows, and runs transfers."""
 
 import asyncio
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rollout_service.actors.links import JournalLink, WorkerLink
 from rollout_service.actors.run_spec import RunSpec
-from rollout_service.actors.steered_prompts import SteeredPrompts
-from rollout_service.core import commands, events
+from rollout_service.core import commands, events, sets
 from rollout_service.core.changes import Block
 from rollout_service.core.ledger import Ledger
 from rollout_service.core.messages import EngineInfo
 from rollout_service.engines.kinds import engine_class
-from rollout_service.errors import InvalidRequest, RolloutError, WeightsRefused
+from rollout_service.errors import InvalidRequest, RolloutError, ServiceUnavailable, WeightsRefused
+from rollout_service.prompts.prompt_set import PromptSet
 from rollout_service.protocol import AddRows, DrainEngine, EndTransfer, GetLayout, SendTensors, SetWeights, Steer
 from rollout_service.weights.receive.checker import UpdateChecker
 from rollout_service.weights.receive.transfer import Membership, Receiver, TensorTransfer
 
+TRIED_ROWS = 1000  # of a set that a call steers, spread evenly, since tokenizing a large one takes minutes
 ForwardedCall = events.TrainerCall | Steer | AddRows | DrainEngine | GetLayout | SendTensors | EndTransfer
 
 
@@ -34,7 +37,7 @@ class TrainerCalls:
     ledger: Ledger  # the core's own, which is only read
     links: list[WorkerLink]
     journal: JournalLink
-    prompts: SteeredPrompts
+    prompts: PromptSet  # for training, which this keeps in step with the ledger
     handle: Callable[[events.Event], None]  # gives an event to the core
 
     def __post_init__(self) -> None:
@@ -44,6 +47,12 @@ class TrainerCalls:
         self._replies: dict[str, asyncio.Future[object]] = {}
         self._transfers: dict[str, _OpenTransfer] = {}  # by call
         self._membership: Membership | None = None
+        self._knows_context = False  # whether an engine has said what it takes
+        self._follow_ledger()
+
+    def engine_connected(self) -> None:
+        """Notes that the prompts have been fitted to an engine's context, so that changes can be tried on them."""
+        self._knows_context = True
 
     async def carry_out(self, call: ForwardedCall, block: Block | None) -> object:
         """Returns a call's result once its effect is durable, or raises its error. `block` has an `AddRows`'s rows."""
@@ -58,9 +67,9 @@ class TrainerCalls:
             case SendTensors() | EndTransfer():
                 result = await self._continue_transfer(call)
             case Steer() | AddRows():
-                unusable = await self.prompts.unusable_after(call) if isinstance(call, Steer) else None
+                unusable = await self._unusable_after(call) if isinstance(call, Steer) else None
                 reply = self._ask(events.SteerRequested(call, block=block, unusable=unusable))
-                self.prompts.follow()
+                self._follow_ledger()
                 result = _raised(await reply)
             case _:
                 result = _raised(await self._ask(events.Called(call)))
@@ -71,6 +80,39 @@ class TrainerCalls:
         await self.journal.flush()
         if self.journal.error:
             raise self.journal.error
+
+    def _follow_ledger(self) -> None:
+        """Gives the prompts the ledger's added rows and token limits. It must run before the core next decides."""
+        self.prompts.table.follow(self.ledger)
+        self._limits = sets.current_limits(self.spec.config, self.ledger.steering)
+        for name, tokens in self._limits.items():
+            self.prompts.limit_responses(name, tokens)
+
+    async def _unusable_after(self, call: Steer) -> str | None:
+        """Returns why a set would have no usable row once the call raises its limit or switches it on, or None."""
+        ratios = sets.current_ratios(self.spec.config, self.ledger.steering)
+        for name, tokens in (self._limits | sets.asked_limits(call, self.spec.config)).items():
+            switched_on = ratios.get(name) == 0 and call.weights.get(name)
+            if not switched_on and tokens <= self._limits[name]:
+                continue
+            if not self._knows_context:
+                raise ServiceUnavailable("The change must be tried against an engine's context, and none is up yet.")
+            if fault := await self._fault_of_all(name, tokens):
+                return fault
+        return None
+
+    async def _fault_of_all(self, name: str, tokens: int) -> str | None:
+        """Tries a set's rows under a token limit. Returns None if any is usable, or else the last one's fault."""
+        ranges = self.prompts.table.rows_of(name)
+        stride = math.ceil(sum(map(len, ranges)) / TRIED_ROWS)
+        for row in itertools.islice(itertools.chain(*ranges), 0, None, stride):
+            self.prompts.limit_responses(name, tokens)
+            fault = self.prompts.fault_of(row)
+            self.prompts.limit_responses(name, self._limits[name])
+            if not fault:
+                return None
+            await asyncio.sleep(0)  # the run goes on meanwhile
+        return f"{self.prompts.name(row)}, for one: {fault}"
 
     async def _set_weights(self, call: SetWeights) -> object:
         self.handle(events.UpdateProposed(call))

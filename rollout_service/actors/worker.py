@@ -87,7 +87,6 @@ class Worker(ServerActor):
         agent_log = engine_spec.logs / f"agents-{index}.log"
         self._episodes = Episodes(config, dialogue, agent_log=agent_log, address=ray.util.get_node_ip_address())
         self._scorer = Scorer(config, OutputLog(engine_spec.logs / f"rewards-{index}.log"), spec.run_dir)
-        self._context = spec.model.context
         self._parts = WorkerParts(
             config=config,
             engine=self._server,
@@ -101,7 +100,7 @@ class Worker(ServerActor):
         session = _WorkerSession(name, queue)
         info = await self._begin(session, self._start_parts)
         info.capacity = self._episodes.turns_at_once(info.capacity)
-        self._episodes.context = info.context or self._context or NO_LIMIT
+        self._episodes.context = info.context or self._model.context or NO_LIMIT
         session.runner = Runner(self._parts, info, session.end)
         return info
 

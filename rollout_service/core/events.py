@@ -65,8 +65,8 @@ class Filtered(Struct):
     """The answer to `RunFilters`: why the filters reject the group, or the error of one, or neither if it is kept."""
 
     group_id: int
-    reason: str | None
-    error: str | None
+    reason: str | None = None
+    error: str | None = None
     advantages: list[SampleAdvantage] | None = None  # if the user's function gives them
 
 

@@ -13,14 +13,14 @@ ignored. `Gauges` and `RequestsRefused` are about no single attempt.
 The `array_like` messages travel as arrays, so their tags and the order of their fields are fixed.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Literal, get_args
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rollout_service.protocol import NcclSetup, Rendezvous, TensorSpec
-from rollout_service.records import FinishReason
+from rollout_service.records import ERROR_NOTE, FinishReason
 
 PauseMode = Literal["hold", "release"]  # both stop generation; with release, the engine gives up its GPU memory too
 NO_CHANGE = "no change"  # the digest of a LoRA adapter that adds nothing, as a new one does
@@ -173,11 +173,18 @@ class Scored(Struct, array_like=True, tag=1):
     turns: int = 1
     sampled_tokens: int = 0  # those that the model made
     surprisal: float = 0.0  # minus the sum of their log-probs
-    advantage: float | None = None  # not the worker's: what the user's function has made of the group
+    advantage: float = 0.0  # the core sets it, once the group is complete
     error: EpisodeError | None = None
     # These two are by a score's name. They are None when empty, which spares each plain sample two dicts.
     missing: dict[str, float] | None = None  # the coefficients of the scores that it never got
     unanswered: dict[str, str] | None = None  # how a reward hung or crashed. On all of a group, that fails the group
+    # The rest lets a built-in filter read this as it does a `Sample`. Only users' code gives advantages by turn.
+    turn_advantages: ClassVar[Sequence[float]] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The name of the note that the sample has for its error, if any."""
+        return (ERROR_NOTE,) if self.error else ()
 
 
 def never_answered(unanswered: Iterable[Mapping[str, str] | None]) -> str | None:

@@ -25,6 +25,7 @@ from rollout_service.config.schema import Config
 from rollout_service.core import events, messages
 from rollout_service.core.batching import filters
 from rollout_service.core.batching.admission import Admission
+from rollout_service.core.batching.advantages import advantages
 from rollout_service.core.commands import Command, RunFilters
 from rollout_service.core.control.calls import Control
 from rollout_service.core.control.evaluation import Evaluations
@@ -123,7 +124,7 @@ class Run:
         self._evaluations.start_due(ledger.weights, previous_version=ledger.weights.version - 1)
         self._fleet.tick(now)
         self._teachers.tick(now)
-        self._outlook = self._admission.look_ahead()
+        self._admission.look_ahead()
 
     def handle(self, event: events.Event, now: float) -> None:
         """Applies one event. `now` is in seconds, and never goes back."""
@@ -171,14 +172,14 @@ class Run:
             self._teachers.fill()
             self._dispatcher.fill(self._next_group)
             self._admission.record_exhaustion()
-        self._outlook = self._admission.look_ahead()
+        self._admission.look_ahead()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
 
     def snapshot(self, skipped_prompts: int = 0) -> Snapshot:
         """Returns the run's state as of `take_commands`. `skipped_prompts`, which the actor counts, is passed on."""
-        return self._view.snapshot(self._outlook, skipped_prompts)
+        return self._view.snapshot(skipped_prompts)
 
     def report_seconds(self, engine: int) -> float:
         """Returns how long a worker may gather events before it reports them. A report costs several samples' CPU.
@@ -296,8 +297,8 @@ class Run:
         self._fleet.retire_the_drained()
         self._fleet.tick(now)
         self._teachers.tick(now)
-        self._outlook = self._admission.look_ahead()
-        self._watchdog.tick(self._view.activity(self._outlook), now)
+        self._admission.look_ahead()
+        self._watchdog.tick(self._view.activity(), now)
         if self._evaluations.running and self._fleet.needs_weights:
             self._evaluations.abandon(self._fleet.weights_needed())
 
@@ -321,15 +322,20 @@ class Run:
         group.lower_missing_scores()
         if group.evaluation:
             self._evaluations.settled(group)
-        elif not self._config.users_code_judges:
-            self._apply_built_in_filters(group)
-        else:
+            return
+        results = group.in_order()
+        by_rule = advantages([result.reward for result in results], self._config.advantage.rule)
+        for result, advantage in zip(results, by_rule, strict=True):
+            result.advantage = advantage
+        if self._config.users_code_judges:
             self._filtering[group.group_id] = group
             self._emit(RunFilters(self._admission.assembly(group)))
+        else:
+            self._apply_built_in_filters(group)
 
     def _apply_built_in_filters(self, group: OpenGroup) -> None:
         """Runs the built-in filters here, since they read only scores and are not users' code."""
-        scores = filters.GroupScores.of(group.in_order(), self._admission.assembly(group).advantages)
+        scores = filters.GroupScores(group.in_order())
         reason = None
         for entry in self._config.filters:
             try:

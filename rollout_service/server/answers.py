@@ -1,4 +1,4 @@
-"""Wrappers that the routes share: one checks the token, and one turns errors into HTTP answers."""
+"""What the routes share: checking the token, and turning results and errors into HTTP answers."""
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -28,22 +28,15 @@ _STATUSES: dict[type[RolloutError], HTTPStatus] = {
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def guarded(handler: Handler, credentials: Credentials) -> Handler:
-    """Wraps a handler as `with_problems` does, and refuses a request that has no token."""
-    answer = with_problems(handler)
+def guarded(handler: Handler, credentials: Credentials | None) -> Handler:
+    """Wraps a handler, and turns its errors into answers that the client raises as the same type.
+
+    With `credentials`, a request that has no token is refused.
+    """
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        if credentials.admit(request):
-            return await answer(request)
-        return _problem(InvalidRequest(_NO_TOKEN), HTTPStatus.UNAUTHORIZED)
-
-    return handle
-
-
-def with_problems(handler: Handler) -> Handler:
-    """Wraps a handler, and turns its errors into answers that the client raises as the same type."""
-
-    async def handle(request: web.Request) -> web.StreamResponse:
+        if credentials and not credentials.admit(request):
+            return _problem(InvalidRequest(_NO_TOKEN), HTTPStatus.UNAUTHORIZED)
         try:
             return await handler(request)
         except StillRunning:

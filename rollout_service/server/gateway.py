@@ -5,36 +5,28 @@ import contextlib
 import math
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterable, Awaitable, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
 from rollout_service import clock, wire
 from rollout_service.config.schema import Config
 from rollout_service.core.report.snapshot import Activity, Snapshot
-from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable, shorten
+from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable
 from rollout_service.journal.pages import check_divisible
 from rollout_service.protocol import REMEMBERED_CALLS, AddRows, Call, Leave, OperatorCall, Page, PageQuery, Steer
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
+
+if TYPE_CHECKING:  # commands that only show a run need no Ray
+    from rollout_service.actors.supervisor import Supervisor
 
 T = TypeVar("T")
 CALL_WAIT_SECONDS = 2
 SILENT_SECONDS = 3  # without an answer, after which clients are told so and ask again
 SILENCE = "The assembler or the queue is slow to answer."
 REFRESH_TIMEOUT_SECONDS = 2
-
-
-class Actors(Protocol):
-    """The calls that the routes make on the run's Ray actors."""
-
-    async def snapshot(self) -> Snapshot: ...
-    async def page(self, query: PageQuery) -> bytes | None: ...
-    async def row(self, prompt_id: str) -> bytes | None: ...
-    async def call(self, call: Call) -> object: ...
-    async def receive_adapter(self, pieces: AsyncIterable[bytes]) -> str: ...
-    async def receive_rows(self, pieces: AsyncIterable[bytes]) -> str: ...
 
 
 class StillRunning(Exception):
@@ -46,7 +38,7 @@ class Gateway:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.backend: Actors | None = None
+        self._supervisor: Supervisor | None = None
         self.latest: Snapshot | None = None
         self.observed_at = 0.0  # when that was taken, since the epoch
         self.failure: RolloutError | None = None  # the first error that ended the run
@@ -58,10 +50,10 @@ class Gateway:
         self.timeline = Timeline()
         self.trainer_wait = Stopwatch()
         # These decide how long the service stays up after the run's end.
-        self.trainer_seen_at: float | None = None
-        self.longest_trainer_step = 0.0  # in seconds between two of its calls
-        self.trainer_knows_the_end = False
-        self.trainer_left = False
+        self._trainer_seen_at: float | None = None
+        self._longest_trainer_step = 0.0  # in seconds between two of its calls
+        self._trainer_knows_the_end = False
+        self._trainer_left = False
 
     @property
     def activity(self) -> Activity:
@@ -74,25 +66,58 @@ class Gateway:
         """Whether the assembler or the queue is overdue with an answer. The supervisor may yet replace them."""
         return clock.now() - self._checking_since > SILENT_SECONDS
 
-    @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
-        """Times one of the supervisor's health checks of the actors, so that `silent` can tell when it is overdue."""
+    @property
+    def trainer_expected_by(self) -> float:
+        """The time of the trainer's last call, plus twice its longest step if it has a failure to hear of."""
+        last_seen = self._trainer_seen_at or 0
+        if self.failure and not self._trainer_knows_the_end and self.config.http.linger_seconds:
+            return last_seen + 2 * self._longest_trainer_step
+        return last_seen
+
+    def is_over(self, snapshot: Snapshot) -> bool:
+        """Returns whether the run has finished, and the trainer has taken every batch or has left."""
+        return snapshot.activity == "finished" and (not snapshot.status.ready_batches or self._trainer_left)
+
+    def route_to(self, supervisor: "Supervisor | None") -> None:
+        """Passes requests to this supervisor's actors from now on, or with None, to none."""
+        self._supervisor = supervisor
+
+    def fail(self, error: RolloutError | None) -> None:
+        """Keeps the first error that ends the run."""
+        self.failure = self.failure or error
+
+    async def check(self, supervisor: "Supervisor") -> Snapshot | None:
+        """Has the supervisor check the actors. Returns their snapshot, or None while they are restarted."""
         self._checking_since = clock.now()
         try:
-            yield
+            snapshot = await supervisor.check()
+        except RolloutError as error:
+            self._supervisor = None
+            self.fail(error)
+            raise
         finally:
             self._checking_since = math.inf
+        self.restarting = snapshot is None
+        if snapshot:
+            self.observe(snapshot)
+        return snapshot
+
+    async def stop(self, supervisor: "Supervisor") -> None:
+        """Has the supervisor complete the history, and keeps the last snapshot."""
+        if snapshot := await supervisor.complete_history():
+            self.observe(snapshot)
+        self.stopped = True
 
     def observe(self, snapshot: Snapshot) -> None:
         """Stores the newest snapshot, and any failure that it reports."""
         if self.activity == "finished" and snapshot.activity not in ("finished", "failed"):  # it has been steered
-            self.trainer_knows_the_end = False
-            self.trainer_left = False
+            self._trainer_knows_the_end = False
+            self._trainer_left = False
         self.latest = snapshot
         self.observed_at = time.time()
         self.timeline.add(snapshot, trainer_waits=self.trainer_wait.is_running)
         if snapshot.activity == "failed" and snapshot.problem:
-            self.failure = self.failure or snapshot.problem.exception()
+            self.fail(snapshot.problem.exception())
 
     async def refresh(self) -> None:
         """Asks for a new snapshot. If none comes the last one stays, so that health and metrics always answer."""
@@ -118,17 +143,10 @@ class Gateway:
         if query.rank >= query.world_size:
             raise InvalidRequest(f"rank {query.rank} is not below world_size {query.world_size}.")
         check_divisible(self.config.batch.groups, self.config.batch.group_size, query.world_size)
-        if not self.trainer_knows_the_end:  # one that keeps asking must not keep the service up
+        if not self._trainer_knows_the_end:  # one that keeps asking must not keep the service up
             self._trainer_called()
         with self.trainer_wait.running():
             return await self._page(query)
-
-    async def row(self, prompt_id: str) -> bytes:
-        """Returns one prompt's row as JSON."""
-        row = await self.actors().row(prompt_id)
-        if not row:
-            raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
-        return row
 
     async def call(self, call: Call) -> object:
         """Runs a client's call once for each id, and returns its result.
@@ -138,10 +156,10 @@ class Gateway:
         if not isinstance(call, OperatorCall):
             self._trainer_called()
         if isinstance(call, Leave):
-            self.trainer_left = True
+            self._trainer_left = True
             return None
         if call.id not in self._calls:
-            self._calls[call.id] = call, asyncio.create_task(self.actors().call(call))
+            self._calls[call.id] = call, asyncio.create_task(self.supervisor().call(call))
             if len(self._calls) > REMEMBERED_CALLS:
                 self._calls.popitem(last=False)
         first, task = self._calls[call.id]
@@ -167,21 +185,21 @@ class Gateway:
             return page
         raise error
 
-    def actors(self) -> Actors:
-        """Returns the running actors, or raises the reason why there are none."""
-        if self.backend:
-            return self.backend
+    def supervisor(self) -> "Supervisor":
+        """Returns the supervisor of the running actors, or raises the reason why there are none."""
+        if self._supervisor:
+            return self._supervisor
         if self.failure:
             raise self._told(self.failure)
         raise ServiceUnavailable("The service is starting, or stopping.")
 
     async def _snapshot(self) -> Snapshot:
-        snapshot = await self._unless_silent("assembler", self.actors().snapshot())
+        snapshot = await self._unless_silent("assembler", self.supervisor().snapshot())
         self.observe(snapshot)
         return snapshot
 
     async def _ask_queue(self, query: PageQuery) -> bytes | None:
-        return await self._unless_silent("queue", self.actors().page(query), query.wait)
+        return await self._unless_silent("queue", self.supervisor().page(query), query.wait)
 
     async def _unless_silent(self, actor: str, question: Awaitable[T], wait: float = 0) -> T:
         """Awaits an actor's answer, and raises `ServiceUnavailable` if the actor has gone silent.
@@ -193,7 +211,7 @@ class Gateway:
         try:
             while not (await asyncio.wait([answer], timeout=1))[0]:
                 is_overdue = clock.now() - max(asked_at + wait, self._answered_at.get(actor, 0)) > SILENT_SECONDS
-                if is_overdue and (self.silent or not self.backend):
+                if is_overdue and (self.silent or not self._supervisor):
                     raise ServiceUnavailable(SILENCE)
             self._answered_at[actor] = clock.now()
             return answer.result()
@@ -242,11 +260,11 @@ class Gateway:
 
     def _told(self, error: RolloutError) -> RolloutError:
         """Notes that the trainer is about to get the error that ends the run."""
-        self.trainer_knows_the_end = True
+        self._trainer_knows_the_end = True
         return error.with_traceback(None)  # one error is raised many times, and its traceback would grow with each
 
     def _trainer_called(self) -> None:
         now = time.monotonic()
-        if self.trainer_seen_at is not None:
-            self.longest_trainer_step = max(self.longest_trainer_step, now - self.trainer_seen_at)
-        self.trainer_seen_at = now
+        if self._trainer_seen_at is not None:
+            self._longest_trainer_step = max(self._longest_trainer_step, now - self._trainer_seen_at)
+        self._trainer_seen_at = now

@@ -8,7 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollout_service.config.schema import HttpConfig
-from rollout_service.errors import ConfigError, InvalidRequest
+from rollout_service.errors import ConfigError, InvalidRequest, shorten
 from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, PROTOCOL, PROTOCOL_HEADER, AnyCall, PageQuery
 from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, json_answer
 from rollout_service.server.credentials import Credentials
@@ -71,7 +71,10 @@ def application(gateway: Gateway, page: StatusPage, credentials: Credentials) ->
         return web.Response(body=await gateway.page(query), content_type="application/msgpack")
 
     async def row(request: web.Request) -> web.Response:
-        return web.Response(body=await gateway.row(request.query.get("prompt_id", "")), content_type="application/json")
+        prompt_id = request.query.get("prompt_id", "")
+        if found := await gateway.supervisor().row(prompt_id):
+            return web.Response(body=found, content_type="application/json")
+        raise InvalidRequest(f"There is no prompt {shorten(prompt_id, 80)!r}.")
 
     async def call(request: web.Request) -> web.Response:
         if request.content_type != "application/json":
@@ -82,12 +85,12 @@ def application(gateway: Gateway, page: StatusPage, credentials: Credentials) ->
     async def adapter(request: web.Request) -> web.Response:
         if not 0 < (request.content_length or 0) <= MAX_ADAPTER_BYTES:
             raise InvalidRequest(f"An adapter needs a Content-Length, of at most {MAX_ADAPTER_BYTES >> 30} GiB.")
-        return json_answer(await gateway.actors().receive_adapter(request.content.iter_any()))
+        return json_answer(await gateway.supervisor().adapters.receive(request.content.iter_any()))
 
     async def rows(request: web.Request) -> web.Response:
         if not 0 < (request.content_length or 0) <= MAX_ROWS_BYTES:
             raise InvalidRequest(f"Rows need a Content-Length, of at most {MAX_ROWS_BYTES >> 20} MiB.")
-        return json_answer(await gateway.actors().receive_rows(request.content.iter_any()))
+        return json_answer(await gateway.supervisor().uploads.receive(request.content.iter_any()))
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(

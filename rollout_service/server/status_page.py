@@ -17,7 +17,7 @@ from aiohttp import web
 from rollout_service.history import browse
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.reader import RunHistory
-from rollout_service.server.answers import Handler, guarded, json_answer, with_problems
+from rollout_service.server.answers import Handler, guarded, json_answer
 from rollout_service.server.credentials import Credentials
 from rollout_service.server.overview import Overview
 
@@ -69,7 +69,7 @@ class StatusPage:
                 read = _curves if credentials.admit(request) else _public_curves
                 return await self._handler(history, read, browse.NoQuery)(request)
 
-            routes.append(web.get("/page/curves", with_problems(curves)))
+            routes.append(web.get("/page/curves", guarded(curves, credentials=None)))
             for name, reader, kind in _SAMPLE_VIEWS:
                 routes.append(web.get(f"/page/{name}", guarded(self._handler(history, reader, kind), credentials)))
         return routes

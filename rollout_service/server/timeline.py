@@ -42,17 +42,15 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._update_total()
+        if not self.is_running:
+            self._since = time.monotonic()
         self._inside += 1
         try:
             yield
         finally:
-            self._update_total()
             self._inside -= 1
-
-    def _update_total(self) -> None:
-        self._total = self.seconds
-        self._since = time.monotonic()
+            if not self.is_running:
+                self._total += time.monotonic() - self._since
 
 
 class Point(Struct):

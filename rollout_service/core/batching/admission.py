@@ -7,13 +7,10 @@ the queue allow. No group is ever dropped for being slow: only surplus expires, 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rollout_service.config.schema import Config
 from rollout_service.core import seeds
-from rollout_service.core.batching import diagnosis
-from rollout_service.core.batching.advantages import advantages
-from rollout_service.core.batching.budget import Budget
+from rollout_service.core.batching.budget import Budget, describe_rewards
 from rollout_service.core.batching.failures import Failures
 from rollout_service.core.batching.pacing import Forecast, QueueLimit
 from rollout_service.core.batching.placement import Candidate, Fate, Placement
@@ -51,13 +48,6 @@ SHORTFALL_PARTS = 3  # the shortfall is at most a batch's size divided by this
 _ROUNDING = 1e-6  # in sums of chances
 
 
-class Outlook(NamedTuple):
-    """What admission had left to do when it last looked ahead."""
-
-    busy: bool  # whether any group is open, or could be admitted now
-    finished: bool  # whether the last batch has been sealed
-
-
 @dataclass(kw_only=True)
 class Admission:
     """Tracks each training group from the drawing of its prompt until it is in a batch, dropped or discarded.
@@ -91,6 +81,8 @@ class Admission:
         self._failures = Failures(config.budget.max_failures_in_a_row, len(self.rows), any_succeeded=any_succeeded)
         self._reasons = set(ledger.counts.get("rejected", ()))
         self.error: RolloutError | None = None  # why no further batch can be filled
+        self.busy = False  # whether any group was open, or could be admitted, at the last `look_ahead`
+        self.finished = False  # whether the last batch had been sealed by then
         self.record(Started())
         # Each start has seeds of its own, since an id whose `Issued` never reached the disk is used again.
         self._seed_base = seeds.derive("samples", config.seed, ledger.starts)
@@ -135,10 +127,10 @@ class Admission:
             if candidate.group:
                 self.cancel(candidate.group)
 
-    def look_ahead(self) -> Outlook:
-        """Finds out what is left to do. That looks for the next prompt, and so may record skips: it is no mere read."""
-        busy = bool(self._open) or (self._wants_more() and self.sampler.peek() is not None)
-        return Outlook(busy, self._finished)
+    def look_ahead(self) -> None:
+        """Updates `busy` and `finished`. It looks for the next prompt, and so may record skipped ones."""
+        self.busy = bool(self._open) or (self._wants_more() and self.sampler.peek() is not None)
+        self.finished = self._has_finished
 
     @property
     def held_up(self) -> bool:
@@ -186,12 +178,11 @@ class Admission:
     def assembly(self, group: OpenGroup, *, rejected_for: str | None = None, kept: bool = True) -> Assemble:
         """Returns the command that has the queue join a complete group's samples, with their advantages."""
         results = group.in_order()
-        given = [result.advantage for result in results if result.advantage is not None]
         return Assemble(
             group_id=group.group_id,
             ticket=self.ledger.open[group.group_id],
             attempts=[result.attempt for result in results],
-            advantages=given or advantages([result.reward for result in results], self.config.advantage.rule),
+            advantages=[result.advantage for result in results],
             rejected_for=rejected_for,
             kept=kept,
             revisions=group.revisions,
@@ -207,12 +198,13 @@ class Admission:
         if reason is not None:
             reason = self._bounded_reason(reason)
             candidate.reason = reason
-            candidate.example = diagnosis.example_of(group.group_id, self.rows.name(group.row), group.in_order())
+            candidate.example = f"{self._name(group)}, {describe_rewards(group.in_order())}"
         candidate.summary = self._summarizer.filtered(group, self._source_names[candidate.source], reason)
         self._forecasts[candidate.source].learn(group, accepted=reason is None)
         self.queue_limit.learn(candidate.summary.stored_bytes)
         if error := group.error_of_all:
-            candidate.example = diagnosis.all_errored(group.group_id, self.rows.name(group.row), error)
+            example = f"{error.message}\n{error.trace}".strip()
+            candidate.example = f"{self._name(group)}: every sample has an error, such as: {example}"
             self._failures.all_errored(group.row, candidate.example)
             if self._failures.in_a_row <= WARNED_FAILURES:
                 self.emit(Warn(f"Scored, but broken: {candidate.example}"))
@@ -251,7 +243,7 @@ class Admission:
         self.error = self.error or self._fatal_error()
 
     @property
-    def _finished(self) -> bool:
+    def _has_finished(self) -> bool:
         return self.ledger.filling > self.last_step or (self._exhausted and not self.ledger.placed)
 
     @property
@@ -312,7 +304,7 @@ class Admission:
         candidate = self._open[group.group_id]
         candidate.reason = reason
         candidate.summary = self._summarizer.failed(group, self._source_names[candidate.source])
-        candidate.example = f"group {group.group_id}, prompt {self.rows.name(group.row)}: {cause}"
+        candidate.example = f"{self._name(group)}: {cause}"
         self.cancel(group)
         self.stats.streaks.failed(reason, cause)
         ticket = self.ledger.open[group.group_id]
@@ -320,6 +312,9 @@ class Admission:
             RecordFailure(group_id=group.group_id, ticket=ticket, reason=reason, cause=cause, revisions=group.revisions)
         )
         return candidate
+
+    def _name(self, group: OpenGroup) -> str:
+        return f"group {group.group_id}, prompt {self.rows.name(group.row)}"
 
     def _bounded_reason(self, reason: str) -> str:
         if len(self._reasons) < MAX_REASONS:
@@ -385,23 +380,30 @@ class Admission:
         """The error that ends the run, if it can fill no further batch although it should."""
         failures = self._failures
         if self.budget.exceeded and self.ledger.filling <= self.last_step:
-            message = diagnosis.budget_exceeded(self.budget, self.config.batch.groups, self._source_names)
-            return ResubmissionBudgetExceeded(message)
-        if self._finished and self.ledger.broken and not failures.any_succeeded:
-            cause = failures.first_cause or self.ledger.first_error
-            return ResubmissionBudgetExceeded(diagnosis.every_episode_broke(self.ledger.broken, cause))
+            return ResubmissionBudgetExceeded(self.budget.explain(self._source_names))
+        if self._has_finished and self.ledger.broken and not failures.any_succeeded:
+            return ResubmissionBudgetExceeded(
+                f"The run's {self.ledger.broken} groups all errored.\n"
+                f"The first cause: {failures.first_cause or self.ledger.first_error}\n"
+                "What to change: mend that error, and use a new run_dir or --out, since this run does not make them "
+                "again."
+            )
         if self._open or (self.sampler.peek() is not None and not failures.widespread):
             return None
         unusable = self.sampler.unusable_source
         if failures.widespread or (failures.in_a_row and (unusable is not None or not failures.any_succeeded)):
-            return ResubmissionBudgetExceeded(diagnosis.every_group_fails(failures.in_a_row, failures.first_cause))
+            return ResubmissionBudgetExceeded(failures.explain())
         if unusable is not None:
             return self._no_prompt_left(unusable)
         return None
 
     def _no_prompt_left(self, source: int) -> ConfigError:
+        """Explains that no usable row is left: in this set if the sets are drawn apart, and otherwise in any."""
         sampler = self.sampler
-        if not sampler.has_ratios or len(self._source_names) == 1:
-            return ConfigError(diagnosis.no_prompt_left(None, list(sampler.set_aside.values())))
-        causes = [cause for row, cause in sampler.set_aside.items() if sampler.source_of(row) == source]
-        return ConfigError(diagnosis.no_prompt_left(self._source_names[source], causes))
+        apart = sampler.has_ratios and len(self._source_names) > 1
+        where = f" in the set {self._source_names[source]!r}" if apart else ""
+        causes = (cause for row, cause in sampler.set_aside.items() if not apart or sampler.source_of(row) == source)
+        cause = next(causes, "too long, or empty")
+        return ConfigError(
+            f"No prompt is left to issue{where}: all were skipped or set aside. The first cause: {cause}"
+        )

@@ -51,6 +51,14 @@ class Failures:
             return repeated or not self._has_scored[row]
         return repeated and not self._has_scored[row]
 
+    def explain(self) -> str:
+        """Explains the failure of a run that is ended early, because group after group has failed."""
+        return (
+            f"The last {self.in_a_row} groups all errored, and none is left that could succeed.\n"
+            f"The first cause: {self.first_cause}\n"
+            "What to change: mend that error. Running again on the same run_dir resumes."
+        )
+
     def _add_in_a_row(self, cause: str) -> None:
         if not self.in_a_row:
             self.first_cause = cause

@@ -1,6 +1,6 @@
 """The built-in filters, which read scores and never tokens, and the reading of any filter's verdict."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -17,35 +17,10 @@ BUILT_IN_REASONS = ("all_wrong", "all_right", "all_equal", "truncated", "too_har
 _SHOWN_CHARACTERS = 60  # of a reason, which becomes a metric label, or of an answer that is none
 
 
-class SampleScores(NamedTuple):
-    """A sample's scores without its tokens, as the core passes it to a built-in filter."""
-
-    reward: float
-    scores: Mapping[str, float]
-    advantage: float
-    finish_reason: str
-    notes: Container[str] = ()  # only their names, and only that of an error
-    turn_advantages: Sequence[float] = ()  # always empty, since only a user's advantage function gives any
-
-
 class GroupScores(NamedTuple):
     """A group's scores without its tokens, as the core passes it to a built-in filter."""
 
-    samples: Sequence[SampleScores]
-
-    @classmethod
-    def of(cls, results: Sequence[Scored], advantages: Sequence[float]) -> "GroupScores":
-        samples = [
-            SampleScores(
-                reward=result.reward,
-                scores=result.scores,
-                advantage=advantage,
-                finish_reason=result.finish_reason,
-                notes=(ERROR_NOTE,) if result.error else (),
-            )
-            for result, advantage in zip(results, advantages, strict=True)
-        ]
-        return cls(samples)
+    samples: Sequence[Scored]
 
 
 ScoredGroup = Group | GroupScores  # a whole group from users' filters, or only its scores from the core

@@ -184,10 +184,8 @@ class Control:
 
     def _is_loaded_already(self, weights: Weights, contents: WeightsIdentity) -> bool:
         current = self.ledger.weights
-        if weights == current:
-            return not self.fleet.needs_weights
         repeated = (weights.version, weights.lineage) == (current.version, current.lineage)
-        if repeated and contents.digest == NO_CHANGE and not current.adapter:
+        if weights == current or (repeated and contents.digest == NO_CHANGE and not current.adapter):
             return not self.fleet.needs_weights
         # The same weights in another folder are still loaded, since the trainer may then delete the first.
         compared = bool(contents.digest and self._digest(contents))

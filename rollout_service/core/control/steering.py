@@ -11,7 +11,6 @@ from rollout_service.core.commands import Command, Reply, Warn
 from rollout_service.core.events import SteerRequested
 from rollout_service.core.fleet.engines import Fleet
 from rollout_service.core.ledger import Ledger, Steered
-from rollout_service.core.sets import Rows
 from rollout_service.errors import InvalidRequest, RolloutError
 from rollout_service.protocol import AddRows, Steer
 
@@ -21,7 +20,7 @@ class Steerer:
     """Applies the calls that steer a run. Each takes effect at once, whatever other calls wait."""
 
     config: Config
-    rows: Rows
+    rows: sets.Rows
     ledger: Ledger
     admission: Admission
     fleet: Fleet

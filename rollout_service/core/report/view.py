@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rollout_service.config.schema import Config
-from rollout_service.core.batching.admission import Admission, Outlook
+from rollout_service.core.batching.admission import Admission
 from rollout_service.core.control.calls import Control
 from rollout_service.core.control.evaluation import Evaluations
 from rollout_service.core.fleet.engines import Fleet, FleetEngine
@@ -34,14 +34,14 @@ class RunView:
     control: Control
     teachers: Teachers
 
-    def activity(self, outlook: Outlook) -> Activity:
+    def activity(self) -> Activity:
         """Returns what the run as a whole is doing. The first that applies wins."""
         states = {engine.status for engine in self.fleet.engines}
-        busy = outlook.busy or self.evaluations.running
+        busy = self.admission.busy or self.evaluations.running
         awaits_a_restart = "starting" in states and not states & {"serving", "needs_weights", "paused"}
         if self.control.failure:
             return "failed"
-        if outlook.finished and not busy:
+        if self.admission.finished and not busy:
             return "finished"
         if not self.fleet.was_up or not self.teachers.were_up or (busy and awaits_a_restart):
             return "starting"
@@ -53,10 +53,10 @@ class RunView:
             return "needs_weights"
         return "generating" if busy else "waiting_for_trainer"
 
-    def snapshot(self, outlook: Outlook, skipped_prompts: int) -> Snapshot:
+    def snapshot(self, skipped_prompts: int) -> Snapshot:
         ledger = self.ledger
         admission = self.admission
-        activity = self.activity(outlook)
+        activity = self.activity()
         bound = self.config.batch.max_staleness
         held_out = {entry.label for entry in self.config.evaluations}
         return Snapshot(

@@ -27,7 +27,7 @@ JSON = {"Content-Type": "application/json", "Authorization": f"Bearer {MADE}"}
 ACK = b'{"call": "ack", "id": "a", "step": 0}'
 
 
-class Backend:
+class Supervisor:
     def __init__(self, world):
         self.world = world
         self.calls = []
@@ -45,13 +45,14 @@ async def serve(tmp_path):
 
     async def serve(world, token=None, history=None):
         gateway = Gateway(world.config)
-        gateway.backend = Backend(world)
+        supervisor = Supervisor(world)
+        gateway.route_to(supervisor)
         page = StatusPage(lambda: overview_of(gateway), history)
         credentials = Credentials(token)
         credentials.made = MADE
         clients.append(TestClient(TestServer(application(gateway, page, credentials))))
         await clients[-1].start_server()
-        return clients[-1], gateway.backend.calls
+        return clients[-1], supervisor.calls
 
     yield serve
     for client in clients:

@@ -4,13 +4,15 @@ import pytest
 from rollout_service import InvalidRequest, Verdict, filters
 from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.batching.advantages import advantages
-from rollout_service.core.batching.filters import GroupScores, SampleScores, reason_of
+from rollout_service.core.batching.filters import GroupScores, reason_of
+from rollout_service.core.messages import Scored
 from rollout_service.journal.pages import check_divisible, shards
 
 
 def group_of(rewards, raw=None, finish=None):
     columns = rewards, raw or rewards, advantages(rewards, "normalized"), finish or ["stop"] * len(rewards)
-    return GroupScores([SampleScores(r, {"raw": s}, a, f) for r, s, a, f in zip(*columns, strict=True)])
+    samples = [Scored(0, r, {"raw": s}, f, 1, 1, 0, "", advantage=a) for r, s, a, f in zip(*columns, strict=True)]
+    return GroupScores(samples)
 
 
 def test_a_length_penalty_does_not_fool_a_filter_on_the_raw_score():

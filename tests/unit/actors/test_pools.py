@@ -4,7 +4,7 @@ import pytest
 
 from rollout_service import EngineFailed, StorageError
 from rollout_service.actors import gpus
-from rollout_service.actors.roster import Member, Roster
+from rollout_service.actors.pools import Member, Roster
 from tests.support.world import config_of
 
 
@@ -36,7 +36,7 @@ def test_only_engines_beyond_the_configs_number_may_lack_gpus(monkeypatch, waits
         numbers = iter(range(engines))
         monkeypatch.setattr(gpus, "reserve", lambda _: next(numbers))
         removed.clear()
-        return gpus.allocate(engine_of(replicas=replicas, gpus_per_replica=1), engines).reservations
+        return gpus.allocate(engine_of(replicas=replicas, gpus_per_replica=1), engines)
 
     removed = []
     monkeypatch.setattr(gpus.ray_environment, "has_cluster", lambda: waits)
