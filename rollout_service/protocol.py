@@ -20,6 +20,7 @@ LARGE_INTEGER = 2  # the MessagePack extension type, in uploaded rows, for the d
 MAX_WEIGHT = 1e12  # so that the sum of the sets' mixing ratios is finite
 REMEMBERED_CALLS = 1024  # a client that repeats a call's id gets the first one's result
 FOLDERS_ONLY = "This kind of engine takes weights from a folder, not as tensors."
+CUMEM = "NCCL_CUMEM_ENABLE"  # a trainer and the engines must agree on this variable
 ADDRESS_FILE = "address"  # in the run folder
 Step = Annotated[int, Meta(ge=0, lt=2**31)]
 _Upload = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
@@ -210,4 +211,3 @@ class TransferPlan(Struct):
 
     group: str
     world_size: int
-    transport: str = "torch"  # by which the engines take tensors. See `weights/send/transport.py`

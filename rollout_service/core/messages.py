@@ -74,7 +74,6 @@ class EngineInfo(Struct):
     no_tensors: str | None = None  # why it cannot take weights as tensors
     nccl: NcclSetup | None = None  # if the service has started it on GPUs
     no_nccl: str | None = None  # why it can take tensors only by gloo
-    transport: str = "torch"  # how tensors reach it: by torch.distributed, or by the named kind's own communicator
 
 
 class TransferRole(Struct, frozen=True, kw_only=True):

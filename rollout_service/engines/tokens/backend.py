@@ -56,7 +56,6 @@ class Capabilities:
     memory: int | None = None  # for its KV cache, in tokens
     ranks: int = 1  # its processes that take part in a transfer
     device: str = "cpu"
-    transport: str = "torch"  # as in `EngineInfo`
     no_tensors: str | None = None
     no_nccl: str | None = None
     no_folders: str | None = None

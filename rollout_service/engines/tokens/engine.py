@@ -421,7 +421,6 @@ class TokenEngine(ServerEngine):
             memory=can.memory,
             no_tensors=can.no_tensors,
             no_nccl=can.no_nccl,
-            transport=can.transport,
         )
 
     async def _check_works(self) -> None:

@@ -9,8 +9,7 @@ import msgspec
 from rollout_service.engines.errors import EngineFault
 from rollout_service.engines.server_process import ServerProcess
 from rollout_service.errors import describe
-from rollout_service.protocol import NcclSetup
-from rollout_service.weights.format.nccl import CUMEM
+from rollout_service.protocol import CUMEM, NcclSetup
 
 PROBE_SECONDS = 50
 _SCRIPT = f"""

@@ -63,9 +63,7 @@ class Checker:
 class LanguageModelChecker(Checker):
     """Checks that a language model's checkpoint has the starting model's names and shapes, and finite values."""
 
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._layout: Layout | None = None
+    _layout: Layout | None = None
 
     def layout(self) -> Layout:
         if not self._layout or not self._layout.shapes:

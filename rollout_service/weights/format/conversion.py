@@ -5,7 +5,6 @@ transformers fuses a MoE model's experts as it loads them, and renames the parts
 
 import functools
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,26 +56,22 @@ class Converter:
 
     @functools.cached_property
     def _empty_models(self) -> list[tuple[Any, dict[str, torch.Size]]]:
-        models = []
-        for model in self._build():
-            if self._layout.shapes:
-                model._weight_conversions = self._conversions_used(model)
-            models.append((model, {name: tensor.shape for name, tensor in model.state_dict().items()}))
-        return models
-
-    def _build(self) -> Iterator[Any]:
-        """Yields an empty model for each way that trainers load the checkpoint: as a language model, or whole."""
+        """An empty model, with its shapes, for each way that trainers load it: as a language model, or whole."""
         import transformers
 
         settings = self._layout.config
         if settings.get("model_type") not in transformers.CONFIG_MAPPING:
-            return
+            return []
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings))
+        models = []
         for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
             if type(config) in auto._model_mapping:
                 with torch.device("meta"):
                     model = auto.from_config(config)
-                yield model
+                if self._layout.shapes:
+                    model._weight_conversions = self._conversions_used(model)
+                models.append((model, {name: tensor.shape for name, tensor in model.state_dict().items()}))
+        return models
 
     def _conversions_used(self, model: Any) -> list[Any]:
         """The conversions that `from_pretrained` would apply to this checkpoint, out of all that its family has."""

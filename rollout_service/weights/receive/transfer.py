@@ -14,12 +14,12 @@ from rollout_service import clock
 from rollout_service.core.events import EngineAnswered
 from rollout_service.core.messages import EngineInfo, TransferBucket, TransferEnd, TransferRole, TransferStep, Weights
 from rollout_service.errors import WeightsRefused
-from rollout_service.protocol import SetWeights, TensorSpec, TransferPlan
-from rollout_service.weights.format import nccl
+from rollout_service.protocol import CUMEM, NcclSetup, SetWeights, TensorSpec, TransferPlan
 from rollout_service.weights.format.layout import Layout
 
 GRACE_SECONDS = 10  # for engines to notice that the trainer has left the group
 _WHERE = "The update"
+_OTHER_WAYS = "or send the weights as a folder, or as CPU tensors"
 _Bucket = list[TensorSpec]
 
 
@@ -77,8 +77,7 @@ class TensorTransfer:
             receiver.start(partial(self._run_on, receiver, role, info.loaded_weights))
             rank += info.ranks
         membership = reused or Membership(rendezvous.name, sessions)
-        transport = next((info.transport for info in engines.values()), "torch")  # all engines are of one kind
-        self.planned.set_result(TransferPlan(membership.name, world_size, transport))
+        self.planned.set_result(TransferPlan(membership.name, world_size))
         return membership
 
     async def announce(self, tensors: _Bucket) -> None:
@@ -116,7 +115,7 @@ class TensorTransfer:
             if self._call.rendezvous.backend == "nccl" and info.no_nccl:
                 return f"engine {index} {info.no_nccl}"
         known = {index: info.nccl for index, info in engines.items() if info.nccl}
-        return nccl.obstacle(self._call.nccl, known) if self._call.nccl else None
+        return _nccl_obstacle(self._call.nccl, known) if self._call.nccl else None
 
     async def _ready(self, check: Callable[[], object]) -> None:
         try:
@@ -169,3 +168,27 @@ class TensorTransfer:
     def _drop_the_stuck(self) -> None:
         for receiver in list(self._busy):
             receiver.give_up(f"stuck in a tensor update that broke off: {self.failure}")
+
+
+def _nccl_obstacle(trainer: NcclSetup, engines: Mapping[int, NcclSetup]) -> str | None:
+    """Says why NCCL would hang or abort between the trainer and these engines, and what to do, or returns None."""
+    users = dict.fromkeys(trainer.gpus, "the trainer")
+    for index, engine in engines.items():
+        if engine.version != trainer.version:
+            return (
+                f"the trainer has NCCL {trainer.version} and engine {index} has {engine.version}, which cannot be "
+                f"mixed. Give both the same build of torch, {_OTHER_WAYS}"
+            )
+        if engine.cumem != trainer.cumem:
+            return (
+                f"{CUMEM} differs between the trainer and engine {index}. "
+                f"Start the trainer with {CUMEM}={int(engine.cumem)}, {_OTHER_WAYS}"
+            )
+        for gpu in engine.gpus:
+            if gpu in users:
+                return (
+                    f"{users[gpu]} and engine {index} share a GPU, which NCCL does not allow. "
+                    f"Keep them apart with engine.gpus, {_OTHER_WAYS}"
+                )
+            users[gpu] = f"engine {index}"
+    return None

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any, Literal
 
@@ -15,8 +15,7 @@ import torch
 from torch import distributed
 
 from rollout_service.errors import WeightsRefused, describe
-from rollout_service.protocol import NcclSetup, Rendezvous
-from rollout_service.weights.format.nccl import CUMEM
+from rollout_service.protocol import CUMEM, NcclSetup, Rendezvous
 from rollout_service.weights.send.buckets import Bucket
 
 dist: Any = distributed  # which classes it has depends on the build
@@ -37,7 +36,7 @@ class RendezvousHost:
 
 
 class ProcessGroup:
-    """The "torch" transport, by NCCL or gloo. The constructor waits for every rank. Failures are `WeightsRefused`."""
+    """The `Transport` by NCCL or gloo. The constructor waits for every rank. Failures are `WeightsRefused`."""
 
     def __init__(self, store: object, rendezvous: Rendezvous, *, rank: int, world_size: int) -> None:
         self.backend = rendezvous.backend
@@ -63,12 +62,25 @@ class ProcessGroup:
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Copies rank 0's tensors into those of the other ranks, within `TIMEOUT`."""
         group = self._group
+        outcome: Future[None] = Future()
 
         def run() -> None:
-            for work in [group.broadcast([tensor]) for tensor in tensors]:
-                work.wait(TIMEOUT)  # given no time, NCCL's returns at once, and never reports a failure
+            try:
+                for work in [group.broadcast([tensor]) for tensor in tensors]:
+                    work.wait(TIMEOUT)  # given no time, NCCL's returns at once, and never reports a failure
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
 
-        run_collective(run, tensors[0].device)
+        if tensors[0].is_cuda:
+            torch.cuda.synchronize(tensors[0].device)  # the thread does not share this one's stream
+        # NCCL connects its ranks in the first broadcast, and none of its timeouts covers that.
+        threading.Thread(target=run, name="broadcast", daemon=True).start()
+        seconds = TIMEOUT.total_seconds()
+        with _as_refusal():
+            if not wait([outcome], seconds).done:
+                raise RuntimeError(f"A member of the group did not take part within {seconds:g} s.")
+            outcome.result()
 
     def send(self, bucket: Bucket) -> None:
         self.broadcast([tensor for _, tensor in bucket])
@@ -77,27 +89,6 @@ class ProcessGroup:
         """Closes the connections, so that the other ranks stop waiting."""
         self._group.abort()
         del self._group
-
-
-def run_collective(collective: Callable[[], object], device: torch.device) -> None:
-    """Runs a blocking collective in a thread. Raises `WeightsRefused` if it fails, or takes over `TIMEOUT`."""
-    outcome: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(collective())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # the thread does not share this one's stream
-    # NCCL connects its ranks in the first broadcast, and none of its timeouts covers that.
-    threading.Thread(target=run, name="broadcast", daemon=True).start()
-    seconds = TIMEOUT.total_seconds()
-    with _as_refusal():
-        if not wait([outcome], seconds).done:
-            raise RuntimeError(f"A member of the group did not take part within {seconds:g} s.")
-        outcome.result()
 
 
 def nccl_setup(device: torch.device) -> NcclSetup:

@@ -5,24 +5,33 @@ import itertools
 import json
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from msgspec.structs import replace
 
 from rollout_service.errors import RolloutError, describe
-from rollout_service.protocol import EndTransfer, GetLayout, SendTensors, SetWeights, TensorSpec, TransferPlan
+from rollout_service.protocol import Call, EndTransfer, GetLayout, SendTensors, SetWeights, TensorSpec, TransferPlan
 from rollout_service.weights.format.conversion import Converter
 from rollout_service.weights.format.layout import Layout
 from rollout_service.weights.send import ranks
 from rollout_service.weights.send.buckets import Bucket, Inspection, buckets_of
-from rollout_service.weights.send.process_group import RendezvousHost, nccl_setup
+from rollout_service.weights.send.process_group import ProcessGroup, RendezvousHost, nccl_setup
 from rollout_service.weights.send.source import Source, source_of
-from rollout_service.weights.send.transport import ServiceLink, Transport, TransportSetup, open_transport
+from rollout_service.weights.send.transport import Transport
 
 BUCKETS_AHEAD = 2  # reading two shows whether the first is the last, so an update of one bucket is checked whole first
+
+
+class ServiceLink(Protocol):
+    """The part of the client's HTTP link that sending weights needs."""
+
+    local_address: str
+
+    def call(self, call: Call, kind: Any = None) -> Any: ...
+    def upload_adapter(self, data: bytes) -> str: ...
 
 
 class TensorSender:
@@ -54,13 +63,19 @@ class TensorSender:
         # Reading ahead refuses what can be refused before any engine halts. A generator can be read only once.
         ahead = deque(itertools.islice(buckets, BUCKETS_AHEAD))
         device = ahead[0][0][1].device
-        if isinstance(source.tensors, list) and not inspection.digest:
+        reads_twice = isinstance(source.tensors, list) and not inspection.digest
+        if reads_twice:
             ahead.clear()
             deque(buckets, maxlen=0)
-            buckets = _later(lambda: buckets_of(read(), layout, converter))
+
+        def to_send() -> Iterator[Bucket]:
+            """Yields the buckets and keeps none. A second pass starts here, once the engines are ready for it."""
+            while ahead:
+                yield ahead.popleft()
+            yield from buckets_of(read(), layout, converter) if reads_twice else buckets
+
         call = replace(call, digest=inspection.digest, partial=inspection.partial)
-        buckets = itertools.chain(_emptied(ahead), buckets)
-        return self._transfer(call, buckets, inspection, device=device, address=address or self._link.local_address)
+        return self._transfer(call, to_send(), inspection, device=device, address=address or self._link.local_address)
 
     def _send_adapter(self, call: SetWeights, config: dict[str, Any], read: ranks.Reader) -> int:
         from safetensors.torch import save  # which PEFT needs too
@@ -83,7 +98,7 @@ class TensorSender:
             return plan
         try:
             if self._transport is None or plan.group != joined:
-                self._transport = open_transport(TransportSetup(plan=plan, device=device, link=self._link, host=host))
+                self._transport = ProcessGroup(host.store, host.rendezvous, rank=0, world_size=plan.world_size)
                 self._joined = {backend: plan.group}
             for bucket in buckets:
                 specs = [TensorSpec(name, str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in bucket]
@@ -103,14 +118,3 @@ class TensorSender:
         with contextlib.suppress(RolloutError):
             failure = f"the trainer broke off: {describe(error)}"
             self._link.call(EndTransfer(id=uuid.uuid4().hex, transfer=transfer, failure=failure), object)
-
-
-def _emptied(buckets: deque[Bucket]) -> Iterator[Bucket]:
-    """Yields the buckets and drops each, so that its memory is free once it has been sent."""
-    while buckets:
-        yield buckets.popleft()
-
-
-def _later(begin: Callable[[], Iterable[Bucket]]) -> Iterator[Bucket]:
-    """Calls `begin` at the first read, so that other ranks start to gather only once the engines are ready."""
-    yield from begin()
