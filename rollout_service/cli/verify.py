@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from rollout_service.client.sync import connect
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
-from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.engines.embedded.model import truncated
 from rollout_service.errors import ConfigError, describe, printable, storage_errors
 from rollout_service.images.tensors import forward_inputs
 from rollout_service.images.vision import Vision, vision_of

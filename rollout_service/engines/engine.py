@@ -26,7 +26,7 @@ from rollout_service.model.architecture import ExpertLayout
 from rollout_service.model.files import ModelFiles
 from rollout_service.protocol import TensorSpec
 from rollout_service.records import Ids
-from rollout_service.weights.format.checkpoints import Checker, fingerprint
+from rollout_service.weights.format.checkpoints import Checker
 
 T = TypeVar("T")
 MAX_TIMEOUT_SECONDS = 120
@@ -104,8 +104,7 @@ class Engine(ABC):
         self.loaded_weights: Weights | None = None
         self.paused: PauseMode | None = None
         self.clock = Clock()
-        self.halts = 0  # how often generation was halted or let go on
-        self._changed = asyncio.Event()
+        self._changed = asyncio.Event()  # set, and replaced, when generation is next halted or let go on
         # For the worker's scheduler. An engine that cannot tell how it is doing leaves both alone.
         self.progress = Progress(self.timeout)
         self.on_reading: Callable[[EngineLoad], float] = lambda _: 1.0  # returns the seconds until the next
@@ -161,7 +160,6 @@ class Engine(ABC):
     def halt(self, halted: bool) -> None:
         """Stops or restarts the clock and new requests. Call it whenever `loaded_weights` becomes known."""
         self.clock.halt(halted)
-        self.halts += 1
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -181,9 +179,3 @@ async def within(seconds: float, what: str, call: Awaitable[T]) -> T:
             return await call
     except TimeoutError:
         raise EngineFault(f"{what} took more than {seconds:g} s") from None
-
-
-async def check_unchanged(weights: Weights) -> None:
-    """Refuses weights whose folder has changed, as when a trainer saves each version into the same one."""
-    if weights.path and await asyncio.to_thread(fingerprint, weights.path) != weights.fingerprint:
-        raise Refusal(f"{weights.path} has been changed or deleted, or is not visible on the engine's node")

@@ -7,12 +7,13 @@ from abc import abstractmethod
 from rollout_service import clock
 from rollout_service.core.messages import EngineInfo, Weights
 from rollout_service.engines.api import Api, Keys
-from rollout_service.engines.engine import Engine, EngineSpec, check_unchanged, within
+from rollout_service.engines.engine import Engine, EngineSpec, within
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
 from rollout_service.engines.progress import Progress
 from rollout_service.engines.server_process import ServerCommand, ServerProcess
 from rollout_service.errors import ConfigError
 from rollout_service.model.files import has_changed
+from rollout_service.weights.format.checkpoints import fingerprint
 
 WATCH_SECONDS = 1
 # However short or long the run's deadlines are, a server gets this long to say what it is, and to show that it lives.
@@ -54,9 +55,9 @@ class ServerEngine(Engine):
     async def _check_works(self) -> None:
         """Raises unless the server works."""
 
-    @abstractmethod
     async def _check_identity(self) -> None:
-        """Raises if the server has come back as another. It must answer during a pause."""
+        """Raises if the server has come back as another. One that cannot tell is only checked for being up."""
+        await self._check_works()
 
     async def starting_model(self) -> str:
         """Returns what the server is to load for the first version."""
@@ -64,7 +65,8 @@ class ServerEngine(Engine):
 
     async def check_files(self, weights: Weights) -> None:
         """Refuses weights whose folder, or the starting model's, no longer holds them."""
-        await check_unchanged(weights)
+        if weights.path and await asyncio.to_thread(fingerprint, weights.path) != weights.fingerprint:
+            raise Refusal(f"{weights.path} has been changed or deleted, or is not visible on the engine's node")
         if not weights.path and await self._starting_model_has_changed():
             raise Refusal(f"the files of {self.config.model} have been changed since the run began")
 

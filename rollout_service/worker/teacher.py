@@ -109,7 +109,7 @@ class TeacherServer:
     async def _check_vocabulary(self) -> None:
         probes = await asyncio.to_thread(probes_of, self._tokenizer_folder)
         try:
-            answers = await self._engine.tokenize(list(probes))
+            answers = await self._engine.backend.tokenize(list(probes))
         except Refusal as refusal:
             if self._entry.model:  # whose files have been compared
                 return

@@ -14,7 +14,7 @@ from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped, with_
 from rollout_service.cli.verify import AS_CONFIGURED, EXACT, ROUNDING, Gaps, gaps_of, misreading
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
-from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.engines.embedded.model import truncated
 from rollout_service.records import Sample
 
 # The largest mean gaps that count as a match. An altered model writes nonsense, on which rounding weighs more.

@@ -226,7 +226,7 @@ class TransformersConfig(EngineConfig):
 class CustomConfig(EngineConfig):
     """An engine that is the user's own class, which `kind` names."""
 
-    driver = "rollout_service.engines.tensors.custom:CustomEngine"
+    driver = "rollout_service.engines.tensors.engine:CustomEngine"
     takes = {"args"}
     spans_gpus = True
 

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from rollout_service.engines.embedded.lora import LoraLayers, LoraWeights
 from rollout_service.engines.embedded.server import Generation, Json, Token
-from rollout_service.engines.embedded.truncation import truncated
 from rollout_service.images.files import prepare
 from rollout_service.images.sources import embedded_bytes
 from rollout_service.images.tensors import pixel_inputs, token_inputs
@@ -203,3 +202,14 @@ def _sample(logits: torch.Tensor, generation: Generation) -> Token:
     cumulative = kept.exp().double().cumsum(0)
     token = min(int(torch.searchsorted(cumulative, draw * cumulative[-1], right=True)), len(logits) - 1)
     return Token(token, float(logprobs[token]), float(kept[token]))
+
+
+def truncated(logprobs: torch.Tensor, top_p: float, top_k: int | None) -> torch.Tensor:
+    """Returns the renormalized log-probs to sample from. As in SGLang, top-k and top-p both cut the uncut ones."""
+    limit = top_k if top_k and top_k > 0 else None
+    if top_p >= 1 and not limit:
+        return logprobs
+    values, order = logprobs.topk(min(limit or logprobs.shape[-1], logprobs.shape[-1]))
+    before = values.exp().cumsum(-1) - values.exp()
+    values = values.masked_fill(before > top_p, -torch.inf)
+    return torch.full_like(logprobs, -torch.inf).scatter(-1, order, values.log_softmax(-1))

@@ -4,16 +4,21 @@ So an update first lets the open requests finish, and each sample is stamped wit
 """
 
 import asyncio
+import json
 from abc import abstractmethod
 
+import msgspec
 import numpy as np
 
+from rollout_service import wire
 from rollout_service.core.messages import EngineInfo, PauseMode, Weights
 from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.engine import EngineSpec, within
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Output, Request, Response
 from rollout_service.engines.server import ServerEngine
+from rollout_service.engines.server_process import ServerCommand, free_ports
+from rollout_service.engines.tensors.user_engine import ARGS_VARIABLE
 
 
 class TensorEngine(ServerEngine):
@@ -103,8 +108,28 @@ class TensorEngine(ServerEngine):
         return EngineInfo(capacity=capacity, loaded_weights=self.loaded_weights, paused=self.paused)
 
     async def _check_works(self) -> None:
+        """Asks whether the server is up. It cannot restart between two checks, and is reloaded if found down."""
         await self.api.get("health")
 
-    async def _check_identity(self) -> None:
-        """Checks only that the server is up. It cannot restart between two checks, and is reloaded if found down."""
-        await self._check_works()
+
+class CustomEngine(TensorEngine):
+    """The worker's side of a user's engine class, which `__main__.py` serves."""
+
+    def command(self, model: str) -> ServerCommand:
+        return ServerCommand(
+            module="rollout_service.engines.tensors",
+            port=free_ports(),
+            flags={"model-path": model, "kind": self.config.engine.kind},
+            environment={ARGS_VARIABLE: json.dumps(self.config.engine.args)},
+            key_on_every_route=True,
+        )
+
+    async def _generate(self, request: Request) -> Output:
+        body = {"row": msgspec.Raw(request.row), "seed": request.seed, "args": request.sampling.args}
+        return wire.decode(await self.api.post("generate", body), Output)
+
+    async def _load(self, path: str) -> None:
+        await self.api.control("update_weights_from_disk", model_path=path)
+
+    async def _release_memory(self, released: bool) -> None:
+        await self.api.control("release_memory", released=released)

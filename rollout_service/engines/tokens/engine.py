@@ -19,7 +19,7 @@ from rollout_service.core.messages import EngineInfo, PauseMode, TransferRole, W
 from rollout_service.engines.api import Api, Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineFault, EngineUnusable, Refusal
-from rollout_service.engines.responses import Interrupted, Request, Response, joined
+from rollout_service.engines.responses import Interrupted, Request, Response, decode_and_cut, has_text, joined
 from rollout_service.engines.server import ServerEngine
 from rollout_service.engines.server_process import ServerCommand
 from rollout_service.engines.tokens.adapters import Adapters
@@ -40,7 +40,6 @@ from rollout_service.engines.tokens.identity import other_architecture, started_
 from rollout_service.engines.tokens.monitor import Monitor
 from rollout_service.engines.tokens.nccl_probe import has_rocm, nccl_setup_of
 from rollout_service.engines.tokens.routing import routing_in
-from rollout_service.engines.tokens.text import decode_and_cut, has_text
 from rollout_service.images.vision import Vision
 from rollout_service.model.files import NO_LIMIT, folder_of
 from rollout_service.protocol import NcclSetup, TensorSpec
@@ -86,14 +85,14 @@ class TokenEngine(ServerEngine):
             weights = await self.ready_for(request.lineage, least_version)
             if request.interrupted:
                 raise Interrupted
-            halts = self.halts
+            changed = self._changed
             label = self._label
             tokens_left = request.sampling.max_new_tokens - request.made
             segment = await self._next_segment(request, empty_replies)
             if not segment or (self.loaded_weights and self.loaded_weights.lineage != request.lineage):
                 continue  # its queue is full, or a rewind has outrun this sample's abort
             if not len(segment.ids):
-                if halts == self.halts and not request.interrupted:  # nothing that we did explains it
+                if not changed.is_set() and not request.interrupted:  # nothing that we did explains it
                     empty_replies = await self._after_an_empty_reply(empty_replies)
                 continue
             self._check(segment, tokens_left)
@@ -145,16 +144,12 @@ class TokenEngine(ServerEngine):
                 raise EngineFault("it gave a log-prob that is above 0, or not finite")
             return logprobs
 
-    async def tokenize(self, texts: list[str]) -> list[list[int]]:
-        """Encodes each text with the server's own tokenizer. Raises `Refusal` if the server cannot."""
-        return await self.backend.tokenize(texts)
-
     async def _next_segment(self, request: Request, empty_replies: int) -> Segment | None:
         """Asks for the rest of the response. Returns None if the engine's queue is full."""
         sampling = request.sampling
         asked = SegmentRequest(
             id=new_request_id(),
-            context=_context_of(request),
+            context=np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids,
             max_new_tokens=sampling.max_new_tokens - request.made,
             sampling=sampling,
             stop_token_ids=[*sampling.stop_token_ids, *(request.vision.placeholders if request.vision else ())],
@@ -432,13 +427,13 @@ class TokenEngine(ServerEngine):
 
     async def _check_identity(self) -> None:
         loaded_weights = self.loaded_weights
-        halts = self.halts
+        changed = self._changed
         try:
             served = await self.backend.served_model()
         except (EngineFault, Refusal):
             await self.probe()  # one dropped connection proves nothing
             return
-        if loaded_weights and halts == self.halts and served.label != self._label:
+        if loaded_weights and not changed.is_set() and served.label != self._label:
             raise EngineFault(f"{self.api.url} was restarted, or someone else changed its weights")
 
     async def _identify(self, served: ServedModel) -> None:
@@ -474,10 +469,6 @@ def _same_files(one: Weights, other: Weights) -> bool:
 def _first_unrouted(request: Request) -> int:
     """Returns the first position whose routing is unknown. The newest token has not been an input, so it has none."""
     return len(request.prompt_ids) + request.made - 1 if request.begun else request.routed_from
-
-
-def _context_of(request: Request) -> Ids:
-    return np.concatenate([request.prompt_ids, request.begun.ids]) if request.begun else request.prompt_ids
 
 
 def _take_back_the_last_token(whole: Response, request: Request) -> None:

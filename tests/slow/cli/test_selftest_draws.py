@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from rollout_service.cli.selftest.comparison import check_frequencies, check_routing
 from rollout_service.cli.selftest.report import CheckFailed, CheckSkipped
 from rollout_service.config.sampling import SamplingConfig
-from rollout_service.engines.embedded.truncation import truncated
+from rollout_service.engines.embedded.model import truncated
 from tests.support import families
 
 TABLE = 2.5 * torch.randn(300, 300, generator=torch.Generator().manual_seed(0))
