@@ -75,7 +75,7 @@ class Assembler:
         )
         for prompts in self._sets.values():
             prompts.first_usable()
-        if config.users_code_judges:
+        if config.has_own_filter_or_advantage:
             await self._filters.start()
         held_out = {name: rows for name, rows in self._sets.items() if name}
         self._run = Run(

@@ -10,10 +10,9 @@ from pathlib import Path
 from ray.util.placement_group import PlacementGroup
 
 from rollout_service.config.engines.kinds import kind_of
-from rollout_service.config.job_secrets import unseal
 from rollout_service.config.paths import relocated
-from rollout_service.config.proxies import exempt_loopback
 from rollout_service.config.schema import Config
+from rollout_service.config.variables import exempt_loopback, unseal
 from rollout_service.engines.api import Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.journal.identity import Identity

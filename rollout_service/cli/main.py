@@ -9,9 +9,8 @@ from pathlib import Path
 
 from rollout_service.actors import ray_environment
 from rollout_service.cli.terminal import show_error
-from rollout_service.config.job_secrets import unseal
 from rollout_service.config.loading import load_config, load_http_config
-from rollout_service.config.proxies import exempt_loopback
+from rollout_service.config.variables import exempt_loopback, unseal
 from rollout_service.errors import ConfigError, RolloutError
 from rollout_service.model.tokenizer import hide_torch
 

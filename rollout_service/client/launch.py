@@ -31,8 +31,8 @@ def launch(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) 
     `config` is a file or the settings themselves. Without `http.port`, a free port is taken.
     """
     # Only here, since a trainer that calls `connect` need not have their libraries.
-    from rollout_service.config.launchers import without_launcher
     from rollout_service.config.loading import load_config
+    from rollout_service.config.variables import without_launcher
     from rollout_service.usercode.loading import IMPORT_PATH_VARIABLE
 
     loaded = load_config(config, overrides)

@@ -4,15 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from rollout_service.config.values import Count, Listed, Number, Seconds, Section, import_path
+from rollout_service.config.values import Count, Listed, Number, Seconds, ShortSection, import_path
 
 ADVANTAGE_RULES = ("normalized", "mean", "leave_one_out", "none")
 CodeName = Annotated[str, AfterValidator(import_path)]
 
 
-class FunctionConfig(Section):
+class FunctionConfig(ShortSection):
     """A built-in by its name, or a user's function as `file.py:name` or `module:name`."""
 
+    main_key = "function"
     function: CodeName
     args: dict[str, Any] = {}
     timeout_seconds: Seconds | None = None
@@ -24,11 +25,6 @@ class FunctionConfig(Section):
     @property
     def label(self) -> str:
         return self.function.rpartition(":")[2]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
 
 
 class AdvantageConfig(FunctionConfig):

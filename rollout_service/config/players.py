@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rollout_service.config.functions import CodeName, FunctionConfig
-from rollout_service.config.values import Count, Listed, Seconds, Section
+from rollout_service.config.values import Count, Listed, Seconds, Section, ShortSection
 
 Words = list[Annotated[str, Field(coerce_numbers_to_str=True)]]
 HarnessName = Literal["claude_code", "codex", "opencode", "mini_swe_agent"]
@@ -42,9 +42,10 @@ class McpConfig(Section):
     mcp: Annotated[Words | str, AfterValidator(_command_or_url)]
 
 
-class PlayerConfig(Section):
+class PlayerConfig(ShortSection):
     """Users' code that plays episodes with the model: an environment or an agent."""
 
+    main_key = "function"
     section: ClassVar[str]  # its key in the config
     function: CodeName | None = None
     args: dict[str, Any] = {}
@@ -80,11 +81,6 @@ class PlayerConfig(Section):
 
     def applies_to(self, source: str) -> bool:
         return not self.sets or source in self.sets
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _sandbox_can_do_it(self) -> Self:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from rollout_service.config.functions import RewardConfig
 from rollout_service.config.sampling import SamplingConfig
-from rollout_service.config.values import Count, Listed, Number, Section
+from rollout_service.config.values import Count, Listed, Number, ShortSection
 
 
 def _text_encoding(name: str) -> str:
@@ -33,9 +33,10 @@ def _given(sampling: SamplingConfig) -> dict[str, Any]:
     return sampling.model_dump(exclude_unset=True)
 
 
-class PromptsConfig(Section):
+class PromptsConfig(ShortSection):
     """One set of prompts: where its rows come from, and how they become text."""
 
+    main_key = "path"
     path: Path | None = None
     task: Literal["arithmetic", "letter_counting"] | None = None
     dataset: str | None = None
@@ -68,11 +69,6 @@ class PromptsConfig(Section):
     def sampling_over(self, shared: SamplingConfig) -> SamplingConfig:
         """Returns the run's `sampling`, with this set's keys in place of its own."""
         return shared.model_copy(update=_given(self.sampling))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: object) -> object:
-        return {"path": value} if isinstance(value, str | Path) else value
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -12,7 +12,7 @@ from rollout_service.config.players import AgentConfig, EnvironmentConfig, Playe
 from rollout_service.config.prompts import EvaluationConfig, PromptsConfig
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.teachers import ModelName, TeacherConfig
-from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, refuse_bool
+from rollout_service.config.values import Count, Listed, Natural, Number, Seconds, Section, ShortSection, refuse_bool
 
 _Bytes = Annotated[ByteSize, BeforeValidator(refuse_bool), Field(gt=0)]
 if TYPE_CHECKING:
@@ -59,18 +59,14 @@ class HistoryConfig(Section):
     tokens: bool = False
 
 
-class WandbConfig(Section):
+class WandbConfig(ShortSection):
     """The `wandb` section, whose keys are arguments of `wandb.init`."""
 
+    main_key = "project"
     project: Annotated[str, Field(min_length=1)]
     entity: str | None = None
     name: str | None = None
     group: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _project_alone(cls, value: object) -> object:
-        return {"project": value} if isinstance(value, str) else value
 
 
 class HttpConfig(Section):
@@ -170,7 +166,7 @@ class Config(Section):
         return self.sampling_of(self.prompts[0]).routed_experts
 
     @property
-    def users_code_judges(self) -> bool:
+    def has_own_filter_or_advantage(self) -> bool:
         """Whether a complete group must go to another process, for its advantages or for a filter."""
         return not all(entry.built_in for entry in [self.advantage, *self.filters])
 

@@ -10,7 +10,6 @@ from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.values import Count, Number, Seconds, Section
 
 ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
-_TAKEN_NAMES = ("renormalized",)  # a batch has `renormalized_logprobs` of its own
 # An attached server may be shared, so it is only observed, and needs no admin key.
 _ATTACHABLE = [kind for kind, section in kinds().items() if "observe_only" in section.takes]
 if TYPE_CHECKING:
@@ -59,6 +58,6 @@ class TeacherConfig(Section):
             raise ValueError("give model (the service starts it) or urls (servers that are running)")
         if self.urls and self.kind and self.kind not in _ATTACHABLE:
             raise ValueError(f"urls are those of servers of the kind {' or '.join(_ATTACHABLE)}: remove kind")
-        if self.name in _TAKEN_NAMES:
+        if self.name == "renormalized":
             raise ValueError(f"a batch has its own {self.column}: choose another name")
         return self

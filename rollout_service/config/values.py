@@ -1,15 +1,26 @@
 """The types that settings are made of."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
     """A part of the config. A key that it does not know is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ShortSection(Section):
+    """A section that may be written as the value of its `main_key` alone."""
+
+    main_key: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _written_out(cls, value: object) -> object:
+        return {cls.main_key: value} if isinstance(value, str | Path) else value
 
 
 def refuse_bool(value: object) -> object:

@@ -327,7 +327,7 @@ class Run:
         by_rule = advantages([result.reward for result in results], self._config.advantage.rule)
         for result, advantage in zip(results, by_rule, strict=True):
             result.advantage = advantage
-        if self._config.users_code_judges:
+        if self._config.has_own_filter_or_advantage:
             self._filtering[group.group_id] = group
             self._emit(RunFilters(self._admission.assembly(group)))
         else:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollout_service.config.engines.kinds import key_variables
-from rollout_service.config.launchers import without_launcher
+from rollout_service.config.variables import without_launcher
 from rollout_service.engines.api import KEY_VARIABLE, Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from rollout_service import clock
-from rollout_service.config.proxies import proxy_for
+from rollout_service.config.variables import proxy_for
 from rollout_service.errors import describe, shorten
 from rollout_service.usercode.job import JobError
 

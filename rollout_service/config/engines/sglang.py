@@ -48,13 +48,9 @@ class _ServerConfig(EngineConfig):
         return {plain_name(key): value for key, value in self.args.items()}
 
     @model_validator(mode="after")
-    def _no_flag_of_the_service(self) -> Self:
+    def _can_be_started(self) -> Self:
         if taken := self._plain_args.keys() & _SET_BY_THE_SERVICE:
             raise ValueError(f"the service sets {', '.join(sorted(taken))} itself: remove it from args")
-        return self
-
-    @model_validator(mode="after")
-    def _on_one_node(self) -> Self:
         if not self.urls and (size_of(self.flags or self._plain_args, "nnodes") or 1) > 1:
             raise ValueError(
                 "args.nnodes: the service starts an engine on one node. Start a server that spans several yourself, "
@@ -113,7 +109,10 @@ class SglangConfig(_ServerConfig):
 
     @property
     def idle_gpus(self) -> int:
-        return Parallelism.of(self.flags).idle_of(self.gpus_wanted) if self.gpus_wanted else 0
+        if not self.gpus_wanted:
+            return 0
+        sizes = Parallelism.of(self.flags)
+        return max(int(self.gpus_wanted), 1) - sizes.tp_on(self.gpus_wanted) * sizes.dp * sizes.pp
 
     def check_sampling(self, training: Sequence[SamplingConfig], evaluations: Sequence[SamplingConfig]) -> None:
         flags = self.flags | ({} if self.gpus_wanted else {"device": "cpu"})
@@ -251,10 +250,6 @@ class Parallelism:
         if self.dp > 1 and self.attention_dp > 1:
             raise ValueError("SGLang cannot combine args.dp_size with attn_dp_size: use replicas in place of dp_size")
         return tp
-
-    def idle_of(self, gpus: float) -> int:
-        """Returns how many of these GPUs the server leaves unused."""
-        return max(int(gpus), 1) - self.tp_on(gpus) * self.dp * self.pp
 
     def _mismatch(self, gpus: float) -> str:
         sizes = {"tp_size": self.tp, "dp_size": self.dp, "pp_size": self.pp}

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from rollout_service.config.proxies import exempt_loopback, proxy_for
+from rollout_service.config.variables import exempt_loopback, proxy_for
 from rollout_service.usercode.process import CallFailed
 
 PROXY = "http://127.0.0.1:9"
