@@ -29,7 +29,7 @@ from rollout_service.engines.api import Keys
 from rollout_service.errors import describe, storage_errors
 from rollout_service.records import EVALUATION_COUNTS, Metrics, unscored_reward
 from rollout_service.rewards.forms.slime import their_samples
-from rollout_service.trainers.sequences import refuse_images, refuse_several_sequences
+from rollout_service.trainers.sequences import refuse_unfit
 
 __all__ = ["generate_rollout"]
 CONFIG_VARIABLE = "ROLLOUT_SERVICE_CONFIG"
@@ -62,8 +62,7 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
         data, counts = session.evaluate()
         return outputs.RolloutFnEvalOutput(data=data, metrics=counts)
     batch = session.batch(rollout_id)
-    refuse_several_sequences(batch, "this adapter")
-    refuse_images(batch, "this adapter")
+    refuse_unfit(batch, "this adapter")
     sample_class = _module("utils.types").Sample
     reward_key = getattr(args, "reward_key", None)
     groups = [their_samples(sample_class, group, reward_key) for group in batch.groups]

@@ -17,12 +17,7 @@ from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignor
 
 from rollout_service import Batch, Client, ConfigError, PromptsExhausted, RolloutError, Sample, Status, WeightsRefused
 from rollout_service.core.batching.advantages import advantages
-from rollout_service.trainers.sequences import (
-    refuse_images,
-    refuse_several_sequences,
-    refuse_several_temperatures,
-    refuse_turn_advantages,
-)
+from rollout_service.trainers.sequences import refuse_unfit
 
 __all__ = ["GRPOTrainer"]
 T = TypeVar("T")
@@ -81,10 +76,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._next_batch += 1
         self._send_weights(step, first=first)
         batch = self._rollouts.batch(step)
-        refuse_several_sequences(batch, "TRL")
-        refuse_images(batch, "TRL")
-        refuse_turn_advantages(batch, "TRL")
-        refuse_several_temperatures(batch, "TRL")
+        refuse_unfit(batch, "TRL")
         _refuse_two_advantages(batch, args)
         if len(batch.samples) < args.generation_batch_size:
             raise PromptsExhausted(f"Batch {step} is the run's last, and too short for TRL. Raise `epochs`.")

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from rollout_service import Batch, Group, TokenSequence
-from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.policy import load_policy
 from rollout_service.trainers.grpo.ranks import joined_ranks
-from rollout_service.trainers.grpo.train import backward
+from rollout_service.trainers.grpo.train import backward, parse_options
 from tests.support.samples import sample_with
 
 # The prompts and responses of two samples. The first has more sequences, so the other's rank needs fillers.
@@ -48,7 +47,7 @@ if __name__ == "__main__":
     with joined_ranks("cpu") as ranks:
         batch = batch_of([SEQUENCES[ranks.rank]], [ADVANTAGES[ranks.rank]], LOSS_TOKENS, _lengths_by_rank=lengths)
         for index, flags in enumerate(cases):
-            policy = load_policy(parse_options(None, ["demo", *flags.split()]), ranks)
+            policy = load_policy(parse_options(["demo", *flags.split()]), ranks)
             backward(policy, batch, MAX_TOKENS, ranks)
             weights = policy.model.named_parameters()
             gradients = {name: weight.grad.full_tensor() for name, weight in weights if weight.requires_grad}

@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 import transformers
@@ -11,15 +11,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from rollout_service import ConfigError
+from rollout_service.config.engines.base import LoraConfig
 from rollout_service.images.tensors import IMAGE_KEYS
 from rollout_service.trainers.grpo.ranks import Ranks
+from rollout_service.weights.format.adapters import target_modules
 
 # Logits are made for this many tokens at a time. For 32,000 tokens and a vocabulary of 150,000 they would take 19 GB.
 LOGITS_AT_ONCE = 1024
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 LORA_ALPHA = 32  # with one alpha, the best learning rate hardly depends on the rank
-_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-_MLP = ["gate_proj", "up_proj", "down_proj"]
 
 
 class TokenPolicy(torch.nn.Module):
@@ -56,13 +56,8 @@ class TokenPolicy(torch.nn.Module):
             decoder = self._with_vision_tower()
             inputs |= {name: tensors[name] for name in IMAGE_KEYS}
         elif self._merges_prefixes and len(tensors["cu_seqlens"]) > 2:  # a sequence that is alone needs no mask
-            tree = merge_prefixes(ids, tensors["cu_seqlens"])
-            inputs = {
-                "input_ids": tree.input_ids,
-                "position_ids": tree.position_ids,
-                "attention_mask": tree.attention_mask,
-            }
-            predictors = tree.indices[predictors]
+            inputs, indices = merge_prefixes(ids, tensors["cu_seqlens"])
+            predictors = indices[predictors]
         with torch.autocast(ids.device.type, self._dtype, enabled=self._dtype != torch.float32):
             hidden = decoder(**inputs, use_cache=False).last_hidden_state[0, predictors]
             parts = zip(*(each.split(LOGITS_AT_ONCE) for each in (hidden, ids[0, scored], temperatures)), strict=True)
@@ -126,8 +121,7 @@ def load_policy(options: argparse.Namespace, ranks: Ranks) -> TokenPolicy:
 def _with_lora(model: transformers.PreTrainedModel, rank: int) -> transformers.PreTrainedModel:
     import peft
 
-    has_experts = any(".experts." in name for name, _ in model.named_parameters())
-    targets = _ATTENTION if has_experts else _ATTENTION + _MLP  # engines take no adapters for experts
+    targets = target_modules(LoraConfig(max_rank=rank), model.config.get_text_config().to_dict())  # as engines expect
     decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
     torch.manual_seed(0)  # every rank must shard the same adapter
     config = peft.LoraConfig(
@@ -139,17 +133,11 @@ def _with_lora(model: transformers.PreTrainedModel, rank: int) -> transformers.P
     return peft.get_peft_model(model, config)
 
 
-class PrefixTree(NamedTuple):
-    """Packed sequences as one row of tokens, in which each shared prefix appears only once."""
+def merge_prefixes(input_ids: torch.Tensor, cu_seqlens: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    """Merges the prefixes that packed sequences share, such as a group's prompt, so that each is computed once.
 
-    input_ids: torch.Tensor
-    position_ids: torch.Tensor
-    attention_mask: torch.Tensor  # true where the row's token may see the column's
-    indices: torch.Tensor  # in this row, of each of the packed tokens
-
-
-def merge_prefixes(input_ids: torch.Tensor, cu_seqlens: torch.Tensor) -> PrefixTree:
-    """Merges the prefixes that packed sequences share, such as a group's prompt, so that each is computed once."""
+    Returns the model's inputs for one row of tokens, and each packed token's index in that row.
+    """
     ids = input_ids[0].tolist()
     sequences = [(ids[start:end], start) for start, end in itertools.pairwise(cu_seqlens.tolist())]
     indices = torch.empty(len(ids), dtype=torch.long)
@@ -170,12 +158,12 @@ def merge_prefixes(input_ids: torch.Tensor, cu_seqlens: torch.Tensor) -> PrefixT
     device = input_ids.device
     order = torch.arange(len(tokens), device=device)
     visible = (order <= order[:, None]) & (order[:, None] < seen_until[: len(tokens)].to(device))
-    return PrefixTree(
-        input_ids=torch.tensor([tokens], device=device),
-        position_ids=torch.tensor([positions], device=device),
-        attention_mask=visible[None, None],
-        indices=indices.to(device),
-    )
+    inputs = {
+        "input_ids": torch.tensor([tokens], device=device),
+        "position_ids": torch.tensor([positions], device=device),
+        "attention_mask": visible[None, None],  # true where the row's token may see the column's
+    }
+    return inputs, indices.to(device)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +22,9 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 import rollout_service
 from rollout_service import Batch, Client, ConfigError, Evaluation, WeightsNeeded
+from rollout_service.config.loading import load_config
 from rollout_service.config.run_folder import new_run_name, runs_folder
 from rollout_service.records import BatchStats
-from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.policy import TokenPolicy, load_policy
 from rollout_service.trainers.grpo.ranks import Ranks, joined_ranks
 from rollout_service.weights.format.conversion import save_for_engines
@@ -32,6 +32,8 @@ from rollout_service.weights.format.conversion import save_for_engines
 T = TypeVar("T")
 MAX_IMPORTANCE_WEIGHT = 2.0
 MAX_GRADIENT_NORM = 1.0
+FULL_LR = 1e-5
+LORA_LR = 3e-4  # an adapter starts at zero, and has few directions to move in
 
 
 def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
@@ -130,10 +132,8 @@ class ReferenceTrainer:
         next_step = self._ranks.gather(self._rollouts.status().next_step)[0]
         if next_step > step and not self._options.output:
             raise ConfigError(f"The service is at step {next_step}. Give that run's --output, or use a new run_dir.")
-        if next_step > step:
-            self._send(step, rewind=True)
-        else:  # the trainer may have died between saving and sending. At step 0, another model is refused
-            self._send(step)
+        # Always, since the trainer may have died between saving and sending. Step 0 refuses another model.
+        self._send(step, rewind=next_step > step)
         return step
 
     def _fetch(self, step: int) -> Batch:
@@ -255,8 +255,47 @@ def plot(stats: dict[int, BatchStats], evaluations: list[Evaluation], path: Path
     print(f"The plot is in {path}")
 
 
+def parse_options(words: Sequence[str] | None = None) -> argparse.Namespace:
+    """Parses the command line, and fills in the defaults that depend on other flags."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("config", nargs="*", help="a config with one evaluation, then any key=value overrides")
+    add("--connect", metavar="URL", help="train on a running service, in place of a config")
+    add("--model", help="default: the config's, or with --connect the demo's")
+    add("--temperature", type=float, help="default: the service's")
+    add("--steps", type=int, default=20)
+    add("--evaluate-every", type=int, default=5, help="steps; 0 for never")
+    add("--lr", type=float, help=f"default: {FULL_LR:g}, or {LORA_LR:g} with LoRA")
+    add("--lora-rank", type=int, default=0, help="train a LoRA adapter of this rank")
+    add("--images", action="store_true", help="load the model's vision tower too, which is not trained")
+    add("--device", default="cpu", help="with cuda:N, a node's ranks take the GPUs from N on")
+    add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: bfloat16 on CUDA")
+    add("--max-tokens", type=int, default=8192, help="in a micro-batch; a longer sample goes alone")
+    add("--attention", help="transformers' attn_implementation, such as flash_attention_2")
+    add("--gradient-checkpointing", action="store_true")
+    add("--tensors", action="store_true", help="send weights by torch.distributed, not as folders")
+    add("--output", type=Path, help="for checkpoints, the model and the service's run_dir; running again resumes")
+    add("--save-every", type=int, default=5, help="steps between checkpoints")
+    add("--plot", type=Path)
+    options = parser.parse_intermixed_args(words)
+    if bool(options.config) == bool(options.connect):
+        parser.error("give either a config or --connect")
+    for name in ("temperature", "max_tokens", "save_every"):
+        value = getattr(options, name)
+        if value is not None and value <= 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    if options.model is None:
+        source, *overrides = options.config or ["demo"]
+        options.model = load_config(source, overrides).model
+    if options.lr is None:
+        options.lr = LORA_LR if options.lora_rank else FULL_LR
+    if options.dtype is None:
+        options.dtype = "bfloat16" if options.device.startswith("cuda") else "float32"
+    return options
+
+
 def main() -> None:
-    options = parse_options(__doc__)
+    options = parse_options()
     transformers.logging.disable_progress_bar()
     if options.device == "cpu":
         torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # the engine has the other half

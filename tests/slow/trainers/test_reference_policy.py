@@ -9,10 +9,9 @@ import transformers
 from rollout_service import ConfigError
 from rollout_service.model.architecture import keeps_packed_apart
 from rollout_service.trainers.grpo import policy as policy_module
-from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.policy import load_policy, merge_prefixes
 from rollout_service.trainers.grpo.ranks import Ranks
-from rollout_service.trainers.grpo.train import MAX_IMPORTANCE_WEIGHT
+from rollout_service.trainers.grpo.train import MAX_IMPORTANCE_WEIGHT, parse_options
 from tests.support import fsdp_gradients
 from tests.support.fsdp_gradients import ADVANTAGES, LOSS_TOKENS, SAMPLED_LOGPROB, SEQUENCES, batch_of
 from tests.support.loopback_torchrun import torchrun
@@ -48,7 +47,7 @@ def saved(folder, family, **changes):
 
 
 def policy_of(flags):
-    return load_policy(parse_options(None, ["demo", *flags.split()]), ALONE)
+    return load_policy(parse_options(["demo", *flags.split()]), ALONE)
 
 
 def logprobs_alone(model, prompt, response):
@@ -74,12 +73,12 @@ def test_each_prefix_stands_once_in_the_tree_and_a_token_sees_just_its_own(seed)
     sequences = [tuple(chance.choices(range(2), k=chance.randint(1, 6))) for _ in range(chance.randint(1, 12))]
     prefixes = [sequence[: end + 1] for sequence in sequences for end in range(len(sequence))]
     bounds = torch.tensor([0, *map(len, sequences)]).cumsum(0)
-    tree = merge_prefixes(torch.tensor([sum(sequences, ())]), bounds)
-    assert tree.input_ids.shape == (1, len(set(prefixes)))
-    for prefix, place in zip(prefixes, tree.indices, strict=True):
-        seen = tree.attention_mask[0, 0, place]
-        assert tuple(tree.input_ids[0, seen].tolist()) == prefix
-        assert tree.position_ids[0, seen].tolist() == list(range(len(prefix)))
+    tree, indices = merge_prefixes(torch.tensor([sum(sequences, ())]), bounds)
+    assert tree["input_ids"].shape == (1, len(set(prefixes)))
+    for prefix, place in zip(prefixes, indices, strict=True):
+        seen = tree["attention_mask"][0, 0, place]
+        assert tuple(tree["input_ids"][0, seen].tolist()) == prefix
+        assert tree["position_ids"][0, seen].tolist() == list(range(len(prefix)))
 
 
 def test_a_long_sample_keeps_neither_its_logits_nor_a_mask_for_the_backward_pass(tmp_path):

@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 from rollout_service import ConfigError, WeightsRefused
 from rollout_service.config.loading import load_config
 from rollout_service.trainers import grpo
-from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.ranks import Ranks
-from rollout_service.trainers.grpo.train import ReferenceTrainer, _settings, last_checkpoint
+from rollout_service.trainers.grpo.train import ReferenceTrainer, _settings, last_checkpoint, parse_options
 from tests.support.loopback_torchrun import torchrun
 from tests.support.services import settings_in, title_of
 
@@ -34,14 +33,14 @@ def steps_in(printed):
 
 def trainer_of(client, model, folder, *flags):
     words = ["--connect", client.url, "--model", model, "--evaluate-every", 0, "--lr", 1e-3, *flags]
-    return ReferenceTrainer(client, parse_options(None, list(map(str, words))), ALONE, folder=folder)
+    return ReferenceTrainer(client, parse_options(list(map(str, words))), ALONE, folder=folder)
 
 
 def test_the_configs_model_and_temperature_are_kept_unless_a_flag_replaces_them(tiny_model, checkpoints, tmp_path):
     settings_in(tmp_path, tiny_model, sampling={"temperature": 0.7})
 
     def launched(*flags):
-        options = parse_options(None, [str(tmp_path / "config.yaml"), *map(str, flags)])
+        options = parse_options([str(tmp_path / "config.yaml"), *map(str, flags)])
         config = load_config(options.config[0], _settings(options))
         return options.model, config.model, config.sampling.temperature
 

@@ -11,10 +11,10 @@ from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
 from rollout_service.model.files import inspect_model
-from rollout_service.trainers.grpo.options import parse_options
 from rollout_service.trainers.grpo.policy import load_policy
 from rollout_service.trainers.grpo.ranks import Ranks
-from rollout_service.trainers.sequences import refuse_images
+from rollout_service.trainers.grpo.train import parse_options
+from rollout_service.trainers.sequences import refuse_unfit
 from tests.support import vision_models
 from tests.support.samples import sample_with
 from tests.support.vision_models import VISION_FAMILIES, largest_gap, picture, processed, save_vision_model, url_of
@@ -109,11 +109,11 @@ async def test_a_batch_with_no_image_keeps_its_form_and_packs_once_its_positions
 
 async def test_the_reference_policy_shares_no_prefix_between_other_images(made):
     tensors = made.batch.to_torch(packed=True)
-    options = parse_options(None, ["demo", "--model", str(made.folder), "--images"])
+    options = parse_options(["demo", "--model", str(made.folder), "--images"])
     logprobs = load_policy(options, Ranks(0, 1, torch.device("cpu")))(tensors)
     torch.testing.assert_close(logprobs, tensors["logprobs"][tensors["loss_mask"]], atol=1e-4, rtol=0)
     with pytest.raises(ConfigError, match="p:1 has images, which TRL is not given"):
-        refuse_images(made.batch, "TRL")
+        refuse_unfit(made.batch, "TRL")
 
 
 async def test_the_engine_scores_given_tokens_with_their_images(made):
