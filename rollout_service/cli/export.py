@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollout_service import wire
-from rollout_service.cli.terminal import SHOWN_GROUPS, show_batch, show_groups
+from rollout_service.cli.terminal import SHOWN_GROUPS, show_batch, show_group
 from rollout_service.client.link import Link
 from rollout_service.client.rows import open_group
 from rollout_service.client.sync import Client
@@ -40,13 +40,12 @@ def consume(url: str, out: Path | None, *, with_rejected: bool, last_step: float
             break
         show_batch(step, len(accepted), last.stats, last.metrics)
         if not out:
-            show_groups([open_group(group, link.row) for group in accepted[:SHOWN_GROUPS]])
+            for group in accepted[:SHOWN_GROUPS]:
+                show_group(open_group(group, link.row))
         client.ack(step)
     ending = f"Done: the run's last batch was step {step - 1}." + (f" See {out}." if out else "")
-    print(
-        printable(ending + _of_failures(failed, since=status.next_step if status.groups["delivered"] else None)),
-        flush=True,
-    )
+    ending += _of_failures(failed, since=status.next_step if status.groups["delivered"] else None)
+    print(printable(ending), flush=True)
 
 
 def refuse_to_overwrite(out: Path, run_dir: Path) -> None:

@@ -51,19 +51,16 @@ def _of_errors(shares: dict[str, float]) -> str:
     return f"; samples with an error: {describe_errors(shares)}" if shares else ""
 
 
-def show_groups(groups: list[Group]) -> None:
-    print(printable("\n".join(map(_group_line, groups))), flush=True)
-
-
-def _group_line(group: Group) -> str:
+def show_group(group: Group) -> None:
     prompt = group.prompt if isinstance(group.prompt, str) else group.prompt[-1]["content"]
     best = max(group.samples, key=lambda sample: sample.reward)
     worst = min(group.samples, key=lambda sample: sample.reward)
     rewards = " ".join(f"{sample.reward:.7g}" for sample in group.samples)
-    return (
+    line = (
         f"  group {group.group_id} {shorten(prompt, _PROMPT_CHARACTERS)!r} rewards [{rewards}] "
         f"best {best.text[-_RESPONSE_CHARACTERS:]!r} worst {worst.text[-_RESPONSE_CHARACTERS:]!r}"
     )
+    print(printable(line), flush=True)
 
 
 class ProgressLine:

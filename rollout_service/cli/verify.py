@@ -67,6 +67,7 @@ def verify(config: Config, source: str, weights: str | None, version: int | None
     return 0 if all_fine else 1
 
 
+@torch.no_grad()
 def gaps_of(
     model: PreTrainedModel,
     samples: Iterable[TokenSequence | Sample],
@@ -75,11 +76,23 @@ def gaps_of(
     sampling: SamplingConfig,
     vision: Vision | None = None,
 ) -> Gaps:
-    """Compares the log-probs of this version's tokens with the model's."""
+    """Compares this version's log-probs with the model's, under the configured convention and other likely ones."""
     gaps: dict[str, list[torch.Tensor]] = {}
     for sample in samples:
-        for convention, gap in _gaps(model, sample, version=version, sampling=sampling, vision=vision):
-            gaps.setdefault(convention, []).append(gap)
+        ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
+        chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
+        if not len(chosen):
+            continue
+        arrays = forward_inputs(ids.cpu().numpy(), sample.images, vision) if vision else {}
+        inputs = {name: torch.tensor(array, device=model.device) for name, array in arrays.items()}
+        logits = model(ids[None], **inputs).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
+        for positions in chosen.split(_CHUNK):
+            tokens = ids[len(sample.prompt_ids) + positions, None]
+            sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
+            for convention, logprobs in _conventions(logits[positions].float(), sampling):
+                gap = (logprobs.gather(1, tokens)[:, 0] - sampled).abs()
+                gaps.setdefault(convention, []).append(gap.clamp(max=_MAX_GAP).cpu())
+        del logits  # before the next sample's are made
     return {convention: torch.cat(parts) for convention, parts in gaps.items()}
 
 
@@ -128,32 +141,6 @@ def _load(weights: str, vision: Vision | None) -> PreTrainedModel:
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load {weights}: {describe(error)}") from None
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
-
-
-@torch.no_grad()
-def _gaps(
-    model: PreTrainedModel,
-    sample: TokenSequence | Sample,
-    *,
-    version: int,
-    sampling: SamplingConfig,
-    vision: Vision | None,
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields a sequence's gaps under the configured convention for log-probs, and under each other likely one."""
-    ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
-    chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
-    if not len(chosen):
-        return
-    arrays = forward_inputs(ids.cpu().numpy(), sample.images, vision) if vision else {}
-    inputs = {name: torch.tensor(array, device=model.device) for name, array in arrays.items()}
-    all_logits = model(ids[None], **inputs).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
-    for positions in chosen.split(_CHUNK):
-        logits = all_logits[positions].float()
-        tokens = ids[len(sample.prompt_ids) + positions, None]
-        sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
-        for convention, logprobs in _conventions(logits, sampling):
-            recomputed = logprobs.gather(1, tokens)[:, 0]
-            yield convention, (recomputed - sampled).abs().clamp(max=_MAX_GAP).cpu()
 
 
 def _conventions(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:

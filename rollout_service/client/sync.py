@@ -5,7 +5,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Union
+from typing import TYPE_CHECKING, Any, Self, Union
 
 from msgspec.structs import replace
 
@@ -25,13 +25,6 @@ if TYPE_CHECKING:
 
 WeightSource = Union[str, os.PathLike[str], Label, "nn.Module", Mapping[str, Any], Iterable[tuple[str, Any]]]
 POLL_SECONDS = 1.0  # that the service may hold a request for a page
-
-
-class _Stamp(TypedDict):
-    """The two fields that every `Call` has."""
-
-    id: str
-    lineage: int | None
 
 
 def connect(
@@ -160,7 +153,8 @@ class Client:
         self._sender = None
         self._on_close()
 
-    def _stamp(self) -> _Stamp:
+    def _stamp(self) -> dict[str, Any]:
+        """Returns the two fields that every `Call` has."""
         return {"id": uuid.uuid4().hex, "lineage": self._lineage}
 
     def _pages(self, query: PageQuery, timeout: float | None) -> Iterator[Page]:

@@ -44,12 +44,9 @@ class Comparison:
         noise = 1 / min(config.sampling.temperature or 1, 1)  # a low temperature magnifies the logits' errors
         if engine.quantizes:
             noise *= 3
-        self.limit = min(noise * ALTERED_LIMIT, MAX_LIMIT)
-        self._starting_limit = min(noise * ROUNDING, MAX_LIMIT)
         self.in_float32 = engine.dtype == "float32" and not engine.quantizes
-        if self.in_float32:
-            self.limit = FLOAT32_LIMIT
-            self._starting_limit = FLOAT32_LIMIT
+        self.limit = FLOAT32_LIMIT if self.in_float32 else min(noise * ALTERED_LIMIT, MAX_LIMIT)
+        self._starting_limit = FLOAT32_LIMIT if self.in_float32 else min(noise * ROUNDING, MAX_LIMIT)
 
     def gap(self, samples: list[Sample]) -> float:
         """The mean difference between the samples' log-probs and the reference model's."""

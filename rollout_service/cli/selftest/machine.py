@@ -5,7 +5,6 @@ import csv
 import inspect
 import os
 import platform
-import shutil
 import subprocess
 from dataclasses import dataclass
 
@@ -89,12 +88,10 @@ def check_freed(running: dict[str, int], released: dict[str, int]) -> str:
 
 def _query(fields: str) -> list[str]:
     """Returns a line from nvidia-smi for each GPU, or none if it fails. Asking CUDA would take some of their memory."""
-    if not shutil.which("nvidia-smi"):
-        return []
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         return subprocess.check_output(command, text=True, timeout=SMI_SECONDS).splitlines()
-    except subprocess.SubprocessError:
+    except (OSError, subprocess.SubprocessError):
         return []
 
 
