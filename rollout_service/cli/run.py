@@ -47,8 +47,7 @@ def run(config: Config, *, batches: int | None, out: Path | None, rejected: bool
                     _watch(service, None, quiet=quiet)
             except RolloutError as error:
                 code = show_error(error)
-                # It serves on, so that clients learn the error. Bad settings or an unusable folder exit at once.
-                if service.started if isinstance(error, StorageError) else not isinstance(error, ConfigError):
+                if _should_linger(service, error):
                     service.linger(error)
             finally:
                 _ignore_signals()
@@ -73,6 +72,13 @@ def _for_export(config: Config, out: Path | None) -> Config:
         run_dir = out.absolute() / ".run"
     unbounded = config.batch.model_copy(update={"max_staleness": None})
     return config.model_copy(update={"batch": unbounded, "run_dir": run_dir})
+
+
+def _should_linger(service: Service, error: RolloutError) -> bool:
+    """Whether to keep serving, so that clients learn the error. Bad settings or an unusable folder exit at once."""
+    if isinstance(error, StorageError):
+        return service.started
+    return not isinstance(error, ConfigError)
 
 
 def _serve(service: Service, consumer: Future[None] | None, *, quiet: bool) -> None:

@@ -15,14 +15,14 @@ from rollout_service.errors import ConfigError
 PAD_VARIABLE = "_ROLLOUT_SERVICE_PAD"
 _SEALED = "rollout_job_secrets/sealed"  # in `py_modules`, whose folders Ray puts on the import path of every process
 # The variables by which torchrun, accelerate, Slurm and MPI make a process one of a trainer's ranks.
-_RANK_NAMES = {
+_NAMES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "CROSS_RANK", "ROLE_RANK", "ROLE_NAME"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "FORK_LAUNCHED", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     # Slurm's other variables describe the job, which the child is a part of.
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE"),
 }
-_RANK_PREFIXES = (
+_PREFIXES = (
     *("TORCHELASTIC_", "PET_"),
     *("ACCELERATE_", "FSDP_", "MEGATRON_LM_", "PARALLELISM_CONFIG_"),
     *("SLURM_NTASKS", "SLURM_STEP"),
@@ -51,11 +51,7 @@ def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
 
     With torchrun's variables it would act as one, and wait for ever for a store that it should have started itself.
     """
-    kept = {
-        name: value
-        for name, value in environment.items()
-        if name not in _RANK_NAMES and not name.startswith(_RANK_PREFIXES)
-    }
+    kept = {name: value for name, value in environment.items() if name not in _NAMES and not name.startswith(_PREFIXES)}
     if "TORCHELASTIC_RUN_ID" in environment and kept.get("OMP_NUM_THREADS") == "1":
         del kept["OMP_NUM_THREADS"]  # torchrun's default, for its own ranks
     return kept

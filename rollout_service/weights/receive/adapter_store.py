@@ -12,7 +12,7 @@ from safetensors.numpy import save
 
 from rollout_service.core.events import WeightsIdentity
 from rollout_service.core.messages import NO_CHANGE
-from rollout_service.disk import sync_path
+from rollout_service.disk import publish, sync_path
 from rollout_service.errors import storage_errors
 from rollout_service.model.files import ADAPTER_CONFIG
 from rollout_service.uploads import path_of_upload, receive_upload
@@ -64,7 +64,5 @@ class AdapterStore:
         for file, data in files.items():
             (draft / file).write_bytes(data)
             sync_path(draft / file)
-        sync_path(draft)
-        draft.rename(self.folder / name)
-        sync_path(self.folder)
+        publish(draft, self.folder / name)
         sync_path(self.folder.parent)

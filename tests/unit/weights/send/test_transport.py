@@ -63,9 +63,10 @@ def test_a_transport_that_fails_ends_the_transfer_and_is_replaced(tiny_model, mo
 
     link = Link(tiny_model)
     sending = TensorSender(link)
-    with monkeypatch.context() as patch, pytest.raises(WeightsRefused, match="a peer has left"):
-        patch.setattr(Recording, "send", fail)
+    monkeypatch.setattr(Recording, "send", fail)
+    with pytest.raises(WeightsRefused, match="a peer has left"):
         sending.send(SetWeights(id="1", version=1), model, None)
     assert "a peer has left" in link.failure
+    monkeypatch.setattr(Recording, "send", list.extend)
     sending.send(SetWeights(id="2", version=1), model, None)
     assert len(connections) == 2
