@@ -11,7 +11,7 @@ from rollout_service.records import BatchStats, Metrics
 from rollout_service.wire import StoredGroup
 
 PROTOCOL = "1"  # raised when a client and a service on either side of a change could no longer work together
-PROTOCOL_HEADER = "Rollout-Protocol"  # on the answer to `GET /v1/status`, which a client asks for first
+PROTOCOL_HEADER = "Rollout-Protocol"  # on every answer in JSON
 TOKEN_VARIABLE = "ROLLOUT_SERVICE_TOKEN"
 MAX_ADAPTER_BYTES = 8 * 2**30
 MAX_ROWS_BYTES = 256 * 2**20  # of one `AddRows`, as they are sent and as they are stored

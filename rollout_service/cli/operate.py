@@ -80,7 +80,10 @@ def _is_free(run_dir: Path) -> bool:
 
 
 def _link(url: str) -> Link:
-    return Link(url, None, reconnect_seconds=RECONNECT_SECONDS)
+    """Links to a service, and refuses one of another protocol before anything in it is changed."""
+    link = Link(url, None, reconnect_seconds=RECONNECT_SECONDS)
+    _overview(link)  # unlike `/v1/status`, it is answered while the service starts and after it has failed
+    return link
 
 
 def _overview(link: Link) -> Overview:

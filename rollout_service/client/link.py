@@ -33,6 +33,7 @@ SOCKET_SECONDS = 30
 MIN_SOCKET_SECONDS = 5  # so that a call at its deadline still gets one fair try
 RETRY_SECONDS = 0.1
 WATCH_SECONDS = 3
+_ASKED_FIRST = ("/v1/status", "/page/overview")  # by a client, and by an operator's command
 # Each thread has its own value. Its requests give up once that event is set.
 cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
 
@@ -158,8 +159,8 @@ class Link:
                 headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
                 connection.request("GET" if body is None else method, prefix + route, body, headers)
                 response = connection.getresponse()
-                is_status = (route, response.status) == ("/v1/status", 200)
-                if is_status and response.getheader(protocol.PROTOCOL_HEADER) != protocol.PROTOCOL:
+                is_greeting = route in _ASKED_FIRST and response.status == 200
+                if is_greeting and response.getheader(protocol.PROTOCOL_HEADER) != protocol.PROTOCOL:
                     raise RolloutError(
                         f"The service at {self.url} speaks another protocol than this client. "
                         "Install the same release of rollout-service on both sides."

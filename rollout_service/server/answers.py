@@ -8,7 +8,7 @@ from aiohttp import web
 
 from rollout_service import errors
 from rollout_service.errors import InvalidRequest, RolloutError, ServiceUnavailable
-from rollout_service.protocol import TOKEN_VARIABLE, Problem
+from rollout_service.protocol import PROTOCOL, PROTOCOL_HEADER, TOKEN_VARIABLE, Problem
 from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import StillRunning
 
@@ -60,4 +60,5 @@ def _problem(error: RolloutError, status: HTTPStatus) -> web.Response:
 
 
 def json_answer(body: object, status: HTTPStatus = HTTPStatus.OK) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+    headers = {"Content-Type": "application/json", PROTOCOL_HEADER: PROTOCOL}
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers)

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollout_service.config.schema import HttpConfig
 from rollout_service.errors import ConfigError, InvalidRequest, shorten
-from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, PROTOCOL, PROTOCOL_HEADER, AnyCall, PageQuery
+from rollout_service.protocol import MAX_ADAPTER_BYTES, MAX_ROWS_BYTES, AnyCall, PageQuery
 from rollout_service.server.answers import MAX_REQUEST_BYTES, guarded, json_answer
 from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway
@@ -62,9 +62,7 @@ def application(gateway: Gateway, page: StatusPage, credentials: Credentials) ->
         return web.Response(body=exposition(gateway, snapshot), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def status(_: web.Request) -> web.Response:
-        answer = json_answer(await gateway.status())
-        answer.headers[PROTOCOL_HEADER] = PROTOCOL
-        return answer
+        return json_answer(await gateway.status())
 
     async def batch(request: web.Request) -> web.Response:
         query = msgspec.convert(dict(request.query), PageQuery, strict=False)
