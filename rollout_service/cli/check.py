@@ -315,12 +315,10 @@ def _try_episode(config: Config, model: ModelFiles, prompts: PromptSet, row: int
 
 
 def _describe_template(dialogue: Dialogue, source: PromptsConfig) -> None:
-    cause = dialogue.why_no_tools(source)
-    print(
-        f"Tools cannot be used: {cause}."
-        if cause
-        else f"Tool calls are read by the parser {dialogue.parser(source).name}."
-    )
+    if cause := dialogue.why_no_tools(source):
+        print(f"Tools cannot be used: {cause}.")
+    else:
+        print(f"Tool calls are read by the parser {dialogue.parser(source).name}.")
     for played in rehearse(dialogue, source):
         if played.failure:
             print(printable(f"An episode cannot have {played.after}: {played.failure}"))
@@ -336,9 +334,8 @@ def _in_words(difference: Difference) -> str:
     ours = repr(shorten(difference.ours, SHOWN_DIFFERENCE_CHARACTERS))
     if difference.ours == difference.templates:
         return f"{ours} is split into other tokens"
-    return (
-        f"the episode has {ours} where the template has {shorten(difference.templates, SHOWN_DIFFERENCE_CHARACTERS)!r}"
-    )
+    theirs = repr(shorten(difference.templates, SHOWN_DIFFERENCE_CHARACTERS))
+    return f"the episode has {ours} where the template has {theirs}"
 
 
 def _with_few_turns(config: Config) -> Config:
