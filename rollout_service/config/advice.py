@@ -53,13 +53,18 @@ def dotted(location: Location) -> str:
     return ".".join(map(str, location))
 
 
-def keys_at(location: Location) -> list[str]:
-    """Returns the keys of the section at this location. A plain value has none."""
+def section_at(location: Location) -> type[BaseModel] | None:
+    """Returns the class of the section at this location, or None for a plain value or an unknown key."""
     section: type[BaseModel] | None = Config
-    for name in location:
-        if section and isinstance(name, str):
+    for name in map(str, location):
+        if section and not name.isdecimal():
             field = section.model_fields.get(name)
-            section = _section_in(field.annotation) if field else kinds()[name]
+            section = _section_in(field.annotation) if field else kinds().get(name)
+    return section
+
+
+def keys_at(location: Location) -> list[str]:
+    section = section_at(location)
     return list(section.model_fields) if section else []
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollout_service.config.advice import advice_for, dotted, keys_at
+from rollout_service.config.advice import advice_for, dotted, keys_at, section_at
 from rollout_service.config.parsing import parse
 from rollout_service.config.paths import with_absolute_paths
 from rollout_service.config.schema import Config, HttpConfig
+from rollout_service.config.values import ShortSection
 from rollout_service.errors import ConfigError, shorten
 
 MAX_CONFIG_BYTES = 2**20
@@ -81,11 +82,14 @@ def _override(settings: dict[str, Any], override: str) -> None:
     value = parse(text, f"The override of {key}")
     if "#" in text and text.lstrip()[:1] not in "\"'[{" and not isinstance(value, dict | list):
         value = text  # a shell has no YAML comments, but a prompt may well say ####
-    path = key.replace("[", ".").replace("]", "").split(".")
-    settings.update(_replaced(settings, path, value, key))
+    settings.update(_replaced(settings, _path_of(key), value, key))
 
 
-def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
+def _path_of(key: str) -> tuple[str, ...]:
+    return tuple(key.replace("[", ".").replace("]", "").split("."))
+
+
+def _replaced(node: Any, path: tuple[str, ...], value: object, key: str) -> Any:
     """Returns a copy of `node` with the value at `path`. The position just past a list's end adds an entry."""
     if not path:
         return value
@@ -98,8 +102,9 @@ def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
         return [*node[:index], _replaced((*node, None)[index], rest, value, key), *node[index + 1 :]]
     if head == "0":
         return _replaced([] if node is None else [node], path, value, key)
-    if isinstance(node, str):  # the short form of a list entry
-        node = {"path" if key.startswith(("prompts", "evaluations")) else "function": node}
+    section = section_at(_path_of(key)[: -len(path)])
+    if isinstance(node, str) and section and issubclass(section, ShortSection):
+        node = {section.main_key: node}
     if not isinstance(node, dict | None):
         raise ConfigError(f"{key}: there is nothing called {head!r} inside a plain value.")
     return {**(node or {}), head: _replaced((node or {}).get(head), rest, value, key)}

@@ -27,6 +27,12 @@ def test_overrides_are_yaml_and_reach_into_lists(load):
     assert config.filters[0].function == "nonzero_std"
 
 
+def test_an_override_reaches_into_any_section_that_was_written_as_one_word(load):
+    config = load(MINIMAL, "wandb=ours", "wandb.name=first", "prompts.0.rewards=[math]", "prompts.0.rewards.0.weight=2")
+    assert (config.wandb.project, config.wandb.name) == ("ours", "first")
+    assert [(reward.function, reward.weight) for reward in config.rewards] == [("math", 2)]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
