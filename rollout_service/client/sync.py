@@ -187,11 +187,10 @@ class Client:
         call = protocol.SetWeights(version=version, rewind=rewind, **self._stamp())
         if isinstance(weights, str | os.PathLike):
             self._lineage = self._link.call(replace(call, path=os.path.abspath(os.path.expanduser(weights))), int)
-            return
-        if isinstance(weights, Label):
+        elif isinstance(weights, Label):
             self._lineage = self._link.call(replace(call, label=str(weights.text)), int)
-            return
-        from rollout_service.weights.send.sender import TensorSender
+        else:
+            from rollout_service.weights.send.sender import TensorSender
 
-        self._sender = self._sender or TensorSender(self._link)
-        self._lineage = self._sender.send(call, weights, address)
+            self._sender = self._sender or TensorSender(self._link)
+            self._lineage = self._sender.send(call, weights, address)
