@@ -76,13 +76,23 @@ def test_a_later_releases_run_is_not_compared_with_misread_rows(tmp_path):
         resume(tmp_path / "p.csv", settings, stored_row, **{"sampling.routed_experts": False, "teachers": None})
 
 
-def test_a_run_on_rows_that_were_split_at_an_indent_is_refused_until_they_are_saved_that_way(tmp_path):
-    stored = {"prompts": "697cf0c3dbb9ab8a"}  # as both releases took it, of three rows
-    (tmp_path / "p.tsv").write_text('id\tprompt\n1\t"def f():\n\treturn 1"\n2\tplain\n')
+@pytest.mark.parametrize(
+    ("content", "fingerprint"),  # as both releases took it, of three rows
+    [
+        ('id\tprompt\n1\t"def f():\n\treturn 1"\n2\tplain\n', "697cf0c3dbb9ab8a"),
+        ('"id"\t"prompt"\n"2"\t"def f():\n\treturn ""a"", 1 "\n"2"\t"plain"\n', "cf8ce4971f3fdc19"),
+    ],
+)
+def test_a_run_on_rows_that_were_split_at_an_indent_is_refused_until_they_are_saved_that_way(
+    tmp_path, content, fingerprint
+):
+    stored = {"prompts": fingerprint}
+    (tmp_path / "p.tsv").write_text(content)
     with (tmp_path / "p.tsv").open() as old, (tmp_path / "p.csv").open("w") as new:
-        csv.writer(new).writerows(csv.reader(old, delimiter="\t", quoting=csv.QUOTE_NONE))
+        header = next(csv.reader(old, delimiter="\t"))
+        csv.writer(new).writerows([header, *([cell.strip() for cell in line.split("\t")] for line in old)])
     tsv, saved = (load_table([PromptsConfig(path=tmp_path / n)], lambda _: False, tmp_path) for n in ("p.tsv", "p.csv"))
     given = {"prompts": tsv.fingerprint}
     with pytest.raises(ConfigError, match="an earlier release read other rows from it"):
         check_same_run(migrated(stored, given, tsv.sources), given, tmp_path)
-    assert (len(tsv), len(saved), saved.fingerprint) == (2, 3, stored["prompts"])
+    assert (len(tsv), len(saved), saved.fingerprint) == (2, 3, fingerprint)
