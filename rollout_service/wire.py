@@ -238,15 +238,16 @@ def with_prompts_in_samples(stored: StoredGroup) -> StoredGroup:
     """Copies a group's prompt and images into each sample, for a client that did not ask for `compact` pages."""
     if stored.prompt_ids is None and not stored.images:
         return stored
-    return replace(stored, samples=list(map(encode_sample, _samples_of(stored))), prompt_ids=None, images={})
+    return replace(stored, samples=list(map(encode_sample, samples_of(stored))), prompt_ids=None, images={})
 
 
-def _samples_of(stored: StoredGroup) -> list[Sample]:
-    samples = list(map(decode_sample, stored.samples))
+def samples_of(stored: StoredGroup, *, copy: bool = True) -> list[Sample]:
+    """Decodes a group's samples, with its prompt and images in each. `copy` is as in `decode_sample`."""
+    samples = [decode_sample(encoded, copy=copy) for encoded in stored.samples]
     for sample in samples:
         last = sample.sequences[-1]
         if stored.prompt_ids is not None and not len(last.prompt_ids):
-            last.prompt_ids = stored.prompt_ids.copy()
+            last.prompt_ids = stored.prompt_ids.copy() if copy else stored.prompt_ids
         if stored.images:
             for sequence in sample.sequences:
                 sequence.images = [stored.images[key] for key in sequence.images]
@@ -255,7 +256,7 @@ def _samples_of(stored: StoredGroup) -> list[Sample]:
 
 def open_group(stored: StoredGroup, row: Row | None = None) -> Group:
     """Decodes a stored group into the `Group` that users see. `row` stands in for a row that was left out."""
-    samples = _samples_of(stored)
+    samples = samples_of(stored)
     for sample, advantage in zip(samples, stored.advantages, strict=True):
         sample.advantage = advantage
     row = row or decode_row(stored.row)

@@ -18,7 +18,7 @@ from rollout_service.errors import shorten
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.reader import RunHistory, files_of, groups_of, prompts_of, score_names
 from rollout_service.history.sample_file import row_groups
-from rollout_service.history.sample_table import SAMPLE_SCHEMA, TOKEN_COLUMNS
+from rollout_service.history.sample_table import TOKENLESS_SCHEMA
 from rollout_service.history.tables import GROUP_SCHEMA, STEP_SCHEMA, read_table
 from rollout_service.protocol import Step
 from rollout_service.records import Message
@@ -104,7 +104,7 @@ def groups(folder: HistoryFolder, query: GroupsQuery) -> _Json:
 
 def group(folder: HistoryFolder, query: GroupQuery) -> _Json | None:
     """Returns one group with its samples' texts and scores, or None if it is not stored."""
-    columns = [name for name in SAMPLE_SCHEMA.names if name not in (*TOKEN_COLUMNS, "versions")]
+    columns = [name for name in TOKENLESS_SCHEMA.names if name != "versions"]
     tables = [table for path in _files(folder, query) for table in row_groups(path, columns, [query.group])]
     if not tables:
         return None

@@ -1,6 +1,6 @@
 """Writes and reads a Parquet file of samples, a row group at a time, so that no step is ever in memory twice."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,7 +8,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollout_service.disk import draft_of, publish
-from rollout_service.history.sample_table import SAMPLE_SCHEMA, SettledGroup, with_all_columns
+from rollout_service.history import sample_table
+from rollout_service.history.folder import SampleName
+from rollout_service.history.sample_table import SAMPLE_SCHEMA, SettledGroup, with_all_columns, with_column
 
 ROW_GROUP_BYTES = 8 * 2**20  # about; a group of samples is never split
 # Token arrays would take as long to compress as all the rest takes to write, and they are the first to be thinned.
@@ -23,11 +25,17 @@ _REPEATED = ["prompt", "answer", "metadata", "prompt_id", "source", "fate", "rea
 class SampleFile:
     """A Parquet file of samples that is being written. It appears under its name only once it is closed.
 
-    `thinned` is stored in the file, and says how far it has been thinned already.
+    `thinned` is stored in the file, and says how far it has been thinned already. Above 0, it gets no token arrays.
+    The rows of the groups in `surplus` are marked as such.
     """
 
-    def __init__(self, path: Path, thinned: int) -> None:
+    def __init__(self, path: Path, thinned: int, surplus: Collection[int] = ()) -> None:
         self.path = path
+        self.name = SampleName.of(path)
+        self._tokens = not thinned
+        self._surplus = pa.array(surplus, pa.int64())
+        self._held: list[SettledGroup] = []  # for the next row group
+        self._held_bytes = 0
         self._writer = pq.ParquetWriter(
             draft_of(path),
             SAMPLE_SCHEMA.with_metadata({_THINNED: str(int(thinned))}),
@@ -37,12 +45,20 @@ class SampleFile:
             write_batch_size=2**16,
         )
 
-    def write(self, table: pa.Table) -> None:
-        if len(table):
-            self._writer.write_table(table)
+    def add(self, group: SettledGroup) -> None:
+        self._held.append(group)
+        self._held_bytes += group.stored.size
+        if self._held_bytes >= ROW_GROUP_BYTES:
+            self._write_held()
+
+    def copy(self, table: pa.Table) -> None:
+        """Adds rows of another file, as rows of this file's step. Columns that they lack become null."""
+        self._write_held()
+        self._write(with_column(table, "step", self.name.step))
 
     def close(self) -> int:
         """Finishes and publishes the file, and returns its size in bytes."""
+        self._write_held()
         self._writer.close()
         publish(draft_of(self.path), self.path)
         return self.path.stat().st_size
@@ -51,19 +67,17 @@ class SampleFile:
         self._writer.close()
         draft_of(self.path).unlink(missing_ok=True)
 
+    def _write_held(self) -> None:
+        if self._held:
+            step, lineage, _ = self.name
+            self._write(sample_table.history_table(self._held, step=step, lineage=lineage, tokens=self._tokens))
+        self._held = []
+        self._held_bytes = 0
 
-def in_row_groups(groups: Iterable[SettledGroup]) -> Iterator[list[SettledGroup]]:
-    chunk = []
-    size = 0
-    for group in groups:
-        chunk.append(group)
-        size += group.stored.size
-        if size >= ROW_GROUP_BYTES:
-            yield chunk
-            chunk = []
-            size = 0
-    if chunk:
-        yield chunk
+    def _write(self, table: pa.Table) -> None:
+        if len(self._surplus):
+            table = with_column(table, "surplus", pc.is_in(table["group_id"], self._surplus))
+        self._writer.write_table(with_all_columns(table, SAMPLE_SCHEMA))
 
 
 def row_groups(

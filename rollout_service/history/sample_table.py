@@ -1,14 +1,15 @@
 """The table of samples in the history and in an export: its columns, and how stored groups become its rows."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from rollout_service import wire
 from rollout_service.records import NO_VERSION, RENORMALIZED, Array, Sample, TokenSequence
@@ -72,6 +73,7 @@ TOKEN_COLUMNS = (
     "per_token",
     "earlier_sequences",
 )
+TOKENLESS_SCHEMA = pa.schema(field for field in SAMPLE_SCHEMA if field.name not in TOKEN_COLUMNS)
 LARGE_FIELD_BYTES = 2**16  # an answer or metadata above this, such as a task's test cases, is not in the history
 SampleFate = Literal["delivered", "rejected", "failed", "evaluated"]
 _DTYPES = {pa.from_numpy_dtype(name): np.dtype(name) for name in ("int32", "float32", "bool")}
@@ -90,42 +92,19 @@ class SettledGroup:
     cause: str | None = None  # of a failure, for people to read
 
 
-class _UnreadRow(Struct):
-    prompt: Raw
-    answer: Raw
-    metadata: Raw
-
-
 def export_table(group: StoredGroup, step: int, *, accepted: bool) -> pa.Table:
     """Returns an export's rows for one group. A group that failed before it had any sample gets one row."""
-    cells = _group_cells(group, lambda _: True) | {"step": step, "accepted": accepted}
-    if not group.samples:
-        return pa.Table.from_pylist([cells], EXPORT_SCHEMA)
-    samples = _samples_of([group])
-    columns = _group_columns([group], [cells]) | _sample_columns(samples) | _token_columns(samples)
-    return pa.Table.from_pydict(columns, EXPORT_SCHEMA)
+    return _table([group], [_group_cells(group) | {"step": step, "accepted": accepted}], EXPORT_SCHEMA)
 
 
 def history_table(settled: Sequence[SettledGroup], *, step: int, lineage: int, tokens: bool) -> pa.Table:
-    """Returns the history's rows for these groups. A group with no sample gets one row, with nulls for the sample."""
-    groups = [each.stored for each in settled]
+    """Returns the history's rows for these groups. Without `tokens`, the table lacks the `TOKEN_COLUMNS`."""
     cells = []
     for each in settled:
-        row = _group_cells(each.stored, lambda field: len(field) <= LARGE_FIELD_BYTES)
+        row = _group_cells(each.stored, LARGE_FIELD_BYTES)
         fate = {"fate": each.fate, "accepted": each.fate == "delivered", "reason": each.reason, "cause": each.cause}
         cells.append(row | fate | {"step": step, "lineage": lineage, "surplus": False})
-    samples = _samples_of(groups)
-    columns = _group_columns(groups, cells) | _sample_columns(samples) | _version_columns(samples)
-    columns |= _token_columns(samples) if tokens else no_tokens(len(samples))
-    columns["sample"] = pa.array([index for group in groups for index in range(len(group.samples))], pa.int64())
-    table = pa.Table.from_pydict(columns, SAMPLE_SCHEMA)
-    if empty := [each for each, group in zip(cells, groups, strict=True) if not group.samples]:
-        table = pa.concat_tables([table, pa.Table.from_pylist(empty, SAMPLE_SCHEMA)])
-    return table
-
-
-def no_tokens(rows: int) -> dict[str, pa.Array]:
-    return {name: pa.nulls(rows, SAMPLE_SCHEMA.field(name).type) for name in TOKEN_COLUMNS}
+    return _table([each.stored for each in settled], cells, SAMPLE_SCHEMA if tokens else TOKENLESS_SCHEMA)
 
 
 def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
@@ -137,7 +116,7 @@ def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
 
 
 def with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Adds, as nulls, the schema's columns that a table of an earlier release lacks."""
+    """Adds, as nulls, the schema's columns that a table lacks, as one of an earlier release may."""
     present = set(table.column_names)
     for index, field in enumerate(schema):
         if field.name not in present:
@@ -145,33 +124,31 @@ def with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return table
 
 
-def _samples_of(groups: list[StoredGroup]) -> list[Sample]:
-    samples = []
-    for group in groups:
-        for encoded in group.samples:
-            sample = wire.decode_sample(encoded, copy=False)
-            last = sample.sequences[-1]
-            if group.prompt_ids is not None and not len(last.prompt_ids):
-                last.prompt_ids = group.prompt_ids
-            samples.append(sample)
-    return samples
-
-
-def _group_cells(group: StoredGroup, is_kept: Callable[[Raw], bool]) -> _Cells:
-    """Returns the cells that a group's samples share. The answer and the metadata are null unless `is_kept`."""
-    row = msgspec.json.decode(group.row, type=_UnreadRow)
-    cells = {name: getattr(group, name) for name in ("group_id", "prompt_id", "source", "epoch", "rejected_for")}
-    for name, field in (("prompt", row.prompt), ("answer", row.answer), ("metadata", row.metadata)):
-        value = msgspec.json.decode(field) if name == "prompt" or is_kept(field) else None
-        cells[name] = value if isinstance(value, str | None) else _json(value)
-    return cells
-
-
-def _group_columns(groups: list[StoredGroup], cells: list[_Cells]) -> _Columns:
-    """Returns the columns that repeat each group's cells for its samples, and the advantages."""
+def _table(groups: list[StoredGroup], cells: list[_Cells], schema: pa.Schema) -> pa.Table:
+    """Returns a row for each sample, with its group's `cells`. A group with no sample gets one row of those alone."""
+    samples = [sample for group in groups for sample in wire.samples_of(group, copy=False)]
     owners = pa.array(np.repeat(np.arange(len(groups)), [len(group.samples) for group in groups]))
     columns = {name: _column(name, [each[name] for each in cells]).take(owners) for name in cells[0]}
-    return columns | {"advantage": _column("advantage", [value for group in groups for value in group.advantages])}
+    columns["advantage"] = _column("advantage", [value for group in groups for value in group.advantages])
+    columns |= _sample_columns(samples)
+    if "sample" in schema.names:
+        columns["sample"] = _column("sample", [index for group in groups for index in range(len(group.samples))])
+        columns |= _version_columns(samples)
+    if "logprobs" in schema.names:
+        columns |= _token_columns(samples)
+    empty = [each for each, group in zip(cells, groups, strict=True) if not group.samples]
+    table = pa.Table.from_pydict(columns, schema)
+    return pa.concat_tables([table, pa.Table.from_pylist(empty, schema)]) if empty else table
+
+
+def _group_cells(group: StoredGroup, field_bytes: float = math.inf) -> _Cells:
+    """Returns the cells that a group's samples share. An answer or metadata of more than `field_bytes` is null."""
+    row = msgspec.json.decode(group.row, type=dict[str, Raw])
+    cells = {name: getattr(group, name) for name in ("group_id", "prompt_id", "source", "epoch", "rejected_for")}
+    for name in ("prompt", "answer", "metadata"):
+        value = msgspec.json.decode(row[name]) if name == "prompt" or len(row[name]) <= field_bytes else None
+        cells[name] = value if isinstance(value, str | None) else _json(value)
+    return cells
 
 
 def _sample_columns(samples: list[Sample]) -> _Columns:

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 
 from rollout_service import wire
 from rollout_service.core.changes import Addition, FleetChange, LiveChange, Mix, ResponseLimit
-from rollout_service.core.ledger import Summary
 from rollout_service.disk import replacing
 from rollout_service.history.folder import HistoryFolder
 from rollout_service.history.sample_table import with_all_columns, with_column
 from rollout_service.journal.follower import EndedEvaluation, FullBatch, MadeChange, Position
+from rollout_service.records import EVALUATION_COUNTS
 
 _TIME = pa.timestamp("us", "UTC")
 # Each step's metrics follow as further columns, and so does each evaluation's pass@k.
@@ -107,13 +107,8 @@ class Tables:
         key = {"name": result.name, "version": result.version, "lineage": ended.lineage}
         same = [pc.field(name) == value for name, value in key.items()]
         row = key | {"rewound": False, "time": round(ended.time * 1e6)}
-        row |= {
-            "prompts": result.prompts,
-            "failed": result.failed,
-            "skipped": result.skipped,
-            "episode_errors": result.episode_errors,
-            "mean_reward": result.mean_reward if result.prompts else None,
-        }
+        row |= {name: getattr(result, name) for name in EVALUATION_COUNTS}
+        row["mean_reward"] = result.mean_reward if result.prompts else None
         passes = {f"pass_at_{k}": rate for k, rate in result.pass_at_k.items()}
         others = self._evaluations.filter(~(same[0] & same[1] & same[2]))
         same_version = pc.and_(pc.equal(others["name"], result.name), pc.equal(others["version"], result.version))
@@ -194,28 +189,27 @@ def _change_rows(change: LiveChange) -> Iterator[_Cells]:
 
 
 def _group_rows(batch: FullBatch) -> list[_Cells]:
-    def row(group_id: int, summary: Summary, fate: str) -> _Cells:
-        return {
+    """Returns the groups table's rows for a batch's own groups, and for the dropped ones that leave with it."""
+    delivered = {group.group_id: group for group in batch.groups}
+    rows = []
+    for group_id, summary in sorted((batch.summaries | batch.surplus).items()):
+        group = delivered.get(group_id)
+        dropped_as = "rejected" if summary.rejected_for else "failed"
+        row: _Cells = {
             "step": batch.step,
             "lineage": batch.lineage,
             "group_id": group_id,
             "prompt_id": summary.prompt_id,
             "source": summary.source,
-            "fate": fate,
+            "fate": "delivered" if group else dropped_as,
             "rejected_for": summary.rejected_for,
             "surplus": group_id in batch.surplus,
             "rewards": summary.rewards,
             "passes": list(summary.passes.items()),
         }
-
-    rows = {}
-    for group in batch.groups:
-        summary = batch.summaries[group.group_id]
-        rows[group.group_id] = row(group.group_id, summary, "delivered")
-        if not summary.prompt_id:  # a journal of format 1 has only the group
+        if summary.prompt_id:
+            rows.append(row)
+        elif group:  # a journal of format 1 has only the group
             rewards = [wire.decode_sample(sample).reward for sample in group.samples]
-            rows[group.group_id] |= {"prompt_id": group.prompt_id, "source": group.source, "rewards": rewards}
-    for group_id, summary in (batch.summaries | batch.surplus).items():
-        if group_id not in rows and summary.prompt_id:
-            rows[group_id] = row(group_id, summary, "rejected" if summary.rejected_for else "failed")
-    return [rows[group_id] for group_id in sorted(rows)]
+            rows.append(row | {"prompt_id": group.prompt_id, "source": group.source, "rewards": rewards})
+    return rows

@@ -1,13 +1,13 @@
 """Keeps a history within its size limit by thinning its oldest samples. Steps and groups are never touched."""
 
+from collections.abc import Collection
 from enum import IntEnum
 from pathlib import Path
 
-import pyarrow as pa
-
+from rollout_service.config.schema import HistoryConfig
 from rollout_service.history.folder import HistoryFolder, SampleName, sample_files
 from rollout_service.history.sample_file import SampleFile, row_groups, thinned_to
-from rollout_service.history.sample_table import SAMPLE_SCHEMA, TOKEN_COLUMNS, no_tokens
+from rollout_service.history.sample_table import TOKENLESS_SCHEMA
 
 KEPT_GROUP_IN = 16
 TARGET = 0.9  # of the limit, so that the folder need not be measured again at every step
@@ -28,27 +28,28 @@ _PASSES = (
     (_Level.FEW_GROUPS, 0),
     (_Level.DELETED, 0),
 )
-_OTHER_COLUMNS = [name for name in SAMPLE_SCHEMA.names if name not in TOKEN_COLUMNS]
-
-
-def first_level(tokens: bool) -> int:
-    """Returns how far a new file counts as thinned, given whether the history keeps tokens."""
-    return 0 if tokens else _Level.NO_TOKENS
 
 
 class Thinning:
-    def __init__(self, folder: HistoryFolder, max_bytes: int) -> None:
+    """The account of a history's size. New files of samples pass through it, so that it knows when to thin."""
+
+    def __init__(self, folder: HistoryFolder, config: HistoryConfig) -> None:
         self._folder = folder
-        self._max_bytes = max_bytes
+        self._max_bytes = config.max_bytes
+        self._first_level = 0 if config.tokens else _Level.NO_TOKENS
         self._bytes = self._measure()  # never less than the true size
         self._levels: dict[Path, int] = {}  # of the files that have been looked at
 
-    def wrote(self, path: Path, size: int) -> None:
-        """Notes that writing this file has grown the history by at most `size` bytes."""
-        self._bytes += size
-        self._levels.pop(path, None)
+    def new_file(self, path: Path, surplus: Collection[int] = ()) -> SampleFile:
+        return SampleFile(path, self._first_level, surplus)
 
-    def keep_within_limit(self) -> None:
+    def close_file(self, file: SampleFile) -> None:
+        self._bytes += file.close()
+        self._levels.pop(file.path, None)
+
+    def keep_within_limit(self, grown: int) -> None:
+        """Thins the history if it is too large, now that its small tables have `grown` by so many bytes."""
+        self._bytes += grown
         if self._bytes <= self._max_bytes:
             return
         self._bytes = self._measure()
@@ -82,9 +83,8 @@ class Thinning:
             return 0
         kept = _few_groups(path) if level is _Level.FEW_GROUPS else None
         file = SampleFile(path, level)
-        for table in row_groups(path, _OTHER_COLUMNS, kept):
-            columns = no_tokens(len(table))
-            file.write(pa.Table.from_pydict(columns | {name: table[name] for name in _OTHER_COLUMNS}, SAMPLE_SCHEMA))
+        for table in row_groups(path, TOKENLESS_SCHEMA.names, kept):
+            file.copy(table)
         return file.close()
 
 

@@ -3,22 +3,19 @@
 import itertools
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import assert_never
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollout_service.config.schema import HistoryConfig
 from rollout_service.core.messages import Weights
 from rollout_service.disk import replacing, sync_path
 from rollout_service.history.folder import FORMAT, HistoryFolder, SampleName, sample_files
-from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, in_row_groups, row_groups
-from rollout_service.history.sample_table import SettledGroup, history_table, with_column
+from rollout_service.history.sample_file import ROW_GROUP_BYTES, SampleFile, row_groups
+from rollout_service.history.sample_table import SettledGroup
 from rollout_service.history.tables import Tables
-from rollout_service.history.thinning import Thinning, first_level
+from rollout_service.history.thinning import Thinning
 from rollout_service.journal.follower import Change, EndedEvaluation, FullBatch, MadeChange, Position, Replayed
 
 HELD_SECONDS = 2  # for which a dropped group stays in memory
@@ -37,40 +34,16 @@ class HeldOutGroup:
 Happening = Change | SettledGroup | HeldOutGroup  # a `SettledGroup` is one that was dropped
 
 
-class _Round:
-    """The file of samples of an evaluation that is still running."""
-
-    def __init__(self, path: Path, tokens: bool) -> None:
-        self.file = SampleFile(path, first_level(tokens))
-        self._tokens = tokens
-        self._held: list[SettledGroup] = []
-        self._bytes = 0
-
-    def add(self, group: SettledGroup) -> None:
-        self._held.append(group)
-        self._bytes += group.stored.size
-        if self._bytes >= ROW_GROUP_BYTES:
-            self.write()
-
-    def write(self) -> None:
-        if self._held:
-            name = SampleName.of(self.file.path)
-            self.file.write(history_table(self._held, step=name.step, lineage=name.lineage, tokens=self._tokens))
-        self._held = []
-        self._bytes = 0
-
-
 class _DroppedGroups:
     """The rejected and failed groups that no full batch has reported yet.
 
     After a moment they are spilled to files of the batch that is filling. So they take no memory, and can be read even
-    if that batch never fills. `close` is called to close each file, and `tokens` says whether token arrays are kept.
+    if that batch never fills.
     """
 
-    def __init__(self, folder: Path, tokens: bool, close: Callable[[SampleFile], None]) -> None:
+    def __init__(self, folder: Path, thinning: Thinning) -> None:
         self._folder = folder
-        self._tokens = tokens
-        self._close = close
+        self._thinning = thinning
         self._held: list[SettledGroup] = []
         self._held_since = 0.0
         self._parts = sample_files(folder)
@@ -89,23 +62,24 @@ class _DroppedGroups:
         return is_old or sum(group.stored.size for group in self._held) > ROW_GROUP_BYTES
 
     def spill(self, step: int, lineage: int) -> None:
-        for groups in in_row_groups(self._held):
-            self._write_part(history_table(groups, step=step, lineage=lineage, tokens=self._tokens), step, lineage)
+        if self._held:
+            file = self._new_part(step, lineage)
+            for group in self._held:
+                file.add(group)
+            self._thinning.close_file(file)
         self._held = []
 
-    def take_held(self, group_ids: Collection[int]) -> list[SettledGroup]:
-        """Removes and returns those of these groups that are still in memory."""
-        taken = [group for group in self._held if group.stored.group_id in group_ids]
+    def add_to(self, file: SampleFile, group_ids: Collection[int]) -> None:
+        """Adds these groups to a full batch's file. Each comes once, even if a crash left it in two files."""
+        for group in self._held:
+            if group.stored.group_id in group_ids:
+                file.add(group)
         self._held = [group for group in self._held if group.stored.group_id not in group_ids]
-        return taken
-
-    def spilled(self, group_ids: Collection[int]) -> Iterator[pa.Table]:
-        """Yields these groups' rows from the files. A group comes once, even if a crash left it in two files."""
         wanted = set(group_ids)
         for path in self._parts:
             for found in row_groups(path, group_ids=wanted):
                 wanted -= set(found["group_id"].to_pylist())
-                yield found
+                file.copy(found)
 
     def move_on(self, step: int, lineage: int, keep: Callable[[int], bool]) -> None:
         """Moves the spilled groups that `keep` accepts to the step that is now filling, and deletes the others."""
@@ -117,7 +91,9 @@ class _DroppedGroups:
             kept = set(filter(keep, present)) - seen
             seen |= kept
             for table in row_groups(path, group_ids=kept):
-                self._write_part(with_column(table, "step", step), step, lineage)
+                file = self._new_part(step, lineage)
+                file.copy(table)
+                self._thinning.close_file(file)
             path.unlink(missing_ok=True)
 
     def clear(self) -> None:
@@ -126,14 +102,9 @@ class _DroppedGroups:
             path.unlink(missing_ok=True)
         self._parts = []
 
-    def _write_part(self, table: pa.Table, step: int, lineage: int) -> None:
-        if len(table):
-            file = SampleFile(
-                SampleName(step, lineage, f"{next(self._numbers):06}").under(self._folder), first_level(self._tokens)
-            )
-            file.write(table)
-            self._close(file)
-            self._parts.append(file.path)
+    def _new_part(self, step: int, lineage: int) -> SampleFile:
+        self._parts.append(SampleName(step, lineage, f"{next(self._numbers):06}").under(self._folder))
+        return self._thinning.new_file(self._parts[-1])
 
 
 class HistoryWriter:
@@ -142,7 +113,7 @@ class HistoryWriter:
     def __init__(self, folder: HistoryFolder, config: HistoryConfig) -> None:
         self._folder = folder
         self._config = config
-        self._rounds: dict[str, _Round] = {}
+        self._rounds: dict[str, SampleFile] = {}  # of the evaluations that are still running, by name
         self._lineage: int | None = None
         self._filling = 0
         self._replaying = True
@@ -180,8 +151,7 @@ class HistoryWriter:
             return
         if everything or self._dropped.should_spill:
             self._spill()
-        self._thinning.wrote(self._folder.steps, self._tables.flush())
-        self._thinning.keep_within_limit()
+        self._thinning.keep_within_limit(self._tables.flush())
 
     def _open(self) -> None:
         folder = self._folder
@@ -193,8 +163,8 @@ class HistoryWriter:
             draft.write_text(f"{FORMAT}\n")
         sync_path(folder.path.parent)
         self._tables = Tables(folder)
-        self._thinning = Thinning(folder, self._config.max_bytes)
-        self._dropped = _DroppedGroups(folder.filling, self._config.tokens, self._close)
+        self._thinning = Thinning(folder, self._config)
+        self._dropped = _DroppedGroups(folder.filling, self._thinning)
         self._is_open = True
 
     def _replayed(self, replayed: Replayed) -> None:
@@ -239,22 +209,14 @@ class HistoryWriter:
         leaving = batch.summaries.keys() | batch.surplus.keys()
         path = SampleName(batch.step, batch.lineage).under(self._folder.samples)
         if not path.exists():  # or a crash came between it and its row
-            file = SampleFile(path, first_level(self._config.tokens))
-            for table in self._tables_of(batch, leaving):
-                file.write(
-                    with_column(table, "surplus", pc.is_in(table["group_id"], pa.array(batch.surplus, pa.int64())))
-                )
-            self._close(file)
+            file = self._thinning.new_file(path, batch.surplus)
+            for group in batch.groups:
+                file.add(SettledGroup(group, "delivered", group.rejected_for))
+            self._dropped.add_to(file, leaving)
+            self._thinning.close_file(file)
         self._dropped.move_on(batch.step + 1, batch.lineage, lambda group_id: group_id not in leaving)
         self._tables.add_batch(batch)
         self._filling = batch.step + 1
-
-    def _tables_of(self, batch: FullBatch, leaving: set[int]) -> Iterator[pa.Table]:
-        delivered = [SettledGroup(group, "delivered", group.rejected_for) for group in batch.groups]
-        for groups in in_row_groups(delivered + self._dropped.take_held(leaving)):
-            yield history_table(groups, step=batch.step, lineage=batch.lineage, tokens=self._config.tokens)
-        for table in self._dropped.spilled(leaving):
-            yield with_column(table, "step", batch.step)
 
     def _spill(self) -> None:
         if self._lineage is not None:
@@ -265,21 +227,17 @@ class HistoryWriter:
         weights = held_out.weights
         if held_out.first:
             if name in self._rounds:
-                self._rounds[name].file.abandon()
+                self._rounds[name].abandon()
             file = SampleName.of_evaluation(name, weights.version, weights.lineage)
-            self._rounds[name] = _Round(file.under(self._folder.evaluation_samples), self._config.tokens)
+            self._rounds[name] = self._thinning.new_file(file.under(self._folder.evaluation_samples))
         self._rounds[name].add(held_out.group)
         if held_out.last:
             self._end_round(self._rounds.pop(name))
 
-    def _end_round(self, ended: _Round) -> None:
-        ended.write()
-        self._close(ended.file)
-        new = SampleName.of(ended.file.path)
+    def _end_round(self, ended: SampleFile) -> None:
+        self._thinning.close_file(ended)
+        new = ended.name
         folder = self._folder.evaluation_samples
         for path in sample_files(folder, new.step):  # of the version that the run was rewound to
             if (old := SampleName.of(path)).part == new.part and old.lineage < new.lineage:
                 path.replace(old.under(self._folder.rewound(folder)))
-
-    def _close(self, file: SampleFile) -> None:
-        self._thinning.wrote(file.path, file.close())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rollout_service import wire
-from rollout_service.core.ledger import BatchRecord, Summary
+from rollout_service.core.ledger import BatchRecord
 from rollout_service.errors import InvalidRequest, StepGone
 from rollout_service.journal.store import Store
 from rollout_service.protocol import Page, PageQuery
@@ -62,7 +62,7 @@ class Pages:
                 groups=groups,
                 stats=batch.stats,
                 metrics=self._store.metrics[query.step],
-                loss_tokens=sum(summary.loss_tokens for summary in self._summaries(batch)),
+                loss_tokens=sum(ledger.queued[group_id][1].loss_tokens for group_id in batch.groups),
                 lengths_by_rank=self._shards_for(query).lengths if is_shard else None,
                 packs=self._packs,
             )
@@ -106,10 +106,6 @@ class Pages:
             )
         samples = shards([sum(each) for each in lengths], world_size)
         return _Shards(samples, [[length for sample in shard for length in lengths[sample]] for shard in samples])
-
-    def _summaries(self, batch: BatchRecord) -> list[Summary]:
-        queued = (self._store.ledger.queued[group_id] for group_id in batch.groups)
-        return [summary for _, summary in queued]
 
 
 def _first_page(groups: list[StoredGroup], query: PageQuery) -> list[StoredGroup]:
