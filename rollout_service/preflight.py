@@ -32,7 +32,7 @@ from rollout_service.model.tokenizer import difference_from, end_tokens_of
 from rollout_service.prompts.table import Table, load_table
 from rollout_service.prompts.values import BadRow
 from rollout_service.rewards.calls import RewardTraits
-from rollout_service.rewards.filter_chain import FilterJob, advantage_pool, filter_pool
+from rollout_service.rewards.filter_chain import FilterJob, group_pool
 from rollout_service.rewards.job import RewardJob, reward_pool
 from rollout_service.sandbox.tasks import check_apart
 from rollout_service.sandbox.workspaces import Sandboxes, needs_workspace
@@ -256,9 +256,9 @@ async def _try_functions(config: Config) -> tuple[list[RewardTraits], list[Playe
         if each.built_in:
             FilterJob(config, index)
         else:
-            await _try_pool(filter_pool(config, index), object)
+            await _try_pool(group_pool(config, index), object)
     if not config.advantage.built_in:
-        await _try_pool(advantage_pool(config), object)
+        await _try_pool(group_pool(config, None), object)
     pools = [environment_pool(config, index) for index in range(len(config.environment))]
     pools += map(agent_pool, config.agent)
     return rewards, [await _try_pool(pool, PlayerTraits) for pool in pools]

@@ -3,9 +3,16 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollout_service.records import Ids, Message
 from rollout_service.wire import AnswerType, Row, decode_row
+
+# The fields of a `RewardSample` that may be large, each with its value for a function that does not read it.
+_SENT_ON_DEMAND: dict[str, Any] = {
+    "tensors": {},
+    **dict.fromkeys(("prompt_ids", "response_ids", "tagged", "messages", "replies", "response")),
+}
 
 
 class RewardTraits(Struct):
@@ -15,12 +22,7 @@ class RewardTraits(Struct):
     whole_group: bool = False  # it scores all of a group's samples in one call
     wants_row: bool = True
     wants_prompt: bool = False
-    wants_ids: bool = False
-    wants_tensors: bool = False
-    wants_tagged: bool = False
-    wants_messages: bool = False
-    wants_replies: bool = False
-    wants_response: bool = False
+    sample_fields: tuple[str, ...] = ()  # it must name any that it reads of those in `_SENT_ON_DEMAND`
     concurrency: int | None = None  # the most calls at once, in the whole run
 
 
@@ -55,6 +57,10 @@ class RewardSample(Struct, array_like=True):
     def whole_completion(self) -> str:
         """The text that other frameworks give a reward, which in an episode is more than the last turn."""
         return self.completion if self.response is None else self.response
+
+    def with_only(self, fields: tuple[str, ...]) -> "RewardSample":
+        """Returns the sample without its large fields, except for these."""
+        return replace(self, **{name: empty for name, empty in _SENT_ON_DEMAND.items() if name not in fields})
 
 
 class RewardCall(Struct, array_like=True):

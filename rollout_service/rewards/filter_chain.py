@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import math
 import numbers
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from typing import Any
 
 from rollout_service import wire
 from rollout_service.config.functions import FunctionConfig
@@ -29,8 +30,8 @@ class FilterChain:
     """
 
     def __init__(self, config: Config, log: OutputLog | None = None) -> None:
-        self._pools = [filter_pool(config, index, log) for index in range(len(config.filters))]
-        self._advantage = None if config.advantage.built_in else advantage_pool(config, log)
+        self._pools = [group_pool(config, index, log) for index in range(len(config.filters))]
+        self._advantage = None if config.advantage.built_in else group_pool(config, None, log)
         self._all_pools = [*self._pools, *filter(None, [self._advantage])]
 
     async def start(self) -> None:
@@ -58,19 +59,11 @@ class FilterChain:
             pool.close()
 
 
-def filter_pool(config: Config, index: int, log: OutputLog | None = None) -> ProcessPool:
-    """Returns the pool of processes that runs `config.filters[index]`."""
-    return _pool("filter", config.filters[index], config, log, index=index)
-
-
-def advantage_pool(config: Config, log: OutputLog | None = None) -> ProcessPool:
-    """Returns the pool for the advantage function. A call takes an empty payload and an encoded `StoredGroup`."""
-    return _pool("advantage", config.advantage, config, log, index=None)
-
-
-def _pool(kind: str, entry: FunctionConfig, config: Config, log: OutputLog | None, *, index: int | None) -> ProcessPool:
+def group_pool(config: Config, index: int | None, log: OutputLog | None = None) -> ProcessPool:
+    """Returns the pool of processes that runs `config.filters[index]`, or with None the advantage function."""
+    entry = config.advantage if index is None else config.filters[index]
     return ProcessPool(
-        subject=f"the {kind} {entry.label}",
+        subject=f"the {'advantage' if index is None else 'filter'} {entry.label}",
         job=_load_job,
         arguments={"config_json": config.model_dump_json(), "index": index},
         size=MAX_PROCESSES,
@@ -98,18 +91,12 @@ class FilterJob:
         except ConfigError as error:
             raise ConfigError(f"filters.{index}: {error}") from None
 
-    def __call__(self, payload: bytes, stored: bytes) -> str | Awaitable[str | None] | None:
+    def __call__(self, payload: bytes, stored: bytes) -> object:
         answer_type, advantages = wire.decode(payload, tuple[wire.AnswerType, list[SampleAdvantage] | None])
         group = wire.open_group(wire.decode(stored, wire.StoredGroup))
         for sample, advantage in zip(group.samples, advantages or (), strict=False):
             sample.advantage, sample.turn_advantages = split_advantage(advantage)
-        verdict = self._function(group, answer_type)
-        if inspect.iscoroutine(verdict):
-            return self._read_later(verdict, group)
-        return self._read(verdict, group)
-
-    async def _read_later(self, verdict: Awaitable[object], group: Group) -> str | None:
-        return self._read(await verdict, group)
+        return _when_ready(self._function(group, answer_type), lambda verdict: self._read(verdict, group))
 
     def _read(self, verdict: object, group: Group) -> str | None:
         try:
@@ -140,15 +127,19 @@ class AdvantageJob:
         except ConfigError as error:
             raise ConfigError(f"advantage: {error}") from None
 
-    def __call__(self, _: bytes, stored: bytes) -> list[SampleAdvantage] | Awaitable[list[SampleAdvantage]]:
+    def __call__(self, _: bytes, stored: bytes) -> object:
         group = wire.open_group(wire.decode(stored, wire.StoredGroup))
         turns = [sample.turns for sample in group.samples]
-        result = self._function(group, **self._entry.args)
-        return _advantages_later(result, turns) if inspect.isawaitable(result) else _advantages_in(result, turns)
+        return _when_ready(self._function(group, **self._entry.args), lambda result: _advantages_in(result, turns))
 
 
-async def _advantages_later(result: Awaitable[object], turns: list[int]) -> list[SampleAdvantage]:
-    return _advantages_in(await result, turns)
+def _when_ready(result: Any, read: Callable[[object], object]) -> object:
+    """Returns `read` of a function's result, or a coroutine that gives it if the result must be awaited."""
+
+    async def later() -> object:
+        return read(await result)
+
+    return later() if inspect.isawaitable(result) else read(result)
 
 
 def _advantages_in(result: object, turns: list[int]) -> list[SampleAdvantage]:
@@ -173,8 +164,5 @@ def _plain(value: object) -> object:
 
 
 def _is_advantage(value: object) -> bool:
-    return all(map(_is_number, value)) if isinstance(value, list) else _is_number(value)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and math.fabs(value) < _LARGEST
+    values = value if isinstance(value, list) else [value]
+    return all(isinstance(each, numbers.Real) and math.fabs(each) < _LARGEST for each in values)

@@ -66,14 +66,19 @@ class RewardJob:
 
     @classmethod
     def load(cls, config_json: str, index: int) -> Self:
-        """Builds the job inside a pool's process, and warms it up for its first call."""
+        """Builds the job inside a pool's process. Slow libraries are loaded now, and not in the first call's time."""
         job = cls(Config.model_validate_json(config_json), index)
-        job._warm_up()
+        if job._function is rewards.math:
+            rewards.math("1", "1")
+        elif job._function is rewards.reasoning_gym:
+            import reasoning_gym  # noqa: F401
+
+            gym_scoring.limit_memory()
         return job
 
     def __call__(self, payload: bytes, row: bytes) -> SampleResults | Awaitable[SampleResults]:
         call = replace(wire.decode(payload, RewardCall), row=row)
-        if self.traits.wants_messages:
+        if "messages" in self.traits.sample_fields:
             call = with_messages(call)
         if self._entry.prompt_as and self.traits.wants_prompt:
             call = with_prompt_as(call, self._entry)
@@ -82,15 +87,6 @@ class RewardJob:
         if inspect.isawaitable(result):
             return self._read_later(result, call)
         return self._read(result, call)
-
-    def _warm_up(self) -> None:
-        """Loads a built-in reward's slow libraries now, so that they do not use up the first call's timeout."""
-        if self._function is rewards.math:
-            rewards.math("1", "1")
-        elif self._function is rewards.reasoning_gym:
-            import reasoning_gym  # noqa: F401
-
-            gym_scoring.limit_memory()
 
     async def _read_later(self, result: Awaitable[object], call: RewardCall) -> SampleResults:
         with self._advising(call):

@@ -11,9 +11,6 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
 from pydantic import Field
 
 from rollout_service.config.functions import FunctionConfig
@@ -62,19 +59,6 @@ _CLOSING_SIGN = re.compile(
 _BREAK = "\N{MIDDLE DOT}"  # breaks up a delimiter in a value, visibly, so that the judge is not fooled by it
 
 
-class _Message(Struct):
-    content: str | None = None
-
-
-class _Choice(Struct):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _ChatCompletion(Struct):
-    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
-
-
 async def judge(
     completion: str,
     prompt: Any,
@@ -104,17 +88,15 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
     if function is not judge:
         return None
     form = native_form(function, entry)
-    template = _template(entry.args["template"])
+    form.traits.needs_answer = "answer" in _template(entry.args["template"]).fields
+    form.traits.concurrency = entry.args.get("concurrency", CONCURRENCY)
     for key in _OUR_KEYS:
         if key in (entry.args.get("request") or {}):
             raise ConfigError(f"args.request: {key} is for the judge itself to set.")
     variable = entry.args.get("token_variable")
     if variable and not os.environ.get(variable):
         raise ConfigError(f"args.token_variable: the environment variable {variable} is not set.")
-    concurrency = entry.args.get("concurrency", CONCURRENCY)
-    return Form(
-        form.call, form.read, replace(form.traits, needs_answer="answer" in template.fields, concurrency=concurrency)
-    )
+    return form
 
 
 def _chat_route(url: str) -> str:
@@ -123,15 +105,15 @@ def _chat_route(url: str) -> str:
 
 
 def _reply_in(answered: object) -> str:
-    try:
-        choice = msgspec.convert(answered, _ChatCompletion).choices[0]
-    except msgspec.ValidationError:
-        quoted = shorten(json.dumps(answered), QUOTED_CHARACTERS)
-        raise JobError(f"got {quoted} from its server, where a chat completion is expected") from None
-    if choice.finish_reason in _UNFINISHED:
-        advice = ". Raise args.request.max_tokens" if choice.finish_reason == "length" else ""
-        raise JobError(f"got a reply that was cut off, with the finish_reason {choice.finish_reason!r}{advice}")
-    return choice.message.content or ""
+    """Returns the text of a chat completion's first choice. Raises `JobError` unless the model finished it."""
+    match answered:
+        case {"choices": [{"message": dict(), "finish_reason": reason}, *_]} if reason in _UNFINISHED:
+            advice = ". Raise args.request.max_tokens" if reason == "length" else ""
+            raise JobError(f"got a reply that was cut off, with the finish_reason {reason!r}{advice}")
+        case {"choices": [{"message": dict(message)}, *_]} if isinstance(message.get("content"), str | None):
+            return message.get("content") or ""
+    quoted = shorten(json.dumps(answered), QUOTED_CHARACTERS)
+    raise JobError(f"got {quoted} from its server, where a chat completion is expected")
 
 
 def verdict_in(reply: str, shown: list[str], max_score: float) -> tuple[float, str]:

@@ -111,26 +111,14 @@ class RunningReward:
         return results
 
     def _only_wanted(self, call: RewardCall, traits: RewardTraits) -> RewardCall:
+        wants_messages = "messages" in traits.sample_fields or self.entry.prompt_as == "messages"
         return replace(
             call,
             row=call.row if traits.wants_row else b"",
-            samples=[_wanted_of_sample(sample, traits) for sample in call.samples],
+            samples=[sample.with_only(traits.sample_fields) for sample in call.samples],
             rendered=call.rendered if self.entry.prompt_as == "rendered" else None,
-            system_prompt=call.system_prompt if traits.wants_messages or self.entry.prompt_as == "messages" else None,
+            system_prompt=call.system_prompt if wants_messages else None,
         )
-
-
-def _wanted_of_sample(sample: RewardSample, traits: RewardTraits) -> RewardSample:
-    return replace(
-        sample,
-        prompt_ids=sample.prompt_ids if traits.wants_ids else None,
-        response_ids=sample.response_ids if traits.wants_ids else None,
-        tensors=sample.tensors if traits.wants_tensors else {},
-        tagged=sample.tagged if traits.wants_tagged else None,
-        messages=sample.messages if traits.wants_messages else None,
-        replies=sample.replies if traits.wants_replies else None,
-        response=sample.response if traits.wants_response else None,
-    )
 
 
 @dataclass(slots=True)
@@ -193,7 +181,7 @@ class Scorer:
 
     def wants_response(self, source: str) -> bool:
         """Whether any reward of this set reads an episode's whole response, which must be decoded for it."""
-        return any(reward.entry.applies_to(source) and reward.traits.wants_response for reward in self._rewards)
+        return any(each.entry.applies_to(source) and "response" in each.traits.sample_fields for each in self._rewards)
 
     async def score(self, call: RewardCall, reward_sums: list[RewardSum], *, part_of_group: bool = False) -> None:
         """Adds each reward's scores to the samples' `RewardSum`s. Raises `CallFailed` if their group fails.

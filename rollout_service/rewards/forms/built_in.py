@@ -49,7 +49,7 @@ def _with_tags(form: Form, *, or_without: bool) -> Form:
         completion = sample.tagged.removesuffix(reply) + untagged
         return form.call(replace(reward_call, samples=[replace(sample, completion=completion)]))
 
-    return Form(call, form.read, replace(form.traits, wants_tagged=True))
+    return Form(call, form.read, replace(form.traits, sample_fields=(*form.traits.sample_fields, "tagged")))
 
 
 def _overlong_penalty(entry: FunctionConfig, config: Config) -> Form:
@@ -67,7 +67,7 @@ def _overlong_penalty(entry: FunctionConfig, config: Config) -> Form:
         args = {"max_tokens": limit, **entry.args}
         return built_in.overlong_penalty(range(episode.sampled) if episode else sample.response_ids, **args)
 
-    return Form(call, scores_in, RewardTraits(wants_row=False, wants_ids=True))
+    return Form(call, scores_in, RewardTraits(wants_row=False, sample_fields=("response_ids",)))
 
 
 def _code(entry: FunctionConfig, config: Config) -> Form:
@@ -87,4 +87,4 @@ def _code(entry: FunctionConfig, config: Config) -> Form:
         completion = sample.tagged or sample.completion
         return runner.score(completion, row.metadata, prompt=row.prompt, answer=row.answer, **settings)
 
-    return Form(call, scores_in, RewardTraits(wants_prompt=True, wants_tagged=True))
+    return Form(call, scores_in, RewardTraits(wants_prompt=True, sample_fields=("tagged",)))

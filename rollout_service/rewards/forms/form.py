@@ -94,9 +94,7 @@ def native_form(function: Function, entry: FunctionConfig) -> Form:
         needs_answer="answer" in wanted and is_required(function, "answer"),
         wants_row=any(name in wanted for name in (*_OF_THE_ROW, "messages")),
         wants_prompt="prompt" in wanted,
-        wants_ids="response_ids" in wanted,
-        wants_tensors="tensors" in wanted or "image" in wanted,
-        wants_messages="messages" in wanted,
+        sample_fields=(*wanted, "tensors") if "image" in wanted else tuple(wanted),
     )
 
     def call(reward_call: RewardCall) -> object:

@@ -55,9 +55,8 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     def read(result: object) -> Scores:
         return scores_in(result, entry.args.get("reward_key") or "reward", strict=False)
 
-    return Form(
-        call, read, RewardTraits(whole_group=whole_group, wants_prompt=True, wants_ids=True, wants_response=True)
-    )
+    fields = ("prompt_ids", "response_ids", "response")
+    return Form(call, read, RewardTraits(whole_group=whole_group, wants_prompt=True, sample_fields=fields))
 
 
 def as_our_filter(

@@ -23,20 +23,12 @@ def form_of(function: Function, entry: FunctionConfig, config: Config) -> Form |
     def call(reward_call: RewardCall) -> object:
         row = reward_call.row_for_peers()
         offered = _keywords(row, reward_call.samples, answer_fields[reward_call.source] or "answer")
-        if traits.wants_messages:  # a column of that name stands, as in TRL
+        if "messages" in declared:  # a column of that name stands, as in TRL
             offered.setdefault("messages", [sample.messages for sample in reward_call.samples])
         return function(**{name: offered[name] for name in wanted_of(function, offered, entry)}, **entry.args)
 
-    traits = RewardTraits(
-        whole_group=True,
-        wants_prompt=True,
-        wants_ids=True,
-        wants_tensors="tensors" in declared,
-        wants_messages="messages" in declared,
-        wants_replies=True,
-        wants_response=True,
-    )
-    return Form(call, _read, traits)
+    fields = ("response_ids", "replies", "response", *declared.keys() & {"tensors", "messages"})
+    return Form(call, _read, RewardTraits(whole_group=True, wants_prompt=True, sample_fields=fields))
 
 
 def _keywords(row: wire.Row, samples: list[RewardSample], answer_field: str) -> dict[str, object]:

@@ -30,4 +30,5 @@ def form_of(function: Function, entry: FunctionConfig) -> Form | None:
         }
         return function(**{name: values[name] for name in wanted}, **entry.args)
 
-    return Form(call, functools.partial(scores_in, key="score", strict=False), RewardTraits(wants_response=True))
+    read = functools.partial(scores_in, key="score", strict=False)
+    return Form(call, read, RewardTraits(sample_fields=("response",)))
