@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rollout_service.prompts.values import Binary, Unpadded
+from rollout_service.prompts.values import Unpadded, text_or_binary
 
 _Restore = Callable[[Any], object]
 
@@ -47,7 +47,7 @@ def _restorer(kind: pa.DataType, encoding: str) -> _Restore | None:
     if pa.types.is_decimal(kind):
         return _decimal
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
-        return functools.partial(_text, encoding)
+        return functools.partial(text_or_binary, encoding=encoding)
     return None
 
 
@@ -86,12 +86,3 @@ def _decimal(number: decimal.Decimal) -> decimal.Decimal:
     """Strips the trailing zeros with which a decimal column pads its numbers."""
     digits = format(number, "f")
     return _PlainDecimal(digits.rstrip("0") if "." in digits else digits)
-
-
-def _text(encoding: str, value: object) -> object:
-    if not isinstance(value, bytes):  # an extension type has decoded it, as it does a UUID
-        return value
-    try:
-        return value.decode(encoding)
-    except UnicodeError:
-        return Binary(value)

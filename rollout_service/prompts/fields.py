@@ -4,14 +4,14 @@ import functools
 import json
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.errors import shorten
-from rollout_service.prompts import images, templates
+from rollout_service.prompts import images
 from rollout_service.prompts.messages import messages_in, to_message
-from rollout_service.prompts.templates import Template
 from rollout_service.prompts.values import BadRow, BlankRow, Unpadded, as_text
 from rollout_service.records import Message
 from rollout_service.wire import NUMBER_TYPES, AnswerType, Row
@@ -23,6 +23,20 @@ _Record = dict[str, object]
 
 _ABSENT = object()  # unlike None, which is a field whose value is null
 _USUAL_ANSWER_FIELDS = ("answer", "reward_model.ground_truth", "label")  # ours, verl's and slime's
+_FIELD = r"\{([A-Za-z_][\w.]*)\}"
+_TOKEN = re.compile(
+    r"\\[A-Za-z]+\{(?!prompt\})(?!\{)"  # text, after a LaTeX command: `\boxed{answer}` must not give the answer away
+    rf"|\{{\{{|{_FIELD}|.",
+    re.DOTALL,
+)
+_NUMERATOR = re.compile(r"\\[dt]?(?:frac|binom)\{[^{}]*\}$")
+
+
+class Template(NamedTuple):
+    """A parsed template, with a text before each field and one after the last."""
+
+    texts: list[str]
+    fields: list[str]
 
 
 class _WithPrefix(msgspec.Struct):
@@ -35,9 +49,33 @@ def normalize(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+@functools.cache
+def parse_template(template: str) -> Template:
+    """Splits a template at its fields. Braces of JSON and LaTeX are text, and doubled ones stand for one."""
+    parsed = Template([""], [])
+    opened = []  # for each brace that is still open, whether it was doubled
+    position = 0
+    while token := _TOKEN.match(template, position):
+        text = token[0]
+        position = token.end()
+        is_denominator = token[1] != "prompt" and _NUMERATOR.search(template, 0, token.start())
+        if token[1] and not is_denominator:
+            parsed.fields.append(token[1])
+            parsed.texts.append("")
+            continue
+        if text.endswith("{"):
+            opened.append(text == "{{")
+        elif text == "}":
+            closes_single = bool(opened) and not opened.pop()
+            if not closes_single and "{{" in template and template.startswith("}", position):
+                position += 1
+        parsed.texts[-1] += "{" if text == "{{" else text
+    return parsed
+
+
 def key_column(config: PromptsConfig) -> str:
     """Returns the name of a top-level field that every record of the set must have."""
-    names = templates.parse(config.template or "{prompt}").fields
+    names = parse_template(config.template or "{prompt}").fields
     field = config.prompt_field if "prompt" in names or not names else names[0]
     return field.partition(".")[0]
 
@@ -78,7 +116,7 @@ def answer_type(record: object, row: Row, config: PromptsConfig) -> AnswerType:
 def filled_prefix(prefix: str, record: object, config: PromptsConfig) -> str:
     """Returns an `assistant_prefix` with this record's fields filled in."""
     record = with_fields(record, config)
-    template = templates.parse(prefix)
+    template = parse_template(prefix)
     prompt = _prompt_text(record, config) if "prompt" in template.fields else ""
     return _fill(template, record, prompt, setting="assistant_prefix")
 
@@ -98,7 +136,7 @@ def prefix_in(row: bytes, configured: str | None) -> str | None:
 
 def filled_word(template: str, fields: _Record, *, setting: str) -> str:
     """Fills a row's fields into a path or a command's word. Raises `BadRow` if one is missing or empty."""
-    parsed = templates.parse(template)
+    parsed = parse_template(template)
     for field in parsed.fields:
         if field_in(fields, field, setting=setting) in (None, ""):
             raise BadRow(f"its field {field!r}, for {setting}, is empty")
@@ -134,7 +172,7 @@ def _answer(record: _Record, config: PromptsConfig, *, needed: bool) -> tuple[st
 
 
 def _prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
-    template = templates.parse(config.template or "{prompt}")
+    template = parse_template(config.template or "{prompt}")
     if "prompt" not in template.fields:
         return _fill(template, record, "", setting="template")
     prompt = _bare_prompt(record, config)
@@ -146,11 +184,9 @@ def _prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
 
 
 def _bare_prompt(record: _Record, config: PromptsConfig) -> str | list[Message]:
-    prompt = as_text(_find(record, config.prompt_field))
+    prompt = as_text(field_in(record, config.prompt_field, setting="prompt_field"))
     if isinstance(prompt, str):
         prompt = messages_in(prompt)
-    if prompt is _ABSENT:
-        raise _lacks(record, config.prompt_field, "prompt_field")
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise BlankRow("its prompt is empty")
     if isinstance(prompt, str):
@@ -173,9 +209,7 @@ def _prompt_text(record: _Record, config: PromptsConfig) -> str:
 def _fill(template: Template, record: _Record, prompt: str, *, setting: str) -> str:
     pieces = [template.texts[0]]
     for field, text in zip(template.fields, template.texts[1:], strict=True):
-        value = prompt if field == "prompt" else as_text(_find(record, field))
-        if value is _ABSENT:
-            raise _lacks(record, field, setting)
+        value = prompt if field == "prompt" else as_text(field_in(record, field, setting=setting))
         pieces += ["" if value is None else str(value), text]
     return "".join(pieces)
 

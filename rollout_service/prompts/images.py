@@ -17,6 +17,7 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.images.sources import is_embedded, is_list_of_pixels, looks_like_an_image, unwrapped
 from rollout_service.images.vision import BadImage
 from rollout_service.model.messages import Part
+from rollout_service.model.tokenizer import messages_of
 from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.records import Message
 from rollout_service.wire import Row, decode_row
@@ -80,7 +81,7 @@ def messages_with(row: Row, parts: list[Part]) -> list[Message]:
     count = _placeholders(row)
     if count and count != len(parts):
         raise BadImage(f"its text has {PLACEHOLDER} {count} times, and the row has {len(parts)} images")
-    messages = [dict(message) for message in _messages(row)]
+    messages = [dict(message) for message in messages_of(row.prompt, None)]
     if not count:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = PLACEHOLDER * len(parts) + first["content"]
@@ -142,12 +143,8 @@ def _listed(value: Any) -> list[object]:
     return [] if value in (None, "") else [value]
 
 
-def _messages(row: Row) -> list[Message]:
-    return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-
-
 def _placeholders(row: Row) -> int:
-    return sum(message["content"].count(PLACEHOLDER) for message in _messages(row))
+    return sum(message["content"].count(PLACEHOLDER) for message in messages_of(row.prompt, None))
 
 
 def _interleaved(texts: list[str], images: Iterator[Part]) -> Iterator[Part]:

@@ -16,8 +16,7 @@ from rollout_service.model.files import NO_LIMIT, ModelFiles
 from rollout_service.model.messages import Tool, tools_in
 from rollout_service.model.template import ChatTemplate, is_system
 from rollout_service.model.tokenizer import as_plain_text, load_tokenizer, render
-from rollout_service.prompts import templates
-from rollout_service.prompts.fields import field_in, normalize, prefix_in
+from rollout_service.prompts.fields import field_in, normalize, parse_template, prefix_in
 from rollout_service.prompts.images import folder_of_images, images_of, messages_with, naming, without_embedded_images
 from rollout_service.prompts.messages import IMAGE_PARTS, PLACEHOLDER
 from rollout_service.prompts.table import Table
@@ -127,8 +126,10 @@ class PromptSet:
         last_row, last_length = self._last_measured
         if row == last_row:  # admission asks several times for each group
             return last_length
-        if row not in self.skipped:
-            self._skip_if_faulty(row)
+        if row not in self.skipped and (cause := self.fault_of(row)):
+            self.skipped[row] = cause
+            if len(self.skipped) <= _NAMED_IN_THE_LOG:
+                _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
         length = None if row in self.skipped else len(self.ids(row))
         self._last_measured = (row, length)
         return length
@@ -174,12 +175,6 @@ class PromptSet:
             )
         return None
 
-    def _skip_if_faulty(self, row: int) -> None:
-        if cause := self.fault_of(row):
-            self.skipped[row] = cause
-            if len(self.skipped) <= _NAMED_IN_THE_LOG:
-                _log.warning("Skipping the prompt %s: %s.", self.name(row), printable(cause))
-
     def _render(self, row: int) -> tuple[str, list[int]]:
         encoded = self.table.row(row)
         fields = decode_row(encoded)
@@ -210,7 +205,7 @@ class PromptSet:
             return tools_in(fields.metadata)
         except ValueError as error:
             value = field_in(fields.metadata, "tools", setting="tools")
-            is_filled_in = any(normalize(name) == "tools" for name in templates.parse(source.template or "").fields)
+            is_filled_in = any(normalize(name) == "tools" for name in parse_template(source.template or "").fields)
             if "{" in str(value) and source.label not in self._played and not is_filled_in:
                 raise BadRow(f"its `tools` cannot be shown to the model: {error}. Mend or rename the field") from None
             return []

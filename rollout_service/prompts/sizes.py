@@ -1,6 +1,5 @@
 """The limits of a prompt set, and a quick look that refuses an oversized file before its rows are parsed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -62,7 +61,7 @@ def refuse_repetition(path: Path, rows: int) -> None:
 
 def measure_text(file: TextFile, layout: Layout, allowance: Allowance) -> None:
     """Counts a file's rows at about the speed of the disk. Raises `ConfigError` at the first limit that is passed."""
-    counters: dict[Layout, Callable[[bytes], int]] = {"table": _TableRows().count, "document": _DocumentRows().count}
+    counters = {"table": _Quotes().line_breaks, "document": _DocumentRows().count}
     unpacked = 0
     all_rows = 0
     line = 1
@@ -97,13 +96,9 @@ class _Quotes:
         self._is_open = bool(quoted[-1])
         return codes[~quoted[1:]]
 
-
-class _TableRows:
-    def __init__(self) -> None:
-        self._quotes = _Quotes()
-
-    def count(self, data: bytes) -> int:
-        return int(np.count_nonzero(self._quotes.outside(data.translate(None, _NOT_CSV_SYNTAX)) == ord("\n")))
+    def line_breaks(self, data: bytes) -> int:
+        """Counts the next chunk's line breaks that are not within quotes, which end a table's rows."""
+        return int(np.count_nonzero(self.outside(data.translate(None, _NOT_CSV_SYNTAX)) == ord("\n")))
 
 
 class _DocumentRows:

@@ -21,7 +21,7 @@ from rollout_service.config.prompts import PromptsConfig
 from rollout_service.core import changes
 from rollout_service.core.ledger import Ledger
 from rollout_service.errors import ConfigError, storage_errors
-from rollout_service.prompts import files, hf_datasets, tasks, templates
+from rollout_service.prompts import fields, files, hf_datasets, tasks
 from rollout_service.prompts.added import AddedRows, BlockIndex
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records, answer_type, filled_prefix, to_row, with_prefix
 from rollout_service.prompts.images import image_fields
@@ -246,7 +246,7 @@ def _hash_of(row: Row, source: PromptsConfig) -> int:
 
 
 def _records(source: PromptsConfig, *, shows_images: bool) -> Records:
-    if source.template is not None and not templates.parse(source.template).fields:
+    if source.template is not None and not fields.parse_template(source.template).fields:
         raise ConfigError(f"The template of {source.label} names no field. Write {{prompt}} where the prompt goes.")
     is_bounded = source.limit is not None and source.limit <= MAX_ROWS
     if source.path:

@@ -12,11 +12,10 @@ from rollout_service.core.changes import Block
 from rollout_service.errors import ConfigError, InvalidRequest, storage_errors
 from rollout_service.prompts import files
 from rollout_service.prompts.fields import MAX_ROW_BYTES, Records
-from rollout_service.prompts.shards import format_of
 from rollout_service.prompts.sizes import Allowance
 from rollout_service.prompts.table import Table
 from rollout_service.prompts.text_files import ROW_TOO_LARGE
-from rollout_service.prompts.values import Binary
+from rollout_service.prompts.values import text_or_binary
 from rollout_service.protocol import LARGE_INTEGER, MAX_ROWS_BYTES, AddRows
 from rollout_service.uploads import path_of_upload, receive_upload
 
@@ -67,7 +66,7 @@ def _read_file(upload: Path, name: str, source: PromptsConfig) -> Records:
     """Yields an uploaded file's records. A link gives it the suffix of `name`, and errors call it by that name."""
     allowance = Allowance(MAX_ROWS_IN_A_CALL, MAX_ROWS_BYTES, _TOO_MANY)
     with storage_errors(upload.parent), tempfile.TemporaryDirectory(dir=upload.parent) as folder:
-        link = Path(folder, f"rows{format_of(Path(name)) or ''}")
+        link = Path(folder, f"rows{files.format_of(Path(name)) or ''}")
         link.symlink_to(upload.absolute())
         try:
             yield from files.read_records(source.model_copy(update={"path": link}), allowance)
@@ -97,10 +96,7 @@ def _as_in_a_file(value: object) -> object:
         case list():
             return [_as_in_a_file(item) for item in value]
         case bytes():
-            try:
-                return value.decode()
-            except UnicodeError:
-                return Binary(value)
+            return text_or_binary(value)
         case msgspec.msgpack.Ext() if value.code == LARGE_INTEGER:
             return int(bytes(value.data))
     return value

@@ -6,6 +6,7 @@ import decimal
 import json
 import math
 import re
+from typing import Any
 
 from rollout_service.errors import shorten
 
@@ -31,6 +32,14 @@ class Unpadded(dict[str, object]):
     def __init__(self, fields: dict[str, object]) -> None:
         super().__init__((name, value) for name, value in fields.items() if value is not None)
         self.padded = fields  # for looking a field up: a row that lacks it is blank, and not a mistake in the config
+
+
+def text_or_binary(value: Any, encoding: str = "utf-8") -> object:
+    """Decodes bytes that are text, and marks others as `Binary`. Any other value, such as a UUID, is unchanged."""
+    try:
+        return value.decode(encoding) if isinstance(value, bytes) else value
+    except UnicodeError:
+        return Binary(value)
 
 
 def as_text(value: object) -> object:
