@@ -19,8 +19,8 @@ from rollout_service.config.schema import Config
 from rollout_service.config.teachers import TeacherConfig
 from rollout_service.core.batching.filters import NEED_VARIANCE
 from rollout_service.episodes.agents.command import AgentCommand, commands_of
-from rollout_service.episodes.agents.forked import agent_pool
 from rollout_service.episodes.agents.function import Access
+from rollout_service.episodes.agents.processes import agent_pool
 from rollout_service.episodes.environments.player import confined_commands, try_confined_servers
 from rollout_service.episodes.environments.process import environment_pool
 from rollout_service.errors import ConfigError, printable

@@ -22,6 +22,7 @@ from rollout_service.records import Message
 
 THREADS = 4  # of their own, so that a burst of images holds up neither the tokenizer nor an update
 T = TypeVar("T")
+Said = TypeVar("Said", str, list[Message], str | list[Message])
 _Preparing = asyncio.Future[PreparedImage]
 
 
@@ -79,10 +80,10 @@ class EpisodeImages:
             row.for_players = self._loader.in_a_thread(lambda: _with_data_urls(self._wanted.prompt.row, row))
         return await asyncio.shield(row.for_players)
 
-    async def take(self, messages: list[Message]) -> list[Message]:
+    async def take(self, messages: Said) -> Said:
         """Prepares and keeps the messages' images, and returns a copy of the messages with keys in their place."""
         parts = list(image_parts(messages))
-        if not parts:
+        if isinstance(messages, str) or not parts:
             return messages
         contents = await self._loader.in_a_thread(
             lambda: [_keyed(sources.embedded_bytes(sources.unwrapped(part))) for part in parts]

@@ -79,7 +79,8 @@ class Sampler:
         if not len(ids) or not self.dialogue.tags_are_read(self.source):
             return None
         text = response.text
-        if self.dialogue.may_hide_tags(ids, self.sampling):
+        may_stop_at_a_tag = self.sampling.stop_token_ids or any(map(reasoning.CLOSING_TAG.search, self.sampling.stop))
+        if may_stop_at_a_tag or any(tag in ids for tag in self.dialogue.tags.special):  # or no tokenizer is needed
             text = await self.dialogue.run(lambda: self.dialogue.with_tags(ids, self.sampling), len(ids))
         if not reasoning.has_marks(text) and self._may_open_reasoning(context):
             text = await self.dialogue.run(lambda: self._left_open(context), len(context)) + text
@@ -106,7 +107,7 @@ class Sampler:
         """
         source = self.source
         written = (source.assistant_prefix or "", source.template or "", self.wanted.prompt.row.decode())
-        return self.dialogue.may_open_reasoning(context) or any(map(reasoning.has_marks, written))
+        return any(tag in context for tag in self.dialogue.tags.opening) or any(map(reasoning.has_marks, written))
 
     def _left_open(self, context: Ids) -> str:
         prompt = self.dialogue.spell(context, self.sampling_with(stop=[], stop_token_ids=[])).body

@@ -5,6 +5,7 @@ A turn's ids are never encoded again. Each is trained once, in the context that 
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self, cast
 
 import numpy as np
 
@@ -22,10 +23,19 @@ from rollout_service.rewards.scorer import RewardSum
 class Turn:
     """One reply of the model, and the tokens that were added to the context before it."""
 
-    parent: "Turn | None"
+    parent: Self | None
     added: Ids  # between the parent's tokens and its own. With no parent, the whole prompt
     images: list[PreparedImage]  # all that its context has
     response: Response
+    messages: list[Message]  # as the model saw them, with this turn at the end. Turns share them
+    malformed: bool  # whether its text holds what was meant as a tool call
+
+    def lineage(self) -> list[Self]:
+        """Returns the turns that this one goes on from, the earliest first, and then itself."""
+        turns = [self]
+        while parent := turns[-1].parent:
+            turns.append(parent)
+        return turns[::-1]
 
 
 @dataclass(slots=True)
@@ -100,14 +110,11 @@ class Episode:
 
 def context_of(parent: Turn | None, added: Ids) -> Ids:
     """Returns a turn's whole context: the tokens of `parent` and its ancestors, followed by `added`."""
-    parts = [added]
-    while parent:
-        parts += [parent.response.ids, parent.added]
-        parent = parent.parent
-    return np.concatenate(parts[::-1]) if len(parts) > 1 else added
+    earlier = [ids for turn in parent.lineage() for ids in (turn.added, turn.response.ids)] if parent else []
+    return np.concatenate([*earlier, added]) if earlier else added
 
 
-async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, *, cut_off: bool) -> Episode:
+async def episode_of(turns: Sequence[Turn], sampler: Sampler, player: PlayerConfig, *, cut_off: bool) -> Episode:
     """Joins turns, given in the order in which they ended, into an episode's branches."""
     dialogue = sampler.dialogue
     to_decode = sum(len(turn.added) for turn in turns if turn.parent)
@@ -124,32 +131,29 @@ async def episode_of(turns: list[Turn], sampler: Sampler, player: PlayerConfig, 
         branches=branches,
         completion=last.response.text,
         tagged=await sampler.with_tags(context_of(last.parent, last.added), last.response),
+        messages=last.messages,
         turns=len(turns),
+        malformed_calls=sum(turn.malformed for turn in turns),
         tokens=EpisodeTokens(sampled=sum(len(turn.response.ids) for turn in turns), limit=limit),
         decode=lambda ids: dialogue.run(lambda: dialogue.decode(ids), len(ids)),
     )
 
 
-def _branches(turns: list[Turn], decode: Callable[[Ids], str]) -> list[Branch]:
+def _branches(turns: Sequence[Turn], decode: Callable[[Ids], str]) -> list[Branch]:
     """Splits a tree of turns into branches. A shared turn is trained in the newest, and is prompt in the others."""
     branches = []
     numbers = {turn: number for number, turn in enumerate(turns)}
     taken: set[Turn] = set()
     for leaf in reversed(turns):
-        path = []
-        turn: Turn | None = leaf
-        while turn and turn not in taken:
-            taken.add(turn)
-            path.append(turn)
-            turn = turn.parent
-        if path:
-            branches.append(_branch(path[::-1], numbers, decode))
+        if leaf not in taken:
+            path = [turn for turn in leaf.lineage() if turn not in taken]
+            taken.update(path)
+            branches.append(_branch(path, numbers, decode))
     return branches[::-1]
 
 
 def _branch(path: list[Turn], numbers: dict[Turn, int], decode: Callable[[Ids], str]) -> Branch:
     parts: list[Response] = []
-    cut_turns = []
     spans = {}
     length = 0
     for turn in path:
@@ -157,26 +161,12 @@ def _branch(path: list[Turn], numbers: dict[Turn, int], decode: Callable[[Ids], 
             parts.append(not_sampled(turn.added, decode(turn.added), like=turn.response))
             length += len(turn.added)
         parts.append(turn.response)
-        span = slice(length, length + len(turn.response.ids))
-        spans[numbers[turn]] = span
-        if turn.response.finish_reason == "length":
-            cut_turns.append(span)
+        spans[numbers[turn]] = slice(length, length + len(turn.response.ids))
         length += len(turn.response.ids)
     response = joined(parts)
-    if path[0].parent and response.routed_experts is not None:
-        response = replace(response, routed_experts=_routing_up_to(path[-1]))
+    if path[0].parent and response.routed_experts is not None:  # each turn has the rows of the tokens it read first
+        routing = [cast(Array, turn.response.routed_experts) for turn in path[-1].lineage()]
+        response = replace(response, routed_experts=np.concatenate(routing))
+    cut_turns = tuple(spans[numbers[turn]] for turn in path if turn.response.finish_reason == "length")
     prompt_ids = context_of(path[0].parent, path[0].added)
-    return Branch(
-        prompt_ids=prompt_ids, response=response, cut_turns=tuple(cut_turns), images=path[-1].images, spans=spans
-    )
-
-
-def _routing_up_to(leaf: Turn) -> Array:
-    """Joins the routed experts of a turn and all its ancestors. Each has the rows of the tokens that it read first."""
-    parts = []
-    turn: Turn | None = leaf
-    while turn:
-        assert turn.response.routed_experts is not None
-        parts.append(turn.response.routed_experts)
-        turn = turn.parent
-    return np.concatenate(parts[::-1])
+    return Branch(prompt_ids=prompt_ids, response=response, cut_turns=cut_turns, images=path[-1].images, spans=spans)

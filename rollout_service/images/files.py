@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout_service.errors import describe
-from rollout_service.images.vision import BadImage, Size, Vision
+from rollout_service.images.vision import BadImage, Vision
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 MAX_PIXELS = 2**26  # 256 MiB once it is decoded
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads others by running further programs
 _KEY_BYTES = 16
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 _FAINT = 15  # of 255 levels: less contrast than this shows nothing. 12 bits in a 16-bit file have just this much
 _MARGIN = 32  # levels that set an outlier apart from the rest of the picture
 _PHOTOMETRIC_TAG = 262  # of a TIFF. 0 says that the lowest value is white
@@ -58,7 +55,7 @@ def prepare(content: bytes, vision: Vision, max_pixels: int | None) -> PreparedI
     with opened(content) as original:
         image = upright_rgb(original)
         size = vision.size_to_send(image.size, max_pixels)
-        png = as_png(scaled(image, size))
+        png = as_png(image.resize(size))  # bicubic, as the model's processor scales
     return PreparedImage(key=key_of(png), png=png, tokens=vision.tokens(size))
 
 
@@ -85,12 +82,6 @@ def opened(file: bytes | Path) -> Iterator["Image"]:
         raise BadImage("it is not a PNG, JPEG, WebP, GIF, BMP or TIFF image") from None
     except Exception as error:  # each decoder has errors of its own
         raise BadImage(f"it cannot be decoded ({describe(error)})") from None
-
-
-def scaled(image: "Image", size: Size) -> "Image":
-    import PIL.Image
-
-    return image.resize(size, PIL.Image.Resampling.BICUBIC)
 
 
 def as_png(image: "Image") -> bytes:

@@ -13,7 +13,6 @@ import numpy as np
 
 from rollout_service.errors import shorten
 from rollout_service.images import files
-from rollout_service.images.files import upright_rgb
 from rollout_service.images.vision import BadImage
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ def located(value: object, folder: Path) -> bytes | Path:
     if is_array_of_pixels(value):
         value = _image_of(value)
     if is_pillow_image(value):
-        return files.as_png(upright_rgb(value))
+        return files.as_png(files.upright_rgb(value))
     if is_array(value) or is_list_of_pixels(value):
         raise BadImage("it is an array of numbers, whose layout and range are not known. Give it as a PNG")
     if not isinstance(value, str | os.PathLike):

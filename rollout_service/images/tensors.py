@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_service.images.files import opened, scaled
+from rollout_service.images.files import opened
 from rollout_service.images.vision import Vision
 
 IMAGE_KEYS = frozenset(("pixel_values", "image_grid_thw", "mm_token_type_ids"))
@@ -61,7 +61,7 @@ def _grid(image: bytes, vision: Vision) -> Grid:
 def _patches(image: bytes, vision: Vision) -> NDArray[np.float32]:
     """Cuts an image into normalized patches, a row for each. Patches that merge into one token are adjacent."""
     with opened(image) as file:
-        levels = np.asarray(scaled(file, vision.fit(file.size)))
+        levels = np.asarray(file.resize(vision.fit(file.size)))
     pixels = (levels * vision.rescale_factor).astype(np.float32)
     pixels = (pixels - np.array(vision.mean, np.float32)) / np.array(vision.std, np.float32)
     side = (vision.merge_size, vision.patch_size)

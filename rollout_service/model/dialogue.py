@@ -55,7 +55,7 @@ class Dialogue:
     def __init__(self, config: Config, model: ModelFiles) -> None:
         self._config = config
         self._vocabulary = model.vocabulary or NO_LIMIT
-        self._tags = model.tags
+        self.tags = model.tags
         readers = READERS_OF_TAGS + _CODE_REWARD
         self._readers_of_tags = [each for each in config.rewards if each.function.rpartition(":")[2] in readers]
         self.vision = model.vision
@@ -110,16 +110,6 @@ class Dialogue:
         start, stop = min(((text.index(stop), stop) for stop in sampling.stop if stop in text), default=(len(text), ""))
         return Spelled(text[:start], stop)
 
-    def may_hide_tags(self, ids: Ids, sampling: SamplingConfig) -> bool:
-        """Whether `with_tags` may differ from the engine's text for these ids. This check needs no tokenizer."""
-        if sampling.stop_token_ids or any(map(CLOSING_TAG.search, sampling.stop)):
-            return True
-        return any(tag in ids for tag in self._tags.special)
-
-    def may_open_reasoning(self, context: Ids) -> bool:
-        """Whether the context has a token that can open reasoning. This check needs no tokenizer."""
-        return any(tag in context for tag in self._tags.opening)
-
     def tags_are_read(self, source: PromptsConfig) -> bool:
         """Whether any of this set's rewards reads a completion with its tags kept."""
         return any(entry.applies_to(source.label) for entry in self._readers_of_tags)
@@ -127,7 +117,7 @@ class Dialogue:
     def with_tags(self, ids: Ids, sampling: SamplingConfig) -> str:
         """Decodes a turn, keeping tags such as </think> and </answer> even if they are special tokens or stopped it."""
         with self._lock:
-            hidden = [token for token in self._special_tokens if token not in self._tags.special]
+            hidden = [token for token in self._special_tokens if token not in self.tags.special]
             body, stop = self.spell(ids[~np.isin(ids, hidden)], sampling)
         return body + stop if CLOSING_TAG.search(stop) else body
 

@@ -1,9 +1,10 @@
 """Parses a turn's text into reasoning, content and tool calls. A call that cannot be read stays in the content."""
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from rollout_service.model.template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL, Chat
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as models' own response templates name it
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
 _OPENED_REASONING = re.compile(r"(?:<think>|\[THINK\]|<\|channel>thought)\s*\Z")
+_Tools = Callable[[str], Parameters]  # by a tool's name. It raises `KeyError` if the turn may not call that one
 
 
 class ParsedCall(NamedTuple):
@@ -43,19 +45,6 @@ class _RawTurn:
     call_numbers: list[str] = field(default_factory=list)
 
 
-class _Tools:
-    """The parameters of each tool that a turn may call. If no tools are declared, it may call any."""
-
-    def __init__(self, tools: list[Tool] | None) -> None:
-        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools or ()}
-        self._parameters: dict[str, Parameters] = {}
-
-    def __getitem__(self, name: str) -> Parameters:
-        if name not in self._parameters:
-            self._parameters[name] = Parameters(self._schemas[name] if self._schemas else {})
-        return self._parameters[name]
-
-
 class Parser:
     """Parses turns in one of `FORMATS`, or by a response template. `reads_calls` is false if the format is unknown."""
 
@@ -67,7 +56,8 @@ class Parser:
     def parse(self, text: str, *, prompt_end: str, tools: list[Tool] | None, find_calls: bool = True) -> Parsed:
         """Parses one turn. If any call is malformed, or names a tool outside `tools`, all of its calls stay text."""
         if find_calls:
-            known = _Tools(tools)
+            schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools or ()}
+            known = functools.cache(lambda name: Parameters(schemas[name] if schemas else {}))  # with none, any tool
             with contextlib.suppress(*_UNREADABLE):
                 read = self._reader.with_calls(text, prompt_end, known)
                 calls = [_checked(call, known) for call in read.calls]
@@ -91,13 +81,13 @@ class _FormatReader:
                 read = self._read(text, prompt_end, syntax)
                 all_reasoning = not read.calls and not read.content.strip()  # a call may be in unclosed reasoning
                 has_a_rest = re.search(self._format.marker, read.reasoning if all_reasoning else read.content)
-                if not has_a_rest and all(tools[call.name] for call in read.calls):
+                if not has_a_rest and all(tools(call.name) for call in read.calls):
                     readings.append((syntax, read))
         readings = [each for each in readings if _has_only_known_keys(each[1], tools)] or readings
         if not readings or any(read.calls != readings[0][1].calls for _, read in readings):
             raise ValueError("the turn has no reading, or several")
         tagged = [(syntax, call) for syntax, read in readings if isinstance(syntax, TagSyntax) for call in read.calls]
-        if any(syntax.is_doubtful(call, tools[call.name].has) for syntax, call in tagged):
+        if any(syntax.is_doubtful(call, tools(call.name).has) for syntax, call in tagged):
             raise ValueError("a call may be broken")
         return readings[0][1]
 
@@ -170,13 +160,13 @@ class _ResponseTemplateReader:
 
 
 def _has_only_known_keys(read: _RawTurn, tools: _Tools) -> bool:
-    return all(tools[call.name].has(key) for call in read.calls for key in call.arguments)
+    return all(tools(call.name).has(key) for call in read.calls for key in call.arguments)
 
 
 def _checked(call: WrittenCall, tools: _Tools) -> ParsedCall:
     if not isinstance(call.name, str) or not isinstance(call.arguments, dict):
         raise TypeError("not a call")
-    parameters = tools[call.name]
+    parameters = tools(call.name)
     arguments = {key: parameters.typed(key, value) for key, value in call.arguments.items()}
     if is_deeper_than(arguments, MAX_ARGUMENTS_DEPTH):
         raise ValueError("nested too deeply")

@@ -1,12 +1,17 @@
-"""Builds the arguments with which bubblewrap confines a command, so that it sees only the paths that it is given."""
+"""Confines a command with bubblewrap, so that it reaches only the paths and the port that it is given."""
 
 import contextlib
+import fcntl
 import os
 import re
+import socket
 import stat
+import sys
+import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from rollout_service.usercode.lifeline import FIRST_FREE_DESCRIPTOR
 from rollout_service.usercode.variables import looks_secret
 
 PROGRAM = "bwrap"
@@ -21,6 +26,19 @@ _CONFINED = (
 )
 _SETTINGS = ("environment", "*_environment", "profile.d/*", "pip.conf", "npmrc", "gitconfig")
 _TMP = Path("/tmp")
+_LISTEN = """
+import _signal, _socket, os, sys
+link = _socket.socket(fileno=int(sys.argv[1]))
+listener = _socket.socket()
+listener.bind(("127.0.0.1", int(sys.argv[2])))
+listener.listen(128)
+link.sendmsg([b"l"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.fileno().to_bytes(4, sys.byteorder))])
+link.close()
+for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
+    _signal.signal(ignored_by_python, _signal.SIG_DFL)
+os.execvp(sys.argv[3], sys.argv[3:])
+"""
+_CHUNK_BYTES = 2**16
 
 
 def arguments(folder: Path, mounts: list[str], *, network: bool) -> list[str]:
@@ -79,3 +97,51 @@ def _closed_to_others(folder: Path) -> Iterator[Path]:
             yield Path(entry.path)
         elif stat.S_ISDIR(mode):
             yield from _closed_to_others(Path(entry.path))
+
+
+@contextlib.contextmanager
+def relayed(port: int) -> Iterator[tuple[list[str], int]]:
+    """Lets a command that has no network reach this port of the machine's loopback, until the block ends.
+
+    Yields the words to put before the command, and a descriptor that it must inherit. The words listen on the port
+    inside the sandbox, pass the listener out through that descriptor, and then become the command.
+    """
+    ours, theirs = socket.socketpair()
+    listeners: list[socket.socket] = []
+    threading.Thread(target=_serve, args=[ours, listeners, port], daemon=True).start()
+    with theirs:
+        link = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, FIRST_FREE_DESCRIPTOR)
+    try:
+        yield [sys.executable, "-I", "-S", "-c", _LISTEN, str(link), str(port)], link
+    finally:
+        os.close(link)
+        for listener in listeners:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # which ends the wait in `accept`
+
+
+def _serve(link: socket.socket, listeners: list[socket.socket], port: int) -> None:
+    with link:
+        descriptors = socket.recv_fds(link, 1, 1)[1]
+    for descriptor in descriptors:  # there is none if the sandbox did not start
+        with socket.socket(fileno=descriptor) as listener, contextlib.suppress(OSError):
+            listeners.append(listener)
+            while True:
+                threading.Thread(target=_join, args=[listener.accept()[0], port], daemon=True).start()
+
+
+def _join(inside: socket.socket, port: int) -> None:
+    with inside, contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as outside:
+        replies = threading.Thread(target=_copy, args=[outside, inside], daemon=True)
+        replies.start()
+        _copy(inside, outside)
+        replies.join()
+
+
+def _copy(source: socket.socket, target: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(_CHUNK_BYTES):
+            target.sendall(data)
+    with contextlib.suppress(OSError):
+        target.shutdown(socket.SHUT_WR)

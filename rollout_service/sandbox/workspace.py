@@ -5,7 +5,6 @@ after the episode's phase, with a file for each command that has not ended.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
@@ -21,7 +20,7 @@ from msgspec import Struct
 
 from rollout_service import clock
 from rollout_service.errors import InfrastructureError, encodable
-from rollout_service.sandbox import bubblewrap, hogs, relay
+from rollout_service.sandbox import bubblewrap, hogs
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.variables import without_secrets
 
@@ -121,10 +120,9 @@ def started(
         stack.callback(given.unlink, missing_ok=True)
         inherited = []
         if workspace.port and not workspace.spec.confinement.network:
-            link = stack.enter_context(relay.serving(workspace.port))
-            inherited.append(fcntl.fcntl(link, fcntl.F_DUPFD_CLOEXEC, lifeline.FIRST_FREE_DESCRIPTOR))
-            stack.callback(os.close, inherited[0])
-            words = [*relay.listening(workspace.port, inherited[0]), *words]
+            listening, link = stack.enter_context(bubblewrap.relayed(workspace.port))
+            inherited.append(link)
+            words = [*listening, *words]
         line, variables = command_line(workspace, words)
         line = [*hogs.KILLED_FIRST, *(_PIPED if piped else ()), *line]
         process = lifeline.spawn(line, variables, output, output, cwd=workspace.path, stdin=given, pass_fds=inherited)

@@ -63,17 +63,13 @@ class Sandboxes:
         self._entry = entry
         self.private = private_paths(config)
         self.for_the_policy, shown = self._confinement(commands, network=entry.has_network)
-        self._shown = frozenset(path.resolve() for path in shown)
+        self.task_of = functools.partial(task_of, entry, shown={path.resolve() for path in shown}, private=self.private)
         if entry.verify:
             program = entry.verify.command[0]
             is_installed = "{" not in program and (os.path.isabs(program) or "/" not in program)
             if isinstance(entry.sandbox, str) and is_installed and not shutil.which(program):
                 raise ConfigError(f"verify.command: there is no program {program!r}.")
             self.for_verify = self._confinement([entry.verify.command], network=entry.verify.network)[0]
-
-    def task_of(self, row: bytes, source: PromptsConfig) -> RowTask:
-        """Returns the row's folders and its `verify` command. Raises `BadRow`."""
-        return task_of(self._entry, row, source, shown=self._shown, private=self.private)
 
     def _confinement(self, commands: Sequence[Sequence[str]], *, network: bool) -> tuple[Confinement, set[Path]]:
         entry = self._entry

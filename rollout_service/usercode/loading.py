@@ -52,7 +52,7 @@ def find(path: str) -> object:
     return found
 
 
-def is_async(function: Function) -> bool:
+def is_async(function: object) -> bool:
     """Whether a callable is an async function, or an object whose `__call__` is one."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 

@@ -113,7 +113,7 @@ async def test_results_are_shown_in_the_order_of_their_calls(clients_of):
     for question in (HI[0], said("user", "Rendered afresh.")):
         await clients.message([question, said("assistant", [oslo, bergen]), results], tools=[TIDES])
         assert clients.seen().index("11 m") < clients.seen().index("40 m")
-        assert [each["content"] for each in clients.conversation.messages[2:4]] == ["11 m", "40 m"]
+        assert [each["content"] for each in clients.conversation.turns[-1].messages[2:4]] == ["11 m", "40 m"]
 
 
 @pytest.mark.parametrize("key", ["tool_call_id", "name"])
@@ -320,7 +320,7 @@ async def test_the_same_from_the_model_is_a_malformed_call(clients_of, value):
     text = call(city="VALUE").replace('"VALUE"', value)
     clients = await clients_of(lambda *_: text, sampling={"max_new_tokens": 2000})
     [block] = (await clients.message(tools=[TIDES], max_tokens=2000)).content
-    assert (block.text, clients.conversation.malformed_calls) == (text, 1)
+    assert (block.text, (await clients.episode()).malformed_calls) == (text, 1)
 
 
 async def test_a_result_of_50_mb_is_refused_without_being_held(clients_of):

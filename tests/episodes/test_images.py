@@ -132,7 +132,6 @@ async def test_each_api_takes_images_also_as_a_tools_result_and_each_is_stored_o
     monkeypatch.setattr(files, "prepare", lambda content, *rest: decoded.append(content) or prepare(content, *rest))
     tokens = await play(clients)
     episode = await episode_of(clients.conversation.turns, clients.sampler, AgentConfig(function="a.b"), cut_off=False)
-    episode.messages = clients.conversation.messages
     wanted = clients.sampler.wanted
     sent = set()
     (scored, payload), (again, sibling) = (

@@ -71,7 +71,7 @@ async def test_a_malformed_call_reaches_the_agent_as_text_and_is_counted(clients
     clients = await clients_of(lambda *_: text)
     [choice] = (await clients.chat(tools=[EXAMPLE_TOOL])).choices
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
-    assert clients.conversation.malformed_calls == 1
+    assert (await clients.episode()).malformed_calls == 1
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

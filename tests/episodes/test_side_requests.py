@@ -64,7 +64,9 @@ async def test_a_side_request_is_not_graded(clients_of, system, user, comes_firs
     if not comes_first:
         await player.ask("Tides", user, system=system)
     assert (player.texts()[-1], "Tides" in player.texts()) == (ANSWER, agent is not HARNESS)
-    assert [each["content"] or "" for each in history] == [m["content"] for m in player.clients.conversation.messages]
+    assert [each["content"] or "" for each in history] == [
+        m["content"] for m in player.clients.conversation.turns[-1].messages
+    ]
     assert ANSWER in player.clients.stage.text((await player.clients.sequences())[-1].response_ids)
 
 

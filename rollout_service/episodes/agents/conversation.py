@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +15,7 @@ from rollout_service.episodes.agents import side_requests
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull, EpisodeOver
 from rollout_service.episodes.agents.tree import Node, Tree, digests_of
 from rollout_service.episodes.sampler import Sampler
-from rollout_service.episodes.transcript import Turn, context_of
+from rollout_service.episodes.transcript import context_of
 from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.files import NO_LIMIT
@@ -26,23 +26,11 @@ from rollout_service.records import Ids, Message
 REQUESTS_AFTER_THE_END = 8  # an agent that makes so many will not stop by itself
 
 
-@dataclass(slots=True, kw_only=True)
-class _MadeTurn:
-    """A turn that has been sampled, and may not have reached the agent yet."""
-
-    node: Node
-    reply: ChatReply
-    digests: list[bytes]  # of its request
-    malformed: bool
-    has_instructions: bool
-    deferred_tools: list[Tool]
-
-
 @dataclass(slots=True)
 class _PendingTurn:
     """The task that makes one turn. It goes on when its client hangs up, since a retry may follow."""
 
-    made: asyncio.Task[_MadeTurn]
+    made: asyncio.Task[Node]
     waiters: int = 0
     delivered: bool = False
 
@@ -59,7 +47,7 @@ class Conversation:
         self._sampler = sampler
         self._tree = Tree()
         self._pending: dict[object, list[_PendingTurn]] = {}  # by what was asked
-        self._delivered: dict[str, _MadeTurn] = {}  # by the reply's id, in order
+        self._delivered: dict[str, Node] = {}  # by the reply's id, in order
         self._task_split: side_requests.TaskSplit | None = None  # until another turn is delivered
         self._refusal: tuple[ApiError, int] | None = None  # the last, and how many turns came before it
         self._granted: set[asyncio.Task[object]] = set()  # their token limits are held back from `_tokens_left`
@@ -72,18 +60,16 @@ class Conversation:
         self.ignored_the_end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[Node]:
         """The turns to train on. They end with the task's last turn, which is the one that rewards score."""
-        return [made.node.turn for made in self._kept()]
-
-    @property
-    def messages(self) -> list[Message]:
-        """The task's conversation, up to its last turn."""
-        return self._kept()[-1].node.messages
-
-    @property
-    def malformed_calls(self) -> int:
-        return sum(made.malformed for made in self._kept())
+        side, last = self._split()
+        made = list(self._delivered.values())
+        if not last:  # then a title was the task, unless the task was refused
+            return [] if self._refusal else made
+        trains_all = self._entry.train_side_requests
+        if trains_all is None:
+            trains_all = not self._entry.harness
+        return [each for each in made if each is not last and (trains_all or each not in side)] + [last]
 
     @property
     def last_refusal(self) -> ApiError | None:
@@ -91,11 +77,7 @@ class Conversation:
         if not self._refusal:
             return None
         error, turns_before = self._refusal
-        return (
-            error
-            if self._split().side.issuperset([made.node for made in self._delivered.values()][turns_before:])
-            else None
-        )
+        return error if self._split().side.issuperset(list(self._delivered.values())[turns_before:]) else None
 
     async def answer(self, request: ChatRequest) -> ChatReply:
         """Answers one request with a turn, or with a count of its tokens. Raises `ApiError`."""
@@ -137,18 +119,8 @@ class Conversation:
     def _split(self) -> side_requests.TaskSplit:
         if not self._task_split:
             prompt = wire.decode_row(self._sampler.wanted.prompt.row).prompt
-            self._task_split = side_requests.split([made.node for made in self._delivered.values()], prompt)
+            self._task_split = side_requests.split(list(self._delivered.values()), prompt)
         return self._task_split
-
-    def _kept(self) -> list[_MadeTurn]:
-        side, last = self._split()
-        made = {each.node: each for each in self._delivered.values()}
-        if not last:  # then a title was the task, unless the task was refused
-            return [] if self._refusal else list(made.values())
-        trains_all = self._entry.train_side_requests
-        if trains_all is None:
-            trains_all = not self._entry.harness
-        return [made[each] for each in made if each is not last and (trains_all or each not in side)] + [made[last]]
 
     def _count_a_late_request(self) -> None:
         self._late_requests += 1
@@ -156,10 +128,8 @@ class Conversation:
             self.ignored_the_end.set_result(None)
 
     async def _answer(self, request: ChatRequest) -> ChatReply:
-        try:
+        with _as_refusals():
             request.messages = await self._sampler.images.take(request.messages)
-        except BadImage as error:
-            raise _refusal_of(error) from None
         if self.over.done():
             raise EpisodeOver
         is_kept = not request.only_counts
@@ -183,7 +153,7 @@ class Conversation:
     async def _count(self, request: ChatRequest) -> ChatReply:
         messages = self._messages_of(request)
         parent, added = await self._encode(messages, digests_of(messages, request.tools), request.tools)
-        return ChatReply(prompt_tokens=len(context_of(parent.turn if parent else None, added)))
+        return ChatReply(prompt_tokens=len(context_of(parent, added)))
 
     def _pending_for(self, request: ChatRequest) -> _PendingTurn:
         """Starts the turn for a request, or returns that of the same request before if this is a retry.
@@ -208,16 +178,16 @@ class Conversation:
             if not (previous := self._delivered.get(request.previous_id)):
                 code = "previous_response_not_found"
                 raise ApiError("This episode has no such response.", code=code, param="previous_response_id")
-            messages += previous.node.messages[previous.has_instructions :]
+            messages += previous.messages[previous.has_instructions :]
             request.deferred_tools += [each for each in previous.deferred_tools if each not in request.deferred_tools]
-            request.call_forms = previous.reply.call_forms | request.call_forms
+            request.call_forms = previous.answer.call_forms | request.call_forms
         messages += request.messages
         if not messages or messages[-1].get("tool_calls"):
             raise ApiError("The messages are empty, or end in a tool call that has no result.", param="messages")
         messages = self._tree.with_calls_as_written(messages, request.tools + request.deferred_tools)
         return with_results_in_order(messages, [])
 
-    def _settle(self, asked: object, task: asyncio.Task[_MadeTurn]) -> None:
+    def _settle(self, asked: object, task: asyncio.Task[Node]) -> None:
         """Forgets a pending turn that was refused, and ends the episode on any other fault."""
         fault = None if task.cancelled() else task.exception()
         if isinstance(fault, ApiError):
@@ -234,17 +204,16 @@ class Conversation:
         made = pending.made.result()
         if not pending.delivered:
             pending.delivered = True
-            self._delivered[made.reply.id] = made
-            self._tree.add(made.node, made.digests, made.reply.stop_string)
-            made.digests = []
+            self._delivered[made.answer.id] = made
+            self._tree.add(made)
             self._task_split = None
             self._refusals_in_a_row = 0
-        return made.reply
+        return made.answer
 
-    async def _make(self, request: ChatRequest, messages: list[Message], digests: list[bytes]) -> _MadeTurn:
+    async def _make(self, request: ChatRequest, messages: list[Message], digests: list[bytes]) -> Node:
         sampler = self._sampler
         parent, added = await self._encode(messages, digests, request.tools)
-        context = context_of(parent.turn if parent else None, added)
+        context = context_of(parent, added)
         images = sampler.images.among(messages)
         if len(context) >= sampler.context:
             raise ContextFull(len(context), sampler.context)
@@ -254,12 +223,9 @@ class Conversation:
         sampling = sampler.sampling_with(max_new_tokens=granted, stop=stop)
         self._tokens_left -= granted
         try:
-            response = await sampler.sample(context, number, sampling, images, earlier=len(context) - len(added))
+            with _as_refusals():
+                response = await sampler.sample(context, number, sampling, images, earlier=len(context) - len(added))
             self._tokens_left -= len(response.ids)
-        except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
-            raise ApiError(f"The engine refused the request: {refusal}", reason="engine") from None
-        except BadImage as error:
-            raise _refusal_of(error) from None
         finally:
             self._tokens_left += granted
         tools = request.tools + request.deferred_tools
@@ -282,12 +248,16 @@ class Conversation:
         seen = [*parent.messages, *messages[len(parent.messages) :]] if parent else list(messages)
         begun = seen.pop()["content"] if seen[-1]["role"] == "assistant" else ""
         seen.append(assistant_message(begun + reply.content, reply.reasoning, reply.calls))
-        turn = Turn(parent=parent.turn if parent else None, added=added, images=images, response=response)
-        return _MadeTurn(
-            node=Node(messages=seen, turn=turn, parent=parent, has_tools=bool(tools)),
-            reply=reply,
-            digests=digests,
+        return Node(
+            parent=parent,
+            added=added,
+            images=images,
+            response=response,
+            messages=seen,
             malformed=parsed.malformed,
+            answer=reply,
+            digests=digests,
+            has_tools=bool(tools),
             has_instructions=bool(request.instructions),
             deferred_tools=request.deferred_tools,
         )
@@ -323,22 +293,28 @@ class Conversation:
             call = functools.partial(encode, said, source, tools=tools, limit=self._sampler.context, images=images)
             return await dialogue.run(call, len(str(said)))
 
-        try:
+        with _as_refusals():
             if parent := self._tree.parent_of(messages, digests):
                 calls = messages[len(parent.messages) - 1].get("tool_calls", [])  # with the ids that the results have
-                last_token = int(parent.turn.response.ids[-1])
+                last_token = int(parent.response.ids[-1])
                 go_on = functools.partial(dialogue.continuation, last_token=last_token, calls=calls)
                 with contextlib.suppress(UnusableMessages):
                     return parent, await run(go_on, messages[len(parent.messages) :])
             return None, await run(dialogue.agents_opening, messages)
-        except UnusableMessages as error:
-            raise ApiError(f"The messages {error}.", reason="chat_template", param="messages") from None
-        except BadImage as error:
-            raise _refusal_of(error) from None
 
 
-def _refusal_of(error: BadImage) -> ApiError:
-    return ApiError(f"An image cannot be used: {error}.", reason="bad_image", code="invalid_image", param="messages")
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    """Turns each error for which the agent's request is to blame into an `ApiError`."""
+    try:
+        yield
+    except Refusal as refusal:  # such as of its stop strings, so the row is not to blame
+        raise ApiError(f"The engine refused the request: {refusal}", reason="engine") from None
+    except UnusableMessages as error:
+        raise ApiError(f"The messages {error}.", reason="chat_template", param="messages") from None
+    except BadImage as error:
+        message = f"An image cannot be used: {error}."
+        raise ApiError(message, reason="bad_image", code="invalid_image", param="messages") from None
 
 
 def _finish_of(parsed: Parsed, own_stop: str | None) -> Literal["end", "calls", "stop_string"]:

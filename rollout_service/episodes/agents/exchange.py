@@ -41,7 +41,6 @@ class ChatRequest:
     call_forms: dict[str, CallForm] = field(default_factory=dict)  # by the name that the model knows
     may_call: bool  # whether the agent takes tool calls in the reply
     max_tokens: int | None
-    stream: bool
     stop: list[str] = field(default_factory=list)
     # The Responses API's: a system message that a later request does not inherit, and the reply to go on from.
     instructions: str = ""
@@ -65,6 +64,8 @@ class ChatRequest:
 
 @dataclass(slots=True, kw_only=True)
 class ChatReply:
+    """The model's turn in answer to a `ChatRequest`."""
+
     id: str = ""
     content: str = ""
     reasoning: str = ""

@@ -16,10 +16,9 @@ from rollout_service.core.messages import EpisodeError
 from rollout_service.episodes.agents.command import commands_of
 from rollout_service.episodes.agents.conversation import Conversation
 from rollout_service.episodes.agents.exchange import ApiError, ChatReply, ChatRequest, ContextFull
-from rollout_service.episodes.agents.forked import STOP_SECONDS, ForkedEpisodes
 from rollout_service.episodes.agents.function import Access, AgentResult
+from rollout_service.episodes.agents.processes import STOP_SECONDS, ForkedEpisodes, run_shared, shared_pool
 from rollout_service.episodes.agents.routes import OnRefusal, Routes
-from rollout_service.episodes.agents.shared import run_shared, shared_pool
 from rollout_service.episodes.player import TRIES, AgentFailed, Player
 from rollout_service.episodes.sampler import Sampler
 from rollout_service.episodes.transcript import Episode, episode_of
@@ -175,8 +174,6 @@ class _Try:
             raise AgentFailed(f"the agent got no turn of the model{hint}")
         cut_off = self._met_a_limit or bool(result.error and isinstance(refusal, ContextFull))
         episode = await episode_of(conversation.turns, self._sampler, self._entry, cut_off=cut_off)
-        episode.messages = conversation.messages
-        episode.malformed_calls = conversation.malformed_calls
         if result.cause and not cut_off:  # or the error is only how the agent took the limit
             episode.error = EpisodeError(result.cause, f"the agent {result.error}{told}", result.trace)
         if result.answer is not None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import secrets
 from collections.abc import Callable, Coroutine, Iterable, Iterator
@@ -29,11 +28,9 @@ _APIS: dict[str, ChatApi] = {
     "/v1/responses": responses,
     "/v1/messages": messages,
     "/v1/v1/messages": messages,  # Anthropic's SDK adds /v1 to a base_url that has it
-}
-_COUNTERS: dict[str, tuple[ChatApi, Callable[[int], Json]]] = {
-    "/v1/responses/input_tokens": (responses, responses.write_count),
-    "/v1/messages/count_tokens": (messages, messages.write_count),
-    "/v1/v1/messages/count_tokens": (messages, messages.write_count),
+    "/v1/responses/input_tokens": responses,
+    "/v1/messages/count_tokens": messages,
+    "/v1/v1/messages/count_tokens": messages,
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 
@@ -80,11 +77,7 @@ class Routes:
     async def start(self, host: str) -> int:
         """Listens on a free port of this host, and returns the port. Raises `ConfigError`."""
         application = web.Application(client_max_size=self._max_body_bytes)
-        for path, api in _APIS.items():
-            application.router.add_post(path, functools.partial(self._complete, api))
-        for path, (api, write) in _COUNTERS.items():
-            application.router.add_post(path, functools.partial(self._count, api, write))
-        application.router.add_route("*", "/{path:.*}", self._other)
+        application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         try:
@@ -125,30 +118,28 @@ class Routes:
         if episode and episode.on_refusal and not isinstance(error, EpisodeOver):
             episode.on_refusal(error)
 
-    def _refuse(self, api: ChatApi, request: web.Request, error: ApiError) -> web.Response:
-        self._report(request, error)
-        return _json(api.error(error), error.status)
-
-    async def _complete(self, api: ChatApi, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        """Answers any request, or refuses it in the words of its API."""
+        api = _APIS.get(request.path) if request.method == "POST" else None
         try:
-            body, asked = await _read(api, request, self._episode_of(request).given)
-            episode = self._episode_of(request)  # it may have ended since
-            if asked.stream:
-                reply = asyncio.create_task(episode.answer(asked))
-                return await self._stream(api, request, body=body, reply=reply, given=episode.given)
-            written = api.write(await episode.answer(asked), self._model)
-            episode.given.add(written)
-            return _json(written)
+            given = self._episode_of(request).given
+            return await self._answer(api, request, given) if api else self._models(request)
         except ApiError as error:
-            return self._refuse(api, request, error)
+            self._report(request, error)
+            api = api or (messages if "Anthropic-Version" in request.headers else chat)
+            return _json(api.error(error), error.status)
 
-    async def _count(self, api: ChatApi, write: Callable[[int], Json], request: web.Request) -> web.Response:
-        try:
-            _, asked = await _read(api, request, self._episode_of(request).given)
-            asked.only_counts = True
-            return _json(write((await self._episode_of(request).answer(asked)).prompt_tokens))
-        except ApiError as error:
-            return self._refuse(api, request, error)
+    async def _answer(self, api: ChatApi, request: web.Request, given: responses.GivenItems) -> web.StreamResponse:
+        body, asked = await _read(api, request, given)
+        answering = self._episode_of(request).answer(asked)  # the episode may have ended since
+        if asked.only_counts:
+            kind = {"object": "response.input_tokens"} if api is responses else {}
+            return _json({**kind, "input_tokens": (await answering).prompt_tokens})
+        if body.get("stream"):
+            return await self._stream(api, request, body=body, reply=asyncio.create_task(answering), given=given)
+        written = api.write(await answering, self._model)
+        given.add(written)
+        return _json(written)
 
     async def _stream(
         self,
@@ -188,16 +179,11 @@ class Routes:
             reply.cancel()
         return stream.response
 
-    async def _other(self, request: web.Request) -> web.Response:
+    def _models(self, request: web.Request) -> web.Response:
         """Lists the models, with the fields of both OpenAI's and Anthropic's APIs, and refuses any other path."""
-        api: ChatApi = messages if "Anthropic-Version" in request.headers else chat
-        try:
-            self._episode_of(request)
-            if request.method != "GET" or request.path not in ("/v1/models", "/v1/v1/models"):
-                message = f"{request.method} {request.path} is not supported in training."
-                raise ApiError(message, reason="unknown_path", status=404)
-        except ApiError as error:
-            return self._refuse(api, request, error)
+        if request.method != "GET" or request.path not in ("/v1/models", "/v1/v1/models"):
+            message = f"{request.method} {request.path} is not supported in training."
+            raise ApiError(message, reason="unknown_path", status=404)
         as_openai = {"id": self._model, "object": "model", "created": 0, "owned_by": "rollout-service"}
         as_anthropic = {"type": "model", "display_name": self._model, "created_at": "1970-01-01T00:00:00Z"}
         return _json({"object": "list", "data": [as_openai | as_anthropic], "has_more": False})
@@ -219,6 +205,7 @@ async def _read(api: ChatApi, request: web.Request, given: responses.GivenItems)
     if sum(_text_length(message["content"]) for message in asked.messages) > MAX_BODY_BYTES:  # the rest is for images
         raise _too_large(MAX_BODY_BYTES, "characters of text")
     asked.is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both makers' SDKs send it
+    asked.only_counts = request.path.endswith("_tokens")
     return body, asked
 
 

@@ -40,6 +40,8 @@ def split(nodes: list[Node], prompt: str | list[Message]) -> TaskSplit:
 
 
 class _Episode:
+    """An episode's turns and its prompt, with the questions about them that tell a side request."""
+
     def __init__(self, nodes: list[Node], prompt: str | list[Message]) -> None:
         self._all = nodes
         self._index = {each: index for index, each in enumerate(nodes)}
@@ -78,9 +80,7 @@ class _Episode:
 
     def is_a_subagents(self, node: Node) -> bool:
         """Whether a turn is a subagent's: its conversation began with a tool call's text, and the caller went on."""
-        line = [node]
-        while line[-1].parent:
-            line.append(line[-1].parent)
+        line = node.lineage()
         errands = [
             (self._index[caller], errand)
             for caller in self._all
@@ -99,7 +99,7 @@ class _Episode:
     def _is_retraced(self, caller: Node, line: list[Node]) -> bool:
         """Whether a line of turns begins with a rewritten history that has the caller's turn, and so continues it."""
         ids = {call["id"] for call in caller.reply.get("tool_calls", ())}
-        return any(call["id"] in ids for message in line[-1].said for call in message.get("tool_calls", ()))
+        return any(call["id"] in ids for message in line[0].said for call in message.get("tool_calls", ()))
 
     def _asks_for_a_title(self, node: Node) -> bool:
         if node in self._children or "tool_calls" in node.reply or (node.has_tools and not node.parent):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from rollout_service.episodes.agents.exchange import ChatReply
 from rollout_service.episodes.transcript import Turn
 from rollout_service.model.messages import Tool, ToolCall, with_parsed_arguments
 from rollout_service.records import Message
@@ -21,13 +22,14 @@ _UNTIDY = re.compile(r"\Acd [^&]+&&|[\s\\]+")
 
 
 @dataclass(eq=False, kw_only=True)
-class Node:
-    """One request of an agent, and the turn that answered it."""
+class Node(Turn):
+    """A turn of an agent's episode, with what is kept of the request that it answered."""
 
-    messages: list[Message]  # as the model saw them, with its turn at the end. Nodes share them
-    turn: Turn
-    parent: "Node | None"  # the node whose tokens this one goes on from
+    answer: ChatReply
+    digests: list[bytes]  # of the request, until the tree has stored the turn
     has_tools: bool
+    has_instructions: bool
+    deferred_tools: list[Tool]
 
     @property
     def said(self) -> list[Message]:
@@ -50,13 +52,15 @@ class Tree:
         self._nodes: dict[bytes, list[Node]] = {}  # by the digest of their messages, the oldest first
         self._calls: dict[str, ToolCall] = {}  # by id
 
-    def add(self, node: Node, digests: list[bytes], stop_string: str | None) -> None:
+    def add(self, node: Node) -> None:
         """Stores a turn under its request's digests, also with its stop string, which some clients put back."""
         turn = node.reply
+        stop_string = node.answer.stop_string
         self._calls.update((call["id"], call) for call in turn.get("tool_calls", ()))
         forms = [turn, turn | {"content": turn["content"] + stop_string}] if stop_string else [turn]
         for form in forms:
-            self._nodes.setdefault(_after(digests[len(node.messages) - 1], form), []).append(node)
+            self._nodes.setdefault(_after(node.digests[len(node.messages) - 1], form), []).append(node)
+        node.digests = []
 
     def with_calls_as_written(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
         """Replaces each tool call that the client has only tidied with the call as the model wrote it."""

@@ -106,7 +106,8 @@ class EpisodeTask:
         try:
             while self._closing_call is None:
                 waiting = await self._waiting.get()
-                await _blame(waiting.call)
+                present_call.set(waiting.call)
+                await asyncio.sleep(0)  # the loop reads that at the beginning of each step
                 waiting.answer.set_result(await self._attempt(waiting.move))
         except asyncio.CancelledError as error:  # by `end`, or by a task group of the user's in which a task failed
             cause = error
@@ -139,9 +140,3 @@ class EpisodeTask:
         if not deadline.expired():
             self._abandoned_threads = set()
         return result
-
-
-async def _blame(call: int) -> None:
-    """Marks this call of the pool as the one to blame if the process crashes in the present task."""
-    present_call.set(call)
-    await asyncio.sleep(0)  # the loop reads it at the beginning of each step

@@ -14,9 +14,8 @@ from rollout_service import wire
 from rollout_service.config.players import EnvironmentConfig, McpConfig
 from rollout_service.config.prompts import PromptsConfig
 from rollout_service.config.schema import Config
-from rollout_service.core.messages import EpisodeError, ErrorCause
-from rollout_service.episodes.environments.instance import Opening, Reaction
-from rollout_service.episodes.environments.process import Move, ServerTrial, environment_pool
+from rollout_service.core.messages import EpisodeError
+from rollout_service.episodes.environments.process import Move, Opening, Reaction, environment_pool
 from rollout_service.episodes.player import EnvironmentFailed, Player
 from rollout_service.episodes.sampler import Sampler
 from rollout_service.episodes.transcript import Episode, Turn, context_of, episode_of
@@ -26,6 +25,7 @@ from rollout_service.images.vision import BadImage
 from rollout_service.model.dialogue import UnusableMessages
 from rollout_service.model.messages import ToolCall, assistant_message, with_results_in_order, with_results_named
 from rollout_service.model.parsing import Parsed
+from rollout_service.model.tokenizer import messages_of
 from rollout_service.prompts.fields import prefix_in
 from rollout_service.records import Ids, Message
 from rollout_service.rewards.forms.form import Scores
@@ -38,17 +38,8 @@ from rollout_service.usercode.process import STOPPED, CallFailed, Culprit, Proce
 _Held = contextlib.AsyncExitStack[bool | None]
 
 
-class _EpisodeLost(Exception):
-    """The episode's process crashed or hung. The episode is `suspected` if its own code was running then."""
-
-    def __init__(self, message: str, cause: ErrorCause, suspected: bool) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.suspected = suspected
-
-
 class _RemoteEpisode:
-    """A proxy for one episode in an environment's process. Its moves raise `EnvironmentFailed` or `_EpisodeLost`."""
+    """A proxy for one episode in an environment's process. Its moves raise `EnvironmentFailed` or `ProcessLost`."""
 
     def __init__(self, process: PinnedProcess, episode: int, workspace: OpenWorkspace | None) -> None:
         self._process = process
@@ -88,10 +79,9 @@ class _RemoteEpisode:
         try:
             return await self._process.call(wire.encode(move), row)
         except CallFailed as error:
-            if not isinstance(error, ProcessLost) or str(error).endswith(STOPPED):
-                raise EnvironmentFailed(str(error)) from None
-            cause: ErrorCause = "timeout" if error.misstep == "timeout" else "crash"
-            raise _EpisodeLost(str(error), cause, suspected=isinstance(error, Culprit)) from None
+            if isinstance(error, ProcessLost) and not str(error).endswith(STOPPED):
+                raise
+            raise EnvironmentFailed(str(error)) from None
 
 
 class EnvironmentPlayer(Player):
@@ -110,7 +100,7 @@ class EnvironmentPlayer(Player):
         self._entry = config.environment[index]
         super().__init__(config, self._entry)
         # A run that is under way outlasts a server's outage: only the groups that meet it fail.
-        self._new_pool = functools.partial(environment_pool, config, index, log, ServerTrial(must_reach_urls=False))
+        self._new_pool = functools.partial(environment_pool, config, index, log, must_reach_urls=False)
         self._pool = self._new_pool()
         self._episodes_in = Counter[ProcessPool]()
         self._episode_numbers = itertools.count()
@@ -135,8 +125,8 @@ class EnvironmentPlayer(Player):
         for _ in range(LOSSES_BEFORE_ISOLATION):
             try:
                 return await self._try(sampler, row, alone=False)
-            except _EpisodeLost as loss:
-                if loss.suspected:
+            except ProcessLost as loss:
+                if isinstance(loss, Culprit):
                     break
         return await self._try(sampler, row, alone=True)
 
@@ -202,8 +192,6 @@ class _Try:
         self._entry = entry
         self._sampler = sampler
         self._turns: list[Turn] = []
-        self._messages: list[Message] = []  # up to the last turn
-        self._malformed_calls = 0
         self._step_rewards: dict[int, float] = {}  # by turn, from 0
         self._final_scores: Scores | None = None
         self._cut_off = False
@@ -212,10 +200,10 @@ class _Try:
     async def play(self, instance: _RemoteEpisode, row: bytes, *, alone: bool) -> None:
         try:
             await self._take_turns(instance, row)
-        except _EpisodeLost as loss:
+        except ProcessLost as loss:
             if not alone:
                 raise
-            self._error = EpisodeError(loss.cause, str(loss))
+            self._error = EpisodeError("timeout" if loss.misstep == "timeout" else "crash", str(loss))
         except UnusableMessages as error:
             self._error = EpisodeError("unusable", f"the environment's messages {error}")
         except BadImage as error:
@@ -226,10 +214,10 @@ class _Try:
     async def _take_turns(self, instance: _RemoteEpisode, row: bytes) -> None:
         sampler = self._sampler
         opening = await instance.start(row, sampler.seed)
-        opening.messages = await _with_images_kept(opening.messages, sampler)
+        opening.messages = await sampler.images.take(opening.messages)
         added = await _opening_ids(opening, sampler)
         tokens_left = min(self._entry.max_tokens or sampler.context, sampler.context - len(added))
-        heard = _as_messages(opening.messages)
+        heard = messages_of(opening.messages, None)
         images: list[PreparedImage] = []
         while tokens_left > 0:
             images = images + sampler.images.among(heard)
@@ -241,7 +229,7 @@ class _Try:
                 self._step_rewards[len(self._turns) - 1] = reaction.reward
             if reaction.messages is None:
                 return
-            said = await _with_images_kept(reaction.messages, sampler)
+            said = await sampler.images.take(reaction.messages)
             # The calls of a turn that the environment has written are not checked until it is rendered.
             if not isinstance(said, str) and all(message["role"] != "assistant" for message in said):
                 said = with_results_in_order(said, calls)
@@ -259,7 +247,7 @@ class _Try:
             if len(self._turns) == self._entry.max_turns:
                 break
             tokens_left -= len(turn.response.ids) + len(added)
-            heard = with_results_named(_as_messages(said), calls)
+            heard = with_results_named(messages_of(said, None), calls)
         self._cut_off = True
 
     async def _take_turn(
@@ -276,15 +264,19 @@ class _Try:
         if opening.wants_calls:
             parsed = await sampler.parse(context, response.ids, sampling, tools=opening.tools, find_calls=True)
         calls = sampler.calls_in(parsed, number)
-        self._malformed_calls += parsed.malformed
-        self._turns.append(Turn(parent=parent, added=added, images=images, response=response))
-        self._messages += [*heard, assistant_message(parsed.content, parsed.reasoning, calls)]
-        return self._turns[-1], calls
+        seen = [
+            *(parent.messages if parent else ()),
+            *heard,
+            assistant_message(parsed.content, parsed.reasoning, calls),
+        ]
+        turn = Turn(
+            parent=parent, added=added, images=images, response=response, messages=seen, malformed=parsed.malformed
+        )
+        self._turns.append(turn)
+        return turn, calls
 
     async def episode(self) -> Episode:
         episode = await episode_of(self._turns, self._sampler, self._entry, cut_off=self._cut_off)
-        episode.messages = self._messages
-        episode.malformed_calls = self._malformed_calls
         episode.error = self._error
         by_turn = [self._step_rewards.get(number, 0.0) for number in range(len(self._turns))]
         if self._final_scores:
@@ -316,14 +308,6 @@ async def _opening_ids(opening: Opening, sampler: Sampler) -> Ids:
     return ids
 
 
-async def _with_images_kept(said: str | list[Message], sampler: Sampler) -> str | list[Message]:
-    return said if isinstance(said, str) else await sampler.images.take(said)
-
-
-def _as_messages(said: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": said}] if isinstance(said, str) else list(said)
-
-
 def confined_commands(entry: EnvironmentConfig) -> list[list[str]]:
     """Returns the commands of the MCP servers that run in the sandbox, as all do if there is a `workspace`."""
     servers = [each.mcp for each in entry.tools if isinstance(each, McpConfig)]
@@ -339,8 +323,8 @@ async def try_confined_servers(config: Config, entry: EnvironmentConfig, row: by
         await workspaces.start(commands, takes_workspace=False)
         async with workspaces.open(row, source) as workspace:
             assert workspace
-            trial = ServerTrial(workspace=workspace.spec)
-            with contextlib.closing(environment_pool(config, config.environment.index(entry), trial=trial)) as pool:
+            index = config.environment.index(entry)
+            with contextlib.closing(environment_pool(config, index, workspace=workspace.spec)) as pool:
                 await pool.start()
     except InfrastructureError as error:
         raise ConfigError(f"environment: {error}.") from None

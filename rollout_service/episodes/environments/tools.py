@@ -102,21 +102,20 @@ class EpisodeTools:
 
     async def _result(self, call: ToolCall) -> str | list[Part]:
         """Makes one tool call. An error is returned as its result, since the model caused it and may learn from it."""
+        name = call["function"]["name"]
         try:
-            return await self._call(call["function"]["name"], json.loads(call["function"]["arguments"]))
+            arguments = json.loads(call["function"]["arguments"])
+            if session := self._session_of.get(name):
+                return await session.call(name, arguments)
+            if function := self._toolbox.functions.get(name):
+                return await function.call(arguments, self._workspace)
+            return f"Error: there is no tool {name}."
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         except (Exception, SystemExit) as error:
             if is_infrastructure(error) or isinstance(error, ServerCrashed):
                 raise
             return f"Error: {describe(error)}"
-
-    async def _call(self, name: str, arguments: dict[str, Any]) -> str | list[Part]:
-        if session := self._session_of.get(name):
-            return await session.call(name, arguments)
-        if not (function := self._toolbox.functions.get(name)):
-            return f"Error: there is no tool {name}."
-        return await function.call(arguments, self._workspace)
 
 
 class _WithoutTitles(GenerateJsonSchema):

@@ -55,7 +55,6 @@ def read(body: Json) -> ChatRequest:
         tools=api.tools_of(fields.tools, "function"),
         may_call=api.may_call(fields.tool_choice),
         max_tokens=fields.max_completion_tokens or fields.max_tokens,
-        stream=bool(fields.stream),
         stop=[fields.stop] if isinstance(fields.stop, str) else fields.stop or [],
     )
 

@@ -99,7 +99,6 @@ def read(body: Json) -> ChatRequest:
         deferred_tools=[tool for tool in by_name.values() if tool not in shown],
         may_call=api.may_call(fields.tool_choice and fields.tool_choice.type),
         max_tokens=fields.max_tokens,
-        stream=bool(fields.stream),
         stop=fields.stop_sequences or [],
     )
 
@@ -123,10 +122,6 @@ def write(reply: ChatReply, model: str) -> Json:
         "stop_sequence": reply.stop_string,
         "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.tokens},
     }
-
-
-def write_count(tokens: int) -> Json:
-    return {"input_tokens": tokens}
 
 
 def opening(blank: Json) -> list[Event]:

@@ -194,7 +194,6 @@ def read(body: Json) -> ChatRequest:
         call_forms=toolbox.forms,
         may_call=api.may_call(fields.tool_choice),
         max_tokens=fields.max_output_tokens,
-        stream=bool(fields.stream),
         instructions=fields.instructions or "",
         previous_id=fields.previous_response_id and fields.previous_response_id.removeprefix(_ID_PREFIX),
     )
@@ -222,10 +221,6 @@ def write(reply: ChatReply, model: str) -> Json:
             "total_tokens": reply.prompt_tokens + reply.tokens,
         },
     }
-
-
-def write_count(tokens: int) -> Json:
-    return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
 def opening(blank: Json) -> list[Event]:
