@@ -21,10 +21,11 @@ from typing import Self, TypeVar
 from aiohttp import web
 
 from rollout_service.actors import cluster, gpus, ray_environment
-from rollout_service.actors.pools import Roster, TeacherPool
+from rollout_service.actors.pools import TeacherPool
+from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.actors.supervisor import Supervisor
-from rollout_service.client.link import link_to
+from rollout_service.client.address import link_to
 from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.run_folder import new_run_folder
 from rollout_service.config.schema import Config

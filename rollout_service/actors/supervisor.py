@@ -13,8 +13,9 @@ from rollout_service import clock
 from rollout_service.actors import cluster
 from rollout_service.actors.assembler import Assembler
 from rollout_service.actors.calls import Actor, ActorLost, kill, result_of, result_while_alive
-from rollout_service.actors.pools import Roster, TeacherPool, WorkerPool
+from rollout_service.actors.pools import TeacherPool, WorkerPool
 from rollout_service.actors.queue import Queue
+from rollout_service.actors.roster import Roster
 from rollout_service.actors.run_spec import RunSpec
 from rollout_service.core.report.snapshot import Snapshot
 from rollout_service.core.sets import set_named

@@ -5,22 +5,20 @@ import copy
 import http.client
 import math
 import os
-import re
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import SplitResult, parse_qs, urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
 
 from rollout_service import clock, protocol, wire
+from rollout_service.client.address import Address, link_to
 from rollout_service.client.token_files import token_at
 from rollout_service.errors import (
-    InvalidRequest,
     PromptsExhausted,
     RolloutError,
     ServiceUnavailable,
@@ -36,44 +34,8 @@ MIN_SOCKET_SECONDS = 5  # so that a call at its deadline still gets one fair try
 RETRY_SECONDS = 0.1
 WATCH_SECONDS = 3
 _ASKED_FIRST = ("/v1/status", "/page/overview")  # by a client, and by an operator's command
-_RELATIVE_PATH = re.compile(r"(?!localhost/)[^/.:]+/.*")  # a host with a path after it has a dot in its name, or a port
 # Each thread has its own value. Its requests give up once that event is set.
 cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
-
-
-def link_to(url: str, token: str) -> str:
-    """The status page's address with a token, in the fragment, which a browser sends to no server."""
-    return f"{url}/#token={token}"
-
-
-class Address:
-    """A service's address: a URL, or a run folder whose address file is read again for each connection.
-
-    A name that may be either, such as `example`, is taken for a host until that folder exists.
-    """
-
-    def __init__(self, given: str | os.PathLike[str]) -> None:
-        self.url = self._given = os.fspath(given)
-        reads_as_a_path = self._given.startswith(("/", ".", "~")) or _RELATIVE_PATH.fullmatch(self._given)
-        self._is_folder = not isinstance(given, str) or bool(reads_as_a_path)
-        self._folder = Path(given).expanduser().absolute()  # the trainer may change its directory
-        self.token: str | None = None  # if a service's printed link was given
-        if not self._names_a_folder():
-            parts = _parts_of(self._given)
-            self.url = parts._replace(path=parts.path.rstrip("/"), fragment="").geturl()
-            self.token = next(iter(parse_qs(parts.fragment).get("token", [])), None)
-
-    def open(self, timeout: float) -> tuple[http.client.HTTPConnection, str]:
-        """Returns a connection, and the path under which the routes lie."""
-        if self._names_a_folder():
-            self.url = (self._folder / protocol.ADDRESS_FILE).read_text().strip()
-        parts = _parts_of(self.url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        return kind(parts.netloc, timeout=timeout), parts.path.rstrip("/")
-
-    def _names_a_folder(self) -> bool:
-        self._is_folder = self._is_folder or ("://" not in self._given and os.path.isdir(self._folder))
-        return self._is_folder
 
 
 class Link:
@@ -235,13 +197,3 @@ def _problem_in(status: int, reply: bytes) -> RolloutError:
         return msgspec.json.decode(reply, type=Problem).exception()
     except msgspec.DecodeError:
         return RolloutError(f"The address answered {status}, not as a rollout service does: {reply[:100]!r}")
-
-
-def _parts_of(url: str) -> SplitResult:
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme in ("http", "https") and parts.hostname and not parts.username and parts.port != 0:
-            return parts
-    except ValueError:
-        pass
-    raise InvalidRequest("The service's address should look like http://127.0.0.1:8080, or be its run_dir.")

@@ -61,7 +61,7 @@ class ResponseLimit(_Change, frozen=True, kw_only=True):
 
 
 class FleetChange(_Change, frozen=True, kw_only=True):
-    """A change of the engines in use, by their numbers. The actors' `Roster` decides which ones a run starts with."""
+    """A change of the engines in use, by their numbers. `actors/roster.py` decides which ones a run starts with."""
 
     before: list[int]
     after: list[int]

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from aiohttp import web
 
-from rollout_service.client.link import link_to
+from rollout_service.client.address import link_to
 from rollout_service.client.token_files import TokenFile
 from rollout_service.protocol import TOKEN_VARIABLE, token_folder
 

@@ -5,14 +5,13 @@ its samples succeed or are run again together.
 """
 
 import asyncio
-import contextlib
 import errno
 import functools
 import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rollout_service.config.schema import Config
 from rollout_service.core.messages import (
@@ -24,13 +23,12 @@ from rollout_service.core.messages import (
     Recall,
     RequestsRefused,
     RowFailed,
-    SampleEvent,
     Scored,
 )
 from rollout_service.engines.engine import Engine
 from rollout_service.engines.errors import EngineFault, Refusal
 from rollout_service.engines.responses import Interrupted, Request, Response
-from rollout_service.episodes.messages import GenerateRequest, Payload, Prompt, WorkerMessage
+from rollout_service.episodes.messages import GenerateRequest, Prompt, WorkerMessage
 from rollout_service.episodes.play import Episodes
 from rollout_service.episodes.player import AgentFailed, EnvironmentFailed
 from rollout_service.episodes.transcript import Episode
@@ -41,6 +39,7 @@ from rollout_service.rewards.scorer import Scorer
 from rollout_service.usercode.process import CallFailed
 from rollout_service.usercode.shortages import MachineFailed, raise_any_shortage
 from rollout_service.worker.gate import Gate
+from rollout_service.worker.outbox import Bundle, Outbox
 from rollout_service.worker.results import report_of
 from rollout_service.worker.turns import Host, SampleTurns
 
@@ -61,55 +60,6 @@ class WorkerParts:
     whole_groups: bool
 
 
-@dataclass(slots=True)
-class Bundle:
-    """What a worker has to report since its last poll."""
-
-    events: list[SampleEvent] = field(default_factory=list)  # for the assembler
-    payloads: list[Payload] = field(default_factory=list)  # for the queue, which must have them first
-
-
-class _Outbox:
-    """Collects events and samples into bundles, since a Ray call costs more than a sample."""
-
-    def __init__(self) -> None:
-        self._bundle = Bundle()
-        self._due = asyncio.Event()
-        self._urgent = asyncio.Event()
-        self._taken_at = 0.0
-
-    def add(self, event: SampleEvent) -> None:
-        self._bundle.events.append(event)
-        self._due.set()
-
-    def add_payload(self, payload: Payload) -> None:
-        """Adds an encoded sample, which goes out with the next event."""
-        self._bundle.payloads.append(payload)
-
-    def wake(self) -> None:
-        """Makes the bundle go out as if an event had come."""
-        self._due.set()
-
-    def hurry(self) -> None:
-        """Makes the bundle go out at once, without waiting for more events."""
-        self._due.set()
-        self._urgent.set()
-
-    async def take(self, seconds: float, gather_seconds: float) -> Bundle:
-        """Returns the next bundle. It waits `seconds` for an event, then until `gather_seconds` after the last take."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds) as limit:
-                await self._due.wait()
-                limit.reschedule(self._taken_at + gather_seconds)
-                await self._urgent.wait()
-        bundle = self._bundle
-        self._bundle = Bundle()
-        self._taken_at = asyncio.get_running_loop().time()
-        self._due.clear()
-        self._urgent.clear()
-        return bundle
-
-
 class Runner:
     """Runs a worker's samples for one session. It calls `on_fault` with any error that must end the session."""
 
@@ -124,7 +74,7 @@ class Runner:
         self._guests: set[asyncio.Task[Response]] = set()  # turns of other workers' samples
         self._faulty_rows: set[int] = set()
         self._sent_images = functools.lru_cache(GROUPS_REMEMBERED)(lambda _group_id: set[bytes]())
-        self._outbox = _Outbox()
+        self._outbox = Outbox()
         parts.engine.on_reading = self._read
 
     def handle(self, messages: list[WorkerMessage]) -> None:
@@ -159,7 +109,7 @@ class Runner:
         return turn.result()
 
     async def take_bundle(self, seconds: float, gather_seconds: float) -> Bundle:
-        """Waits for events as `_Outbox.take` does, and appends the engine's gauges to them."""
+        """Waits for events as `Outbox.take` does, and appends the engine's gauges to them."""
         self._parts.scorer.gather_for(gather_seconds * SCORING_SHARE)
         bundle = await self._outbox.take(seconds, gather_seconds)
         if refusals := self._parts.episodes.refusals:
@@ -224,7 +174,7 @@ class Runner:
                 self._outbox.hurry()
 
     async def _play(self, wanted: GenerateRequest, attempt: int) -> Episode:
-        self._playing[attempt] = turns = SampleTurns(wanted.generate, attempt, gate=self._gate, report=self._outbox.add)
+        self._playing[attempt] = turns = SampleTurns(wanted.generate, attempt, gate=self._gate, outbox=self._outbox)
         episode = None
         try:
             episode = await self._parts.episodes.play(wanted, wanted.generate.seeds[attempt], turns.take)

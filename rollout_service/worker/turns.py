@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Protocol
 
 from rollout_service import wire
-from rollout_service.core.messages import Generate, Generated, Recalled, Resumed, SampleEvent
+from rollout_service.core.messages import Generate, Generated, Recalled, Resumed
 from rollout_service.engines.errors import EngineFault
 from rollout_service.engines.responses import Interrupted, Request, Response
 from rollout_service.worker.gate import Gate
+from rollout_service.worker.outbox import Outbox
 
 
 class Host(Protocol):
@@ -22,12 +23,12 @@ class Host(Protocol):
 class SampleTurns:
     """The turns of one attempt. It tells the assembler when the sample takes an engine's slot, and frees it."""
 
-    def __init__(self, generate: Generate, attempt: int, *, gate: Gate, report: Callable[[SampleEvent], None]) -> None:
+    def __init__(self, generate: Generate, attempt: int, *, gate: Gate, outbox: Outbox) -> None:
         self._generate = generate
         self._attempt = attempt
         self._priority = generate.group_id, attempt
         self._gate = gate
-        self._report = report
+        self._outbox = outbox
         self._open_turns = 0  # an agent may have several
         self._main_turn: Request | None = None  # the open one that can be recalled or relayed
         self._unreported = 0  # tokens of turns that ended while others were open
@@ -40,21 +41,21 @@ class SampleTurns:
         """Makes one turn. Raises `Interrupted` if the sample is recalled, and then hands its tokens back."""
         if self._out_of_slot:
             self._out_of_slot = False
-            self._report(Resumed(self._attempt))
+            self._outbox.add(Resumed(self._attempt))
         if begun := self._generate.begun.pop(self._attempt, None):
             request.begun = wire.decode(begun, Response)
         self._open_turns += 1
         try:
             response = await (self._take_parallel(request) if self._main_turn else self._take_main(request))
         except Interrupted:
-            self._report(Recalled(self._attempt, wire.encode(request.begun) if request.begun else b""))
+            self._outbox.add(Recalled(self._attempt, wire.encode(request.begun) if request.begun else b""))
             raise
         finally:
             self._open_turns -= 1
         self._unreported += len(response.ids)
         if not self._open_turns:
             self._out_of_slot = True
-            self._report(Generated(self._attempt, self._unreported))
+            self._outbox.add(Generated(self._attempt, self._unreported))
             self._unreported = 0
         return response
 

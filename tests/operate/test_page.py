@@ -11,7 +11,7 @@ from aiohttp import web
 from playwright.sync_api import expect
 
 from rollout_service import PromptsExhausted
-from rollout_service.client.link import link_to
+from rollout_service.client.address import link_to
 from rollout_service.core.messages import Gauges
 from rollout_service.server.credentials import Credentials
 from rollout_service.server.gateway import Gateway

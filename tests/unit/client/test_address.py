@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollout_service.client.link import Address
+from rollout_service.client.address import Address
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollout_service import Batch, Client, InvalidRequest, TokenSequence, wire
-from rollout_service.client.batch import plan
+from rollout_service.client.micro_batches import plan
 from rollout_service.core import ledger
 from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store

@@ -13,7 +13,8 @@ from aiohttp import web
 
 from rollout_service import InvalidRequest, ServiceUnavailable
 from rollout_service.client import token_files
-from rollout_service.client.link import Link, link_to
+from rollout_service.client.address import link_to
+from rollout_service.client.link import Link
 from rollout_service.client.token_files import TokenFile, token_at
 from rollout_service.protocol import TOKEN_VARIABLE, token_folder
 from rollout_service.server.answers import guarded, json_answer

@@ -46,7 +46,7 @@ def events():
 @pytest.fixture
 def turns(gate, events):
     generate = Generate(group_id=3, row=0, evaluation=None, seeds={7: 1}, lineage=0, least_version=0)
-    return SampleTurns(generate, 7, gate=gate, report=events.append)
+    return SampleTurns(generate, 7, gate=gate, outbox=Mock(add=events.append))
 
 
 def take(turns):

@@ -4,7 +4,7 @@ import pytest
 
 from rollout_service import EngineFailed, StorageError
 from rollout_service.actors import gpus
-from rollout_service.actors.pools import Member, Roster
+from rollout_service.actors.roster import Member, Roster
 from tests.support.world import config_of
 
 
