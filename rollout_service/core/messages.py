@@ -52,7 +52,7 @@ class Weights(Struct, frozen=True):
 
 
 def digests_differ(one: str, other: str) -> bool:
-    """Returns whether two digests are known to be of different weights. `weights/format/digests.py` makes them.
+    """Returns whether two digests are known to be of different weights. `weights/format/layout.py` makes them.
 
     A digest is empty if it is unknown. Otherwise it has one part, and after a colon a finer one if the weights allow.
     """
