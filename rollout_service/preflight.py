@@ -212,7 +212,7 @@ def _served_model(config: Config) -> ModelFiles:
     context = engine.context_length
     if context and context > (model.context or NO_LIMIT) and not engine.urls:
         _log.warning(
-            "With engine.args, the context is %d, but the model's is %d. YaRN extends one: see docs/sglang.md. %s",
+            "With engine.args, the context is %d, but the model's is %d. YaRN can extend it. %s",
             context,
             model.context,
             engine.advice.get("context", ""),

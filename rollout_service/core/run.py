@@ -5,12 +5,12 @@ A change anywhere in `core/` must obey these rules.
 1. No I/O. There are no files, sockets, threads or clocks here, and no chance that is not derived from the run's seed.
    The same events at the same times give the same commands, which is what lets tests play hours in a second.
 2. One door. An actor calls `handle`, carries out what `take_commands` gives, in order, and decides nothing itself.
-   If it needs to know something, that goes into a command or a snapshot. The only other question is
-   `report_seconds`. Asking either changes nothing.
+   If it needs to know something, that goes into a command or a snapshot. It may also call `report_seconds`.
+   Neither that nor `snapshot` changes anything.
 3. What must survive a crash is a ledger entry. `Admission.record` applies it and emits it, and the journal applies the
    same entry. All else is lost with the assembler, so it must be something that a new `Run` can do without.
-4. Ids, lengths, versions and scores only. Tokens and rows pass the core by, but for an excerpt for errors, and the
-   unread bytes of a sample that moves to another engine.
+4. Ids, lengths, versions and scores only. The core sees no tokens or rows, except a short excerpt for error messages,
+   and the unread bytes of a sample that moves to another engine.
 5. Every wait ends: a trainer's call in one `Reply`, a command to an engine in one answer or in `EngineDown`, and a
    run that stands still in `RolloutStalled`.
 6. An event may be late. One about a sample or a group that has been given up is ignored.

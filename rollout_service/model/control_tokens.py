@@ -30,10 +30,11 @@ _ROLE = re.compile(r"(?<![a-z])(?:system|developer|user|assistant|observation|im
 
 
 class ControlTokens:
-    """Hides text that spells one of a tokenizer's control tokens, and encodes it as ordinary text. It is thread-safe.
+    """Keeps text in a message that spells a control token from being encoded as that token. It is thread-safe.
 
+    `hidden` replaces such text before the chat template runs, and `encode` turns it into ordinary tokens afterwards.
     Control tokens are the special tokens and the markers of roles, which some tokenizers do not flag as special. In a
-    tool's result, the template's other tags count too. Elsewhere those are meant, as in a prompt that asks for <think>.
+    tool's result, the template's other tags count too. Elsewhere they stay tokens, since a prompt may ask for <think>.
     """
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
@@ -158,7 +159,10 @@ class ControlTokens:
         return self._outside_results.sub(lambda match: self._trusted(match[0]), text)
 
     def _stand_in(self, match: re.Match[str]) -> str:
-        """Returns the stand-in for a spelling found in a text that `_hidden` has bracketed. Those brackets stay."""
+        """Returns the numbered marker that replaces one control token's text, for `re.sub`.
+
+        `_hidden` wraps the whole string in < and >, and strips them afterwards, so a match that took one gives it back.
+        """
         opens = match.start() == 0
         closes = match.end() == len(match.string)
         if (opens or closes) and re.fullmatch(r"\w*", match[0][opens : len(match[0]) - closes]):

@@ -233,7 +233,10 @@ class ChatTemplate:
 
     @functools.cached_property
     def _closer(self) -> re.Pattern[str]:
-        """A regex for the first added token after a plain turn. The model may never write it, as gpt-oss's <|end|>."""
+        """A regex for the added token with which the template closes an assistant's turn that has no tool calls.
+
+        It need not be a token that the model stops with: gpt-oss's is <|end|>.
+        """
         first = any_of(list(self.added_tokens.values())).search(self._seam(_StandIn.CONTENT, "user"))
         return any_of([first[0]] if first else [])
 

@@ -54,7 +54,10 @@ class _Header:
         return fields.index(normalize(column)) if normalize(column) in fields else None
 
     def misfit(self, column: str) -> tuple[int, int]:
-        """Ranks a line's splits, the best lowest. A wrong one leaves the next name attached, as in `prompt.text;id`."""
+        """Returns a sort key for this split of the header line, by which the likeliest delimiter comes first.
+
+        A wrong delimiter leaves the next name attached to `column`, as in `prompt.text;id`, so a shorter name wins.
+        """
         return len(self.names[self.position_of(column) or 0]), -sum(map(str.isidentifier, self.names))
 
 

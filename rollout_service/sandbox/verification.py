@@ -58,7 +58,7 @@ if not results or (
 
 @dataclass(frozen=True)
 class Verification:
-    """The result of `verify`. Its `score` is 1 or 0, or whatever JSON the command wrote."""
+    """The result of `verify`. `score` is 1 or 0 for pass or fail, or the score file's content, not yet checked."""
 
     score: object
     note: str

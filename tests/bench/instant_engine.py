@@ -27,6 +27,7 @@ def canned_reply(pick, mean_tokens):
 def application(mean_tokens, seconds):
     pick, info = random.Random(0), {"weight_version": "default", "max_running_requests": 64}
     replies = [canned_reply(pick, mean_tokens).split(b"LABEL") for _ in range(512)]
+    pick.seed()  # engines in step would give a group equal replies, and so have it rejected
 
     async def answer(request):
         body = json.loads(await request.read() or "{}")

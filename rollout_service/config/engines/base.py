@@ -1,4 +1,4 @@
-"""The keys that every kind of engine has, and the two kinds that run on our own servers."""
+"""The `engine` section's common keys, and its classes for the `transformers` engine and for a user's own class."""
 
 import json
 import math

@@ -133,7 +133,7 @@ class VllmConfig(EngineConfig):
 
 
 def why_wrong_samples(settings: Mapping[str, Any]) -> str | None:
-    """Names a flag, or a setting of a running server, that would break a promise, and says what to change."""
+    """Returns why these flags or server settings would make wrong samples, and what to change, or None."""
     if name := next((name for name in _REFUSED if settings.get(name)), None):
         return f"{name} {_REFUSED[name]}"
     if (size_of(settings, "data_parallel_size") or 1) > 1:

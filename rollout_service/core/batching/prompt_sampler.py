@@ -141,7 +141,7 @@ class PromptSampler:
         self.set_aside[row] = cause
 
     def restore(self, row: int) -> None:
-        """Makes a row that was set aside usable again. Its quick failures may have come in before its first success."""
+        """Lets a row that was set aside be issued again, because one of its groups has been scored after all."""
         cause = self.set_aside.pop(row, None)
         if cause is not None and self.unusable_source is not None:
             self._retry_unusable()

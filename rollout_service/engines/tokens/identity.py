@@ -14,7 +14,7 @@ _SHAPE_KEYS = (
 
 
 def other_architecture(served: ServedModel, model: str) -> str | None:
-    """Names a difference that no weights of `model` could mend, or returns None."""
+    """Returns the first difference between the server's architecture and that of `model`, or None."""
     path = served.path
     if path is None or path == model:
         return None

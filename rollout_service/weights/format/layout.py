@@ -91,7 +91,7 @@ class Layout(Struct):
         return bool(_OBSOLETE.search(name) or (tied and name.endswith(_HEAD)))
 
     def optional_part(self, name: str) -> str | None:
-        """Names the tensor's part of the model, such as vision, if transformers may drop that part as it loads."""
+        """Returns the tensor's part of the model, such as "vision", if transformers may drop that part, or None."""
         in_a_layer = IN_A_LAYER.fullmatch(name)
         layers = self.text_config.get("num_hidden_layers")
         if _MTP.search(name) or (in_a_layer and layers and int(in_a_layer["layer"]) >= layers):

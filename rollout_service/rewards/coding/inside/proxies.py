@@ -121,7 +121,10 @@ def specials_of(kind: type) -> dict[str, bool]:
 def proxy_class(
     name: str, bases: Iterable[type], specials: Mapping[str, bool], ask: Callable[..., Any], *, is_trusted: bool
 ) -> type:
-    """Builds the proxy for a class with these special methods. `ask` has the other process do an operation."""
+    """Builds the local class that stands for a class of the other process. `ask` has that process do an operation.
+
+    `specials` says whether each special method can be called. Unless `is_trusted`, they run through `_guarded`.
+    """
     members: dict[str, Any] = {"__ask__": staticmethod(ask), "__module__": "solution"}
     for method in SPECIAL.intersection(specials):
         members[method] = _method(method, _forward if is_trusted else _guarded) if specials[method] else None
