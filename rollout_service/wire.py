@@ -205,12 +205,36 @@ def encode_sample(sample: Sample) -> Raw:
 
 def decode_sample(encoded: Raw, *, copy: bool = True) -> Sample:
     """Decodes a stored sample. With `copy=False`, its arrays are read-only views of `encoded`."""
-    fields = asdict(_decoder(_StoredSample, copy).decode(encoded))
-    earlier = fields.pop("earlier_sequences")
-    last = TokenSequence(**{name: fields.pop(name) for name in TokenSequence.__struct_fields__})
-    if (renormalized := fields.pop(RENORMALIZED)) is not None:
-        last.per_token[RENORMALIZED] = renormalized
-    return Sample(sequences=[*earlier, last], **fields)
+    stored = _decoder(_StoredSample, copy).decode(encoded)
+    if stored.renormalized_logprobs is not None:
+        stored.per_token[RENORMALIZED] = stored.renormalized_logprobs
+    # The fields are named one by one, since passing them through a dict takes as long as the decoding.
+    last = TokenSequence(
+        prompt_ids=stored.prompt_ids,
+        response_ids=stored.response_ids,
+        logprobs=stored.logprobs,
+        versions=stored.versions,
+        loss_mask=stored.loss_mask,
+        per_token=stored.per_token,
+        routed_experts=stored.routed_experts,
+        images=stored.images,
+    )
+    return Sample(
+        group_id=stored.group_id,
+        sequences=[*stored.earlier_sequences, last],
+        text=stored.text,
+        finish_reason=stored.finish_reason,
+        seed=stored.seed,
+        reward=stored.reward,
+        scores=stored.scores,
+        advantage=stored.advantage,
+        tensors=stored.tensors,
+        messages=stored.messages,
+        notes=stored.notes,
+        turn_spans=stored.turn_spans,
+        turn_rewards=stored.turn_rewards,
+        turn_advantages=stored.turn_advantages,
+    )
 
 
 def sequence_lengths(sample: Raw, group: StoredGroup) -> list[int]:

@@ -85,15 +85,14 @@ class Api:
 
     async def request(self, route: str, body: bytes | None, key: str | None) -> bytes:
         """Posts the JSON in `body`, or gets the route if there is none. Returns the reply if its status is 200."""
-        headers = {} if body is None else {"Content-Type": "application/json"}
-        if key:
-            headers["Authorization"] = f"Bearer {key}"
+        data = None if body is None else aiohttp.BytesPayload(body, content_type="application/json")
+        headers = {"Authorization": f"Bearer {key}"} if key else None
         session = self._session = self._session or _new_session()
         method = "GET" if body is None else "POST"
         url = self._url_of(route)
         self._open += 1
         try:
-            async with session.request(method, url, data=body, headers=headers, allow_redirects=False) as response:
+            async with session.request(method, url, data=data, headers=headers, allow_redirects=False) as response:
                 is_small = (response.content_length or LARGE_BODY_BYTES) < LARGE_BODY_BYTES
                 reply = await (response.read() if is_small else self._read_large(response))
         except (aiohttp.ClientError, OSError) as error:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from rollout_service import Batch, Group, Sample, TokenSequence, wire
 from rollout_service.cli import export
@@ -60,6 +60,26 @@ def test_log_probs_cross_the_wire_bit_for_bit():
     sample.logprobs = np.random.default_rng(0).integers(0, 2**32, 1000, np.uint32).view(np.float32)
     arrived = wire.decode_sample(wire.encode_sample(sample)).logprobs
     assert (arrived.dtype, arrived.tobytes(), arrived.flags.writeable) == (np.float32, sample.logprobs.tobytes(), True)
+
+
+def test_every_field_of_a_sample_crosses_the_wire():
+    sequence = sequence_of([1], [8], experts=([[1, 2]], np.uint8))
+    sequence = replace(sequence, routed_experts=np.ones((1, 1, 2), np.uint8), images=[b"key"])
+    sample = replace(
+        sample_with([replace(sequence, prompt_ids=np.array([5], np.int32)), sequence], group_id=7, reward=0.5),
+        scores={"a": 2.0},
+        advantage=0.25,
+        tensors={"latents": np.ones(2, np.float32)},
+        messages=[{"role": "user", "content": "hi"}],
+        notes={"a": "why"},
+        turn_spans=[(0, 0, 1), (1, 0, 1)],
+        turn_rewards=[1.0, 2.0],
+        turn_advantages=[3.0, 4.0],
+    )
+    for record in (sample, sequence):
+        optional = [each.name for each in fields(record) if not each.required]
+        assert [name for name in optional if repr(getattr(record, name)) in ("None", "0.0", "[]", "{}")] == []
+    assert repr(wire.decode_sample(wire.encode_sample(sample))) == repr(sample)
 
 
 def sequence_of(prompt, response, **per_token):
