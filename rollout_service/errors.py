@@ -136,3 +136,8 @@ def encodable(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def both_ends(text: str, each: int) -> str:
+    """Returns the text without its middle, if it has more than `each` characters for each end."""
+    return text if len(text) <= 2 * each else f"{text[:each]} [...] {text[-each:]}"

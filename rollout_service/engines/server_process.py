@@ -19,13 +19,14 @@ from rollout_service.config.variables import without_launcher
 from rollout_service.engines.api import KEY_VARIABLE, Keys
 from rollout_service.engines.engine import EngineSpec
 from rollout_service.engines.errors import EngineUnusable
+from rollout_service.errors import both_ends
 from rollout_service.usercode import lifeline
 from rollout_service.usercode.output import OutputLog
 
 LOG_BYTES = 8 * 2**20
 QUOTED_LINES = 8  # of the log, in the report of an exit
 DIAGNOSED_LINES = 300
-QUOTED_CHARACTERS = 300  # of each line
+QUOTED_CHARACTERS = 250  # from each end of a line: an error's name comes first, and after a progress bar, last
 # Above Ray's ports, and below the ephemeral ones, which connections take while a model loads.
 _PORTS = range(20000, 32000)
 _FOR_BROADCASTS = {
@@ -97,7 +98,7 @@ class ServerProcess:
         log = OutputLog(self._log, LOG_BYTES)
         for data in self._process.stdout:
             line = self.keys.scrub(data.decode(errors="replace"))
-            self._last_lines.append(line[-QUOTED_CHARACTERS:])
+            self._last_lines.append(both_ends(line, QUOTED_CHARACTERS))
             log.write(f"{line.rstrip()}\n")
         log.close()
 

@@ -10,6 +10,7 @@ from rollout_service.engines.errors import EngineUnusable
 from rollout_service.engines.responses import Response
 from rollout_service.episodes.messages import GenerateRequest, Payload
 from rollout_service.episodes.transcript import Branch, Episode
+from rollout_service.errors import both_ends
 from rollout_service.images.tensors import IMAGE_KEYS
 from rollout_service.records import RESERVED_NAMES, TEMPERATURES, Sample, TokenSequence
 
@@ -73,7 +74,7 @@ def report_of(
         tokens=tokens,
         loss_tokens=sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
         oldest_version=episode.oldest_version,
-        excerpt=_excerpt(response.text),
+        excerpt=both_ends(response.text, EXCERPT_CHARACTERS),
         stored_bytes=len(payload.sample) + sum(map(len, payload.images.values())),
         reward_seconds=reward_seconds,
         sequences=len(sequences),
@@ -126,9 +127,3 @@ def _check_columns(response: Response) -> None:
             raise EngineUnusable(f"a per-token column may not be called {name!r}, since a batch has its own")
         if len(column) != len(response.logprobs):
             raise EngineUnusable(f"the column {name!r} has {len(column)} entries for {len(response.logprobs)} tokens")
-
-
-def _excerpt(text: str) -> str:
-    if len(text) <= 2 * EXCERPT_CHARACTERS:
-        return text
-    return f"{text[:EXCERPT_CHARACTERS]} [...] {text[-EXCERPT_CHARACTERS:]}"

@@ -102,3 +102,12 @@ def test_a_command_may_find_the_cause_of_an_exit_above_the_quoted_lines(tmp_path
     eventually(lambda: process.exit_code is not None)
     report = process.exit_report()
     assert (report.count("The Zen of Python"), report.endswith("Cause: The Zen of Python, by Tim Peters")) == (1, True)
+
+
+def test_the_report_of_an_exit_has_both_ends_of_a_long_line(tmp_path):
+    (tmp_path / "dies.py").write_text("raise MemoryError('x' * 5000 + ' Try less.')")
+    command = ServerCommand(module="dies", port=0, flags={}, environment={"PYTHONPATH": str(tmp_path)})
+    process = ServerProcess(command, engine_of("m", {}, tmp_path).spec, tmp_path / "log")
+    eventually(lambda: process.exit_code is not None)
+    last = process.exit_report().splitlines()[-1]
+    assert (last[:14], last[-11:], len(last) < 1000) == ("MemoryError: x", "x Try less.", True)
