@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from rollout_service import EngineFailed
+from rollout_service import RolloutStalled
 from tests.support.environments import three_turns
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 from tests.support.routing_engine import RoutingEngine, as_moe, expected_routing
@@ -53,7 +53,8 @@ def test_all_of_it_reaches_the_trainer_and_a_dead_teacher_ends_the_run(service_o
         service = service_of(
             model=model,
             code=CODE,
-            engine=attached(engine) | {"max_restarts": 2},
+            engine=attached(engine),
+            budget={"stall_seconds": 20},
             prompts=[{"path": str(tmp_path / "train.jsonl")}, {"path": str(tmp_path / "turns.jsonl"), **own}],
             environment=three_turns(tmp_path, sets="turns"),
             sampling={"max_new_tokens": 40, "routed_experts": True},
@@ -79,6 +80,6 @@ def test_all_of_it_reaches_the_trainer_and_a_dead_teacher_ends_the_run(service_o
             assert min(each["routed_experts_start_len"] for each in later_turns) > 5  # no row is sent twice
 
             teacher.fault = "error"
-            with pytest.raises(EngineFailed, match=r"The teacher big cannot be used: .*/generate answered 500"):
+            with pytest.raises(RolloutStalled, match=r"teacher big.*/generate answered 500"):
                 train(range(4, 8))
             assert client.status().groups["failed"] == 0
