@@ -170,5 +170,6 @@ async def test_each_token_has_its_turns_advantage_in_every_sequence(stage_of, ma
                 ids[value] += tensors["input_ids"][advantages == value].tolist()
         assert ids == turns
     assert (sample.advantage, zero_advantage(group)) == (0, True)
+    del sample.sequences[0]  # several sequences are refused first
     with pytest.raises(ConfigError, match=r"advantage: .* p:1 a value for each turn, and TRL"):
         refuse_unfit(batch, "TRL")
