@@ -210,5 +210,10 @@ class Status(Struct, frozen=True):
     batch_groups: int
     group_size: int
     max_staleness: int | None
-    temperature: float
+    temperature: float  # of the first training set
     max_new_tokens: int
+    mixes_temperatures: bool
+    advantage: str  # a built-in rule's name, or that of the user's function, as `file.py:name`
+    episodes: bool  # whether a training set has an agent or an environment
+    routed_experts: bool
+    teachers: list[str]

@@ -96,7 +96,8 @@ class RunView:
 
     def _status(self) -> Status:
         ledger = self.ledger
-        batch = self.config.batch
+        config = self.config
+        batch = config.batch
         return Status(
             next_step=ledger.next_step,
             version=ledger.weights.version,
@@ -106,8 +107,13 @@ class RunView:
             batch_groups=batch.groups,
             group_size=batch.group_size,
             max_staleness=batch.max_staleness,
-            temperature=self.config.temperature,
-            max_new_tokens=max(current_limits(self.config, ledger.steering).values()),
+            temperature=config.temperature,
+            max_new_tokens=max(current_limits(config, ledger.steering).values()),
+            mixes_temperatures=config.mixes_temperatures,
+            advantage=config.advantage.function,
+            episodes=any(config.player_of(source.label) for source in config.prompts),
+            routed_experts=config.routed_experts,
+            teachers=[teacher.name for teacher in config.teachers],
         )
 
     def _problem(self, activity: Activity) -> Problem | None:
