@@ -24,6 +24,7 @@ from rollout_service.errors import (
     WeightsNeeded,
     WeightsRefused,
 )
+from rollout_service.installation import why_unavailable
 from rollout_service.records import Evaluation, Group, Label, Sample, Status, TokenSequence, Verdict
 
 if TYPE_CHECKING:
@@ -68,8 +69,10 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Imports some public names on first use, since they need libraries that a trainer's environment may lack."""
+    if name not in ("filters", "rewards", "RunHistory", "open_run"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if lack := why_unavailable(f"{__name__}.{name}"):
+        raise ImportError(lack)
     if name in ("filters", "rewards"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name in ("RunHistory", "open_run"):
-        return getattr(importlib.import_module(f"{__name__}.history.reader"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.history.reader"), name)

@@ -210,10 +210,15 @@ class Status(Struct, frozen=True):
     batch_groups: int
     group_size: int
     max_staleness: int | None
-    temperature: float  # of the first training set
+    temperature: float  # of the first training set, as are the next two
+    top_p: float
+    top_k: int | None
     max_new_tokens: int
     mixes_temperatures: bool
     advantage: str  # a built-in rule's name, or that of the user's function, as `file.py:name`
-    episodes: bool  # whether a training set has an agent or an environment
+    has_agent: bool  # whether one plays a training set. Only then may a sample have several sequences
     routed_experts: bool
     teachers: list[str]
+    filters: list[str]
+    evaluation_sets: list[str]
+    prompts: int  # the rows of all training sets

@@ -1,4 +1,4 @@
-"""`python -m rollout_service.cli`, which is how `launch` starts a service."""
+"""`python -m rollout_service.cli`, the same as the command `rollout-service`."""
 
 import sys
 

@@ -5,6 +5,7 @@ import contextlib
 import io
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from rollout_service.actors import ray_environment
@@ -24,14 +25,18 @@ def main() -> int:
     for word in rest:
         if word.startswith("-"):
             parser.error(f"unknown option {word}. Settings are given as key=value, as in batch.groups=4")
+    return exit_code_of(lambda: _dispatch(arguments, [*getattr(arguments, "overrides", ()), *rest]))
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
+    """Sets up the process, runs a command, and prints any error that it raises."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     logging.basicConfig(format="%(message)s")
-    overrides = [*getattr(arguments, "overrides", ()), *rest]
     try:
         unseal()
         exempt_loopback()
-        return _dispatch(arguments, overrides)
+        return command()
     except RolloutError as error:
         return show_error(error)
     except KeyboardInterrupt:

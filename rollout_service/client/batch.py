@@ -36,7 +36,7 @@ _ROUTING = "routed_experts"
 _FILLS = {"versions": NO_VERSION, TEMPERATURES: 1}  # on the prompt and on padding. All else has 0
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     """One sequence of a batch, with its sample and that sample's index."""
 
     sample_index: int
@@ -84,7 +84,7 @@ class Batch:
         self, *, packed: bool = False, pad_id: int = 0, device: "str | torch.device" = "cpu"
     ) -> "dict[str, torch.Tensor]":
         """Returns tensors with a row for each sequence, prompt first. Each per-token value is at its own token."""
-        members = self._members()
+        members = members_of(self.samples)
         return _tensors(
             members, _columns_of(members), vision_among(self.groups), packed=packed, pad_id=pad_id, device=device
         )
@@ -102,7 +102,7 @@ class Batch:
             raise InvalidRequest(f"max_tokens must be a whole number from 1 on, not {max_tokens!r}.")
         if pack is not None and not isinstance(pack, bool):
             raise InvalidRequest(f"pack must be True, False or None, not {pack!r}.")
-        members = self._members()
+        members = members_of(self.samples)
         columns = _columns_of(members)
         packs = self._packs if pack is None else pack
         # No two sequences fit a limit of 0, so each goes alone.
@@ -111,22 +111,28 @@ class Batch:
         parts = ([members[index] for index in part] or [_filler(members[0], max_tokens, vision)] for part in indices)
         return (_tensors(part, columns, vision, packed=True, device=device) for part in parts)
 
-    def _members(self) -> list[_Member]:
-        return [
-            _Member(sample_index=sample_index, sample=sample, sequence=sequence, sequence_index=sequence_index)
-            for sample_index, sample in enumerate(self.samples)
-            for sequence_index, sequence in enumerate(sample.sequences)
-        ]
-
     def __repr__(self) -> str:
         return f"Batch(step={self.step}, groups={self.groups})"
 
 
-def _columns_of(members: list[_Member]) -> list[str]:
+def members_of(samples: list[Sample]) -> list[Member]:
+    return [
+        Member(sample_index=sample_index, sample=sample, sequence=sequence, sequence_index=sequence_index)
+        for sample_index, sample in enumerate(samples)
+        for sequence_index, sequence in enumerate(sample.sequences)
+    ]
+
+
+def routing_of(routed_experts: Array) -> Array:
+    """Returns the routing with a row for each token. The last token was never an input, and gets a placeholder."""
+    return np.concatenate([routed_experts, _any_routing(routed_experts)])
+
+
+def _columns_of(members: list[Member]) -> list[str]:
     return shared_names([member.sequence.per_token for member in members])
 
 
-def _filler(like: _Member, max_tokens: int, vision: Vision | None) -> _Member:
+def _filler(like: Member, max_tokens: int, vision: Vision | None) -> Member:
     """Returns a placeholder sequence for a rank that has too few: a short prompt, with a real one's keys and dtypes."""
     real = like.sequence
     ids = np.concatenate([real.prompt_ids, real.response_ids])[: min(_FILLER_TOKENS, max_tokens)]
@@ -141,11 +147,11 @@ def _filler(like: _Member, max_tokens: int, vision: Vision | None) -> _Member:
         per_token={name: column[:0] for name, column in real.per_token.items()},
         routed_experts=None if real.routed_experts is None else real.routed_experts[: len(ids) - 1],
     )
-    return _Member(_NO_SAMPLE, replace(like.sample, group_id=_NO_SAMPLE, reward=0.0), sequence)
+    return Member(_NO_SAMPLE, replace(like.sample, group_id=_NO_SAMPLE, reward=0.0), sequence)
 
 
 def _tensors(
-    members: list[_Member],
+    members: list[Member],
     columns: list[str],
     vision: Vision | None,
     *,
@@ -184,8 +190,8 @@ def _row(sequence: TokenSequence, advantages: Floats, columns: list[str]) -> Ten
     row["logprobs"] = after_prompt(sequence.logprobs)
     row["advantages"] = after_prompt(advantages)
     row["versions"] = after_prompt(sequence.versions, NO_VERSION)
-    if sequence.routed_experts is not None:  # the last token was never an input
-        row[_ROUTING] = np.concatenate([sequence.routed_experts, _any_routing(sequence.routed_experts)])
+    if sequence.routed_experts is not None:
+        row[_ROUTING] = routing_of(sequence.routed_experts)
     return row | {name: after_prompt(sequence.per_token[name], _FILLS.get(name, 0)) for name in columns}
 
 

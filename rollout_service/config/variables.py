@@ -13,6 +13,7 @@ from pathlib import Path
 from rollout_service.errors import ConfigError
 
 PAD_VARIABLE = "_ROLLOUT_SERVICE_PAD"
+IMPORT_PATH_VARIABLE = "_ROLLOUT_SERVICE_IMPORT_PATH"  # the sys.path of a program that calls `launch`
 _SEALED = "rollout_job_secrets/sealed"  # in `py_modules`, whose folders Ray puts on the import path of every process
 # The variables by which torchrun, accelerate, Slurm and MPI make a process one of a trainer's ranks.
 _NAMES = {

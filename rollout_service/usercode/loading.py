@@ -16,10 +16,10 @@ from typing import Any, get_args, get_type_hints
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
 from rollout_service.config.functions import FunctionConfig
+from rollout_service.config.variables import IMPORT_PATH_VARIABLE
 from rollout_service.errors import ConfigError, describe
 
 Function = Callable[..., Any]
-IMPORT_PATH_VARIABLE = "_ROLLOUT_SERVICE_IMPORT_PATH"  # the sys.path of a program that calls `launch`
 
 
 def import_path() -> list[str]:

@@ -83,6 +83,7 @@ class EngineConfig(Section):
     takes: ClassVar[set[str]] = set()  # the keys of `_FOR_SOME_KINDS` that may leave their defaults
     spans_gpus: ClassVar[bool] = False  # whether one engine can use several GPUs
     gives_routed_experts: ClassVar[bool] = False
+    auto_keeps_dtype: ClassVar[bool] = True  # whether `dtype: auto` serves a checkpoint of 16 bits as it is
     takes_images: ClassVar[bool] = True
     key_variables: ClassVar[tuple[str, ...]] = ()  # hold an attached server's API key, and then any admin key
     python_variable: ClassVar[str] = ""  # names the interpreter, unless `python` does
@@ -167,6 +168,14 @@ class EngineConfig(Section):
         """The number of each engine's GPUs that the flags leave unused."""
         return 0
 
+    def narrow_dtype(self, stored: str | None) -> str | None:
+        """Returns the engines' dtype if it is known to have 16 bits, and else None. `stored` is the checkpoint's."""
+        if self.urls:  # their owner chose it
+            return None
+        given = self.flags.get("dtype", self.dtype)
+        dtype = stored if given == "auto" and self.auto_keeps_dtype else given
+        return dtype if dtype in ("bfloat16", "float16") else None
+
     def check_sampling(self, training: Sequence[SamplingConfig], evaluations: Sequence[SamplingConfig]) -> None:
         """Raises `ValueError`, naming the setting, if this engine would sample wrongly for one of the run's sets."""
 
@@ -221,6 +230,7 @@ class TransformersConfig(EngineConfig):
     driver = "rollout_service.engines.embedded.backend:EmbeddedBackend"
     makes_tokens = True
     takes = {"dtype", "lora"}
+    auto_keeps_dtype = False  # on a CPU it takes float32
 
 
 class CustomConfig(EngineConfig):

@@ -98,6 +98,7 @@ class RunView:
         ledger = self.ledger
         config = self.config
         batch = config.batch
+        sampling = config.training_samplings[0]
         return Status(
             next_step=ledger.next_step,
             version=ledger.weights.version,
@@ -107,13 +108,18 @@ class RunView:
             batch_groups=batch.groups,
             group_size=batch.group_size,
             max_staleness=batch.max_staleness,
-            temperature=config.temperature,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
             max_new_tokens=max(current_limits(config, ledger.steering).values()),
             mixes_temperatures=config.mixes_temperatures,
             advantage=config.advantage.function,
-            episodes=any(config.player_of(source.label) for source in config.prompts),
+            has_agent=any(agent.applies_to(source.label) for agent in config.agent for source in config.prompts),
             routed_experts=config.routed_experts,
             teachers=[teacher.name for teacher in config.teachers],
+            filters=[entry.label for entry in config.filters],
+            evaluation_sets=[entry.label for entry in config.evaluations],
+            prompts=len(self.admission.rows),
         )
 
     def _problem(self, activity: Activity) -> Problem | None:

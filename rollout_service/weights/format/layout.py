@@ -73,6 +73,7 @@ class Layout(Struct):
 
     config: dict[str, Any]  # as config.json has it
     shapes: Shapes  # empty if they cannot be known: the engines are elsewhere, and the hub is out of reach
+    dtype: str | None = None  # of the engines' weights, if it is known to be narrower than float32
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rollout_service.config.schema import Config
 from rollout_service.core.events import WeightsIdentity
 from rollout_service.core.messages import NO_CHANGE, Weights
@@ -37,7 +39,9 @@ class UpdateChecker:
     async def layout(self) -> Layout:
         if not isinstance(self._checker, LanguageModelChecker):
             raise InvalidRequest(FOLDERS_ONLY)
-        return await asyncio.to_thread(self._checker.layout)
+        layout = await asyncio.to_thread(self._checker.layout)
+        stored = layout.text_config.get("dtype") or layout.text_config.get("torch_dtype")
+        return replace(layout, dtype=self._config.engine.narrow_dtype(stored))
 
     @contextlib.asynccontextmanager
     async def examined(self, call: SetWeights, current: Weights) -> AsyncIterator[WeightsIdentity]:

@@ -1,5 +1,6 @@
 """A trainer's tensors under the checkpoint's names, in buckets, and the checks that they must pass."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,6 +12,7 @@ from rollout_service.weights.format.layout import WORD_BYTES, Checksum, Layout, 
 from rollout_service.weights.send.source import Named
 
 BUCKET_BYTES = 256 * 2**20  # about what an engine holds beside its weights
+_ROUTER = re.compile(r"\.(gate|router)\.")
 _WHERE = "The update"
 Bucket = list[Named]
 
@@ -37,6 +39,20 @@ def buckets_of(tensors: Iterable[Named], layout: Layout, converter: Converter) -
             size += tensor.nbytes
     if bucket:
         yield bucket
+
+
+def in_dtype(bucket: Bucket, dtype: str | None) -> Bucket:
+    """Rounds float32 matrices to the engines' dtype, as the engines would, so that half the bytes travel.
+
+    Vectors and a MoE model's routers stay as they are. They are small, and engines keep some of them in float32.
+    """
+
+    def is_rounded(name: str, tensor: torch.Tensor) -> bool:
+        return tensor.dtype == torch.float32 and tensor.ndim > 1 and not _ROUTER.search(name)
+
+    if not dtype:
+        return bucket
+    return [(name, tensor.to(getattr(torch, dtype)) if is_rounded(name, tensor) else tensor) for name, tensor in bucket]
 
 
 class Inspection:

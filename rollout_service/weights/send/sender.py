@@ -17,7 +17,7 @@ from rollout_service.protocol import Call, EndTransfer, GetLayout, SendTensors, 
 from rollout_service.weights.format.conversion import Converter
 from rollout_service.weights.format.layout import Layout
 from rollout_service.weights.send import ranks
-from rollout_service.weights.send.buckets import Bucket, Inspection, buckets_of
+from rollout_service.weights.send.buckets import Bucket, Inspection, buckets_of, in_dtype
 from rollout_service.weights.send.process_group import ProcessGroup, RendezvousHost, nccl_setup
 from rollout_service.weights.send.source import Source, source_of
 from rollout_service.weights.send.transport import Transport
@@ -75,7 +75,8 @@ class TensorSender:
             yield from buckets_of(read(), layout, converter) if reads_twice else buckets
 
         call = replace(call, digest=inspection.digest, partial=inspection.partial)
-        return self._transfer(call, to_send(), inspection, device=device, address=address or self._link.local_address)
+        narrow = (in_dtype(bucket, layout.dtype) for bucket in to_send())  # only now, so that digests are not changed
+        return self._transfer(call, narrow, inspection, device=device, address=address or self._link.local_address)
 
     def _send_adapter(self, call: SetWeights, config: dict[str, Any], read: ranks.Reader) -> int:
         from safetensors.torch import save  # which PEFT needs too

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,14 @@ class Source:
         return isinstance(self.tensors, list) and any(isinstance(tensor, DTensor) for _, tensor in self.tensors)
 
 
+def adapter_source(tensors: Iterable[Named], config: dict[str, Any]) -> Source:
+    """Returns a LoRA adapter whose model is not at hand, with its PEFT config. `tensors` may have its base too."""
+    return replace(_adapter_in(map(_named, tensors), None), adapter_config=config)
+
+
 def source_of(weights: object) -> Source:
+    if isinstance(weights, Source):
+        return weights
     model = _model_behind(weights)
     if isinstance(weights, torch.nn.Module):
         weights = {name: value for name, value in weights.state_dict(keep_vars=True).items() if torch.is_tensor(value)}

@@ -27,7 +27,7 @@ with rollout_service.launch(sys.argv[1]) as client:
     client.batch(0)
     found = {"trainer": dict(os.environ)}
     for child in psutil.Process().children(recursive=True):
-        for name, module in {"service": "rollout_service.cli", "engine": "tests.support.fake_engine"}.items():
+        for name, module in {"service": "rollout_service.cli.launched", "engine": "tests.support.fake_engine"}.items():
             if child.is_running() and module in child.cmdline()[:4]:
                 found[name] = child.environ()
     with open(sys.argv[2], "w") as file:

@@ -1,0 +1,268 @@
+"""verl's trainer, with the service in the place of its data loader, engines, rewards and replay buffer.
+
+verl counts its steps from 1. Its step N trains on the service's batch N - 1, and gives the weights of version N.
+"""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import numpy as np
+import ray
+import transfer_queue as tq
+from omegaconf import DictConfig, OmegaConf, open_dict
+from tensordict import TensorDict
+from verl.trainer.ppo.reward import get_custom_reward_fn
+from verl.trainer.ppo.utils import Role, need_critic
+from verl.trainer.ppo.v1 import PPOTrainer
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.debug import marked_timer
+from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
+
+from rollout_service.client.batch import Member
+from rollout_service.client.sync import connect
+from rollout_service.errors import PromptsExhausted, WeightsNeeded
+from rollout_service.records import EVALUATION_COUNTS, Metrics
+from rollout_service.trainers.verl import fit, run_folder
+from rollout_service.trainers.verl.host import LaunchedService
+from rollout_service.trainers.verl.options import SECTION, options_in
+from rollout_service.trainers.verl.rows import RowFormat, jagged, rows_of
+from rollout_service.trainers.verl.whole_samples import Meta, estimate_by_sample, in_mini_batches
+from rollout_service.trainers.verl.worker import MINI_BATCH_ROWS, SendingWorker
+
+T = TypeVar("T")
+_TOKEN_LIMITS = (
+    "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
+    "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu",
+    "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
+    "critic.ppo_max_token_len_per_gpu",
+)
+_MICRO_BATCH_SIZES = (
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu",
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu",
+    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu",
+)
+# The number of GPUs that share a sequence, under each strategy's name for it.
+_SEQUENCE_PARALLEL = (
+    "actor_rollout_ref.actor.ulysses_sequence_parallel_size",
+    "actor_rollout_ref.actor.fsdp_config.ulysses_sequence_parallel_size",
+    "actor_rollout_ref.actor.megatron.context_parallel_size",
+    "actor_rollout_ref.actor.veomni.ulysses_parallel_size",
+)
+_log = logging.getLogger(__name__)
+
+
+class Absent:
+    """Stands in for verl's agent loops and its data loader. The service keeps the position in the prompts."""
+
+    @classmethod
+    def create(cls, **_: object) -> Self:
+        return cls()
+
+    def state_dict(self) -> dict[str, object]:
+        return {}
+
+    def load_state_dict(self, state: object) -> None:
+        pass
+
+
+class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
+    """The trainer of `trainer.v1.trainer_mode=rollout_service`. It reaches the service before it loads any model."""
+
+    _enable_hybrid_replicas = False
+    global_steps: int
+
+    def __init__(self, config: DictConfig) -> None:
+        self._options = options_in(config)
+        fit.refuse_unsupported(config)
+        self._launched: LaunchedService | None = None
+        self._url = self._options.url or self._launch(config)
+        self._rollouts = connect(self._url)
+        self._status = self._rollouts.status()
+        fit.refuse_misfit(config, self._status, has_critic=need_critic(config))
+        if self._options.url and (unused := fit.left_to_the_service(config)):
+            _log.warning("The running service has its own settings in place of %s.", ", ".join(unused))
+        self._members: dict[str, Member] = {}  # of the present batch, by key
+        self._for_workers: dict[str, int] = {}  # what the present batch adds to `extra_info`
+        self._take_over(config)
+        super().__init__(config)
+        self.trainer_mode = "sync"  # or verl would keep the last batch in its checkpoints, and load it on a resume
+        self.use_teacher_policy = False
+
+    def _launch(self, config: DictConfig) -> str:
+        get_custom_reward_fn(config)  # so that a function which cannot be imported is refused now
+        self._run = run_folder.run_to_launch(config, has_own_folder="run_dir" in self._options.settings)
+        run = {"run_dir": str(run_folder.folder_of(config, self._run)), "start_step": self._run.start_step}
+        self._launched = LaunchedService(config, self._options, run)
+        _log.warning("The rollout service's status page: %s", self._launched.link)
+        return self._launched.link
+
+    def _take_over(self, config: DictConfig) -> None:
+        """Changes verl's config so that it starts no engines, agents or rewards, and corrects for stale tokens."""
+        RolloutReplicaRegistry.register(SECTION, lambda: RolloutReplica)  # or verl would import an engine
+        with open_dict(config):
+            rollout = config.actor_rollout_ref.rollout
+            rollout.name = SECTION
+            rollout.nnodes = 1  # which verl asserts, even for no replicas
+            rollout.agent.agent_loop_manager_class = f"{__name__}.{Absent.__name__}"
+            config.reward.num_workers = 0
+            if self._options.url:  # verl gives its config to its loggers, and a link has a token
+                config[SECTION].url = self._options.url.partition("#")[0]
+            correction = config.algorithm.rollout_correction
+            if self._status.max_staleness != 0 and not (correction.rollout_is or correction.bypass_mode):
+                correction.rollout_is = "token"
+
+    # Setting up
+
+    def _build_replay_buffer(self) -> Self:
+        return self  # verl calls its `sample`
+
+    def _init_tokenizer(self) -> None:
+        model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
+        self.tokenizer = model.tokenizer
+        self.processor = model.processor
+        rope = getattr(model.hf_config.get_text_config(), "rope_parameters", None) or {}
+        self._row_format = RowFormat(
+            filler_token=self.tokenizer.eos_token_id,
+            mrope="mrope_section" in rope,
+            teacher=next(iter(self._status.teachers), None),
+            answers=bool(self.config.trainer.rollout_data_dir),
+        )
+
+    def _init_dataloader(self) -> None:
+        config = self.config
+        self.train_dataloader = Absent()
+        self.steps_per_epoch = max(self._status.prompts // self._status.batch_groups, 1)
+        steps = config.trainer.total_training_steps or self.steps_per_epoch * config.trainer.total_epochs
+        self.total_training_steps = steps
+        config.actor_rollout_ref.actor.optim.total_training_steps = steps
+        config.critic.optim.total_training_steps = steps
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        self.role_worker_mapping[Role.Actor] = ray.remote(SendingWorker)
+        if pool := self.mapping.pop(Role.TeacherModel, None):
+            del self.resource_pool_manager.resource_pool_spec[pool]
+
+    def on_init_end(self) -> None:
+        if self.config.distillation.enabled:
+            self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
+        # Also in a new run: the engines then surely have the trainer's weights, and a path that fails does so now.
+        self._send_weights(self.global_steps, rewind=True)
+
+    def fit(self, agent_loop_manager: Absent) -> None:
+        try:
+            super().fit(agent_loop_manager)
+        except PromptsExhausted:
+            if self.config.trainer.save_freq > 0:  # verl saves only at the end that it had planned
+                self.global_steps -= 1
+                self._save_checkpoint()
+            raise
+        finally:
+            self._rollouts.close()
+            if self._launched:
+                self._launched.close()
+
+    # One step
+
+    def prepare_step(self) -> Metrics:
+        return {}
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Meta, Metrics]:
+        step = global_steps - 1
+        batch = self._with_weights(step, lambda: self._rollouts.batch(step))
+        rows = rows_of(batch, self._row_format)
+        tq.kv_batch_put(rows.keys, partition_id, fields=rows.fields, tags=rows.tags)
+        self._members = dict(zip(rows.keys, rows.members, strict=True))
+        self._for_workers = self._room_for(max(member.tokens for member in rows.members))
+        meta = tq.KVBatchMeta(rows.keys, rows.tags, partition_id, extra_info=dict(self._for_workers))
+        return meta, {f"service/{name}": value for name, value in batch.metrics.items()}
+
+    def on_sample_end(self) -> None:
+        pass
+
+    def _room_for(self, tokens: int) -> dict[str, int]:
+        """Raises the limit on a micro-batch for one step, if a sequence exceeds it. verl would stop."""
+        needed = math.ceil(tokens / max(self._selected(_SEQUENCE_PARALLEL)))
+        return {"max_token_len_per_gpu": needed} if needed > min(self._selected(_TOKEN_LIMITS)) else {}
+
+    def _selected(self, keys: tuple[str, ...]) -> list[int]:
+        return [value for key in keys if (value := OmegaConf.select(self.config, key))]
+
+    @property
+    def _has_several_sequences(self) -> bool:
+        return any(member.sequence_index for member in self._members.values())
+
+    def _balance_batch(self, batch: Meta, metrics: Metrics, **options: object) -> Meta:
+        if not self._has_several_sequences:
+            return super()._balance_batch(batch, metrics, **options)
+        actor = self.config.actor_rollout_ref.actor
+        batch, rows = in_mini_batches(
+            batch,
+            groups=actor.ppo_mini_batch_size,
+            ranks=max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1,  # noqa: SLF001
+            unit=1 if actor.use_dynamic_bsz else math.lcm(*self._selected(_MICRO_BATCH_SIZES)),
+            filler_token=self._row_format.filler_token,
+        )
+        self._for_workers[MINI_BATCH_ROWS] = rows
+        return batch
+
+    def _compute_old_log_prob(self, batch: Meta, metrics: Metrics) -> Meta:
+        super()._compute_old_log_prob(batch, metrics)  # what it returns has lost `extra_info`
+        if not self.config.algorithm.rollout_correction.bypass_mode:
+            # verl's own `rollout_probs_diff` compares probabilities, and so misses any gap at an unlikely token.
+            names = ["old_log_probs", "rollout_log_probs", "response_mask"]
+            data = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=names)
+            old, sampled, mask = (data[name].values() for name in names)
+            if len(gaps := (old - sampled).abs_()[mask.bool()]):
+                metrics |= {
+                    "service/logprob_gap/mean": gaps.mean().item(),
+                    "service/logprob_gap/max": gaps.max().item(),
+                }
+        return batch
+
+    def _compute_advantage(self, batch: Meta, metrics: Metrics) -> Meta:
+        estimate = super()._compute_advantage
+        if self._has_several_sequences:
+            estimate_by_sample(batch, lambda samples: estimate(samples, metrics))
+        else:
+            estimate(batch, metrics)
+        if fit.takes_our_advantages(self._status):
+            ours = jagged([each.advantages * each.sequence.loss_mask for each in self._members.values()], np.float32)
+            fields = TensorDict({"advantages": ours, "returns": ours}, batch_size=[len(self._members)])
+            tq.kv_batch_put(list(self._members), batch.partition_id, fields=fields)
+        return tq.KVBatchMeta(batch.keys, batch.tags, batch.partition_id, extra_info=dict(self._for_workers))
+
+    def _save_checkpoint(self) -> None:
+        if self._launched:  # first, since verl's last write makes the checkpoint count
+            run_folder.save_pointer(self.config, self._run, self.global_steps)
+        super()._save_checkpoint()
+
+    def on_step_end(self) -> None:
+        with marked_timer("update_weights", self.timing_raw):
+            self._send_weights(self.global_steps)
+
+    def _validate(self) -> Metrics:
+        metrics: Metrics = {}
+        for name in self._status.evaluation_sets:
+            result = self._with_weights(self.global_steps, functools.partial(self._rollouts.evaluate, name))
+            metrics[f"val-core/{name}/reward/mean@{len(result.rewards[0])}"] = result.mean_reward
+            metrics |= {f"val-aux/{name}/pass@{k}": rate for k, rate in result.pass_at_k.items()}
+            metrics |= {f"val-aux/{name}/{count}": getattr(result, count) for count in EVALUATION_COUNTS}
+        return metrics
+
+    def _with_weights(self, version: int, call: Callable[[], T]) -> T:
+        """Makes a call to the service, and sends the weights again whenever a restart has left no engine with them."""
+        while True:  # the service bounds its engines' restarts
+            try:
+                return call()
+            except WeightsNeeded:
+                self._send_weights(version)
+
+    def _send_weights(self, version: int, *, rewind: bool = False) -> None:
+        on_cpu = self._options.cpu_weights
+        problems = self.actor_rollout_wg.send_to_service(self._url, version, rewind=rewind, on_cpu=on_cpu)
+        if problem := next(filter(None, problems), None):
+            raise problem.exception()
