@@ -1,4 +1,4 @@
-"""TRL's real GRPOTrainer."""
+"""TRL's real GRPOTrainer on real services."""
 
 import copy
 import json
@@ -7,28 +7,89 @@ import peft
 import pytest
 import torch
 import transformers
-import trl
 
 import rollout_service
 from rollout_service.trainers.trl import GRPOTrainer
+from tests.adapters.trl_process import TOLERANCE, Checked, args_in, notes_of
 from tests.support import tiny
-from tests.support.docs import code_in
+from tests.support.docs import blocks_of
 from tests.support.loopback_torchrun import torchrun
-from tests.support.services import PARITY, settings_in
+from tests.support.services import PARITY, ROOT, settings_in
+from tests.support.vision_models import picture, save_vision_model
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
+BRANCHING = f"""{PARITY}
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.episodes.toy_agents import ask
 
-def args_in(folder, **changes):
-    sizes = {"num_generations": 4, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
-    plain = {"bf16": False, "logging_steps": 1, "report_to": "none"}
-    return trl.GRPOConfig(str(folder), **sizes | plain | {"max_steps": 4, "learning_rate": 3e-3} | changes)
+def solve(prompt, seed):
+    first = ask(prompt)
+    for helper in range(seed % 3):  # each has a context of its own
+        ask(f"w{{helper}} w7")
+    ask(prompt, first, "w9")
+
+def by_turn(group):
+    return [[sample.advantage + turn for turn in range(sample.turns)] for sample in group.samples]
+"""
+SCREENS = """
+import base64, openai, pathlib
+SCREEN = pathlib.Path(__file__).with_name("screen.png")
+
+def parity(response_ids):
+    return float(response_ids.sum() % 5)
+
+def solve(prompt, seed):
+    url = "data:image/png;base64," + base64.b64encode(SCREEN.read_bytes()).decode()
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    looked = [
+        {"role": "user", "content": "Look. " * 30},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url", "image_url": {"url": url}}]},
+    ]
+    for messages in ([{"role": "user", "content": prompt}], looked):
+        openai.OpenAI().chat.completions.create(model="any", messages=messages)
+
+class Screen:
+    async def start(self):
+        self.turns = 0
+
+    async def step(self, completion):
+        self.turns += 1
+        return 1.0 if self.turns == 2 else {"role": "user", "content": [{"type": "image", "image": SCREEN}]}
+"""
+
+
+def with_images(folder):
+    """A batch's four groups have an image in the prompt, between two turns, in one branch's tool result, and none."""
+    (folder / "screen.png").write_bytes(picture(2, (70, 130)))
+    rows = {"photo": {"prompt": "See <image>", "image": "screen.png"}}
+    rows |= {name: {"prompt": name} for name in ("screens", "agent", "text")}
+    for name, row in rows.items():
+        (folder / f"{name}.jsonl").write_text(json.dumps(row))
+    return {
+        "code": SCREENS,
+        "prompts": [{"path": f"{folder}/{name}.jsonl"} for name in rows],
+        "environment": {"function": f"{folder}/mine.py:Screen", "sets": "screens"},
+        "agent": {"function": f"{folder}/mine.py:solve", "sets": "agent"},
+        "engine": {"kind": "transformers"},
+        "filters": [],
+        "batch": {"group_size": 2, "max_staleness": 0},
+    }
+
+
+def assert_exact(*notes):
+    """The gradients are those by hand, and the log-probs those that the engine sampled with."""
+    errors, gaps = ([value for each in notes for value in each[name]] for name in ("errors", "gaps"))
+    print(f"largest error of the gradient: {max(errors):.1e}, and of a log-prob: {max(gaps):.1e}")
+    assert all(value < TOLERANCE for value in errors + gaps)
 
 
 class Watched(GRPOTrainer):
     def _generate_and_score_completions(self, inputs):
         output = super()._generate_and_score_completions(inputs)
-        self.seen = [*getattr(self, "seen", []), (self._rollouts.batch(self._next_batch - 1), output)]
+        self.seen = [*getattr(self, "seen", []), (self._batch, output)]
         return output
 
 
@@ -59,17 +120,66 @@ def test_it_trains_from_the_service_resumes_and_refuses_what_does_not_fit(tiny_m
         assert {version for sample in resumed.seen[0][0].samples for version in sample.versions} == {2}
 
 
-@pytest.mark.parametrize("kind", ["whole", "lora"])
-def test_two_processes_share_each_batch_and_resume(service_of, tiny_model, tmp_path, kind):
-    engine = {"kind": "transformers", "lora": {"max_rank": 4} if kind == "lora" else None}
-    with service_of(engine=engine, batch={"max_staleness": 0}) as service, service.connect() as client:
-        torchrun(2, "-m", "tests.adapters.trl_process", service.url, tiny_model, tmp_path, kind)
+def test_it_trains_through_branched_episodes_and_resumes(tiny_model, tmp_path):
+    mine = {"agent": f"{tmp_path}/mine.py:solve", "advantage": f"{tmp_path}/mine.py:by_turn"}
+    settings = settings_in(tmp_path, tiny_model, code=BRANCHING, batch={"max_staleness": 0}, **mine)
+    args = args_in(tmp_path, max_steps=2, save_steps=1, loss_type="grpo")
+    with rollout_service.launch(settings) as client:
+        first = notes_of(trainer := Checked(tiny_model, client, args))
+        resumed = notes_of(Checked(tiny_model, client, args), str(tmp_path / "checkpoint-1"))
+    assert (first["steps"], resumed["steps"]) == ([0, 1], [1])
+    samples = [sample for batch in trainer.batches for sample in batch.samples]
+    assert {len(sample.sequences) for sample in samples} == {1, 2, 3}
+    assert all(len(sample.turn_advantages) == len(sample.sequences) + 1 for sample in samples)
+    assert_exact(first, resumed)
+
+
+@pytest.mark.parametrize(("family", "per_device"), [("qwen2_5_vl", 4), ("qwen3_vl", 1), ("qwen3_5", 8)])
+def test_it_trains_on_images_from_prompts_environments_and_tools(tmp_path, family, per_device):
+    model = save_vision_model(tmp_path / "model", family)
+    sizes = {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": 8 // per_device}
+    args = args_in(tmp_path, max_steps=2, num_generations=2, beta=0.1, **sizes)
+    with rollout_service.launch(settings_in(tmp_path, model, **with_images(tmp_path))) as client:
+        notes = notes_of(trainer := Checked(model, client, args))
+    images = {
+        group.source: [len(sequence.images) for sequence in group.samples[0].sequences]
+        for group in trainer.batches[0].groups
+    }
+    assert images == {"photo": [1], "screens": [1], "agent": [0, 1], "text": [0]}
+    assert_exact(notes)
+    assert any(each["packed"] and each["images"] for each in notes["passes"]) == (family == "qwen3_vl")
+    assert not torch.equal(*(each.model.visual.patch_embed.proj.weight for each in (trainer.model, trainer.reference)))
+
+
+@pytest.mark.parametrize("kind", ["whole", "lora", "images"])
+def test_two_processes_with_different_numbers_of_sequences_train_and_resume(service_of, tiny_model, tmp_path, kind):
+    if kind == "images":
+        model = save_vision_model(tmp_path / "model")
+        settings = with_images(tmp_path)
+    else:
+        model = tiny_model
+        engine = {"kind": "transformers", "lora": {"max_rank": 4} if kind == "lora" else None}
+        agent = f"{tmp_path}/mine.py:solve"
+        settings = {"code": BRANCHING, "agent": agent, "engine": engine, "batch": {"max_staleness": 0}}
+    with service_of(model=model, **settings) as service, service.connect() as client:
+        torchrun(2, "-m", "tests.adapters.trl_process", service.url, model, tmp_path, kind)
         assert client.status().version == 3
-    for process in range(2):
-        notes = json.loads((tmp_path / f"notes-{process}.json").read_text())
-        assert [note["step"] for note in notes] == [0, 1, 2, 2]
-        assert max(note["gap"] for note in notes) < 1e-4  # so the engine had the weights that TRL had
-        assert max(note["advantage_error"] for note in notes) < 1e-3
+    notes = [json.loads((tmp_path / f"notes-{process}.json").read_text()) for process in range(2)]
+    assert [each["steps"] for each in notes] == [[0, 1, 2, 2]] * 2
+    assert_exact(*notes)
+    first, second = (each["passes"] for each in notes)
+    assert any(one["sequences"] != other["sequences"] for one, other in zip(first, second, strict=True))
+    assert {each["images"] for each in first + second} == {kind == "images"}  # as a sharded tower needs
+    assert ["freeze the vision tower" in each for each in notes[0]["refusals"]] == [True] * 2 * (kind == "images")
+
+
+def test_it_trains_on_the_short_last_batch_before_the_prompts_run_out(tiny_model, tmp_path):
+    settings = settings_in(tmp_path, tiny_model, rows=5, epochs=1, filters=[], batch={"max_staleness": 0})
+    with rollout_service.launch(settings) as client:
+        trainer = Checked(tiny_model, client, args_in(tmp_path))
+        with pytest.raises(rollout_service.PromptsExhausted):
+            trainer.train()
+    assert ([len(batch.groups) for batch in trainer.batches], trainer.state.global_step) == ([4, 1], 2)
 
 
 def test_a_peft_model_that_was_trained_before_makes_the_first_batch(tiny_model, tmp_path):
@@ -97,7 +207,7 @@ def test_the_services_advantages_endings_and_the_trainers_first_weights_count(ch
         args = args_in(tmp_path, max_steps=1, mask_truncated_completions=True)
         (trainer := Watched(str(checkpoints[1]), client, args)).train()
         with pytest.raises(rollout_service.ConfigError, match="both choose the advantages"):
-            GRPOTrainer(str(checkpoints[1]), client, args_in(tmp_path, scale_rewards="none")).train()
+            GRPOTrainer(str(checkpoints[1]), client, args_in(tmp_path, scale_rewards="none"))
     [(batch, theirs)] = trainer.seen
     assert theirs["advantages"].tolist() == [3, -1, 0, 7] * 4
     trained = [len(sample.response_ids) * (sample.finish_reason == "stop") for sample in batch.samples]
@@ -121,7 +231,7 @@ def test_the_example_in_the_docs_learns(tiny_model, tmp_path, monkeypatch, capsy
     """The tiny model cannot add, so it is rewarded for its first word."""
     monkeypatch.chdir(tmp_path)
     reward = "rewards=[{function: regex, args: {pattern: '^w[1-4]'}}]"
-    [code] = code_in("migrating.md", "TRL", "python")
+    [code] = [text for language, text in blocks_of("trl.md") if language == "python"]
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)).replace('"demo"', f'"demo", "{reward}"')
     exec(code.replace("1e-5", "5e-3").replace("max_steps=6", "max_steps=14"), {})
     before, after = map(float, capsys.readouterr().out.split("Held-out reward: ")[1].split(", then "))

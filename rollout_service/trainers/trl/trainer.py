@@ -1,6 +1,5 @@
-"""TRL's `GRPOTrainer`, training on a service's batches and sending its weights back. It needs the extra `[trl]`."""
+"""The subclass of TRL's trainer: it fetches batches, gives TRL's loss their log-probs, and sends the weights."""
 
-import math
 import os
 import shutil
 import uuid
@@ -9,20 +8,20 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import datasets
-import numpy as np
 import torch
 import transformers
 import trl
 from accelerate.utils import broadcast_object_list, is_peft_model  # type: ignore[import-untyped]
 
-from rollout_service import Batch, Client, ConfigError, PromptsExhausted, RolloutError, Sample, Status, WeightsRefused
-from rollout_service.core.batching.advantages import advantages
-from rollout_service.trainers.sequences import refuse_unfit
+from rollout_service import Batch, Client, ConfigError, RolloutError, WeightsRefused
+from rollout_service.records import vision_among
+from rollout_service.trainers.trl.fit import check_fit, has_its_own_advantage
+from rollout_service.trainers.trl.forward import ForwardPass, TokenScores
+from rollout_service.trainers.trl.rows import Row, rollout_of, rows_of, samples_in
 
-__all__ = ["GRPOTrainer"]
 T = TypeVar("T")
 _LOGGED_STATS = ("reward_before_filter", "acceptance_rate", "max_staleness")
-_REFUSED_OPTIONS = {"reward_funcs", "train_dataset"}
+_ROWS = "service_rows"  # our key among TRL's inputs, which TRL shuffles and splits along with its own
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -32,16 +31,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self, model: "str | transformers.PreTrainedModel", rollouts: Client, args: trl.GRPOConfig, **options: object
     ) -> None:
         status = rollouts.status()
-        _check_fit(args, status, options)
+        check_fit(args, status, options)
         self._rollouts = rollouts
         self._may_be_stale = status.max_staleness != 0
         self._weights_folder = Path(args.output_dir, "rollout-weights").absolute()
         self._next_batch: int | None = None  # None until `train` has fetched one
-        self._samples: list[Sample] = []  # of the last batch
+        self._batch: Batch  # the last one
+        self._rows: list[Row] = []  # this process's share of it
+        self._scores: TokenScores | None = None  # of the micro-batch whose loss TRL is computing
 
         # TRL logs a reward function under its name.
         def service(**_: object) -> list[float]:
-            return [sample.reward for sample in self._share()]
+            return [sample.reward for sample in samples_in(self._rows)]
 
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         # TRL draws a batch of prompts before each rollout, and `_fetch` ignores them.
@@ -56,6 +57,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         )
         # TRL would take every sample for truncated that ends without EOS, as at a stop string. We mask them instead.
         self.mask_truncated_completions = False
+        if self.accelerator.num_processes > 1 and not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
+            self._let_ddp_skip_the_vision_tower()
 
     def train(self, *args: object, **options: object) -> Any:
         """Trains as TRL does, and then sends the last weights too."""
@@ -64,6 +67,21 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self._next_batch is not None:
             self._send_weights(self._next_batch, first=False)
         return result
+
+    def _vision_tower(self) -> list[torch.nn.Parameter]:
+        return [weight for name, weight in self.model.named_parameters() if "visual" in name.split(".")]
+
+    def _let_ddp_skip_the_vision_tower(self) -> None:
+        """Has DDP allow for a batch without images, which leaves the tower without gradients."""
+        if not any(weight.requires_grad for weight in self._vision_tower()):
+            return
+        is_reentrant = (self.args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+        if self.args.ddp_find_unused_parameters is False or is_reentrant:
+            raise ConfigError(
+                "Leave out ddp_find_unused_parameters=False and use_reentrant=True, or freeze the vision tower. "
+                "DDP would fail at the first batch that has no image."
+            )
+        self.accelerator.ddp_handler.find_unused_parameters = True
 
     def _fetch(self) -> dict[str, object]:
         """Sends the weights, and returns this process's share of the next batch."""
@@ -75,26 +93,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         step = self._next_batch
         self._next_batch += 1
         self._send_weights(step, first=first)
-        batch = self._rollouts.batch(step)
-        refuse_unfit(batch, "TRL")
-        _refuse_two_advantages(batch, args)
-        if len(batch.samples) < args.generation_batch_size:
-            raise PromptsExhausted(f"Batch {step} is the run's last, and too short for TRL. Raise `epochs`.")
-        self._samples = batch.samples
-        samples = self._share()
+        self._batch = batch = self._rollouts.batch(step)
+        if vision_among(batch.groups) and not self._vision_tower():  # such a model may ignore the pixels silently
+            raise ConfigError("The batch has images, and the model has no vision tower. Give TRL the model's name.")
+        # A process's samples are consecutive, since TRL finds a group by position.
+        size = args.generation_batch_size // args.world_size
+        self._rows = rows_of(batch, args.generation_batch_size)[args.process_index * size :][:size]
         for name in _LOGGED_STATS:
             self._metrics["train"][f"service/{name}"].append(dict(batch.stats)[name])
-        return {
-            "prompt_ids": [sample.prompt_ids.tolist() for sample in samples],
-            "completion_ids": [sample.response_ids.tolist() for sample in samples],
-            "logprobs": [sample.logprobs.tolist() for sample in samples],
-            "env_mask": [sample.loss_mask.astype(int).tolist() for sample in samples],
-        }
-
-    def _share(self) -> list[Sample]:
-        """Returns this process's samples. They are consecutive, since TRL finds a group by position."""
-        size = self.args.generation_batch_size // self.args.world_size
-        return self._samples[self.args.process_index * size :][:size]
+        return rollout_of(samples_in(self._rows))
 
     def _send_weights(self, version: int, *, first: bool) -> None:
         """Sends the model as `version`. Every process calls this.
@@ -153,73 +160,67 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _generate_and_score_completions(self, inputs: list[dict[str, object]]) -> dict[str, object]:
         output: dict[str, Any] = super()._generate_and_score_completions(inputs)
-        if not _has_its_own_advantage(self.args):
-            output["advantages"] = output["advantages"].new_tensor([sample.advantage for sample in self._share()])
-            self._logs["advantages"].extend(sample.advantage for sample in self._samples)  # which pushes TRL's out
+        output[_ROWS] = self._rows
+        samples = samples_in(self._rows)
+        if not has_its_own_advantage(self.args):
+            output["advantages"] = output["advantages"].new_tensor([sample.advantage for sample in samples])
+            # These push TRL's own out of the log.
+            self._logs["advantages"].extend(self.accelerator.gather(output["advantages"]).tolist())
         if self.args.mask_truncated_completions:
-            output["tool_mask"][[sample.finish_reason == "length" for sample in self._share()]] = 0
-            trained = (output["completion_mask"] * output["tool_mask"]).sum()
-            output["num_items_in_batch"] = self.accelerator.gather(trained).sum()
-        truncated = [sample.finish_reason == "length" for sample in self._samples]
+            output["tool_mask"][[sample.finish_reason == "length" for sample in samples]] = 0
+            output["num_items_in_batch"] = self.accelerator.gather(_loss_mask(output).sum()).sum()
+        truncated = [sample.finish_reason == "length" for sample in self._batch.samples]
         self._metrics["train"]["completions/clipped_ratio"][-1] = sum(truncated) / len(truncated)
         if self._may_be_stale:
             # TRL would take stale tokens for on-policy ones. With this, its clipped ratio corrects for them.
             output["old_per_token_logps"] = output["sampling_per_token_logps"]
         return output
 
+    def _compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+        forward = self._forward_pass(inputs[_ROWS], inputs["completion_ids"].shape[1])
+        with self.accelerator.autocast():
+            self._scores = forward.run(model, entropies=True, aux_loss=self.aux_loss_enabled)
+        level = self.args.importance_sampling_level
+        if any(sample.turn_advantages for sample in self._batch.samples):
+            inputs = inputs | {"advantages": forward.advantages}
+            if level == "sequence":
+                # TRL's one ratio for a row would spread the gradient evenly, and so average the turns' advantages.
+                inputs["old_per_token_logps"] = _with_the_rows_ratio(self._scores.logprobs.detach(), inputs)
+                self.importance_sampling_level = "token"
+        try:
+            return cast(torch.Tensor, super()._compute_loss(model, inputs))
+        finally:
+            self.importance_sampling_level = level
+            self._scores = None
 
-def _has_its_own_advantage(args: trl.GRPOConfig) -> bool:
-    """Whether the `GRPOConfig` asks for other advantages than TRL's default, which is the service's too."""
-    return (args.scale_rewards, args.multi_objective_aggregation) != ("group", "sum_then_normalize")
+    def _get_per_token_logps_and_entropies(
+        self, model: torch.nn.Module, _ids: torch.Tensor, _mask: torch.Tensor, width: int, **_: object
+    ) -> TokenScores:
+        """Scores the sequences behind the rows. Outside the loss, TRL asks for the old or the reference log-probs."""
+        if self._scores is not None:
+            return self._scores
+        size = self.args.per_device_train_batch_size
+        parts = (self._rows[start : start + size] for start in range(0, len(self._rows), size))
+        with self.accelerator.autocast():
+            return TokenScores(torch.cat([self._forward_pass(part, width).run(model).logprobs for part in parts]))
 
-
-def _refuse_two_advantages(batch: Batch, args: trl.GRPOConfig) -> None:
-    """Refuses a batch whose `advantage` TRL would replace with another rule that the user has also asked for."""
-    if not _has_its_own_advantage(args):
-        return
-    only_centres = (args.scale_rewards, args.multi_objective_aggregation) == ("none", "sum_then_normalize")
-    rewards = [[sample.reward for sample in group.samples] for group in batch.groups]
-    given = [[sample.advantage for sample in group.samples] for group in batch.groups]
-    rules = ["normalized", "mean"] if only_centres else ["normalized"]
-    if not any(np.allclose(given, [advantages(each, rule) for each in rewards], atol=1e-4) for rule in rules):
-        raise ConfigError(
-            "The service's `advantage` and TRL's scale_rewards or multi_objective_aggregation both choose the "
-            "advantages, and they differ. Leave one of them at its default."
+    def _forward_pass(self, rows: list[Row], width: int) -> ForwardPass:
+        return ForwardPass(
+            batch=self._batch,
+            rows=rows,
+            width=width,
+            distributed=self.accelerator.num_processes > 1,
+            device=self.accelerator.device,
+            multiple=self.pad_to_multiple_of or 1,
         )
 
 
-def _check_fit(args: trl.GRPOConfig, status: Status, options: dict[str, object]) -> None:
-    """Raises one `ConfigError` that names every setting to change."""
-    groups = status.batch_groups
-    size = status.group_size
-    problems = []
-    if args.num_generations != size:
-        problems.append(f"Set num_generations={size}, or the service's batch.group_size={args.num_generations}.")
-    if args.generation_batch_size != groups * size:
-        fits = _fitting_sizes(args, groups * size)
-        problems.append(
-            f"TRL generates {args.generation_batch_size} samples at a time, and the service {groups} groups of {size}. "
-            f"Use {fits}, or the service's batch.groups={args.generation_batch_size // args.num_generations}."
-        )
-    if not math.isclose(args.temperature, status.temperature):
-        problems.append(f"Set temperature={status.temperature:g}, as the service samples, or log-probs would differ.")
-    length = status.max_new_tokens
-    if args.loss_type == "dr_grpo" and args.max_completion_length != length:
-        problems.append(
-            f"Set max_completion_length={length}, the service's sampling.max_new_tokens: dr_grpo divides by it."
-        )
-    if args.max_steps < 1:
-        problems.append("Set max_steps, since TRL has no dataset to count.")
-    if args.use_vllm or args.eval_strategy != "no" or options.keys() & _REFUSED_OPTIONS:
-        problems.append("Leave out use_vllm, eval_strategy, reward_funcs and train_dataset.")
-    if problems:
-        raise ConfigError("\n".join(["This GRPOConfig does not fit the service.", *problems]))
+def _loss_mask(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    return inputs["completion_mask"] * inputs["tool_mask"]
 
 
-def _fitting_sizes(args: trl.GRPOConfig, samples: int) -> str:
-    """Names the settings under which TRL would generate this many samples at a time."""
-    if samples % args.world_size:
-        return f"a number of processes that divides {samples}"
-    share = samples // args.world_size
-    per_device = math.gcd(share, args.per_device_train_batch_size)
-    return f"per_device_train_batch_size={per_device}, gradient_accumulation_steps={share // per_device}"
+def _with_the_rows_ratio(logprobs: torch.Tensor, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Returns old log-probs under which each token has its row's ratio and its own gradient, as in GSPO-token."""
+    mask = _loss_mask(inputs)
+    log_ratios = (logprobs - inputs.get("old_per_token_logps", logprobs)) * mask
+    return logprobs - log_ratios.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
