@@ -217,6 +217,7 @@ class Status(Struct, frozen=True):
     mixes_temperatures: bool
     advantage: str  # a built-in rule's name, or that of the user's function, as `file.py:name`
     has_agent: bool  # whether one plays a training set. Only then may a sample have several sequences
+    images: bool  # whether a batch may have any, from its prompts or from tools
     routed_experts: bool
     teachers: list[str]
     filters: list[str]

@@ -36,7 +36,7 @@ _ROUTING = "routed_experts"
 _FILLS = {"versions": NO_VERSION, TEMPERATURES: 1}  # on the prompt and on padding. All else has 0
 
 
-class Member(NamedTuple):
+class BatchSequence(NamedTuple):
     """One sequence of a batch, with its sample and that sample's index."""
 
     sample_index: int
@@ -115,9 +115,9 @@ class Batch:
         return f"Batch(step={self.step}, groups={self.groups})"
 
 
-def members_of(samples: list[Sample]) -> list[Member]:
+def members_of(samples: list[Sample]) -> list[BatchSequence]:
     return [
-        Member(sample_index=sample_index, sample=sample, sequence=sequence, sequence_index=sequence_index)
+        BatchSequence(sample_index=sample_index, sample=sample, sequence=sequence, sequence_index=sequence_index)
         for sample_index, sample in enumerate(samples)
         for sequence_index, sequence in enumerate(sample.sequences)
     ]
@@ -128,11 +128,11 @@ def routing_of(routed_experts: Array) -> Array:
     return np.concatenate([routed_experts, _any_routing(routed_experts)])
 
 
-def _columns_of(members: list[Member]) -> list[str]:
+def _columns_of(members: list[BatchSequence]) -> list[str]:
     return shared_names([member.sequence.per_token for member in members])
 
 
-def _filler(like: Member, max_tokens: int, vision: Vision | None) -> Member:
+def _filler(like: BatchSequence, max_tokens: int, vision: Vision | None) -> BatchSequence:
     """Returns a placeholder sequence for a rank that has too few: a short prompt, with a real one's keys and dtypes."""
     real = like.sequence
     ids = np.concatenate([real.prompt_ids, real.response_ids])[: min(_FILLER_TOKENS, max_tokens)]
@@ -147,11 +147,11 @@ def _filler(like: Member, max_tokens: int, vision: Vision | None) -> Member:
         per_token={name: column[:0] for name, column in real.per_token.items()},
         routed_experts=None if real.routed_experts is None else real.routed_experts[: len(ids) - 1],
     )
-    return Member(_NO_SAMPLE, replace(like.sample, group_id=_NO_SAMPLE, reward=0.0), sequence)
+    return BatchSequence(_NO_SAMPLE, replace(like.sample, group_id=_NO_SAMPLE, reward=0.0), sequence)
 
 
 def _tensors(
-    members: list[Member],
+    members: list[BatchSequence],
     columns: list[str],
     vision: Vision | None,
     *,

@@ -55,7 +55,7 @@ def launch(config: ConfigSource, *overrides: str, python: str | os.PathLike[str]
             folder = stack.enter_context(temporary_folder("rollout-launch-"))
             (folder / _REQUEST).write_text(request)
         ours = {REPORT_VARIABLE: str(folder), IMPORT_PATH_VARIABLE: os.pathsep.join(import_path)}
-        command = [python or sys.executable, "-P", "-m", "rollout_service.cli.launched"]
+        command = [os.fspath(python or sys.executable), "-P", "-m", "rollout_service.cli.launched"]
         process = lifeline.spawn(command, without_launcher(os.environ) | ours)
         stack.callback(_stop, process)
         while not (folder / "address").exists():

@@ -23,6 +23,10 @@ class Rows(Protocol):
     def starts(self) -> Sequence[int]:
         """The number of each set's first row."""
 
+    @property
+    def may_show_images(self) -> bool:
+        """Whether a sample of these rows may have images."""
+
     def __len__(self) -> int: ...
 
     def name(self, row: int) -> str:

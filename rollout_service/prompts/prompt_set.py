@@ -64,6 +64,12 @@ class PromptSet:
         """Each source's first row."""
         return self.table.starts
 
+    @property
+    def may_show_images(self) -> bool:
+        """Whether a sample may have images: the model takes them, and rows have some or a tool could return one."""
+        is_played = any(source.label in self._played for source in self.table.sources)
+        return self._vision is not None and (self.table.has_images or is_played)
+
     def fit(self, context: int | None) -> None:
         """Limits prompts to an engine's context, or to the model's if it reports none. The smallest so far holds."""
         self._engine_context = min(context or self._model_context, self._engine_context or NO_LIMIT)

@@ -42,6 +42,7 @@ class _EncodedRow(msgspec.Struct):
     content: bytes = b""  # the JSON of the `Row`, which the fingerprint covers
     stored: bytes = b""  # with its own assistant_prefix too, which may change on a resume
     prompt_hash: int = 0
+    has_images: bool = False
     blank: str | None = None  # why the row has no content
     answer_type: AnswerType = AnswerType.UNCHANGED
 
@@ -70,6 +71,7 @@ class Table:
     fingerprint: str  # of the rows' content, which a resumed run must share
     answer_types: bytearray  # an `AnswerType` for each row
     need_answers: frozenset[str]  # the names of the sources whose rows must have one
+    has_images: bool  # whether a row of the files has a field for them that is not empty
     added: AddedRows | None = None  # for a run's training prompts
 
     def __len__(self) -> int:
@@ -175,6 +177,7 @@ def load_table(
     starts = []
     blanks = {}
     answer_types = bytearray()
+    has_images = False
     with storage_errors(scratch), tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
         for source in sources:
             starts.append(len(offsets) - 1)
@@ -185,6 +188,7 @@ def load_table(
                     blanks[len(offsets) - 1] = row.blank
                 else:
                     hashes.append(row.prompt_hash)
+                has_images |= row.has_images
                 answer_types.append(row.answer_type)
                 offsets.append(offsets[-1] + file.write(row.stored))
                 digest.update(row.content)
@@ -200,6 +204,7 @@ def load_table(
         fingerprint=digest.hexdigest()[:FINGERPRINT_DIGITS],
         answer_types=answer_types,
         need_answers=frozenset(source.label for source in sources if needs_answer(source.label)),
+        has_images=has_images,
     )
 
 
@@ -226,10 +231,12 @@ def _encoded(records: Records, source: PromptsConfig, *, origin: str, needs_answ
             raise ConfigError(f"{origin}, {where}: {error}.") from None
         if lacks_answer := needs_answer and _is_blank(row.answer):
             blanks += 1
+        images = image_fields(row, source)
         yield _EncodedRow(
             content=content,
             stored=stored,
-            prompt_hash=_hash_of(row, source),
+            prompt_hash=_hash_of(row, images),
+            has_images=any(images),
             blank=f"its answer is empty ({where})" if lacks_answer else None,
             answer_type=answer_type(record, row, source),
         )
@@ -239,9 +246,8 @@ def _is_blank(answer: object) -> bool:
     return answer is None or not any(accepted_answers(answer))
 
 
-def _hash_of(row: Row, source: PromptsConfig) -> int:
+def _hash_of(row: Row, images: list[object]) -> int:
     """Hashes a row's prompt and images, to count duplicates. The same question about another image is none."""
-    images = image_fields(row, source)
     return hash(row.prompt if isinstance(row.prompt, str) and not images else encode_row(Row(row.prompt, images, {})))
 
 

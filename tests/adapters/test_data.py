@@ -27,7 +27,7 @@ def test_verls_file_and_reward_work_as_the_docs_say(tiny_model, tmp_path):
     row = {"data_source": "math_dapo", "prompt": [{"role": "user", "content": "w1"}], "extra_info": {"index": 0}}
     row["reward_model"] = {"style": "rule", "ground_truth": "72"}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "train.parquet")
-    (tmp_path / "config.yaml").write_text(code_in("migrating.md", "verl", "yaml")[0])
+    (tmp_path / "config.yaml").write_text(code_in("migrating.md", "Use verl's files with another trainer", "yaml")[0])
     command = [BIN / "rollout-service", "check", "config.yaml", f"model={tiny_model}", "sampling.max_new_tokens=8"]
     assert "non-answer: -1 {'default_compute_score': -1.0, 'acc': 0.0}" in subprocess.check_output(
         command, cwd=tmp_path, text=True

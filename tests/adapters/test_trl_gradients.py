@@ -19,7 +19,7 @@ from tests.support.vision_models import save_vision_model
 LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 STATUS = {"next_step": 0, "version": 0, "batch_groups": 2, "group_size": 4, "max_staleness": 1, "max_new_tokens": 8}
 STATUS |= {"temperature": 0.8, "mixes_temperatures": False, "advantage": "normalized"}
-STATUS |= {"routed_experts": False, "teachers": []}
+STATUS |= {"routed_experts": False, "teachers": [], "images": False}
 FITTING = {"per_device_train_batch_size": 4, "temperature": 0.8, "max_completion_length": 8, "max_steps": 1}
 # For each sample, its sequences: the length of the prompt, and the response with 1 for a trained token.
 SHAPES = [
@@ -177,5 +177,7 @@ def test_two_rules_for_the_advantage_that_agree_are_accepted(tiny_model, tmp_pat
 def test_a_model_without_a_vision_tower_does_not_train_on_images(tiny_model, tmp_path):
     batch = batch_of()
     batch.groups[0]._vision, _ = vision_of(save_vision_model(tmp_path / "vision"))
+    with pytest.raises(ConfigError, match="no vision tower"):
+        GRPOTrainer(str(tiny_model), serving(images=True), args_in(tmp_path, **FITTING))
     with pytest.raises(ConfigError, match="no vision tower"):
         GRPOTrainer(str(tiny_model), serving(batch), args_in(tmp_path, **FITTING)).train()

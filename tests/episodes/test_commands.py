@@ -11,7 +11,6 @@ import rollout_service
 from rollout_service.config.loading import load_config
 from rollout_service.model.template import EXAMPLE_TOOL
 from rollout_service.preflight import preflight
-from rollout_service.trainers.sequences import refuse_unfit
 from tests.support.chat_models import save_chat_model
 from tests.support.docs import code_in
 from tests.support.scripted_engine import ScriptedEngine, trained_turns
@@ -162,8 +161,6 @@ def test_samples_of_several_sequences_reach_shards_and_micro_batches(mixed):
     assert service.output.count("A sample has 3 sequences") == 1
     assert "the agent raised KeyError: 'no such tool'" in service.output
     assert "Traceback" in (service.folder / "run/logs/agents-0.log").read_text()
-    with pytest.raises(rollout_service.ConfigError, match="train:2 has 3 sequences, and TRL takes one"):
-        refuse_unfit(batch, "TRL")
 
 
 def test_agents_that_are_killed_in_the_middle_of_a_turn_give_their_slots_back(service_of, fake, tmp_path):

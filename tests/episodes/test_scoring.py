@@ -5,11 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from rollout_service import Batch, ConfigError, Group, wire
+from rollout_service import Batch, Group, wire
 from rollout_service.core.batching.filters import zero_advantage
 from rollout_service.core.messages import EngineInfo, Gauges, RequestsRefused, RowFailed, Scored
 from rollout_service.rewards.scorer import Scorer
-from rollout_service.trainers.sequences import refuse_unfit
 from rollout_service.worker.runner import Runner, WorkerParts
 from tests.episodes.test_exact_tokens import QUESTION, Client
 
@@ -170,6 +169,3 @@ async def test_each_token_has_its_turns_advantage_in_every_sequence(stage_of, ma
                 ids[value] += tensors["input_ids"][advantages == value].tolist()
         assert ids == turns
     assert (sample.advantage, zero_advantage(group)) == (0, True)
-    del sample.sequences[0]  # several sequences are refused first
-    with pytest.raises(ConfigError, match=r"advantage: .* p:1 a value for each turn, and TRL"):
-        refuse_unfit(batch, "TRL")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.docs import code_in
-from tests.support.services import ROOT
+from tests.support.services import ROOT, attached, settings_in
 
 
 def run(*command, cwd):
@@ -43,20 +43,35 @@ def test_an_installed_copy_runs_the_demo(venv, tmp_path, origin):
 
 CLIENT = """
 import importlib.util, sys, rollout_service
-with rollout_service.connect(sys.argv[1]) as rollouts:
+with rollout_service.launch(sys.argv[1], python=sys.argv[2]) as rollouts:
     batch = rollouts.batch(0)
-    rollouts.update_weights(sys.argv[2], version=1)
+    rollouts.update_weights(sys.argv[3], version=1)
     print(len(batch.samples), rollouts.status().version)
 print([name for name in ("ray", "transformers", "torch", "pydantic") if importlib.util.find_spec(name)])
+launch = rollout_service.launch
+for call in (lambda: launch("demo"), lambda: launch("demo", python=sys.executable), lambda: rollout_service.open_run):
+    try:
+        call()
+    except (rollout_service.ConfigError, ImportError) as error:
+        print("the whole package" in str(error))
 """
 
 
-def test_a_trainer_needs_only_the_client(venv, tmp_path, service_of, tiny_model):
+@pytest.mark.parametrize("origin", ["clone", "wheel", "git"])
+def test_a_trainer_needs_only_the_client(venv, tmp_path, on_cluster, fake, tiny_model, origin):
     bin_folder, _ = venv
-    [commands] = code_in("trainers.md", "Install only the client", "sh")
-    run("sh", "-ec", f'. "{bin_folder}/activate"\n{commands}', cwd=ROOT)
-    with service_of() as service:
-        assert run(bin_folder / "python", "-c", CLIENT, service.url, tiny_model, cwd=tmp_path) == "16 1\n[]\n"
+    [command] = code_in("trainers.md", "Install only the client", "sh")
+    if origin == "wheel":
+        run(bin_folder / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, "./deploy/client", cwd=ROOT)
+        command = f"pip install {tmp_path}/*.whl"
+    elif origin == "git":
+        command = f"pip install 'git+file://{ROOT}#subdirectory=deploy/client'"
+    run("sh", "-ec", f'. "{bin_folder}/activate"\n{command}\npip check', cwd=ROOT)
+    settings_in(tmp_path, tiny_model, engine=attached(fake))
+    output = run(bin_folder / "python", "-c", CLIENT, "config.yaml", sys.executable, tiny_model, cwd=tmp_path)
+    assert output == "16 1\n[]\nTrue\nTrue\nTrue\n"
+    refused = subprocess.run([bin_folder / "rollout-service", "run", "demo"], capture_output=True, text=True)
+    assert (refused.returncode, "needs the whole package" in refused.stderr) == (2, True)
 
 
 def test_the_reference_trainer_takes_steps_and_plots(tmp_path, tiny_model):

@@ -36,6 +36,8 @@ UNSCORED = {
 class Rows:
     """A prompt set of `size` rows, which have no text."""
 
+    may_show_images = False
+
     def __init__(self, size, unusable=(), starts=(0,)):
         self.size = size
         self.unusable = set(unusable)

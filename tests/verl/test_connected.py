@@ -16,20 +16,20 @@ LOW_TOKENS = """
 def parity(response_ids):
     return float((response_ids < 200).mean())
 """
-# It asks one to three times, each time with a new history. One episode in eight never asks.
+# It asks one to three times, each time with a new history.
 BRANCHING = """
 import json, urllib.request
 
-def ask(base_url, api_key, text):
-    body = json.dumps({"model": "any", "messages": [{"role": "user", "content": text}]}).encode()
+def ask(base_url, api_key, prompt, padding):
+    question = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [{"role": "system", "content": "w7 " * padding}, *question]
+    body = json.dumps({"model": "any", "messages": messages}).encode()
     headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
     with urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers)) as reply:
         return json.load(reply)["choices"][0]["message"]["content"]
 
 def play(base_url, api_key, prompt, seed):
-    if seed % 8 == 0:
-        return 0.0
-    replies = [ask(base_url, api_key, f"{prompt} " + "w7 " * (20 * branch)) for branch in range(1 + seed % 3)]
+    replies = [ask(base_url, api_key, prompt, 1 + 70 * branch) for branch in range(1 + seed % 3)]
     return len("".join(replies)) % 7 / 7
 """
 
@@ -89,27 +89,30 @@ def test_routed_experts_and_a_teachers_logprobs_arrive(sglang, checkpoints, tmp_
     assert any("moe" in name for name in logged[1])
 
 
-def test_images_arrive_beside_prompts_without_any(tmp_path):
+@pytest.mark.parametrize("with_agent", [False, True], ids=["one turn", "several sequences"])
+def test_images_arrive_beside_prompts_without_any(tmp_path, with_agent):
     model = vision_models.save_vision_model(tmp_path / "model")
-    rows = ["Say something."] * 5
+    rows = ["Say something."] * 5  # so that in the first batch, all of a rank's rows are equally long
     for seed in range(5):
         image = {"type": "image_url", "image_url": {"url": vision_models.url_of(vision_models.picture(seed))}}
         rows.append([{"role": "user", "content": [image, {"type": "text", "text": "What is it?" + " Say." * seed}]}])
-    with service_for(tmp_path, model, rows=rows, shuffle=False) as service:
-        logged = verl_for(service, model, {}).train()
+    (tmp_path / "agent.py").write_text(BRANCHING)
+    settings = {"agent": {"function": f"{tmp_path}/agent.py:play"}} if with_agent else {}
+    with service_for(tmp_path, model, rows=rows, shuffle=False, **settings) as service:
+        logged = verl_for(service, model, {f"{A}.actor.use_kl_loss": True}).train()
     assert max(gaps_of(logged)) < TOLERANCE
     assert len(set(column(logged, "prompt_length/max"))) == 3
 
 
 def sequences_of(sample):
-    return [each for each in [*sample["earlier_sequences"], sample] if len(each["response_ids"])]
+    return [*sample["earlier_sequences"], sample]
 
 
 @pytest.mark.parametrize(
     "overrides",
     [
         # The longest sequence is over the limit of a micro-batch.
-        {"algorithm.adv_estimator": "rloo", f"{A}.actor.ppo_max_token_len_per_gpu": 32},
+        {"algorithm.adv_estimator": "rloo", f"{A}.actor.ppo_max_token_len_per_gpu": 130},
         {
             f"{A}.actor.loss_agg_mode": "seq-mean-token-sum",
             f"{A}.actor.use_dynamic_bsz": False,
@@ -143,7 +146,7 @@ def test_a_sample_of_several_sequences_counts_once(tiny_model, tmp_path, overrid
 
     table = rollout_service.open_run(tmp_path / "run").samples(0).to_pylist()
     samples = [sample for sample in table if sample["fate"] == "delivered" and not sample["rewound"]]
-    assert {len(sequences_of(sample)) for sample in samples} == {0, 1, 2, 3}
+    assert {len(sequences_of(sample)) for sample in samples} == {1, 2, 3}
     rewards = np.array([sample["reward"] for sample in samples]).reshape(4, 4)
     advantages = (rewards - rewards.mean(1, keepdims=True)).ravel() * (4 / 3 if by_verl else 1)
     model = tiny.make_model(0)
@@ -177,8 +180,8 @@ def test_a_misfit_is_refused_with_what_would_fit(tiny_model, tmp_path):
     assert "Set actor_rollout_ref.rollout.temperature=0.5, or the service's sampling.temperature=1." in output
 
 
-def test_lora_on_another_base_is_refused_at_the_start(checkpoints, tmp_path):
+@pytest.mark.parametrize(("rank", "cause"), [(0, "these weights are not its own"), (8, "base")], ids=["full", "LoRA"])
+def test_another_model_is_refused_at_the_start(checkpoints, tmp_path, rank, cause):
     with service_for(tmp_path, checkpoints[0], engine={"lora": {"max_rank": 8}}) as service:
-        output = verl_for(service, checkpoints[1], {f"{A}.model.lora_rank": 8}).refusal()
-    assert "WeightsRefused" in output
-    assert "base" in output.rpartition("WeightsRefused")[2]
+        output = verl_for(service, checkpoints[1], {f"{A}.model.lora_rank": rank}).refusal()
+    assert cause in output.partition("ConfigError: The service does not take the weights that verl starts from")[2]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 import rollout_service
@@ -51,6 +52,7 @@ def test_it_learns_at_another_temperature_and_goes_on_after_a_kill(tiny_model, t
         "algorithm.filter_groups.metric": "acc",
         "trainer.total_training_steps": 1000,
         "trainer.save_freq": 4,
+        f"{A}.actor.optim.lr": 2e-3,
         "trainer.rollout_data_dir": "dump",
     }
     verl = Verl(tmp_path, tiny_model, launching(tmp_path, **ON_POLICY, **changes)).start()
@@ -87,3 +89,26 @@ def test_a_lora_adapter_reaches_the_engines(tiny_model, tmp_path):
     assert column(logged, "actor/kl_loss")[-1] > 0.05  # the policy has left its base, so a frozen engine would show
     [run_dir] = (tmp_path / "checkpoints/rollout_service").iterdir()
     assert list(run_dir.glob("adapters/*/adapter_model.safetensors"))
+
+
+def test_sglang_in_bfloat16_gets_the_weights_again_after_a_crash(tiny_model, tmp_path):
+    changes = {
+        f"{A}.rollout.name": "sglang",
+        f"{A}.rollout.dtype": "bfloat16",
+        f"{A}.rollout.max_model_len": 512,
+        "reward.custom_reward_function.path": "null",  # so verl's default, which imports verl
+        "trainer.total_training_steps": 12,
+    }
+    verl = Verl(tmp_path, tiny_model, launching(tmp_path, **ON_POLICY, **changes))
+    table = pq.read_table(tmp_path / "train.parquet")
+    pq.write_table(table.set_column(0, "data_source", [["openai/gsm8k"] * len(table)]), tmp_path / "train.parquet")
+    verl.overrides[f"{A}.actor.entropy_coeff"] = -1  # every reward is 0, so this moves the weights
+    verl.start().wait_for_step(2)
+    [server] = [each for each in processes_of(verl) if "sglang.launch_server" in each.cmdline()[:4]]
+    assert "--context-length 512" in " ".join(server.cmdline())
+    server.kill()
+    assert verl.wait() == 0, verl.output[-6000:]
+    logged = verl.logged
+    assert list(logged) == list(range(1, 13))
+    assert column(logged, "actor/entropy")[-1] < column(logged, "actor/entropy")[0] - 1
+    assert max(column(logged, "service/logprob_gap/mean")) < 0.1

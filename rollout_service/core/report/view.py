@@ -115,6 +115,7 @@ class RunView:
             mixes_temperatures=config.mixes_temperatures,
             advantage=config.advantage.function,
             has_agent=any(agent.applies_to(source.label) for agent in config.agent for source in config.prompts),
+            images=self.admission.rows.may_show_images,
             routed_experts=config.routed_experts,
             teachers=[teacher.name for teacher in config.teachers],
             filters=[entry.label for entry in config.filters],

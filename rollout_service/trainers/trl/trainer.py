@@ -57,6 +57,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         )
         # TRL would take every sample for truncated that ends without EOS, as at a stop string. We mask them instead.
         self.mask_truncated_completions = False
+        if status.images:
+            self._require_a_vision_tower()
         if self.accelerator.num_processes > 1 and not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
             self._let_ddp_skip_the_vision_tower()
 
@@ -70,6 +72,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _vision_tower(self) -> list[torch.nn.Parameter]:
         return [weight for name, weight in self.model.named_parameters() if "visual" in name.split(".")]
+
+    def _require_a_vision_tower(self) -> None:
+        if not self._vision_tower():  # such a model may ignore the pixels silently
+            raise ConfigError("Batches may have images, and the model has no vision tower. Give TRL the model's name.")
 
     def _let_ddp_skip_the_vision_tower(self) -> None:
         """Has DDP allow for a batch without images, which leaves the tower without gradients."""
@@ -94,8 +100,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._next_batch += 1
         self._send_weights(step, first=first)
         self._batch = batch = self._rollouts.batch(step)
-        if vision_among(batch.groups) and not self._vision_tower():  # such a model may ignore the pixels silently
-            raise ConfigError("The batch has images, and the model has no vision tower. Give TRL the model's name.")
+        if vision_among(batch.groups):  # rows that were added to the live run may be the first with images
+            self._require_a_vision_tower()
         # A process's samples are consecutive, since TRL finds a group by position.
         size = args.generation_batch_size // args.world_size
         self._rows = rows_of(batch, args.generation_batch_size)[args.process_index * size :][:size]

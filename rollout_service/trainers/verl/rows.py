@@ -7,22 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from tensordict import NonTensorStack, TensorDict
 
-from rollout_service.client.batch import Batch, Member, members_of, routing_of
+from rollout_service.client.batch import Batch, BatchSequence, members_of, routing_of
 from rollout_service.images.tensors import pixel_inputs, token_inputs
 from rollout_service.images.vision import Vision
-from rollout_service.records import NO_VERSION, Array, TokenSequence, vision_among
+from rollout_service.records import Array, TokenSequence, vision_among
 
-_POSITIONS = 4  # of a token under M-RoPE: its index, and then time, height and width
+MROPE_POSITIONS = 4  # of a token under M-RoPE: its index, and then time, height and width
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowFormat:
     """What verl's rows must have in this run, beyond the fields that they always have."""
 
-    filler_token: int  # for a sequence that lacks a prompt or a response
     mrope: bool = False  # whether the model takes four positions for each token, also in a batch without images
     teacher: str | None = None
     answers: bool = False  # for `trainer.rollout_data_dir`
@@ -35,12 +33,12 @@ class VerlRows:
     keys: list[str]
     fields: TensorDict
     tags: list[dict[str, Any]]
-    members: list[Member]
+    members: list[BatchSequence]
 
 
 def rows_of(batch: Batch, form: RowFormat) -> VerlRows:
     groups = [group for group in batch.groups for _ in group.samples]  # by sample
-    members = [each._replace(sequence=_trainable(each.sequence, form)) for each in members_of(batch.samples)]
+    members = members_of(batch.samples)
     sequences = [member.sequence for member in members]
     uids = [f"g{groups[member.sample_index].group_id}" for member in members]
     mask = jagged([sequence.loss_mask for sequence in sequences], np.int64)
@@ -62,8 +60,8 @@ def rows_of(batch: Batch, form: RowFormat) -> VerlRows:
     else:
         positions = np.arange(max(lengths))
         fields["position_ids"] = jagged([positions[:length] for length in lengths], np.int64)
-    if any(sequence.routed_experts is not None for sequence in sequences):
-        fields["routed_experts"] = jagged(_routings(members), np.int16)
+    if routings := [routing_of(each.routed_experts) for each in sequences if each.routed_experts is not None]:
+        fields["routed_experts"] = jagged(routings, np.int16)
     if form.teacher:
         fields["teacher_logprobs"] = jagged([_teacher_column(each, form.teacher) for each in sequences], np.float32)
     if form.answers:
@@ -95,39 +93,10 @@ def scores_on(rewards: Sequence[float], mask: Any) -> torch.Tensor:
     return torch.nested.nested_tensor_from_jagged(torch.from_numpy(scores), mask.offsets())
 
 
-def _trainable(sequence: TokenSequence, form: RowFormat) -> TokenSequence:
-    """Gives a sequence a prompt and a response, as verl needs. An agent that never asked the model leaves neither."""
-    if len(sequence.prompt_ids) and len(sequence.response_ids):
-        return sequence
-    token = np.array([form.filler_token], np.int32)
-    return replace(
-        sequence,
-        prompt_ids=token,
-        response_ids=token,
-        logprobs=np.zeros(1, np.float32),
-        versions=np.full(1, NO_VERSION, np.int32),
-        loss_mask=np.zeros(1, np.bool_),
-        per_token={},
-        routed_experts=None,
-        images=[],
-    )
-
-
-def _routings(members: list[Member]) -> list[Array]:
-    """Returns each sequence's routed experts. A filler has placeholders."""
-    like = next(each.sequence.routed_experts for each in members if each.sequence.routed_experts is not None)
-    placeholder = routing_of(like[:0])
-    return [
-        placeholder.repeat(each.tokens, 0) if (routed := each.sequence.routed_experts) is None else routing_of(routed)
-        for each in members
-    ]
-
-
 def _teacher_column(sequence: TokenSequence, teacher: str) -> Array:
     """Returns the teacher's log-probs in verl's layout, where each position has that of the token after it."""
     column = np.zeros((len(sequence.prompt_ids) + len(sequence.response_ids), 1), np.float32)
-    if sequence.loss_mask.any():
-        column[len(sequence.prompt_ids) - 1 : -1, 0] = sequence.per_token[f"{teacher}_logprobs"]
+    column[len(sequence.prompt_ids) - 1 : -1, 0] = sequence.per_token[f"{teacher}_logprobs"]
     return column
 
 
@@ -144,7 +113,7 @@ def _image_fields(sequences: list[TokenSequence], input_ids: Any, vision: Vision
         if vision:
             positions.append(token_inputs(ids.numpy(), sequence.images, vision)["position_ids"].T)
         else:
-            positions.append(np.broadcast_to(np.arange(len(ids)), (_POSITIONS, len(ids))))
+            positions.append(np.broadcast_to(np.arange(len(ids)), (MROPE_POSITIONS, len(ids))))
     values = torch.from_numpy(np.concatenate(positions, axis=1))
     return {
         "position_ids": torch.nested.nested_tensor_from_jagged(values, input_ids.offsets(), jagged_dim=2),
@@ -152,19 +121,14 @@ def _image_fields(sequences: list[TokenSequence], input_ids: Any, vision: Vision
     }
 
 
-def _tag(member: Member, step: int) -> dict[str, Any]:
+def _tag(member: BatchSequence, step: int) -> dict[str, Any]:
     sequence = member.sequence
-    newest = int(sequence.versions.max())
-    if newest == NO_VERSION:
-        oldest = newest = step
-    else:
-        oldest = int(sequence.versions.view(np.uint32).min())  # NO_VERSION is then the greatest
     return {
         "status": "success",
         "prompt_len": len(sequence.prompt_ids),
         "response_len": len(sequence.response_ids),
         "seq_len": member.tokens,
         "global_steps": step + 1,
-        "min_global_steps": oldest,
-        "max_global_steps": newest,
+        "min_global_steps": int(sequence.versions.view(np.uint32).min()),  # NO_VERSION, -1, is then the greatest
+        "max_global_steps": int(sequence.versions.max()),
     }

@@ -1,11 +1,9 @@
 """Ties each of verl's checkpoints to the launched service's run, so that a resume finds the run that it came from."""
 
-import os
 from pathlib import Path
 
 import msgspec
 from omegaconf import DictConfig
-from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 
 from rollout_service.config.run_folder import new_run_name
 from rollout_service.disk import replacing
@@ -23,18 +21,12 @@ class RunPointer(msgspec.Struct):
     start_step: int
 
 
-def run_to_launch(config: DictConfig, *, has_own_folder: bool) -> RunPointer:
+def run_to_launch(config: DictConfig, checkpoint: str | None, *, has_own_folder: bool) -> RunPointer:
     """Returns the run of the checkpoint that verl will load, or else a new one that begins where verl does.
 
     A run is never taken from another `default_local_dir`, since the resume would rewind that experiment's.
     `has_own_folder` means that the user has set the service's `run_dir`.
     """
-    trainer = config.trainer
-    checkpoint = None
-    if trainer.resume_mode == "auto":
-        checkpoint = find_latest_ckpt_path(os.path.abspath(trainer.default_local_dir))
-    elif trainer.resume_mode == "resume_path":
-        checkpoint = trainer.resume_from_path
     if not checkpoint:
         return RunPointer(new_run_name(), 0)
     step = checkpoint.rpartition(_CHECKPOINT)[2]

@@ -6,6 +6,7 @@ verl counts its steps from 1. Its step N trains on the service's batch N - 1, an
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -14,18 +15,21 @@ import ray
 import transfer_queue as tq
 from omegaconf import DictConfig, OmegaConf, open_dict
 from tensordict import TensorDict
+from verl.trainer.ppo.padding_utils import SYNTHETIC_PADDING_SEQ_LEN
 from verl.trainer.ppo.reward import get_custom_reward_fn
 from verl.trainer.ppo.utils import Role, need_critic
 from verl.trainer.ppo.v1 import PPOTrainer
+from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.debug import marked_timer
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
-from rollout_service.client.batch import Member
+from rollout_service.client.batch import BatchSequence
 from rollout_service.client.sync import connect
-from rollout_service.errors import PromptsExhausted, WeightsNeeded
+from rollout_service.errors import ConfigError, PromptsExhausted, WeightsNeeded, WeightsRefused
 from rollout_service.records import EVALUATION_COUNTS, Metrics
 from rollout_service.trainers.verl import fit, run_folder
+from rollout_service.trainers.verl.gap import logprob_gaps
 from rollout_service.trainers.verl.host import LaunchedService
 from rollout_service.trainers.verl.options import SECTION, options_in
 from rollout_service.trainers.verl.rows import RowFormat, jagged, rows_of
@@ -84,7 +88,7 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
         fit.refuse_misfit(config, self._status, has_critic=need_critic(config))
         if self._options.url and (unused := fit.left_to_the_service(config)):
             _log.warning("The running service has its own settings in place of %s.", ", ".join(unused))
-        self._members: dict[str, Member] = {}  # of the present batch, by key
+        self._members: dict[str, BatchSequence] = {}  # of the present batch, by key
         self._for_workers: dict[str, int] = {}  # what the present batch adds to `extra_info`
         self._take_over(config)
         super().__init__(config)
@@ -93,7 +97,11 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
 
     def _launch(self, config: DictConfig) -> str:
         get_custom_reward_fn(config)  # so that a function which cannot be imported is refused now
-        self._run = run_folder.run_to_launch(config, has_own_folder="run_dir" in self._options.settings)
+        trainer = config.trainer
+        checkpoint = trainer.resume_from_path if trainer.resume_mode == "resume_path" else None
+        if trainer.resume_mode == "auto":
+            checkpoint = find_latest_ckpt_path(os.path.abspath(trainer.default_local_dir))
+        self._run = run_folder.run_to_launch(config, checkpoint, has_own_folder="run_dir" in self._options.settings)
         run = {"run_dir": str(run_folder.folder_of(config, self._run)), "start_step": self._run.start_step}
         self._launched = LaunchedService(config, self._options, run)
         _log.warning("The rollout service's status page: %s", self._launched.link)
@@ -125,7 +133,6 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
         self.processor = model.processor
         rope = getattr(model.hf_config.get_text_config(), "rope_parameters", None) or {}
         self._row_format = RowFormat(
-            filler_token=self.tokenizer.eos_token_id,
             mrope="mrope_section" in rope,
             teacher=next(iter(self._status.teachers), None),
             answers=bool(self.config.trainer.rollout_data_dir),
@@ -142,15 +149,25 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
-        self.role_worker_mapping[Role.Actor] = ray.remote(SendingWorker)
+        for role in self.role_worker_mapping.keys() & {Role.Actor, Role.RefPolicy}:
+            self.role_worker_mapping[role] = ray.remote(SendingWorker)
         if pool := self.mapping.pop(Role.TeacherModel, None):
             del self.resource_pool_manager.resource_pool_spec[pool]
 
     def on_init_end(self) -> None:
         if self.config.distillation.enabled:
             self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
-        # Also in a new run: the engines then surely have the trainer's weights, and a path that fails does so now.
-        self._send_weights(self.global_steps, rewind=True)
+        model = self.config.actor_rollout_ref.model
+        has_trained = self.global_steps or self._status.next_step or self._status.version
+        starts_with_an_adapter = model.lora_adapter_path or model.lora.adapter_path
+        # In a new run, the service compares these weights with its model's. And a way that fails does so now.
+        try:
+            self._send_weights(self.global_steps, rewind=bool(has_trained or starts_with_an_adapter), first=True)
+        except WeightsRefused as error:
+            raise ConfigError(
+                f"The service does not take the weights that verl starts from. Is {model.path} its model, with "
+                f"engine.lora if verl trains an adapter? In place of NCCL, try +{SECTION}.cpu_weights=true. {error}"
+            ) from None
 
     def fit(self, agent_loop_manager: Absent) -> None:
         try:
@@ -185,7 +202,7 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
 
     def _room_for(self, tokens: int) -> dict[str, int]:
         """Raises the limit on a micro-batch for one step, if a sequence exceeds it. verl would stop."""
-        needed = math.ceil(tokens / max(self._selected(_SEQUENCE_PARALLEL)))
+        needed = math.ceil(max(tokens, SYNTHETIC_PADDING_SEQ_LEN) / max(self._selected(_SEQUENCE_PARALLEL)))
         return {"max_token_len_per_gpu": needed} if needed > min(self._selected(_TOKEN_LIMITS)) else {}
 
     def _selected(self, keys: tuple[str, ...]) -> list[int]:
@@ -204,7 +221,7 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
             groups=actor.ppo_mini_batch_size,
             ranks=max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1,  # noqa: SLF001
             unit=1 if actor.use_dynamic_bsz else math.lcm(*self._selected(_MICRO_BATCH_SIZES)),
-            filler_token=self._row_format.filler_token,
+            filler_token=self.tokenizer.eos_token_id,
         )
         self._for_workers[MINI_BATCH_ROWS] = rows
         return batch
@@ -212,15 +229,7 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
     def _compute_old_log_prob(self, batch: Meta, metrics: Metrics) -> Meta:
         super()._compute_old_log_prob(batch, metrics)  # what it returns has lost `extra_info`
         if not self.config.algorithm.rollout_correction.bypass_mode:
-            # verl's own `rollout_probs_diff` compares probabilities, and so misses any gap at an unlikely token.
-            names = ["old_log_probs", "rollout_log_probs", "response_mask"]
-            data = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=names)
-            old, sampled, mask = (data[name].values() for name in names)
-            if len(gaps := (old - sampled).abs_()[mask.bool()]):
-                metrics |= {
-                    "service/logprob_gap/mean": gaps.mean().item(),
-                    "service/logprob_gap/max": gaps.max().item(),
-                }
+            metrics |= logprob_gaps(batch.partition_id, self._members)
         return batch
 
     def _compute_advantage(self, batch: Meta, metrics: Metrics) -> Meta:
@@ -261,8 +270,8 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
             except WeightsNeeded:
                 self._send_weights(version)
 
-    def _send_weights(self, version: int, *, rewind: bool = False) -> None:
-        on_cpu = self._options.cpu_weights
-        problems = self.actor_rollout_wg.send_to_service(self._url, version, rewind=rewind, on_cpu=on_cpu)
+    def _send_weights(self, version: int, *, rewind: bool = False, first: bool = False) -> None:
+        send = self.actor_rollout_wg.send_to_service
+        problems = send(self._url, version, rewind=rewind, first=first, on_cpu=self._options.cpu_weights)
         if problem := next(filter(None, problems), None):
             raise problem.exception()

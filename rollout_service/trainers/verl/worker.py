@@ -14,6 +14,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from rollout_service.client.sync import Client, connect
 from rollout_service.errors import RolloutError
 from rollout_service.protocol import CUMEM, Problem
+from rollout_service.trainers.verl.rows import MROPE_POSITIONS
 from rollout_service.weights.send.source import Named, adapter_source
 
 MINI_BATCH_ROWS = "rollout_service_mini_batch_rows"  # in a batch's `extra_info`, if samples have several sequences
@@ -27,7 +28,7 @@ class SendingWorker(ActorRolloutRefWorker):  # type: ignore[misc]
         super().__init__(*args, **options)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)  # type: ignore[untyped-decorator]
-    def send_to_service(self, url: str, version: int, *, rewind: bool, on_cpu: bool) -> Problem | None:
+    def send_to_service(self, url: str, version: int, *, rewind: bool, first: bool, on_cpu: bool) -> Problem | None:
         """Gathers the weights, which rank 0 sends. Returns its error, which Ray would wrap in one of its own."""
         engine = self.actor.engine
         # Without `base_sync_done`, a model with LoRA would give its frozen base, and no adapter.
@@ -35,7 +36,7 @@ class SendingWorker(ActorRolloutRefWorker):  # type: ignore[misc]
             layered_summon=self.config.rollout.layered_summon, base_sync_done=True
         )
         tensors: Iterator[Named] = iter(given)
-        if lora and rewind:  # once in a run, so that the service can compare that base with its engines'
+        if lora and first:  # so that the service can compare that base with its engines'
             tensors = itertools.chain(list(tensors), engine.get_per_tensor_param(base_sync_done=False)[0])
         try:
             if torch.distributed.get_rank() == 0:
@@ -57,4 +58,24 @@ class SendingWorker(ActorRolloutRefWorker):  # type: ignore[misc]
         """Trains as verl does, but cuts mini-batches by the adapter's number of rows, if it gives one."""
         if rows := tensordict_utils.pop(data, key=MINI_BATCH_ROWS, default=None):
             tensordict_utils.assign_non_tensor(data, mini_batch_size=rows)
-        return super().update_actor(data)
+        return super().update_actor(_with_positions_mended(data))
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="actor"))  # type: ignore[untyped-decorator]
+    def compute_log_prob(self, data: Any) -> Any:
+        return super().compute_log_prob(_with_positions_mended(data))
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="ref"))  # type: ignore[untyped-decorator]
+    def compute_ref_log_prob(self, data: Any) -> Any:
+        return super().compute_ref_log_prob(_with_positions_mended(data))
+
+
+def _with_positions_mended(data: Any) -> Any:
+    """Makes the tokens the ragged dimension of a vision model's `position_ids`, as verl expects.
+
+    If all of a rank's rows happen to be equally long, TransferQueue takes the other dimension, and verl would stop.
+    """
+    if data["position_ids"].dim() == 3:
+        values = data["position_ids"].values()
+        values = values.reshape(-1, MROPE_POSITIONS, values.shape[-1]).transpose(0, 1).flatten(1)
+        data["position_ids"] = torch.nested.nested_tensor_from_jagged(values, data["input_ids"].offsets(), jagged_dim=2)
+    return data

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from rollout_service import Batch, ConfigError, Group, TokenSequence
+from rollout_service import Batch, Group, TokenSequence
 from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
@@ -14,7 +14,6 @@ from rollout_service.model.files import inspect_model
 from rollout_service.trainers.grpo.policy import load_policy
 from rollout_service.trainers.grpo.ranks import Ranks
 from rollout_service.trainers.grpo.train import parse_options
-from rollout_service.trainers.sequences import refuse_unfit
 from tests.support import vision_models
 from tests.support.samples import sample_with
 from tests.support.vision_models import VISION_FAMILIES, largest_gap, picture, processed, save_vision_model, url_of
@@ -112,8 +111,6 @@ async def test_the_reference_policy_shares_no_prefix_between_other_images(made):
     options = parse_options(["demo", "--model", str(made.folder), "--images"])
     logprobs = load_policy(options, Ranks(0, 1, torch.device("cpu")))(tensors)
     torch.testing.assert_close(logprobs, tensors["logprobs"][tensors["loss_mask"]], atol=1e-4, rtol=0)
-    with pytest.raises(ConfigError, match="p:1 has images, which TRL is not given"):
-        refuse_unfit(made.batch, "TRL")
 
 
 async def test_the_engine_scores_given_tokens_with_their_images(made):

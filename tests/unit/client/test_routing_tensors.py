@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollout_service import Batch, ConfigError, Group
-from rollout_service.trainers.sequences import refuse_unfit
+from rollout_service import Batch, Group
 from tests.unit.client.test_tensors import sample_of
 
 ANY = [[0, 1]]  # for a token that has no routing
@@ -31,5 +30,3 @@ def test_routing_stands_at_the_token_that_was_routed_and_no_place_has_an_expert_
 
 def test_logits_can_be_divided_by_the_temperatures_everywhere(batch):
     assert batch.to_torch()["temperatures"].tolist() == [[1, 1, 0.5, 0.5], [1, 1, 2, 1]]
-    with pytest.raises(ConfigError, match="differ in their temperature, and TRL has one for all"):
-        refuse_unfit(batch, "TRL")

@@ -24,9 +24,13 @@ WORDS = {
 ALLOWED = {
     "sglang": (
         "engines/embedded/",  # its server has SGLang's routes
-        "trainers/slime.py",  # slime and Miles bring their own SGLang servers
+        "trainers/slime",  # slime and Miles bring their own SGLang servers
+        "trainers/verl/settings.py",  # it translates verl's settings for each engine
     ),
-    "vllm": ("trainers/trl.py",),  # it refuses TRL's option use_vllm
+    "vllm": (
+        "trainers/trl/fit.py",  # it refuses TRL's option use_vllm
+        "trainers/verl/settings.py",
+    ),
 }
 
 

@@ -259,3 +259,15 @@ def test_the_same_question_about_another_image_is_no_duplicate(tmp_path):
 )
 def test_a_row_whose_image_cannot_be_read_does_not_run_as_text(set_of, fields, cause):
     assert cause in set_of({"prompt": "Which side is darker?", **fields}).fault_of(0)
+
+
+def test_a_trainer_can_be_told_beforehand_whether_images_may_come(set_of, model, tiny_model):
+    plain = {"prompt": "Hello", "images": []}
+    shown = {"prompt": "<image>Hello", "images": ["pictures/wide.png"]}
+    assert set_of(plain, shown).may_show_images
+    assert set_of({"prompt": [{"role": "user", "content": [by_url(url_of(WIDE))]}]}).may_show_images
+    assert not set_of(plain).may_show_images
+    assert not set_of(shown, image_field=False).may_show_images
+    assert not set_of(shown, model=tiny_model).may_show_images
+    table = set_of(plain).table
+    assert PromptSet(table, inspect_model(str(model)), SamplingConfig(), played=["train"]).may_show_images
