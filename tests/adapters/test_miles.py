@@ -1,4 +1,4 @@
-"""Miles's real loader, types, reward and filter. The test plays its trainer, which needs GPUs."""
+"""The real loader, types, reward and filter of miles-rl 0.0.2. The test plays its trainer, which that package lacks."""
 
 import contextlib
 import json
@@ -15,12 +15,13 @@ from miles.utils.types import Sample
 
 from rollout_service import ConfigError, ResubmissionBudgetExceeded
 from rollout_service.trainers import slime
+from rollout_service.trainers.slime.flags import check_top_p
 from tests.support.docs import code_in
 from tests.support.fake_engine import marked_checkpoint
 from tests.support.routing_engine import RoutingEngine, as_moe, expected_routing
 from tests.support.services import eventually
 
-HEADING = "slime and Miles"
+HEADING = "Add the adapter"
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
     teacher = {"name": "big", "model": str(tiny_model), "urls": [fake.url]}
     more = f"budget: {{stall_seconds: 20}}\nteachers: {json.dumps([teacher])}"
-    (tmp_path / "config.yaml").write_text(code_in("migrating.md", HEADING, "yaml")[0] + more)
+    (tmp_path / "config.yaml").write_text(code_in("miles.md", HEADING, "yaml")[0] + more)
 
     model = as_moe(tiny_model, tmp_path / "moe")
 
@@ -76,7 +77,7 @@ def trainer_of(on_cluster, router, fake, tiny_model, tmp_path, monkeypatch):
         args.sglang_router_ip, args.sglang_router_port = router
         args.rollout_max_response_len, args.start_rollout_id = 30, start
         push(1, start)
-        path = code_in("migrating.md", HEADING, "text")[0].split()[1]
+        path = code_in("miles.md", HEADING, "text")[0].split()[1]
         function = load_rollout_function(RolloutFnConstructorInput(args, None), path)
         try:
             yield (
@@ -133,8 +134,8 @@ def test_its_filter_with_groups_of_one_raises_where_miles_loops_for_ever(trainer
 def test_top_p_is_refused_at_the_start_only_where_samples_must_have_its_token_sets(monkeypatch):
     monkeypatch.setenv("ROLLOUT_SERVICE_CONFIG", "config.yaml")
     args = Namespace(rollout_top_p=0.9)
-    slime._check_top_p(args)
+    check_top_p(args)
     monkeypatch.setattr(Sample, "rollout_top_p_token_ids", None, raising=False)  # as slime's class has it
-    slime._check_top_p(Namespace(rollout_top_p=1.0))
+    check_top_p(Namespace(rollout_top_p=1.0))
     with pytest.raises(ConfigError, match="Use --rollout-top-p 1"):
         slime.generate_rollout(args, 0, None)

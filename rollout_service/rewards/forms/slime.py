@@ -70,23 +70,25 @@ def as_our_filter(
     def call(group: Group, answer_type: wire.AnswerType) -> object:
         args = args_for(group.source)
         labelled = replace(group, answer=answer_type.restore(group.answer))
-        return function(args, their_samples(_their_sample_class(), labelled, args.reward_key))
+        kind = _their_sample_class()
+        numbered = enumerate(group.samples)
+        return function(args, [scored_sample(kind, labelled, at, ours, args.reward_key) for at, ours in numbered])
 
     return call
 
 
-def their_samples(kind: Any, group: Group, reward_key: str | None) -> list[Any]:
-    """Converts a scored group to slime's or Miles's `Sample` class, `kind`. A `reward_key` makes each reward a dict."""
-    samples = []
-    for position, ours in enumerate(group.samples):
-        theirs = _their_sample(kind, group, ours, ours.text)
-        theirs.group_index = group.group_id
-        theirs.index = group.group_id * len(group.samples) + position
-        theirs.reward = {reward_key: ours.reward, **ours.scores} if reward_key else ours.reward
-        theirs.loss_mask = ours.loss_mask.astype(int).tolist()
-        theirs.rollout_log_probs = ours.logprobs.tolist()
-        samples.append(theirs)
-    return samples
+def scored_sample(kind: Any, group: Group, position: int, ours: Sample, reward_key: str | None) -> Any:
+    """Converts the last sequence of a group's sample to slime's or Miles's `Sample` class, `kind`.
+
+    A `reward_key` makes the reward a dict.
+    """
+    theirs = _their_sample(kind, group, ours, ours.text)
+    theirs.group_index = group.group_id
+    theirs.index = group.group_id * len(group.samples) + position
+    theirs.reward = {reward_key: ours.reward, **ours.scores} if reward_key else ours.reward
+    theirs.loss_mask = ours.loss_mask.astype(int).tolist()
+    theirs.rollout_log_probs = ours.logprobs.tolist()
+    return theirs
 
 
 def _their_sample(kind: Any, row: Group | wire.Row, sample: Sample | RewardSample, text: str) -> Any:
