@@ -1,12 +1,15 @@
 """Each row has the images, the routing and the teacher's log-probs of its own sequence, in Miles's real type."""
 
+from argparse import Namespace
+
 import numpy as np
 import pytest
 import torch
 from miles.utils.types import Sample
 
-from rollout_service import Batch, Group, TokenSequence
+from rollout_service import Batch, ConfigError, Group, TokenSequence
 from rollout_service.images.vision import vision_of
+from rollout_service.trainers.slime.images import ImageInputs
 from rollout_service.trainers.slime.layout import RowLayout
 from rollout_service.trainers.slime.rows import rows_of
 from tests.support.samples import sample_with
@@ -48,7 +51,9 @@ def rows(model, sequences):
     row = {"prompt_id": "p", "source": "p", "epoch": 0, "prompt": "", "answer": None, "metadata": {}}
     group = Group(group_id=0, samples=samples, _vision=vision_of(model)[0], **row)
     batch = Batch(step=0, groups=[group], stats={}, loss_tokens=10)
-    [rows] = rows_of(batch, RowLayout(step_samples=2, row_multiple=5), None, "big_logprobs")
+    images = ImageInputs(Namespace(), vision_of(model)[0], is_first_batch=True)
+    layout = RowLayout(step_samples=2, row_multiple=5)
+    [rows] = rows_of(batch, layout, images, reward_key=None, teacher_column="big_logprobs")
     return rows
 
 
@@ -65,7 +70,7 @@ def test_a_row_has_the_columns_of_its_own_sequence(rows, sequences):
 
 def test_a_rows_images_are_the_processors(rows, model):
     assert rows[1].multimodal_train_inputs is None
-    assert rows[2].multimodal_train_inputs is rows[3].multimodal_train_inputs
+    assert len({row.multimodal_train_inputs["pixel_values"].data_ptr() for row in rows[2:4]}) == 1
     for number in (0, 2):
         expected = processed(model, *PROMPTS[number])
         expected = {name: expected[name] for name in ("pixel_values", "image_grid_thw")}
@@ -78,3 +83,29 @@ def test_a_filler_has_every_column_and_no_image_or_loss(rows, model):
     assert (filler.loss_mask, filler.teacher_log_probs, filler.multimodal_train_inputs) == ([0], [0], None)
     assert filler.rollout_routed_experts.shape == (1, 2, 2)
     assert vision_of(model)[0].image_token not in filler.tokens
+
+
+def test_packed_images_on_fsdp_are_refused_in_the_first_batch_and_stop_no_later_one(model, sequences, caplog):
+    args = Namespace(train_backend="fsdp", use_dynamic_batch_size=True, max_tokens_per_gpu=4096)
+    vision, _ = vision_of(model)
+    assert ImageInputs(args, None, is_first_batch=True).of(sequences[1]) is None
+    with pytest.raises(ConfigError, match="--max-tokens-per-gpu 1"):
+        ImageInputs(args, vision, is_first_batch=True)
+    assert set(ImageInputs(args, vision, is_first_batch=False).of(sequences[0])) == {"pixel_values", "image_grid_thw"}
+    assert "--max-tokens-per-gpu 1" in caplog.text
+
+
+def test_on_fsdp_a_sequence_of_text_ends_with_an_image_that_has_no_loss(model, sequences):
+    vision, _ = vision_of(model)
+    args = Namespace(train_backend="fsdp", use_dynamic_batch_size=False, micro_batch_size=1, qkv_format="thd")
+    args.data_pad_size_multiplier = 128
+    images = ImageInputs(args, vision, is_first_batch=True)
+    assert images.fitted(sequences[0]) is sequences[0]
+    text = sequences[1]
+    fitted = images.fitted(text)
+    assert fitted.response_ids.tolist() == [71, 71, vision.start_token, *[vision.image_token] * 4, vision.end_token]
+    assert fitted.loss_mask.tolist() == [True] * 2 + [False] * 6
+    assert fitted.per_token["big_logprobs"].tolist() == [-11] * 2 + [0] * 6
+    assert fitted.routed_experts[:-6].tolist() == text.routed_experts.tolist()
+    inputs = images.of(fitted)
+    assert (inputs["image_grid_thw"].tolist(), inputs["position_ids"].shape) == ([[1, 4, 4]], (4, 1, 128))

@@ -13,10 +13,14 @@ from tests.miles.runs import MilesRun
 from tests.support import tiny
 from tests.support.docs import code_in
 from tests.support.services import settings_in
+from tests.support.vision_models import picture, save_vision_model
 from tests.support.words import FIRST_WORD
 
 CODE = """
 from tests.episodes.toy_agents import ask
+
+def parity(response_ids):
+    return float(response_ids[0] % 2)
 
 def low_words(response_ids):
     return float((response_ids < 512).mean())
@@ -128,3 +132,22 @@ def test_the_asynchronous_loop_trains_a_branching_agent_on_two_ranks(python, mil
     print(f"{len(rows)} sequences, gradient norms {norms}")
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
     assert run.logged("rollout/service/max_staleness") == [0, 1, 1, 1, 1]
+
+
+def test_two_ranks_train_on_images_and_text_as_they_were_sampled(python, miles, tmp_path):
+    """Qwen2.5-VL would not do: SGLang rejects the names under which Miles sends its vision tower."""
+    model = save_vision_model(tmp_path / "model", "qwen3_vl")
+    write_config(tmp_path, model, batch={"max_staleness": 0}, shuffle=False)
+    (tmp_path / "photo.png").write_bytes(picture(1))
+    # An odd number of samples has no image, so the ranks cannot all meet images at the same time.
+    rows = [{"prompt": "See <image>" * count + "Go.", "images": ["photo.png"] * count} for count in (0, 1, 1, 2)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows * 2)))
+    flags = f"""--hf-checkpoint {model} --rollout-batch-size 4 --n-samples-per-prompt 3 --global-batch-size 12
+        --rollout-max-response-len 8 --micro-batch-size 1 --actor-num-gpus-per-node 2 --lr 1e-3 --num-rollout 2"""
+    run = MilesRun(python, miles, tmp_path, "records", "train.py", flags)
+    image_token = json.loads((model / "config.json").read_text())["image_token_id"]
+    assert {row.tokens[: -len(row.trained)].tolist().count(image_token) for row in run.rows(1)} == {0, 6, 12}
+    assert run.logged("train/grad_norm")[0] > 0
+    gap = max(run.largest_gap(step) for step in (0, 1))
+    print(f"The largest gap is {gap:.1e}")
+    assert gap < 1e-4

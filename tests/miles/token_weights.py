@@ -16,6 +16,7 @@ from unittest import mock
 import ray
 import torch
 
+from rollout_service.trainers.slime.images import ImageInputs
 from rollout_service.trainers.slime.layout import layout_for
 from rollout_service.trainers.slime.rows import rows_of
 from tests.miles.weighing import VOCABULARY, branched_batch
@@ -183,7 +184,9 @@ def weights_of(trainer, args):
     """Returns for each optimizer step the derivative of the loss by each token's log-prob, averaged over the ranks."""
     batch = {"groups": args.rollout_batch_size, "group_size": args.n_samples_per_prompt}
     config = config_of(model=args.hf_checkpoint, agent={"function": "mine.py:solve"}, **batch)
-    shards = trainer.shards(args, rows_of(branched_batch(), layout_for(args, config), None, None))
+    no_images = ImageInputs(args, None, is_first_batch=True)
+    rows = rows_of(branched_batch(), layout_for(args, config), no_images, reward_key=None, teacher_column=None)
+    shards = trainer.shards(args, rows)
     table = torch.zeros(VOCABULARY, requires_grad=True)
 
     def look_up(*_, unconcat_tokens, response_lengths, **__):

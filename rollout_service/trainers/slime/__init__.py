@@ -3,7 +3,9 @@
 import argparse
 from typing import Any
 
+from rollout_service.records import vision_among
 from rollout_service.trainers.slime.framework import trainer_module
+from rollout_service.trainers.slime.images import ImageInputs
 from rollout_service.trainers.slime.rows import ADVANTAGE_KEY, rows_of
 from rollout_service.trainers.slime.session import TrainerSession
 
@@ -24,7 +26,9 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
         data, counts = session.evaluate()
         return outputs.RolloutFnEvalOutput(data=data, metrics=counts)
     batch = session.batch(rollout_id)
-    rows = rows_of(batch, session.layout, getattr(args, "reward_key", None), session.teacher_column)
+    images = ImageInputs(args, vision_among(batch.groups), is_first_batch=rollout_id == session.start)
+    reward_key = getattr(args, "reward_key", None)
+    rows = rows_of(batch, session.layout, images, reward_key=reward_key, teacher_column=session.teacher_column)
     metrics = {f"rollout/service/{name}": value for name, value in batch.metrics.items()}
     return outputs.RolloutFnTrainOutput(samples=rows, metrics=metrics)
 

@@ -1,35 +1,33 @@
 """Converts a batch to the trainer's rows: one of its `Sample` objects for each sequence."""
 
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from rollout_service.client.batch import Batch
-from rollout_service.images.tensors import pixel_inputs
-from rollout_service.records import NO_VERSION, Sample, TokenSequence, vision_among
+from rollout_service.records import NO_VERSION, Sample, TokenSequence
 from rollout_service.rewards.forms.slime import scored_sample
 from rollout_service.trainers.slime.framework import row_class
+from rollout_service.trainers.slime.images import ImageInputs
 from rollout_service.trainers.slime.layout import RowLayout
 
 ADVANTAGE_KEY = "rollout_service_advantage"  # in a row's `metadata`
 
 
-def rows_of(batch: Batch, layout: RowLayout, reward_key: str | None, teacher_column: str | None) -> list[list[Any]]:
+def rows_of(
+    batch: Batch, layout: RowLayout, images: ImageInputs, *, reward_key: str | None, teacher_column: str | None
+) -> list[list[Any]]:
     """Returns each group's rows, with a sample's rows next to each other."""
     sequences_of = _sequences_to_train(batch.samples, layout)
     rows_per_sample = sum(map(len, sequences_of.values())) / len(sequences_of)
-    image_inputs = _image_inputs_of(batch)
     kind = row_class()
     numbers = itertools.count()
     rows: list[list[Any]] = [[] for _ in batch.groups]
     for group, its_rows in zip(batch.groups, rows, strict=True):
         for position, sample in enumerate(group.samples):
-            sequences = sequences_of[sample]
+            sequences = list(map(images.fitted, sequences_of[sample]))
             for sequence, share in zip(sequences, _token_shares(sequences), strict=True):
                 row = scored_sample(kind, group, position, replace(sample, sequences=[sequence]), reward_key)
                 if layout.shares_ids:
@@ -39,7 +37,7 @@ def rows_of(batch: Batch, layout: RowLayout, reward_key: str | None, teacher_col
                 # The trainer takes the mean of each row's tokens, and then the mean of the rows.
                 weight = share * rows_per_sample if layout.scales_advantages else 1
                 row.metadata[ADVANTAGE_KEY] = sample.advantage * weight
-                row.multimodal_train_inputs = image_inputs(tuple(sequence.images))
+                row.multimodal_train_inputs = images.of(sequence)
                 if sequence.routed_experts is not None:
                     row.rollout_routed_experts = sequence.routed_experts.astype(np.int32)
                 if teacher_column:
@@ -80,16 +78,3 @@ def _token_shares(sequences: list[TokenSequence]) -> list[float]:
     """Returns each sequence's share of the tokens that are trained in all of them."""
     counts = [int(sequence.loss_mask.sum()) for sequence in sequences]
     return [count / max(sum(counts), 1) for count in counts]
-
-
-def _image_inputs_of(batch: Batch) -> Callable[[tuple[bytes, ...]], dict[str, torch.Tensor] | None]:
-    """Returns a function from a sequence's images to the model's inputs. Sequences of the same images share them."""
-    vision = vision_among(batch.groups)
-
-    @functools.cache
-    def image_inputs(images: tuple[bytes, ...]) -> dict[str, torch.Tensor] | None:
-        if not vision or not images:
-            return None
-        return {name: torch.from_numpy(array) for name, array in pixel_inputs(images, vision).items()}
-
-    return image_inputs
