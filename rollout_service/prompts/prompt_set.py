@@ -224,6 +224,9 @@ class PromptSet:
         """Returns the number of tokens for each of a row's images. They are measured once, so its ids never change."""
         if row in self._image_tokens_by_row:
             return self._image_tokens_by_row[row]
+        for kind in ("video", "audio"):  # in verl's layout. The question would be asked without them
+            if fields.metadata.get(f"{kind}s") and f"<{kind}>" in str(fields.prompt):
+                raise BadRow(f"it has {kind} in its field '{kind}s', which the model cannot be shown")
         if not self._vision:
             if IMAGE_PARTS in fields.metadata or source.image_field or _has_unshown_images(fields, source):
                 raise BadImage(f"it has images, but {self._why_no_images}")

@@ -17,9 +17,8 @@ from rollout_service.trainers.verl.settings import service_settings
 
 A = "actor_rollout_ref"
 R = f"{A}.rollout"
-DEFAULTS = OmegaConf.load(
-    importlib.metadata.distribution("verl").locate_file("verl/trainer/config/_generated_ppo_trainer.yaml")
-)
+CONFIGS = importlib.metadata.distribution("verl").locate_file("verl/trainer/config")
+DEFAULTS = OmegaConf.load(CONFIGS / "_generated_ppo_trainer.yaml")
 # In the manner of the commands that teams run for DAPO.
 DAPO = f"""
 data.train_files=[/data/gsm8k/train.parquet,/data/math/train.parquet] data.val_files=/data/aime.parquet
@@ -85,8 +84,16 @@ def test_a_command_for_dapo_needs_no_second_config():
     assert (score.args["target"]["name"], score.args["target"]["python"]) == ("default_compute_score", sys.executable)
     assert (penalty.weight, penalty.args) == (0.5, {"max_tokens": 8192, "buffer_tokens": 4096})
     assert [(each.function, each.args) for each in config.filters] == [("nonzero_std", {"score": "acc"})]
-    assert config.max_resubmissions == 10 * 1536 - 512
     fit.refuse_misfit(config_of(), STATUS, has_critic=False)
+
+
+@pytest.mark.parametrize("engine", ["megatron", "veomni", "torchtitan"])
+def test_the_defaults_of_verls_other_engines_are_not_refused(engine):
+    defaults = OmegaConf.load(CONFIGS / f"_generated_ppo_{engine}_trainer.yaml")
+    config = OmegaConf.merge(defaults, OmegaConf.from_dotlist(DAPO.split()))
+    OmegaConf.resolve(config)
+    fit.refuse_unsupported(config)
+    assert load_config(service_settings(config, {}, 4)) == translated()
 
 
 def test_sglang_gets_its_own_names_and_a_teacher_gets_its_gpus():
@@ -113,6 +120,8 @@ def test_the_users_settings_are_laid_over_verls():
     assert ([each.label for each in config.prompts], [each.function for each in config.rewards]) == (["a"], ["math"])
     config = translated(f"{own}.agent.function=agent.py:run reward.reward_manager.name=naive")
     assert config.rewards == []
+    settings = service_settings(config_of(), {"teachers": [{"name": "big", "model": "m", "gpus_per_replica": 2}]}, 4)
+    assert settings["engine"]["replicas"] == 1
     assert translated("trainer.val_before_train=false").evaluations == []
 
 
@@ -133,7 +142,8 @@ def test_the_users_settings_are_laid_over_verls():
         ("algorithm.adv_estimator=remax", "remax"),
         ("distillation.enabled=true distillation.distillation_loss.loss_mode=forward_kl_topk", "no top-k"),
         ("reward.reward_manager.name=gdpo", "`naive` and `dapo`"),
-        ("data.filter_overlong_prompts=false", "never cuts a prompt"),
+        ("rollout_service.settings.engine.gpus=[4]", "verl's Ray chooses the GPUs"),
+        ("distillation.enabled=true distillation.n_gpus_per_node=0", "distillation.nnodes=1"),
         ("data.train_max_samples=10", "works with one file"),
         (f"{R}.name=trtllm", "one of sglang, vllm, hf"),
         (f"{R}.tensor_model_parallel_size=3", "4 GPUs, and each takes 3"),
@@ -192,10 +202,10 @@ def test_what_the_trainer_does_not_use_may_be_the_services_choice():
 )
 def test_the_engines_take_the_gpus_that_the_trainer_leaves(override, nodes, expected):
     if isinstance(expected, int):
-        assert spare_gpus(config_of(override), nodes) == expected
+        assert spare_gpus(config_of(override), {}, nodes) == expected
         return
     with pytest.raises(ConfigError, match=expected):
-        spare_gpus(config_of(override), nodes)
+        spare_gpus(config_of(override), {}, nodes)
 
 
 def test_a_resume_finds_its_own_run_and_no_other(tmp_path):
@@ -210,6 +220,9 @@ def test_a_resume_finds_its_own_run_and_no_other(tmp_path):
     branch = config_of(f"trainer.default_local_dir={tmp_path}/second")
     assert run_to_launch(branch, checkpoint, has_own_folder=False).start_step == 20
     assert run_to_launch(branch, checkpoint, has_own_folder=True) == first
+    config.trainer.val_only = True
+    assert run_to_launch(config, checkpoint, has_own_folder=False).name != first.name
+    config.trainer.val_only = False
     assert run_to_launch(config, f"{tmp_path}/plain_verl/global_step_7", has_own_folder=False).start_step == 7
     pointer = tmp_path / "first/global_step_20/rollout_service.json"
     assert pointer.read_text() == f'{{"name":"{first.name}","start_step":0}}'  # a stored format

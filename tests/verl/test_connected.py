@@ -91,7 +91,7 @@ def test_routed_experts_and_a_teachers_logprobs_arrive(sglang, checkpoints, tmp_
 
 @pytest.mark.parametrize("with_agent", [False, True], ids=["one turn", "several sequences"])
 def test_images_arrive_beside_prompts_without_any(tmp_path, with_agent):
-    model = vision_models.save_vision_model(tmp_path / "model")
+    model = vision_models.save_vision_model(tmp_path / "model", "qwen3_vl")
     rows = ["Say something."] * 5  # so that in the first batch, all of a rank's rows are equally long
     for seed in range(5):
         image = {"type": "image_url", "image_url": {"url": vision_models.url_of(vision_models.picture(seed))}}
@@ -167,10 +167,23 @@ def test_a_sample_of_several_sequences_counts_once(tiny_model, tmp_path, overrid
         pairs = zip(trained.parameters(), tiny.make_model(0).parameters(), strict=True)
         return torch.cat([(new - old).detach().ravel() for new, old in pairs])
 
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoints/global_step_1/actor/huggingface")
+    saved = tmp_path / "checkpoints/global_step_1/actor/huggingface"
+    theirs = AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
     error = (change_in(theirs) - change_in(model)).norm() / change_in(model).norm()
     print(f"Relative error of the update: {error:.2g}")
     assert error < 1e-3
+
+
+def test_a_batch_with_nothing_to_train_on_is_passed_over_and_the_end_is_saved(tiny_model, tmp_path):
+    settings = {"rows": 10, "epochs": 1, "mask_truncated": True, "sampling": {"max_new_tokens": 2}}
+    overrides = {"trainer.total_training_steps": 9, "trainer.save_freq": 2, "trainer.rollout_data_dir": "dump"}
+    with service_for(tmp_path, tiny_model, **settings, http={"linger_seconds": 60}) as service:
+        verl = verl_for(service, tiny_model, overrides)
+        assert verl.start().wait() != 0
+    assert "PromptsExhausted" in verl.output
+    assert column(verl.logged, "service/truncated_after_filter") == [1, 1, 1]
+    assert not column(verl.logged, "actor/pg_loss")
+    assert (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").read_text() == "3"
 
 
 def test_a_misfit_is_refused_with_what_would_fit(tiny_model, tmp_path):

@@ -52,7 +52,8 @@ def test_it_learns_at_another_temperature_and_goes_on_after_a_kill(tiny_model, t
         "algorithm.filter_groups.metric": "acc",
         "trainer.total_training_steps": 1000,
         "trainer.save_freq": 4,
-        f"{A}.actor.optim.lr": 2e-3,
+        "+rollout_service.settings.budget.on_exhausted": "fill",  # once it has learnt, every sample is right
+        "+rollout_service.settings.budget.max_resubmissions": 8,
         "trainer.rollout_data_dir": "dump",
     }
     verl = Verl(tmp_path, tiny_model, launching(tmp_path, **ON_POLICY, **changes)).start()

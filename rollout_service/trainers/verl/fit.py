@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from rollout_service.errors import ConfigError
 from rollout_service.records import Status
 from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, is_under
-from rollout_service.trainers.verl.settings import TRANSLATED
+from rollout_service.trainers.verl.settings import TRANSLATED, teachers_of
 
 _ACTOR = "actor_rollout_ref.actor"
 _MODEL = "actor_rollout_ref.model"
@@ -16,18 +16,19 @@ _MODEL = "actor_rollout_ref.model"
 _TAKEN_OVER = ("data", ROLLOUT, "reward", "trainer.v1.sampler", "skip")
 # Keys that are compared with the service's own, or that are for the trainer.
 _KEPT = {
-    "data": ("train_batch_size", "gen_batch_size", "max_response_length"),
+    "data": ("train_batch_size", "max_response_length"),
     ROLLOUT: (
         *("n", "temperature", "top_p", "top_k", "enable_rollout_routing_replay", "moe_load_balance_metrics_interval"),
         *("log_prob_micro_batch_size", "log_prob_micro_batch_size_per_gpu", "calculate_log_probs", "layered_summon"),
     ),
 }
 # Keys that only tune verl's own data loader, engine processes and weight transfer, and change no sample.
+# verl 0.9.1 does not read `truncation`, and the service always skips a prompt that is too long.
 _WITHOUT_EFFECT = {
     "data": (
-        *("use_shm", "val_batch_size", "validation_shuffle", "dataloader_num_workers", "trust_remote_code"),
+        *("use_shm", "gen_batch_size", "val_batch_size", "validation_shuffle", "dataloader_num_workers"),
         *("filter_overlong_prompts_workers", "return_raw_chat", "return_raw_input_ids", "return_full_prompt"),
-        "image_patch_size",
+        *("trust_remote_code", "image_patch_size", "truncation", "filter_overlong_prompts"),
     ),
     ROLLOUT: (
         *("mode", "free_cache_engine", "load_format", "multi_stage_wake_up", "disable_log_stats", "layer_name_map"),
@@ -50,7 +51,7 @@ _INSTEAD = {
 _ALSO_REFUSED = (
     *("trainer.log_val_generations", "trainer.validation_data_dir", "custom_reward_function", "reward_model"),
     *(f"{_MODEL}.tokenizer_path", f"{_MODEL}.mtp.enable_rollout", f"{_ACTOR}.qat.enable"),
-    f"{_ACTOR}.fsdp_config.qat.enable",
+    *(f"{_ACTOR}.fsdp_config.qat.enable", f"{_ACTOR}.megatron.qat.enable"),
 )
 _SAMPLED_TOKEN_LOSSES = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")  # they need no top-k of the teacher
 _LOSSES_BY_ROW = ("gspo", "sapo", "geo_mean")  # each takes a mean over a row's tokens
@@ -70,7 +71,7 @@ def refuse_unsupported(config: DictConfig) -> None:
             problems.append(
                 f"A teacher gives no top-k. Set distillation.distillation_loss.loss_mode to one of {modes}."
             )
-        if len(config.distillation.teacher_models) > 1:
+        if len(teachers_of(config)) > 1:
             problems.append("Leave one teacher in distillation.teacher_models, since every sample goes to it.")
     if config.algorithm.adv_estimator in ("remax", "gdpo"):
         problems.append(f"algorithm.adv_estimator={config.algorithm.adv_estimator} needs fields that batches lack.")

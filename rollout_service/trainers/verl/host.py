@@ -19,9 +19,7 @@ class LaunchedService:
 
     def __init__(self, config: DictConfig, options: AdapterOptions, run: Mapping[str, Any]) -> None:
         nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        engine = options.settings.get("engine", {})
-        needs_none = config.trainer.device == "cpu" or engine.get("urls") or engine.get("gpus")
-        gpus = 0 if needs_none else spare_gpus(config, nodes)
+        gpus = 0 if config.trainer.device == "cpu" else spare_gpus(config, options.settings, nodes)
         settings = {**run, **service_settings(config, options.settings, gpus)}
         remote: Any = ray.remote
         self._host = remote(num_cpus=0, num_gpus=gpus)(_Host).remote()
@@ -34,8 +32,10 @@ class LaunchedService:
         ray.get(self._host.stop.remote())
 
 
-def spare_gpus(config: DictConfig, nodes: list[int]) -> int:
+def spare_gpus(config: DictConfig, given: Settings, nodes: list[int]) -> int:
     """Returns how many GPUs of one node the service takes. `nodes` has the number that each node of the cluster has."""
+    if given.get("engine", {}).get("urls"):
+        return teacher_gpus(config, given)
     trainer = config.trainer
     rollout = config.actor_rollout_ref.rollout
     left = sorted(nodes, reverse=True)
@@ -47,7 +47,7 @@ def spare_gpus(config: DictConfig, nodes: list[int]) -> int:
             f"{ROLLOUT}.nnodes={rollout.nnodes}: a launched service has its engines on one node. "
             f"Run it as a Ray job of its own, and give {SECTION}.url."
         )
-    wanted = rollout.n_gpus_per_node + teacher_gpus(config) if rollout.nnodes else most
+    wanted = rollout.n_gpus_per_node + teacher_gpus(config, given) if rollout.nnodes else most
     if most < 1 or wanted > most:
         half = max(max(nodes, default=0) // 2, 1)
         raise ConfigError(

@@ -20,7 +20,6 @@ class AdapterOptions(msgspec.Struct, forbid_unknown_fields=True):
     url: str | None = None  # of a running service. Without it, the adapter launches one
     python: str | None = None  # of the environment that has the whole package
     settings: dict[str, Any] = {}  # laid over those that come from verl's
-    cpu_weights: bool = False  # whether weights travel as CPU tensors, and so not by NCCL
 
 
 def options_in(config: DictConfig) -> AdapterOptions:
@@ -45,7 +44,8 @@ def plain(value: object) -> Any:
 def changed_settings(config: DictConfig, sections: Iterable[str]) -> dict[str, Any]:
     """Returns, by dotted key, the settings in these sections that are not verl's defaults.
 
-    A setting that by default follows another one is left out, since the change is that other one's.
+    A setting that by default follows another one is left out, since the change is that other one's. So is one
+    that is null, or that this engine's config does not have.
     """
     file = str(importlib.metadata.distribution("verl").locate_file(_DEFAULTS))
     defaults = dict(_flat(OmegaConf.to_container(OmegaConf.load(file))))
@@ -54,7 +54,9 @@ def changed_settings(config: DictConfig, sections: Iterable[str]) -> dict[str, A
         key: value
         for section in sections
         for key, value in _flat(plain(OmegaConf.select(config, section)), section)
-        if value != defaults.get(key) and not is_under(key, following) and not key.endswith("._target_")
+        if value not in (None, defaults.get(key, False))
+        and not is_under(key, following)
+        and not key.endswith("._target_")
     }
 
 

@@ -33,7 +33,9 @@ def run_to_launch(config: DictConfig, checkpoint: str | None, *, has_own_folder:
     if not step.isdecimal():
         raise ConfigError(f"trainer.resume_from_path must end in {_CHECKPOINT} and a number, not be {checkpoint!r}.")
     new = RunPointer(new_run_name(), int(step))
-    file = Path(checkpoint, _POINTER)
+    if config.trainer.val_only:  # it must not rewind the run that it looks at
+        return new
+    file = pointer_in(checkpoint)
     try:
         stored = msgspec.json.decode(file.read_bytes(), type=RunPointer)
     except FileNotFoundError:  # verl made it without us
@@ -47,8 +49,12 @@ def folder_of(config: DictConfig, run: RunPointer) -> Path:
     return Path(config.trainer.default_local_dir, _RUNS, run.name).absolute()
 
 
+def pointer_in(checkpoint: str | Path) -> Path:
+    return Path(checkpoint, _POINTER)
+
+
 def save_pointer(config: DictConfig, run: RunPointer, step: int) -> None:
     checkpoint = Path(config.trainer.default_local_dir, f"{_CHECKPOINT}{step}")
     checkpoint.mkdir(parents=True, exist_ok=True)
-    with replacing(checkpoint / _POINTER) as draft:
+    with replacing(pointer_in(checkpoint)) as draft:
         draft.write_bytes(msgspec.json.encode(run))

@@ -1,6 +1,7 @@
 """Translates verl's config into the settings of the service that the adapter launches."""
 
 import collections
+import math
 import os
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rollout_service.errors import ConfigError
-from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, is_under, plain
+from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, plain
 
 Settings = dict[str, Any]
 _KINDS = {"sglang": "sglang", "vllm": "vllm", "hf": "transformers"}
@@ -29,7 +30,7 @@ _REWARD_SECONDS = 300  # a process's first call also imports the function, which
 TRANSLATED = {
     "data": (
         *("train_files", "val_files", "train_max_samples", "val_max_samples", "prompt_key", "image_key", "shuffle"),
-        *("seed", "max_prompt_length", "filter_overlong_prompts", "truncation", "apply_chat_template_kwargs"),
+        *("seed", "max_prompt_length", "apply_chat_template_kwargs"),
     ),
     ROLLOUT: (*_FLAGS, "name", "nnodes", "dtype", "seed", "tensor_model_parallel_size", "engine_kwargs", "val_kwargs"),
     "reward": ("num_workers", "custom_reward_function", "reward_manager.name", "reward_kwargs"),
@@ -43,7 +44,7 @@ def service_settings(config: DictConfig, given: Settings, gpus: int) -> Settings
     validates = config.trainer.val_before_train or config.trainer.test_freq > 0
     derived: Settings = {
         "model": os.path.expanduser(config.actor_rollout_ref.model.path),
-        "engine": _engine(config, given.get("engine", {}), gpus),
+        "engine": _engine(config, given, gpus),
         "sampling": {
             **_sampling(rollout),
             "max_new_tokens": rollout.response_length,
@@ -52,7 +53,7 @@ def service_settings(config: DictConfig, given: Settings, gpus: int) -> Settings
         "batch": {"groups": data.train_batch_size, "group_size": rollout.n},
         "shuffle": data.shuffle,
         "seed": rollout.seed if data.seed is None else data.seed,
-        **_group_filter(config),
+        "filters": _group_filter(config),
     }
     own = dict(given)
     for key, make in {"prompts": _prompts, "evaluations": _evaluations if validates else None}.items():
@@ -66,12 +67,28 @@ def service_settings(config: DictConfig, given: Settings, gpus: int) -> Settings
     return _merged(derived, own)
 
 
-def teacher_gpus(config: DictConfig) -> int:
+def teachers_of(config: DictConfig) -> list[DictConfig]:
+    """Returns verl's teachers. The entry `teacher_model` is only a placeholder if there are others."""
+    entries = config.distillation.teacher_models
+    return [entry for name, entry in entries.items() if name != "teacher_model" or len(entries) == 1]
+
+
+def teacher_gpus(config: DictConfig, given: Settings) -> int:
+    """Returns the GPUs that the teacher takes: the user's own one, or else verl's."""
+    if own := given.get("teachers"):
+        entries = [each for each in ([own] if isinstance(own, dict) else own) if not each.get("urls")]
+        return math.ceil(sum(each.get("replicas", 1) * each.get("gpus_per_replica", 1) for each in entries))
     distillation = config.distillation
     return int(distillation.n_gpus_per_node * distillation.nnodes) if distillation.enabled else 0
 
 
-def _engine(config: DictConfig, given: Settings, gpus: int) -> Settings:
+def _engine(config: DictConfig, settings: Settings, gpus: int) -> Settings:
+    given = settings.get("engine", {})
+    if "gpus" in given:
+        raise ConfigError(
+            f"Remove {SECTION}.settings.engine.gpus, since verl's Ray chooses the GPUs. "
+            f"For their number, set {ROLLOUT}.nnodes=1 and {ROLLOUT}.n_gpus_per_node."
+        )
     rollout = config.actor_rollout_ref.rollout
     name = OmegaConf.select(rollout, "name")
     kind = given.get("kind") or _KINDS.get(name)
@@ -85,7 +102,7 @@ def _engine(config: DictConfig, given: Settings, gpus: int) -> Settings:
         engine["args"] = args
     if gpus:
         each = given.get("gpus_per_replica") or rollout.tensor_model_parallel_size
-        left = gpus - teacher_gpus(config)
+        left = gpus - teacher_gpus(config, settings)
         if left <= 0 or left % each:
             raise ConfigError(
                 f"The engines have {max(left, 0)} GPUs, and each takes {each}. Set "
@@ -116,7 +133,8 @@ def _lora(config: DictConfig) -> Settings:
         return {}
     if not rank:
         raise ConfigError("Set actor_rollout_ref.model.lora_rank to the rank of the adapter in lora_adapter_path.")
-    return {"lora": {"max_rank": rank}}
+    targets = plain(model.target_modules)  # by default "all-linear", as the service's
+    return {"lora": {"max_rank": rank} | ({"target_modules": targets} if isinstance(targets, list) else {})}
 
 
 def _sampling(section: DictConfig) -> Settings:
@@ -137,11 +155,6 @@ def _sets(config: DictConfig, split: str) -> list[Settings]:
     data = config.data
     files = plain(data[f"{split}_files"])
     paths = [Path(file).expanduser().absolute() for file in ([files] if isinstance(files, str) else files)]
-    if data.truncation != "error" and not data.filter_overlong_prompts:
-        raise ConfigError(
-            f"data.truncation={data.truncation}: the service never cuts a prompt. "
-            "Set data.filter_overlong_prompts=true, and it skips those over data.max_prompt_length."
-        )
     shared: Settings = {"prompt_field": data.prompt_key, "max_tokens": config.actor_rollout_ref.rollout.prompt_length}
     if data.image_key != "images":  # which is found unaided, and may be absent
         shared["image_field"] = data.image_key
@@ -196,31 +209,22 @@ def _rewards(config: DictConfig, *, scored_otherwise: bool) -> list[Settings]:
     return rewards
 
 
-def _group_filter(config: DictConfig) -> Settings:
+def _group_filter(config: DictConfig) -> list[Settings]:
     chosen = config.algorithm.filter_groups
-    if not chosen.enable:
-        return {}
     args = {} if chosen.metric in _WHOLE_REWARD else {"score": chosen.metric}
-    settings: Settings = {"filters": [{"function": "nonzero_std", "args": args}]}
-    if chosen.max_num_gen_batches > 0:
-        groups = config.data.train_batch_size
-        most = chosen.max_num_gen_batches * max(config.data.gen_batch_size or 0, groups)
-        settings["budget"] = {"max_resubmissions": most - groups}
-    return settings
+    return [{"function": "nonzero_std", "args": args}] if chosen.enable else []
 
 
 def _teacher(config: DictConfig, kind: str, *, on_gpus: bool) -> Settings:
-    section = "distillation.teacher_models.teacher_model"
-    honoured = [f"{section}.{key}" for key in ("model_path", "inference.tensor_model_parallel_size")]
-    if others := [key for key in changed_settings(config, [section]) if not is_under(key, honoured)]:
-        raise ConfigError(
-            f"The service's teacher does not take {others[0]}. Remove it, or give {SECTION}.settings.teachers."
-        )
-    theirs = OmegaConf.select(config, section)
-    teacher = {"name": "teacher", "model": theirs.model_path, "kind": kind, "dtype": theirs.inference.dtype}
-    if on_gpus:
-        each = theirs.inference.tensor_model_parallel_size
-        teacher |= {"gpus_per_replica": each, "replicas": teacher_gpus(config) // each}
+    [theirs] = teachers_of(config)
+    inference = theirs.get("inference", {})
+    teacher = {"name": "teacher", "model": theirs.model_path, "kind": kind, "dtype": inference.get("dtype", "auto")}
+    if on_gpus:  # verl's other settings for a teacher only tune its engine, which has its GPUs to itself here
+        each = inference.get("tensor_model_parallel_size", 1)
+        gpus = teacher_gpus(config, {})
+        if not gpus or gpus % each:
+            raise ConfigError(f"Set distillation.nnodes=1, and distillation.n_gpus_per_node to a multiple of {each}.")
+        teacher |= {"gpus_per_replica": each, "replicas": gpus // each}
     return teacher
 
 

@@ -7,8 +7,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import ray
@@ -26,17 +25,17 @@ from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
 from rollout_service.client.batch import BatchSequence
 from rollout_service.client.sync import connect
-from rollout_service.errors import ConfigError, PromptsExhausted, WeightsNeeded, WeightsRefused
+from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, WeightsRefused
 from rollout_service.records import EVALUATION_COUNTS, Metrics
 from rollout_service.trainers.verl import fit, run_folder
 from rollout_service.trainers.verl.gap import logprob_gaps
 from rollout_service.trainers.verl.host import LaunchedService
 from rollout_service.trainers.verl.options import SECTION, options_in
 from rollout_service.trainers.verl.rows import RowFormat, jagged, rows_of
+from rollout_service.trainers.verl.updates import WeightUpdates
 from rollout_service.trainers.verl.whole_samples import Meta, estimate_by_sample, in_mini_batches
 from rollout_service.trainers.verl.worker import MINI_BATCH_ROWS, SendingWorker
 
-T = TypeVar("T")
 _TOKEN_LIMITS = (
     "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
     "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu",
@@ -82,8 +81,10 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
         self._options = options_in(config)
         fit.refuse_unsupported(config)
         self._launched: LaunchedService | None = None
-        self._url = self._options.url or self._launch(config)
-        self._rollouts = connect(self._url)
+        self._way_out = ""  # advice, if the launched service's stored run does not fit the checkpoint
+        url = self._options.url or self._launch(config)
+        self._rollouts = connect(url)
+        self._updates = WeightUpdates(url, lambda: self.actor_rollout_wg)
         self._status = self._rollouts.status()
         fit.refuse_misfit(config, self._status, has_critic=need_critic(config))
         if self._options.url and (unused := fit.left_to_the_service(config)):
@@ -102,8 +103,13 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
         if trainer.resume_mode == "auto":
             checkpoint = find_latest_ckpt_path(os.path.abspath(trainer.default_local_dir))
         self._run = run_folder.run_to_launch(config, checkpoint, has_own_folder="run_dir" in self._options.settings)
+        if checkpoint and run_folder.folder_of(config, self._run).exists():
+            self._way_out = f" To begin a new run at this checkpoint, delete {run_folder.pointer_in(checkpoint)}."
         run = {"run_dir": str(run_folder.folder_of(config, self._run)), "start_step": self._run.start_step}
-        self._launched = LaunchedService(config, self._options, run)
+        try:
+            self._launched = LaunchedService(config, self._options, run)
+        except ConfigError as error:
+            raise ConfigError(f"{error}{self._way_out}") from None
         _log.warning("The rollout service's status page: %s", self._launched.link)
         return self._launched.link
 
@@ -157,24 +163,28 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
     def on_init_end(self) -> None:
         if self.config.distillation.enabled:
             self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
+        self._saved_step = self._trained_step = self.global_steps
         model = self.config.actor_rollout_ref.model
         has_trained = self.global_steps or self._status.next_step or self._status.version
         starts_with_an_adapter = model.lora_adapter_path or model.lora.adapter_path
-        # In a new run, the service compares these weights with its model's. And a way that fails does so now.
         try:
-            self._send_weights(self.global_steps, rewind=bool(has_trained or starts_with_an_adapter), first=True)
+            self._updates.begin(self.global_steps, rewind=bool(has_trained or starts_with_an_adapter))
         except WeightsRefused as error:
             raise ConfigError(
                 f"The service does not take the weights that verl starts from. Is {model.path} its model, with "
-                f"engine.lora if verl trains an adapter? In place of NCCL, try +{SECTION}.cpu_weights=true. {error}"
+                f"engine.lora if verl trains an adapter? {error}"
             ) from None
+        except InvalidRequest as error:  # the run has not reached this step
+            raise ConfigError(f"{error}{self._way_out}") from None
 
     def fit(self, agent_loop_manager: Absent) -> None:
         try:
             super().fit(agent_loop_manager)
-        except PromptsExhausted:
-            if self.config.trainer.save_freq > 0:  # verl saves only at the end that it had planned
-                self.global_steps -= 1
+        except WeightsRefused:  # they may have diverged, and a save could push out the last good checkpoint
+            raise
+        except RolloutError:
+            if self.config.trainer.save_freq > 0 and self._trained_step > self._saved_step:
+                self.global_steps = self._trained_step
                 self._save_checkpoint()
             raise
         finally:
@@ -187,15 +197,22 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
     def prepare_step(self) -> Metrics:
         return {}
 
+    def _step_once(self, metrics: Metrics, timing_raw: dict[str, float], sample_batch_size: int) -> Meta:
+        step = self.global_steps - 1
+        with marked_timer("gen", timing_raw):
+            self._batch = self._updates.with_weights(step, lambda: self._rollouts.batch(step))
+        metrics |= {f"service/{name}": value for name, value in self._batch.metrics.items()}
+        if not self._batch.loss_tokens:  # `mask_truncated` has left nothing to train on, and verl would stop
+            return tq.kv_put("nothing", "train", tag={"is_padding": True})  # verl must have a key to clear
+        return super()._step_once(metrics, timing_raw, sample_batch_size)
+
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Meta, Metrics]:
-        step = global_steps - 1
-        batch = self._with_weights(step, lambda: self._rollouts.batch(step))
-        rows = rows_of(batch, self._row_format)
+        rows = rows_of(self._batch, self._row_format)
         tq.kv_batch_put(rows.keys, partition_id, fields=rows.fields, tags=rows.tags)
         self._members = dict(zip(rows.keys, rows.members, strict=True))
         self._for_workers = self._room_for(max(member.tokens for member in rows.members))
         meta = tq.KVBatchMeta(rows.keys, rows.tags, partition_id, extra_info=dict(self._for_workers))
-        return meta, {f"service/{name}": value for name, value in batch.metrics.items()}
+        return meta, {}
 
     def on_sample_end(self) -> None:
         pass
@@ -244,34 +261,30 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
             tq.kv_batch_put(list(self._members), batch.partition_id, fields=fields)
         return tq.KVBatchMeta(batch.keys, batch.tags, batch.partition_id, extra_info=dict(self._for_workers))
 
+    def _compute_metrics(self, batch: Meta, *args: object, **options: object) -> None:
+        if self._batch.loss_tokens:
+            super()._compute_metrics(batch, *args, **options)
+
+    def _log_rollout_data(self, batch: Meta, *args: object) -> None:
+        if self._batch.loss_tokens:
+            super()._log_rollout_data(batch, *args)
+
     def _save_checkpoint(self) -> None:
         if self._launched:  # first, since verl's last write makes the checkpoint count
             run_folder.save_pointer(self.config, self._run, self.global_steps)
         super()._save_checkpoint()
+        self._saved_step = self.global_steps
 
     def on_step_end(self) -> None:
+        self._trained_step = self.global_steps
         with marked_timer("update_weights", self.timing_raw):
-            self._send_weights(self.global_steps)
+            self._updates.send(self.global_steps)
 
     def _validate(self) -> Metrics:
         metrics: Metrics = {}
         for name in self._status.evaluation_sets:
-            result = self._with_weights(self.global_steps, functools.partial(self._rollouts.evaluate, name))
+            result = self._updates.with_weights(self.global_steps, functools.partial(self._rollouts.evaluate, name))
             metrics[f"val-core/{name}/reward/mean@{len(result.rewards[0])}"] = result.mean_reward
             metrics |= {f"val-aux/{name}/pass@{k}": rate for k, rate in result.pass_at_k.items()}
             metrics |= {f"val-aux/{name}/{count}": getattr(result, count) for count in EVALUATION_COUNTS}
         return metrics
-
-    def _with_weights(self, version: int, call: Callable[[], T]) -> T:
-        """Makes a call to the service, and sends the weights again whenever a restart has left no engine with them."""
-        while True:  # the service bounds its engines' restarts
-            try:
-                return call()
-            except WeightsNeeded:
-                self._send_weights(version)
-
-    def _send_weights(self, version: int, *, rewind: bool = False, first: bool = False) -> None:
-        send = self.actor_rollout_wg.send_to_service
-        problems = send(self._url, version, rewind=rewind, first=first, on_cpu=self._options.cpu_weights)
-        if problem := next(filter(None, problems), None):
-            raise problem.exception()

@@ -32,11 +32,11 @@ class SendingWorker(ActorRolloutRefWorker):  # type: ignore[misc]
         """Gathers the weights, which rank 0 sends. Returns its error, which Ray would wrap in one of its own."""
         engine = self.actor.engine
         # Without `base_sync_done`, a model with LoRA would give its frozen base, and no adapter.
-        given, lora = engine.get_per_tensor_param(
-            layered_summon=self.config.rollout.layered_summon, base_sync_done=True
-        )
+        layered = self.config.rollout.layered_summon
+        given, lora = engine.get_per_tensor_param(layered_summon=layered, base_sync_done=True)
         tensors: Iterator[Named] = iter(given)
-        if lora and first:  # so that the service can compare that base with its engines'
+        # So that the service can compare that base with its engines'. A layered summon means that it is too large.
+        if lora and first and not layered:
             tensors = itertools.chain(list(tensors), engine.get_per_tensor_param(base_sync_done=False)[0])
         try:
             if torch.distributed.get_rank() == 0:

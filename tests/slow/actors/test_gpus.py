@@ -9,8 +9,9 @@ import pytest
 
 from tests.support import fake_engine
 from tests.support.fake_engine import FakeEngine
-from tests.support.services import Service, attached, eventually, free_port, settings_in, title_of
+from tests.support.services import ROOT, Service, attached, eventually, free_port, settings_in, title_of
 from tests.support.words import CONTEXT
+from tests.verl.runs import on_loopback
 
 DRIVER = """
 #include <string.h>
@@ -120,3 +121,38 @@ def test_an_attached_server_with_more_context_than_the_model_gets_prompts_that_n
         with Service(tmp_path, tiny_model, engine=attached(fake), rows=rows) as service:
             assert {group.prompt_id for group in service.connect().batch(0).groups} == {"train:1"}
             assert f"exceed the context of {2 * CONTEXT}" in service.output
+
+
+BESIDE_VERL = """
+import json, sys, psutil, ray, rollout_service
+from tests.adapters.test_verl_settings import config_of
+from tests.support.services import title_of
+from rollout_service.trainers.verl.host import LaunchedService
+from rollout_service.trainers.verl.options import AdapterOptions
+
+ray.init("local", num_cpus=2, num_gpus=8, include_dashboard=False)
+config = config_of(sys.argv[1])
+service = LaunchedService(config, AdapterOptions(settings=json.loads(sys.argv[2])), {})
+rollouts = rollout_service.connect(service.link)
+rollouts.batch(0)
+trainers = ray.get(ray.remote(num_gpus=4)(lambda: ray.get_gpu_ids()).remote())
+servers = []
+while len(servers) < 2:
+    children = psutil.Process().children(recursive=True)
+    servers = [each for each in children if "tests.support.fake_engine" in title_of(each).split()[:4]]
+engines = [each.environ()["CUDA_VISIBLE_DEVICES"].split(",") for each in servers]
+service.close()
+print(json.dumps([list(map(int, gpus)) for gpus in [trainers, *engines]]))
+"""
+
+
+def test_verls_adapter_gives_the_engines_the_gpus_that_verl_leaves(eight_gpus, engine, tiny_model, tmp_path):
+    settings = settings_in(tmp_path, tiny_model, engine=engine, evaluations=[])
+    overrides = "actor_rollout_ref.rollout.name=sglang"
+    variables = on_loopback(tmp_path) | eight_gpus | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    command = [sys.executable, "-c", BESIDE_VERL, overrides, json.dumps(settings)]
+    done = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    taken = json.loads(done.stdout.splitlines()[-1])
+    assert list(map(len, taken)) == [4, 2, 2]
+    assert sorted(gpu for gpus in taken for gpu in gpus) == list(range(8))

@@ -271,3 +271,11 @@ def test_a_trainer_can_be_told_beforehand_whether_images_may_come(set_of, model,
     assert not set_of(shown, model=tiny_model).may_show_images
     table = set_of(plain).table
     assert PromptSet(table, inspect_model(str(model)), SamplingConfig(), played=["train"]).may_show_images
+
+
+@pytest.mark.parametrize("kind", ["video", "audio"])
+def test_a_row_with_video_or_audio_does_not_run_as_text(set_of, kind):
+    question = f"<{kind}>What happens?"
+    prompts = set_of({"prompt": question, f"{kind}s": ["clip"]}, {"prompt": question, f"{kind}s": []})
+    assert (prompts.length(0), prompts.length(1) > 0) == (None, True)
+    assert f"it has {kind}" in prompts.skipped[0]
