@@ -51,7 +51,7 @@ def rows(model, sequences):
     row = {"prompt_id": "p", "source": "p", "epoch": 0, "prompt": "", "answer": None, "metadata": {}}
     group = Group(group_id=0, samples=samples, _vision=vision_of(model)[0], **row)
     batch = Batch(step=0, groups=[group], stats={}, loss_tokens=10)
-    images = ImageInputs(Namespace(), vision_of(model)[0], is_first_batch=True)
+    images = ImageInputs(Namespace(), vision_of(model)[0])
     layout = RowLayout(step_samples=2, row_multiple=5)
     [rows] = rows_of(batch, layout, images, reward_key=None, teacher_column="big_logprobs")
     return rows
@@ -85,21 +85,19 @@ def test_a_filler_has_every_column_and_no_image_or_loss(rows, model):
     assert vision_of(model)[0].image_token not in filler.tokens
 
 
-def test_packed_images_on_fsdp_are_refused_in_the_first_batch_and_stop_no_later_one(model, sequences, caplog):
+def test_packed_images_on_fsdp_are_refused(model, sequences):
     args = Namespace(train_backend="fsdp", use_dynamic_batch_size=True, max_tokens_per_gpu=4096)
     vision, _ = vision_of(model)
-    assert ImageInputs(args, None, is_first_batch=True).of(sequences[1]) is None
+    assert ImageInputs(args, None).of(sequences[1]) is None
     with pytest.raises(ConfigError, match="--max-tokens-per-gpu 1"):
-        ImageInputs(args, vision, is_first_batch=True)
-    assert set(ImageInputs(args, vision, is_first_batch=False).of(sequences[0])) == {"pixel_values", "image_grid_thw"}
-    assert "--max-tokens-per-gpu 1" in caplog.text
+        ImageInputs(args, vision)
 
 
 def test_on_fsdp_a_sequence_of_text_ends_with_an_image_that_has_no_loss(model, sequences):
     vision, _ = vision_of(model)
     args = Namespace(train_backend="fsdp", use_dynamic_batch_size=False, micro_batch_size=1, qkv_format="thd")
     args.data_pad_size_multiplier = 128
-    images = ImageInputs(args, vision, is_first_batch=True)
+    images = ImageInputs(args, vision)
     assert images.fitted(sequences[0]) is sequences[0]
     text = sequences[1]
     fitted = images.fitted(text)

@@ -184,7 +184,7 @@ def weights_of(trainer, args):
     """Returns for each optimizer step the derivative of the loss by each token's log-prob, averaged over the ranks."""
     batch = {"groups": args.rollout_batch_size, "group_size": args.n_samples_per_prompt}
     config = config_of(model=args.hf_checkpoint, agent={"function": "mine.py:solve"}, **batch)
-    no_images = ImageInputs(args, None, is_first_batch=True)
+    no_images = ImageInputs(args, None)
     rows = rows_of(branched_batch(), layout_for(args, config), no_images, reward_key=None, teacher_column=None)
     shards = trainer.shards(args, rows)
     table = torch.zeros(VOCABULARY, requires_grad=True)

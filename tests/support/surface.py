@@ -21,7 +21,12 @@ from tests.support.fake_engine import FakeEngine
 from tests.support.services import BIN, ROOT, Service, attached, eventually
 
 # Public, but not imported by the package itself.
-ELSEWHERE = ["testing.check_engine", "trainers.slime.generate_rollout", "trainers.trl.GRPOTrainer"]
+ELSEWHERE = [
+    "testing.check_engine",
+    "trainers.slime.generate_rollout",
+    "trainers.slime.sample_advantages",
+    "trainers.trl.GRPOTrainer",
+]
 # Users are given these, and never make them.
 HANDED_OUT = {
     "AsyncClient",

@@ -26,7 +26,7 @@ def generate_rollout(args: argparse.Namespace, rollout_id: int, data_source: obj
         data, counts = session.evaluate()
         return outputs.RolloutFnEvalOutput(data=data, metrics=counts)
     batch = session.batch(rollout_id)
-    images = ImageInputs(args, vision_among(batch.groups), is_first_batch=rollout_id == session.start)
+    images = ImageInputs(args, vision_among(batch.groups))
     reward_key = getattr(args, "reward_key", None)
     rows = rows_of(batch, session.layout, images, reward_key=reward_key, teacher_column=session.teacher_column)
     metrics = {f"rollout/service/{name}": value for name, value in batch.metrics.items()}

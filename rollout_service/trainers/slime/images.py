@@ -6,9 +6,7 @@ That backend also shards the vision tower by itself, so if one rank runs the tow
 """
 
 import argparse
-import functools
 import io
-import logging
 
 import numpy as np
 import PIL.Image
@@ -19,30 +17,31 @@ from rollout_service.images.tensors import pixel_inputs, token_inputs
 from rollout_service.images.vision import Vision
 from rollout_service.records import NO_VERSION, Tensors, TokenSequence
 
-_MISPLACED = (
-    "Miles's FSDP backend gives the tokens of images other positions than they were sampled with, unless each sequence "
-    "has a micro-batch to itself. Set --qkv-format thd, and --micro-batch-size 1 or --max-tokens-per-gpu 1."
-)
-_log = logging.getLogger(__name__)
+
+def check_positions(args: argparse.Namespace) -> None:
+    """Refuses the flags under which the trainer would give an image's tokens wrong positions."""
+    if getattr(args, "train_backend", None) != "fsdp":
+        return
+    limit = args.max_tokens_per_gpu if args.use_dynamic_batch_size else args.micro_batch_size
+    if limit != 1 or args.qkv_format != "thd":
+        raise ConfigError(
+            "Batches may have images. Miles's FSDP backend gives their tokens other positions than they were sampled "
+            "with, unless each sequence has a micro-batch to itself. Set --qkv-format thd, and --micro-batch-size 1 "
+            "or --max-tokens-per-gpu 1."
+        )
 
 
 class ImageInputs:
     """Makes the inputs of one batch's rows. Rows with the same images share their pixels."""
 
-    def __init__(self, args: argparse.Namespace, vision: Vision | None, *, is_first_batch: bool) -> None:
+    def __init__(self, args: argparse.Namespace, vision: Vision | None) -> None:
         self._vision = vision
         self._pixels: dict[tuple[bytes, ...], Tensors] = {}
         self._padded_to: int | None = None  # the multiple that the trainer pads a row to, if it needs positions
         self._on_fsdp = getattr(args, "train_backend", None) == "fsdp"
-        if not vision or not self._on_fsdp:
-            return
-        limit = args.max_tokens_per_gpu if args.use_dynamic_batch_size else args.micro_batch_size
-        if limit == 1 and args.qkv_format == "thd":
+        if vision and self._on_fsdp:
+            check_positions(args)  # again, since rows that were added to the live run may be the first with images
             self._padded_to = args.data_pad_size_multiplier
-        elif is_first_batch:
-            raise ConfigError(_MISPLACED)
-        else:  # nothing at the start showed that there would be images, and a run must not stop on them
-            _warn_once()
 
     def fitted(self, sequence: TokenSequence) -> TokenSequence:
         """Returns the sequence, with a blank image at its end if every row of this batch needs an image."""
@@ -83,8 +82,3 @@ def _with_blank_image(sequence: TokenSequence, vision: Vision) -> TokenSequence:
         routed_experts=None if routing is None else np.pad(routing, [after, (0, 0), (0, 0)], mode="edge"),
         images=[file.getvalue()],
     )
-
-
-@functools.cache
-def _warn_once() -> None:
-    _log.warning(_MISPLACED)

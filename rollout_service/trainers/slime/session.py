@@ -15,6 +15,7 @@ from rollout_service import ConfigError, Label
 from rollout_service.errors import storage_errors
 from rollout_service.records import EVALUATION_COUNTS, Metrics, unscored_reward
 from rollout_service.trainers.slime.flags import check_top_p, config_for
+from rollout_service.trainers.slime.images import check_positions
 from rollout_service.trainers.slime.layout import layout_for
 from rollout_service.trainers.slime.router import engines_behind, label_at
 
@@ -32,14 +33,16 @@ class TrainerSession:
         self._args = args
         self._urls = engines_behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
         start: int | None = getattr(args, "start_rollout_id", None)
-        self.start = rollout_id if start is None else start  # the step at which this trainer began
-        self._next = self.start  # the step after the last that it fetched
+        self._start = rollout_id if start is None else start  # the step at which this trainer began
+        self._next = self._start  # the step after the last that it fetched
         self._config, overrides = config_for(args, path, self._urls)
         self.layout = layout_for(args, self._config)
         self.teacher_column = next((teacher.column for teacher in self._config.teachers), None)
-        start_step = _first_start(self._config.run_dir, self.start)
+        start_step = _first_start(self._config.run_dir, self._start)
         self.client = rollout_service.launch(path, *overrides, f"start_step={start_step}")
         atexit.register(self.client.close)
+        if self.client.status().images:
+            check_positions(args)
         # Labels begin again at 1, so whatever an earlier trainer's labels stood for must go.
         label, version = self._weights()
         self.client.rewind(version, label)
@@ -54,7 +57,7 @@ class TrainerSession:
                 f"This trainer needs batch.max_staleness of {rollout_id - version} or more."
             )
         self.client.update_weights(label, version)
-        if rollout_id > self.start:
+        if rollout_id > self._start:
             self.client.ack(rollout_id - 1)
         batch = self.client.batch(rollout_id)
         self._next = rollout_id + 1
@@ -82,8 +85,8 @@ class TrainerSession:
         # An asynchronous trainer pushes at each multiple of its interval. A synchronous one is always up to date.
         interval = getattr(self._args, "update_weights_interval", None) or 1
         later_pushes = int(label) - 1
-        pushed_at = (self.start // interval + later_pushes) * interval
-        return Label(label), min(max(pushed_at, self.start), self._next)
+        pushed_at = (self._start // interval + later_pushes) * interval
+        return Label(label), min(max(pushed_at, self._start), self._next)
 
 
 def _first_start(run_dir: Path | None, start: int) -> int:
