@@ -1,14 +1,17 @@
 """Times what the verl adapter does in verl's driver for one large batch. Run it in verl's environment.
 
 TransferQueue is the real one, on a local Ray. Storing the rows there is timed apart, since verl's own agent loops
-must do that too.
+must do that too. With several sequences in a sample, the adapter computes the advantages in verl's place, and what that
+takes beyond verl's own way counts.
 """
 
 import contextlib
+import importlib.resources
 import os
 import statistics
 import tempfile
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -22,14 +25,18 @@ os.environ.update(
 import ray
 import transfer_queue as tq
 from omegaconf import OmegaConf
+from verl.trainer.ppo.v1 import PPOTrainer
 
 from rollout_service import Batch, Group, Sample, TokenSequence
 from rollout_service.trainers.verl.gap import logprob_gaps
 from rollout_service.trainers.verl.rows import RowFormat, rows_of
 from rollout_service.trainers.verl.whole_samples import estimate_by_sample, in_mini_batches
 
+CONFIG = OmegaConf.load(importlib.resources.files("verl") / "trainer/config/_generated_ppo_trainer.yaml")
+CONFIG.algorithm.adv_estimator = "grpo"
+CONFIG.algorithm.rollout_correction.rollout_is = "token"
 GROUP_SIZE = 8
-ROUNDS = 3
+ROUNDS = 4
 # Sequences, tokens in each on average, and sequences in a sample.
 SHAPES = [(256, 1000, 1), (4096, 8000, 1), (4096, 8000, 4), (16384, 500, 1)]
 
@@ -64,7 +71,7 @@ def batch_of(sequences, tokens, per_sample):
     return Batch(step=0, groups=groups, stats={}, loss_tokens=0)
 
 
-def one_step(batch, per_sample):
+def one_step(batch, per_sample, number):
     """CPU seconds of this process: the adapter's own, and those of storing the rows."""
     seconds = {}
 
@@ -73,12 +80,6 @@ def one_step(batch, per_sample):
         began = time.process_time()
         yield
         seconds[name] = time.process_time() - began
-
-    def estimate(samples):
-        with timed("verl"):
-            data = tq.kv_batch_get(samples.keys, samples.partition_id, select_fields=["rm_scores"])
-            data["advantages"] = data["returns"] = data["rollout_is_weights"] = data.pop("rm_scores")
-            tq.kv_batch_put(samples.keys, samples.partition_id, fields=data)
 
     with timed("rows"):
         rows = rows_of(batch, RowFormat())
@@ -92,9 +93,15 @@ def one_step(batch, per_sample):
     with timed("gap"):
         logprob_gaps(meta.partition_id, dict(zip(rows.keys, rows.members, strict=True)))
     if per_sample > 1:
-        with timed("advantages"):
-            estimate_by_sample(meta, estimate)
-        seconds["advantages"] -= seconds.pop("verl")
+        ways = {
+            "advantages": lambda: estimate_by_sample(meta, CONFIG.algorithm, None),
+            "verl": lambda: PPOTrainer._compute_advantage(types.SimpleNamespace(config=CONFIG), meta, {}),
+        }
+        for name in sorted(ways, reverse=number % 2):  # in turns, since the first pays for fresh memory
+            with timed(name):
+                ways[name]()
+        print(f"  advantages: {seconds['advantages']:.2f} s by sample, {seconds['verl']:.2f} s in verl's own way")
+        seconds["advantages"] = max(seconds["advantages"] - seconds.pop("verl"), 0)
     tq.kv_clear(meta.keys, "train")
     return seconds
 
@@ -107,7 +114,7 @@ def main():
         tq.init(OmegaConf.create({"backend": {"SimpleStorage": {"num_data_storage_units": 2}}}))
         for sequences, tokens, per_sample in SHAPES:
             batch = batch_of(sequences, tokens, per_sample)
-            rounds = [one_step(batch, per_sample) for _ in range(ROUNDS)]
+            rounds = [one_step(batch, per_sample, number) for number in range(ROUNDS)]
             medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
             stored = medians.pop("store")
             parts = ", ".join(f"{name} {value:.2f}" for name, value in medians.items())

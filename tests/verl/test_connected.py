@@ -98,10 +98,13 @@ def test_images_arrive_beside_prompts_without_any(tmp_path, with_agent):
         rows.append([{"role": "user", "content": [image, {"type": "text", "text": "What is it?" + " Say." * seed}]}])
     (tmp_path / "agent.py").write_text(BRANCHING)
     settings = {"agent": {"function": f"{tmp_path}/agent.py:play"}} if with_agent else {}
+    overrides = {"algorithm.use_kl_in_reward": True, "algorithm.rollout_correction.rollout_is": "token"}
     with service_for(tmp_path, model, rows=rows, shuffle=False, **settings) as service:
-        logged = verl_for(service, model, {f"{A}.actor.use_kl_loss": True}).train()
+        logged = verl_for(service, model, overrides).train()
     assert max(gaps_of(logged)) < TOLERANCE
     assert len(set(column(logged, "prompt_length/max"))) == 3
+    assert column(logged, "rollout_corr/rollout_is_mean") == pytest.approx([1] * 3, abs=TOLERANCE)
+    assert column(logged, "critic/rewards/mean")[-1] < column(logged, "critic/score/mean")[-1]
 
 
 def sequences_of(sample):

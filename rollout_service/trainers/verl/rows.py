@@ -75,11 +75,17 @@ def rows_of(batch: Batch, form: RowFormat) -> VerlRows:
     )
 
 
+def nested(values: torch.Tensor, offsets: torch.Tensor, *, jagged_dim: int = 1) -> torch.Tensor:
+    """Returns the values as rows, without a copy. If not told the longest row, torch would pad each to all values."""
+    longest = int(offsets.diff().max())
+    return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=jagged_dim, max_seqlen=longest)
+
+
 def jagged(parts: Sequence[Array], dtype: type[np.generic], lengths: Sequence[int] | None = None) -> torch.Tensor:
     """Joins arrays into a nested tensor, with one copy. Each is a row, unless `lengths` cuts the rows otherwise."""
     offsets = np.cumsum([0, *(lengths or map(len, parts))])
     values = np.concatenate(parts, dtype=dtype)
-    return torch.nested.nested_tensor_from_jagged(torch.from_numpy(values), torch.from_numpy(offsets))
+    return nested(torch.from_numpy(values), torch.from_numpy(offsets))
 
 
 def scores_on(rewards: Sequence[float], mask: Any) -> torch.Tensor:
@@ -90,7 +96,7 @@ def scores_on(rewards: Sequence[float], mask: Any) -> torch.Tensor:
     for reward, start, stop in zip(rewards, offsets, offsets[1:], strict=False):
         after_the_last = 0 if trained[stop - 1] else int(trained[start:stop][::-1].argmax())
         scores[stop - 1 - after_the_last] = reward
-    return torch.nested.nested_tensor_from_jagged(torch.from_numpy(scores), mask.offsets())
+    return nested(torch.from_numpy(scores), mask.offsets())
 
 
 def _teacher_column(sequence: TokenSequence, teacher: str) -> Array:
@@ -116,7 +122,7 @@ def _image_fields(sequences: list[TokenSequence], input_ids: Any, vision: Vision
             positions.append(np.broadcast_to(np.arange(len(ids)), (MROPE_POSITIONS, len(ids))))
     values = torch.from_numpy(np.concatenate(positions, axis=1))
     return {
-        "position_ids": torch.nested.nested_tensor_from_jagged(values, input_ids.offsets(), jagged_dim=2),
+        "position_ids": nested(values, input_ids.offsets(), jagged_dim=2),
         "multi_modal_inputs": NonTensorStack(*(pixels(*sequence.images) for sequence in sequences)),
     }
 

@@ -250,11 +250,10 @@ class ServiceTrainer(PPOTrainer):  # type: ignore[misc]
         return batch
 
     def _compute_advantage(self, batch: Meta, metrics: Metrics) -> Meta:
-        estimate = super()._compute_advantage
         if self._has_several_sequences:
-            estimate_by_sample(batch, lambda samples: estimate(samples, metrics))
+            metrics |= estimate_by_sample(batch, self.config.algorithm, getattr(self, "kl_ctrl_in_reward", None))
         else:
-            estimate(batch, metrics)
+            super()._compute_advantage(batch, metrics)
         if fit.takes_our_advantages(self._status):
             ours = jagged([each.advantages * each.sequence.loss_mask for each in self._members.values()], np.float32)
             fields = TensorDict({"advantages": ours, "returns": ours}, batch_size=[len(self._members)])

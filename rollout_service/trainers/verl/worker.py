@@ -14,7 +14,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from rollout_service.client.sync import Client, connect
 from rollout_service.errors import RolloutError
 from rollout_service.protocol import CUMEM, Problem
-from rollout_service.trainers.verl.rows import MROPE_POSITIONS
+from rollout_service.trainers.verl.rows import MROPE_POSITIONS, nested
 from rollout_service.weights.send.source import Named, adapter_source
 
 MINI_BATCH_ROWS = "rollout_service_mini_batch_rows"  # in a batch's `extra_info`, if samples have several sequences
@@ -77,5 +77,5 @@ def _with_positions_mended(data: Any) -> Any:
     if data["position_ids"].dim() == 3:
         values = data["position_ids"].values()
         values = values.reshape(-1, MROPE_POSITIONS, values.shape[-1]).transpose(0, 1).flatten(1)
-        data["position_ids"] = torch.nested.nested_tensor_from_jagged(values, data["input_ids"].offsets(), jagged_dim=2)
+        data["position_ids"] = nested(values, data["input_ids"].offsets(), jagged_dim=2)
     return data
