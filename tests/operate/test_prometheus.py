@@ -59,8 +59,9 @@ def test_a_scrape_matches_the_ledger_and_feeds_every_panel(service_of, tiny_mode
             lambda: query('rollout_activity{activity="waiting_for_trainer"} * on () rollout_weights_version') == [6]
         )
 
-        # With no rewind or crash, a discarded group is one that the filter kept, and that then became too stale.
-        accepted = groups["delivered"] + groups["queued"] + groups["discarded"]
+        # A surplus group may be discarded before the filter sees it, or after the filter has kept it.
+        [accepted] = query('sum(rollout_groups_total{outcome="accepted"})')
+        assert 0 <= accepted - groups["delivered"] - groups["queued"] <= groups["discarded"]
         assert 0 < groups["rejected"] < 400
         assert query("rollout_acceptance_rate") == [pytest.approx(accepted / (accepted + groups["rejected"]))]
         assert query('sum(rollout_groups_total{outcome="rejected"})') == [groups["rejected"]]
