@@ -110,6 +110,11 @@ class Sample(Struct, kw_only=True, eq=False):
         return len(self.turn_spans) or 1
 
 
+def teacher_column(name: str) -> str:
+    """Returns the name of a teacher's log-probs, in `per_token` and in `to_torch()`."""
+    return f"{name}_logprobs"
+
+
 def split_advantage(advantage: SampleAdvantage) -> tuple[float, list[float]]:
     """Returns a sample's `advantage` and its `turn_advantages`, from one number or one for each turn."""
     return (statistics.fmean(advantage), advantage) if isinstance(advantage, list) else (advantage, [])

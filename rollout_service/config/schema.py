@@ -180,6 +180,11 @@ class Config(Section):
     def players(self) -> list[EnvironmentConfig | AgentConfig]:
         return [*self.environment, *self.agent]
 
+    @property
+    def has_agent(self) -> bool:
+        """Whether an agent plays a training set. An environment only adds to its history, so makes one sequence."""
+        return any(agent.applies_to(source.label) for agent in self.agent for source in self.prompts)
+
     def player_of(self, source: str) -> PlayerConfig | None:
         """Returns the set's environment or agent, or None if its samples have one turn."""
         return next((player for player in self.players if player.applies_to(source)), None)

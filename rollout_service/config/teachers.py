@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from rollout_service.config.engines.base import EngineConfig, EngineUrls
 from rollout_service.config.engines.kinds import kinds
 from rollout_service.config.values import Count, Number, Seconds, Section
+from rollout_service.records import teacher_column
 
 ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
 # An attached server may be shared, so it is only observed, and needs no admin key.
@@ -36,7 +37,7 @@ class TeacherConfig(Section):
     @property
     def column(self) -> str:
         """The name of the teacher's log-probs, in `per_token` and in `to_torch()`."""
-        return f"{self.name}_logprobs"
+        return teacher_column(self.name)
 
     @property
     def kl_score(self) -> str:

@@ -1,5 +1,6 @@
 """Builds a transformers model's inputs for sequences with images, so that a client needs no image processor."""
 
+import io
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +51,16 @@ def forward_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Vi
         "position_ids": token_inputs(ids, images, vision)["position_ids"].T[:, None],
         **pixel_inputs(images, vision),
     }
+
+
+def blank_image(vision: Vision) -> tuple[bytes, list[int]]:
+    """Returns the smallest image that the model takes, as a PNG file, and the tokens that stand for it."""
+    import PIL.Image
+
+    size = (1, 1)
+    file = io.BytesIO()
+    PIL.Image.new("RGB", size).save(file, "PNG")
+    return file.getvalue(), [vision.start_token, *[vision.image_token] * vision.tokens(size), vision.end_token]
 
 
 def _grid(image: bytes, vision: Vision) -> Grid:

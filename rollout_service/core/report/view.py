@@ -114,7 +114,7 @@ class RunView:
             max_new_tokens=max(current_limits(config, ledger.steering).values()),
             mixes_temperatures=config.mixes_temperatures,
             advantage=config.advantage.function,
-            has_agent=any(agent.applies_to(source.label) for agent in config.agent for source in config.prompts),
+            has_agent=config.has_agent,
             images=self.admission.rows.may_show_images,
             routed_experts=config.routed_experts,
             teachers=[teacher.name for teacher in config.teachers],

@@ -6,14 +6,12 @@ That backend also shards the vision tower by itself, so if one rank runs the tow
 """
 
 import argparse
-import io
 
 import numpy as np
-import PIL.Image
 import torch
 
 from rollout_service import ConfigError
-from rollout_service.images.tensors import pixel_inputs, token_inputs
+from rollout_service.images.tensors import blank_image, pixel_inputs, token_inputs
 from rollout_service.images.vision import Vision
 from rollout_service.records import NO_VERSION, Tensors, TokenSequence
 
@@ -66,19 +64,16 @@ class ImageInputs:
 
 def _with_blank_image(sequence: TokenSequence, vision: Vision) -> TokenSequence:
     """Appends an image that has no loss. No trained token can see it, since they all come before it."""
-    size = (1, 1)
-    file = io.BytesIO()
-    PIL.Image.new("RGB", size).save(file, "PNG")
-    ids = np.array([vision.start_token, *[vision.image_token] * vision.tokens(size), vision.end_token], np.int32)
+    image, ids = blank_image(vision)
     after = (0, len(ids))
     routing = sequence.routed_experts
     return TokenSequence(
         prompt_ids=sequence.prompt_ids,
-        response_ids=np.concatenate([sequence.response_ids, ids]),
+        response_ids=np.concatenate([sequence.response_ids, ids], dtype=np.int32),
         logprobs=np.pad(sequence.logprobs, after),
         versions=np.pad(sequence.versions, after, constant_values=NO_VERSION),
         loss_mask=np.pad(sequence.loss_mask, after),
         per_token={name: np.pad(column, after) for name, column in sequence.per_token.items()},
         routed_experts=None if routing is None else np.pad(routing, [after, (0, 0), (0, 0)], mode="edge"),
-        images=[file.getvalue()],
+        images=[image],
     )

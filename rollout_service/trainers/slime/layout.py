@@ -13,7 +13,6 @@ import math
 from dataclasses import dataclass
 
 from rollout_service import ConfigError
-from rollout_service.config.players import AgentConfig
 from rollout_service.config.schema import Config
 from rollout_service.images.vision import vision_of
 from rollout_service.model.files import folder_of
@@ -46,8 +45,7 @@ class RowLayout:
 def layout_for(args: argparse.Namespace, config: Config) -> RowLayout:
     """Returns the layout for this trainer and its flags. Raises `ConfigError` with the flags that would give one."""
     samples = config.batch.groups * config.batch.group_size
-    # An environment only adds to its history, so its samples have one sequence.
-    if not any(isinstance(config.player_of(source.label), AgentConfig) for source in config.prompts):
+    if not config.has_agent:
         return RowLayout(step_samples=samples)
     if _groups_by_id(args, config):
         layout = RowLayout(step_samples=args.global_batch_size, row_multiple=_row_multiple(args), shares_ids=True)

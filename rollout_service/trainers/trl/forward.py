@@ -1,15 +1,13 @@
 """Runs the model on the sequences behind some of TRL's rows, each in its own context and with its own images."""
 
 import dataclasses
-import io
 from typing import NamedTuple
 
-import PIL.Image
 import torch
 from msgspec.structs import replace
 
 from rollout_service import Batch
-from rollout_service.images.tensors import IMAGE_KEYS
+from rollout_service.images.tensors import IMAGE_KEYS, blank_image
 from rollout_service.images.vision import Vision
 from rollout_service.records import vision_among
 from rollout_service.trainers.trl.rows import Row, filler, joined, samples_in
@@ -104,8 +102,5 @@ def _padded(inputs: dict[str, torch.Tensor], multiple: int) -> dict[str, torch.T
 
 def _blank_image(like: Row, vision: Vision) -> Row:
     """Returns a filler that has the smallest image that the model takes."""
-    size = (1, 1)
-    file = io.BytesIO()
-    PIL.Image.new("RGB", size).save(file, "PNG")
-    ids = [vision.start_token, *[vision.image_token] * vision.tokens(size), vision.end_token]
-    return replace(filler(like, ids, [file.getvalue()]), _vision=vision)
+    image, ids = blank_image(vision)
+    return replace(filler(like, ids, [image]), _vision=vision)

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rollout_service.errors import ConfigError
 from rollout_service.records import Status
-from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, is_under
+from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, is_under, validates
 from rollout_service.trainers.verl.settings import TRANSLATED, teachers_of
 
 _ACTOR = "actor_rollout_ref.actor"
@@ -144,7 +144,7 @@ def _lacks(config: DictConfig, status: Status) -> Iterator[str]:
         )
     if config.algorithm.filter_groups.enable and not status.filters:
         yield "algorithm.filter_groups is on. Turn it off, or give the service `filters: [nonzero_std]`."
-    if (config.trainer.val_before_train or config.trainer.test_freq > 0) and not status.evaluation_sets:
+    if validates(config) and not status.evaluation_sets:
         yield "Give the service `evaluations`, or set trainer.val_before_train=false and trainer.test_freq=-1."
 
 

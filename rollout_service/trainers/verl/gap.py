@@ -18,6 +18,4 @@ def logprob_gaps(partition: str, members: Mapping[str, BatchSequence]) -> Metric
     sequences = [member.sequence for member in members.values()]
     rows = zip(np.split(old.values().numpy(), old.offsets()[1:-1].numpy()), sequences, strict=True)
     gaps = np.concatenate([np.abs(row - each.logprobs)[each.loss_mask] for row, each in rows])
-    if not len(gaps):
-        return {}
     return {"service/logprob_gap/mean": float(gaps.mean()), "service/logprob_gap/max": float(gaps.max())}

@@ -36,6 +36,11 @@ def options_in(config: DictConfig) -> AdapterOptions:
     return options
 
 
+def validates(config: DictConfig) -> bool:
+    """Whether verl will validate at some time in this run."""
+    return bool(config.trainer.val_before_train or config.trainer.test_freq > 0)
+
+
 def plain(value: object) -> Any:
     """Returns a value of verl's config as dicts and lists."""
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

@@ -12,7 +12,7 @@ from tensordict import NonTensorStack, TensorDict
 from rollout_service.client.batch import Batch, BatchSequence, members_of, routing_of
 from rollout_service.images.tensors import pixel_inputs, token_inputs
 from rollout_service.images.vision import Vision
-from rollout_service.records import Array, TokenSequence, vision_among
+from rollout_service.records import Array, TokenSequence, teacher_column, vision_among
 
 MROPE_POSITIONS = 4  # of a token under M-RoPE: its index, and then time, height and width
 
@@ -63,7 +63,7 @@ def rows_of(batch: Batch, form: RowFormat) -> VerlRows:
     if routings := [routing_of(each.routed_experts) for each in sequences if each.routed_experts is not None]:
         fields["routed_experts"] = jagged(routings, np.int16)
     if form.teacher:
-        fields["teacher_logprobs"] = jagged([_teacher_column(each, form.teacher) for each in sequences], np.float32)
+        fields["teacher_logprobs"] = jagged([_teacher_row(each, form.teacher) for each in sequences], np.float32)
     if form.answers:
         answers = ({"ground_truth": groups[member.sample_index].answer} for member in members)
         fields["reward_model"] = NonTensorStack(*answers)
@@ -99,10 +99,10 @@ def scores_on(rewards: Sequence[float], mask: Any) -> torch.Tensor:
     return nested(torch.from_numpy(scores), mask.offsets())
 
 
-def _teacher_column(sequence: TokenSequence, teacher: str) -> Array:
+def _teacher_row(sequence: TokenSequence, teacher: str) -> Array:
     """Returns the teacher's log-probs in verl's layout, where each position has that of the token after it."""
     column = np.zeros((len(sequence.prompt_ids) + len(sequence.response_ids), 1), np.float32)
-    column[len(sequence.prompt_ids) - 1 : -1, 0] = sequence.per_token[f"{teacher}_logprobs"]
+    column[len(sequence.prompt_ids) - 1 : -1, 0] = sequence.per_token[teacher_column(teacher)]
     return column
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rollout_service.errors import ConfigError
-from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, plain
+from rollout_service.trainers.verl.options import ROLLOUT, SECTION, changed_settings, plain, validates
 
 Settings = dict[str, Any]
 _KINDS = {"sglang": "sglang", "vllm": "vllm", "hf": "transformers"}
@@ -41,7 +41,6 @@ def service_settings(config: DictConfig, given: Settings, gpus: int) -> Settings
     """Returns the service's settings: verl's, with the user's own laid over them. `gpus` is all that it may use."""
     data = config.data
     rollout = config.actor_rollout_ref.rollout
-    validates = config.trainer.val_before_train or config.trainer.test_freq > 0
     derived: Settings = {
         "model": os.path.expanduser(config.actor_rollout_ref.model.path),
         "engine": _engine(config, given, gpus),
@@ -56,7 +55,7 @@ def service_settings(config: DictConfig, given: Settings, gpus: int) -> Settings
         "filters": _group_filter(config),
     }
     own = dict(given)
-    for key, make in {"prompts": _prompts, "evaluations": _evaluations if validates else None}.items():
+    for key, make in {"prompts": _prompts, "evaluations": _evaluations if validates(config) else None}.items():
         if not isinstance(own.get(key), list):  # a mapping is for each of verl's files
             changes = own.pop(key, {})
             derived[key] = [_merged(entry, changes) for entry in make(config)] if make else []

@@ -31,8 +31,8 @@ class SendingWorker(ActorRolloutRefWorker):  # type: ignore[misc]
     def send_to_service(self, url: str, version: int, *, rewind: bool, first: bool, on_cpu: bool) -> Problem | None:
         """Gathers the weights, which rank 0 sends. Returns its error, which Ray would wrap in one of its own."""
         engine = self.actor.engine
-        # Without `base_sync_done`, a model with LoRA would give its frozen base, and no adapter.
         layered = self.config.rollout.layered_summon
+        # Without `base_sync_done`, a model with LoRA would give its frozen base, and no adapter.
         given, lora = engine.get_per_tensor_param(layered_summon=layered, base_sync_done=True)
         tensors: Iterator[Named] = iter(given)
         # So that the service can compare that base with its engines'. A layered summon means that it is too large.
