@@ -30,6 +30,7 @@ from rollout_service.records import Evaluation, Group, Label, Sample, Status, To
 if TYPE_CHECKING:
     from rollout_service import filters, rewards
     from rollout_service.history.reader import RunHistory, open_run
+    from rollout_service.logprobs.forward import token_logprobs
 
 __all__ = [
     "AsyncClient",
@@ -64,11 +65,14 @@ __all__ = [
     "launch",
     "open_run",
     "rewards",
+    "token_logprobs",
 ]
 
 
 def __getattr__(name: str) -> object:
     """Imports some public names on first use, since they need libraries that a trainer's environment may lack."""
+    if name == "token_logprobs":
+        return importlib.import_module(f"{__name__}.logprobs.forward").token_logprobs
     if name not in ("filters", "rewards", "RunHistory", "open_run"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if lack := why_unavailable(f"{__name__}.{name}"):

@@ -60,6 +60,7 @@ class PageQuery(Struct, forbid_unknown_fields=True):
     start: Step = 0
     rank: Step = 0
     world_size: Annotated[int, Meta(ge=1)] = 1
+    keep_groups: bool = False  # give each rank whole groups
     lineage: Step | None = None
     whole: bool = False  # wait until the batch is full
     rejected: bool = False  # the groups that were rejected or failed on the way to it, for an export
@@ -79,8 +80,12 @@ class Page(Struct):
     timeout: float | None = field(default=None, name="patience")
     # The lengths of every rank's sequences, on a shard's last page, so that ranks make equally many micro-batches.
     lengths_by_rank: list[list[int]] | None = None
+    shared_by_rank: list[list[int]] | None = None  # and the tokens that each of those shares with the one before it
     metrics: Metrics = {}
-    packs: bool = False  # on the last page: whether the model keeps the sequences of a packed row apart
+    # The rest is on the last page.
+    packs: bool = False  # whether the model keeps the sequences of a packed row apart
+    shares: bool = False  # whether `token_logprobs` reads its shared prefixes once
+    temperature: float = 1.0  # of the log-probs of samples that have no `temperatures` of their own
 
 
 class Call(Struct, kw_only=True, forbid_unknown_fields=True, tag_field="call"):

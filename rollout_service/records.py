@@ -24,6 +24,8 @@ EVALUATION_COUNTS = ("prompts", "failed", "skipped", "episode_errors")  # which 
 NO_VERSION = -1  # of a token that the model did not make
 RENORMALIZED = "renormalized_logprobs"
 TEMPERATURES = "temperatures"  # a column that samples have only if the prompt sets differ in theirs
+ROUTING = "routed_experts"
+TOKEN_INDEX = "token_index"  # where each token stands in `input_ids`, if prefixes are shared
 # Keys of `Batch.to_torch` that an engine may not give a tensor of its own.
 RESERVED_NAMES = frozenset(
     ("advantages", "attention_mask", "cu_seqlens", "group_ids", "loss_mask", "rewards", "versions")

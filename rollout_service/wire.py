@@ -86,10 +86,8 @@ class _StoredSample(Struct, kw_only=True, gc=False):
 
 
 class _Outline(Struct):
-    """A stored sample or sequence, with each array's length in place of the array. Other fields are skipped unread."""
+    """The keys of a stored sample's or sequence's images. Other fields are skipped unread."""
 
-    prompt_ids: Any
-    logprobs: Any
     images: list[bytes] = []
     earlier_sequences: list["_Outline"] = []
 
@@ -172,7 +170,7 @@ def _unpack_array(fields_of: Callable[[memoryview], Any], code: int, data: memor
 
 _copied_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytearray]).decode  # so that it is writable
 _viewed_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], memoryview]).decode
-_decode_outline = msgspec.msgpack.Decoder(_Outline, ext_hook=lambda _, array: _viewed_array(array)[1][0]).decode
+_decode_outline = msgspec.msgpack.Decoder(_Outline).decode
 _encode_plain = msgspec.msgpack.Encoder().encode
 encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 
@@ -235,14 +233,6 @@ def decode_sample(encoded: Raw, *, copy: bool = True) -> Sample:
         turn_rewards=stored.turn_rewards,
         turn_advantages=stored.turn_advantages,
     )
-
-
-def sequence_lengths(sample: Raw, group: StoredGroup) -> list[int]:
-    """Returns the tokens in each of a stored sample's sequences, prompt included. No array is copied."""
-    last = _decode_outline(sample)
-    if not last.prompt_ids and group.prompt_ids is not None:
-        last.prompt_ids = len(group.prompt_ids)
-    return [sequence.prompt_ids + sequence.logprobs for sequence in (*last.earlier_sequences, last)]
 
 
 def image_keys(sample: Raw) -> list[list[bytes]]:

@@ -71,7 +71,8 @@ class Queue:
             self._recorder,
             self._tables[None].sources,
         )
-        self._pages = Pages(self._store, packs=spec.model.packs)
+        temperature = spec.config.temperature or 1.0  # greedy tokens have the log-probs of 1
+        self._pages = Pages(self._store, packs=spec.model.packs, shares=spec.model.shares, temperature=temperature)
         self._tables[None].follow(self._store.ledger)
         return wire.encode(self._store.ledger)
 

@@ -110,7 +110,8 @@ def _describe_engines(engine: EngineConfig, model: ModelFiles) -> None:
     if model.quantization and not engine.observe_only:
         print(f"Weights: quantized ({model.quantization}). Engines take LoRA adapters, and no full weights.")
     if model.folder and not model.packs:
-        print("Micro-batches: one sequence in each, since this model is not known to keep packed ones apart.")
+        unless = " without share_prefixes" if model.shares else ""
+        print(f"Micro-batches: one sequence in each{unless}, since this model is not known to keep packed ones apart.")
     if model.attached and model.context:
         print(f"Context: taken as {model.context} tokens, from the model or engine.args. A run asks the servers.")
 

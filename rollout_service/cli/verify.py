@@ -1,6 +1,7 @@
 """`rollout-service verify`: recomputes delivered log-probs in float32, and names the likely cause of a gap."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from rollout_service.client.sync import connect
+from rollout_service.client.tensors import BatchSequence, TensorMaker
 from rollout_service.config.sampling import SamplingConfig
 from rollout_service.config.schema import Config
 from rollout_service.engines.embedded.model import truncated
 from rollout_service.errors import ConfigError, describe, printable, storage_errors
-from rollout_service.images.tensors import forward_inputs
 from rollout_service.images.vision import Vision, vision_of
+from rollout_service.logprobs.forward import score_tokens, token_logprobs
 from rollout_service.model.files import folder_of
 from rollout_service.records import NO_VERSION, Sample, TokenSequence
 
@@ -23,7 +25,6 @@ from rollout_service.records import NO_VERSION, Sample, TokenSequence
 EXACT = 1e-3
 ROUNDING = 0.08
 TEMPERATURES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0)
-_CHUNK = 256  # positions, so that long samples fit in memory
 _MAX_GAP = 100  # a token that truncation rules out would have an infinite one
 _CONNECT_SECONDS = 30
 AS_CONFIGURED = "as configured"
@@ -76,24 +77,33 @@ def gaps_of(
     sampling: SamplingConfig,
     vision: Vision | None = None,
 ) -> Gaps:
-    """Compares this version's log-probs with the model's, under the configured convention and other likely ones."""
-    gaps: dict[str, list[torch.Tensor]] = {}
-    for sample in samples:
-        ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), device=model.device).long()
-        chosen = torch.tensor(np.flatnonzero(sample.versions == version), device=model.device)
-        if not len(chosen):
-            continue
-        arrays = forward_inputs(ids.cpu().numpy(), sample.images, vision) if vision else {}
-        inputs = {name: torch.tensor(array, device=model.device) for name, array in arrays.items()}
-        logits = model(ids[None], **inputs).logits[0, len(sample.prompt_ids) - 1 : -1]  # one for each response token
-        for positions in chosen.split(_CHUNK):
-            tokens = ids[len(sample.prompt_ids) + positions, None]
-            sampled = torch.tensor(sample.logprobs, device=model.device).float()[positions]
-            for convention, logprobs in _conventions(logits[positions].float(), sampling):
-                gap = (logprobs.gather(1, tokens)[:, 0] - sampled).abs()
-                gaps.setdefault(convention, []).append(gap.clamp(max=_MAX_GAP).cpu())
-        del logits  # before the next sample's are made
-    return {convention: torch.cat(parts) for convention, parts in gaps.items()}
+    """Compares this version's log-probs with a trainer's. If they differ, it tries other likely conventions too."""
+    maker = TensorMaker(columns=[], vision=vision, temperature=sampling.temperature or 1.0, device=model.device)
+    members = [_member_of(sample, version) for sample in samples if version in sample.versions]
+
+    def gaps(logprobs_of: Callable[[dict[str, torch.Tensor]], torch.Tensor]) -> torch.Tensor:
+        calls = (maker.packed([member]) for member in members)
+        parts = [(logprobs_of(each) - each["logprobs"][..., None])[each["loss_mask"]] for each in calls]
+        return torch.cat(parts).abs().clamp(max=_MAX_GAP).cpu()
+
+    configured = gaps(lambda tensors: token_logprobs(model, tensors)[..., None])[:, 0]
+    if configured.mean() < EXACT:
+        return {AS_CONFIGURED: configured}
+    conventions = _conventions(sampling)
+
+    def score(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.cat([logprobs_of(logits).gather(1, targets[:, None]) for logprobs_of in conventions.values()], 1)
+
+    others = gaps(lambda tensors: score_tokens(model, tensors, score))
+    return {AS_CONFIGURED: configured} | dict(zip(conventions, others.T, strict=True))
+
+
+def _member_of(sample: TokenSequence | Sample, version: int) -> BatchSequence:
+    """Returns a sequence as a batch would have it, with only this version's tokens in its `loss_mask`."""
+    arrays = {name: getattr(sample, name) for name in _ARRAYS} | {"loss_mask": sample.versions == version}
+    sequence = TokenSequence(**arrays, images=sample.images)
+    owner = Sample(group_id=0, sequences=[sequence], text="", finish_reason="stop", seed=0, reward=0.0, scores={})
+    return BatchSequence(0, owner, sequence)
 
 
 def misreading(gaps: Gaps, advice: str = "") -> str | None:
@@ -143,18 +153,22 @@ def _load(weights: str, vision: Vision | None) -> PreTrainedModel:
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _conventions(logits: torch.Tensor, sampling: SamplingConfig) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields the log-probs under each convention, with the cause of a gap that it would point to."""
+def _conventions(sampling: SamplingConfig) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
+    """Returns other ways to make log-probs of logits that have the configured temperature, by the cause they show."""
     temperature = sampling.temperature or 1.0
-    configured = (logits / temperature).log_softmax(-1)
-    yield AS_CONFIGURED, configured
+    conventions: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
     if sampling.truncates:
         cause = "top-p or top-k. The engine reports log-probs renormalized after truncation"
-        yield cause, truncated(configured, sampling.top_p, sampling.top_k)
+        conventions[cause] = lambda logits: truncated(logits.log_softmax(-1), sampling.top_p, sampling.top_k)
     for other in TEMPERATURES:
         if other != temperature:
             cause = f"{_FITS_TEMPERATURE} {other:g}, where the config says {temperature:g}"
-            yield cause, (logits / other).log_softmax(-1)
+            conventions[cause] = functools.partial(_scaled_logprobs, factor=temperature / other)
+    return conventions
+
+
+def _scaled_logprobs(logits: torch.Tensor, factor: float) -> torch.Tensor:
+    return (logits * factor).log_softmax(-1)
 
 
 def _explain(gaps: Gaps, advice: str) -> tuple[bool, str]:

@@ -3,6 +3,7 @@
 import bisect
 import heapq
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 
 def plan(lengths: Sequence[int], lengths_by_rank: Iterable[Sequence[int]], max_tokens: int) -> list[list[int]]:
@@ -38,3 +39,48 @@ def _deal(lengths: Sequence[int], count: int, max_tokens: int) -> list[list[int]
         members[index].append(sequence)
         heapq.heapreplace(lightest, (tokens + lengths[sequence], sequences + 1, index))
     return members
+
+
+class _Part(NamedTuple):
+    """Sequences that will be in one micro-batch: their unique tokens, and their places in the tree's order."""
+
+    tokens: int
+    places: list[int]
+
+
+def plan_shared(lengths: Sequence[int], shared: Sequence[int], max_tokens: int) -> list[list[int]]:
+    """Cuts a `PrefixTree` into micro-batches by unique tokens. Returns the places of each, largest first.
+
+    It works from the leaves up. Two parts that are joined at a fork save the tokens above it, so the deepest forks are
+    joined first, and a subtree that fits stays whole.
+    """
+    forks: list[tuple[int, list[list[_Part]]]] = []  # the open ones: each one's depth, and its children's parts
+    for place, length in enumerate(lengths):
+        parts = [_Part(length, [place])]
+        depth = shared[place + 1] if place + 1 < len(lengths) else -1  # at which the next sequence forks off
+        while forks and forks[-1][0] > depth:
+            deeper, children = forks.pop()
+            parts = _joined([*children, parts], deeper, max_tokens)
+        if forks and forks[-1][0] == depth:
+            forks[-1][1].append(parts)
+        else:
+            forks.append((depth, [parts]))
+    # FSDP's ranks wait for each other in every micro-batch, so those of one size should meet.
+    return [sorted(part.places) for part in reversed(parts)]
+
+
+def _joined(children: list[list[_Part]], depth: int, max_tokens: int) -> list[_Part]:
+    """Packs the parts below one fork by best fit, largest first. Each list of parts ascends by tokens.
+
+    No two parts of one child fit together, or they would have been joined. So any that do share just `depth` tokens.
+    """
+    parts = max(children, key=len)  # it is kept as it is, so that a long chain of forks takes no quadratic time
+    for part in sorted((part for child in children if child is not parts for part in child), reverse=True):
+        added = part.tokens - depth
+        fullest = bisect.bisect_right(parts, max_tokens - added, key=lambda each: each.tokens) - 1
+        if fullest >= 0:
+            other = parts.pop(fullest)
+            other.places.extend(part.places)
+            part = _Part(other.tokens + added, other.places)
+        bisect.insort(parts, part)
+    return parts

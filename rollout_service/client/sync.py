@@ -62,12 +62,18 @@ class Client:
         """The service's address."""
         return self._link.url
 
-    def batch(self, step: int, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Batch:
-        """Waits for a step's batch, and returns it or this rank's share. It is the same batch until acknowledged."""
+    def batch(
+        self, step: int, *, rank: int = 0, world_size: int = 1, keep_groups: bool = False, timeout: float | None = None
+    ) -> Batch:
+        """Waits for a step's batch, and returns it or this rank's share. It is the same batch until acknowledged.
+
+        Ranks get equally many samples. With `keep_groups` they get whole groups, and about equally much to compute.
+        """
         query = PageQuery(
             step=whole_number("step", step),
             rank=whole_number("rank", rank),
             world_size=whole_number("world_size", world_size),
+            keep_groups=bool(keep_groups),
             whole=True,
         )
         pages = list(self._pages(query, timeout))
@@ -80,7 +86,10 @@ class Client:
             loss_tokens=last.loss_tokens,
             metrics=last.metrics,
             _lengths_by_rank=last.lengths_by_rank or (),
+            _shared_by_rank=last.shared_by_rank or (),
             _packs=last.packs,
+            _shares=last.shares,
+            _temperature=last.temperature,
         )
 
     def groups(self, step: int, *, timeout: float | None = None) -> Iterator[Group]:

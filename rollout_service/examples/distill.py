@@ -33,12 +33,10 @@ def prompts_on(topics: list[str]) -> list[str]:
 def loss_of(student: Any, batch: rollout_service.Batch) -> torch.Tensor:
     """Returns a loss whose gradient estimates that of the reverse KL from the student to the teacher."""
     tensors = batch.to_torch()
-    scored = tensors["loss_mask"][:, 1:]  # a token is predicted at the one before it
-    hidden = student.get_decoder()(tensors["input_ids"], tensors["attention_mask"]).last_hidden_state
-    logits = student.get_output_embeddings()(hidden[:, :-1][scored])
-    logprobs = -torch.nn.functional.cross_entropy(logits, tensors["input_ids"][:, 1:][scored], reduction="none")
-    advantages = tensors["big_logprobs"][:, 1:][scored] - logprobs.detach()
-    importance = (logprobs.detach() - tensors["logprobs"][:, 1:][scored]).exp()  # the batch may be a step old
+    scored = tensors["loss_mask"]
+    logprobs = rollout_service.token_logprobs(student, tensors)[scored]
+    advantages = tensors["big_logprobs"][scored] - logprobs.detach()
+    importance = (logprobs.detach() - tensors["logprobs"][scored]).exp()  # the batch may be a step old
     return -(importance.clamp(max=2) * (advantages - advantages.mean()) * logprobs).mean()
 
 

@@ -45,12 +45,10 @@ def token_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Visi
     return {"position_ids": positions, "mm_token_type_ids": is_image}
 
 
-def forward_inputs(ids: NDArray[np.integer], images: Sequence[bytes], vision: Vision) -> dict[str, NDArray[Any]]:
-    """Returns the model's inputs, apart from the ids, for a forward pass over one sequence with images."""
-    return {
-        "position_ids": token_inputs(ids, images, vision)["position_ids"].T[:, None],
-        **pixel_inputs(images, vision),
-    }
+def image_starts(ids: NDArray[np.integer], images: Sequence[bytes], vision: Vision) -> NDArray[np.intp]:
+    """Returns the index in `ids` of each image's first token."""
+    tokens = [math.prod(_grid(image, vision)) // vision.merge_size**2 for image in images]
+    return np.flatnonzero(ids == vision.image_token).take(np.cumsum([0, *tokens[:-1]]))
 
 
 def blank_image(vision: Vision) -> tuple[bytes, list[int]]:

@@ -25,6 +25,7 @@ from rollout_service.journal.identity import Identity, check_same_run
 from rollout_service.journal.lock import lock
 from rollout_service.journal.log import Log, Rewrite
 from rollout_service.journal.migration import migrated
+from rollout_service.journal.shards import repeated_share
 from rollout_service.records import Metrics
 from rollout_service.wire import StoredGroup
 
@@ -161,6 +162,8 @@ class Store:
         assert batch.stats
         kept = [self.ledger.queued[group_id][1] for group_id in batch.groups]
         self.metrics[step] = batch_metrics(step, batch.stats, kept=kept, dropped=dropped)
+        if (share := repeated_share([self.groups[group_id] for group_id in batch.groups])) is not None:
+            self.metrics[step]["repeated_tokens"] = share
 
     def _tell_batch(self, step: int, *, dropped: dict[int, Summary], surplus: dict[int, Summary], at: float) -> None:
         ledger = self.ledger

@@ -24,7 +24,9 @@ PACKED_TYPES = frozenset(
         *("qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "seed_oss", "smollm3", "starcoder2"),
     }
 )
-_SCALED_BY_THE_LONGEST = ("longrope", "su", "dynamic")  # kinds of RoPE, under which a long sequence changes its row
+# These mix tokens only in attention, which `token_logprobs` can replace. tests/slow/logprobs/ tries each.
+TREE_TYPES = PACKED_TYPES | {"qwen2_vl", "qwen2_5_vl"}
+SCALED_BY_THE_LONGEST = ("longrope", "su", "dynamic")  # kinds of RoPE, under which a long sequence changes its row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,5 +77,10 @@ def keeps_packed_apart(config: Mapping[str, Any], rope_type: str) -> bool:
     transformers separates sequences where `position_ids` begin again, but only in attention, and not in every model's.
     Linear attention, Mamba and convolutions carry state across them. No key tells, so only tested types count.
     """
+    return config.get("model_type") in PACKED_TYPES and shares_prefixes(config, rope_type)
+
+
+def shares_prefixes(config: Mapping[str, Any], rope_type: str) -> bool:
+    """Whether `token_logprobs` can run the model on a tree of tokens. `config` is the model's config.json."""
     has_own_code = "auto_map" in config  # which the trainer may run in place of transformers'
-    return config.get("model_type") in PACKED_TYPES and not has_own_code and rope_type not in _SCALED_BY_THE_LONGEST
+    return config.get("model_type") in TREE_TYPES and not has_own_code and rope_type not in SCALED_BY_THE_LONGEST

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout_service.errors import ConfigError, describe
 from rollout_service.images.vision import TEXT_ONLY, Vision, vision_of
-from rollout_service.model.architecture import keeps_packed_apart
+from rollout_service.model.architecture import keeps_packed_apart, shares_prefixes
 from rollout_service.model.fingerprints import (
     FileFingerprints,
     file_fingerprints,
@@ -47,6 +47,7 @@ class ModelFiles:
     tokenizer: str = ""  # its fingerprint
     template: str = ""  # the fingerprint of its chat template
     packs: bool = False  # whether it keeps the sequences of a packed row apart
+    shares: bool = False  # whether `token_logprobs` reads its shared prefixes once
     quantization: str | None = None  # the method, if the checkpoint is quantized or the engines quantize it
     attached: bool = False  # whether others start its servers, which may then have any context
     tags: Tags = field(default_factory=Tags)
@@ -123,6 +124,7 @@ def inspect_model(model: str, makes_tokens: bool = True, overrides: Mapping[str,
         tokenizer=tokenizer,
         template=template,
         packs=keeps_packed_apart(json.loads(stated), _rope_of(config)["rope_type"]),
+        shares=shares_prefixes(json.loads(stated), _rope_of(config)["rope_type"]),
         quantization=_quantization_of(config, folder),
         tags=tags_of(folder),
         vision=vision,

@@ -14,7 +14,7 @@ from rollout_service import clock, wire
 from rollout_service.config.schema import Config
 from rollout_service.core.report.snapshot import Activity, Snapshot
 from rollout_service.errors import InvalidRequest, PromptsExhausted, RolloutError, ServiceUnavailable
-from rollout_service.journal.pages import check_divisible
+from rollout_service.journal.shards import check_divisible
 from rollout_service.protocol import REMEMBERED_CALLS, AddRows, Call, Leave, OperatorCall, Page, PageQuery, Steer
 from rollout_service.records import Status
 from rollout_service.server.timeline import Stopwatch, Timeline
@@ -142,7 +142,8 @@ class Gateway:
         """
         if query.rank >= query.world_size:
             raise InvalidRequest(f"rank {query.rank} is not below world_size {query.world_size}.")
-        check_divisible(self.config.batch.groups, self.config.batch.group_size, query.world_size)
+        batch = self.config.batch
+        check_divisible(batch.groups, batch.group_size, query.world_size, keep_groups=query.keep_groups)
         if not self._trainer_knows_the_end:  # one that keeps asking must not keep the service up
             self._trainer_called()
         with self.trainer_wait.running():

@@ -11,6 +11,7 @@ from tests.support.docs import code_in
 from tests.support.environments import three_turns
 from tests.support.fake_engine import FakeEngine, marked_checkpoint
 from tests.support.services import Service, attached, eventually
+from tests.support.trees import ids_of, prefixes_of, sequences_of
 
 STEPS = 6
 CODE = """
@@ -69,10 +70,12 @@ def test_the_metrics_follow_from_the_samples(run):
     for batch in batches:
         samples = open_run(run_dir).samples(batch.step).to_pandas().query("fate != 'failed' and not surplus")
         kept = samples[samples.accepted]
+        sequences = sequences_of(batch)
         expected = {
             "acceptance_rate": samples.rejected_for.isna().mean(),
             "mean_turns": np.where(kept.source == "talk", 3, 1).mean(),
             "max_response_tokens": kept.response_tokens.max(),
+            "repeated_tokens": 1 - len(prefixes_of(sequences)) / sum(len(ids_of(each)) for each in sequences),
             "mean_staleness": batch.step - kept.groupby("group_id").oldest_version.min().mean(),
             "entropy": -np.concatenate(list(samples.logprobs))[np.concatenate(list(samples.loss_mask))].mean(),
         }

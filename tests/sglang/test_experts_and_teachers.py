@@ -91,6 +91,15 @@ def test_each_token_has_the_experts_of_the_weights_that_read_it(run):
                 assert not torch.equal(ours, routing_of(models[version + 1], ids)[:-1])
 
 
+def test_a_replay_of_the_routing_gives_the_sampled_log_probs_at_each_sets_temperature(run):
+    batches, models, _ = run
+    for batch in batches:
+        [tensors] = batch.micro_batches(9999, share_prefixes=True)
+        version = min(sample.versions[0] for sample in batch.samples)  # later ones read a cache of earlier weights
+        logprobs = rollout_service.token_logprobs(models[version], tensors)
+        assert (logprobs - tensors["logprobs"])[tensors["versions"] == version].abs().max() < TOLERANCE
+
+
 def test_the_teachers_log_probs_are_at_temperature_1_and_the_policys_at_their_sets(run):
     batches, models, _ = run
     for batch in batches:

@@ -11,6 +11,7 @@ const CHARTS = [
   ["Named scores, before filtering", mean, { score: /^score\/(.*)\/before_filter$/s }],
   ["Reward by set, before filtering", mean, { set: /^set\/(.*)\/reward_before_filter$/s }, (series) => series.size > 1],
   ["Response tokens", mean, { delivered: /^mean_response_tokens$/, rejected: /^mean_rejected_response_tokens$/ }],
+  ["Tokens in repeated prefixes", percent, { delivered: /^repeated_tokens$/ }],
   ["Cut off", percent, { "before filtering": /^truncated_before_filter$/, "after filtering": /^truncated_after_filter$/ }],
   ["Entropy estimate", mean, { "nats a token": /^entropy$/ }],
   ["Turns", mean, { mean: /^mean_turns$/ }, (series) => series.get("mean").some((turns) => turns > 1)],

@@ -25,7 +25,7 @@ from rollout_service import Batch, Client, ConfigError, Evaluation, WeightsNeede
 from rollout_service.config.loading import load_config
 from rollout_service.config.run_folder import new_run_name, runs_folder
 from rollout_service.records import BatchStats
-from rollout_service.trainers.grpo.policy import TokenPolicy, load_policy
+from rollout_service.trainers.grpo.policy import load_policy
 from rollout_service.trainers.grpo.ranks import Ranks, joined_ranks
 from rollout_service.weights.format.conversion import save_for_engines
 
@@ -36,15 +36,16 @@ FULL_LR = 1e-5
 LORA_LR = 3e-4  # an adapter starts at zero, and has few directions to move in
 
 
-def backward(policy: TokenPolicy, batch: Batch, max_tokens: int, ranks: Ranks) -> float:
+def backward(model: torch.nn.Module, batch: Batch, options: argparse.Namespace, ranks: Ranks) -> float:
     """Adds the gradient of the whole batch's loss, a mean over its tokens, to the model's.
 
     Returns the mean gap between the trainer's log-probs and the sampled ones.
     """
     tokens = max(batch.loss_tokens, 1)
     gap = 0.0
-    for tensors in batch.micro_batches(max_tokens, device=ranks.device):
-        logprobs = policy(tensors)
+    for tensors in batch.micro_batches(options.max_tokens, share_prefixes=True, device=ranks.device):
+        with torch.autocast(ranks.device.type, torch.bfloat16, enabled=options.dtype == "bfloat16"):
+            logprobs = rollout_service.token_logprobs(model, tensors)[tensors["loss_mask"]]
         log_ratio = logprobs.detach() - tensors["logprobs"][tensors["loss_mask"]]
         # Stale tokens came from older weights. Weighing each by how much likelier it has become corrects for that.
         importance = log_ratio.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
@@ -64,9 +65,13 @@ class ReferenceTrainer:
         self._ranks = ranks
         self._folder = folder
         self._checkpoints = folder / "checkpoints"
-        self._policy = load_policy(options, ranks)
-        trained = [weight for weight in self._policy.parameters() if weight.requires_grad]
+        self._model = load_policy(options, ranks)
+        trained = [weight for weight in self._model.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
+        self._saved = torch.nn.ModuleDict({"model": self._model})  # a checkpoint's names begin with this key
+        status = rollouts.status()
+        # An agent's group has much in common. Single responses have little, and balance the ranks better one by one.
+        self._keep_groups = status.has_agent and status.batch_groups >= ranks.world_size
 
     def train(self) -> dict[int, BatchStats]:
         """Takes a batch, makes one optimizer step and sends the weights, for each step that is left."""
@@ -78,8 +83,8 @@ class ReferenceTrainer:
             if options.evaluate_every and step % options.evaluate_every == 0:
                 self._evaluate(step)
             batch = self._fetch(step)
-            gap = backward(self._policy, batch, options.max_tokens, ranks)
-            torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRADIENT_NORM)
+            gap = backward(self._model, batch, options, ranks)
+            torch.nn.utils.clip_grad_norm_(self._model.parameters(), MAX_GRADIENT_NORM)
             self._optimizer.step()
             self._optimizer.zero_grad()
             version = step + 1
@@ -100,8 +105,8 @@ class ReferenceTrainer:
 
     def _state(self) -> dict[str, Any]:
         """The trained weights and the optimizer's state. Loading a checkpoint fills these very tensors."""
-        trained = {name: weight.detach() for name, weight in self._policy.named_parameters() if weight.requires_grad}
-        return {"model": trained, "optimizer": state_dict.get_optimizer_state_dict(self._policy, self._optimizer)}
+        trained = {name: weight.detach() for name, weight in self._saved.named_parameters() if weight.requires_grad}
+        return {"model": trained, "optimizer": state_dict.get_optimizer_state_dict(self._saved, self._optimizer)}
 
     def _save_checkpoint(self, step: int) -> None:
         """Has each rank write its own shards, and then removes older checkpoints."""
@@ -114,7 +119,7 @@ class ReferenceTrainer:
     def _save_model(self) -> None:
         output = self._options.output
         folder = output / "model" if output else runs_folder() / f"{new_run_name()}-model"
-        save_pretrained(self._policy, folder, self._ranks)
+        save_pretrained(self._model, folder, self._ranks)
         if self._ranks.is_first:
             transformers.AutoTokenizer.from_pretrained(self._options.model).save_pretrained(folder)
         self._ranks.print(f"The trained model is in {folder}.")
@@ -125,7 +130,7 @@ class ReferenceTrainer:
         if step:  # the number of ranks may have changed since it was saved
             state = self._state()
             load(state, checkpoint_id=self._checkpoints / str(step), no_dist=self._ranks.world_size == 1)
-            state_dict.set_optimizer_state_dict(self._policy, self._optimizer, state["optimizer"])
+            state_dict.set_optimizer_state_dict(self._saved, self._optimizer, state["optimizer"])
             self._optimizer.param_groups[0]["lr"] = self._options.lr  # the flag counts, not the checkpoint's
             self._ranks.print(f"Resuming from step {step}.")
         # The first rank's answer, since all must take the same branch.
@@ -137,8 +142,8 @@ class ReferenceTrainer:
         return step
 
     def _fetch(self, step: int) -> Batch:
-        ranks = self._ranks
-        return self._retrying(lambda: self._rollouts.batch(step, rank=ranks.rank, world_size=ranks.world_size), step)
+        share: dict[str, Any] = {"rank": self._ranks.rank, "world_size": self._ranks.world_size}
+        return self._retrying(lambda: self._rollouts.batch(step, **share, keep_groups=self._keep_groups), step)
 
     def _evaluate(self, version: int) -> None:
         result = self._retrying(lambda: self._rollouts.evaluate() if self._ranks.is_first else None, version)
@@ -168,11 +173,11 @@ class ReferenceTrainer:
                 self._rollouts.update_weights(weights, version)
 
         if self._options.tensors:
-            send(self._policy.model)
+            send(self._model)
             return
         # A new name each time, since the current version's folder must stay as it is.
         folder = self._folder / "weights" / f"{version}-{uuid.uuid4().hex[:8]}"
-        save_pretrained(self._policy, folder, self._ranks)
+        save_pretrained(self._model, folder, self._ranks)
         if self._ranks.is_first:
             send(folder)
             for other in folder.parent.iterdir():
@@ -192,14 +197,13 @@ def rollouts_for(options: argparse.Namespace, ranks: Ranks) -> Iterator[Client]:
         rollouts = launched or stack.enter_context(rollout_service.connect(url))
         temperature = rollouts.status().temperature or 1  # greedy tokens have the log-probs of 1
         if options.connect and options.temperature and not math.isclose(temperature, options.temperature):
-            raise ConfigError(f"Give --temperature {temperature:g}, as the service samples, or log-probs would differ.")
-        options.temperature = temperature  # the prompt sets may have their own
+            raise ConfigError(f"Give --temperature {temperature:g}, as the service samples, or leave it out.")
         yield rollouts
         ranks.wait_for_all()  # before the first stops the service
 
 
 def _settings(options: argparse.Namespace) -> list[str]:
-    """The overrides that make the service sample from the model, and at the temperature, that the loss assumes."""
+    """The overrides that make the service sample from the trainer's model, as its flags say."""
     settings = [f"model={options.model}"]
     if options.temperature:
         settings.append(f"sampling.temperature={options.temperature}")
@@ -215,9 +219,8 @@ def last_checkpoint(folder: Path) -> int:
     return max((int(file.parent.name) for file in folder.glob("*/.metadata")), default=0)
 
 
-def save_pretrained(policy: TokenPolicy, folder: Path, ranks: Ranks) -> None:
+def save_pretrained(model: transformers.PreTrainedModel, folder: Path, ranks: Ranks) -> None:
     """Writes the model or its adapter as a Hugging Face folder. Every rank calls this, and the first gathers it."""
-    model = policy.model
     is_lora = hasattr(model, "peft_config")
     options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=is_lora)
     weights = state_dict.get_model_state_dict(model, options=options)
@@ -270,8 +273,8 @@ def parse_options(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--images", action="store_true", help="load the model's vision tower too, which is not trained")
     add("--device", default="cpu", help="with cuda:N, a node's ranks take the GPUs from N on")
     add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: bfloat16 on CUDA")
-    add("--max-tokens", type=int, default=8192, help="in a micro-batch; a longer sample goes alone")
-    add("--attention", help="transformers' attn_implementation, such as flash_attention_2")
+    add("--max-tokens", type=int, default=8192, help="in a micro-batch, with each shared prefix once")
+    add("--attention", help="transformers' attn_implementation, for a model that shares no prefixes")
     add("--gradient-checkpointing", action="store_true")
     add("--tensors", action="store_true", help="send weights by torch.distributed, not as folders")
     add("--output", type=Path, help="for checkpoints, the model and the service's run_dir; running again resumes")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import transfer_queue as tq
 
-from rollout_service.client.batch import BatchSequence
+from rollout_service.client.tensors import BatchSequence
 from rollout_service.records import Metrics
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict
 
-from rollout_service.client.batch import Batch, BatchSequence, members_of, routing_of
+from rollout_service.client.batch import Batch
+from rollout_service.client.tensors import BatchSequence, members_of, routing_of
 from rollout_service.images.tensors import pixel_inputs, token_inputs
 from rollout_service.images.vision import Vision
 from rollout_service.records import Array, TokenSequence, teacher_column, vision_among

@@ -23,8 +23,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.debug import marked_timer
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
-from rollout_service.client.batch import BatchSequence
 from rollout_service.client.sync import connect
+from rollout_service.client.tensors import BatchSequence
 from rollout_service.errors import ConfigError, InvalidRequest, RolloutError, WeightsRefused
 from rollout_service.records import EVALUATION_COUNTS, Metrics
 from rollout_service.trainers.verl import fit, run_folder

@@ -89,7 +89,7 @@ def test_ranks_send_tensors_to_a_running_service_and_rewind_it_to_their_checkpoi
         def fetch_without_the_engine(step):
             if step == 3:
                 client.pause()
-                client.rewind(3, resumed._policy.model)  # so that no batch is ready
+                client.rewind(3, resumed._model)  # so that no batch is ready
                 ours = psutil.Process().children(recursive=True)
                 [engine] = [each for each in ours if "rollout_service.engines.embedded" in title_of(each).split()[:4]]
                 engine.kill()

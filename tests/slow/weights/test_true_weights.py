@@ -16,8 +16,12 @@ pytestmark = pytest.mark.usefixtures("on_cluster")
 @pytest.mark.parametrize(("family", "micro_batches"), [("llama", 1), ("qwen3_next", 4)])
 def test_the_readmes_loop_gets_the_sampled_log_probs(family, micro_batches, tmp_path):
     with serving(tmp_path, families.published(family, tmp_path / "start"), {}) as run:
-        parts = list(run.client.batch(0).micro_batches(max_tokens=32768))
-    assert len(parts) == micro_batches
+        batch = run.client.batch(0)
+    shared = list(batch.micro_batches(max_tokens=32768, share_prefixes=True))
+    parts = list(batch.micro_batches(max_tokens=32768))
+    assert len(parts) == len(shared) == micro_batches
+    for tensors in shared:
+        assert (rollout_service.token_logprobs(run.models[0], tensors) - tensors["logprobs"]).abs().max() < 1e-4
     for tensors in parts:
         ids = tensors["input_ids"]
         logits = run.models[0](ids, position_ids=tensors["position_ids"], use_cache=False).logits / TEMPERATURE

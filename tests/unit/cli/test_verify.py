@@ -9,7 +9,9 @@ from rollout_service.config.sampling import SamplingConfig
 def test_the_engines_advice_is_for_log_probs_from_before_the_temperature(used, is_advised):
     logits = torch.arange(8.0)[None]
     reported = (logits / used).log_softmax(-1)
-    conventions = verify._conventions(logits, SamplingConfig(temperature=0.5))
-    cause = verify.misreading({name: (each - reported).abs()[0] for name, each in conventions}, "Unset it.")
+    conventions = {verify.AS_CONFIGURED: lambda each: each.log_softmax(-1)}
+    conventions |= verify._conventions(SamplingConfig(temperature=0.5))
+    gaps = {name: (each(logits / 0.5) - reported).abs()[0] for name, each in conventions.items()}
+    cause = verify.misreading(gaps, "Unset it.")
     assert cause.startswith(f"temperature. The log-probs fit {used:g},")
     assert cause.endswith(" Unset it.") == is_advised

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from rollout_service import Batch, Group, TokenSequence
+from rollout_service import Batch, Group, TokenSequence, token_logprobs
 from rollout_service.engines.embedded.model import TransformersModel
 from rollout_service.engines.embedded.server import Generation
 from rollout_service.images.files import prepare
@@ -106,11 +106,12 @@ async def test_a_batch_with_no_image_keeps_its_form_and_packs_once_its_positions
     assert largest_gap(made.model, tensors | {"position_ids": tensors["position_ids"].expand(4, -1, -1)}) < 1e-4
 
 
-async def test_the_reference_policy_shares_no_prefix_between_other_images(made):
-    tensors = made.batch.to_torch(packed=True)
+async def test_a_prefix_is_shared_only_with_the_same_images(made):
+    [tensors] = made.batch.micro_batches(9999, share_prefixes=True)
+    assert len(tensors["image_grid_thw"]) == 4  # the second image is the same, but follows another
     options = parse_options(["demo", "--model", str(made.folder), "--images"])
-    logprobs = load_policy(options, Ranks(0, 1, torch.device("cpu")))(tensors)
-    torch.testing.assert_close(logprobs, tensors["logprobs"][tensors["loss_mask"]], atol=1e-4, rtol=0)
+    logprobs = token_logprobs(load_policy(options, Ranks(0, 1, torch.device("cpu"))), tensors)
+    torch.testing.assert_close(logprobs, tensors["logprobs"], atol=1e-4, rtol=0)
 
 
 async def test_the_engine_scores_given_tokens_with_their_images(made):

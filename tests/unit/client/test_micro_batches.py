@@ -14,9 +14,9 @@ from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
 from rollout_service.protocol import Page
 from tests.support.samples import sample_with
+from tests.support.trees import ROW
 
 GROUP_PROMPT = np.arange(1, 6, dtype=np.int32)
-ROW = b'{"prompt": "", "answer": null, "metadata": {}}'
 
 
 def sequence_of(prompt, response):

@@ -55,7 +55,7 @@ async def test_rounds_that_share_a_commit_keep_their_own_samples_even_if_all_fai
     spec = SimpleNamespace(
         config=config, run_dir=tmp_path, identity={}, keep_rejected=False, keep_failed=False, enter_process=lambda: 0
     )
-    spec.model = SimpleNamespace(vision=None, packs=True)
+    spec.model = SimpleNamespace(vision=None, packs=True, shares=True)
     table = load_table(config.evaluations, lambda _: False, tmp_path)
     queue = Queue(spec, {None: table, "test": table})
     await queue.open()

@@ -7,8 +7,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
-from msgspec import Raw
 
 from rollout_service import ConfigError, StorageError
 from rollout_service.core import ledger
@@ -18,7 +18,9 @@ from rollout_service.journal.log import Rewrite
 from rollout_service.journal.pages import Pages
 from rollout_service.journal.store import Commit, Store
 from rollout_service.protocol import PageQuery
-from rollout_service.wire import StoredGroup, encode
+from rollout_service.wire import StoredGroup, encode_sample
+from tests.support.samples import sample_with
+from tests.support.trees import sequence_of
 
 IDENTITY = {"model": "abc", "batch.group_size": 1, "batch.max_staleness": 1}
 
@@ -31,7 +33,8 @@ def add_batch(store, payload=b"tokens"):
         ledger.Placed(group),
         ledger.Sealed(0, False),
     ]
-    commit(store, entries, [StoredGroup(group, "p:1", "p", 0, b"{}", [Raw(encode(payload))], [0.0])])
+    sample = encode_sample(sample_with([sequence_of([1], [2])], tensors={"payload": np.frombuffer(payload, np.uint8)}))
+    commit(store, entries, [StoredGroup(group, "p:1", "p", 0, b"{}", [sample], [0.0])])
 
 
 def commit(store, entries, groups=()):

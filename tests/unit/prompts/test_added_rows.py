@@ -84,7 +84,7 @@ async def test_added_rows_are_numbered_on_in_their_set_and_read_as_its_file_is(f
 async def test_a_filter_may_ask_for_an_added_rows_group_before_the_queue_has_heard_of_the_row(folder):
     await folder.add([{"question": "three", "answer": 3}])
     spec = SimpleNamespace(config=config_of(history=False), run_dir=folder.path, identity={}, enter_process=lambda: 0)
-    spec.model, spec.keep_failed = SimpleNamespace(vision=None, packs=True), False
+    spec.model, spec.keep_failed = SimpleNamespace(vision=None, packs=True, shares=True), False
     queue = Queue(spec, {None: pickle.loads(folder.sent)})
     await queue.open()
     await queue.store(wire.encode([Payload(0, 1, *group_of(0, version=0, rewards=[1.0])[0].samples)]))

@@ -6,7 +6,7 @@ from rollout_service.config.functions import FunctionConfig
 from rollout_service.core.batching.advantages import advantages
 from rollout_service.core.batching.filters import GroupScores, reason_of
 from rollout_service.core.messages import Scored
-from rollout_service.journal.pages import check_divisible, shards
+from rollout_service.journal.shards import balanced, check_divisible
 
 
 def group_of(rewards, raw=None, finish=None):
@@ -65,7 +65,7 @@ def test_advantages(kind, expected):
 
 def test_shards_have_equal_counts_and_spare_the_rank_with_a_long_sample():
     lengths = [1000, *range(100, 123)]
-    parts = shards(lengths, 4)
+    parts = balanced(lengths, 4, at_most=len(lengths) // 4)
     assert sorted(sample for part in parts for sample in part) == list(range(24))
     assert [len(part) for part in parts] == [6] * 4
     assert parts[0] == [0, 1, 2, 3, 4, 5]

@@ -1,0 +1,1 @@
+"""`token_logprobs`: the forward pass of a trainer, on the tensors of a batch and an unmodified transformers model."""
