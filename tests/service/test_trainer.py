@@ -114,6 +114,15 @@ def test_shards_are_disjoint_and_equal(client):
         client.batch(step + 100, rank=0, world_size=5)
 
 
+def test_ranks_can_get_whole_groups_in_any_numbers(client):
+    step = client.status().next_step
+    groups = [(group.group_id, len(group.samples)) for group in client.batch(step).groups]
+    shards = [client.batch(step, rank=rank, world_size=2, keep_groups=True) for rank in range(2)]
+    assert sorted((group.group_id, len(group.samples)) for shard in shards for group in shard.groups) == sorted(groups)
+    with pytest.raises(InvalidRequest, match=f"each of 12 ranks needs a group, and a batch has {len(groups)}"):
+        client.batch(step + 100, rank=0, world_size=12, keep_groups=True)
+
+
 def test_a_bad_folder_changes_nothing(client, tmp_path):
     before = client.status()
     client.batch(before.next_step)
