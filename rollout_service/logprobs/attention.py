@@ -15,8 +15,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rollout_service.errors import InvalidRequest
-from rollout_service.logprobs.kernels import attend
-from rollout_service.logprobs.tree import TokenTree
+from rollout_service.logprobs.kernels import Scoring, TreeAttention
 
 _NAME = "rollout_tree"
 
@@ -24,8 +23,8 @@ _NAME = "rollout_tree"
 class _ForwardCall:
     """One call of a model on a tree."""
 
-    def __init__(self, tree: TokenTree, implementation: str | None) -> None:
-        self.tree = tree
+    def __init__(self, depths: Tensor, implementation: str | None) -> None:
+        self.attention = TreeAttention(depths)
         self.implementation = implementation  # the model's own
         self.attended = 0  # layers
 
@@ -37,6 +36,9 @@ class _TreeMask:
         self.call = call
         self.window = window
         self.is_replayed = False
+
+    def __getitem__(self, _rows: object) -> "_TreeMask":
+        return self  # Gemma 4 cuts its masks to the tokens whose logits are wanted, which here are all
 
 
 _current: ContextVar[_ForwardCall] = ContextVar("call on a tree")
@@ -51,7 +53,7 @@ def tree_attention(model: Any, depths: Tensor) -> Iterator[None]:
         if type(module).__name__.endswith("Attention") and _select not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_select, with_kwargs=True)
             module.register_forward_hook(_deselect, with_kwargs=True, always_call=True)
-    call = _ForwardCall(TokenTree(depths), config._attn_implementation)
+    call = _ForwardCall(depths, config._attn_implementation)
     token = _current.set(call)
     config._attn_implementation = _NAME
     try:
@@ -108,9 +110,9 @@ def _attention(
     call = attention_mask.call
     call.attended += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    by_token = (each[0].transpose(0, 1) for each in (query, key, value))
-    output = attend(*by_token, tree=call.tree, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux)
-    return output[None], None
+    scoring = Scoring(scale=scale, window=attention_mask.window, softcap=softcap)
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    return call.attention(query, key, value, scoring, s_aux)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)

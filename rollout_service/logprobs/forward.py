@@ -13,10 +13,12 @@ from rollout_service.logprobs.attention import tree_attention
 from rollout_service.logprobs.head import LogitScorer, ScoringHead
 from rollout_service.logprobs.inputs import TokenLayout
 from rollout_service.logprobs.routing import replaying
-from rollout_service.model.architecture import SCALED_BY_THE_LONGEST, TREE_TYPES
+from rollout_service.model.architecture import TREE_TYPES, rope_by_the_longest
 from rollout_service.records import TEMPERATURES
 
 BatchTensors = Mapping[str, torch.Tensor]
+# PEFT's marks of adapters that add tokens to a row or look for some in it, and so take a row for one sequence.
+_ADAPTERS_OF_A_ROW = ("is_prompt_learning", "is_adaption_prompt", "alora_invocation_tokens")
 
 
 @overload
@@ -59,7 +61,8 @@ class _LogProb(torch.autograd.Function):
 
 def _with_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     logprobs = logits.log_softmax(-1)
-    return torch.cat([logprobs.gather(1, targets[:, None]), -(logprobs.exp() * logprobs).sum(-1, keepdim=True)], 1)
+    finite = logprobs.where(logprobs.isfinite(), 0)  # a token that is ruled out adds nothing
+    return torch.cat([logprobs.gather(1, targets[:, None]), -(logprobs.exp() * finite).sum(-1, keepdim=True)], 1)
 
 
 def score_tokens(model: torch.nn.Module, tensors: BatchTensors, score: LogitScorer) -> torch.Tensor:
@@ -92,13 +95,19 @@ def _language_model_in(model: torch.nn.Module) -> Any:
         if isinstance(module, transformers.PreTrainedModel):
             found = module
             break
-        if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
-            raise InvalidRequest("token_logprobs takes no prompt or prefix tuning, whose tokens the engine never saw.")
+        adapter = getattr(module, "active_peft_config", None)
+        if any(getattr(adapter, key, None) for key in _ADAPTERS_OF_A_ROW):
+            raise InvalidRequest(
+                "token_logprobs takes no prompt tuning, prefix tuning or activated LoRA. Use plain LoRA."
+            )
     if found is None or found.get_output_embeddings() is None:
         raise InvalidRequest(
             f"token_logprobs needs a transformers model with a language-model head, not {type(model).__name__}. "
             "Load it with AutoModelForCausalLM."
         )
+    config = found.config.get_text_config()
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise InvalidRequest("token_logprobs needs a causal model, and this one's config lets tokens see later ones.")
     return found
 
 
@@ -111,8 +120,8 @@ def _reads_trees(model: Any) -> bool:
 def _rope_limit(model: Any) -> int | None:
     """Returns the length above which the longest sequence in a call changes the RoPE of all, if there is one."""
     config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") not in SCALED_BY_THE_LONGEST:
+    rope = rope_by_the_longest(getattr(config, "rope_parameters", None) or {})
+    if not rope:
         return None
     key = "max_position_embeddings" if rope["rope_type"] == "dynamic" else "original_max_position_embeddings"
     return int(rope.get(key) or getattr(config, key))

@@ -17,6 +17,7 @@ LogitScorer = Callable[[Tensor, Tensor], Tensor]
 LOGITS_AT_ONCE = 1024
 _FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_ROUNDING = torch.finfo(torch.bfloat16).eps
 _PROBE_LOGIT = 30.0  # large enough for a cap to show
 
 
@@ -62,10 +63,19 @@ class ScoringHead:
             root.register_forward_hook(self._put_out_scores, prepend=True),
         ):
             scores: Tensor = wrapped(**arguments).logits.float()
-        # Mixed precision may have rounded them on their way out.
-        return self._exact + (scores - scores.detach())
+        # Mixed precision may have rounded them on their way out. Any other change was meant for the logits.
+        exact = self._exact.to(scores.device)
+        if scores.shape != exact.shape or not torch.allclose(scores, exact, _ROUNDING, 1e-4, equal_nan=True):
+            raise self._unknown_logits()
+        return exact + (scores - scores.detach())
 
-    def _forward(self, hidden: Tensor) -> tuple[Tensor]:
+    def _unknown_logits(self) -> InvalidRequest:
+        return InvalidRequest(
+            f"{type(self._model).__name__}, or a hook or wrapper around it, makes or changes its logits in a way that "
+            "token_logprobs does not know."
+        )
+
+    def _forward(self, hidden: Tensor) -> Tensor:
         inputs = self._inputs
         if hidden.shape[:2] != inputs.arguments["input_ids"].shape:
             raise InvalidRequest(f"{type(self._model).__name__} does not give its head one state for each token.")
@@ -78,7 +88,7 @@ class ScoringHead:
         parts = [checkpoint(self._scores, *part, use_reentrant=False) for part in earlier]
         scores = torch.cat([*parts, self._scores(*last)])
         self._exact = scores.detach()
-        return (scores,)
+        return scores
 
     def _scores(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
         logits = self._make_logits(hidden)
@@ -93,8 +103,8 @@ class ScoringHead:
             logits = logits * self._factor
         return (logits / self._cap).tanh() * self._cap if self._cap else logits
 
-    def _take_scores(self, _head: torch.nn.Module, _arguments: Any, output: tuple[Tensor]) -> Tensor:
-        [self._on_the_way] = output
+    def _take_scores(self, _head: torch.nn.Module, _arguments: Any, output: Tensor) -> Tensor:
+        self._on_the_way = output
         return self._probe[None, None].clone()
 
     def _put_out_scores(self, _root: torch.nn.Module, _arguments: Any, output: Any) -> Any:
@@ -102,9 +112,7 @@ class ScoringHead:
         ours = self._finished(self._probe).to(theirs.device)
         tolerance = max(torch.finfo(theirs.dtype).eps, 1e-5)
         if not len(ours) or theirs.shape != ours.shape or not torch.allclose(theirs.float(), ours, tolerance, 1e-5):
-            raise InvalidRequest(
-                f"{type(self._model).__name__} makes or changes its logits in a way that token_logprobs does not know."
-            )
+            raise self._unknown_logits()
         output.logits = self._on_the_way
         self._on_the_way = torch.empty(0)  # the graph holds this object, which must not hold the graph
         return output

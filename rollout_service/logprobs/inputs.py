@@ -44,6 +44,10 @@ class TokenLayout:
         self._unique = is_real.flatten().nonzero()[:, 0]
         self._positions = tensors["position_ids"].reshape(-1, ids.numel())[:, self._unique]  # with images, four rows
         self.depths = self._positions[0]
+        steps = self.depths.diff(prepend=self.depths.new_tensor([-1]))
+        begins_row = (self._unique // ids.shape[1]).diff(prepend=self._unique.new_tensor([-1])) > 0
+        if (steps > 1).any() or self.depths[begins_row].any():
+            raise InvalidRequest("token_logprobs needs whole sequences, whose position_ids count up from 0.")
         # Which entries of `loss_mask` are tokens, and for each of those, its index among the unique ones.
         present = torch.ones_like(mask) if TOKEN_INDEX in tensors else is_real
         self._index = (

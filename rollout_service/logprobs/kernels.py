@@ -48,30 +48,29 @@ class Kernel(Protocol):
         """Takes the output's gradient, q, k, v, the output and the log-sum-exp. Returns the gradients of q, k and v."""
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    tree: TokenTree,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Returns each token's attention to itself and its ancestors. `sinks` has one further score for each head."""
-    device = query.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
-    size = max(query.shape[-1], value.shape[-1])  # they differ in latent attention, and fused kernels need one
-    qkv = [each.to(dtype) for each in (query, key, value)]
-    qkv = [
-        each if each.shape[-1] == size else torch.nn.functional.pad(each, (0, size - each.shape[-1])) for each in qkv
-    ]
-    scoring = Scoring(scale=scale, window=window, softcap=softcap)
-    kind = _kernel_for(qkv[0], scoring)
-    kernel = tree.cached((kind, scoring, dtype, device), lambda: kind(tree, scoring, qkv[0]))
-    output: Tensor = _TreeAttention.apply(kernel, sinks, *qkv)  # type: ignore[no-untyped-call]
-    return output[..., : value.shape[-1]]
+class TreeAttention:
+    """Attention over one tree, for all layers of a model. Those that score alike use one kernel and its blocks."""
+
+    def __init__(self, depths: Tensor) -> None:
+        self._tree = TokenTree(depths)
+        self._kernels: dict[object, Kernel] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, sinks: Tensor | None) -> Tensor:
+        """Returns each token's attention to itself and its ancestors. `sinks` has one further score for each head."""
+        device = query.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+        size = max(query.shape[-1], value.shape[-1])  # they differ in latent attention, and fused kernels need one
+        qkv = [_padded(each.to(dtype), size) for each in (query, key, value)]
+        kind = _kernel_for(qkv[0], scoring)
+        use = (kind, scoring, dtype, device)
+        if use not in self._kernels:
+            self._kernels[use] = kind(self._tree, scoring, qkv[0])
+        output: Tensor = _ByBlocks.apply(self._kernels[use], sinks, *qkv)  # type: ignore[no-untyped-call]
+        return output[..., : value.shape[-1]]
+
+
+def _padded(tensor: Tensor, size: int) -> Tensor:
+    return tensor if tensor.shape[-1] == size else torch.nn.functional.pad(tensor, (0, size - tensor.shape[-1]))
 
 
 def _kernel_for(query: Tensor, scoring: Scoring) -> "type[FlashKernel | PlainKernel]":
@@ -81,11 +80,14 @@ def _kernel_for(query: Tensor, scoring: Scoring) -> "type[FlashKernel | PlainKer
         return CpuKernel
     size = query.shape[-1]
     fits_flash = query.dtype in (torch.bfloat16, torch.float16) and size % 8 == 0 and size <= _FLASH_HEAD_SIZE
-    has_flash = query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    is_built = query.is_cuda and not torch.version.hip and torch.backends.cuda.is_flash_attention_available()
+    has_flash = is_built and torch.cuda.get_device_capability(query.device) >= (8, 0)
     return FlashKernel if fits_flash and has_flash else PlainKernel
 
 
-class _TreeAttention(torch.autograd.Function):
+class _ByBlocks(torch.autograd.Function):
+    """Runs a kernel on each of its blocks, and saves only the whole row's tensors for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, sinks: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         output = query.new_empty(query.shape)
@@ -148,9 +150,10 @@ class FlashKernel:
         queries = [run.stop - run.start for run in runs]
         keys = [len(run.ancestors) + run.stop - run.start for run in runs]
         bounds = [torch.from_numpy(np.cumsum([0, *each], dtype=np.int32)).to(device) for each in (queries, keys)]
-        return QueryBlock(
-            slice(runs[0].start, runs[-1].stop), keys_of(runs, device), (*bounds, max(queries), max(keys))
-        )
+        longest = max(
+            *queries, 2
+        )  # at 1, the kernel takes a path for decoding, whose log-sum-exp is laid out otherwise
+        return QueryBlock(slice(runs[0].start, runs[-1].stop), keys_of(runs, device), (*bounds, longest, max(keys)))
 
     def blocks(self) -> Iterator[QueryBlock]:
         return iter(self._blocks)
@@ -173,7 +176,7 @@ class PlainKernel:
     """Attention by matrix products in float32, for any device, dtype and cap. Each tile of queries has its own mask."""
 
     def __init__(self, tree: TokenTree, scoring: Scoring, like: Tensor) -> None:
-        self._hidden_from = tree.hidden_from
+        self._tree = tree
         self._scoring = scoring
         self._runs = list(tree.runs(_tile_starts(tree), scoring.window))
         self._is_chain = [bool((np.diff(tree.depths[run.start : run.stop]) == 1).all()) for run in self._runs]
@@ -193,7 +196,7 @@ class PlainKernel:
             if is_chain:
                 mask = self._chain_mask[-tokens:, -tokens - len(run.ancestors) :]
             else:  # it is made anew each time, since all tiles' masks together would be square
-                hidden = torch.from_numpy(self._hidden_from(run, self._scoring.window)).to(self._hidden.device)
+                hidden = torch.from_numpy(self._tree.hidden_from(run, self._scoring.window)).to(self._hidden.device)
                 mask = self._hidden.new_zeros(tokens, len(run.ancestors) + tokens)
                 mask[:, -hidden.shape[1] :].masked_fill_(hidden, self._hidden)
             yield QueryBlock(slice(run.start, run.stop), keys, mask)

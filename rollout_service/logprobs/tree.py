@@ -1,15 +1,13 @@
 """Cuts attention over a tree of tokens into blocks, each a run of queries with the keys that they may see."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollout_service.records import Array
-
-T = TypeVar("T")
 
 
 class TokenRun(NamedTuple):
@@ -27,13 +25,6 @@ class TokenTree:
         self.depths: Array = depths.cpu().numpy()
         # A branch is a chain of tokens, each the child of the one before.
         self.branch_starts: list[int] = [0, *(np.flatnonzero(np.diff(self.depths) != 1) + 1).tolist()]
-        self._blocks: dict[object, object] = {}
-
-    def cached(self, key: object, make: Callable[[], T]) -> T:
-        """Returns what `make` gave for this key before, so that all layers use one set of blocks."""
-        if key not in self._blocks:
-            self._blocks[key] = make()
-        return self._blocks[key]  # type: ignore[return-value]
 
     def runs(self, starts: list[int], window: int | None) -> Iterator[TokenRun]:
         """Cuts the row at these tokens. Ancestors that a sliding window hides from a whole run are left out."""

@@ -26,7 +26,7 @@ PACKED_TYPES = frozenset(
 )
 # These mix tokens only in attention, which `token_logprobs` can replace. tests/slow/logprobs/ tries each.
 TREE_TYPES = PACKED_TYPES | {"qwen2_vl", "qwen2_5_vl"}
-SCALED_BY_THE_LONGEST = ("longrope", "su", "dynamic")  # kinds of RoPE, under which a long sequence changes its row
+_SCALED_BY_THE_LONGEST = ("longrope", "su", "dynamic")  # kinds of RoPE, under which a long sequence changes its row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +71,22 @@ def _routed_layers(config: Mapping[str, Any]) -> tuple[int, ...]:
     )
 
 
-def keeps_packed_apart(config: Mapping[str, Any], rope_type: str) -> bool:
+def keeps_packed_apart(config: Mapping[str, Any], rope: Mapping[str, Any]) -> bool:
     """Whether a packed sequence gets the log-probs that it would get alone. `config` is the model's config.json.
 
     transformers separates sequences where `position_ids` begin again, but only in attention, and not in every model's.
     Linear attention, Mamba and convolutions carry state across them. No key tells, so only tested types count.
     """
-    return config.get("model_type") in PACKED_TYPES and shares_prefixes(config, rope_type)
+    return config.get("model_type") in PACKED_TYPES and shares_prefixes(config, rope)
 
 
-def shares_prefixes(config: Mapping[str, Any], rope_type: str) -> bool:
+def shares_prefixes(config: Mapping[str, Any], rope: Mapping[str, Any]) -> bool:
     """Whether `token_logprobs` can run the model on a tree of tokens. `config` is the model's config.json."""
     has_own_code = "auto_map" in config  # which the trainer may run in place of transformers'
-    return config.get("model_type") in TREE_TYPES and not has_own_code and rope_type not in SCALED_BY_THE_LONGEST
+    return config.get("model_type") in TREE_TYPES and not has_own_code and not rope_by_the_longest(rope)
+
+
+def rope_by_the_longest(rope: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Returns RoPE's settings, or those for one type of layer, if they depend on the longest sequence in a call."""
+    settings = [rope, *(each for each in rope.values() if isinstance(each, Mapping))]
+    return next((each for each in settings if each.get("rope_type") in _SCALED_BY_THE_LONGEST), None)

@@ -100,6 +100,8 @@ def test_the_charts_have_the_whole_run_and_lead_to_a_step(page, url):
     expect(page.locator("#view h2")).to_have_text("Step 5")
     expect(legend(page, "Reward", "evaluation test")).to_have_text("0.75 at 2")
     expect(legend(page, "Named scores, before filtering", MARKUP)).to_have_text("0.75 at 3")
+    # In step 5, 260 sequences of 5 tokens have one prompt of 2.
+    expect(legend(page, "Tokens in repeated prefixes", "delivered")).to_have_text("39.8%")
     area = page.locator('[aria-label="Acceptance rate"] .u-over')
     area.click(position={"x": area.bounding_box()["width"] / 5, "y": 20})
     expect(page.locator("#view h2")).to_have_text("Step 1")

@@ -2,8 +2,7 @@
 
 import torch
 
-from rollout_service.logprobs.kernels import attend
-from rollout_service.logprobs.tree import TokenTree
+from rollout_service.logprobs.kernels import Scoring, TreeAttention
 from tests.support.trees import batch_of, random_groups
 
 
@@ -17,7 +16,7 @@ def masked_attention(query, key, value, visible, scale, softcap=None, sinks=None
     return torch.einsum("hqk,khd->qhd", weights, value), scores
 
 
-def attention_errors(chance, *, longest, softcap=None, device="cpu", dtype=torch.float32):
+def attention_errors(chance, *, longest, size=32, softcap=None, device="cpu", dtype=torch.float32):
     """The relative errors of the output and of each gradient."""
     batch = batch_of(random_groups(chance, 2, 4, longest=longest))
     [tensors] = batch.micro_batches(10**6, share_prefixes=True, device=device)
@@ -28,17 +27,18 @@ def attention_errors(chance, *, longest, softcap=None, device="cpu", dtype=torch
         behind = depths[path, None] - depths[path]
         visible[path[:, None], path] = (behind >= 0) & (behind < (window or len(path)))
     torch.manual_seed(chance.getrandbits(32))
-    key_heads, value_size = chance.choice([1, 2, 4]), chance.choice([16, 32])
-    shapes = [(len(depths), 4, 32), (len(depths), key_heads, 32), (len(depths), key_heads, value_size)]
+    key_heads, value_size = chance.choice([1, 2, 4]), chance.choice([size // 2, size])
+    shapes = [(len(depths), 4, size), (len(depths), key_heads, size), (len(depths), key_heads, value_size)]
     inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes + [(4,)] * chance.randint(0, 1)]
     gradient = torch.randn(len(depths), 4, value_size, device=device, dtype=dtype)
 
     def results(function, dtype):
         leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
-        output = function(*leaves[:3], scale=0.3, softcap=softcap, sinks=leaves[3] if leaves[3:] else None)
+        output = function(*leaves[:3], leaves[3] if leaves[3:] else None)
         return [output.detach(), *torch.autograd.grad(output, leaves, gradient.to(dtype))]
 
-    ours = results(lambda *qkv, **options: attend(*qkv, tree=TokenTree(depths), window=window, **options), dtype)
-    theirs = results(lambda *qkv, **options: masked_attention(*qkv, visible, **options)[0], torch.float64)
+    scoring = Scoring(scale=2 / size**0.5, window=window, softcap=softcap)
+    ours = results(lambda q, k, v, sinks: TreeAttention(depths)(q, k, v, scoring, sinks), dtype)
+    theirs = results(lambda *qkv: masked_attention(*qkv[:3], visible, scoring.scale, softcap, qkv[3])[0], torch.float64)
     # With a window of 1, the queries and the keys have no gradient at all.
     return [float((a - b).norm() / max(b.norm(), b.numel() ** 0.5)) for a, b in zip(ours, theirs, strict=True)]

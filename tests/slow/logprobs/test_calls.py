@@ -120,6 +120,26 @@ def halving_its_logits(model):
     return model
 
 
+def with_a_halving_hook(model):
+    model.register_forward_hook(lambda _model, _inputs, output: setattr(output, "logits", output.logits / 2))
+    return model
+
+
+def with_a_halving_head(model):
+    model.lm_head.register_forward_hook(lambda _head, _inputs, logits: logits / 2)
+    return model
+
+
+def bidirectional(model):
+    model.config.is_causal = False
+    return model
+
+
+def with_activated_lora(model):
+    options = {"target_modules": ["q_proj"], "alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
 def with_patched_attention(model):
     model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
     return model
@@ -133,7 +153,11 @@ def with_dropout(model):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        (halving_its_logits, "MistralForCausalLM makes or changes its logits in a way"),
+        (halving_its_logits, "makes or changes its logits"),
+        (with_a_halving_hook, "makes or changes its logits"),
+        (with_a_halving_head, "makes or changes its logits"),
+        (bidirectional, "needs a causal model"),
+        (with_activated_lora, "activated LoRA"),
         (with_patched_attention, "Only 1 of the model's 2 layers"),
         (with_dropout, "dropout in its attention"),
         (lambda model: model.model, "with a language-model head, not MistralModel"),
@@ -155,6 +179,23 @@ def with_dropout(model):
 def test_a_model_that_it_would_get_wrong_is_refused(changed, message, model):
     with pytest.raises(InvalidRequest, match=message):
         token_logprobs(changed(model), BATCH.to_torch())
+
+
+def test_a_token_that_the_head_rules_out_adds_no_entropy(model):
+    model.lm_head.bias = torch.nn.Parameter(torch.tensor([-torch.inf] + [0.0] * 63))
+    model.lm_head.register_forward_hook(lambda _head, _inputs, logits: logits.float())
+    _, entropies = token_logprobs(model, BATCH.to_torch(), entropies=True)
+    entropies.sum().backward()
+    assert entropies.isfinite().all()
+    assert model.lm_head.weight.grad.isfinite().all()
+
+
+def test_sequences_without_their_beginning_are_refused(model):
+    padded = BATCH.to_torch()
+    cropped = {name: each[:, 1:] for name, each in padded.items() if each.ndim == 2}
+    for tensors in (cropped, padded | {"position_ids": 2 * padded["position_ids"]}):
+        with pytest.raises(InvalidRequest, match="whole sequences"):
+            token_logprobs(model, tensors)
 
 
 def test_tensors_that_lack_something_are_refused(model):

@@ -18,6 +18,7 @@ CHANGES = {
     "cohere": {"logit_scale": 3.0},
     "gemma2": {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
     "gemma3_text": MIXED | {"final_logit_softcapping": 2.0},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2},
     "granite": {"logits_scaling": 4.0},
     "granitemoe": {"logits_scaling": 4.0},
     "llama": {"num_key_value_heads": 1},

@@ -1,5 +1,6 @@
 """Random trees, limits and ranks; each kernel against a square mask; and memory."""
 
+import gc
 import itertools
 import math
 import random
@@ -51,7 +52,7 @@ def flash_on_the_cpu():
     """Stands in for the two CUDA operators, so that torch checks our calls against their real schemas."""
 
     def forward(q, k, v, of_q, of_k, most_q, most_k, dropout, causal, _, *, scale, window_size_left=None, **__):
-        assert (most_q, most_k, dropout, causal) == (of_q.diff().max(), of_k.diff().max(), 0, True)
+        assert (most_q, most_k, dropout, causal) == (max(of_q.diff().max(), 2), of_k.diff().max(), 0, True)
         assert of_q.dtype == of_k.dtype == torch.int32
         output, scores = flash_by_its_documentation(q, k, v, of_q, of_k, scale, window_size_left)
         return output, scores.logsumexp(-1), *(torch.empty(0) for _ in range(3))
@@ -126,6 +127,19 @@ def peak_of(model, prompt, responses):
 def test_memory_is_linear_in_the_unique_tokens(kind, small, large, tmp_path):
     model = model_of(kind, tmp_path)
     assert peak_of(model, *large) <= 12 * peak_of(model, *small)
+
+
+def test_nothing_of_a_call_waits_for_the_garbage_collector(tmp_path):
+    model = model_of("mistral", tmp_path)
+    tensors = batch_of(random_groups(random.Random(0), 2, 3)).to_torch()
+    token_logprobs(model, tensors).sum().backward()
+    gc.collect()
+    gc.disable()
+    try:
+        token_logprobs(model, tensors).sum().backward()
+        assert not [each for each in gc.get_objects() if type(each) in (kernels.CpuKernel, head.ScoringHead)]
+    finally:
+        gc.enable()
 
 
 def test_the_logits_are_never_all_held(tmp_path):

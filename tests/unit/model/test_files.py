@@ -44,11 +44,12 @@ def edit(file, **changes):
         ({"model_type": "of_next_year", "text_config": {"model_type": "llama"}}, False),
         ({"auto_map": OWN_CODE}, False),
         ({"rope_scaling": {"type": "longrope"}}, False),
+        ({"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, False),
     ],
 )
 def test_only_a_model_that_is_known_to_keep_sequences_apart_is_packed(model, changes, packs):
     edit(model / "config.json", **changes)
-    assert inspect_model(str(model)).packs is packs
+    assert inspect_model(str(model)).packs is inspect_model(str(model)).shares is packs
 
 
 def merge_into_one_layer(model):
