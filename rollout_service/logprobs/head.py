@@ -83,8 +83,9 @@ class ScoringHead:
         columns = [hidden.flatten(0, 1)[inputs.predictors.to(device)], inputs.targets.to(device)]
         if self._temperatures is not None:
             columns.append(self._temperatures.to(device))
-        *earlier, last = zip(*(column.split(LOGITS_AT_ONCE) for column in columns), strict=True)
-        # The backward pass makes each part's logits again. It begins with the last, so that part's are kept.
+        # The backward pass makes each part's logits again. It begins with the last, so that part is whole and is kept.
+        cuts = sorted(range(len(inputs.targets) - LOGITS_AT_ONCE, 0, -LOGITS_AT_ONCE))
+        *earlier, last = zip(*(column.tensor_split(cuts) for column in columns), strict=True)
         parts = [checkpoint(self._scores, *part, use_reentrant=False) for part in earlier]
         scores = torch.cat([*parts, self._scores(*last)])
         self._exact = scores.detach()
