@@ -76,8 +76,9 @@ def gaps_of(
     version: int,
     sampling: SamplingConfig,
     vision: Vision | None = None,
+    explain: bool = True,
 ) -> Gaps:
-    """Compares this version's log-probs with a trainer's. If they differ, it tries other likely conventions too."""
+    """Compares this version's log-probs with a trainer's. To `explain` a gap, a second pass tries other conventions."""
     maker = TensorMaker(columns=[], vision=vision, temperature=sampling.temperature or 1.0, device=model.device)
     members = [_member_of(sample, version) for sample in samples if version in sample.versions]
 
@@ -87,7 +88,7 @@ def gaps_of(
         return torch.cat(parts).abs().clamp(max=_MAX_GAP).cpu()
 
     configured = gaps(lambda tensors: token_logprobs(model, tensors)[..., None])[:, 0]
-    if configured.mean() < EXACT:
+    if not explain or configured.mean() < EXACT:
         return {AS_CONFIGURED: configured}
     conventions = _conventions(sampling)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rollout_service import wire
 from rollout_service.core.ledger import BatchRecord
 from rollout_service.errors import StepGone
-from rollout_service.journal.shards import Shard, split
+from rollout_service.journal.shards import Shard, split, vision_of_batch
 from rollout_service.journal.store import Store
 from rollout_service.protocol import Page, PageQuery
 from rollout_service.wire import StoredGroup
@@ -84,7 +84,7 @@ class Pages:
             members.setdefault(batch.groups[position], []).append(index)
         parts = [_part_of(stored[group_id], indices, compact=query.compact) for group_id, indices in members.items()]
         # Every rank's tensors are to have the same form, also where its own share has no image.
-        vision = next(filter(None, (stored[group_id].vision for group_id in batch.groups)), None)
+        vision = vision_of_batch(stored[group_id] for group_id in batch.groups)
         return [replace(part, vision=vision) for part in parts] if vision else parts
 
     def _shards_for(self, query: PageQuery) -> list[Shard]:

@@ -2,11 +2,12 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rollout_service import wire
 from rollout_service.errors import InvalidRequest
+from rollout_service.images.vision import Vision
 from rollout_service.prefixes import PrefixTree, prefix_tree
 from rollout_service.wire import StoredGroup
 
@@ -21,12 +22,16 @@ class Shard(NamedTuple):
     tree: PrefixTree
 
 
+def vision_of_batch(groups: Iterable[StoredGroup]) -> Vision | None:
+    """Returns the model's settings for images, or None if none of a batch's groups has an image."""
+    return next(filter(None, (group.vision for group in groups)), None)
+
+
 def _tree_of(groups: list[StoredGroup]) -> tuple[PrefixTree, list[int]]:
     """Returns the tree of a batch's sequences, and the index of the sample at each place in its order."""
     samples = [sample for group in groups for sample in wire.samples_of(group, copy=False)]
     owners = [index for index, sample in enumerate(samples) for _ in sample.sequences]
-    vision = next(filter(None, (group.vision for group in groups)), None)
-    tree = prefix_tree([sequence for sample in samples for sequence in sample.sequences], vision)
+    tree = prefix_tree([sequence for sample in samples for sequence in sample.sequences], vision_of_batch(groups))
     return tree, [owners[index] for index in tree.order]
 
 

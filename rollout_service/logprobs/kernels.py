@@ -150,9 +150,8 @@ class FlashKernel:
         queries = [run.stop - run.start for run in runs]
         keys = [len(run.ancestors) + run.stop - run.start for run in runs]
         bounds = [torch.from_numpy(np.cumsum([0, *each], dtype=np.int32)).to(device) for each in (queries, keys)]
-        longest = max(
-            *queries, 2
-        )  # at 1, the kernel takes a path for decoding, whose log-sum-exp is laid out otherwise
+        # At 1, the kernel takes a path for decoding, whose log-sum-exp is laid out otherwise.
+        longest = max(*queries, 2)
         return QueryBlock(slice(runs[0].start, runs[-1].stop), keys_of(runs, device), (*bounds, longest, max(keys)))
 
     def blocks(self) -> Iterator[QueryBlock]:

@@ -50,7 +50,7 @@ class Comparison:
 
     def gap(self, samples: list[Sample]) -> float:
         """The mean difference between the samples' log-probs and the reference model's."""
-        return float(self._gaps(samples)[AS_CONFIGURED].mean())
+        return float(self._gaps(samples, explain=False)[AS_CONFIGURED].mean())
 
     def tells_apart(self, gap: float) -> bool:
         """Whether this gap in log-probs is large enough that an ignored update would surely be caught."""
@@ -58,7 +58,7 @@ class Comparison:
 
     def at_the_start(self, samples: list[Sample]) -> str:
         """Describes how well the starting weights' log-probs match, or raises `CheckFailed` with a likely cause."""
-        gaps = self._gaps(samples)
+        gaps = self._gaps(samples, explain=True)
         gap = float(gaps[AS_CONFIGURED].mean())
         text = _described(gap, self._starting_limit)
         if cause := misreading(gaps, self._advice.get("temperature", "")):
@@ -95,8 +95,9 @@ class Comparison:
             raise CheckFailed(f"{text}. The engine lost its weights while its memory was released.", way_out)
         return text
 
-    def _gaps(self, samples: list[Sample]) -> Gaps:
-        return gaps_of(self.reference.model, samples, version=int(samples[0].versions[0]), sampling=self._sampling)
+    def _gaps(self, samples: list[Sample], *, explain: bool) -> Gaps:
+        version = int(samples[0].versions[0])
+        return gaps_of(self.reference.model, samples, version=version, sampling=self._sampling, explain=explain)
 
 
 def _described(gap: float, limit: float) -> str:
